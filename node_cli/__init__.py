@@ -1,0 +1,1 @@
+"""Train neural ODEs and part-physics, part-network models."""

@@ -1,0 +1,1 @@
+"""Device rehearsal and the diagnostics, one file each."""

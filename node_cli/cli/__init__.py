@@ -1,0 +1,1 @@
+"""Commands, arguments and exit codes. Imports torch late, so that help is instant."""

@@ -1,0 +1,1 @@
+"""Compiles a torch function and its derivative to C. Knows nothing of ODEs."""

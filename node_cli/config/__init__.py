@@ -1,0 +1,1 @@
+"""Hydra composition, and the root schema made of each part's own."""

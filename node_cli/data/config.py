@@ -1,0 +1,78 @@
+"""The `dataset` config group. `kind` is the option's name, or `simulated` for every set made from equations."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+Column = str | int  # A header, or a position from 0.
+
+
+@dataclass
+class TableConfig:
+    kind: str = "table"
+    path: str | list[str] | None = None
+    time: Column | None = None
+    dt: float | None = None
+    start: float | None = None
+    trajectory: Column | None = None
+    columns: dict[str, Column] = field(default_factory=dict)
+    inputs: list[Column] = field(default_factory=list)
+    hold: str = "previous"
+    covariates: list[Column] = field(default_factory=list)
+    rows: list[int | None] | None = None
+    skip: int = 0
+    ignore: dict[Column, Any] = field(default_factory=dict)
+    validation: float = 0.0
+    test: str | dict[str, Any] | None = None  # A path, or any of these keys for the test record.
+
+
+@dataclass
+class ScenariosConfig:
+    kind: str = "scenarios"
+    until: float | None = None
+    each: dict[str, list[float]] = field(default_factory=dict)
+    count: int | None = None
+    uniform: dict[str, list[float]] = field(default_factory=dict)
+    validation: float = 0.0
+
+
+@dataclass
+class ImageConfig:
+    kind: str = "image"
+    path: str | None = None  # null draws the built-in picture.
+    validation: float = 0.25
+
+
+@dataclass
+class RandomInputConfig:
+    """An input that holds a new random value for each stretch of time."""
+
+    every: float
+    uniform: list[float]
+
+
+@dataclass
+class SimulatedConfig:
+    kind: str = "simulated"
+    states: dict[str, Any] = field(default_factory=dict)
+    parameters: dict[str, float] = field(default_factory=dict)
+    define: dict[str, Any] = field(default_factory=dict)
+    equations: dict[str, Any] = field(default_factory=dict)
+    observe: dict[str, Any] = field(default_factory=dict)
+    events: dict[str, dict[str, Any]] = field(default_factory=dict)  # As under `model`.
+    inputs: dict[str, RandomInputConfig] = field(default_factory=dict)
+    until: float | None = None
+    samples: int = 50  # Evenly spaced on [0, until], unless `times` lists them.
+    times: list[float] | None = None
+    forecast: int = 0  # Further samples at the same spacing, as a test record.
+    noise: float = 0.0  # Standard deviation, in the data's units.
+    relative_noise: float = 0.0  # The same, as a share of each column's mean magnitude.
+    each: dict[str, list[float]] = field(default_factory=dict)
+    count: int | None = None
+    uniform: dict[str, list[float]] = field(default_factory=dict)
+    validation: float = 0.0
+    stiff: bool = False
+    step: float | None = None  # Solve by rk4 on this grid, for data that depends on the steps.
+    plane: list[str] | None = None  # Two expressions of the states: a path to draw in the plane.
+
+
+DatasetConfig = TableConfig | ScenariosConfig | ImageConfig | SimulatedConfig

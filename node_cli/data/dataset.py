@@ -1,0 +1,81 @@
+"""Measurements as the rest of the program sees them, whatever they were read from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+SPLITS = ("train", "validation", "test")
+TRAIN, VALIDATION, TEST = range(3)
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """Rows in time order, and in file order within one time. A missing cell is NaN."""
+
+    id: str
+    start: float  # When the initial values hold: at or before the first row.
+    t: Floats
+    split: NDArray[np.int8]  # An index into SPLITS for each row, since a tail can be held out.
+    columns: dict[str, Floats]  # Observed, input, covariate and event columns alike.
+    covariates: dict[str, float] = field(default_factory=dict)
+    skip: int = 0  # Leading rows that are simulated but not scored.
+    file: str | None = None
+    lines: NDArray[np.int64] | None = None  # Each row's line in that file.
+
+    def __len__(self) -> int:
+        return len(self.t)
+
+    def take(self, rows: NDArray[np.bool_] | slice) -> Trajectory:
+        return replace(
+            self,
+            t=self.t[rows],
+            split=self.split[rows],
+            columns={name: values[rows] for name, values in self.columns.items()},
+            lines=None if self.lines is None else self.lines[rows],
+        )
+
+    def line(self, row: int) -> int | None:
+        return None if self.lines is None else int(self.lines[row])
+
+
+@dataclass(frozen=True)
+class Dataset:
+    trajectories: list[Trajectory]  # Ids are unique, and all have the same columns.
+    inputs: tuple[str, ...] = ()
+    hold: str = "previous"
+    covariates: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # What was understood, a short line each; the run prints them.
+    image_shape: tuple[int, int] | None = None  # Height and width, where the rows are pixels.
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self.trajectories[0].columns)
+
+    @property
+    def measured(self) -> list[str]:
+        """The columns that a model could be fitted to."""
+        return [name for name in self.columns if name not in (*self.inputs, *self.covariates)]
+
+    def has(self, split: int) -> bool:
+        return any((trajectory.split == split).any() for trajectory in self.trajectories)
+
+    def training(self) -> Dataset:
+        """The training rows alone."""
+        parts = (trajectory.take(trajectory.split == TRAIN) for trajectory in self.trajectories)
+        return replace(self, trajectories=[part for part in parts if len(part)])
+
+    def stacked(self, column: str) -> Floats:
+        return np.concatenate([trajectory.columns[column] for trajectory in self.trajectories])
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The columns that a model and its loss refer to, so that the others need not be numbers."""
+
+    required: dict[str, str] = field(default_factory=dict)  # Name, or position as text -> key that names it.
+    optional: tuple[str, ...] = ()  # Used where the file has them: states, and names in a `rows` action.
+    everything: bool = False  # A black-box model fits every numeric column that has no other role.

@@ -1,0 +1,106 @@
+"""A finding that says what is wrong, where, and how to fix it, and the one exception that carries it."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from enum import StrEnum
+from typing import Any, Literal
+
+Severity = Literal["error", "warning", "advice"]
+Phase = Literal["forward", "backward"]
+
+
+class Code(StrEnum):
+    """Every kind of finding. Each has an entry in docs/diagnostics.md and a test that triggers it."""
+
+    BAD_CONFIG = "bad-config"
+    BAD_DATA = "bad-data"
+    BAD_RUN = "bad-run"
+    DEVICE_UNAVAILABLE = "device-unavailable"
+    DEVICE_MISMATCH = "device-mismatch"
+    UNSUPPORTED_DTYPE = "unsupported-dtype"
+    HOST_SYNC = "host-sync"
+    NON_FINITE = "non-finite"
+    NO_GRADIENT = "no-gradient"
+    WRONG_GRADIENT = "wrong-gradient"
+    ADJOINT_DRIFT = "adjoint-drift"
+    STIFF = "stiff"
+    SOLVER_FAILED = "solver-failed"
+    COARSE_STEP = "coarse-step"
+    TOLERANCE_TOO_FINE = "tolerance-too-fine"
+    TOO_SMALL_FOR_GPU = "too-small-for-gpu"
+    ENGINE_FALLBACK = "engine-fallback"
+    USER_EXCEPTION = "user-exception"
+    NOT_IDENTIFIABLE = "not-identifiable"
+    AT_BOUND = "at-bound"
+    DAMAGED_CHECKPOINT = "damaged-checkpoint"
+    WRITE_FAILED = "write-failed"
+    INTERNAL_ERROR = "internal-error"
+
+
+# What the user must correct before anything can run: these end with exit status 2.
+BAD_INPUT = frozenset({Code.BAD_CONFIG, Code.BAD_DATA, Code.BAD_RUN, Code.DEVICE_UNAVAILABLE})
+
+
+@dataclass(frozen=True)
+class Diagnostic:
+    code: Code
+    message: str
+    fix: str = ""
+    severity: Severity = "error"
+    file: str | None = None
+    line: int | None = None
+    key: str | None = None  # A dotted config key; the config layer looks up its file and line.
+    operation: str | None = None
+    tensor: str | None = None
+    created: str | None = None  # Where that tensor was made, as file:line.
+    phase: Phase | None = None
+    t: float | None = None
+    trajectory: str | None = None
+
+    @property
+    def place(self) -> str:
+        location = f"{self.file}:{self.line}" if self.file and self.line else self.file
+        return ", ".join(part for part in (location, self.key) if part)
+
+    def as_json(self) -> dict[str, Any]:
+        return {**asdict(self), "code": self.code.value}
+
+    def __str__(self) -> str:
+        lines = [f"{self.severity}[{self.code.value}]: {self.message}"]
+        if self.place:
+            lines.append(f"  at: {self.place}")
+        if self.fix:
+            lines.append(f"  fix: {self.fix}")
+        return "\n".join(lines)
+
+
+class DiagnosticError(Exception):
+    def __init__(self, diagnostic: Diagnostic) -> None:
+        super().__init__(diagnostic)
+        self.diagnostic = diagnostic
+
+    @property
+    def exit_status(self) -> int:
+        return 2 if self.diagnostic.code in BAD_INPUT else 1
+
+
+def bad_config(key: str | None, message: str, fix: str = "") -> DiagnosticError:
+    return DiagnosticError(Diagnostic(Code.BAD_CONFIG, message, fix, key=key))
+
+
+def bad_data(message: str, fix: str = "", file: str | None = None, line: int | None = None) -> DiagnosticError:
+    return DiagnosticError(Diagnostic(Code.BAD_DATA, message, fix, file=file, line=line))
+
+
+def suggest(name: str, valid: Iterable[str]) -> str:
+    """A fix for a misspelt name: the nearest valid one, or else the choices."""
+    choices = list(dict.fromkeys(valid))
+    by_lower_case = {choice.lower(): choice for choice in reversed(choices)}
+    if nearest := difflib.get_close_matches(name.lower(), by_lower_case, n=1):
+        return f"Did you mean '{by_lower_case[nearest[0]]}'?"
+    if not choices:
+        return "There is nothing to choose from here."
+    return f"Choose from: {', '.join(choices[:20])}{', ...' if len(choices) > 20 else ''}."

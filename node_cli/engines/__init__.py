@@ -1,0 +1,1 @@
+"""The native, torch and torchdiffeq engines."""

@@ -1,0 +1,1 @@
+"""The native engine: a hand-written C step loop around compiled model functions."""

@@ -1,0 +1,1 @@
+"""The language of equations: parsed, never passed to eval."""

@@ -1,0 +1,1 @@
+"""Equations, networks and users' modules, all ending as plain torch modules."""

@@ -1,0 +1,87 @@
+"""The `model` config group. `kind` is the option's name."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+Expression = Any  # Text, or a number that YAML has already read.
+
+
+@dataclass
+class ParameterConfig:
+    init: float
+    min: float | None = None
+    max: float | None = None
+    per_trajectory: bool = False
+
+
+@dataclass
+class NetworkConfig:
+    inputs: list[Expression] = field(default_factory=list)
+    hidden: list[int] = field(default_factory=lambda: [16, 16])
+    outputs: int = 1
+    activation: str = "tanh"
+    penalty: float = 0.0
+
+
+@dataclass
+class EventConfig:
+    when: Expression = None
+    direction: str = "both"
+    at: list[Expression] | None = None
+    rows: str | None = None
+    every_step: bool = False
+    set: dict[str, Expression] = field(default_factory=dict)
+    stop: bool = False
+
+
+@dataclass
+class EquationsConfig:
+    kind: str = "equations"
+    states: dict[str, Expression] = field(default_factory=dict)
+    parameters: dict[str, float | ParameterConfig] = field(default_factory=dict)
+    networks: dict[str, NetworkConfig] = field(default_factory=dict)
+    define: dict[str, Expression] = field(default_factory=dict)
+    equations: dict[str, Expression] = field(default_factory=dict)
+    observe: dict[str, Expression] = field(default_factory=dict)
+    events: dict[str, EventConfig] = field(default_factory=dict)
+
+
+@dataclass
+class MlpConfig:
+    kind: str = "mlp"
+    hidden: list[int] = field(default_factory=lambda: [32, 32])
+    activation: str = "tanh"
+    latent: int = 0
+    penalty: float = 0.0
+
+
+@dataclass
+class HamiltonianConfig:
+    kind: str = "hamiltonian"
+    hidden: list[int] = field(default_factory=lambda: [32, 32])
+    activation: str = "tanh"
+    penalty: float = 0.0
+
+
+@dataclass
+class CustomConfig:
+    kind: str = "custom"
+    target: str = ""  # Written `_target_`.
+    arguments: dict[str, Any] = field(default_factory=dict)  # Every other key under `model`.
+
+
+@dataclass
+class CoordinateMlpConfig:
+    kind: str = "coordinate_mlp"
+    inputs: list[Expression] = field(default_factory=lambda: ["x", "y"])
+    outputs: list[str] = field(default_factory=lambda: ["red", "green", "blue"])
+    hidden: list[int] = field(default_factory=lambda: [256, 256, 256])
+    activation: str = "relu"
+    output: str = "sigmoid"  # Or `linear`.
+    fourier_features: int = 0
+    fourier_scale: float = 10.0
+    init: str = "random"  # Or `zeros`.
+    penalty: float = 0.0
+
+
+ModelConfig = EquationsConfig | MlpConfig | HamiltonianConfig | CustomConfig | CoordinateMlpConfig

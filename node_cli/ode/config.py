@@ -1,0 +1,18 @@
+"""The `solver` and `sensitivity` config groups."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class SolverConfig:
+    name: str = "dopri5"  # With engine=torchdiffeq, any of that library's methods.
+    rtol: float | None = None  # null: 1e-7 in float64, 1e-4 in float32.
+    atol: float | None = None  # null: 1e-9 in float64, 1e-6 in float32.
+    step: float | None = None  # Fixed-step methods; null takes one step from each sample to the next.
+    max_step: float | None = None
+    max_steps: int | None = None  # null: 100,000 more than the samples and a fixed step call for.
+
+
+@dataclass
+class SensitivityConfig:
+    name: str = "backprop"

@@ -1,0 +1,28 @@
+"""What a job ends with: the contents of result.json."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Status = Literal["completed", "interrupted", "failed"]
+
+
+@dataclass
+class Result:
+    status: Status
+    folder: str
+    exit_status: int = 0
+    reason: str | None = None  # Why it did not complete, in one line.
+    engine: str | None = None
+    solver: str | None = None
+    device: str | None = None
+    dtype: str | None = None
+    steps: int = 0
+    seconds: float = 0.0
+    loss: float | None = None
+    validation_loss: float | None = None
+    outcomes: dict[str, int] = field(default_factory=dict)
+    metrics: dict[str, dict[str, Any] | None] = field(
+        default_factory=lambda: {"train": None, "validation": None, "test": None}
+    )
+    parameters: dict[str, dict[str, float | None]] = field(default_factory=dict)
+    correlations: dict[str, dict[str, float | None]] | None = None

@@ -1,0 +1,1 @@
+"""Tasks, losses, optimisers, stages and checkpoints."""

@@ -1,0 +1,41 @@
+"""The `optimizer` and `loss` config groups, and the `train` keys."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class OptimizerConfig:
+    name: str = "auto"
+    lr: float | None = None  # For adam and sgd; null is 0.01.
+
+
+@dataclass
+class LossConfig:
+    name: str = "mse"
+    scale: str | None = None  # `std` or `none`; null is `std` for mse, mae and huber.
+    sigma: dict[str, Any] = field(default_factory=dict)
+    delta: float = 1.0  # Where huber turns from square to linear, in scaled units.
+    minimize: Any = None
+
+
+@dataclass
+class StageConfig:
+    optimizer: str
+    steps: int
+    segment: int | None = None
+    lr: float | None = None
+    final_lr: float | None = None  # The rate falls to this along a cosine; null keeps it constant.
+
+
+@dataclass
+class TrainConfig:
+    steps: int | None = None  # null lets the optimiser choose.
+    segment: int | None = None
+    batch_size: int | None = None
+    stages: list[StageConfig] | None = None
+    starts: int = 1
+    init_from: str | None = None
+    patience: int | None = None  # Validation checks without a new best before stopping.
+    checkpoint_seconds: float = 30.0
+    tensorboard: bool = False

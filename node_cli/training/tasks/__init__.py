@@ -1,0 +1,1 @@
+"""A task turns a flat parameter vector into a loss, and into residuals where it has them."""
