@@ -23,6 +23,14 @@ class TableConfig:
     ignore: dict[Column, Any] = field(default_factory=dict)
     validation: float = 0.0
     test: str | dict[str, Any] | None = None  # A path, or any of these keys for the test record.
+    # The rest are worked out from the file, and only needed where it is ambiguous.
+    separator: str | None = None  # One character, or comma, semicolon, tab, space, pipe.
+    decimal: str | None = None  # point or comma.
+    day_first: bool | None = None
+    encoding: str | None = None
+    sheet: str | int | None = None  # A name, or a position from 0.
+    header: int | None = None  # The header's line in the file, from 1; 0 where there is none.
+    missing: list[Any] = field(default_factory=list)  # More words or numbers that mean "no value".
 
 
 @dataclass
