@@ -1,0 +1,54 @@
+"""A dataset as one table, and as hashes that tell whether it has changed."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from node_cli.data.dataset import SPLITS, Dataset, Trajectory
+
+NO_FILE = "dataset"
+
+
+def to_frame(dataset: Dataset) -> pd.DataFrame:
+    """The form of data.csv. Columns go by role and then by name, whatever their order in the file."""
+    trajectories = dataset.trajectories
+    ids = np.array([trajectory.id for trajectory in trajectories], dtype=object)
+    splits = np.concatenate([trajectory.split for trajectory in trajectories])
+    rows = {
+        "trajectory": np.repeat(ids, [len(trajectory) for trajectory in trajectories]),
+        "split": np.array(SPLITS, dtype=object)[splits],
+        "t": np.concatenate([trajectory.t for trajectory in trajectories]),
+    }
+    values = {name: dataset.stacked(name) for name in _ordered_columns(dataset)}
+    # Joined rather than merged, so that a column of the user's called `split` replaces nothing.
+    return pd.concat([pd.DataFrame(rows), pd.DataFrame(values)], axis=1)
+
+
+def fingerprint(dataset: Dataset) -> dict[str, str]:
+    """A hash of the understood values for each file name; data from no file is under "dataset"."""
+    digests: dict[str, hashlib._Hash] = {}
+    for trajectory in dataset.trajectories:
+        name = Path(trajectory.file).name if trajectory.file else NO_FILE
+        digests.setdefault(name, hashlib.sha256()).update(_digest(trajectory))
+    return {name: digest.hexdigest() for name, digest in digests.items()}
+
+
+def _ordered_columns(dataset: Dataset) -> list[str]:
+    if dataset.image_shape is not None:
+        return dataset.columns
+    roles = (dataset.measured, dataset.inputs, dataset.covariates)
+    return [name for role in roles for name in sorted(role, key=lambda name: (name.casefold(), name))]
+
+
+def _digest(trajectory: Trajectory) -> bytes:
+    names = sorted(trajectory.columns)
+    head = [trajectory.id, float(trajectory.start), trajectory.skip, len(trajectory), names]
+    digest = hashlib.sha256(json.dumps(head).encode())
+    digest.update(trajectory.split.tobytes())
+    for values in (trajectory.t, *(trajectory.columns[name] for name in names)):
+        # Equal values must have equal bytes: one NaN, one zero, one byte order.
+        digest.update(np.where(np.isnan(values), np.nan, values + 0.0).astype("<f8").tobytes())
+    return digest.digest()
