@@ -1,0 +1,50 @@
+"""Runs a program on tensors."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from node_cli.expressions.operations import OPERATIONS, Value
+from node_cli.expressions.program import Program
+from node_cli.ode import site
+
+Networks = Mapping[str, Callable[[Tensor], Tensor]]
+
+
+def evaluate(program: Program, leaves: Mapping[str, Tensor], like: Tensor, networks: Networks) -> Tensor:
+    """A column for each expression. Leaves are 0-dim or have a value a row; `like` gives rows, dtype and device."""
+    values: dict[int, Any] = {}
+    now, outer = site.now, site.now.key
+    try:
+        for slot, step in program.live:
+            now.key = step.key
+            if (operation := OPERATIONS.get(step.op)) is not None:
+                values[slot] = operation.compute(*[values[arg] for arg in step.args])
+            elif step.op == "leaf":
+                values[slot] = leaves[step.detail]
+            elif step.op == "constant":
+                values[slot] = step.detail
+            elif step.op == "output":
+                values[slot] = values[step.args[0]][step.detail]
+            elif step.op == "network":
+                inputs = _side_by_side([values[arg] for arg in step.args], like)
+                values[slot] = networks[step.detail](inputs).unbind(-1)
+            else:
+                values[slot] = _as_tensor(values[step.args[0]], like)
+    finally:
+        now.key = outer
+    return _side_by_side([values[slot] for slot in program.results], like)
+
+
+def _as_tensor(value: Value, like: Tensor) -> Tensor:
+    return value.to(like.dtype) if isinstance(value, Tensor) else like.new_full((), value)
+
+
+def _side_by_side(values: list[Value], like: Tensor) -> Tensor:
+    rows = like.shape[0]
+    if not values:
+        return like.new_zeros((rows, 0))
+    columns = [v if isinstance(v, Tensor) and v.dim() else _as_tensor(v, like).expand(rows) for v in values]
+    return torch.stack(columns, -1)

@@ -1,0 +1,183 @@
+"""Text to a tree. Python's parser will not do: `lambda` and `in` are fine names here, and `^` is a power."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from node_cli.diagnostic import DiagnosticError, bad_config
+
+MAX_DEPTH = 200
+KEYWORDS = ("and", "or", "not")
+COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
+_BINDING = {"or": 1, "and": 2, **dict.fromkeys(COMPARISONS, 4), "+": 5, "-": 5, "*": 6, "/": 6, "^": 8}
+_NOT_BINDING, _SIGN_BINDING = 3, 7
+NAME = re.compile(r"[^\W\d]\w*")
+_TOKEN = re.compile(
+    rf"\s*(?:(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)|(?P<name>{NAME.pattern})"
+    r"|(?P<symbol>\*\*|<=|>=|==|!=|[-+*/^<>()\[\],])|(?P<other>\S))"
+)
+_HINTS = {
+    "=": "Compare with ==.",
+    "&": "Write `and`.",
+    "|": "Write `or`, or abs(x).",
+    "!": "Write `not`.",
+    ".": "Functions need no prefix: write sin(x).",
+    "−": "That is a typographic minus: type - instead.",
+    "if": "Write where(condition, a, b).",
+}
+
+
+@dataclass(frozen=True)
+class Node:
+    """`op` is number, name, call, index, neg, not, or a binary operator."""
+
+    op: str
+    args: tuple[Node, ...] = ()
+    name: str = ""
+    value: float = 0.0
+
+    def walk(self) -> Iterator[Node]:
+        pending = [self]
+        while pending:
+            node = pending.pop()
+            yield node
+            pending.extend(reversed(node.args))
+
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(node.name for node in self.walk() if node.op == "name"))
+
+
+@dataclass(frozen=True)
+class _Token:
+    kind: str
+    text: str
+    position: int
+
+
+def parse(text: object, key: str) -> Node:
+    if isinstance(text, int | float):
+        if not math.isfinite(text):
+            raise bad_config(key, f"{text} is not a finite number.", "Write a number or an expression.")
+        return Node("number", value=float(text))
+    if not isinstance(text, str) or not text.strip():
+        raise bad_config(key, f"Expected an expression, not {text!r}.", "Write a number or a formula.")
+    return _Parser(text, key).whole()
+
+
+def _tokens(text: str) -> Iterator[_Token]:
+    for match in _TOKEN.finditer(text):
+        kind = str(match.lastgroup)
+        word = match.group(kind)
+        yield _Token("symbol" if word in KEYWORDS else kind, "^" if word == "**" else word, match.start(kind))
+    yield _Token("end", "", len(text))
+
+
+def _depth(root: Node) -> int:
+    depth, level = 0, [root]
+    while level:
+        depth, level = depth + 1, [argument for node in level for argument in node.args]
+    return depth
+
+
+class _Parser:
+    def __init__(self, text: str, key: str) -> None:
+        self.text, self.key = text, key
+        self.tokens = list(_tokens(text))[::-1]
+        self.nesting = 0
+
+    @property
+    def next(self) -> _Token:
+        return self.tokens[-1]
+
+    def whole(self) -> Node:
+        node = self.expression(0)
+        if self.next.kind != "end":
+            raise self.unexpected("an operator")
+        if _depth(node) > MAX_DEPTH:
+            raise self.too_deep()
+        return node
+
+    def expression(self, floor: int) -> Node:
+        self.nesting += 1
+        if self.nesting > MAX_DEPTH:
+            raise self.too_deep()
+        left = self.operand()
+        while _BINDING.get(self.next.text, 0) > floor:
+            left = self.comparison(left) if self.next.text in COMPARISONS else self.binary(left)
+        self.nesting -= 1
+        return left
+
+    def binary(self, left: Node) -> Node:
+        op = self.tokens.pop().text
+        return Node(op, (left, self.expression(_SIGN_BINDING if op == "^" else _BINDING[op])))
+
+    def comparison(self, left: Node) -> Node:
+        """`a < b < c` means both comparisons, as in mathematics."""
+        whole = link = self.binary(left)
+        while self.next.text in COMPARISONS:
+            link = self.binary(link.args[1])
+            whole = Node("and", (whole, link))
+        return whole
+
+    def operand(self) -> Node:
+        if self.accept("-"):
+            return Node("neg", (self.expression(_SIGN_BINDING),))
+        if self.accept("+"):
+            return self.expression(_SIGN_BINDING)
+        if self.accept("not"):
+            return Node("not", (self.expression(_NOT_BINDING),))
+        if self.accept("("):
+            inner = self.expression(0)
+            self.expect(")")
+            return inner
+        if self.next.kind == "number":
+            return parse(float(self.tokens.pop().text), self.key)
+        if self.next.kind == "name":
+            return self.named(self.tokens.pop().text)
+        raise self.unexpected("a number, a name or (")
+
+    def named(self, name: str) -> Node:
+        node = Node("call", self.arguments(), name) if self.accept("(") else Node("name", name=name)
+        if not self.accept("["):
+            return node
+        if not (self.next.kind == "number" and self.next.text.isdigit()):
+            raise self.unexpected("a whole number from 0")
+        node = Node("index", (node,), value=float(self.tokens.pop().text))
+        self.expect("]")
+        return node
+
+    def arguments(self) -> tuple[Node, ...]:
+        arguments = [self.expression(0)]
+        while self.accept(","):
+            arguments.append(self.expression(0))
+        self.expect(")")
+        return tuple(arguments)
+
+    def accept(self, symbol: str) -> bool:
+        found = self.next.kind == "symbol" and self.next.text == symbol
+        if found:
+            self.tokens.pop()
+        return found
+
+    def expect(self, symbol: str) -> None:
+        if not self.accept(symbol):
+            raise self.unexpected(symbol)
+
+    def unexpected(self, wanted: str) -> DiagnosticError:
+        token = self.next
+        found = "the end" if token.kind == "end" else f"'{token.text}' at character {token.position + 1}"
+        if token.kind == "end":
+            fix = "Finish it. Inside YAML's brackets, an expression with a comma needs quotes."
+        elif token.kind in ("name", "number") or token.text == "(":
+            fix = "A product needs its *, as in 2*x."
+        else:
+            fix = "Expressions have + - * / ^, comparisons, and, or, not, and functions such as exp(x)."
+        message = f"In `{self.text[:200]}`, expected {wanted} but found {found}."
+        return bad_config(self.key, message, _HINTS.get(token.text, fix))
+
+    def too_deep(self) -> DiagnosticError:
+        message = f"The expression is more than {MAX_DEPTH} operations deep."
+        return bad_config(self.key, message, "Split it into named parts under `define`.")

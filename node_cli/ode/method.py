@@ -1,0 +1,68 @@
+"""How a problem is to be solved and differentiated."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from node_cli.diagnostic import bad_config
+from node_cli.ode.config import SolverConfig
+from node_cli.ode.tableau import Tableau
+from node_cli.ode.tableaus import TABLEAUS
+
+SENSITIVITIES = ("backprop", "checkpoint", "adjoint", "interpolating", "forward")
+SPARE_STEPS = 100_000
+_DEFAULT_TOLERANCES = {torch.float64: (1e-7, 1e-9), torch.float32: (1e-4, 1e-6)}
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str = "dopri5"
+    sensitivity: str = "backprop"
+    rtol: float = 1e-7
+    atol: float = 1e-9
+    step: float = math.inf  # For fixed steps.
+    max_step: float = math.inf
+    max_steps: int | None = None
+    force_fixed: bool = False  # Run an adaptive tableau on the fixed grid, to measure its order.
+
+    @property
+    def tableau(self) -> Tableau:
+        return TABLEAUS[self.name]()
+
+    @property
+    def adaptive(self) -> bool:
+        return self.tableau.error is not None and not self.force_fixed
+
+    @property
+    def fixed_step(self) -> float:
+        return min(self.step, self.max_step)
+
+    def budget(self, span: float, marks: int) -> int:
+        """Steps that one trajectory may try. What the data and the config call for comes on top of the spare."""
+        if self.max_steps is not None:
+            return self.max_steps
+        longest = self.max_step if self.adaptive else self.fixed_step
+        return SPARE_STEPS + 2 * marks + math.ceil(min(span / longest, 1e15))
+
+
+def build_method(config: SolverConfig, sensitivity: str, dtype: torch.dtype) -> Method:
+    for key in ("rtol", "atol", "step", "max_step", "max_steps"):
+        value = getattr(config, key)
+        if value is not None and not (value > 0 or (key == "rtol" and value == 0)):
+            raise bad_config(f"solver.{key}", f"solver.{key} is {value}.", "Give a number above zero.")
+    if config.name == "stiff" and sensitivity == "adjoint":
+        message = "sensitivity=adjoint cannot be used with solver=stiff: a stiff system is unstable backward."
+        raise bad_config("sensitivity", message, "Use sensitivity=interpolating.")
+    rtol, atol = _DEFAULT_TOLERANCES[dtype]
+    return Method(
+        name=config.name,
+        sensitivity=sensitivity,
+        rtol=rtol if config.rtol is None else config.rtol,
+        atol=config.atol or atol,
+        step=config.step or math.inf,
+        max_step=config.max_step or math.inf,
+        max_steps=config.max_steps,
+    )
