@@ -1,0 +1,2 @@
+# The pixels of a picture.
+kind: image

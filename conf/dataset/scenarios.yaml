@@ -1,0 +1,2 @@
+# Starting conditions with no observations, for loss=objective.
+kind: scenarios

@@ -1,0 +1,2 @@
+# Data simulated from equations that the experiment gives.
+kind: simulated

@@ -1,0 +1,2 @@
+# Measurements in files.
+kind: table

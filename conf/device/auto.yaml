@@ -1,0 +1,2 @@
+# Chosen from the devices that are present.
+name: auto

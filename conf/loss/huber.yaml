@@ -1,0 +1,2 @@
+# Squared error near zero, absolute error beyond delta.
+name: huber

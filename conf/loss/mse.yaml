@@ -1,0 +1,2 @@
+# Mean squared error.
+name: mse

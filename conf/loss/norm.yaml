@@ -1,0 +1,2 @@
+# Mean length of each sample's error.
+name: norm

@@ -1,0 +1,2 @@
+# An expression of the final state and time, with no data.
+name: objective

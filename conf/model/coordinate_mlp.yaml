@@ -1,0 +1,2 @@
+# Plain regression from coordinates to values, with no solver.
+kind: coordinate_mlp

@@ -1,0 +1,2 @@
+# Your own equations, with parameters, networks and events.
+kind: equations

@@ -1,0 +1,2 @@
+# A network for the energy, whose gradient gives the field.
+kind: hamiltonian

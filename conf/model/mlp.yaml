@@ -1,0 +1,2 @@
+# A black-box network as the whole field.
+kind: mlp

@@ -1,0 +1,2 @@
+# Plain gradient descent.
+name: sgd

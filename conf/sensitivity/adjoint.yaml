@@ -1,0 +1,2 @@
+# The continuous adjoint, solved backward.
+name: adjoint

@@ -1,0 +1,2 @@
+# The exact gradient of the steps taken.
+name: backprop

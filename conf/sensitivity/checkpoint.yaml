@@ -1,0 +1,2 @@
+# The gradient of backprop, in less memory.
+name: checkpoint

@@ -1,0 +1,2 @@
+# Forward sensitivities.
+name: forward

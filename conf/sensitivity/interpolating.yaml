@@ -1,0 +1,2 @@
+# The continuous adjoint on the forward solution's interpolant.
+name: interpolating

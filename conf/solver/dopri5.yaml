@@ -1,0 +1,3 @@
+# Dormand-Prince 5(4), adaptive.
+name: dopri5
+step: null  # Clears a step that an experiment set for a fixed-step method.

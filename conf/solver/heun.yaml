@@ -1,0 +1,4 @@
+# Heun's method, with a fixed step.
+name: heun
+rtol: null  # These clear tolerances that an experiment set for an adaptive method.
+atol: null

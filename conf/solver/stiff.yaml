@@ -1,0 +1,3 @@
+# An implicit, L-stable, adaptive method.
+name: stiff
+step: null  # Clears a step that an experiment set for a fixed-step method.

@@ -1,0 +1,70 @@
+"""The command line of node-train and node-check. Flags, the file and overrides may come in any order."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+from node_cli.diagnostic import bad_config, suggest
+
+_INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
+
+
+@dataclass(frozen=True)
+class Arguments:
+    file: str | None
+    overrides: list[str]
+    conf: list[Path]
+    flags: argparse.Namespace
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, program: str, description: str) -> None:
+        usage = "%(prog)s [FILE.yaml] [key=value ...] [options]"
+        super().__init__(program, usage, description, add_help=False, allow_abbrev=False)
+        add = self.add_argument
+        add("-h", "--help", action="store_true", help="show this page")
+        add("--version", action="store_true", help="show the version")
+        add("-m", "--multirun", action="store_true", help="run a job for each value, as in seed=0,1,2")
+        add("-c", "--cfg", choices=("job", "hydra", "all"), help="show the config, and run nothing")
+        add("-p", "--package", metavar="KEY", help="with --cfg, show only this part")
+        add("--resolve", action="store_true", help="with --cfg, resolve Hydra's own interpolations too")
+        add("-cd", "--config-dir", metavar="DIR", action="append", default=[], help="search DIR like conf/")
+        add("-i", "--info", nargs="?", const="all", choices=_INFO, metavar="TOPIC", help=", ".join(_INFO))
+        add("--hydra-help", action="store_true", help="list Hydra's own groups, such as its launchers")
+        add("-r", "--run", action="store_true", help="run one job (the default)")
+
+    def error(self, message: str) -> NoReturn:
+        raise bad_config(None, f"{message[0].upper()}{message[1:]}.", f"See {self.prog} --help.")
+
+    def read(self, argv: Sequence[str]) -> Arguments:
+        flags, words = self.parse_known_args(argv)
+        words = [word for word in words if word != "--"]
+        for word in words:
+            if word.startswith("-"):
+                raise bad_config(None, f"There is no option {word}.", self._instead(word))
+        files = [word for word in words if _is_file(word)]
+        if len(files) > 1:
+            fix = "Give one file, and write each override as key=value with no space around =."
+            raise bad_config(None, f"Both '{files[0]}' and '{files[1]}' are read as FILE.yaml.", fix)
+        for folder in flags.config_dir:
+            if not Path(folder).is_dir():
+                raise bad_config(None, f"--config-dir {folder} is not a folder.", "Check the path.")
+        overrides = [word for word in words if word not in files]
+        return Arguments(next(iter(files), None), overrides, [*map(Path, flags.config_dir)], flags)
+
+    def _instead(self, word: str) -> str:
+        name, _, value = word.partition("=")
+        if name in ("--config-name", "-cn", "--config-path", "-cp"):
+            return f"The root config is fixed. Name your own file directly: {self.prog} FILE.yaml"
+        nearest = suggest(name, [flag for flag in self._option_string_actions if flag.startswith("--")])
+        if nearest.startswith("Did you"):
+            return nearest
+        return f"A key takes no dashes: {name.lstrip('-')}={value or 'VALUE'}. See {self.prog} --help."
+
+
+def _is_file(word: str) -> bool:
+    if "=" in word:  # A folder's name may hold one, as in lr=0.1/model.yaml.
+        return word.endswith((".yaml", ".yml")) and Path(word).is_file()
+    return not word.startswith("~") or "/" in word

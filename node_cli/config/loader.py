@@ -1,0 +1,168 @@
+"""Hydra chooses the files, from the defaults lists and the command line, and composes its own node."""
+
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_repository import IConfigRepository
+from hydra._internal.utils import create_config_search_path
+from hydra.core.default_element import ResultDefault
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.utils import setup_globals
+from hydra.errors import HydraException, MissingConfigException
+from hydra.plugins.config_source import ConfigResult
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.basecontainer import BaseContainer
+from omegaconf.errors import OmegaConfBaseException
+
+from node_cli.config import yaml_text
+from node_cli.config.overrides import COMMAND_LINE, Override, choices, command_line_error, quote, unquote
+from node_cli.config.sources import (
+    EXPERIMENTS,
+    ROOT,
+    USER_FILE,
+    FolderSource,
+    ReadFile,
+    Repository,
+    UserFileSource,
+)
+from node_cli.config.yaml_text import Document
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, suggest
+
+_FOLDER_KEYS = ("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir")
+_EXTRAS = {"joblib": "joblib", "submitit_local": "slurm", "submitit_slurm": "slurm", "optuna": "optuna"}
+_STATE_LOCK = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One file's share of the config."""
+
+    document: Document
+    package: str = ""  # The key under which its keys go.
+    config_path: str = ""
+
+    def choices(self) -> dict[str, str]:
+        """The options that its `defaults` list puts in place of others, by group."""
+        entries = [each for each in self.document.data.get("defaults") or [] if isinstance(each, dict)]
+        return {
+            key.split()[-1].lstrip("/"): str(option)
+            for entry in entries
+            for key, option in entry.items()
+            if key.startswith("override ")
+        }
+
+
+@contextmanager
+def hydra_state() -> Iterator[None]:
+    """Hydra's version base and resolvers are global; those of a calling program are put back."""
+    with _STATE_LOCK:
+        base = version.VersionBase.instance()
+        old_base, old_resolvers = base.version_base, dict(BaseContainer._resolvers)
+        version.setbase("1.3")
+        setup_globals()
+        OmegaConf.register_new_resolver("hydra", _hydra_key, replace=True)
+        try:
+            yield
+        finally:
+            base.version_base, BaseContainer._resolvers = old_base, old_resolvers
+
+
+def _hydra_key(path: str, *, _root_: DictConfig) -> Any:
+    return OmegaConf.select(_root_, f"hydra.{path}", throw_on_missing=True)
+
+
+class Loader(ConfigLoaderImpl):
+    def __init__(self, sources: Sequence[FolderSource]) -> None:
+        self.config_search_path = create_config_search_path(None)
+        self.repository = Repository(sources, self.config_search_path)
+        self.own = sources
+        self.layers: list[Layer] = []
+
+    def is_group_choice(self, override: Override) -> bool:
+        is_mapping = (override.text or "").startswith("{")
+        group = override.key.partition("@")[0]
+        return not is_mapping and "." not in group and self.repository.group_exists(group)
+
+    def load(self, overrides: Sequence[Override]) -> tuple[DictConfig, list[Layer]]:
+        """Hydra's node and the layers in order, for overrides that choose options or set Hydra's keys."""
+        self.layers = []
+        try:
+            return self.load_configuration(ROOT, self.arguments(overrides), RunMode.RUN), self.layers
+        except MissingConfigException as error:
+            raise self._missing(error, overrides) from None
+        except (HydraException, OmegaConfBaseException, ValueError) as error:
+            raise self._refused(error) from None
+
+    def arguments(self, overrides: Sequence[Override]) -> list[str]:
+        """The overrides in Hydra's grammar, then the user's file."""
+        has_file = any(isinstance(source, UserFileSource) for source in self.own)
+        file = [f"+{EXPERIMENTS}@_global_={USER_FILE}"] if has_file else []
+        return [str(_in_hydras_grammar(each)) for each in overrides] + file
+
+    def _load_single_config(self, default: ResultDefault, repo: IConfigRepository) -> ConfigResult:
+        path, package = default.config_path or "", default.package or ""
+        if path.startswith("hydra/") or package.startswith("hydra"):
+            return super()._load_single_config(default, repo)
+        loaded = repo.load_config(path)
+        assert loaded is not None
+        if isinstance(loaded, ReadFile):
+            self.layers.append(Layer(loaded.document, package, path))
+            return self._embed_result_config(loaded, package)
+        data: Any = OmegaConf.to_container(loaded.config)  # From a package on hydra.searchpath.
+        self.layers.append(Layer(Document(data), package, path))
+        return replace(loaded, config=OmegaConf.create())
+
+    def _missing(self, error: MissingConfigException, overrides: Sequence[Override]) -> DiagnosticError:
+        group, _, name = (error.missing_cfg_file or "").rpartition("/")
+        fix = suggest(name, self.repository.get_group_options(group))
+        if group.startswith("hydra/") and name in _EXTRAS:
+            fix = f'Install it, in a clone of node-train: pip install ".[{_EXTRAS[name]}]"'
+        is_typed = any(each.key == group for each in overrides)
+        file, line = (COMMAND_LINE[0], None) if is_typed else self._place(error, name)
+        message = f"There is no {group or 'config'} '{name}'."
+        return DiagnosticError(Diagnostic(Code.BAD_CONFIG, message, fix, file=file, line=line, key=group))
+
+    def _refused(self, error: Exception) -> DiagnosticError:
+        text = str(error) or str(error.__cause__)
+        lines = [line for line in text.splitlines() if line and not line.startswith(("See http", "    "))]
+        message = re.sub(rf"In '?{EXPERIMENTS}/{USER_FILE}'?: ", "", lines[0])
+        fix, word = " ".join(lines[1:]), "defaults"
+        slip = rf"(?:Could not override '{EXPERIMENTS}/|Multiple values for |^)(\w+)(?:[@'.]| appears more)"
+        if (found := re.search(slip, message)) and self.repository.group_exists(word := found[1]):
+            message = f"The `defaults` list cannot choose the {word} this way."
+            fix = f"Write `- override /{word}: OPTION`, once."
+        is_typed = re.search("override '?[+~]*hydra|Could not delete", text)
+        file, line = (COMMAND_LINE[0], None) if is_typed else self._place(error, word)
+        return DiagnosticError(Diagnostic(Code.BAD_CONFIG, message, fix, file=file, line=line))
+
+    def _place(self, error: Exception, word: str) -> tuple[str | None, int | None]:
+        """The file that Hydra blames, and its first line that has the word outside a comment."""
+        blamed = re.match(r"In '?([^':]+)", str(error))
+        config_path = blamed[1] if blamed else f"{EXPERIMENTS}/{USER_FILE}"
+        path = next(filter(None, (source.find(config_path) for source in self.own)), None)
+        if path is None:
+            return None, None
+        lines = enumerate(yaml_text.read(path).text.splitlines(), 1)
+        return str(path), next((number for number, line in lines if word in line.partition("#")[0]), None)
+
+
+def _in_hydras_grammar(override: Override) -> Override:
+    if override.text is None:
+        return override
+    if override.key not in _FOLDER_KEYS and len(choices(override.text)) > 1 and not override.is_for_hydra:
+        raise command_line_error(override.key, f"'{override.text}' is several options.", "Add --multirun.")
+    try:
+        is_legal = not OverridesParser.create().parse_override(str(override)).is_sweep_override()
+    except HydraException:
+        is_legal = False
+    if is_legal and override.is_for_hydra and override.key not in _FOLDER_KEYS:
+        return override
+    is_list = is_legal and override.text.startswith("[") and not override.is_for_hydra
+    return override if is_list else replace(override, text=quote(unquote(override.text)))

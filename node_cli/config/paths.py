@@ -1,0 +1,82 @@
+"""Paths in a config: beside the file that names them, or from the working directory if typed."""
+
+import glob
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from node_cli.config.overrides import COMMAND_LINE
+from node_cli.config.tree import PATH_KEYS, Tree
+from node_cli.config.yaml_text import join
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, suggest
+
+_WILDCARDS = frozenset("*?[")
+
+
+def make_absolute(tree: Tree, file: Path | None, *, interpolated: bool) -> None:
+    """Called before interpolation too, so that `${dataset.path}` is the same file wherever it is used."""
+    for holder, name, key in _paths(tree):
+        text = holder[name]
+        if interpolated or "${" not in text:
+            candidates = [_joined(folder, text) for folder in _folders(tree, key, file)]
+            holder[name] = next(filter(_exists, candidates), candidates[0])
+
+
+def check_present(tree: Tree) -> None:
+    for holder, name, key in _paths(tree):
+        if not _exists(holder[name]):
+            code = Code.BAD_DATA if key.startswith("dataset.") else Code.BAD_RUN
+            raise missing_file(Path(holder[name]), code, key)
+
+
+def missing_file(path: Path, code: Code, key: str | None = None) -> DiagnosticError:
+    absent = next(each for each in (path, *path.parents) if each.parent.is_dir())
+    try:
+        fix = suggest(absent.name, sorted(each.name for each in absent.parent.iterdir()))
+    except OSError:
+        fix = ""
+    if not fix.startswith("Did you"):
+        fix = "A path in a file starts beside that file; one that is typed, in the working directory."
+    return DiagnosticError(Diagnostic(code, f"Nothing is found at {path}.", fix, key=key))
+
+
+def module_path(tree: Tree, file: Path | None) -> tuple[Path, ...]:
+    """Where the user's Python modules are looked for, beginning where `_target_` was written."""
+    first = _folders(tree, "model._target_", file) if "model._target_" in tree.places else []
+    return tuple(dict.fromkeys([*first, *([file.parent] if file else []), Path.cwd()]))
+
+
+def _paths(tree: Tree) -> Iterator[tuple[Any, Any, str]]:
+    """Each path's container, its name there, and its key."""
+    for key in PATH_KEYS:
+        *parents, name = key.split(".")
+        holder: Any = tree.data
+        for parent in parents:
+            holder = holder.get(parent) if isinstance(holder, dict) else None
+        value = holder.get(name) if isinstance(holder, dict) else None
+        if isinstance(value, str):
+            yield holder, name, key
+        elif isinstance(value, list):
+            yield from ((value, i, join(key, i)) for i, item in enumerate(value) if isinstance(item, str))
+
+
+def _folders(tree: Tree, key: str, file: Path | None) -> list[Path]:
+    place = tree.places.get(key) or tree.places.get(key.rpartition(".")[0], COMMAND_LINE)
+    if place == COMMAND_LINE:
+        return [Path.cwd()]
+    folder = Path(place[0]).parent
+    # Hydra's habit is that files in conf/ name paths from the working directory.
+    return [folder] if file and folder == file.parent else [folder, Path.cwd()]
+
+
+def _joined(folder: Path, text: str) -> str:
+    text = os.path.expanduser(text)  # noqa: PTH111 (Path.expanduser raises on a name such as ~lock.csv)
+    literal = os.path.normpath(folder / text)
+    if _WILDCARDS.isdisjoint(text) or Path(literal).exists():
+        return literal
+    return os.path.normpath(Path(glob.escape(str(folder))) / text)
+
+
+def _exists(path: str) -> bool:
+    return Path(path).exists() or any(glob.iglob(path, recursive=True))  # noqa: PTH207

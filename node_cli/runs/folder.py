@@ -1,0 +1,155 @@
+"""Claiming a run folder, so that two runs never write to one and no run's work is overwritten."""
+
+import atexit
+import errno
+import fcntl
+import itertools
+import json
+import os
+import shutil
+import tempfile
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
+
+SETTINGS = ".hydra"
+LOCK = "lock"
+
+# What a run or a sweep writes beside .hydra/. A folder of the user's may hold anything else.
+_RECORDS = ("result.json", "diagnostics.json", "diagnostics.md", "loss.csv", "train.log")
+_OUTPUTS = (*_RECORDS, "data.csv", "predictions.csv", "events.csv", "report.html", "plots", "checkpoints")
+_SWEEP_OUTPUTS = ("summary.csv", "multirun.yaml", ".jobs")
+
+_held: dict[Path, tuple[IO[bytes], int]] = {}  # Each claimed folder's open lock, and the claiming thread.
+
+
+def claim_fresh(folder: Path) -> Path:
+    """A folder that did not exist: this one, or else this one with a number."""
+    folder = folder.resolve()
+    with _reporting(folder):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        for count in itertools.count(1):
+            candidate = folder if count == 1 else folder.with_name(f"{folder.name}-{count}")
+            try:
+                candidate.mkdir()
+            except FileExistsError:
+                continue
+            break
+    return _hold(candidate)
+
+
+def claim(folder: Path) -> Path:
+    """The folder that the user named. It may hold other files, or a run that came to nothing."""
+    folder = folder.resolve()
+    taken = [name for name in _OUTPUTS if (folder / name).exists()]
+    if taken and not (folder / SETTINGS).is_dir():
+        raise _refusal(f"{folder} holds a {taken[0]} that a run would overwrite.", "Name another folder.")
+    _hold(folder)
+    if any((folder / name).exists() for name in _SWEEP_OUTPUTS):
+        release(folder)
+        raise _refusal(f"{folder} already holds a sweep.", "Name another folder.")
+    if _holds_work(folder):
+        release(folder)
+        fix = f"Name another folder, or carry on with resume={folder}"
+        raise _refusal(f"{folder} already holds a run.", fix)
+    with _reporting(folder):
+        for name in _RECORDS:
+            (folder / name).unlink(missing_ok=True)
+    return folder
+
+
+def claim_again(folder: Path) -> Path:
+    """The folder of a run that is to carry on."""
+    folder = folder.resolve()
+    if folder in _held and _held[folder][1] == threading.get_ident():
+        release(folder)  # This thread's earlier job there is over, or it would not be asking.
+    return _hold(folder)
+
+
+def release(folder: Path) -> None:
+    if held := _held.pop(folder, None):
+        held[0].close()
+
+
+def is_first_rank() -> bool:
+    """False in the processes that torchrun starts beside the one that writes."""
+    return "WORLD_SIZE" not in os.environ or os.environ.get("RANK", "0") == "0"
+
+
+def private_folder() -> Path:
+    """A folder that goes with the process."""
+    folder = Path(tempfile.mkdtemp(prefix="node-train-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    (folder / SETTINGS).mkdir()
+    return folder
+
+
+def lock(path: Path, *, wait: bool = False) -> IO[bytes]:
+    """An open file that holds the lock. The system drops it when the process ends, however that is."""
+    file = path.open("ab")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+            file.close()
+            raise
+        warnings.warn(f"{path.parent} has no file locks: do not start two runs in one folder.", stacklevel=1)
+    return file
+
+
+def write_text(path: Path, text: str) -> None:
+    """Whole or not at all, whenever the process dies."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    with _reporting(path):
+        try:
+            with draft.open("w", encoding="utf-8") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def _hold(folder: Path) -> Path:
+    with _reporting(folder):
+        (folder / SETTINGS).mkdir(parents=True, exist_ok=True)
+        try:
+            _held[folder] = lock(folder / SETTINGS / LOCK), threading.get_ident()
+        except BlockingIOError:
+            message = f"Another run is writing to {folder}."
+            raise _refusal(message, "Wait for it to end, or name another folder.") from None
+    return folder
+
+
+def _holds_work(folder: Path) -> bool:
+    if any(folder.glob("checkpoints/*.pt")):
+        return True
+    try:
+        return bool(json.loads((folder / "result.json").read_bytes())["status"] == "completed")
+    except FileNotFoundError:
+        return False
+    except (OSError, ValueError, LookupError, TypeError):
+        return True  # What cannot be read is not known to be worthless.
+
+
+def _refusal(message: str, fix: str) -> DiagnosticError:
+    return DiagnosticError(Diagnostic(Code.BAD_RUN, message, fix))
+
+
+@contextmanager
+def _reporting(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        fix = "Free some space." if is_full else "Name a folder that you can write to, with hydra.run.dir=."
+        message = f"{path} cannot be written: {error.strerror}."
+        raise DiagnosticError(
+            Diagnostic(Code.WRITE_FAILED if is_full else Code.BAD_RUN, message, fix)
+        ) from None
