@@ -1,4 +1,4 @@
-"""The `dataset` config group. `kind` is the option's name, or `simulated` for every set made from equations."""
+"""The `dataset` config group. `kind` is the option's name, or `simulated` for sets made from equations."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,6 +27,7 @@ class TableConfig:
     separator: str | None = None  # One character, or comma, semicolon, tab, space, pipe.
     decimal: str | None = None  # point or comma.
     day_first: bool | None = None
+    clock: str | None = None  # What 25:30 starts with: hours or minutes.
     encoding: str | None = None
     sheet: str | int | None = None  # A name, or a position from 0.
     header: int | None = None  # The header's line in the file, from 1; 0 where there is none.

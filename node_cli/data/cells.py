@@ -1,0 +1,70 @@
+"""What a single cell looks like: a value, a gap or text."""
+
+import re
+from enum import Enum
+
+MISSING_WORDS = frozenset(
+    {
+        "",
+        "na",
+        "n/a",
+        "n.a.",
+        "n.a",
+        "#n/a",
+        "#na",
+        "#nv",
+        "<na>",
+        "nan",
+        "-nan",
+        "+nan",
+        "nat",
+        "null",
+        "none",
+    }
+    | {"nil", "missing", "\\n", "?", ".", "-", "--", "---", "–", "—"}
+)
+# Not NFKC, which would read 10² as 102.
+PLAIN_DIGITS = str.maketrans("０１２３４５６７８９．，＋－−–\u00a0\u202f\u2009’", "0123456789.,+---   '")
+SPREADSHEET_ERROR = r"#(?:N/A|NA\b|NV\b|[A-Z/0]+[!?])"
+
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? +)?"
+NUMERIC_DATE = r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}"
+NAMED_DATE = (
+    rf"{_WEEKDAY}(?:\d{{1,2}}\.?[- /]?{_MONTH}[- /,]*\d\d(?:\d\d)?"
+    rf"|{_MONTH}[- ]+(?:\d{{1,2}},?[- ]+)?\d{{4}}|\d{{4}}[- ]{_MONTH}[- ]\d{{1,2}})"
+)
+_DATE = rf"{NUMERIC_DATE}|\d{{4}}-\d\d|{NAMED_DATE}"
+STAMP = re.compile(
+    rf"(?P<date>{_DATE})?(?:(?(date)(?:T|_|,? +))"
+    r"(?P<hour>\d{1,6}):(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d|60))?(?:[.,](?P<fraction>\d+))?"
+    r"(?: ?(?P<half>[ap])\.?m\.?)?(?: ?(?P<zone>Z|(?:UTC|GMT)?[+-]\d\d(?::?\d\d)?|UTC|[A-Z]{1,3}T))?)?",
+    re.IGNORECASE | re.ASCII,
+)
+_NUMBER = re.compile(r"[+-]?(?:(?:\d{1,3}(?:[,. ']\d{3})+|\d+)(?:[.,]\d*)?|[.,]\d+)(?:[eEdD][+-]?\d+)?")
+
+
+class Kind(Enum):
+    VALUE = "value"  # A number, a date or a time of day.
+    GAP = "gap"
+    TEXT = "text"
+
+
+def kind_of(cell: str) -> Kind:
+    cell = cell.strip()
+    if cell.lower() in MISSING_WORDS:
+        return Kind.GAP
+    return Kind.VALUE if is_number(cell) or is_stamp(cell) else Kind.TEXT
+
+
+def is_number(cell: str) -> bool:
+    """Under either decimal mark."""
+    return _NUMBER.fullmatch(plain(cell)) is not None and not cell.endswith(",")
+
+
+def is_stamp(cell: str) -> bool:
+    return bool(cell) and STAMP.fullmatch(plain(cell)) is not None
+
+
+def plain(text: str) -> str:
+    return text if text.isascii() else text.translate(PLAIN_DIGITS)
