@@ -1,0 +1,178 @@
+"""The names by which the user's code holds its tensors, and the lines that assign them."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import linecache
+import re
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from itertools import islice
+from types import CodeType, FrameType
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor, nn
+
+from node_cli.checks.frames import Owner, Place, is_users, outward, owner
+from node_cli.checks.tags import Origin, storage_of, tag_of
+
+Kind = Literal["parameter", "buffer", "attribute", "unregistered", "global", "local"]
+
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_DEEPEST = 4  # Containers inside containers.
+_WIDEST = 1000  # Items of a container: a long list of data must not make a cheap check slow.
+
+
+class Held(NamedTuple):
+    name: str  # Such as self.layers[0].weight.
+    tensor: Tensor
+    kind: Kind
+    root: str  # What the user assigned: self.layers.
+    holder: type | str | None = None  # The class with that attribute, or the file with that global.
+
+    @property
+    def label(self) -> str:
+        """All the layers of a list are one fault."""
+        return self.root if self.kind == "unregistered" else self.name
+
+    @property
+    def variable(self) -> str:
+        return self.root.rpartition(".")[2]
+
+
+def held_by_module(module: nn.Module, prefix: str = "self") -> Iterator[Held]:
+    """Registered tensors first, then those that `module.to()` would leave behind."""
+    parts = [(f"{prefix}.{path}".rstrip("."), part) for path, part in module.named_modules()]
+    seen = {id(part) for _, part in parts}
+    for path, part in parts:
+        registered: dict[Kind, Mapping[str, Tensor | None]]
+        registered = {"parameter": part._parameters, "buffer": part._buffers}
+        for kind, tensors in registered.items():
+            for name, tensor in tensors.items():
+                if tensor is not None and id(tensor) not in seen:
+                    seen.add(id(tensor))
+                    yield Held(f"{path}.{name}", tensor, kind, f"{path}.{name}", type(part))
+    for path, part in parts:
+        for name, value in vars(part).items():
+            if name not in _MODULE_INTERNALS:
+                yield from _held(f"{path}.{name}", value, "attribute", type(part), seen)
+
+
+def held_by_globals(code: CodeType, namespace: Mapping[str, Any]) -> Iterator[Held]:
+    seen: set[int] = set()
+    for name in global_names(code):
+        if name in namespace:
+            yield from _held(name, namespace[name], "global", code.co_filename, seen)
+
+
+def global_names(code: CodeType) -> list[str]:
+    nested = (global_names(inner) for inner in code.co_consts if isinstance(inner, CodeType))
+    return list(dict.fromkeys([*code.co_names, *(name for names in nested for name in names)]))
+
+
+def _held(root: str, value: Any, kind: Kind, holder: type | str | None, seen: set[int]) -> Iterator[Held]:
+    for name, tensor in _inside(root, value, seen, _DEEPEST):
+        loose_parameter = kind != "local" and isinstance(tensor, nn.Parameter)
+        yield Held(name, tensor, "unregistered" if loose_parameter else kind, root, holder)
+
+
+def _inside(name: str, value: Any, seen: set[int], depth: int) -> Iterator[tuple[str, Tensor]]:
+    if id(value) in seen or depth < 0:
+        return
+    if isinstance(value, Tensor):
+        seen.add(id(value))
+        yield name, value
+    elif members := _members(value):
+        seen.add(id(value))
+        for suffix, member in members:
+            yield from _inside(name + suffix, member, seen, depth - 1)
+
+
+def _members(value: Any) -> list[tuple[str, Any]]:
+    if isinstance(value, (list, tuple)):
+        return [(f"[{index}]", item) for index, item in enumerate(value[:_WIDEST])]
+    if isinstance(value, dict):
+        return [(f"[{key!r}]", item) for key, item in islice(value.items(), _WIDEST)]
+    if isinstance(value, nn.Module):
+        plain = {name: item for name, item in vars(value).items() if name not in _MODULE_INTERNALS}
+        named = {**value._parameters, **value._buffers, **value._modules, **plain}
+        return [(f".{name}", item) for name, item in named.items()]
+    if type(value).__name__ == "SimpleNamespace" or source_file(type(value)):
+        return [(f".{name}", item) for name, item in getattr(value, "__dict__", {}).items()]
+    return []
+
+
+def source_file(defined: Any) -> str | None:
+    """The file of a class or function, if it is the user's."""
+    try:
+        file = inspect.getfile(defined)
+    except (TypeError, OSError):
+        return None
+    return file if owner(file) is Owner.USER else None
+
+
+def find_name(tensor: Tensor, frame: FrameType | None) -> Held | None:
+    """What the code in `frame` calls this tensor, or the CPU tensor that it was computed from."""
+    if frame is None:
+        return None
+    storage, tag = storage_of(tensor), tag_of(tensor)
+    visible = list(_visible_from(frame))
+    same = [held for held in visible if storage_of(held.tensor) is storage]
+    related = [held for held in visible if isinstance(tag, Origin) and tag_of(held.tensor) is tag]
+    # An attribute or a global is what must be corrected; a local is often only another name for it.
+    return min(same + related, key=lambda held: held.kind == "local", default=None)
+
+
+def _visible_from(frame: FrameType) -> Iterator[Held]:
+    callers = [frame, *islice(filter(is_users, outward(frame.f_back)), 3)]
+    for caller in callers:
+        if isinstance(module := caller.f_locals.get("self"), nn.Module):
+            yield from held_by_module(module)
+        yield from held_by_globals(caller.f_code, caller.f_globals)
+    for name, value in frame.f_locals.items():
+        yield from _held(name, value, "local", None, set())
+
+
+def assigned_name(place: Place) -> str | None:
+    """The variable that a line assigns."""
+    found = re.match(r"\s*([\w.]+)\s*(:[^=]+)?=(?!=)", linecache.getline(place.file or "", place.line or 0))
+    return found[1] if found else None
+
+
+def assignment_of(held: Held) -> Place | None:
+    """The line that assigns an attribute or a global, from the source."""
+    for file, scope in scopes_of(held):
+        lines = [node.lineno for node in mentions(held, scope) if isinstance(node.ctx, ast.Store)]
+        if lines:
+            return Place(file, min(lines))
+    return None
+
+
+def scopes_of(held: Held) -> Iterator[tuple[str, ast.AST]]:
+    """The user's classes, or file, in which the variable has its meaning."""
+    if isinstance(held.holder, str):
+        yield held.holder, _parse("".join(linecache.getlines(held.holder)))
+    elif held.holder is not None:
+        for base in held.holder.__mro__:
+            if file := source_file(base):
+                for node in ast.walk(_parse("".join(linecache.getlines(file)))):
+                    if isinstance(node, ast.ClassDef) and node.name == base.__name__:
+                        yield file, node
+
+
+def mentions(held: Held, scope: ast.AST) -> Iterator[ast.Name | ast.Attribute]:
+    is_global = isinstance(held.holder, str)
+    for node in ast.walk(scope):
+        if isinstance(node, ast.Name) and is_global and node.id == held.variable:
+            yield node
+        if isinstance(node, ast.Attribute) and not is_global and node.attr == held.variable:
+            yield node
+
+
+@lru_cache(maxsize=8)
+def _parse(source: str) -> ast.Module:
+    try:
+        return ast.parse(source)
+    except SyntaxError:  # The file was edited after it was imported.
+        return ast.Module([], [])
