@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from node_cli.checks.frames import Place
+from node_cli.checks.tags import has_values
 from node_cli.diagnostic import Code, Diagnostic, Phase
 from node_cli.ode.site import Call
 
@@ -101,6 +102,8 @@ class Culprit:
 def value_at(operand: Any, result: Tensor, element: tuple[int, ...]) -> Any:
     if not isinstance(operand, Tensor):
         return operand
+    if not has_values(operand):
+        return 0.0
     try:
         return operand.detach().expand(result.shape)[element].item()
     except RuntimeError:  # A saved operand need not have the shape of this step of a derivative.
@@ -108,8 +111,10 @@ def value_at(operand: Any, result: Tensor, element: tuple[int, ...]) -> Any:
 
 
 def _largest(tensor: Tensor) -> float:
+    if not has_values(tensor) or not tensor.numel():
+        return 0.0
     values = tensor.detach()
-    return float((values if values.is_complex() else values.double()).abs().max()) if values.numel() else 0.0
+    return float((values if values.is_complex() else values.double()).abs().max())
 
 
 def saved_operands(node: Any) -> dict[str, Any]:

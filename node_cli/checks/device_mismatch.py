@@ -10,7 +10,7 @@ from torch import Tensor
 from node_cli.checks.frames import blamed_frame, here, is_users, place_of
 from node_cli.checks.ledger import Ledger, creation_of
 from node_cli.checks.operations import Operation
-from node_cli.checks.tags import origin_of, tensors_in
+from node_cli.checks.tags import ANYWHERE, origin_of, tag_of, tensors_in
 from node_cli.checks.tensor_names import Held, assigned_name, find_name
 from node_cli.diagnostic import Code, Diagnostic
 from node_cli.ode.site import current_call
@@ -45,8 +45,8 @@ class DeviceMismatch:
 
     def check(self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         """Judge an operation that has operands on both sides."""
-        if operation.aten_name in ("copy_", "_foreach_copy_") or self._ledger.inside_derivative():
-            return  # Copies may cross, and a derivative only repeats the fault of its forward operation.
+        if operation.aten_name in ("copy_", "_foreach_copy_"):
+            return
         written = tensors_in([args[0] if operation.writes_first else None, kwargs.get("out")])
         operands = tensors_in([*args, *kwargs.values()])
         if operation.is_indexing:
@@ -55,7 +55,35 @@ class DeviceMismatch:
             as_number = operation.reads_cpu_scalars and tensor.dim() == 0
             legal = as_number and not any(tensor is target for target in written)
             if not legal and not self._ledger.on_device(tensor):
-                self._report(operation, tensor)
+                report = self._report_returned_gradient if self._ledger.inside_derivative() else self._report
+                report(operation, tensor)
+
+    def gradient(self, tensor: Any, gradient: Any) -> None:
+        """Judge a gradient that is handed to autograd, or assigned to `.grad`."""
+        if not (isinstance(tensor, Tensor) and isinstance(gradient, Tensor) and gradient.dim()):
+            return
+        on_cpu = [side for side in (tensor, gradient) if not self._ledger.on_device(side)]
+        if len(on_cpu) != 1 or ANYWHERE in (tag_of(tensor), tag_of(gradient)):
+            return
+        origin = origin_of(on_cpu[0])
+        # What a model function made on the CPU is reported where the solver uses it.
+        if not origin.in_model and origin.reported_to is not self._ledger.token:
+            message = f"of a tensor and its gradient, one is on the CPU and one on {self._ledger.device}"
+            self._once(message, "Make the gradient with torch.zeros_like or ones_like.", "grad")
+
+    def _report_returned_gradient(self, operation: Operation, tensor: Tensor) -> None:
+        """A derivative repeats the fault of its forward operation, unless a `backward` fed it this tensor."""
+        origin = origin_of(tensor)
+        if not (origin.in_backward and origin.place and tensor.dim()) or origin.in_model:
+            return
+        fresh = origin.reported_to is not self._ledger.token
+        if fresh and self._ledger.is_new(Code.DEVICE_MISMATCH, origin.place):
+            message = (
+                f"backward returns a gradient made here on the CPU, for a tensor on {self._ledger.device}"
+            )
+            fix = "Return it on the device of the incoming gradient: call .to(gradient)."
+            finding = Diagnostic(Code.DEVICE_MISMATCH, message, fix, operation=operation.name)
+            self._ledger.add(finding, origin.place)
 
     def _beyond_indexing_rules(self, args: Sequence[Any]) -> list[Tensor]:
         """A device tensor takes CPU indices, and any tensor takes a 0-dim value from either side."""

@@ -44,12 +44,8 @@ def register_model(model: object) -> None:
     defined = model if inspect.isclass(model) or inspect.ismodule(model) else type(model)
     module = inspect.getmodule(defined)
     if module and module.__name__.partition(".")[0] != "torch" and getattr(module, "__file__", None):
-        register_model_file(str(module.__file__))
-
-
-def register_model_file(path: str | Path) -> None:
-    _model_files.add(Path(path).resolve())
-    owner.cache_clear()
+        _model_files.add(Path(str(module.__file__)).resolve())
+        owner.cache_clear()
 
 
 @cache

@@ -24,6 +24,8 @@ _FEWEST_ROWS = 3
 _KEEP_IT_A_TENSOR = "Keep the value in a tensor: use torch.where for a branch, and torch.sin, not math.sin."
 _KEEP_THE_SHAPE = "Use torch.where(mask, a, b), whose shape does not depend on the values."
 _VECTORISE = "Work on whole tensors: y[:, 0] for a state, slices or torch.roll for neighbours."
+_STAY_THERE = "Stay on the device: use torch functions, and make new tensors with device=y.device."
+_COPIES = ("copy_", "cpu", "to", "type", "numpy", "as_tensor", "asarray")
 _SHAPED_BY_VALUES = ("index", "nonzero", "masked_select", "unique")
 
 
@@ -63,8 +65,10 @@ class HostSync:
         action = "indexing by a boolean mask" if operation.startswith("index") else f"{operation}()"
         if operation == "item":
             action = "reading a number (.item(), float(), bool() or an if)"
-        message = f"{action} makes the CPU wait for {self._ledger.device} at every evaluation"
         fix = _KEEP_THE_SHAPE if by_values else _KEEP_IT_A_TENSOR
+        if operation in _COPIES:
+            action, fix = "a copy to the CPU", _STAY_THERE
+        message = f"{action} makes the CPU wait for {self._ledger.device} at every evaluation"
         self._report(message, fix, operation, tensor, blamed_frame())
 
     def pick(self, tensor: Tensor, index: Any, frame: FrameType) -> None:

@@ -22,7 +22,7 @@ from node_cli.checks.culprit import Culprit, Site, explain_culprit, saved_operan
 from node_cli.checks.frames import blamed_frame, outward, place_of
 from node_cli.checks.operation_mode import EagerDispatchMode
 from node_cli.checks.operations import Operation, describe
-from node_cli.checks.tags import storage_of, tensors_in, unwrap
+from node_cli.checks.tags import has_values, storage_of, tensors_in, unwrap
 from node_cli.diagnostic import Diagnostic
 from node_cli.ode import site
 
@@ -36,7 +36,7 @@ def _unobserved() -> Iterator[None]:
 
 
 def _is_spoilt(tensor: Tensor) -> bool:
-    if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.layout != torch.strided:
+    if not (tensor.is_floating_point() or tensor.is_complex()) or not has_values(tensor):
         return False
     values = tensor.detach()
     # A sum is the quicker test, but it can overflow by itself.
@@ -84,12 +84,10 @@ class NonFiniteWatch(EagerDispatchMode):
                     self._keep(explain_culprit(culprit.seen_in(tensor, call)))
 
     def _keep(self, finding: Diagnostic) -> None:
-        def identity(other: Diagnostic) -> tuple[object, ...]:
-            return other.place, other.operation
-
-        if not self.findings or identity(finding) != identity(self.findings[0]):
-            repeated = len(self.findings) == 2 and identity(finding) == identity(self.findings[1])
-            self.findings[1:] = self.findings[1:] if repeated else [finding]
+        if not self.findings:
+            self.findings.append(finding)
+        elif (finding.place, finding.operation) != (self.findings[0].place, self.findings[0].operation):
+            self.findings[1:] = [finding]
 
     def _finish_call(self, call: site.Call) -> None:
         self.blame(call.result, call=call)

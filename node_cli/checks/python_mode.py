@@ -53,9 +53,11 @@ class PythonMode(TorchFunctionMode):
             **dict.fromkeys((Tensor.tolist, Tensor.__repr__, Tensor.__format__), self._read),
             **dict.fromkeys((Tensor.__getitem__, Tensor.__setitem__), self._index),
             _getter("grad"): self._grad,
+            vars(torch._C.TensorBase)["grad"].__set__: self._set_grad,
             _parse_to: self._parse_to,
             torch.autograd.grad: self._gradients,
             custom_function_call: self._stay_on,
+            torch.nn.functional.one_hot: self._one_hot,
             Tensor.to: self._to,
             Tensor.cpu: lambda func, args, kwargs: self._move(args[0], _CPU, kwargs, "cpu"),
             Tensor.cuda: lambda func, args, kwargs: self._move(args[0], "cuda", {}, "cuda"),
@@ -205,6 +207,10 @@ class PythonMode(TorchFunctionMode):
             set_tag(gradient, tag_of(args[0]))
         return gradient
 
+    def _set_grad(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
+        self._devices.gradient(*args)
+        return func(*args)
+
     def _gradients(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
         gradients = func(*args, **kwargs)
         inputs = args[1] if len(args) > 1 else kwargs["inputs"]
@@ -239,6 +245,16 @@ class PythonMode(TorchFunctionMode):
         self._syncs.sync("tolist" if func is Tensor.tolist else "print", args[0])
         with torch._C._DisableTorchDispatch():
             return func(*args, **kwargs)
+
+    def _one_hot(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
+        """It reads its input back to check the range, but only on the CPU, or to count the classes."""
+        source, *classes = *args, *kwargs.values()
+        if not isinstance(source, Tensor) or classes in ([], [-1]):
+            return func(*args, **kwargs)
+        with torch._C._DisableTorchDispatch():
+            result = func(*args, **kwargs)
+        set_tag(result, tag_of(source))
+        return result
 
     def _index(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
         if current_call() is not None:

@@ -34,8 +34,9 @@ class Rehearsal:
         if device not in DEVICES:
             raise bad_config("device", f"'{device}' cannot be rehearsed.", suggest(device, DEVICES))
         self._ledger = ledger = Ledger(device)
+        self._devices = DeviceMismatch(ledger)
         self._dtypes, self._syncs = UnsupportedDtype(ledger), HostSync(ledger)
-        rules = (ledger, DeviceMismatch(ledger), self._dtypes, self._syncs)
+        rules = (ledger, self._devices, self._dtypes, self._syncs)
         self._python_mode = ledger.python_mode = PythonMode(*rules)
         self._operation_mode = OperationMode(*rules)
         self._entries: list[ExitStack] = []
@@ -76,6 +77,8 @@ class Rehearsal:
 
     def _run_backward(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The Python mode is off while it handles `backward()`, yet an adjoint solve runs in there."""
+        for output, gradient in zip(args[0], args[1], strict=False):
+            self._devices.gradient(output, gradient)
         if not self._ledger.inside_torch_call():
             return run(*args, **kwargs)
         with self._python_mode:

@@ -59,7 +59,7 @@ def _source(finding: Diagnostic, width: int) -> str:
 def _underline(source: str, name: str | None) -> str:
     if not name:
         return ""
-    found = re.search(rf"(?<![\w.]){re.escape(name)}(?!\w)", source)
+    found = re.search(rf"(?<![\w.]){re.escape(name)}(?!\w)", source.partition("  #")[0])
     return " " * found.start() + "^" * len(name) if found else ""
 
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
 
+from node_cli.checks.backward import in_backward
 from node_cli.checks.frames import Place, here
 from node_cli.ode.site import current_call
 
@@ -29,6 +30,7 @@ class Origin:
 
     place: Place | None = None
     in_model: bool = False
+    in_backward: bool = False
     reported_to: object = None  # A global outlives a rehearsal, and the next must report it too.
 
 
@@ -42,7 +44,7 @@ class _NoStorage:
 
 
 def new_origin() -> Origin:
-    return Origin(here(), in_model=current_call() is not None)
+    return Origin(here(), in_model=current_call() is not None, in_backward=in_backward())
 
 
 def unwrap(tensor: Tensor) -> Tensor:
@@ -50,6 +52,11 @@ def unwrap(tensor: Tensor) -> Tensor:
     while is_functorch_wrapped_tensor(tensor):
         tensor = get_unwrapped(tensor)
     return tensor
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Forward-mode derivatives use zero tensors with no memory, and reading one in a mode crashes Python."""
+    return tensor.layout == torch.strided and not (tensor._is_zerotensor() or tensor.is_meta)
 
 
 def storage_of(tensor: Tensor) -> Any:

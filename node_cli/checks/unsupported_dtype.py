@@ -12,7 +12,7 @@ from torch import Tensor
 from node_cli.checks.frames import Place, blamed_frame, here, is_users, outward, place_of
 from node_cli.checks.ledger import Ledger, creation_of, dtype_name
 from node_cli.checks.operations import Operation
-from node_cli.checks.tags import storage_of, tensors_in
+from node_cli.checks.tags import has_values, storage_of, tensors_in
 from node_cli.checks.tensor_names import Held, find_name
 from node_cli.diagnostic import Code, Diagnostic, Severity
 from node_cli.ode.site import Call, current_call
@@ -30,6 +30,8 @@ def fix_for(held: Held | None) -> str:
 def widens_exactly(tensor: Tensor, dtype: torch.dtype) -> bool:
     """Whether a narrow tensor holds only such numbers as 0, 1 and 0.5, and so has lost nothing."""
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        if not has_values(tensor):
+            return True
         values = tensor.detach()
         return tensor.dtype.itemsize < dtype.itemsize and torch.equal(values.half().to(values.dtype), values)
 
@@ -57,14 +59,13 @@ class UnsupportedDtype:
         frame = blamed_frame()
         if self._ledger.is_new(Code.UNSUPPORTED_DTYPE, "double", place_of(frame)):
             held = find_name(doubles[0], frame) if doubles else None
-            message = f"{operation} makes a float64 tensor, and mps has no float64"
+            maker = "a conversion" if operation == "to" else operation
+            message = f"{maker} makes a float64 tensor, and mps has no float64"
             fix = "Use the state's dtype (dtype=y.dtype, or .to(y)); NumPy arrays are float64 unless told."
             created = creation_of(doubles[0], held) if doubles else None
             self._add(message, fix, "error", operation, place_of(frame), held, created)
 
     def missing_on_mps(self, operation: str) -> None:
-        if operation == "linalg.lu_solve" and self._ledger.inside_derivative():
-            return  # The derivative of linalg.solve does run on MPS.
         if self._echoes("missing"):
             return
         place = here()

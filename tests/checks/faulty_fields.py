@@ -208,6 +208,21 @@ class MismatchOnlyInBackward(Field):
         return CpuConstantInBackward.apply(self.net(y))
 
 
+class NumpyInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return torch.from_numpy(gradient.cpu().numpy())  # device-mismatch
+
+
+class ReturnsACpuGradient(Field):
+    def forward(self, t, y):
+        return NumpyInBackward.apply(self.net(y))
+
+
 class DoubleOnMps(Field):
     device = "mps"
 

@@ -11,9 +11,11 @@ import numpy as np
 import torch
 import torchdiffeq
 
+import node_cli
 from node_cli.ode.site import calling
 
 FOLDER = Path(__file__).parent
+OUR_FILE = str(Path(node_cli.__file__).parent / "engines" / "pretend.py")
 MARK = re.compile(r"# (device-mismatch|unsupported-dtype|host-sync|non-finite)(?: (\S+))?$")
 ROWS = ("a", "b", "c")
 START = [[0.5, 1.5], [1.2, 0.4], [0.8, 0.9]]
@@ -25,6 +27,10 @@ def load(name):
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def run_as(filename, source, **names):
+    exec(compile(source, filename, "exec"), {"torch": torch, **names})
 
 
 def fields_of(module):

@@ -4,8 +4,7 @@ import torch
 
 from node_cli.checks.non_finite import NonFiniteWatch
 from node_cli.ode.site import at_key, calling
-from tests.checks.planted import load, step
-from tests.checks.test_rehearsal import OUR_FILE
+from tests.checks.planted import OUR_FILE, load, step
 
 STATES = [[1.0, 2.0], [3.0, 0.0], [5.0, 6.0]]
 

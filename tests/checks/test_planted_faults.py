@@ -11,6 +11,10 @@ FAULTY = fields_of(load("faulty_fields"))
 MARKS = {name: marks_of(field) for name, field in FAULTY.items()}
 NON_FINITE = [name for name, marks in MARKS.items() if marks[0][0] == "non-finite"]
 REHEARSED = [name for name in FAULTY if name not in NON_FINITE]
+# NumPy and torch raise these on the planted code itself, with or without the checks.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:__array_wrap__", "ignore:Converting a tensor", "ignore:`torch.jit"
+)
 VALID = fields_of(load("valid_fields"))
 
 

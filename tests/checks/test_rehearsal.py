@@ -3,6 +3,7 @@ import gc
 import io
 import subprocess
 import sys
+import types
 import weakref
 from pathlib import Path
 
@@ -15,14 +16,12 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.checkpoint import checkpoint
 
-import node_cli
+from node_cli.checks.frames import register_model
 from node_cli.checks.mps_support import missing_on_mps
 from node_cli.checks.rehearsal import Rehearsal
 from node_cli.diagnostic import Code, DiagnosticError
 from node_cli.ode import site
-from tests.checks.planted import load, marks_of, step
-
-OUR_FILE = str(Path(node_cli.__file__).parent / "engines" / "pretend.py")
+from tests.checks.planted import OUR_FILE, load, marks_of, run_as, step
 
 
 @pytest.fixture
@@ -39,10 +38,6 @@ def in_field():
 
 def there(*shape):
     return torch.rand(*shape, device="cuda")
-
-
-def run_as(filename, source, **names):
-    exec(compile(source, filename, "exec"), {"torch": torch, **names})
 
 
 MOVES = {
@@ -95,6 +90,24 @@ def test_a_gradient_returns_to_the_device_of_its_tensor(cuda):
     loss.backward()
     assert not vector.grad.is_cuda and not scalar.grad.is_cuda
     assert vector.grad.tolist() == [6, 6] and scalar.grad.item() == 4
+
+
+def test_a_gradient_that_is_handed_over_must_be_on_its_tensors_device():
+    with Rehearsal("cuda") as rehearsal:
+        x = there(2).requires_grad_()
+        torch.autograd.grad(x.sin(), x, there(2))
+        x.grad = there(2)
+        assert rehearsal.findings == []
+        torch.autograd.grad(x.sin(), x, torch.ones(2))
+        x.grad = torch.ones(2)
+    assert [found.operation for found in rehearsal.findings] == ["grad", "grad"]
+
+
+def test_a_global_is_reported_by_every_rehearsal_that_meets_it():
+    for _ in range(2):
+        with Rehearsal("cuda") as rehearsal:
+            there(2) * CONSTANT
+        assert [found.tensor for found in rehearsal.findings] == ["CONSTANT"]
 
 
 def test_modules_move_copy_and_load_state(cuda):
@@ -307,7 +320,10 @@ def test_float64_may_be_converted_on_the_way_to_and_from_mps():
 
 def test_the_table_of_mps_kernels_is_read_as_pytorch_documents_it():
     assert {"linalg_lstsq", "linalg_eig"} <= missing_on_mps()
-    assert not {"add", "add_", "mm", "tanh", "linalg_cholesky_ex", "_linalg_solve_ex"} & missing_on_mps()
+    assert (
+        not {"add", "add_", "mm", "tanh", "linalg_cholesky_ex", "_linalg_solve_ex", "linalg_lu_solve"}
+        & missing_on_mps()
+    )
 
 
 def test_a_refused_matmul_is_an_error_and_a_promotion_is_a_warning():
@@ -351,14 +367,14 @@ def test_our_own_fault_is_reported_at_our_line_or_at_the_equation():
 
 
 def test_an_installed_model_is_the_users_once_it_is_registered(tmp_path):
-    from node_cli.checks.frames import register_model_file
-
     installed = str(tmp_path / "site-packages" / "their_model.py")
+    module = types.ModuleType("their_model")
+    module.__file__ = installed
     with Rehearsal("cuda") as rehearsal:
         run_as(installed, "torch.ones(2) + y", y=there(2))
-        register_model_file(installed)
+        register_model(module)
         run_as(installed, "torch.ones(2) + y", y=there(2))
-    assert [found.file for found in rehearsal.findings] == [__file__, installed]
+    assert [Path(found.file).name for found in rehearsal.findings] == ["planted.py", "their_model.py"]
 
 
 def test_a_rehearsal_can_be_entered_again_and_leaves_nothing_behind():

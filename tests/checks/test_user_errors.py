@@ -8,7 +8,7 @@ import torchdiffeq
 
 from node_cli.checks.user_errors import explain
 from node_cli.diagnostic import Code, bad_data
-from tests.checks.test_rehearsal import OUR_FILE, run_as
+from tests.checks.planted import OUR_FILE, run_as
 
 
 def explained(function, *args, **kwargs):

@@ -202,6 +202,17 @@ class GradientOfEachRow(Field):
         return torch.func.vmap(torch.func.grad(energy))(y)
 
 
+class ForwardOverReverse(Field):
+    def forward(self, t, y):
+        curvature = torch.func.hessian(lambda bias: bias.sin().sum())(self.net.bias)
+        return self.net(y) @ curvature
+
+
+class OneHot(Field):
+    def forward(self, t, y):
+        return self.net(y) * nn.functional.one_hot(y.argmax(-1), 2)
+
+
 class Cube(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
