@@ -1,0 +1,78 @@
+"""Compiled functions, and the mirror of c/kernel.h through which Python calls them."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import CFUNCTYPE, c_int, c_void_p
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from node_cli.compiler.plan import PAD, Plan
+from node_cli.compiler.render import render
+from node_cli.compiler.toolchain import build
+from node_cli.compiler.trace import Trace
+
+_INCLUDES = '#include "linear.h"\n#include "vector_math.h"\n\n'
+
+
+class _Context(ctypes.Structure):
+    _fields_ = (*((name, c_void_p) for name in ("weights", "fixed", "prepared", "scratch", "queue")), ("queued", c_int))
+
+
+class _Table(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int) for name in ("prepared", "frame", "scratch", "queue")),
+        ("prepare", CFUNCTYPE(None, c_void_p)),
+        ("forward", CFUNCTYPE(None, *[c_void_p] * 4)),
+        ("backward", CFUNCTYPE(None, *[c_void_p] * 5)),
+        ("flush", CFUNCTYPE(None, c_void_p, c_void_p)),
+    )
+
+
+@dataclass(frozen=True)
+class Kernel:
+    library: ctypes.CDLL
+    table: _Table
+    fixed: Tensor
+    outputs: int
+    cost: int  # Roughly, the arithmetic operations of one forward call.
+
+    @property
+    def address(self) -> int:
+        return ctypes.addressof(self.table)
+
+    def evaluate(self, weights: Tensor, inputs: Sequence[Tensor], seed: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """One row's output, and the seed's pullback to each input and then to the flat weights."""
+        table, inputs = self.table, [tensor.detach().contiguous() for tensor in inputs]
+        sizes = (table.prepared, table.scratch, table.queue, table.frame + PAD, self.outputs)
+        *buffers, frame, output = (weights.new_zeros(size) for size in sizes)
+        context = _Context(*(tensor.data_ptr() for tensor in (weights, self.fixed, *buffers)))
+        gradients = [torch.zeros_like(tensor) for tensor in (*inputs, weights)]
+        this = ctypes.byref(context)
+        table.prepare(this)
+        table.forward(this, _pointers(inputs), output.data_ptr(), frame.data_ptr())
+        table.backward(this, frame.data_ptr(), seed.data_ptr(), _pointers(gradients), gradients[-1].data_ptr())
+        table.flush(this, gradients[-1].data_ptr())
+        return output, gradients
+
+
+def _pointers(tensors: Sequence[Tensor]) -> ctypes.Array[c_void_p]:
+    return (c_void_p * len(tensors))(*(tensor.data_ptr() for tensor in tensors))
+
+
+def cost(plan: Plan) -> int:
+    return sum(node.size * (len(node.args[1]) if node.op == "matvec" else 1) for node in plan.forward)
+
+
+def build_kernels(traces: Sequence[Trace]) -> list[Kernel]:
+    """Compile traces of one dtype into one library."""
+    plans = [Plan(trace) for trace in traces]
+    source = _INCLUDES + "\n".join(render(plan, f"kernel{i}") for i, plan in enumerate(plans))
+    library = build(source, 8 * traces[0].fixed.element_size())
+    return [
+        Kernel(library, _Table.in_dll(library, f"kernel{i}"), trace.fixed, len(trace.output), cost(plan))
+        for i, (trace, plan) in enumerate(zip(traces, plans, strict=True))
+    ]

@@ -1,0 +1,66 @@
+"""Which slot each element of each traced storage holds. Views and in-place writes follow from that."""
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import as_strided
+from torch import Tensor
+
+from node_cli.compiler.graph import Graph, Slots
+from node_cli.compiler.objection import Objection
+
+
+class Memory:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.fixed: list[Tensor] = []  # Buffers, frozen parameters and globals: passed in, never compiled in.
+        self._slots: dict[int, Slots] = {}
+        self._outside: set[int] = set()
+        self._alive: list[Tensor] = []  # A freed storage's identity could be used again.
+
+    def provide(self, tensor: Tensor, slots: Slots) -> None:
+        """Declare a tensor that exists outside the function, and so may not be written to."""
+        self.write(tensor, slots.reshape(tensor.shape))
+        self._outside.add(identity(tensor))
+
+    def read(self, tensor: Tensor) -> Slots:
+        if identity(tensor) not in self._slots:
+            self._capture(tensor)
+        slots = self._view(tensor).copy()
+        if (slots < 0).any():
+            raise Objection("it reads memory that shares a storage with a parameter")
+        return slots
+
+    def write(self, tensor: Tensor, slots: Slots) -> None:
+        if identity(tensor) not in self._slots:
+            self._slots[identity(tensor)] = np.full(_capacity(tensor), -1, np.int64)
+            self._alive.append(tensor)
+        self._view(tensor)[...] = slots
+
+    def overwrite(self, tensor: Tensor, slots: Slots) -> None:
+        if identity(tensor) in self._outside:
+            raise Objection("it changes a tensor that outlives the call")
+        self.write(tensor, slots)
+
+    def holds(self, tensor: Tensor) -> bool:
+        return identity(tensor) in self._slots
+
+    def _capture(self, tensor: Tensor) -> None:
+        whole = torch.as_strided(tensor.detach(), (_capacity(tensor),), (1,), 0)
+        if not tensor.is_floating_point():
+            self.provide(whole, self.graph.literals(whole.numpy()))
+            return
+        offset = sum(map(len, self.fixed))
+        self.fixed.append(whole)
+        self.provide(whole, self.graph.source("fixed", len(whole), static=True, offset=offset))
+
+    def _view(self, tensor: Tensor) -> Slots:
+        slots = self._slots[identity(tensor)][int(tensor.storage_offset()) :]
+        return as_strided(slots, tensor.shape, [stride * slots.itemsize for stride in tensor.stride()])
+
+
+def identity(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def _capacity(tensor: Tensor) -> int:
+    return tensor.untyped_storage().nbytes() // tensor.element_size()

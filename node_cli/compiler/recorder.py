@@ -1,0 +1,152 @@
+"""Watches torch run a function on real tensors, and builds the graph of what it did.
+
+This is not make_fx, whose imports alone take longer than tracing and compiling a model.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from node_cli.compiler.graph import Slots
+from node_cli.compiler.memory import Memory
+from node_cli.compiler.movement import INDEXING, MOVES, TAKES_INDEX_LIST, move
+from node_cli.compiler.objection import Objection, traced_line
+from node_cli.compiler.rules import BOOLEAN_RULES, RULES
+from node_cli.compiler.symbolic import Sym
+
+_SHAPED_LIKE = frozenset({"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "lift_fresh"})
+_READS_A_VALUE = frozenset({"_local_scalar_dense", "is_nonzero", "equal", "allclose"})
+_DATA_DEPENDENT = "its Python code depends on a tensor's value (an `if`, .item() or float())"
+
+
+class Watcher(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing here runs under torch.compile, and the guard against it imports all of it.
+
+
+class Recorder(Watcher):
+    def __init__(self, memory: Memory, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.memory, self.graph, self.dtype = memory, memory.graph, dtype
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        try:
+            return self.record(func, args, kwargs or {})
+        except Objection as objection:
+            objection.place = objection.place or traced_line()
+            raise
+
+    def record(self, func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        name = func.overloadpacket.__name__
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            raise Objection(f"it draws random numbers ({name})")
+        if name in _SHAPED_LIKE or "empty" in name:
+            return self.as_literals(func(*args, **kwargs), blank="empty" in name)
+        if func.is_view or torch.Tag.inplace_view in func.tags or name == "_unsafe_view":
+            if func is torch.ops.aten.view.dtype:
+                raise Objection("it reinterprets a tensor's bits")
+            return func(*args, **kwargs)
+        symbols, options = tree_map_only(Tensor, self.symbol, (list(args), dict(kwargs)))
+        written = options.pop("out", None) is not None or name.endswith("_")
+        if func._schema.is_mutable and not written:
+            raise Objection(f"it changes a tensor that outlives the call ({name})")
+        if written:  # Refuse before the user's tensor is changed.
+            target = kwargs.get("out", args[0])
+            self.memory.overwrite(target, self.memory.read(target))
+        result = func(*args, **kwargs)
+        if all(self.is_literal(leaf) for leaf in tree_leaves((symbols, options))):
+            return self.as_literals(result)
+        if name.removesuffix("_") in TAKES_INDEX_LIST:
+            symbols[1] = self.constant_indices(args[1], symbols[1])
+        self.store(result, self.rule(func, name.removesuffix("_"), args, result)(*symbols, **options))
+        return result
+
+    def rule(self, func: OpOverload, name: str, args: Sequence[Any], result: Any) -> Callable[..., Any]:
+        if name in _READS_A_VALUE:
+            raise Objection(_DATA_DEPENDENT)
+        if name in ("_to_copy", "copy"):
+            return self.conversion(args[name == "copy"].dtype, result.dtype, name == "copy")
+        if name in MOVES:
+            return lambda *symbols, **options: move(getattr(torch.ops.aten, name), *symbols, **options)
+        boolean = isinstance(result, Tensor) and result.dtype == torch.bool
+        rule = (BOOLEAN_RULES.get(name) if boolean else None) or INDEXING.get(name) or RULES.get(name)
+        if rule is None or func.namespace != "aten":
+            raise Objection(f"it uses {name}, an operation that the compiler does not have")
+        return rule
+
+    def conversion(self, source: torch.dtype, target: torch.dtype, into_first: bool) -> Callable[..., Sym]:
+        if source.is_floating_point and target.is_floating_point and target.itemsize < min(source.itemsize, self.dtype.itemsize):
+            raise Objection(f"it rounds {source} to {target}")
+
+        def convert(*symbols: Any, **_: Any) -> Sym:
+            value: Sym = symbols[into_first]
+            if target == torch.bool:
+                return value.ne(0)
+            return value.apply("trunc") if source.is_floating_point and not target.is_floating_point else value
+
+        return convert
+
+    def constant_indices(self, tensors: list[Tensor | None], symbols: list[Sym | None]) -> list[Tensor | None]:
+        if not all(map(self.is_literal, symbols)):
+            raise Objection("it indexes with a mask or positions that change from call to call")
+        return tensors
+
+    def symbol(self, tensor: Tensor) -> Sym:
+        if tensor.is_complex() or tensor.layout != torch.strided:
+            raise Objection("it uses a complex or sparse tensor")
+        return Sym(self.graph, self.memory.read(tensor))
+
+    def is_literal(self, value: Any) -> bool:
+        return not isinstance(value, Sym) or self.graph.values(value.slots) is not None
+
+    def as_literals(self, result: Any, blank: bool = False) -> Any:
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, Tensor):
+                if tensor.is_complex():
+                    raise Objection("it uses a complex or sparse tensor")
+                values = np.zeros(tensor.shape) if blank else tensor.detach().double().numpy()
+                self.memory.write(tensor, self.graph.literals(values))
+        return result
+
+    def store(self, result: Any, symbols: Sym | Sequence[Sym]) -> None:
+        pairs = [(result, symbols)] if isinstance(symbols, Sym) else zip(result, symbols, strict=True)
+        for tensor, symbol in pairs:
+            if tensor is not None and tensor.numel():
+                self.memory.write(tensor, _shaped(symbol.slots, tensor))
+
+
+def _shaped(slots: Slots, tensor: Tensor) -> Slots:
+    return slots.reshape(tensor.shape) if slots.size == tensor.numel() else np.broadcast_to(slots, tensor.shape)
+
+
+class EscapeGuard(TorchFunctionMode):
+    """Objects to the ways out of torch that the dispatcher never sees."""
+
+    _EXITS = (Tensor.numpy, Tensor.tolist, Tensor.__array__)
+
+    def __init__(self, memory: Memory) -> None:
+        super().__init__()
+        self.memory = memory
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        rebuilds = func in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], list | tuple)
+        if (func in self._EXITS or rebuilds) and any(map(self.varies, tree_leaves(args[0]))):
+            raise Objection("it takes a tensor's values out of torch", traced_line())
+        return func(*args, **(kwargs or {}))
+
+    def varies(self, value: Any) -> bool:
+        if not isinstance(value, Tensor) or not self.memory.holds(value):
+            return False
+        return self.memory.graph.values(self.memory.read(value)) is None

@@ -1,0 +1,86 @@
+"""A function and its vector-Jacobian product, traced together on one row."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from node_cli.compiler.graph import Graph, Slots
+from node_cli.compiler.memory import Memory
+from node_cli.compiler.objection import Objection
+from node_cli.compiler.recorder import EscapeGuard, Recorder
+
+
+@dataclass(frozen=True)
+class Function:
+    """Maps inputs, each 0-dim or with a row for each case, to a matrix with a row for each case."""
+
+    call: Callable[..., Tensor]
+    examples: Sequence[Tensor]  # Inputs with three or more distinct rows.
+    differentiated: Sequence[bool]
+    weights: Sequence[Tensor]
+
+    def leaves(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        pairs = zip(inputs, self.differentiated, strict=True)
+        return [x.detach().clone(memory_format=torch.contiguous_format).requires_grad_(flag) for x, flag in pairs]
+
+    def pull_back(self, inputs: Sequence[Tensor], output: Tensor, seed: Tensor) -> list[Tensor | None]:
+        """Autograd's gradients for each input, then each weight. It comes from the module, never from the graph."""
+        everything = [*inputs, *self.weights]
+        wanted = [tensor for tensor in everything if tensor.requires_grad]
+        if not (output.requires_grad and wanted):
+            return [None] * len(everything)
+        found = iter(torch.autograd.grad((output * seed).sum(), wanted, allow_unused=True))
+        return [next(found) if tensor.requires_grad else None for tensor in everything]
+
+
+@dataclass(frozen=True)
+class Trace:
+    graph: Graph
+    output: Slots
+    by_inputs: list[Slots]  # Flat; zero where there is no gradient.
+    by_weights: Slots
+    fixed: Tensor  # The other tensors that the function read, end to end.
+
+
+def row_of(inputs: Sequence[Tensor], row: int) -> list[Tensor]:
+    return [tensor[row : row + 1] if tensor.dim() else tensor for tensor in inputs]
+
+
+def call_traced(function: Function, inputs: Sequence[Tensor]) -> Tensor:
+    return function.call(*inputs)  # traced_line() looks no further out than this frame.
+
+
+def trace(function: Function) -> Trace:
+    inputs = function.leaves(row_of(function.examples, 0))
+    dtype, graph = inputs[0].dtype, Graph()
+    memory = _provide(Memory(graph), inputs, function.weights)
+    with torch.enable_grad():
+        with Recorder(memory, dtype), EscapeGuard(memory):
+            output = call_traced(function, inputs)
+        if output.dtype != dtype:
+            raise Objection(f"it returns {output.dtype} in a {dtype} run")
+        seed = torch.ones_like(output)
+        memory.provide(seed, graph.source("seed", seed.numel(), static=False))
+        with Recorder(memory, dtype):
+            gradients = function.pull_back(inputs, output, seed)
+    flat = [
+        np.zeros(tensor.numel(), np.int64) if gradient is None else memory.read(gradient).flatten()
+        for tensor, gradient in zip([*inputs, *function.weights], gradients, strict=True)
+    ]
+    by_weights = np.concatenate([np.zeros(0, np.int64), *flat[len(inputs) :]])
+    output_slots = memory.read(output).flatten()
+    fixed = torch.cat([output.new_zeros(0), *(tensor.to(dtype) for tensor in memory.fixed)])
+    return Trace(graph, output_slots, flat[: len(inputs)], by_weights, fixed)
+
+
+def _provide(memory: Memory, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Memory:
+    for position, tensor in enumerate(inputs):
+        memory.provide(tensor, memory.graph.source(f"in[{position}]", tensor.numel(), static=False))
+    offset = 0
+    for tensor in weights:
+        memory.provide(tensor, memory.graph.source("weights", tensor.numel(), static=True, offset=offset))
+        offset += tensor.numel()
+    return memory

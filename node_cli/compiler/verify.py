@@ -1,0 +1,96 @@
+"""Holds compiled code to its module before it is trusted: a trace cannot see what Python did around torch."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from node_cli.compiler.kernel import Kernel
+from node_cli.compiler.objection import Objection, traced_line
+from node_cli.compiler.recorder import Watcher
+from node_cli.compiler.trace import Function, call_traced, row_of
+
+_TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-3}
+
+
+def verify(function: Function, kernel: Kernel) -> None:
+    """Compare values and derivatives on all the example rows, at other weights and times than were traced."""
+    generator = torch.Generator().manual_seed(0)
+    inputs = function.leaves([x if x.dim() else x * 1.01 + 0.003 for x in function.examples])
+    with _perturbed(function.weights, generator), torch.enable_grad():
+        output = function.call(*inputs)
+        seed = torch.randn(output.shape, generator=generator, dtype=output.dtype)
+        gradients = function.pull_back(inputs, output, seed)
+        weights = torch.cat([output.new_zeros(0), *(tensor.detach().flatten() for tensor in function.weights)])
+    rows = [kernel.evaluate(weights, row_of(inputs, row), seed[row]) for row in range(len(output))]
+    if not _agree(torch.stack([value for value, _ in rows]), output.detach()):
+        raise _disagreement(function)
+    tensors = [*inputs, *function.weights]
+    expected = [torch.zeros_like(x) if gradient is None else gradient for x, gradient in zip(tensors, gradients, strict=True)]
+    by_weights = torch.cat([weights[:0], *(gradient.flatten() for gradient in expected[len(inputs) :])])
+    for position, wanted in enumerate([*expected[: len(inputs)], by_weights]):
+        parts = torch.stack([by[position] for _, by in rows])
+        shared = position == len(inputs) or not wanted.dim()
+        if not _agree(parts.sum(0) if shared else parts[:, 0], wanted, parts.abs()):
+            raise Objection("its compiled derivative differs from autograd's")
+
+
+@contextmanager
+def _perturbed(weights: Sequence[Tensor], generator: torch.Generator) -> Iterator[None]:
+    originals = [tensor.detach().clone() for tensor in weights]
+    with torch.no_grad():
+        for tensor in weights:
+            # A scalar keeps its sign and size, and so stays in its model's domain.
+            spread = torch.where(tensor == 0, 1.0, tensor.abs()) if tensor.numel() == 1 else 1.0
+            tensor += 0.05 * spread * torch.rand(tensor.shape, generator=generator, dtype=tensor.dtype)
+    try:
+        yield
+    finally:
+        with torch.no_grad():
+            for tensor, original in zip(weights, originals, strict=True):
+                tensor.copy_(original)
+
+
+def _agree(found: Tensor, wanted: Tensor, terms: Tensor | None = None) -> bool:
+    finite = wanted.isfinite()
+    if not finite.any():
+        return True
+    sizes = wanted.abs() if terms is None else terms
+    floor = sizes.nan_to_num(0, 0).max() + 1e-3
+    return bool(((found - wanted).abs() <= _TOLERANCE[wanted.dtype] * (floor + wanted.abs()))[finite].all())
+
+
+def _disagreement(function: Function) -> Objection:
+    with torch.no_grad():
+        together = function.call(*function.leaves(function.examples))
+        again = function.call(*function.leaves(function.examples))
+        alone = [function.call(*function.leaves(row_of(function.examples, row))) for row in range(len(together))]
+    if not _agree(again, together):
+        return Objection("it gives another result each time that it is called")
+    if not _agree(torch.cat(alone), together):
+        return Objection("its rows depend on each other, though each is a separate trajectory", _mixing_line(function))
+    return Objection("its compiled values differ from its own, so it computes something outside torch")
+
+
+class _MixingWatcher(Watcher):
+    """With NaN in one row of several, the first result that is all NaN has mixed the rows."""
+
+    place: tuple[str, int] | None = None
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if self.place is None and isinstance(result, Tensor) and result.numel() and result.isnan().all():
+            self.place = traced_line()
+        return result
+
+
+def _mixing_line(function: Function) -> tuple[str, int] | None:
+    inputs = [x.index_fill(0, torch.tensor(0), torch.nan) if x.dim() else x for x in function.examples]
+    inputs = function.leaves(inputs)
+    with _MixingWatcher() as watcher:
+        call_traced(function, inputs)
+    return watcher.place
