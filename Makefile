@@ -1,0 +1,48 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+READY := $(VENV)/.installed
+
+.DEFAULT_GOAL := help
+.PHONY: help install run test lint smoke test-gpu test-matrix bench
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+install: $(READY) ## Make .venv, with the package and its development tools at pinned versions
+
+run: $(READY) ## Train the orbit experiment; ARGS="seed=1" adds overrides
+	$(BIN)/node-train +experiment=orbit $(ARGS)
+
+test: $(READY) ## Run the test suite
+	$(BIN)/python -m pytest -n 2 -m "not exhaustive" $(ARGS)
+
+lint: $(READY) ## Check style, formatting, types and the import layers
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+smoke: $(READY) ## Run every built-in experiment for a few steps, and check its outputs
+	$(BIN)/python -m pytest tests/test_smoke.py $(ARGS)
+
+test-gpu: $(READY) ## Run the tests that need a real CUDA or MPS device
+	$(BIN)/python -m pytest -m gpu $(ARGS)
+
+test-matrix: $(READY) ## Check gradients for every solver, sensitivity, event and engine
+	$(BIN)/python -m pytest -n 2 tests/engines/test_gradient_matrix.py $(ARGS)
+
+bench: $(VENV)/.bench ## Time training steps beside other libraries, which it installs
+	$(BIN)/python -m benchmarks.steps $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(READY): pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable ".[dev]"
+	@touch $@
+
+$(VENV)/.bench: $(READY)
+	$(INSTALL) --editable ".[bench]"
+	@touch $@
