@@ -9,6 +9,7 @@ from node_cli.config.compose import Plan, make_plan, open_job
 from node_cli.config.job import Job
 from node_cli.diagnostic import BAD_INPUT, Code, Diagnostic, DiagnosticError
 from node_cli.runs import folder as folders
+from node_cli.runs.files import write_text
 from node_cli.runs.result import Result
 
 Runner = Callable[[Job], Result]
@@ -35,7 +36,7 @@ def run_plan(plan: Plan, runner: Runner) -> Result:
         if result.exit_status == BAD_INPUT_STATUS:
             # Overrides that were refused must not become the config of the next resume.
             for path, text in settings.items():
-                folders.write_text(path, text)
+                write_text(path, text)
         return result
     finally:
         folders.release(job.folder)

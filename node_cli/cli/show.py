@@ -1,5 +1,6 @@
 """What the commands print in place of running: --help, --cfg and --info."""
 
+import logging
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -71,12 +72,18 @@ def print_info(arguments: Arguments) -> None:
     """Hydra's own pages, on the files that were chosen, and then our composed config."""
     plan = make_plan(arguments.file, arguments.overrides, arguments.conf)
     loader = Loader(own_sources(find_file(arguments.file), arguments.conf))
-    chosen = [*loader.arguments(sort_overrides(loader, arguments.overrides)[0])]
-    chosen.append("hydra/hydra_logging=default")  # Hydra prints these pages through its log.
+    chosen = loader.arguments(sort_overrides(loader, arguments.overrides)[0])
     files = ["searchpath", "defaults-tree", "defaults"]
     topics = {"all": ["plugins", *files], "config": files}
-    for topic in topics.get(arguments.flags.info, [arguments.flags.info]):
-        Hydra(plan.root.hydra.job.name, loader).show_info(topic, ROOT, chosen)
+    log = logging.getLogger()
+    handlers, level = log.handlers, log.level
+    try:
+        for topic in topics.get(arguments.flags.info, [arguments.flags.info]):
+            log.handlers = []  # Hydra prints through the log, and adds a handler each time.
+            Hydra(plan.root.hydra.job.name, loader).show_info(topic, ROOT, chosen)
+    finally:
+        log.handlers = handlers
+        log.setLevel(level)
     if arguments.flags.info in topics:
         print("\n" + yaml_text.dump(to_plain(plan.config)), end="")
 

@@ -15,7 +15,7 @@ from node_cli.config.loader import Layer, Loader, hydra_state
 from node_cli.config.overrides import Override
 from node_cli.config.resume import check_same_problem
 from node_cli.config.schema import Config
-from node_cli.config.sources import own_sources
+from node_cli.config.sources import BUILT_IN, EXPERIMENTS, own_sources
 from node_cli.config.tree import Tree
 from node_cli.diagnostic import Code, DiagnosticError, bad_config
 from node_cli.runs import folder as folders
@@ -70,8 +70,7 @@ def make_plan(file: str | Path | None, overrides: Sequence[str], conf: Sequence[
 def open_job(plan: Plan, folder: Path | None = None) -> Job:
     """Claim the job's folder and write .hydra/. A sweep names the `folder`, or one to be numbered after."""
     resume = plan.config.resume
-    if not resume:
-        check_files(plan)
+    check_files(plan)
     job = Job(plan.config, _claim(plan, folder), plan.module_path, plan.tree.places, bool(resume))
     plan.root.hydra.runtime.output_dir = str(job.folder)
     if folders.is_first_rank() or not resume:
@@ -86,8 +85,10 @@ def open_job(plan: Plan, folder: Path | None = None) -> Job:
 
 
 def check_files(plan: Plan) -> None:
+    """A resumed run may have been moved away from its files; the runner says if it needs them."""
     try:
-        paths.check_present(plan.tree)
+        if not plan.config.resume:
+            paths.check_present(plan.tree)
     except DiagnosticError as error:
         raise plan.tree.locate(error) from None
 
@@ -101,6 +102,8 @@ def find_file(file: str | Path | None) -> Path | None:
         raise bad_config(
             None, f"{path} is a folder, not an experiment file.", f"For a run, use resume={file}"
         )
+    if not path.exists() and (BUILT_IN / EXPERIMENTS / f"{file}.yaml").is_file():
+        raise bad_config(None, f"There is no file '{file}'.", f"For the experiment, write +experiment={file}")
     if not path.is_file():
         raise paths.missing_file(path, Code.BAD_CONFIG)
     return path

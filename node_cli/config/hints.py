@@ -36,8 +36,12 @@ def member(hint: Any, origin: type) -> Any:
     return next((each for each in members(hint) if typing.get_origin(each) is origin), None)
 
 
-@functools.cache
 def field_hints(schema: Any) -> dict[str, Any]:
+    return _field_hints(schema)
+
+
+@functools.cache
+def _field_hints(schema: Any) -> dict[str, Any]:
     if schema is CustomConfig:
         return {KIND: str, TARGET: str}
     hints = typing.get_type_hints(schema)

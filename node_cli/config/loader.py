@@ -12,6 +12,7 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import IConfigRepository
 from hydra._internal.utils import create_config_search_path
 from hydra.core.default_element import ResultDefault
+from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException, MissingConfigException
@@ -37,6 +38,9 @@ from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, suggest
 
 _FOLDER_KEYS = ("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir")
 _EXTRAS = {"joblib": "joblib", "submitit_local": "slurm", "submitit_slurm": "slurm", "optuna": "optuna"}
+_BAD_ENTRY = re.compile(
+    r"Could not override '(?:experiment/)?([\w/]+)[@']|Multiple values for ([\w/]+)|([\w/]+) appears more"
+)
 _STATE_LOCK = threading.RLock()
 
 
@@ -98,7 +102,7 @@ class Loader(ConfigLoaderImpl):
         except MissingConfigException as error:
             raise self._missing(error, overrides) from None
         except (HydraException, OmegaConfBaseException, ValueError) as error:
-            raise self._refused(error) from None
+            raise self._refused(error, overrides) from None
 
     def arguments(self, overrides: Sequence[Override]) -> list[str]:
         """The overrides in Hydra's grammar, then the user's file."""
@@ -114,43 +118,63 @@ class Loader(ConfigLoaderImpl):
         assert loaded is not None
         if isinstance(loaded, ReadFile):
             self.layers.append(Layer(loaded.document, package, path))
-            return self._embed_result_config(loaded, package)
+            return self._embed_result_config(loaded, package) if loaded.config else loaded
         data: Any = OmegaConf.to_container(loaded.config)  # From a package on hydra.searchpath.
         self.layers.append(Layer(Document(data), package, path))
         return replace(loaded, config=OmegaConf.create())
 
     def _missing(self, error: MissingConfigException, overrides: Sequence[Override]) -> DiagnosticError:
         group, _, name = (error.missing_cfg_file or "").rpartition("/")
-        fix = suggest(name, self.repository.get_group_options(group))
+        options = self.repository.get_group_options(group)
+        if not options and "/" in group:
+            return self._bad_entry(group.rpartition("/")[2], error, overrides)
+        fix = suggest(name, options)
         if group.startswith("hydra/") and name in _EXTRAS:
             fix = f'Install it, in a clone of node-train: pip install ".[{_EXTRAS[name]}]"'
         is_typed = any(each.key == group for each in overrides)
-        file, line = (COMMAND_LINE[0], None) if is_typed else self._place(error, name)
-        message = f"There is no {group or 'config'} '{name}'."
-        return DiagnosticError(Diagnostic(Code.BAD_CONFIG, message, fix, file=file, line=line, key=group))
+        place = COMMAND_LINE if is_typed else self._place(name, error, overrides)
+        return _error(f"There is no {group or 'config'} '{name}'.", fix, place)
 
-    def _refused(self, error: Exception) -> DiagnosticError:
-        text = str(error) or str(error.__cause__)
+    def _refused(self, error: Exception, overrides: Sequence[Override]) -> DiagnosticError:
+        """Hydra's message, without its links and its dump of the node."""
+        text = re.sub(r"^In '?[^':]+'?: ", "", str(error) or str(error.__cause__))
+        if found := _BAD_ENTRY.search(text):
+            return self._bad_entry(next(filter(None, found.groups())), error, overrides)
+        if (found := re.search(r"override '(hydra\S*)'|full_key: (hydra\S*)", text)) and (
+            "not in" in text or "To append" in text
+        ):
+            key = found[1] or found[2]
+            place = COMMAND_LINE if found[1] else self._place(key.rpartition(".")[2], error, overrides)
+            fix = "--cfg hydra shows its keys. To add one to a mapping of names, put + before it."
+            return _error(f"Hydra has no key '{key}'.", fix, place)
         lines = [line for line in text.splitlines() if line and not line.startswith(("See http", "    "))]
-        message = re.sub(rf"In '?{EXPERIMENTS}/{USER_FILE}'?: ", "", lines[0])
-        fix, word = " ".join(lines[1:]), "defaults"
-        slip = rf"(?:Could not override '{EXPERIMENTS}/|Multiple values for |^)(\w+)(?:[@'.]| appears more)"
-        if (found := re.search(slip, message)) and self.repository.group_exists(word := found[1]):
-            message = f"The `defaults` list cannot choose the {word} this way."
-            fix = f"Write `- override /{word}: OPTION`, once."
-        is_typed = re.search("override '?[+~]*hydra|Could not delete", text)
-        file, line = (COMMAND_LINE[0], None) if is_typed else self._place(error, word)
-        return DiagnosticError(Diagnostic(Code.BAD_CONFIG, message, fix, file=file, line=line))
+        is_typed = text.startswith(("Error merging override", "Could not delete", "Could not append"))
+        place = COMMAND_LINE if is_typed else self._place("defaults", error, overrides)
+        return _error(lines[0], " ".join(lines[1:]), place)
 
-    def _place(self, error: Exception, word: str) -> tuple[str | None, int | None]:
-        """The file that Hydra blames, and its first line that has the word outside a comment."""
-        blamed = re.match(r"In '?([^':]+)", str(error))
-        config_path = blamed[1] if blamed else f"{EXPERIMENTS}/{USER_FILE}"
-        path = next(filter(None, (source.find(config_path) for source in self.own)), None)
-        if path is None:
-            return None, None
-        lines = enumerate(yaml_text.read(path).text.splitlines(), 1)
-        return str(path), next((number for number, line in lines if word in line.partition("#")[0]), None)
+    def _bad_entry(self, group: str, error: Exception, overrides: Sequence[Override]) -> DiagnosticError:
+        place = self._place(group, error, overrides)
+        if not self.repository.group_exists(group):
+            groups = self.repository.get_group_options("", ObjectType.GROUP)
+            return _error(f"There is no group '{group}'.", suggest(group, groups), place)
+        message = f"The `defaults` list cannot choose the {group} this way."
+        return _error(message, f"Write `- override /{group}: OPTION`, once.", place)
+
+    def _place(self, word: str, error: Exception, overrides: Sequence[Override]) -> tuple[str, int]:
+        """The first line with the word, in the file that Hydra blames or else in one that the user chose."""
+        blamed = re.findall(r"^In '?([^':]+)", str(error))
+        chosen = [f"{EXPERIMENTS}/{USER_FILE}", *(f"{each.key}/{each.text}" for each in overrides)]
+        names = [name for name in (*blamed, *chosen) if name != ROOT]
+        paths = [path for name in names for source in self.own if (path := source.find(name))]
+        for path in paths:
+            for number, line in enumerate(yaml_text.read(path).text.splitlines(), 1):
+                if re.search(rf"(?<!\w){re.escape(word)}(?!\w)", line.partition("#")[0]):
+                    return str(path), number
+        return (str(paths[0]), 0) if paths else COMMAND_LINE
+
+
+def _error(message: str, fix: str, place: tuple[str, int]) -> DiagnosticError:
+    return DiagnosticError(Diagnostic(Code.BAD_CONFIG, message, fix, file=place[0], line=place[1] or None))
 
 
 def _in_hydras_grammar(override: Override) -> Override:

@@ -1,5 +1,6 @@
 """Where config files are found, served to Hydra through our own YAML reader."""
 
+import copy
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -105,6 +106,9 @@ class Repository(ConfigRepository):
         self.own = list(own)
         Plugins.instance()  # Registers Hydra's own kinds of source.
         super().__init__(search_path)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Repository":
+        return copy.copy(self)  # Hydra copies it to replace `sources`; the sources themselves never change.
 
     def initialize_sources(self, config_search_path: ConfigSearchPath) -> None:
         super().initialize_sources(config_search_path)

@@ -13,7 +13,8 @@ from node_cli.config.schema import Config
 from node_cli.config.tree import Tree
 from node_cli.config.yaml_text import Document
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
-from node_cli.runs.folder import SETTINGS, write_text
+from node_cli.runs.files import replacing
+from node_cli.runs.folder import SETTINGS
 
 CONFIG, JOB, HYDRA, OVERRIDES = "config.yaml", "job.yaml", "hydra.yaml", "overrides.yaml"
 
@@ -68,4 +69,5 @@ def write_job(job: Job, hydra: Mapping[str, Any], overrides: Sequence[str]) -> N
         CONFIG: to_plain(job.config),
     }
     for name, data in files.items():
-        write_text(job.folder / SETTINGS / name, yaml_text.dump(data))
+        with replacing(job.folder / SETTINGS / name, durable=True) as file:
+            file.write(yaml_text.dump(data).encode())

@@ -76,6 +76,7 @@ class Tree:
             self.places[f"{key}.path"] = self.places.get(key, COMMAND_LINE)
         elif not isinstance(old, dict):
             parent[name] = {}
+            self._forget(key)
         return parent[name]
 
     def _forget(self, key: str) -> None:
@@ -103,7 +104,6 @@ class Tree:
         hint: Any = Config
         key, parts = "", override.parts
         for depth, part in enumerate(parts, 1):
-            self.places.setdefault(join(key, part), COMMAND_LINE)
             name = _name_in(node, part, key)
             hint, key = hints.child_hint(hint, node, name, key), join(key, part)
             if depth == len(parts):
@@ -112,6 +112,7 @@ class Tree:
             if hints.member(hint, list) and not isinstance(old, list):
                 old = node[name] = [] if old is None else [old]
             node = old if isinstance(old, list) else self._mapping_at(node, name, key)
+            self.places.setdefault(key, COMMAND_LINE)
         if depth == 2 and name == hints.KIND and hints.kinds(hints.field_hints(Config)[parts[0]]):
             raise bad_config(key, "The kind follows from the option.", f"Write {parts[0]}={override.text}.")
         return node, name, hint, key
@@ -136,17 +137,16 @@ class Tree:
     def _check_mentioned(self, section: str, name: str, known: list[str]) -> None:
         key = join(section, name)
         word = re.compile(rf"(?<!\w){re.escape(name)}(?!\w)")
-        # A model cannot see the dataset's own parameters, nor the other way round.
-        scope = section.partition(".")[0] if section.endswith(".parameters") else ""
+        # A model does not see the dataset's own parameters, nor the other way round.
+        blind = {"model.parameters": "dataset.", "dataset.parameters": "model."}.get(section, key + ".")
         for other, value in leaves(self.data):
-            if not _within(other, key) and other.startswith(scope):
-                if word.search(f"{other.split('.', 2)[2:]} {value}"):
-                    return
-            elif f"${{{key}}}" in str(value):
+            is_visible = not _within(other, key) and not other.startswith((blind, *PATH_KEYS))
+            if f"${{{key}}}" in str(value) or (
+                is_visible and word.search(f"{other.split('.')[2:3]} {value}")
+            ):
                 return
-        fix = (
-            f"{suggest(name, known) if known else 'Use it in an expression.'} To add it anyway, write +{key}."
-        )
+        nearest = suggest(name, known) if known else "Use it in an expression."
+        fix = f"{nearest} To add it anyway, put + before the key."
         raise hints.unknown_key(key, f"'{name}' is not in {section}, and no expression uses it.", fix)
 
 
@@ -166,7 +166,7 @@ def _covers(paths: list[list[str]], path: list[str]) -> bool:
     return any(all(a == b for a, b in zip(each, path, strict=False)) for each in paths)
 
 
-def _name_in(node: Any, part: str, key: str) -> str | int:
+def _name_in(node: Any, part: str, key: str) -> Any:
     if isinstance(node, dict):
         return part if part in node else key_of(part)
     if part.isdecimal() and int(part) < len(node):

@@ -144,7 +144,7 @@ class _Reader:
             self._check_key(at, item, lines)
             lines[at.value] = at.start_mark.line + 1
         for at, item in node.value:
-            if at.value == "<<":
+            if at.value == "<<" and at.tag == _UNQUOTED:
                 yield from (entry for entry in self._merged(item) if str(entry[0]) not in lines)
             else:
                 yield (key_of(at.value) if at.tag == _UNQUOTED else at.value), at, item

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import IO
 
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
+from node_cli.runs.files import write_failed
 
 SETTINGS = ".hydra"
 LOCK = "lock"
@@ -23,7 +24,7 @@ LOCK = "lock"
 # What a run or a sweep writes beside .hydra/. A folder of the user's may hold anything else.
 _RECORDS = ("result.json", "diagnostics.json", "diagnostics.md", "loss.csv", "train.log")
 _OUTPUTS = (*_RECORDS, "data.csv", "predictions.csv", "events.csv", "report.html", "plots", "checkpoints")
-_SWEEP_OUTPUTS = ("summary.csv", "multirun.yaml", ".jobs")
+_SWEEP_OUTPUTS = ("summary.csv", "multirun.yaml")
 
 _held: dict[Path, tuple[IO[bytes], int]] = {}  # Each claimed folder's open lock, and the claiming thread.
 
@@ -63,12 +64,12 @@ def claim(folder: Path) -> Path:
     return folder
 
 
-def claim_again(folder: Path) -> Path:
+def claim_again(folder: Path, *, wait: bool = False) -> Path:
     """The folder of a run that is to carry on."""
     folder = folder.resolve()
     if folder in _held and _held[folder][1] == threading.get_ident():
         release(folder)  # This thread's earlier job there is over, or it would not be asking.
-    return _hold(folder)
+    return _hold(folder, wait)
 
 
 def release(folder: Path) -> None:
@@ -76,9 +77,13 @@ def release(folder: Path) -> None:
         held[0].close()
 
 
+def has_other_ranks() -> bool:
+    return "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+
+
 def is_first_rank() -> bool:
     """False in the processes that torchrun starts beside the one that writes."""
-    return "WORLD_SIZE" not in os.environ or os.environ.get("RANK", "0") == "0"
+    return not has_other_ranks() or os.environ["RANK"] == "0"
 
 
 def private_folder() -> Path:
@@ -89,7 +94,7 @@ def private_folder() -> Path:
     return folder
 
 
-def lock(path: Path, *, wait: bool = False) -> IO[bytes]:
+def _lock(path: Path, wait: bool) -> IO[bytes]:
     """An open file that holds the lock. The system drops it when the process ends, however that is."""
     file = path.open("ab")
     try:
@@ -102,25 +107,11 @@ def lock(path: Path, *, wait: bool = False) -> IO[bytes]:
     return file
 
 
-def write_text(path: Path, text: str) -> None:
-    """Whole or not at all, whenever the process dies."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    with _reporting(path):
-        try:
-            with draft.open("w", encoding="utf-8") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-
-
-def _hold(folder: Path) -> Path:
+def _hold(folder: Path, wait: bool = False) -> Path:
     with _reporting(folder):
         (folder / SETTINGS).mkdir(parents=True, exist_ok=True)
         try:
-            _held[folder] = lock(folder / SETTINGS / LOCK), threading.get_ident()
+            _held[folder] = _lock(folder / SETTINGS / LOCK, wait), threading.get_ident()
         except BlockingIOError:
             message = f"Another run is writing to {folder}."
             raise _refusal(message, "Wait for it to end, or name another folder.") from None
@@ -147,9 +138,7 @@ def _reporting(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        fix = "Free some space." if is_full else "Name a folder that you can write to, with hydra.run.dir=."
-        message = f"{path} cannot be written: {error.strerror}."
-        raise DiagnosticError(
-            Diagnostic(Code.WRITE_FAILED if is_full else Code.BAD_RUN, message, fix)
-        ) from None
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise write_failed(path, error) from None
+        fix = "Name a folder that you can write to, as in hydra.run.dir=/tmp/run"
+        raise _refusal(f"{path} cannot be a run folder: {error.strerror}.", fix) from None

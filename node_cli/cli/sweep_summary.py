@@ -1,0 +1,86 @@
+"""The end of a sweep: summary.csv and a ranked table."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from node_cli.runs.result import Result
+
+SUMMARY = "summary.csv"
+
+
+@dataclass
+class Row:
+    number: int
+    overrides: list[str]
+    point: dict[str, str]  # The swept keys, with this job's values.
+    folder: Path | None = None  # None where the config was refused.
+    result: Result | None = None
+
+    @property
+    def outcome(self) -> Result:
+        return self.result or Result("interrupted", "", reason="The sweep was stopped before this job ended.")
+
+    @property
+    def objective(self) -> float | None:
+        """What a search minimises."""
+        outcome = self.outcome
+        if outcome.status != "completed":
+            return None
+        return outcome.loss if outcome.validation_loss is None else outcome.validation_loss
+
+
+def ranks(rows: Sequence[Row]) -> dict[int, int]:
+    """By validation loss, unless some completed job has none: the two losses do not compare."""
+    done = {row.number: row.outcome for row in rows if row.objective is not None}
+    by_validation = all(each.validation_loss is not None for each in done.values())
+    scores = {number: each.validation_loss if by_validation else each.loss for number, each in done.items()}
+    order = sorted((score, number) for number, score in scores.items() if score is not None)
+    return {number: rank for rank, (_, number) in enumerate(order, 1)}
+
+
+def write_summary(rows: Sequence[Row], folder: Path) -> None:
+    import pandas as pd
+
+    from node_cli.runs.tables import write_csv
+
+    rank = ranks(rows)
+    frame = pd.DataFrame(
+        {
+            "job": row.number,
+            "rank": rank.get(row.number),
+            "overrides": shlex.join(row.overrides),
+            "status": row.outcome.status,
+            "loss": row.outcome.loss,
+            "validation_loss": row.outcome.validation_loss,
+            "reason": row.outcome.reason or "",
+            "folder": str(row.folder or ""),
+            **{f"{key}.name" if key == "loss" else key: value for key, value in row.point.items()},
+        }
+        for row in rows
+    )
+    write_csv(frame.astype({"rank": "Int64"}), folder / SUMMARY)
+
+
+def print_summary(rows: Sequence[Row], folder: Path) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    rank = ranks(rows)
+    names = ("rank", "job", "overrides", "status", "loss", "validation loss")
+    table = Table(*(Column(name, overflow="fold") for name in names), box=box.SIMPLE_HEAD)
+    for row in sorted(rows, key=lambda row: rank.get(row.number, len(rows) + 1)):
+        losses = (
+            "" if loss is None else f"{loss:.6g}" for loss in (row.outcome.loss, row.outcome.validation_loss)
+        )
+        swept = " ".join(f"{key}={value}" for key, value in row.point.items())
+        table.add_row(str(rank.get(row.number, "")), str(row.number), swept, row.outcome.status, *losses)
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.width = console.width if console.is_terminal else 200
+    console.print(table)
+    for row in rows:
+        if row.outcome.status == "failed":
+            print(f"Job {row.number} failed: {row.outcome.reason}")
+    print(f"Summary: {folder / SUMMARY}")
