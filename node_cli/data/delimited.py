@@ -82,7 +82,7 @@ class _Lines:
         head = self._rows(self._head(reading))
         backwards = (line for line in reversed(range(len(self.lines))) if self.lines[line].strip(" \t,;"))
         tail = self._rows(sorted(islice(backwards, TAIL_ROWS)))
-        shape = find_shape([row for row in head if row.line != reading.header], self.file)
+        shape = find_shape(head, reading, self.file)
         head = [self._as_names(row, shape, head[-1]) if shape.is_text(row) else row for row in head]
         layout = find_layout(head, tail or head, shape, reading, self.file)
         self.comments = [row.line for row in layout.above if row.comment and row is not layout.header]

@@ -54,7 +54,7 @@ def _read_workbook(content: bytes, reading: Reading, file: str) -> Sheet:
     rows = [row._replace(comment=bool(re.match(r"#+ ", row.cells[0]))) for row in rows]
     filled = [row for row in rows if any(row.cells) and row.line >= (reading.header or 0)]
     head = filled[:HEAD_ROWS]
-    shape = find_shape([row for row in head if row.line != reading.header], file)
+    shape = find_shape(head, reading, file)
     layout = find_layout(head, filled[-TAIL_ROWS:], shape, replace(reading, separator=None), file)
     body = rows[layout.first - 1 : layout.last]
     sheet = gather(

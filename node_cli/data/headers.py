@@ -33,7 +33,7 @@ class Headers:
         ]
 
     def find(self, reference: Column, key: str | None) -> int:
-        found = self.match([reference])
+        found = self.match([reference]) or self.positions([reference])
         if reference not in found:
             raise self.absent(reference, key)
         return found[reference]
@@ -55,8 +55,12 @@ class Headers:
             self._refuse_ambiguity(matches, exact=reduce_header is str)
             found |= {ref: column for ref, (column, *_) in matches.items()}
             taken |= barred | {column for column, *_ in matches.values()}
-        digits = [ref for ref in references if ref not in found and str(ref).isascii() and str(ref).isdigit()]
-        return found | {ref: int(ref) for ref in digits if int(ref) < width}
+        return found
+
+    def positions(self, references: list[Column]) -> dict[Column, int]:
+        """Digits that are no header stand for a position."""
+        digits = [ref for ref in references if str(ref).isascii() and str(ref).isdigit()]
+        return {ref: int(ref) for ref in digits if int(ref) < len(self.sheet.headers)}
 
     def absent(self, reference: Column, key: str | None) -> DiagnosticError:
         width, name = len(self.sheet.headers), str(reference)

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 
-from node_cli.data.cells import Kind, kind_of
+from node_cli.data.cells import MISSING_WORDS, Kind, kind_of
 from node_cli.data.names import CALENDAR_WORD, PLAINEST, fold, is_unit, tidy, time_rank, without_unit
 from node_cli.data.sheet import Reading, Row, on_lines, quoted
 from node_cli.diagnostic import bad_data
@@ -25,6 +25,7 @@ class Shape:
 
     width: int
     values: frozenset[int]  # The columns that hold numbers or times.
+    missing: frozenset[str]
 
     def count(self, row: Row, kind: Kind) -> int:
         return sum(kind_of(cell) is kind for index, cell in enumerate(row.cells) if index in self.values)
@@ -32,6 +33,8 @@ class Shape:
     def is_text(self, row: Row) -> bool:
         """Words, units or dashes, with no value where the data has them."""
         if self.count(row, Kind.VALUE) or row.cells == [""]:  # The latter is a lone missing value.
+            return False
+        if any(cell.strip().lower() in self.missing for cell in row.cells):
             return False
         return (
             bool(self.count(row, Kind.TEXT)) or not _spells_a_gap(row) or len(row.cells) <= min(self.values)
@@ -56,11 +59,11 @@ class Layout:
     notes: list[str] = field(default_factory=list)
 
 
-def find_shape(head: list[Row], file: str) -> Shape:
+def find_shape(head: list[Row], reading: Reading, file: str) -> Shape:
     """Rows are grouped by where their text is. A lone value counts for little: it may be `Rate,100`."""
     groups: dict[tuple[int, ...], list[tuple[int, list[int]]]] = {}
     for row in head:
-        kinds = [] if row.comment else [kind_of(cell) for cell in row.cells]
+        kinds = [] if row.comment or row.line == reading.header else [kind_of(cell) for cell in row.cells]
         if values := [index for index, kind in enumerate(kinds) if kind is Kind.VALUE]:
             text = tuple(index for index, kind in enumerate(kinds) if kind is Kind.TEXT)
             groups.setdefault(text, []).append((len(kinds), values))
@@ -72,7 +75,8 @@ def find_shape(head: list[Row], file: str) -> Shape:
     rows = max(reversed(groups.values()), key=lambda group: sum(len(values) - 0.9 for _, values in group))
     widths = Counter(width for width, _ in rows)
     width = max(widths, key=lambda width: (widths[width], width))
-    return Shape(width, frozenset(index for _, values in rows for index in values if index < width))
+    columns = frozenset(index for _, values in rows for index in values if index < width)
+    return Shape(width, columns, reading.missing - MISSING_WORDS)
 
 
 def find_layout(head: list[Row], tail: list[Row], shape: Shape, reading: Reading, file: str) -> Layout:

@@ -8,21 +8,21 @@ _TIME_UNIT = (
     r"|h|hrs?|hours?|d|days?|weeks?|yrs?|years?"
 )
 _SIMPLE_UNIT = (
-    rf"(?:{_TIME_UNIT}|[pnµμumcdhkMG]?(?:m|g|l|L|V|A|W|J|N|K|M|Pa|Hz|mol|bar|rad|Ω|[Oo]hm)|°[CF]?|deg ?[CF]?|C|F"
-    r"|%|1|-+|a\.?u\.?|pp[mb]|rpm|psi|dB"
+    rf"(?:{_TIME_UNIT}|[pnµμumcdhkMG]?(?:m|g|l|L|V|A|W|J|N|K|M|Pa|Hz|mol|bar|rad|Ω|[Oo]hm)"
+    r"|°[CF]?|deg ?[CF]?|C|F|%|1|-+|a\.?u\.?|pp[mb]|rpm|psi|dB"
     r"|[Cc]ounts?|[Vv]olts?|[Ss]econds?|degrees?|met(?:er|re)s?)(?:\^?-?\d|[²³])?"
 )
 _UNIT = rf"{_SIMPLE_UNIT}(?:[/*· ]{_SIMPLE_UNIT})*"
 _BRACKETED = r"\([^()]*(?:\([^()]*\)[^()]*)?\)|\[[^\[\]]*\]"
 _UNIT_CELL = re.compile(rf"{_BRACKETED}|{_UNIT}|[-=:_+ ]*")
-_TRAILING_UNIT = re.compile(rf"(?<=\S)(?: ?(?:{_BRACKETED})| / .+|(?:/|, | in ){_UNIT})$")
+_TRAILING_UNIT = re.compile(rf"(?<=\S)(?: ?(?:{_BRACKETED})| / .+|(?:/|, | in ){_UNIT})$", re.IGNORECASE)
 
 _TIME_WORD = (
     r"time|zeit|temps|tiempo|tempo|tijd|tid|czas|время|时间|時間|elapsed(?:[ _]?time)?|time[ _]?elapsed"
 )
 # Headers that mean time, the plainest first.
 _TIME_NAMES = (
-    re.compile(rf"(?:t|(?i:{_TIME_WORD})s?(?: t)?)(?:[ _.]+(?i:{_TIME_UNIT}))?"),
+    re.compile(rf"(?:t|(?i:(?:{_TIME_WORD})s?(?: t)?))(?:[ _.]+(?i:{_TIME_UNIT}))?"),
     re.compile(r"time[ _]?stamp|date[ _/]?time|date|datum|fecha|zeitstempel|uhrzeit", re.IGNORECASE),
     re.compile(r"(?:second|sec|minute|hour|day|week|month|year)s?|jahr", re.IGNORECASE),
     re.compile(rf"T(?:[ _.]+(?i:{_TIME_UNIT}))?"),
@@ -51,7 +51,7 @@ def time_rank(header: str) -> int | None:
     """How plainly a header means time, from 0; None if it does not."""
     name = without_unit(header)
     rank = next((rank for rank, pattern in enumerate(_TIME_NAMES) if pattern.fullmatch(name)), None)
-    unit = header[len(name) :].removeprefix(" in ").strip(" ()[]/,")
+    unit = header[len(name) :].lower().removeprefix(" in ").strip(" ()[]/,")
     if name in ("t", "T") and unit and not re.fullmatch(_TIME_UNIT, unit, re.IGNORECASE):
-        return None if name == "T" or re.search("[°KCF]", unit) else rank  # A temperature.
+        return None if name == "T" or re.search("[°kcf]", unit) else rank  # A temperature.
     return rank

@@ -105,8 +105,12 @@ class _Builder:
 
     def _trajectory(self, name: str, rows: Indices, t: Floats, values: dict[str, Floats]) -> Trajectory:
         if (np.diff(t[rows]) < 0).any():
-            self.notes.append("rows are sorted by time")
+            self.notes.append("rows were out of order, and are put in order of time")
             rows = rows[np.argsort(t[rows], kind="stable")]
+            if self.roles.trajectory is None and (np.diff(t[rows]) == 0).any():
+                self.notes.append(
+                    "repeated times count as replicates; for separate runs, set dataset.trajectory"
+                )
         who = "the record" if self.roles.trajectory is None else f"trajectory {quoted(name)}"
         columns = {column: cells[rows] for column, cells in values.items()}
         for column in (*self.roles.inputs, *self.roles.covariates):
@@ -140,7 +144,7 @@ class _Builder:
     def _start(self, first: float, who: str) -> float:
         start = self.config.start
         if start is not None and start > first:
-            message = f"The start is {start!r}, after the first row of {who} in {self.sheet.file}, at t = {first!r}."
+            message = f"The start is {start}, but {who} in {self.sheet.file} has a row at t = {first}."
             fix = "Start at or before it, or leave out the early rows with dataset.rows."
             raise bad_config(f"{self.request.key}.start", message, fix)
         return first if start is None else float(start)
@@ -148,7 +152,7 @@ class _Builder:
 
 def _role_notes(sheet: Sheet, roles: Roles, request: Request, dates: int | None) -> list[str]:
     dt = request.config.dt
-    time = f"rows are {dt!r} apart" if roles.time is None else f"time is {quoted(sheet.title(roles.time))}"
+    time = f"rows are {dt} apart" if roles.time is None else f"time is {quoted(sheet.title(roles.time))}"
     ids = "" if roles.trajectory is None else f", trajectories by {quoted(sheet.title(roles.trajectory))}"
     notes = [time + ids]
     titles = {name: sheet.title(column) for name, column in roles.columns.items()}

@@ -54,6 +54,7 @@ def assign_roles(numbers: NumberReader, request: Request) -> Roles:
     found = headers.match(
         [*axes, *required, *optional], barred=frozenset([] if guessed is None else [guessed])
     )
+    found |= headers.positions([reference for reference in (*axes, *required) if reference not in found])
     for axis, key in ((config.time, "time"), (config.trajectory, "trajectory")):
         if axis is not None and axis not in found:
             found[axis] = headers.find(axis, f"{request.key}.{key}")
@@ -144,6 +145,8 @@ def _add_numeric(roles: Roles, headers: Headers, numbers: NumberReader, reserved
 
 def _numbers_the_rows(numbers: NumberReader, column: int) -> bool:
     """Distinct whole numbers under a name like `index`, or a long unbroken count from 0 or 1."""
+    if re.search(r"[.,]0*[1-9]\d*$", numbers.whole.texts[column][:1000].rpartition("\n")[0], re.MULTILINE):
+        return False  # A fraction near the top spares reading the column twice.
     parsed = NumberReader(numbers.whole, numbers.whole, numbers.decimal or ".", (), []).parse(column)
     values = np.sort(parsed.values)
     if not ((values % 1 == 0).all() and (np.diff(values) > 0).all()):

@@ -114,4 +114,5 @@ def inherit_for_test(config: TableConfig) -> TableConfig | None:
 def reading_of(config: TableConfig, expected: frozenset[str]) -> Reading:
     separator = _SEPARATOR_NAMES.get(config.separator or "", config.separator)
     decimal = DECIMAL_MARKS.get(config.decimal or "")
-    return Reading(separator, decimal, config.encoding, config.sheet, config.header, expected)
+    missing = frozenset(str(word).strip().lower() for word in config.missing)
+    return Reading(separator, decimal, config.encoding, config.sheet, config.header, missing, expected)

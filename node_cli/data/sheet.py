@@ -23,6 +23,7 @@ class Reading:
     encoding: str | None = None
     sheet: str | int | None = None
     header: int | None = None
+    missing: frozenset[str] = frozenset()  # The user's words for a gap, in lower case.
     expected: frozenset[str] = frozenset()  # Folded names from the config, which help to spot the header.
 
 

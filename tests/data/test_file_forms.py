@@ -47,6 +47,7 @@ FORMS = {
     "unknown units": "t,x,y\nfortnights,furlongs,knots\n" + ROWS,
     "dashes for units": "t,x,y\n,-,-\n" + ROWS,
     "units in the header": "Time [s],X / m,y (m/s)\n" + ROWS,
+    "name, symbol and unit": "ZEIT T / S,X/M,Y IN M\n" + ROWS,
     "units between spaces": "t (s) x (m) y (m/s)\n" + SPACED,
     "header over two lines": '"t\n(s)",x,y\n' + ROWS,
     "case and spaces": " T , X , Y \n" + ROWS.replace(",", " , "),
@@ -150,9 +151,9 @@ def test_one_column_with_decimal_commas_is_not_taken_for_two(load, refusal):
     assert load("x\n20,5\n21,25\n", dt=1, decimal="comma").stacked("x").tolist() == [20.5, 21.25]
 
 
-@pytest.mark.parametrize("text", ['x\n""\n1\n2\n', "x,y\nNaN,NaN\n1,1\n2,2\n"])
+@pytest.mark.parametrize("text", ['x\n""\n1\n2\n', "x,y\nNaN,NaN\n1,1\n2,2\n", "x,y\nLOD,LOD\n1,1\n2,2\n"])
 def test_a_missing_sample_keeps_its_place_in_time(load, text):
-    (record,) = load(text, dt=2).trajectories
+    (record,) = load(text, dt=2, missing=["LOD"]).trajectories
     assert record.t[record.columns["x"] > 0].tolist() == [2, 4]
 
 

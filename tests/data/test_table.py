@@ -30,6 +30,12 @@ def test_conditions_see_the_time_and_the_cells_as_read(load):
     assert_array_equal(dataset.stacked("y"), [1, np.nan, np.nan])
 
 
+@pytest.mark.parametrize(("condition", "kept"), [("d > 0", True), ("d == 0", True), ("d != 0", False)])
+def test_a_missing_cell_is_only_unequal(load, condition, kept):
+    dataset = load("t,x,d\n0,1,\n1,2,0\n2,3,1\n", ignore={"x": condition})
+    assert (dataset.stacked("x")[0] == 1) == kept
+
+
 def test_a_covariate_that_changes_is_refused_at_the_change(refusal):
     found = refusal("t,x,w\n0,1,5\n1,1,\n2,1,6\n", covariates=["w"])
     assert (found.line, "line 2" in found.message) == (4, True)
@@ -107,6 +113,11 @@ def test_each_file_is_a_trajectory_whatever_its_spelling(load, write, tmp_path):
     assert ids(dataset) == ["run9", "run10"]
     assert_array_equal(dataset.stacked("X"), [3, 4.5, 1, 2])
     assert_array_equal(dataset.stacked("y"), [1, 1, np.nan, np.nan])
+
+
+def test_a_numbered_header_that_a_later_file_lacks_is_not_taken_for_a_position(load, write):
+    dataset = load(path=[write("t,1,2\n0,5,6\n", "a.csv"), write("t,2\n0,7\n", "b.csv")])
+    assert_array_equal(dataset.stacked("1"), [5, np.nan])
 
 
 def test_files_that_share_names_and_ids_stay_apart(load, write):
