@@ -67,4 +67,4 @@ class Parser(argparse.ArgumentParser):
 def _is_file(word: str) -> bool:
     if "=" in word:  # A folder's name may hold one, as in lr=0.1/model.yaml.
         return word.endswith((".yaml", ".yml")) and Path(word).is_file()
-    return not word.startswith("~") or "/" in word
+    return not word.startswith(("~", "+")) or "/" in word

@@ -15,7 +15,7 @@ from node_cli.cli.arguments import Arguments, Parser
 from node_cli.config.compose import Plan, make_plan
 from node_cli.config.interpolation import escaped
 from node_cli.config.job import Job
-from node_cli.config.loader import Loader, hydra_state
+from node_cli.config.loader import Loader, hydra_state, make_callbacks
 from node_cli.config.sources import ROOT
 from node_cli.diagnostic import DiagnosticError
 from node_cli.runs.result import Result
@@ -62,7 +62,8 @@ class Command:
         if not (arguments.flags.multirun or "hydra.mode=MULTIRUN" in arguments.overrides):
             plan = self.plan(arguments, arguments.overrides)
             if plan.root.hydra.mode is None or plan.root.hydra.mode.name == "RUN" or arguments.flags.run:
-                return jobs.run_plan(plan, partial(_under_hydra, plan, self.runner)).exit_status
+                runner = partial(_under_hydra, plan, make_callbacks(plan.root), self.runner)
+                return jobs.run_plan(plan, runner).exit_status
         from node_cli.cli.sweep import run_sweep
 
         return run_sweep(arguments, partial(self.plan, arguments), self.runner)
@@ -81,11 +82,10 @@ def _show(parser: Parser, arguments: Arguments) -> None:
         show.print_info(arguments)
 
 
-def _under_hydra(plan: Plan, runner: jobs.Runner, job: Job) -> Result:
+def _under_hydra(plan: Plan, callbacks: Callbacks, runner: jobs.Runner, job: Job) -> Result:
     """Hydra's job wrapper gives effect to its callbacks, logging, `env_set` and `chdir`."""
     root = plan.root
     root.hydra.run.dir, root.hydra.output_subdir = escaped(str(job.folder)), None
-    callbacks = Callbacks(root)
     callbacks.on_run_start(config=root, config_name=ROOT)
     context = HydraContext(Loader([]), callbacks)
     outcome = run_job(lambda _: runner(job), root, "hydra.run.dir", None, context)

@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.callbacks import Callbacks
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
 from hydra.types import HydraContext, RunMode
@@ -24,6 +23,7 @@ from node_cli.cli.sweep_space import Space, is_swept
 from node_cli.cli.sweep_summary import Row, print_summary
 from node_cli.config.compose import Plan, find_file, folder_setting, sort_overrides
 from node_cli.config.interpolation import escaped
+from node_cli.config.loader import make_callbacks
 from node_cli.config.overrides import Override
 from node_cli.config.sources import ROOT, own_sources
 from node_cli.config.yaml_text import join
@@ -51,7 +51,7 @@ def run_sweep(arguments: Arguments, compose: Compose, runner: Runner) -> int:
     supervisor = Supervisor(None, space, compose, master, folder, stop)
     try:
         with _stopping(stop), suppress(SweepStopped, KeyboardInterrupt):
-            _sweep(supervisor, HydraContext(loader, Callbacks(master)), Task(runner, stop))
+            _sweep(supervisor, HydraContext(loader, make_callbacks(master)), Task(runner, stop))
     finally:
         number = stop.signal()
         folders.release(folder)
@@ -104,8 +104,10 @@ def _sweep(supervisor: Supervisor, context: HydraContext, task: Task) -> None:
         sweeper.sweep(arguments=supervisor.space.arguments())
     except (HydraException, ValueError) as error:
         if not supervisor.rows:
-            fix = "An interval needs hydra/sweeper=optuna; docs/sweeps.md has the forms of a sweep."
-            raise bad_config("hydra.sweeper", " ".join(str(error).splitlines()[:2]), fix) from None
+            is_interval = "INTERVAL" in str(error)
+            fix = "An interval needs hydra/sweeper=optuna." if is_interval else "--cfg hydra shows its keys."
+            message = f"The sweep cannot start: {' '.join(str(error).splitlines()[:2])}"
+            raise bad_config("hydra", message, fix) from None
         if any(row.objective is not None for row in supervisor.rows):
             raise  # Otherwise a search found no best trial, as the summary will show.
     context.callbacks.on_multirun_end(config=master, config_name=ROOT)

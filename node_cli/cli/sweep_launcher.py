@@ -134,7 +134,9 @@ class Supervisor:
             if row.result is None and not self.stop.signal():
                 failure = self._launch([row])
                 if row.result is None and not self.stop.signal():
-                    row.result = Result("failed", str(row.folder), 1, f"The job's process died: {failure}")
+                    started = row.folder and Progress.read(row.folder).started
+                    what = "The job's process died" if started else "The job could not be launched"
+                    row.result = Result("failed", str(row.folder), 1, f"{what}: {failure}")
 
     def _launch(self, rows: list[Row]) -> str | None:
         """What went wrong with the launcher itself, if anything did."""

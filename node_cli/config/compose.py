@@ -12,7 +12,7 @@ from node_cli.config.build import build_config
 from node_cli.config.job import Job
 from node_cli.config.layers import GROUPS, merge_layers
 from node_cli.config.loader import Layer, Loader, hydra_state
-from node_cli.config.overrides import Override
+from node_cli.config.overrides import Override, command_line_error
 from node_cli.config.resume import check_same_problem
 from node_cli.config.schema import Config
 from node_cli.config.sources import BUILT_IN, EXPERIMENTS, own_sources
@@ -121,6 +121,9 @@ def sort_overrides(loader: Loader, arguments: Sequence[str]) -> tuple[list[Overr
             values.append(override)
         elif override.prefix == "~":
             raise bad_config(override.key, f"The {override.key} cannot be deleted.", "Choose another option.")
+        elif override.key in GROUPS and (override.text or "").startswith("["):
+            fix = f"To try several, write {override.key}=A,B --multirun"
+            raise command_line_error(override.key, f"A run has one {override.key}.", fix)
         else:  # Hydra wants + just where the root config has no such group.
             for_hydra = [each for each in for_hydra if each.key != override.key]
             for_hydra.append(replace(override, prefix="" if override.key in GROUPS else "+"))

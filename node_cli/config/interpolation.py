@@ -72,4 +72,6 @@ def _failed(key: str, error: Exception, root: DictConfig) -> DiagnosticError:
     if not (absent := re.search(r"Interpolation key '(.*)' not found", reason)):
         return bad_config(key, f"This ${{...}} cannot be resolved: {reason}.", "Write ${section.key}.")
     known = [each for each, _ in leaves(OmegaConf.to_container(root)) if not each.startswith("hydra.")]
-    return bad_config(key, f"${{{absent[1]}}} is not a key of the config.", suggest(absent[1], known))
+    nearest = suggest(absent[1], known)
+    fix = nearest if nearest.startswith("Did you") else "--cfg job shows the keys."
+    return bad_config(key, f"${{{absent[1]}}} is not a key of the config.", fix)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hydra import version
+from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import IConfigRepository
 from hydra._internal.utils import create_config_search_path
@@ -34,7 +35,7 @@ from node_cli.config.sources import (
     UserFileSource,
 )
 from node_cli.config.yaml_text import Document
-from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, suggest
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config, suggest
 
 _FOLDER_KEYS = ("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir")
 _EXTRAS = {"joblib": "joblib", "submitit_local": "slurm", "submitit_slurm": "slurm", "optuna": "optuna"}
@@ -76,6 +77,14 @@ def hydra_state() -> Iterator[None]:
             yield
         finally:
             base.version_base, BaseContainer._resolvers = old_base, old_resolvers
+
+
+def make_callbacks(root: DictConfig) -> Callbacks:
+    try:
+        return Callbacks(root)
+    except HydraException as error:
+        message = f"A callback cannot be made: {error.__cause__ or error}".splitlines()[0]
+        raise bad_config("hydra.callbacks", message, "Check its _target_ and its arguments.") from None
 
 
 def _hydra_key(path: str, *, _root_: DictConfig) -> Any:
@@ -131,6 +140,8 @@ class Loader(ConfigLoaderImpl):
         fix = suggest(name, options)
         if group.startswith("hydra/") and name in _EXTRAS:
             fix = f'Install it, in a clone of node-train: pip install ".[{_EXTRAS[name]}]"'
+        if group == "device" and (numbered := re.fullmatch(r"cuda:(\d+)", name)):
+            fix = f"Write device=cuda device.index={numbered[1]}"
         is_typed = any(each.key == group for each in overrides)
         place = COMMAND_LINE if is_typed else self._place(name, error, overrides)
         return _error(f"There is no {group or 'config'} '{name}'.", fix, place)

@@ -26,6 +26,9 @@ class Override:
         if not form or (form["text"] is None and form["prefix"] != "~"):
             fix = "Write key=value with no space around =, and quote the whole argument if it holds spaces."
             raise command_line_error(None, f"'{argument}' is not an override.", fix)
+        if form["text"] == "":  # Most often a shell variable that was not set.
+            fix = f"Give one, or write {form['key']}=null for none."
+            raise command_line_error(form["key"], f"'{argument}' has no value.", fix)
         return cls(form["prefix"], form["key"].strip(), form["text"])
 
     @property
@@ -94,12 +97,11 @@ def read_value(text: str, hint: Any, key: str) -> Any:
     text = text.strip()
     if _QUOTED.fullmatch(text):
         return unquote(text)
-    inside = [piece for piece in split(text[1:-1]) if piece.strip()]
     items = hints.member(hint, list)
     if text[:1] + text[-1:] == "[]" and (items or not _takes_text(hint)):
-        return [read_value(piece, get_args(items)[0] if items else Any, key) for piece in inside]
+        return [read_value(piece, get_args(items)[0] if items else Any, key) for piece in _inside(text, key)]
     if text[:1] + text[-1:] == "{}":
-        return dict(_read_entry(piece, key) for piece in inside)
+        return dict(_read_entry(piece, key) for piece in _inside(text, key))
     value = scalar(text)
     is_position = type(value) is int and not _takes_only_text(hint)
     if isinstance(value, str) or (_takes_text(hint) and value is not None and not is_position):
@@ -110,6 +112,13 @@ def read_value(text: str, hint: Any, key: str) -> Any:
 def _takes_only_text(hint: Any) -> bool:
     items = hints.member(hint, list)
     return int not in hints.members(hint) and (not items or _takes_only_text(get_args(items)[0]))
+
+
+def _inside(text: str, key: str) -> list[str]:
+    *pieces, last = (piece.strip() for piece in split(text[1:-1]))
+    if not all(pieces):
+        raise command_line_error(key, f"'{text}' has an empty item.", "Remove the extra comma.")
+    return [*pieces, last] if last else pieces
 
 
 def _read_entry(text: str, key: str) -> tuple[str | int, Any]:

@@ -44,6 +44,7 @@ def test_the_file_may_stand_anywhere_and_have_any_name(runner, cwd):
         (["seed", "3"], "key=value"),
         (["absent.yaml"], "absent.yaml"),
         (["orbit"], "+experiment=orbit"),
+        (["+hydra.callbacks.a._target_=no.Such"], "callback"),
         (["."], "resume=."),
     ],
 )

@@ -8,8 +8,10 @@ import sys
 import time
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
+import node_cli
 from node_cli.config.stored import read_config
 
 # The command with a runner that needs no torch. What a job does depends on its seed.
@@ -38,6 +40,31 @@ defaults: [{override /model: equations}, {override /dataset: table}, {override /
 dataset: {path: data.csv}
 model: {states: {x: 1}, parameters: {k: {init: 0.3}}, equations: {x: -k*x}}
 train: {steps: 3}
+"""
+# A field that sends its worker Slurm's pre-emption signal, once, in the middle of training.
+PREEMPTED = """
+import os, pathlib, signal, time, torch
+
+class Decay(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.k = torch.nn.Parameter(torch.tensor(0.3))
+
+    def forward(self, t, y):
+        next(CALLS)
+        return -self.k * y
+
+def count():
+    record = pathlib.Path("calls after requeue" if "SUBMITIT_FOLDER" in os.environ else "calls unbroken")
+    is_first = "SUBMITIT_FOLDER" in os.environ and not record.exists()
+    for calls in range(10**6):
+        record.write_text(str(calls))
+        if is_first and calls == 250:
+            os.kill(os.getpid(), signal.SIGUSR2)
+            time.sleep(0.5)
+        yield
+
+CALLS = count()
 """
 JOBLIB = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
 
@@ -88,6 +115,20 @@ def test_a_worker_that_dies_costs_only_its_own_job(start, summary):
     assert start(*JOBLIB, "seed=1,13,2,3", scripted=True).wait(120) == 1
     rows = summary()
     assert statuses(rows) == ["completed", "failed", "completed", "completed"] and "died" in rows[1]["reason"]
+
+
+def test_a_preempted_job_saves_is_requeued_and_ends_as_an_unbroken_run(start, summary, cwd):
+    pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
+    (cwd / "field.py").write_text(PREEMPTED)
+    custom = ["model=custom", "model._target_=field.Decay", "engine=torch", "solver=rk4", "train.steps=40"]
+    assert start("hydra/launcher=submitit_local", *custom).wait(240) == 0
+    (log,) = cwd.glob("sweep/.submitit/*/*.out")
+    assert log.read_text().count("Requeued job") == 1
+    unbroken = node_cli.train("decay.yaml", custom)
+    assert float(summary()[0]["loss"]) == unbroken.loss
+    losses = [pd.read_csv(Path(run, "loss.csv"))[["step", "loss"]] for run in ("sweep/0", unbroken.folder)]
+    assert losses[0].equals(losses[1])
+    assert int((cwd / "calls after requeue").read_text()) < int((cwd / "calls unbroken").read_text()) - 100
 
 
 @pytest.mark.parametrize(("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)])

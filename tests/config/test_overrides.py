@@ -124,6 +124,11 @@ def test_custom_takes_any_arguments():
         ("dataset.path=absent.csv", "absent.csv"),
         ("train.init_from=absent", "absent"),
         ("seed", "key=value"),
+        ("resume=", "no value"),
+        ("hydra.run.dir=", "no value"),
+        ("solver=[rk4,heun]", "--multirun"),
+        ("model.networks.n.hidden=[8,,8]", "empty item"),
+        ("device=cuda:1", "device.index=1"),
     ],
 )
 def test_a_bad_override_is_refused_with_what_to_type(decay, refusal, override, words):
