@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from node_cli.diagnostic import bad_config
 from node_cli.ode.config import SolverConfig
+from node_cli.ode.problem import Schedule
 from node_cli.ode.tableau import Tableau
 from node_cli.ode.tableaus import TABLEAUS
 
@@ -40,11 +42,12 @@ class Method:
     def fixed_step(self) -> float:
         return min(self.step, self.max_step)
 
-    def budget(self, span: float, marks: int) -> int:
+    def budget(self, schedule: Schedule) -> int:
         """Steps that one trajectory may try. What the data and the config call for comes on top of the spare."""
         if self.max_steps is not None:
             return self.max_steps
         longest = self.max_step if self.adaptive else self.fixed_step
+        span, marks = (schedule.end - schedule.start).max(), int(np.diff(schedule.offsets).max())
         return SPARE_STEPS + 2 * marks + math.ceil(min(span / longest, 1e15))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -68,12 +68,14 @@ class Schedule:
 
     def select(self, members: Ints) -> Schedule:
         counts = np.diff(self.offsets)[members]
-        marks = ranges(self.offsets[members], counts)
-        each = (self.names, self.origin, self.start, self.first_row, self.resumed)
-        names, origin, start, first_row, resumed = (values[members] for values in each)
-        offsets = np.concatenate([[0], np.cumsum(counts)])
-        time, kind, row = self.time[marks], self.kind[marks], self.row[marks]
-        return Schedule(names, origin, start, first_row, resumed, offsets, time, kind, row, self.knot)  # type: ignore[arg-type]
+        marks, offsets = ranges(self.offsets[members], counts), np.concatenate([[0], np.cumsum(counts)])
+        own = self.repeated(members)
+        return replace(own, offsets=offsets, time=self.time[marks], kind=self.kind[marks], row=self.row[marks])
+
+    def repeated(self, members: Ints) -> Schedule:
+        """These trajectories' beginnings, with the marks left as they are: for replaying recorded moves."""
+        each = ("names", "origin", "start", "first_row", "resumed")
+        return replace(self, **{name: getattr(self, name)[members] for name in each})
 
 
 def ranges(starts: Ints, counts: Ints) -> Ints:

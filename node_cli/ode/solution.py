@@ -8,11 +8,12 @@ from enum import IntEnum
 from typing import Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from node_cli.diagnostic import Diagnostic
 from node_cli.ode.method import Method
-from node_cli.ode.problem import Floats, Ints, Problem
+from node_cli.ode.problem import Floats, Ints, Problem, Schedule
 from node_cli.ode.system import Event
 
 
@@ -65,6 +66,17 @@ class Solution:
     @property
     def failed(self) -> bool:
         return bool(np.min(self.status, initial=0) < 0)
+
+
+def contracted(solution: Solution, schedule: Schedule, cotangent: Tensor | None) -> Solution:
+    """Turn a solution's Jacobians into gradients."""
+    assert solution.by_weights is not None and solution.by_local is not None
+    factor = 1.0 if cotangent is None else cotangent[..., None]
+    by_sample = (solution.by_local * factor).sum(1)
+    owners = torch.from_numpy(schedule.sample_owner).to(by_sample.device)
+    solution.by_local = by_sample.new_zeros((len(schedule), by_sample.shape[1])).index_add(0, owners, by_sample)
+    solution.by_weights = (solution.by_weights * factor).sum((0, 1))
+    return solution
 
 
 class Solver(Protocol):

@@ -80,6 +80,11 @@ class System:
     conditions: nn.Module | None = None  # A column for each `when` event, in their order.
     has_inputs: bool = False
 
+    @property
+    def timed(self) -> bool:
+        """Whether any event's time can move with the parameters."""
+        return any(event.moving or event.trigger == Trigger.WHEN for event in self.events)
+
     def triggered_by(self, trigger: Trigger) -> list[int]:
         return [index for index, event in enumerate(self.events) if event.trigger == trigger]
 

@@ -1,0 +1,131 @@
+"""Continuous adjoints. Between events they solve the adjoint equation backward, with their own steps.
+
+`interpolating` reads the state from the forward solution's interpolant. `adjoint` solves it backward
+too, from a checkpoint every few steps, and measures how far it has drifted when it reaches the next.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from node_cli.diagnostic import Diagnostic
+from node_cli.engines.drift import drift_finding, drift_limit
+from node_cli.engines.eager.backward_flow import BackwardFlow, Span
+from node_cli.engines.eager.caller import to_host
+from node_cli.engines.eager.journal import Inside, Journal
+from node_cli.engines.eager.motion import Lags, Motion
+from node_cli.engines.eager.moves import NONE, Move, Reading, Step
+from node_cli.engines.eager.reverse import Gradient, samples_total
+from node_cli.engines.eager.stages import Stages
+
+STEPS_BETWEEN_CHECKPOINTS = 16
+
+
+@dataclass(frozen=True, slots=True)
+class _Discrete:
+    move: Move
+    before: Tensor
+    first_sample: int
+
+
+class Tape(Journal):
+    def __init__(self, motion: Motion) -> None:
+        super().__init__()
+        self.motion, self.caller = motion, motion.caller
+        self.interpolating = motion.method.sensitivity == "interpolating"
+        self.entries: list[_Discrete | Span] = []
+        self.sample_count = 0
+
+    def keep(self, reading: Reading, states: Tensor) -> None:
+        super().keep(reading, states)
+        self.sample_count += len(reading)
+
+    def move(self, move: Move, before: Tensor) -> None:
+        self.entries.append(_Discrete(move, before, self.sample_count))
+        super().move(move, before)
+
+    def step(self, step: Step, before: Tensor, after: Tensor, stages: Stages, inside: Inside | None) -> None:
+        samples = [] if inside is None else [(inside[0], inside[1].t, self.sample_count)]
+        super().step(step, before, after, stages, inside)
+        last = self.entries[-1] if self.entries else None
+        if not self.interpolating and isinstance(last, Span) and _continues(last, step):
+            joined = replace(step, t=last.step.t)
+            self.entries[-1] = Span(joined, last.before, after, None, last.samples + samples, last.steps + 1)
+        else:
+            slopes = torch.stack(stages.slopes, 1) if self.interpolating else None
+            self.entries.append(Span(step, before, after, slopes, samples))
+
+    def pull_back(self, final: Tensor, cotangent: Tensor | None) -> tuple[Tensor, Tensor, list[Diagnostic]]:
+        gradient, caller = Gradient(self.motion), self.caller
+        with torch.enable_grad():
+            states = torch.cat(self.states).requires_grad_()
+            (jumps,) = gradient.add(samples_total(self.motion, self, cotangent, states), states)
+        flow, adjoint = BackwardFlow(self.motion, gradient, caller.y_of(jumps)), torch.zeros_like(final)
+        findings: list[Diagnostic] = []
+        while self.entries:
+            entry = self.entries.pop()
+            if isinstance(entry, _Discrete) and isinstance(entry.move, Reading):
+                own = jumps[entry.first_sample : entry.first_sample + len(entry.move)]
+                adjoint = adjoint.index_add(0, caller.tensor(entry.move.members), own)
+                continue
+            members = (entry.step if isinstance(entry, Span) else entry.move).members
+            after = caller.take(adjoint, members)
+            if isinstance(entry, Span):
+                before = self.through_span(entry, after, flow, findings)
+            else:
+                before = self.through_move(entry, after, gradient)
+            adjoint = caller.put(adjoint, members, before)
+        gradient.add_start(adjoint)
+        return *gradient.result(), findings
+
+    def through_move(self, entry: _Discrete, adjoint: Tensor, gradient: Gradient) -> Tensor:
+        with torch.enable_grad():
+            before = entry.before.detach().requires_grad_()
+            return gradient.add((self.motion.apply(entry.move, before) * adjoint).sum(), before)[0]
+
+    def through_span(self, span: Span, adjoint: Tensor, flow: BackwardFlow, findings: list[Diagnostic]) -> Tensor:
+        step, caller = span.step, self.caller
+        by_clock = torch.zeros_like(adjoint[:, caller.states :])
+        if caller.timed and (step.live.any() or (step.root != NONE).any() or (step.target != NONE).any()):
+            adjoint, by_clock = self.through_end(span, adjoint, flow.gradient)
+        adjoint, y = flow.solve(span, caller.y_of(adjoint))
+        if y is not None and not findings:
+            findings += self.drift(span, y)
+        if step.live.any():  # A later start leaves less time to flow.
+            slope = caller.field(caller.frame(step.members, step.row), step.t, caller.y_of(span.before))
+            by_start = torch.where(caller.tensor(step.live != 0), -(adjoint * slope).sum(1), 0)
+            by_clock = by_clock + torch.stack([by_start, torch.zeros_like(by_start)], 1)
+        return torch.cat([adjoint, by_clock], 1)
+
+    def through_end(self, span: Span, adjoint: Tensor, gradient: Gradient) -> list[Tensor]:
+        """From the state at a moving end to the state at that fixed time, and to the clock at the start."""
+        step, caller, motion = span.step, self.caller, self.motion
+        y = caller.y_of(span.after).detach().requires_grad_()
+        before = span.before.detach().requires_grad_()
+        slope = caller.field(caller.frame(step.members, step.row), step.end, y).detach()
+        with torch.enable_grad():
+            lags = motion.lags(step, before) or Lags(*y.new_zeros((2, len(y))))
+            lag = motion.end_lag(step, lags)
+            after = motion.with_clock(step, before, *motion.follow_root(step, y + slope * lag[:, None], slope, lag), lags)
+            by_y, by_before = gradient.add((after * adjoint).sum(), y, before)
+        return [by_y, by_before[:, caller.states :]]
+
+    def drift(self, span: Span, found: Tensor) -> list[Diagnostic]:
+        method, y = self.motion.method, self.caller.y_of(span.before)
+        size = torch.maximum(y.abs().amax(1), self.caller.y_of(span.after).abs().amax(1))
+        distance, size = to_host(torch.stack([(found - y).abs().amax(1), size]))
+        drifted = np.flatnonzero(~(distance <= drift_limit(method, method.adaptive, size)))
+        schedule, step = self.caller.schedule, span.step
+        return [
+            drift_finding(distance[row], step.t[row] + schedule.origin[step.members[row]], schedule.names[step.members[row]])
+            for row in drifted[:1]
+        ]
+
+
+def _continues(span: Span, step: Step) -> bool:
+    last = span.step
+    plain = not (last.live.any() or (last.root != NONE).any() or (last.target != NONE).any())
+    same = np.array_equal(last.members, step.members) and np.array_equal(last.row, step.row)
+    return plain and same and span.steps < STEPS_BETWEEN_CHECKPOINTS

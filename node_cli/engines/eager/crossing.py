@@ -1,0 +1,90 @@
+"""Finds the first zero of each condition inside a step.
+
+A polynomial through samples of the condition only says where else to look: its turning points.
+Every decision rests on the condition's own values.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.polynomial import chebyshev
+
+from node_cli.ode.problem import Floats, Ints
+from node_cli.ode.rules import NODES, ROOT_ITERATIONS, TO_CHEBYSHEV, Precision
+
+Conditions = Callable[[Ints, Floats], Floats]  # Rows and fractions of their steps -> a column for each condition.
+
+
+@dataclass(frozen=True)
+class Crossings:
+    fraction: Floats  # (rows, conditions); inf where there is none.
+    swing: Floats  # Each condition's largest magnitude in the step.
+    rest: Floats  # As given, but zero where the trajectory has left the surface.
+
+
+def find_crossings(conditions: Conditions, directions: Ints, rest: Floats, precision: Precision) -> Crossings:
+    """A condition that starts within `rest` of zero is on its surface, and has not crossed it by leaving."""
+    count, width = rest.shape
+    samples = conditions(np.repeat(np.arange(count), len(NODES)), np.tile(NODES, count))
+    samples = samples.reshape(count, len(NODES), width).transpose(0, 2, 1)
+    resting = np.abs(samples[..., 0]) <= rest
+    level = np.where(resting, samples[..., 0], 0.0)
+    samples = samples - level[..., None]
+    swing = np.abs(samples).max(-1)
+    samples[..., -1] = np.where(np.abs(samples[..., -1]) <= precision.near * swing, 0.0, samples[..., -1])
+    series = samples @ TO_CHEBYSHEV.T
+    may_cross = np.abs(series[..., 0]) <= 1.5 * np.abs(series[..., 1:]).sum(-1)
+    fraction = np.full((count, width), np.inf)
+    rows, which = np.nonzero(may_cross & (swing > 0) & np.isfinite(swing))
+    if len(rows):
+
+        def value(pairs: Ints, at: Floats) -> Floats:
+            all_conditions = conditions(rows[pairs], at)
+            return all_conditions[np.arange(len(pairs)), which[pairs]] - level[rows[pairs], which[pairs]]  # type: ignore[no-any-return]
+
+        brackets = _brackets(value, samples[rows, which], series[rows, which], directions[which])
+        fraction[rows, which] = _refine(value, brackets, precision)
+    return Crossings(fraction, swing, np.where(resting, rest, 0.0))
+
+
+def _turning_points(series: Floats) -> Floats:
+    slope = chebyshev.chebder(series)
+    roots = chebyshev.chebroots(chebyshev.chebtrim(slope, 1e-13 * np.abs(slope).max()))
+    real = (roots.real[roots.imag == 0] + 1) / 2
+    return real[(real > 0) & (real < 1)]  # type: ignore[no-any-return]
+
+
+def _brackets(value: Conditions, samples: Floats, series: Floats, directions: Ints) -> Floats:
+    """For each pair: fractions a and b around its first crossing, and the values there. Else infinities."""
+    turns = [_turning_points(coefficients) for coefficients in series]
+    owners = np.repeat(np.arange(len(turns)), [len(points) for points in turns])
+    at_turns = value(owners, np.concatenate(turns)) if len(owners) else np.zeros(0)
+    brackets = np.full((len(turns), 4), np.inf)
+    for pair, direction in enumerate(directions):
+        points = sorted(zip([*NODES, *turns[pair]], [*samples[pair], *at_turns[owners == pair]], strict=True))
+        for (a, before), (b, after) in zip(points, points[1:], strict=False):
+            if (before < 0 <= after and direction >= 0) or (before > 0 >= after and direction <= 0):
+                brackets[pair] = a, b, before, after
+                break
+    return brackets
+
+
+def _refine(value: Conditions, brackets: Floats, precision: Precision) -> Floats:
+    """The Illinois method. It returns the far side of the bracket, where the crossing has happened."""
+    a, b, at_a, at_b = brackets.T
+    side = np.zeros(len(a))
+    for _ in range(ROOT_ITERATIONS):
+        open_ = np.flatnonzero((at_b != 0) & (a < b * (1 - 4 * precision.epsilon)))
+        if not len(open_):
+            break
+        guess = b[open_] - at_b[open_] * (b[open_] - a[open_]) / (at_b[open_] - at_a[open_])
+        guess = np.where((guess > a[open_]) & (guess < b[open_]), guess, (a[open_] + b[open_]) / 2)
+        found = value(open_, guess)
+        before = np.sign(found) == np.sign(at_a[open_])
+        left, right = open_[before], open_[~before]
+        a[left], at_a[left], b[right], at_b[right] = guess[before], found[before], guess[~before], found[~before]
+        at_b[left[side[left] < 0]] /= 2
+        at_a[right[side[right] > 0]] /= 2
+        side[left], side[right] = -1, 1
+    return b  # type: ignore[no-any-return]

@@ -1,0 +1,119 @@
+"""The torch engine's face: one walk, with the journal that the sensitivity needs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from node_cli.diagnostic import Code, Diagnostic, suggest
+from node_cli.engines.eager.caller import Caller
+from node_cli.engines.eager.continuous import Tape
+from node_cli.engines.eager.control import RecordedGrid
+from node_cli.engines.eager.forward import Sensitivities
+from node_cli.engines.eager.journal import Journal
+from node_cli.engines.eager.motion import Motion
+from node_cli.engines.eager.reverse import Checkpoints, Gradient, weighted
+from node_cli.engines.eager.walk import Options, Walk
+from node_cli.ode.method import Method
+from node_cli.ode.problem import Ints, Problem
+from node_cli.ode.solution import Solution, contracted
+from node_cli.ode.tableaus import TABLEAUS
+
+
+class TorchEngine:
+    name = "torch"
+
+    def objections(self, problem: Problem, method: Method, local: Tensor) -> list[Diagnostic]:
+        if method.name in TABLEAUS:
+            return []
+        fix = f"{suggest(method.name, TABLEAUS)} For torchdiffeq's other methods, add engine=torchdiffeq."
+        return [Diagnostic(Code.BAD_CONFIG, f"it has no solver '{method.name}'", fix, key="solver.name")]
+
+    def bind(self, problem: Problem, method: Method, local: Tensor) -> TorchSolver:
+        return TorchSolver(problem, method)
+
+
+@dataclass(frozen=True)
+class TorchSolver:
+    problem: Problem
+    method: Method
+    options: Options = field(default_factory=Options)
+
+    def solve(self, weights: Tensor, local: Tensor, log_events: bool = False) -> Solution:
+        with torch.no_grad():
+            return self._ended(self._walked(self._motion(weights, local), Journal(log_events)))
+
+    def jacobian(self, weights: Tensor, local: Tensor) -> Solution:
+        with torch.no_grad():
+            motion = self._motion(weights, local)
+            journal = Sensitivities(motion)
+            solution = self._ended(self._walked(motion, journal))
+            journal.catch_up()
+        solution.by_weights, solution.by_local = journal.jacobian.tensor_split([self.problem.system.weights.size], 2)
+        return solution
+
+    def gradient(
+        self, weights: Tensor, local: Tensor, members: Ints | None = None, cotangent: Tensor | None = None
+    ) -> Solution:
+        if members is not None:
+            part = replace(self, problem=replace(self.problem, schedule=self.problem.schedule.select(members)))
+            return part.gradient(weights, local[torch.from_numpy(members)], None, cotangent)
+        if self.method.sensitivity == "forward":
+            return contracted(self.jacobian(weights, local), self.problem.schedule, cotangent)
+        motion = self._motion(weights, local.detach().requires_grad_())
+        if self.method.sensitivity == "backprop":
+            return self._backprop(motion, cotangent)
+        with torch.no_grad():
+            if self.method.sensitivity == "checkpoint":
+                return self._checkpoint(motion, cotangent)
+            return self._continuous(motion, cotangent)
+
+    def on_recorded_grid(self, weights: Tensor, local: Tensor) -> TorchSolver:
+        """A solver that takes the steps that this one takes at these values: what the gradient differentiates."""
+        grid = RecordedGrid(len(self.problem.schedule))
+        replace(self, options=Options(record=grid)).solve(weights, local)
+        return replace(self, options=Options(replay=grid))
+
+    def _backprop(self, motion: Motion, cotangent: Tensor | None) -> Solution:
+        with torch.enable_grad():
+            solution = self._ended(self._walked(motion, Journal()))
+            if not solution.failed:
+                gradient = Gradient(motion)
+                gradient.add(weighted(solution.outputs, cotangent))
+                solution.by_weights, solution.by_local = gradient.result()
+        solution.outputs = solution.outputs.detach()
+        return solution
+
+    def _checkpoint(self, motion: Motion, cotangent: Tensor | None) -> Solution:
+        checkpoints = Checkpoints(motion, self.options)
+        solution = self._ended(checkpoints.walk)
+        if not solution.failed:
+            solution.by_weights, solution.by_local = checkpoints.pull_back(cotangent)
+        return solution
+
+    def _continuous(self, motion: Motion, cotangent: Tensor | None) -> Solution:
+        tape = Tape(motion)
+        solution = self._ended(walk := self._walked(motion, tape))
+        if not solution.failed:
+            solution.by_weights, solution.by_local, solution.findings = tape.pull_back(walk.state, cotangent)
+        return solution
+
+    def _motion(self, weights: Tensor, local: Tensor) -> Motion:
+        self.problem.system.weights.load(weights)
+        return Motion(Caller(self.problem, local), self.method)
+
+    def _walked(self, motion: Motion, journal: Journal) -> Walk:
+        walk = Walk(motion, journal, self.options)
+        walk.run()
+        return walk
+
+    def _ended(self, walk: Walk) -> Solution:
+        # Fixed steps run without looking at their results. If one went wrong, go again to learn when.
+        unseen = walk.control is None and not walk.options.careful and not walk.crossers
+        if unseen and not walk.state.isfinite().all():
+            with torch.no_grad():
+                walk = Walk(walk.motion, Journal(walk.journal.firings is not None), replace(self.options, careful=True))
+                walk.run()
+        return Solution(walk.journal.outputs(walk.motion), walk.agenda.counts, walk.agenda.t, walk.journal.firings or ())

@@ -1,0 +1,149 @@
+"""What each move does to the state, as differentiable functions that decide nothing."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from node_cli.engines.eager.caller import Caller, Frame
+from node_cli.engines.eager.moves import NONE, Action, Move, Reading, Step
+from node_cli.engines.eager.stages import Length, Newton, Stages, take_stages
+from node_cli.engines.per_row import gradients
+from node_cli.ode.method import Method
+from node_cli.ode.problem import Floats, Ints
+
+
+@dataclass(frozen=True)
+class Lags:
+    """Zeros that carry the derivatives of a step's start and goal."""
+
+    start: Tensor
+    goal: Tensor
+
+    def at(self, fraction: float) -> Tensor:
+        if fraction in (0, 1):  # An infinite rate of change at a fixed end must not meet a factor of zero.
+            return self.goal if fraction else self.start
+        return torch.lerp(self.start, self.goal, fraction)
+
+
+class Motion:
+    def __init__(self, caller: Caller, method: Method) -> None:
+        self.caller, self.method, self.tableau = caller, method, method.tableau
+
+    def lags(self, step: Step, state: Tensor) -> Lags | None:
+        caller, aimed = self.caller, step.target != NONE
+        if not (caller.timed and torch.is_grad_enabled() and (step.live.any() or aimed.any())):
+            return None
+        start = torch.where(caller.tensor(step.live != 0), state[:, caller.states], 0)
+        if not aimed.any():
+            return Lags(start, torch.zeros_like(start))
+        times = _column(caller, caller.start(step.members)[1], step.target)
+        return Lags(start, torch.where(caller.tensor(aimed), times - times.detach(), 0))
+
+    def length(self, h: Floats) -> Length:
+        return float(h[0]) if len(h) == 1 or (h == h[0]).all() else self.caller.tensor(h[:, None])
+
+    def scale(self, *states: Tensor) -> Tensor:
+        largest = states[0].abs() if len(states) == 1 else torch.maximum(*(state.abs() for state in states))
+        return self.method.atol + self.method.rtol * largest.detach()
+
+    def newton(self, scale: Tensor) -> Newton:
+        return Newton(scale * self.caller.precision.newton_tolerance(self.method.rtol))
+
+    def stages(self, step: Step, state: Tensor, lags: Lags | None, first: Tensor | None = None) -> Stages:
+        caller = self.caller
+        frame, y, h = caller.frame(step.members, step.row), caller.y_of(state), self.length(step.goal - step.t)
+        if lags is not None:
+            h = h + (lags.goal - lags.start)[:, None]
+
+        def rate(fraction: float, y: Tensor) -> Tensor:
+            return caller.field(frame, step.time_at(fraction), y, lags.at(fraction) if lags else None)
+
+        newton = self.newton(self.scale(y)) if self.tableau.implicit else None
+        return take_stages(self.tableau, rate, y, h, first, newton)
+
+    def apply(self, move: Move, state: Tensor) -> Tensor:
+        if isinstance(move, Step):
+            lags = self.lags(move, state)
+            return self.finish(move, state, self.stages(move, state, lags), lags)
+        if isinstance(move, Action):
+            return self.act(move, state)
+        assert isinstance(move, Reading)
+        return self.read(move, state)
+
+    def interpolate(self, stages: Stages, fraction: Floats) -> Tensor:
+        inside = stages.start + stages.h * stages.weighted(self.caller.tensor(self.tableau.weights_at(fraction)))
+        whole = fraction == 1
+        return torch.where(self.caller.tensor(whole[:, None]), stages.end, inside) if whole.any() else inside
+
+    def finish(self, step: Step, state: Tensor, stages: Stages, lags: Lags | None) -> Tensor:
+        """The state where the step ends, which may be short of its goal."""
+        caller, whole = self.caller, bool(((step.end == step.goal) & (step.root == NONE)).all())
+        y = stages.end if whole else self.interpolate(stages, step.fraction)
+        if not (caller.timed and torch.is_grad_enabled() and (lags or (step.root != NONE).any())):
+            return self.with_clock(step, state, y, None, None)
+        lags = lags or Lags(*y.new_zeros((2, len(y))))
+        end_lag = self.end_lag(step, lags)
+        if whole:
+            return self.with_clock(step, state, y, end_lag, lags)
+        slope = stages.weighted(caller.tensor(self.tableau.slopes_at(step.fraction))).detach()
+        # The interpolant was read at a fixed fraction, which drifts in time as the step's ends move.
+        drift = lags.start + caller.tensor(step.fraction) * (lags.goal - lags.start)
+        y, end_lag = self.follow_root(step, y + slope * (end_lag - drift)[:, None], slope, end_lag)
+        return self.with_clock(step, state, y, end_lag, lags)
+
+    def end_lag(self, step: Step, lags: Lags) -> Tensor:
+        at_goal = torch.where(self.caller.tensor(step.end == step.goal), lags.goal, 0)
+        return torch.where(self.caller.tensor(step.root != NONE), lags.start, at_goal)
+
+    def follow_root(self, step: Step, y: Tensor, slope: Tensor, lag: Tensor) -> tuple[Tensor, Tensor]:
+        """Move the end along the slope by as much as keeps the condition at zero."""
+        caller, rooted = self.caller, np.flatnonzero(step.root != NONE)
+        if not len(rooted):
+            return y, lag
+        if caller.taps is not None:  # Taps need every row, and then all rows are rooted or none.
+            assert len(rooted) == len(step)
+        cut = step.select(rooted)
+        frame, here = caller.frame(cut.members, cut.row), caller.take(y, rooted)
+        rate = self.condition_rate(cut, frame, here, caller.take(slope, rooted))
+        value = _column(caller, caller.conditions(frame, cut.end, here, caller.take(lag, rooted)), cut.root)
+        shift = (value.detach() - value) * torch.where(rate == 0, 0, 1 / rate)
+        shift = caller.put(torch.zeros_like(lag), rooted, shift)
+        return y + slope * shift[:, None], lag + shift
+
+    def condition_rate(self, step: Step, frame: Frame, y: Tensor, slope: Tensor) -> Tensor:
+        shift = y.new_zeros(len(y)).requires_grad_()
+        values = self.caller.conditions(frame, step.end, y.detach() + slope * shift[:, None], shift)
+        return gradients(_column(self.caller, values, step.root).sum(), [shift], retain=True)[0]
+
+    def with_clock(self, step: Step, before: Tensor, y: Tensor, end_lag: Tensor | None, lags: Lags | None) -> Tensor:
+        if not self.caller.timed:
+            return y
+        end_lag = y.new_zeros(len(y)) if end_lag is None else end_lag
+        length_lag = end_lag if lags is None else end_lag - lags.start
+        if (still := step.goal == step.t).any():
+            length_lag = torch.where(self.caller.tensor(still), before[:, -1], length_lag)
+        return torch.cat([y, end_lag[:, None], length_lag[:, None]], 1)
+
+    def act(self, action: Action, state: Tensor) -> Tensor:
+        caller = self.caller
+        module = caller.system.events[action.event[0]].action
+        assert module is not None
+        frame, dt = caller.frame(action.members, action.row), caller.per_row(action.dt)
+        if not caller.timed:
+            return caller.call(module, "event", frame, action.t, state, None, dt)
+        clock = state[:, caller.states :]
+        y = caller.call(module, "event", frame, action.t, caller.y_of(state), clock[:, 0], dt + clock[:, 1])
+        return torch.cat([y, clock], 1)
+
+    def read(self, reading: Reading, state: Tensor) -> Tensor:
+        caller = self.caller
+        frame, lag = caller.frame(reading.members, reading.row), state[:, caller.states] if caller.timed else None
+        y, sampled = caller.y_of(state), caller.schedule.time[reading.mark]
+        return caller.call(caller.problem.readout, "observe", frame, reading.t, y, lag, None, sampled)
+
+
+def _column(caller: Caller, values: Tensor, columns: Ints) -> Tensor:
+    """Each row's own column."""
+    return values.gather(1, caller.tensor(np.maximum(columns, 0)[:, None]))[:, 0]

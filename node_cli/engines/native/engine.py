@@ -1,0 +1,101 @@
+"""Compiles a problem's modules, or says why it cannot."""
+
+import ctypes
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from torch import Tensor, nn
+
+from node_cli.compiler.kernel import Kernel, build_kernels
+from node_cli.compiler.objection import Objection
+from node_cli.compiler.toolchain import ToolchainError
+from node_cli.compiler.trace import Trace, trace
+from node_cli.compiler.verify import verify
+from node_cli.diagnostic import Code, Diagnostic
+from node_cli.engines.eager.engine import TorchEngine
+from node_cli.engines.native.abi import load_loop
+from node_cli.engines.native.examples import as_function, definition_of, example_point
+from node_cli.engines.native.job import Job
+from node_cli.engines.native.solver import NativeSolver
+from node_cli.ode.method import Method
+from node_cli.ode.problem import Problem
+
+_SENSITIVITIES = ("backprop", "checkpoint", "forward")
+
+
+class NativeEngine:
+    """Remembers the modules that it has compiled, with their buffers as they were then."""
+
+    name = "native"
+
+    def __init__(self) -> None:
+        self.kernels: dict[nn.Module, Kernel] = {}
+        self.loops: dict[int, ctypes.CDLL] = {}
+
+    def objections(self, problem: Problem, method: Method, local: Tensor) -> list[Diagnostic]:
+        if unknown := TorchEngine().objections(problem, method, local):
+            return unknown
+        if problem.table.device.type != "cpu":
+            return [Diagnostic(Code.BAD_CONFIG, "it runs on the CPU only", "Use engine=torch.", key="engine")]
+        if method.sensitivity not in _SENSITIVITIES:
+            fix = f"Use engine=torch, or one of the sensitivities {', '.join(_SENSITIVITIES)}."
+            return [Diagnostic(Code.BAD_CONFIG, f"it has no sensitivity={method.sensitivity}", fix, key="engine")]
+        try:
+            self.compile(problem, local)
+        except ToolchainError as error:
+            fix = "Install gcc or clang, or this package's `zig` extra, and leave $CC unset or correct."
+            return [Diagnostic(Code.ENGINE_FALLBACK, error.reason, fix)]
+        except Objection as objection:
+            file, line = objection.place or (None, None)
+            fix = "Write it with tensor operations alone (torch.where for an `if`), or choose engine=torch."
+            message = f"the model cannot be compiled: {objection.reason}"
+            return [Diagnostic(Code.ENGINE_FALLBACK, message, fix, file=file, line=line)]
+        return []
+
+    def bind(self, problem: Problem, method: Method, local: Tensor) -> NativeSolver:
+        self.compile(problem, local)
+        kernels = [None if module is None else self.kernels[module] for module in _modules(problem)]
+        job = Job(problem, method, kernels, local.shape[1])
+        return NativeSolver(self.loops[8 * local.element_size()], job, problem, method)
+
+    def compile(self, problem: Problem, local: Tensor) -> None:
+        missing = [m for m in dict.fromkeys(_modules(problem)) if m is not None and m not in self.kernels]
+        if not missing:
+            return
+        bits, point = 8 * local.element_size(), example_point(problem, local)
+        functions = {module: as_function(module, point, problem.system.weights) for module in missing}
+        # The readout is a library of its own, since a run has several for one model.
+        groups = [[m for m in missing if m is not problem.readout], [m for m in missing if m is problem.readout]]
+        with ThreadPoolExecutor() as pool:
+            loop = None if bits in self.loops else pool.submit(load_loop, bits)
+            traces: dict[nn.Module, Trace] = {}
+            for module in missing:
+                with _blaming(module):
+                    traces[module] = trace(functions[module])
+            built = [(group, pool.submit(build_kernels, [traces[m] for m in group])) for group in groups if group]
+            for group, kernels in built:
+                for module, kernel in zip(group, kernels.result(), strict=True):
+                    with _blaming(module):
+                        verify(functions[module], kernel)
+                    self.kernels[module] = kernel
+            if loop is not None:
+                self.loops[bits] = loop.result()
+
+
+def _modules(problem: Problem) -> list[nn.Module | None]:
+    system = problem.system
+    return [system.field, system.start, problem.readout, system.conditions, *(e.action for e in system.events)]
+
+
+@contextmanager
+def _blaming(module: nn.Module) -> Iterator[None]:
+    """Every failure here is an objection. If the model itself is at fault, another engine will show how."""
+    try:
+        yield
+    except Objection as objection:
+        objection.place = objection.place or definition_of(module)
+        raise
+    except Exception as error:
+        reason = f"tracing it on one row raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        raise Objection(reason, definition_of(module)) from error

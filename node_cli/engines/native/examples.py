@@ -1,0 +1,39 @@
+"""Plausible arguments on which to trace a problem's modules and check their compiled code."""
+
+import inspect
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from node_cli.compiler.trace import Function
+from node_cli.ode.problem import Problem
+from node_cli.ode.system import Point, Weights
+
+_ROWS = 4
+
+
+def example_point(problem: Problem, local: Tensor) -> Point:
+    """Distinct rows near the initial states, which keeps them in the model's domain."""
+    schedule, states = problem.schedule, problem.system.states
+    members = np.linspace(0, len(schedule) - 1, _ROWS).astype(np.int64)
+    marks = np.linspace(0, len(schedule.row) - 1, _ROWS).astype(np.int64)
+    span = schedule.end[0] - schedule.start[0]
+    t, step = local.new_tensor(schedule.origin[0] + schedule.start[0] + 0.37 * span), local.new_tensor(1e-3 * span)
+    point = Point(t, step, step, local.new_zeros((_ROWS, states)), local[members], problem.table[schedule.row[marks]])
+    with torch.no_grad():
+        y = problem.system.start(point)[:, :states].nan_to_num(0, 0, 0)
+    noise = 0.05 * torch.rand(y.shape, generator=torch.Generator().manual_seed(0), dtype=y.dtype)
+    return point._replace(y=y + noise * torch.where(y == 0, 1.0, y))
+
+
+def as_function(module: nn.Module, point: Point, weights: Weights) -> Function:
+    differentiated = [name != "row" for name in Point._fields]
+    return Function(lambda *inputs: module(Point(*inputs)), point, differentiated, weights.tensors)
+
+
+def definition_of(module: nn.Module) -> tuple[str, int] | None:
+    """Where the user's function behind a module is defined, if there is one."""
+    function = getattr(module, "user_function", None)
+    code = getattr(inspect.unwrap(function), "__code__", None) if function else None
+    return (code.co_filename, code.co_firstlineno) if code else None

@@ -1,0 +1,67 @@
+"""Derivatives of a model function for each row apart. Rows never depend on each other."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from node_cli.ode.system import Point, Weights
+
+
+def gradients(total: Tensor, leaves: list[Tensor], retain: bool = False) -> list[Tensor]:
+    """Like autograd.grad, with zeros for whatever the total does not depend on."""
+    wanted = [leaf for leaf in leaves if leaf.requires_grad] if total.requires_grad else []
+    found = torch.autograd.grad(total, wanted, allow_unused=True, retain_graph=retain) if wanted else ()
+    known = {id(leaf): gradient for leaf, gradient in zip(wanted, found, strict=True)}
+    return [torch.zeros_like(leaf) if (g := known.get(id(leaf))) is None else g for leaf in leaves]
+
+
+def row_jacobians(output: Tensor, leaves: list[Tensor]) -> list[Tensor]:
+    """For each leaf of shape (rows, k), the Jacobian (rows, outputs, k)."""
+    columns = [gradients(output[:, j].sum(), leaves, retain=True) for j in range(output.shape[1])]
+    return [torch.stack(parts, 1) for parts in zip(*columns, strict=True)]
+
+
+def state_jacobian(function: Callable[[Tensor], Tensor], y: Tensor) -> Tensor:
+    with torch.enable_grad():
+        leaf = y.detach().requires_grad_()
+        return row_jacobians(function(leaf), [leaf])[0]
+
+
+def weight_jacobian(module: nn.Module, point: Point, weights: Weights, outputs: int) -> Tensor:
+    """Shape (rows, outputs, weights)."""
+    point = Point(*(part.detach() for part in point))
+    names = {id(tensor): name for name, tensor in module.named_parameters() if tensor.requires_grad}
+    if not names:
+        return point.y.new_zeros((len(point.y), outputs, weights.size))
+    try:
+        found = _mapped(module, point, {names[id(w)]: w.detach() for w in weights.tensors if id(w) in names})
+    except RuntimeError:  # vmap refuses Python control flow, and autograd.grad inside the function.
+        return torch.stack([_one_row(module, _row(point, i), weights) for i in range(len(point.y))])
+    blocks = [
+        found[names[id(w)]].reshape(len(point.y), outputs, w.numel())
+        if id(w) in names
+        else point.y.new_zeros((len(point.y), outputs, w.numel()))
+        for w in weights.tensors
+    ]
+    return torch.cat(blocks, -1)
+
+
+def _mapped(module: nn.Module, point: Point, values: dict[str, Tensor]) -> dict[str, Tensor]:
+    def one_row(values: dict[str, Tensor], row: Point) -> Tensor:
+        alone = Point(*row[:3], *(part[None] for part in row[3:]))
+        return torch.func.functional_call(module, values, (alone,))[0]  # type: ignore[no-any-return]
+
+    along = Point(*(0 if part.dim() else None for part in point))  # type: ignore[arg-type]
+    with torch.no_grad():
+        return torch.func.vmap(torch.func.jacrev(one_row), in_dims=(None, along))(values, point)  # type: ignore[no-any-return]
+
+
+def _row(point: Point, i: int) -> Point:
+    return Point(*(part[i] if part.dim() else part for part in point[:3]), *(part[i : i + 1] for part in point[3:]))
+
+
+def _one_row(module: nn.Module, point: Point, weights: Weights) -> Tensor:
+    with torch.enable_grad():
+        output = module(point)[0]
+        return torch.stack([weights.flatten(gradients(value, weights.tensors, True), output) for value in output])
