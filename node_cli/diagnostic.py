@@ -68,6 +68,10 @@ class Diagnostic:
     def as_json(self) -> dict[str, Any]:
         return {**asdict(self), "code": self.code.value}
 
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Diagnostic:
+        return cls(**{**data, "code": Code(data["code"])})
+
     def __str__(self) -> str:
         lines = [f"{self.severity}[{self.code.value}]: {self.message}"]
         if self.place:
@@ -91,7 +95,9 @@ def bad_config(key: str | None, message: str, fix: str = "") -> DiagnosticError:
     return DiagnosticError(Diagnostic(Code.BAD_CONFIG, message, fix, key=key))
 
 
-def bad_data(message: str, fix: str = "", file: str | None = None, line: int | None = None) -> DiagnosticError:
+def bad_data(
+    message: str, fix: str = "", file: str | None = None, line: int | None = None
+) -> DiagnosticError:
     return DiagnosticError(Diagnostic(Code.BAD_DATA, message, fix, file=file, line=line))
 
 

@@ -57,7 +57,9 @@ class Graph:
         key = (op, repr(detail), size, *(arg.tobytes() for arg in args))
         if key not in self._known:
             static = detail[1] if op == "source" else all(map(self.is_static, args))
-            self._known[key] = self._append(Node(op, args, detail, self.size, size or 1, size is not None, static))
+            self._known[key] = self._append(
+                Node(op, args, detail, self.size, size or 1, size is not None, static)
+            )
         node = self._known[key]
         return np.arange(node.start, node.start + node.size)
 
@@ -120,7 +122,9 @@ class Graph:
         size, costly = len(operands[0]), PRIMITIVES[op].costly
         if size < (_FEWEST_COSTLY_LANES if costly else _FEWEST_LANES) or all(map(_is_splat, operands)):
             return False
-        cheap_to_load = (_is_splat(slots) or self.is_run(slots) or self.is_static(slots) for slots in operands)
+        cheap_to_load = (
+            _is_splat(slots) or self.is_run(slots) or self.is_static(slots) for slots in operands
+        )
         return costly or size > _MOST_SCALARS or all(cheap_to_load)
 
     def total(self, slots: Slots) -> Slots:
@@ -132,7 +136,9 @@ class Graph:
             return slots[..., 0]
         rows = slots.reshape(-1, length)
         if length > 8 and all(map(self.is_run, rows)):
-            return np.array([self.add("total", (row,))[0] for row in rows], np.int64).reshape(slots.shape[:-1])
+            return np.array([self.add("total", (row,))[0] for row in rows], np.int64).reshape(
+                slots.shape[:-1]
+            )
         return self.apply("add", self.total(slots[..., : length // 2]), self.total(slots[..., length // 2 :]))
 
     def matmul(self, a: Slots, b: Slots, bias: Slots) -> Slots:
@@ -158,7 +164,11 @@ class Graph:
     def _pack(self, matrix: Slots) -> Slots:
         """A copy with each row padded to whole vectors. Only matvec reads it, so one slot stands for it."""
         strides = affine(matrix)
-        if strides is None or self.owner(matrix.min()) is not self.owner(matrix.max()) or matrix.min() == matrix.max():
+        if (
+            strides is None
+            or self.owner(matrix.min()) is not self.owner(matrix.max())
+            or matrix.min() == matrix.max()
+        ):
             matrix, strides = self.run(matrix.flatten()).reshape(matrix.shape), (matrix.shape[1], 1)
         return self.add("pack", (matrix[0, :1],), (*matrix.shape, *strides), size=1)
 

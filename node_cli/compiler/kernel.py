@@ -19,7 +19,10 @@ _INCLUDES = '#include "linear.h"\n#include "vector_math.h"\n\n'
 
 
 class _Context(ctypes.Structure):
-    _fields_ = (*((name, c_void_p) for name in ("weights", "fixed", "prepared", "scratch", "queue")), ("queued", c_int))
+    _fields_ = (
+        *((name, c_void_p) for name in ("weights", "fixed", "prepared", "scratch", "queue")),
+        ("queued", c_int),
+    )
 
 
 class _Table(ctypes.Structure):
@@ -36,25 +39,29 @@ class _Table(ctypes.Structure):
 class Kernel:
     library: ctypes.CDLL
     table: _Table
-    fixed: Tensor
-    outputs: int
+    trace: Trace
     cost: int  # Roughly, the arithmetic operations of one forward call.
 
     @property
     def address(self) -> int:
         return ctypes.addressof(self.table)
 
-    def evaluate(self, weights: Tensor, inputs: Sequence[Tensor], seed: Tensor) -> tuple[Tensor, list[Tensor]]:
+    def evaluate(
+        self, weights: Tensor, inputs: Sequence[Tensor], seed: Tensor
+    ) -> tuple[Tensor, list[Tensor]]:
         """One row's output, and the seed's pullback to each input and then to the flat weights."""
         table, inputs = self.table, [tensor.detach().contiguous() for tensor in inputs]
-        sizes = (table.prepared, table.scratch, table.queue, table.frame + PAD, self.outputs)
+        sizes = (table.prepared, table.scratch, table.queue, table.frame + PAD, len(self.trace.output))
         *buffers, frame, output = (weights.new_zeros(size) for size in sizes)
-        context = _Context(*(tensor.data_ptr() for tensor in (weights, self.fixed, *buffers)))
+        fixed = self.trace.fixed_values()
+        context = _Context(*(tensor.data_ptr() for tensor in (weights, fixed, *buffers)))
         gradients = [torch.zeros_like(tensor) for tensor in (*inputs, weights)]
         this = ctypes.byref(context)
         table.prepare(this)
         table.forward(this, _pointers(inputs), output.data_ptr(), frame.data_ptr())
-        table.backward(this, frame.data_ptr(), seed.data_ptr(), _pointers(gradients), gradients[-1].data_ptr())
+        table.backward(
+            this, frame.data_ptr(), seed.data_ptr(), _pointers(gradients), gradients[-1].data_ptr()
+        )
         table.flush(this, gradients[-1].data_ptr())
         return output, gradients
 
@@ -71,8 +78,8 @@ def build_kernels(traces: Sequence[Trace]) -> list[Kernel]:
     """Compile traces of one dtype into one library."""
     plans = [Plan(trace) for trace in traces]
     source = _INCLUDES + "\n".join(render(plan, f"kernel{i}") for i, plan in enumerate(plans))
-    library = build(source, 8 * traces[0].fixed.element_size())
+    library = build(source, 8 * traces[0].dtype.itemsize)
     return [
-        Kernel(library, _Table.in_dll(library, f"kernel{i}"), trace.fixed, len(trace.output), cost(plan))
+        Kernel(library, _Table.in_dll(library, f"kernel{i}"), trace, cost(plan))
         for i, (trace, plan) in enumerate(zip(traces, plans, strict=True))
     ]

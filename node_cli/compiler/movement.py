@@ -20,7 +20,9 @@ MOVES = frozenset({
 
 def move(operation: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Sym:
     first = args[0][0] if isinstance(args[0], list) else args[0]
-    args, kwargs = tree_map_only(Sym, lambda sym: torch.from_numpy(sym.slots.astype(np.float64)), (args, kwargs))
+    args, kwargs = tree_map_only(
+        Sym, lambda sym: torch.from_numpy(sym.slots.astype(np.float64)), (args, kwargs)
+    )
     return first.like(operation(*args, **kwargs).numpy().astype(np.int64))  # type: ignore[no-any-return]
 
 
@@ -49,9 +51,13 @@ def _index_put(x: Sym, indices: list[Any], values: Sym, accumulate: bool = False
 def _scatter(x: Sym, dim: int, index: Sym, source: Any, **reduction: Any) -> Sym:
     if reduction:
         raise Objection("it scatters with a reduction")
-    source = x.like(np.broadcast_to(x.lift(source).slots, index.shape)) if not isinstance(source, Sym) else source
+    source = (
+        x.like(np.broadcast_to(x.lift(source).slots, index.shape)) if not isinstance(source, Sym) else source
+    )
     if index.graph.values(index.slots) is None and index.shape[dim] == 1:  # The derivative of max(dim).
-        chosen = [index.eq(i).choose(source, part.reshape(*index.shape)) for i, part in enumerate(x.unbind(dim))]
+        chosen = [
+            index.eq(i).choose(source, part.reshape(*index.shape)) for i, part in enumerate(x.unbind(dim))
+        ]
         return x.stack([part.unbind(dim)[0] for part in chosen], dim)
     return move(aten.scatter, x, dim, _index(index), source)
 

@@ -8,9 +8,7 @@ from types import FrameType
 import numpy
 import torch
 
-_OURS = tuple(
-    str(Path(file).parent) for file in (str(Path(__file__).parent), torch.__file__, numpy.__file__)
-)
+_OURS = tuple(str(Path(file).parent) for file in (str(Path(__file__).parent), torch.__file__, numpy.__file__))
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"]
 
 

@@ -68,7 +68,9 @@ class Plan:
         done = {*self.prepare, *self.forward}
         self.backward = [node for node in everything if node not in done and _is_computed(node)]
 
-        late = np.concatenate([self.output[:0], *results, *(arg for node in self.backward for arg in node.args)])
+        late = np.concatenate(
+            [self.output[:0], *results, *(arg for node in self.backward for arg in node.args)]
+        )
         needed = {graph.nodes[index] for index in np.unique(graph.owners(late))}
         # Only as much of an input as is read is saved, so the code does not depend on the input's width.
         self.saved_inputs = {
@@ -80,7 +82,9 @@ class Plan:
         self.prepared = Region(self.prepare, {})
         self.frame = Region(saved, {node: padded(length) for node, length in self.saved_inputs.items()})
         temporary = (*self.forward, *self.backward)
-        self.scratch = Region((node for node in temporary if node.array and node not in self.frame.offsets), {})
+        self.scratch = Region(
+            (node for node in temporary if node.array and node not in self.frame.offsets), {}
+        )
 
     def ancestors(self, roots: list[Slots]) -> list[Node]:
         live = np.zeros(len(self.graph.nodes), bool)

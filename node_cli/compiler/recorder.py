@@ -21,7 +21,9 @@ from node_cli.compiler.objection import Objection, traced_line
 from node_cli.compiler.rules import BOOLEAN_RULES, RULES
 from node_cli.compiler.symbolic import Sym
 
-_SHAPED_LIKE = frozenset({"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "lift_fresh"})
+_SHAPED_LIKE = frozenset(
+    {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "lift_fresh"}
+)
 _READS_A_VALUE = frozenset({"_local_scalar_dense", "is_nonzero", "equal", "allclose"})
 _DATA_DEPENDENT = "its Python code depends on a tensor's value (an `if`, .item() or float())"
 
@@ -85,18 +87,26 @@ class Recorder(Watcher):
         return rule
 
     def conversion(self, source: torch.dtype, target: torch.dtype, into_first: bool) -> Callable[..., Sym]:
-        if source.is_floating_point and target.is_floating_point and target.itemsize < min(source.itemsize, self.dtype.itemsize):
+        if (
+            source.is_floating_point
+            and target.is_floating_point
+            and target.itemsize < min(source.itemsize, self.dtype.itemsize)
+        ):
             raise Objection(f"it rounds {source} to {target}")
 
         def convert(*symbols: Any, **_: Any) -> Sym:
             value: Sym = symbols[into_first]
             if target == torch.bool:
                 return value.ne(0)
-            return value.apply("trunc") if source.is_floating_point and not target.is_floating_point else value
+            return (
+                value.apply("trunc") if source.is_floating_point and not target.is_floating_point else value
+            )
 
         return convert
 
-    def constant_indices(self, tensors: list[Tensor | None], symbols: list[Sym | None]) -> list[Tensor | None]:
+    def constant_indices(
+        self, tensors: list[Tensor | None], symbols: list[Sym | None]
+    ) -> list[Tensor | None]:
         if not all(map(self.is_literal, symbols)):
             raise Objection("it indexes with a mask or positions that change from call to call")
         return tensors
@@ -126,7 +136,9 @@ class Recorder(Watcher):
 
 
 def _shaped(slots: Slots, tensor: Tensor) -> Slots:
-    return slots.reshape(tensor.shape) if slots.size == tensor.numel() else np.broadcast_to(slots, tensor.shape)
+    return (
+        slots.reshape(tensor.shape) if slots.size == tensor.numel() else np.broadcast_to(slots, tensor.shape)
+    )
 
 
 class EscapeGuard(TorchFunctionMode):

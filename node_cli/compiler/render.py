@@ -25,7 +25,9 @@ def render(plan: Plan, name: str) -> str:
         _function(f"{name}_flush", "real *gradient", _flush(queued)),
         _function(f"{name}_backward", seeded, _backward(plan, queued, name)),
     ]
-    table = f"const Kernel {name} = {{{sizes}, {name}_prepare, {name}_forward, {name}_backward, {name}_flush}};\n"
+    table = (
+        f"const Kernel {name} = {{{sizes}, {name}_prepare, {name}_forward, {name}_backward, {name}_flush}};\n"
+    )
     return "\n".join([*functions, table])
 
 
@@ -134,7 +136,10 @@ class _Writer:
     def pointwise(self, node: Node, out: str) -> str:
         primitive = PRIMITIVES[node.op]
         splat, load = ("splat({})", "load({} + i)") if primitive.vector else ("{}", "({})[i]")
-        args = [splat.format(self.element(a[0])) if len(a) == 1 else load.format(self.pointer(a)) for a in node.args]
+        args = [
+            splat.format(self.element(a[0])) if len(a) == 1 else load.format(self.pointer(a))
+            for a in node.args
+        ]
         if primitive.vector:
             return f"EACH_VECTOR(i, {node.size}) store({out} + i, {primitive.vector.format(*args)});"
         return f"for (int i = 0; i < {node.size}; i++) ({out})[i] = {primitive.scalar.format(*args)};"

@@ -240,7 +240,9 @@ _ACTIVATIONS: dict[str, Rule] = {
     "hardswish": lambda x: x * _clamp(x + 3, 0, 6) / 6,
     "hardswish_backward": lambda g, x: (x <= -3).choose(0, (x < 3).choose(g * (x / 3 + 0.5), g)),
     "softplus": _softplus,
-    "softplus_backward": lambda g, x, beta, threshold: (x * beta > threshold).choose(g, g * _sigmoid(x * beta)),
+    "softplus_backward": lambda g, x, beta, threshold: (x * beta > threshold).choose(
+        g, g * _sigmoid(x * beta)
+    ),
     "log_sigmoid_forward": lambda x: (x.minimum(0) - exp(-x.apply("abs")).apply("log1p"), x),
     "log_sigmoid_backward": lambda g, x, _: g * _sigmoid(-x),
     "silu": lambda x: x * _sigmoid(x),

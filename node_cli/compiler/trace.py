@@ -24,7 +24,9 @@ class Function:
 
     def leaves(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         pairs = zip(inputs, self.differentiated, strict=True)
-        return [x.detach().clone(memory_format=torch.contiguous_format).requires_grad_(flag) for x, flag in pairs]
+        return [
+            x.detach().clone(memory_format=torch.contiguous_format).requires_grad_(flag) for x, flag in pairs
+        ]
 
     def pull_back(self, inputs: Sequence[Tensor], output: Tensor, seed: Tensor) -> list[Tensor | None]:
         """Autograd's gradients for each input, then each weight. It comes from the module, never from the graph."""
@@ -42,7 +44,14 @@ class Trace:
     output: Slots
     by_inputs: list[Slots]  # Flat; zero where there is no gradient.
     by_weights: Slots
-    fixed: Tensor  # The other tensors that the function read, end to end.
+    fixed: list[Tensor]  # Flat views of the other tensors that the function read.
+    dtype: torch.dtype
+
+    def fixed_values(self) -> Tensor:
+        """Those tensors as they are now, end to end."""
+        return torch.cat(
+            [torch.zeros(0, dtype=self.dtype), *(tensor.to(self.dtype) for tensor in self.fixed)]
+        )
 
 
 def row_of(inputs: Sequence[Tensor], row: int) -> list[Tensor]:
@@ -71,9 +80,7 @@ def trace(function: Function) -> Trace:
         for tensor, gradient in zip([*inputs, *function.weights], gradients, strict=True)
     ]
     by_weights = np.concatenate([np.zeros(0, np.int64), *flat[len(inputs) :]])
-    output_slots = memory.read(output).flatten()
-    fixed = torch.cat([output.new_zeros(0), *(tensor.to(dtype) for tensor in memory.fixed)])
-    return Trace(graph, output_slots, flat[: len(inputs)], by_weights, fixed)
+    return Trace(graph, memory.read(output).flatten(), flat[: len(inputs)], by_weights, memory.fixed, dtype)
 
 
 def _provide(memory: Memory, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Memory:

@@ -23,12 +23,17 @@ def verify(function: Function, kernel: Kernel) -> None:
         output = function.call(*inputs)
         seed = torch.randn(output.shape, generator=generator, dtype=output.dtype)
         gradients = function.pull_back(inputs, output, seed)
-        weights = torch.cat([output.new_zeros(0), *(tensor.detach().flatten() for tensor in function.weights)])
+        weights = torch.cat(
+            [output.new_zeros(0), *(tensor.detach().flatten() for tensor in function.weights)]
+        )
     rows = [kernel.evaluate(weights, row_of(inputs, row), seed[row]) for row in range(len(output))]
     if not _agree(torch.stack([value for value, _ in rows]), output.detach()):
         raise _disagreement(function)
     tensors = [*inputs, *function.weights]
-    expected = [torch.zeros_like(x) if gradient is None else gradient for x, gradient in zip(tensors, gradients, strict=True)]
+    expected = [
+        torch.zeros_like(x) if gradient is None else gradient
+        for x, gradient in zip(tensors, gradients, strict=True)
+    ]
     by_weights = torch.cat([weights[:0], *(gradient.flatten() for gradient in expected[len(inputs) :])])
     for position, wanted in enumerate([*expected[: len(inputs)], by_weights]):
         parts = torch.stack([by[position] for _, by in rows])
@@ -66,11 +71,15 @@ def _disagreement(function: Function) -> Objection:
     with torch.no_grad():
         together = function.call(*function.leaves(function.examples))
         again = function.call(*function.leaves(function.examples))
-        alone = [function.call(*function.leaves(row_of(function.examples, row))) for row in range(len(together))]
+        alone = [
+            function.call(*function.leaves(row_of(function.examples, row))) for row in range(len(together))
+        ]
     if not _agree(again, together):
         return Objection("it gives another result each time that it is called")
     if not _agree(torch.cat(alone), together):
-        return Objection("its rows depend on each other, though each is a separate trajectory", _mixing_line(function))
+        return Objection(
+            "its rows depend on each other, though each is a separate trajectory", _mixing_line(function)
+        )
     return Objection("its compiled values differ from its own, so it computes something outside torch")
 
 

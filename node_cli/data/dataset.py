@@ -29,7 +29,7 @@ class Trajectory:
     def __len__(self) -> int:
         return len(self.t)
 
-    def take(self, rows: NDArray[np.bool_] | slice) -> Trajectory:
+    def take(self, rows: NDArray[np.bool_] | NDArray[np.int64] | slice) -> Trajectory:
         return replace(
             self,
             t=self.t[rows],

@@ -7,8 +7,10 @@ from node_cli.ode.problem import Floats
 _TOLERANCES, _FIXED_STEP_SHARE = 200, 1e-3
 
 
-def drift_limit(method: Method, adaptive: bool, size: Floats) -> Floats:
-    return _TOLERANCES * method.atol + size * (_TOLERANCES * method.rtol if adaptive else _FIXED_STEP_SHARE)
+def drift_limit(method: Method, size: Floats) -> Floats:
+    return _TOLERANCES * method.atol + size * (
+        _TOLERANCES * method.rtol if method.adaptive else _FIXED_STEP_SHARE
+    )
 
 
 def drift_finding(distance: float, t: float, trajectory: str, severity: Severity = "warning") -> Diagnostic:

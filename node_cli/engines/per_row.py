@@ -48,20 +48,30 @@ def weight_jacobian(module: nn.Module, point: Point, weights: Weights, outputs: 
 
 
 def _mapped(module: nn.Module, point: Point, values: dict[str, Tensor]) -> dict[str, Tensor]:
-    def one_row(values: dict[str, Tensor], row: Point) -> Tensor:
+    def one_row(values: dict[str, Tensor], row: Point) -> tuple[Tensor, Tensor]:
         alone = Point(*row[:3], *(part[None] for part in row[3:]))
-        return torch.func.functional_call(module, values, (alone,))[0]  # type: ignore[no-any-return]
+        output = torch.func.functional_call(module, values, (alone,))[0]
+        return output, output
 
     along = Point(*(0 if part.dim() else None for part in point))  # type: ignore[arg-type]
-    with torch.no_grad():
-        return torch.func.vmap(torch.func.jacrev(one_row), in_dims=(None, along))(values, point)  # type: ignore[no-any-return]
+    with torch.enable_grad():
+        found, output = torch.func.vmap(torch.func.jacrev(one_row, has_aux=True), (None, along))(
+            values, point
+        )
+    if output.requires_grad:
+        raise RuntimeError("the module reaches a weight by another way than its own attributes")
+    return found  # type: ignore[no-any-return]
 
 
 def _row(point: Point, i: int) -> Point:
-    return Point(*(part[i] if part.dim() else part for part in point[:3]), *(part[i : i + 1] for part in point[3:]))
+    return Point(
+        *(part[i] if part.dim() else part for part in point[:3]), *(part[i : i + 1] for part in point[3:])
+    )
 
 
 def _one_row(module: nn.Module, point: Point, weights: Weights) -> Tensor:
     with torch.enable_grad():
         output = module(point)[0]
-        return torch.stack([weights.flatten(gradients(value, weights.tensors, True), output) for value in output])
+        return torch.stack(
+            [weights.flatten(gradients(value, weights.tensors, True), output) for value in output]
+        )

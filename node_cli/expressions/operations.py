@@ -72,3 +72,4 @@ ARITY: dict[str, int | None] = {
     "max": None,
 }
 ALIASES = {f"arc{name[1:]}": name for name in ("asin", "acos", "atan", "asinh", "acosh", "atanh", "atan2")}
+COMPARES = frozenset(name for name, operation in OPERATIONS.items() if operation.logical)

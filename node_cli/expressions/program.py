@@ -127,10 +127,14 @@ class Builder:
         if name not in ARITY:
             fix = "Write * before the bracket." if name in self.scope.leaves else None
             fix = "The natural logarithm is log()." if name == "ln" else fix
-            raise bad_config(key, f"Unknown function '{name}'.", fix or suggest(name, [*ARITY, *self.scope.networks]))
+            raise bad_config(
+                key, f"Unknown function '{name}'.", fix or suggest(name, [*ARITY, *self.scope.networks])
+            )
         if len(node.args) != (ARITY[name] or max(2, len(node.args))):
             wanted = ARITY[name] or "two or more"
-            raise bad_config(key, f"{name}() takes {wanted} argument(s), not {len(node.args)}.", "Correct the call.")
+            raise bad_config(
+                key, f"{name}() takes {wanted} argument(s), not {len(node.args)}.", "Correct the call."
+            )
         slots = [self.visit(argument) for argument in node.args]
         if name == "where":
             return self.where(*slots)
@@ -142,7 +146,9 @@ class Builder:
         name, key = target.name, self.keys[-1]
         if name not in self.scope.networks:
             self.visit(target)
-            raise bad_config(key, f"'{name}' is a single number, and cannot be indexed.", "Remove the brackets.")
+            raise bad_config(
+                key, f"'{name}' is a single number, and cannot be indexed.", "Remove the brackets."
+            )
         signature = self.scope.networks[name]
         if (index is None and signature.outputs > 1) or (index or 0) >= signature.outputs:
             fix = f"Write {name}[i], with i from 0 to {signature.outputs - 1}, or raise its `outputs`."
@@ -183,7 +189,9 @@ class Builder:
             if old.singular:
                 args = tuple(self.rebuild(arg, taken) for arg in old.args)
                 if old.op == "network":  # A NaN input would spoil the gradient of the weights.
-                    args = tuple(self.emit("where", (taken, arg, self.emit("constant", detail=0.0))) for arg in args)
+                    args = tuple(
+                        self.emit("where", (taken, arg, self.emit("constant", detail=0.0))) for arg in args
+                    )
                 new = self.emit(old.op, args, old.detail)
             else:
                 new = slot
@@ -229,4 +237,6 @@ class Program:
     def uses(self, op: str, result: int | None = None) -> list[str]:
         """The leaves or the networks that the results, or one of them, depend on."""
         slots = self.needed(self.results if result is None else [self.results[result]])
-        return list(dict.fromkeys(self.instructions[s].detail for s in slots if self.instructions[s].op == op))
+        return list(
+            dict.fromkeys(self.instructions[s].detail for s in slots if self.instructions[s].op == op)
+        )

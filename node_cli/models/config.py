@@ -21,6 +21,7 @@ class NetworkConfig:
     outputs: int = 1
     activation: str = "tanh"
     penalty: float = 0.0
+    scale: float | None = None  # The outputs' typical size; null works it out from the data.
 
 
 @dataclass

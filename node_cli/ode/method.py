@@ -15,6 +15,15 @@ from node_cli.ode.tableau import Tableau
 from node_cli.ode.tableaus import TABLEAUS
 
 SENSITIVITIES = ("backprop", "checkpoint", "adjoint", "interpolating", "forward")
+ADAPTIVE = (
+    "dopri5",
+    "tsit5",
+    "bosh3",
+    "dopri8",
+    "stiff",
+    "fehlberg2",
+    "adaptive_heun",
+)  # The last two: torchdiffeq.
 SPARE_STEPS = 100_000
 _DEFAULT_TOLERANCES = {torch.float64: (1e-7, 1e-9), torch.float32: (1e-4, 1e-6)}
 
@@ -36,7 +45,7 @@ class Method:
 
     @property
     def adaptive(self) -> bool:
-        return self.tableau.error is not None and not self.force_fixed
+        return self.name in ADAPTIVE and not self.force_fixed
 
     @property
     def fixed_step(self) -> float:

@@ -70,7 +70,9 @@ class Schedule:
         counts = np.diff(self.offsets)[members]
         marks, offsets = ranges(self.offsets[members], counts), np.concatenate([[0], np.cumsum(counts)])
         own = self.repeated(members)
-        return replace(own, offsets=offsets, time=self.time[marks], kind=self.kind[marks], row=self.row[marks])
+        return replace(
+            own, offsets=offsets, time=self.time[marks], kind=self.kind[marks], row=self.row[marks]
+        )
 
     def repeated(self, members: Ints) -> Schedule:
         """These trajectories' beginnings, with the marks left as they are: for replaying recorded moves."""

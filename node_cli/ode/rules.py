@@ -13,7 +13,9 @@ CROSSING_NODES = 7  # Chebyshev points at which each step's conditions are sampl
 ROOT_ITERATIONS = 60
 NODES = (1 - np.cos(np.linspace(0, np.pi, CROSSING_NODES))) / 2
 # From samples at the nodes to the coefficients of the polynomial through them, on [-1, 1].
-TO_CHEBYSHEV = np.linalg.inv(np.cos(np.outer(np.linspace(np.pi, 0, CROSSING_NODES), np.arange(CROSSING_NODES))))
+TO_CHEBYSHEV = np.linalg.inv(
+    np.cos(np.outer(np.linspace(np.pi, 0, CROSSING_NODES), np.arange(CROSSING_NODES)))
+)
 TO_POWERS = np.linalg.inv(np.vander(2 * NODES - 1, increasing=True))
 
 

@@ -74,7 +74,9 @@ def contracted(solution: Solution, schedule: Schedule, cotangent: Tensor | None)
     factor = 1.0 if cotangent is None else cotangent[..., None]
     by_sample = (solution.by_local * factor).sum(1)
     owners = torch.from_numpy(schedule.sample_owner).to(by_sample.device)
-    solution.by_local = by_sample.new_zeros((len(schedule), by_sample.shape[1])).index_add(0, owners, by_sample)
+    solution.by_local = by_sample.new_zeros((len(schedule), by_sample.shape[1])).index_add(
+        0, owners, by_sample
+    )
     solution.by_weights = (solution.by_weights * factor).sum((0, 1))
     return solution
 

@@ -25,7 +25,11 @@ class Tableau:
     coarse_error: Floats | None = None  # A second estimate, of lower order, that tempers the first.
 
     def __post_init__(self) -> None:
-        sums = [self.b.sum() - 1, *(self.dense.sum(1) - self.b), 0 if self.error is None else self.error.sum()]
+        sums = [
+            self.b.sum() - 1,
+            *(self.dense.sum(1) - self.b),
+            0 if self.error is None else self.error.sum(),
+        ]
         if np.triu(self.a, 1).any() or np.abs(sums).max() > 1e-10:
             raise ValueError(f"the coefficients of {self.name} are inconsistent")
 

@@ -24,7 +24,9 @@ def csv_text(frame: pd.DataFrame) -> str:
         if not pd.api.types.is_numeric_dtype(dtype):
             column = frame.iloc[:, position].astype(object)
             safe.isetitem(position, column.map({cell: as_text(cell) for cell in column.unique()}).to_numpy())
-    return safe.to_csv(index=False, header=[str(as_text(name)) for name in frame.columns], lineterminator="\n")
+    return safe.to_csv(
+        index=False, header=[str(as_text(name)) for name in frame.columns], lineterminator="\n"
+    )
 
 
 def write_csv(frame: pd.DataFrame, path: Path) -> None:

@@ -32,4 +32,6 @@ def assert_matches_autograd(function, kernel, tolerance=1e-11, label=""):
     found = torch.cat([gradient.flatten() for gradient in gradients])
     for ours, theirs in ((value, wanted.detach()[0]), (found, expected)):
         scale = 1 + float(theirs.abs().max())
-        torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance * scale, msg=lambda text: f"{label}: {text}")
+        torch.testing.assert_close(
+            ours, theirs, rtol=0, atol=tolerance * scale, msg=lambda text: f"{label}: {text}"
+        )

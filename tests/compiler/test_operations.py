@@ -36,10 +36,19 @@ class Clipped(torch.autograd.Function):
 
 
 POINTWISE = {
-    **{name: getattr(torch, name) for name in "sin cos tan atan sinh cosh tanh asinh exp expm1 exp2".split()},
-    **{name: getattr(torch, name) for name in "erf erfc abs sign floor ceil round trunc sigmoid square".split()},
-    **{name: getattr(F, name) for name in "relu relu6 leaky_relu elu selu celu gelu silu mish softplus".split()},
-    **{name: getattr(F, name) for name in "softsign hardtanh hardswish hardsigmoid logsigmoid tanhshrink".split()},
+    **{name: getattr(torch, name) for name in ["sin", "cos", "tan", "atan", "sinh", "cosh", "tanh", "asinh", "exp", "expm1", "exp2"]},
+    **{
+        name: getattr(torch, name)
+        for name in ["erf", "erfc", "abs", "sign", "floor", "ceil", "round", "trunc", "sigmoid", "square"]
+    },
+    **{
+        name: getattr(F, name)
+        for name in ["relu", "relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "softplus"]
+    },
+    **{
+        name: getattr(F, name)
+        for name in ["softsign", "hardtanh", "hardswish", "hardsigmoid", "logsigmoid", "tanhshrink"]
+    },
     "gelu_tanh": lambda y: F.gelu(y, approximate="tanh"),
     "in_place": lambda y: F.elu_(y * 2).clone().add_(0.2).relu_(),
     "roots": lambda y: (y * y + 1).sqrt() + (y * y + 1).rsqrt() + (y * y + 1).reciprocal(),
@@ -48,9 +57,13 @@ POINTWISE = {
     "powers": lambda y: y**3 + y**-2 + y.abs() ** 1.7 + 2**y + y.abs() ** y + y**0,
     "atan2": lambda y: torch.atan2(y, y.flip(1)) + torch.hypot(y, y.flip(1)),
     "remainders": lambda y: y % 0.7 + torch.fmod(y, 0.7) + torch.div(y, 0.3, rounding_mode="floor"),
-    "clamps": lambda y: y.clamp(-0.5, 0.5) + y.clamp(min=0) + torch.maximum(y, -y.flip(1)) + torch.min(y, y * y),
+    "clamps": lambda y: (
+        y.clamp(-0.5, 0.5) + y.clamp(min=0) + torch.maximum(y, -y.flip(1)) + torch.min(y, y * y)
+    ),
     "logic": lambda y: torch.where((y > 0) & ~(y > 1) | (y < -1), y, 2.0) + (y >= 0).float() * y,
-    "masked": lambda y: y.masked_fill(y < 0, 3.0) + torch.lerp(y, y * y, 0.3) + torch.addcmul(y, y, y, value=2),
+    "masked": lambda y: (
+        y.masked_fill(y < 0, 3.0) + torch.lerp(y, y * y, 0.3) + torch.addcmul(y, y, y, value=2)
+    ),
 }
 STRUCTURAL = {
     "sums": lambda y: y.sum(1, keepdim=True) * y.mean(-1)[:, None] + y.cumsum(1),
@@ -65,12 +78,16 @@ STRUCTURAL = {
     "slices": lambda y: torch.cat([y[:, ::2] * y[:, 1::2], *y.chunk(2, 1)[::-1], y[:, -1:]], 1),
     "indices": lambda y: y[:, ORDER] * y.index_select(1, ORDER) + y[:, [1, 1, 2, 3]],
     "gather": lambda y: y.gather(1, ORDER.expand(len(y), -1)),
-    "stencil": lambda y: y.roll(1, 1) - 2 * y + F.pad(y, (0, 1), value=1.5)[:, 1:] + y.diff(dim=1).sum(1, True),
+    "stencil": lambda y: (
+        y.roll(1, 1) - 2 * y + F.pad(y, (0, 1), value=1.5)[:, 1:] + y.diff(dim=1).sum(1, True)
+    ),
     "repeat": lambda y: y.repeat(1, 2) * y.repeat_interleave(2, dim=1),
     "cross": lambda y: torch.linalg.cross(y[:, :3], y[:, 3:6]),
     "bmm": lambda y: (y.view(len(y), 2, -1) @ y.view(len(y), -1, 2)).flatten(1),
     "einsum": lambda y: torch.einsum("bi,bj->bij", y, y).tril().sum(1),
-    "constants": lambda y: y * torch.arange(y.shape[1]) + torch.tensor([2.0]) + y @ torch.eye(y.shape[1]).double(),
+    "constants": lambda y: (
+        y * torch.arange(y.shape[1]) + torch.tensor([2.0]) + y @ torch.eye(y.shape[1]).double()
+    ),
     "assigned": assigned,
     "gradient_inside": gradient_inside,
     "custom_function": Clipped.apply,

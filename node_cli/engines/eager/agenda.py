@@ -36,7 +36,10 @@ class Agenda:
     def __init__(self, system: System, schedule: Schedule, event_times: Floats, precision: Precision) -> None:
         count, events, conditions = len(schedule), len(system.events), system.triggered_by(Trigger.WHEN)
         self.t, self.last_mark, self.dt = schedule.start.copy(), schedule.start.copy(), np.zeros(count)
-        self.cursor, self.row, self.held_row = schedule.offsets[:-1].copy(), *np.tile(schedule.first_row, (2, 1))
+        self.cursor, self.row, self.held_row = (
+            schedule.offsets[:-1].copy(),
+            *np.tile(schedule.first_row, (2, 1)),
+        )
         self.anchor = np.full(count, FIXED)
         self.running = np.ones(count, bool)
         self.counts = np.zeros((count, 3), np.int64)
@@ -68,7 +71,9 @@ class Agenda:
             from_mark &= (event == none) | (kind == INPUT) | ((kind != SAMPLE) & (kind < event))
             kind = np.where(from_mark | (event == none), kind, event)
             slot[from_mark] = NONE
-            anchor = np.where(from_mark, FIXED, np.where(slot == NONE, self.event_anchor[event], self.anchor_of(slot)))
+            anchor = np.where(
+                from_mark, FIXED, np.where(slot == NONE, self.event_anchor[event], self.anchor_of(slot))
+            )
         busy = kind != IDLE
         self.running[members[~busy & ~marks_left]] = False
         return Chores(members[busy], kind[busy], from_mark[busy], slot[busy], anchor[busy])
@@ -92,7 +97,10 @@ class Agenda:
         """Note a firing, and say whether the gaps between firings are shrinking to nothing."""
         last, previous, longest, shrinking = self.history[:, members, conditions]
         gap = self.t[members] - last
-        longest, shrinking = np.maximum(longest, gap), np.where((gap < previous) | (gap == 0), shrinking + 1, 0)
+        longest, shrinking = (
+            np.maximum(longest, gap),
+            np.where((gap < previous) | (gap == 0), shrinking + 1, 0),
+        )
         self.history[:, members, conditions] = self.t[members], gap, longest, shrinking
         return (shrinking >= 2) & (gap * gap <= precision.pile_up * longest * previous)  # type: ignore[no-any-return]
 
@@ -101,9 +109,13 @@ def _snapped(absolute: Floats, schedule: Schedule, precision: Precision) -> Floa
     """Event times from each origin. One within rounding of a mark is that mark's time; past ones are inf."""
     times = absolute - schedule.origin[:, None]
     for member in range(len(times) if times.size else 0):
-        known = np.append(schedule.start[member], schedule.time[slice(*schedule.offsets[member : member + 2])])
+        known = np.append(
+            schedule.start[member], schedule.time[slice(*schedule.offsets[member : member + 2])]
+        )
         nearest = known[np.abs(known - times[member, :, None]).argmin(1)]
-        slack = precision.near * np.abs(nearest) + 2 * precision.epsilon * np.abs(nearest + schedule.origin[member])
+        slack = precision.near * np.abs(nearest) + 2 * precision.epsilon * np.abs(
+            nearest + schedule.origin[member]
+        )
         times[member] = np.where(np.abs(nearest - times[member]) <= slack, nearest, times[member])
     start = schedule.start[:, None]
     return np.where((times > start) | ((times == start) & (schedule.resumed[:, None] == 0)), times, np.inf)

@@ -38,7 +38,9 @@ class _Jumps:
     def __init__(self, span: Span) -> None:
         parts = [(rows, t, first + np.arange(len(t))) for rows, t, first in span.samples]
         empty = (np.zeros(0, np.int64), np.zeros(0), np.zeros(0, np.int64))
-        self.rows, self.t, self.numbers = (np.concatenate(values) for values in zip(empty, *parts, strict=True))
+        self.rows, self.t, self.numbers = (
+            np.concatenate(values) for values in zip(empty, *parts, strict=True)
+        )
         self.start = span.step.t
 
     def next_time(self) -> Floats:
@@ -75,14 +77,18 @@ class BackwardFlow:
             t[rows[accepted]] = goal[accepted]
             value = caller.put(value, rows[accepted], values) if len(accepted) else value
             if len((met := jumps.reached(t))[0]):
-                jump = torch.nn.functional.pad(caller.take(self.jumps, met[1]), (0, value.shape[1] - self.states))
+                jump = torch.nn.functional.pad(
+                    caller.take(self.jumps, met[1]), (0, value.shape[1] - self.states)
+                )
                 value = value.index_add(0, caller.tensor(met[0]), jump)
         return value[:, : self.states], value[:, self.states :] if span.slopes is None else None
 
     def length(self, members: Ints, typical: Floats, room: Floats) -> Floats:
         if self.control is None:
             return np.where(typical * (1 + 1e3 * SLIVER) >= room, room, typical)
-        self.control.h[members] = np.where(np.isnan(self.control.h[members]), typical, self.control.h[members])
+        self.control.h[members] = np.where(
+            np.isnan(self.control.h[members]), typical, self.control.h[members]
+        )
         return self.control.length(members, room)
 
     def attempt(self, span: Span, rows: Ints, t: Floats, goal: Floats, value: Tensor) -> tuple[Ints, Tensor]:
@@ -98,10 +104,14 @@ class BackwardFlow:
 
         def jacobian(fraction: float, value: Tensor) -> Tensor:
             now = back.time_at(fraction)
-            return -state_jacobian(lambda y: self.caller.field(frame, now, y), self.state(span, rows, now, value)).mT
+            return -state_jacobian(
+                lambda y: self.caller.field(frame, now, y), self.state(span, rows, now, value)
+            ).mT
 
         tableau = self.motion.tableau
-        newton = replace(self.motion.newton(self.scale(value)), jacobian=jacobian) if tableau.implicit else None
+        newton = (
+            replace(self.motion.newton(self.scale(value)), jacobian=jacobian) if tableau.implicit else None
+        )
         stages = take_stages(tableau, rate, value, self.motion.length(goal - t), None, newton)
         accepted = np.arange(len(rows))
         if self.control is not None:
@@ -122,7 +132,9 @@ class BackwardFlow:
             return value[:, self.states :]
         caller, start, h = self.caller, span.step.t[rows], (span.step.goal - span.step.t)[rows]
         weights = caller.tensor(h[:, None] * self.motion.tableau.weights_at((t - start) / h))
-        return caller.y_of(caller.take(span.before, rows)) + (caller.take(span.slopes, rows) * weights[..., None]).sum(1)
+        return caller.y_of(caller.take(span.before, rows)) + (
+            caller.take(span.slopes, rows) * weights[..., None]
+        ).sum(1)
 
     def integrate_gradient(self, span: Span, rows: Ints, back: Step, stages: Stages, accepted: Ints) -> None:
         """The method's own quadrature of adjoint · d field / d parameters, with all stages as one batch."""
@@ -133,7 +145,9 @@ class BackwardFlow:
         weights = caller.tensor(np.outer(tableau.b[used], back.t - back.goal).reshape(-1, 1))
         y = self.state(span, np.tile(rows, len(used)), t, values)
         with torch.enable_grad():
-            slopes = caller.field(caller.frame(np.tile(back.members, len(used)), np.tile(back.row, len(used))), t, y)
+            slopes = caller.field(
+                caller.frame(np.tile(back.members, len(used)), np.tile(back.row, len(used))), t, y
+            )
             self.gradient.add((slopes * (weights * values[:, : self.states])).sum())
 
     def failure(self, step: Step, row: int, t: Floats) -> DiagnosticError:
@@ -142,4 +156,6 @@ class BackwardFlow:
         if self.motion.method.sensitivity == "adjoint":
             return DiagnosticError(finding)
         message, fix = "The adjoint equation could not be solved backward.", "Use sensitivity=checkpoint."
-        return DiagnosticError(Diagnostic(Code.SOLVER_FAILED, message, fix, t=finding.t, trajectory=finding.trajectory))
+        return DiagnosticError(
+            Diagnostic(Code.SOLVER_FAILED, message, fix, t=finding.t, trajectory=finding.trajectory)
+        )

@@ -40,7 +40,12 @@ class Tap:
 
 class Caller:
     def __init__(self, problem: Problem, local: Tensor) -> None:
-        self.problem, self.system, self.schedule, self.local = problem, problem.system, problem.schedule, local
+        self.problem, self.system, self.schedule, self.local = (
+            problem,
+            problem.system,
+            problem.schedule,
+            local,
+        )
         self.states = self.system.states
         self.precision = PRECISIONS[problem.table.dtype]
         # With events whose times move, the state has two more columns. Their values are zero, and
@@ -77,6 +82,9 @@ class Caller:
         names, origin = schedule.names[members], schedule.origin[members]
         self._last = Frame(members, rows, local, row, names, origin, schedule.knot[rows])
         return self._last
+
+    def forget_frame(self) -> None:
+        self._last = None
 
     def call(
         self, module: nn.Module, role: str, frame: Frame, t: Floats, y: Tensor,

@@ -71,7 +71,9 @@ class _Work:
         caller, agenda = self.caller, self.agenda
         with torch.no_grad():
             y = caller.y_of(caller.take(self.state, members))
-            values = to_host(caller.conditions(caller.frame(members, agenda.row[members]), agenda.t[members], y))
+            values = to_host(
+                caller.conditions(caller.frame(members, agenda.row[members]), agenda.t[members], y)
+            )
         return np.abs(values[np.arange(len(members)), conditions]) <= agenda.rest[members, conditions]  # type: ignore[no-any-return]
 
     def read(self, members: Ints, marks: Ints) -> None:
@@ -87,14 +89,20 @@ class _Work:
         elif event.trigger != Trigger.WHEN:
             rows = self.schedule.row[marks] if event.trigger == Trigger.ROWS else agenda.held_row[members]
         if self.journal.firings is not None:
-            self.journal.firings += [Firing(int(member), index, float(agenda.t[member])) for member in members]
+            self.journal.firings += [
+                Firing(int(member), index, float(agenda.t[member])) for member in members
+            ]
         if event.action is not None:
-            self.act(Action(members, rows, agenda.t[members], agenda.dt[members], np.full(len(members), index)))
+            self.act(
+                Action(members, rows, agenda.t[members], agenda.dt[members], np.full(len(members), index))
+            )
         if event.stop:
             self.stop(members, index)
         elif event.trigger == Trigger.WHEN:
             condition = np.full(len(members), system.triggered_by(Trigger.WHEN).index(index))
-            agenda.end(members[agenda.piles_up(members, condition, self.caller.precision)], Status.EVENTS_PILED_UP)
+            agenda.end(
+                members[agenda.piles_up(members, condition, self.caller.precision)], Status.EVENTS_PILED_UP
+            )
 
     def act(self, action: Action) -> None:
         before = self.caller.take(self.state, action.members)

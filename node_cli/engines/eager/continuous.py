@@ -58,7 +58,7 @@ class Tape(Journal):
             self.entries.append(Span(step, before, after, slopes, samples))
 
     def pull_back(self, final: Tensor, cotangent: Tensor | None) -> tuple[Tensor, Tensor, list[Diagnostic]]:
-        gradient, caller = Gradient(self.motion), self.caller
+        gradient, caller = Gradient(self.caller), self.caller
         with torch.enable_grad():
             states = torch.cat(self.states).requires_grad_()
             (jumps,) = gradient.add(samples_total(self.motion, self, cotangent, states), states)
@@ -85,7 +85,9 @@ class Tape(Journal):
             before = entry.before.detach().requires_grad_()
             return gradient.add((self.motion.apply(entry.move, before) * adjoint).sum(), before)[0]
 
-    def through_span(self, span: Span, adjoint: Tensor, flow: BackwardFlow, findings: list[Diagnostic]) -> Tensor:
+    def through_span(
+        self, span: Span, adjoint: Tensor, flow: BackwardFlow, findings: list[Diagnostic]
+    ) -> Tensor:
         step, caller = span.step, self.caller
         by_clock = torch.zeros_like(adjoint[:, caller.states :])
         if caller.timed and (step.live.any() or (step.root != NONE).any() or (step.target != NONE).any()):
@@ -108,7 +110,9 @@ class Tape(Journal):
         with torch.enable_grad():
             lags = motion.lags(step, before) or Lags(*y.new_zeros((2, len(y))))
             lag = motion.end_lag(step, lags)
-            after = motion.with_clock(step, before, *motion.follow_root(step, y + slope * lag[:, None], slope, lag), lags)
+            after = motion.with_clock(
+                step, before, *motion.follow_root(step, y + slope * lag[:, None], slope, lag), lags
+            )
             by_y, by_before = gradient.add((after * adjoint).sum(), y, before)
         return [by_y, by_before[:, caller.states :]]
 
@@ -116,10 +120,14 @@ class Tape(Journal):
         method, y = self.motion.method, self.caller.y_of(span.before)
         size = torch.maximum(y.abs().amax(1), self.caller.y_of(span.after).abs().amax(1))
         distance, size = to_host(torch.stack([(found - y).abs().amax(1), size]))
-        drifted = np.flatnonzero(~(distance <= drift_limit(method, method.adaptive, size)))
+        drifted = np.flatnonzero(~(distance <= drift_limit(method, size)))
         schedule, step = self.caller.schedule, span.step
         return [
-            drift_finding(distance[row], step.t[row] + schedule.origin[step.members[row]], schedule.names[step.members[row]])
+            drift_finding(
+                distance[row],
+                step.t[row] + schedule.origin[step.members[row]],
+                schedule.names[step.members[row]],
+            )
             for row in drifted[:1]
         ]
 

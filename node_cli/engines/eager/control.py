@@ -50,7 +50,9 @@ def first_length(
 
     with np.errstate(all="ignore"):
         size, speed = norm(y), norm(slope)
-        trial = np.where((size > 1e-5) & (speed > 1e-5) & np.isfinite(speed), 0.01 * size / speed, 1e-6 * room)
+        trial = np.where(
+            (size > 1e-5) & (speed > 1e-5) & np.isfinite(speed), 0.01 * size / speed, 1e-6 * room
+        )
         trial = np.minimum(trial, room)
         change = np.maximum(speed, norm(probe(trial) - slope) / trial)
         h = np.minimum(100 * trial, (0.01 / change) ** (1 / method.tableau.error_order))

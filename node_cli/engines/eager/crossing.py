@@ -13,7 +13,9 @@ from numpy.polynomial import chebyshev
 from node_cli.ode.problem import Floats, Ints
 from node_cli.ode.rules import NODES, ROOT_ITERATIONS, TO_CHEBYSHEV, Precision
 
-Conditions = Callable[[Ints, Floats], Floats]  # Rows and fractions of their steps -> a column for each condition.
+Conditions = Callable[
+    [Ints, Floats], Floats
+]  # Rows and fractions of their steps -> a column for each condition.
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,12 @@ def _refine(value: Conditions, brackets: Floats, precision: Precision) -> Floats
         found = value(open_, guess)
         before = np.sign(found) == np.sign(at_a[open_])
         left, right = open_[before], open_[~before]
-        a[left], at_a[left], b[right], at_b[right] = guess[before], found[before], guess[~before], found[~before]
+        a[left], at_a[left], b[right], at_b[right] = (
+            guess[before],
+            found[before],
+            guess[~before],
+            found[~before],
+        )
         at_b[left[side[left] < 0]] /= 2
         at_a[right[side[right] > 0]] /= 2
         side[left], side[right] = -1, 1

@@ -51,14 +51,18 @@ class TorchSolver:
             journal = Sensitivities(motion)
             solution = self._ended(self._walked(motion, journal))
             journal.catch_up()
-        solution.by_weights, solution.by_local = journal.jacobian.tensor_split([self.problem.system.weights.size], 2)
+        solution.by_weights, solution.by_local = journal.jacobian.tensor_split(
+            [self.problem.system.weights.size], 2
+        )
         return solution
 
     def gradient(
         self, weights: Tensor, local: Tensor, members: Ints | None = None, cotangent: Tensor | None = None
     ) -> Solution:
         if members is not None:
-            part = replace(self, problem=replace(self.problem, schedule=self.problem.schedule.select(members)))
+            part = replace(
+                self, problem=replace(self.problem, schedule=self.problem.schedule.select(members))
+            )
             return part.gradient(weights, local[torch.from_numpy(members)], None, cotangent)
         if self.method.sensitivity == "forward":
             return contracted(self.jacobian(weights, local), self.problem.schedule, cotangent)
@@ -80,7 +84,7 @@ class TorchSolver:
         with torch.enable_grad():
             solution = self._ended(self._walked(motion, Journal()))
             if not solution.failed:
-                gradient = Gradient(motion)
+                gradient = Gradient(motion.caller)
                 gradient.add(weighted(solution.outputs, cotangent))
                 solution.by_weights, solution.by_local = gradient.result()
         solution.outputs = solution.outputs.detach()
@@ -114,6 +118,12 @@ class TorchSolver:
         unseen = walk.control is None and not walk.options.careful and not walk.crossers
         if unseen and not walk.state.isfinite().all():
             with torch.no_grad():
-                walk = Walk(walk.motion, Journal(walk.journal.firings is not None), replace(self.options, careful=True))
+                walk = Walk(
+                    walk.motion,
+                    Journal(walk.journal.firings is not None),
+                    replace(self.options, careful=True),
+                )
                 walk.run()
-        return Solution(walk.journal.outputs(walk.motion), walk.agenda.counts, walk.agenda.t, walk.journal.firings or ())
+        return Solution(
+            walk.journal.outputs(walk.motion), walk.agenda.counts, walk.agenda.t, walk.journal.firings or ()
+        )

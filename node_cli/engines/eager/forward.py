@@ -36,7 +36,7 @@ class Sensitivities(Journal):
         self.motion, self.caller = motion, motion.caller
         caller, members = motion.caller, np.arange(len(motion.caller.schedule))
         blank = caller.zero.new_zeros((len(members), 0))
-        self.tangents = self.linearise(members, blank, lambda own, _: own.caller.start(np.arange(len(blank)))[0])[1]
+        self.tangents = linearise(caller, members, blank, lambda own, _: own.start(members)[0])[1]
         samples = int(caller.schedule.samples_before[-1])
         self.jacobian = caller.zero.new_zeros((samples, caller.problem.outputs, self.tangents.shape[2]))
         self.batch_rows = max(1, min(_BATCH_ROWS, _BATCH_NUMBERS // max(1, self.tangents[0].numel())))
@@ -83,7 +83,9 @@ class Sensitivities(Journal):
         found: dict[int, Linear] = {}
         for positions in groups.values():
             moves = [self.entries[position].move for position in positions]
-            whole = self.linearise_move(moves[0].join(moves), torch.cat([self.entries[p].before for p in positions]))
+            whole = self.linearise_move(
+                moves[0].join(moves), torch.cat([self.entries[p].before for p in positions])
+            )
             parts = (jacobian.split([len(move) for move in moves]) for jacobian in whole)
             found.update(zip(positions, zip(*parts, strict=True), strict=True))  # type: ignore[arg-type]
         return [found[position] for position in range(len(self.entries))]
@@ -92,7 +94,9 @@ class Sensitivities(Journal):
         pieces = list(self.pieces(move))
         parts = [self.linearise_piece(move.select(rows), self.caller.take(before, rows)) for rows in pieces]
         order = np.argsort(np.concatenate(pieces))
-        by_state, direct = (self.caller.take(torch.cat(jacobians), order) for jacobians in zip(*parts, strict=True))
+        by_state, direct = (
+            self.caller.take(torch.cat(jacobians), order) for jacobians in zip(*parts, strict=True)
+        )
         return by_state, direct
 
     def pieces(self, move: Move) -> Iterator[Ints]:
@@ -103,21 +107,27 @@ class Sensitivities(Journal):
 
     def linearise_piece(self, move: Move, before: Tensor) -> Linear:
         apart = replace(move, members=np.arange(len(move)))
-        return self.linearise(move.members, before, lambda own, state: own.apply(apart, state))
+        method = self.motion.method
+        return linearise(
+            self.caller, move.members, before, lambda own, state: Motion(own, method).apply(apart, state)
+        )
 
-    def linearise(self, members: Ints, before: Tensor, apply: Callable[[Motion, Tensor], Tensor]) -> Linear:
-        """Each row becomes a trajectory of its own, so that it has its own copy of the local values."""
-        interrupt.poll()
-        problem, weights = self.caller.problem, self.caller.system.weights
-        local = self.caller.take(self.caller.local, members).detach().requires_grad_()
-        caller = Caller(replace(problem, schedule=problem.schedule.repeated(members)), local)
-        caller.taps = taps = []
-        with torch.enable_grad():
-            state = before.detach().requires_grad_()
-            after = apply(Motion(caller, self.motion.method), state)
-            by_state, by_local, *by_calls = row_jacobians(after, [state, local, *(tap.output for tap in taps)])
-        by_weights = after.new_zeros((*after.shape, weights.size))
-        for tap, by_call in zip(taps, by_calls, strict=True):
-            if by_call.any():
-                by_weights.baddbmm_(by_call, weight_jacobian(tap.module, tap.point, weights, tap.output.shape[1]))
-        return by_state, torch.cat([by_weights, by_local], 2)
+
+def linearise(
+    caller: Caller, members: Ints, before: Tensor, apply: Callable[[Caller, Tensor], Tensor]
+) -> Linear:
+    """Each row becomes a trajectory of its own, so that it has its own copy of the local values."""
+    interrupt.poll()
+    problem, weights = caller.problem, caller.system.weights
+    local = caller.take(caller.local, members).detach().requires_grad_()
+    own = Caller(replace(problem, schedule=problem.schedule.repeated(members)), local)
+    own.taps = taps = []
+    with torch.enable_grad():
+        state = before.detach().requires_grad_()
+        after = apply(own, state)
+        by_state, by_local, *by_calls = row_jacobians(after, [state, local, *(tap.output for tap in taps)])
+    by_weights = after.new_zeros((*after.shape, weights.size))
+    for tap, by_call in zip(taps, by_calls, strict=True):
+        if by_call.any():
+            by_weights.baddbmm_(by_call, weight_jacobian(tap.module, tap.point, weights, tap.output.shape[1]))
+    return by_state, torch.cat([by_weights, by_local], 2)

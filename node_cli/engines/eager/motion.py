@@ -1,6 +1,7 @@
 """What each move does to the state, as differentiable functions that decide nothing."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from node_cli.engines.eager.stages import Length, Newton, Stages, take_stages
 from node_cli.engines.per_row import gradients
 from node_cli.ode.method import Method
 from node_cli.ode.problem import Floats, Ints
+from node_cli.ode.tableau import Tableau
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,11 @@ class Lags:
 
 class Motion:
     def __init__(self, caller: Caller, method: Method) -> None:
-        self.caller, self.method, self.tableau = caller, method, method.tableau
+        self.caller, self.method = caller, method
+
+    @cached_property
+    def tableau(self) -> Tableau:
+        return self.method.tableau
 
     def lags(self, step: Step, state: Tensor) -> Lags | None:
         caller, aimed = self.caller, step.target != NONE
@@ -53,7 +59,11 @@ class Motion:
 
     def stages(self, step: Step, state: Tensor, lags: Lags | None, first: Tensor | None = None) -> Stages:
         caller = self.caller
-        frame, y, h = caller.frame(step.members, step.row), caller.y_of(state), self.length(step.goal - step.t)
+        frame, y, h = (
+            caller.frame(step.members, step.row),
+            caller.y_of(state),
+            self.length(step.goal - step.t),
+        )
         if lags is not None:
             h = h + (lags.goal - lags.start)[:, None]
 
@@ -73,7 +83,9 @@ class Motion:
         return self.read(move, state)
 
     def interpolate(self, stages: Stages, fraction: Floats) -> Tensor:
-        inside = stages.start + stages.h * stages.weighted(self.caller.tensor(self.tableau.weights_at(fraction)))
+        inside = stages.start + stages.h * stages.weighted(
+            self.caller.tensor(self.tableau.weights_at(fraction))
+        )
         whole = fraction == 1
         return torch.where(self.caller.tensor(whole[:, None]), stages.end, inside) if whole.any() else inside
 
@@ -117,7 +129,9 @@ class Motion:
         values = self.caller.conditions(frame, step.end, y.detach() + slope * shift[:, None], shift)
         return gradients(_column(self.caller, values, step.root).sum(), [shift], retain=True)[0]
 
-    def with_clock(self, step: Step, before: Tensor, y: Tensor, end_lag: Tensor | None, lags: Lags | None) -> Tensor:
+    def with_clock(
+        self, step: Step, before: Tensor, y: Tensor, end_lag: Tensor | None, lags: Lags | None
+    ) -> Tensor:
         if not self.caller.timed:
             return y
         end_lag = y.new_zeros(len(y)) if end_lag is None else end_lag
@@ -139,7 +153,10 @@ class Motion:
 
     def read(self, reading: Reading, state: Tensor) -> Tensor:
         caller = self.caller
-        frame, lag = caller.frame(reading.members, reading.row), state[:, caller.states] if caller.timed else None
+        frame, lag = (
+            caller.frame(reading.members, reading.row),
+            state[:, caller.states] if caller.timed else None,
+        )
         y, sampled = caller.y_of(state), caller.schedule.time[reading.mark]
         return caller.call(caller.problem.readout, "observe", frame, reading.t, y, lag, None, sampled)
 

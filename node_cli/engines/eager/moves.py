@@ -48,7 +48,9 @@ class Step(Move):
 
     @classmethod
     def toward(cls, members: Ints, row: Ints, t: Floats, goal: Floats, live: Ints, target: Ints) -> Step:
-        return cls(members, row, t, goal, live, target, np.full(len(t), NONE), (goal > t).astype(np.float64), goal)
+        return cls(
+            members, row, t, goal, live, target, np.full(len(t), NONE), (goal > t).astype(np.float64), goal
+        )
 
     def time_at(self, fraction: float | Floats) -> Floats:
         if isinstance(fraction, float):

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from node_cli.engines.eager.caller import Caller
 from node_cli.engines.eager.journal import Journal
 from node_cli.engines.eager.motion import Motion
 from node_cli.engines.eager.walk import BLOCK, Options, Walk
@@ -13,13 +14,15 @@ from node_cli.engines.per_row import gradients
 class Gradient:
     """Sums pullbacks to the weights and the local values, and passes on those to the states."""
 
-    def __init__(self, motion: Motion) -> None:
-        self.caller = motion.caller
+    def __init__(self, caller: Caller) -> None:
+        self.caller = caller
         self.leaves = [*self.caller.system.weights.tensors, self.caller.local]
         self.sums = [torch.zeros_like(leaf) for leaf in self.leaves]
 
     def add(self, total: Tensor, *states: Tensor) -> list[Tensor]:
-        found = gradients(total, [*states, *self.leaves], retain=True)  # Cached frames share nodes between calls.
+        found = gradients(
+            total, [*states, *self.leaves], retain=True
+        )  # Cached frames share nodes between calls.
         self.sums = [a + b for a, b in zip(self.sums, found[len(states) :], strict=True)]
         return found[: len(states)]
 
@@ -58,13 +61,15 @@ class Checkpoints:
                     self.snapshots, self.spacing = self.snapshots[::2], 2 * self.spacing
 
     def pull_back(self, cotangent: Tensor | None) -> tuple[Tensor, Tensor]:
-        gradient, adjoint = Gradient(self.motion), torch.zeros_like(self.walk.state)
+        gradient, adjoint = Gradient(self.motion.caller), torch.zeros_like(self.walk.state)
         while self.snapshots:
             adjoint = self.through_block(self.snapshots.pop(), adjoint, cotangent, gradient)
         gradient.add_start(adjoint)
         return gradient.result()
 
-    def through_block(self, walk: Walk, adjoint: Tensor, cotangent: Tensor | None, gradient: Gradient) -> Tensor:
+    def through_block(
+        self, walk: Walk, adjoint: Tensor, cotangent: Tensor | None, gradient: Gradient
+    ) -> Tensor:
         walk.journal = journal = Journal()
         walk.state = start = walk.state.detach().requires_grad_()
         with torch.enable_grad():

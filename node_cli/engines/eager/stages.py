@@ -50,7 +50,9 @@ class Stages:
             both = error + 0.01 * self._mean_square(self.tableau.coarse_error, scale)
             error = torch.where(both > 0, error * (error / both), both)
         error = torch.where(self.end.isfinite().all(1), error.sqrt(), torch.nan)
-        return error if self.converged is None else torch.where(self.converged | error.isnan(), error, torch.inf)
+        return (
+            error if self.converged is None else torch.where(self.converged | error.isnan(), error, torch.inf)
+        )
 
     def _mean_square(self, weights: Floats, scale: Tensor) -> Tensor:
         total, factor = _combination(weights, self.slopes) or (self.slopes[0], 0.0)
@@ -79,7 +81,12 @@ def _combination(weights: Floats, slopes: Sequence[Tensor]) -> tuple[Tensor, flo
 
 
 def take_stages(
-    tableau: Tableau, rate: Rate, y: Tensor, h: Length, first: Tensor | None = None, newton: Newton | None = None
+    tableau: Tableau,
+    rate: Rate,
+    y: Tensor,
+    h: Length,
+    first: Tensor | None = None,
+    newton: Newton | None = None,
 ) -> Stages:
     stages = Stages(tableau, y, h, [rate(0.0, y) if first is None else first], [y])
     if tableau.implicit:

@@ -99,7 +99,11 @@ class Walk:
             if len(accepted) < len(members):
                 # Masking would not do: one infinite row makes the shared weights' gradient NaN.
                 reuse = finite or not torch.is_grad_enabled()
-                trial = trial.select(accepted, self.caller.take) if reuse else self.try_step(trial.step.select(accepted))
+                trial = (
+                    trial.select(accepted, self.caller.take)
+                    if reuse
+                    else self.try_step(trial.step.select(accepted))
+                )
         self.accept(replace(trial, step=self.cut_at_crossings(trial)) if self.crossers else trial)
 
     def propose(self, members: Ints) -> Step:
@@ -120,7 +124,9 @@ class Walk:
             goal = np.where(stop - goal <= SLIVER * (goal - t), stop, goal)
         if agenda.event_times.size:
             target = np.where(goal == event_time, agenda.anchor_of(slot), NONE)
-        return Step.toward(members, agenda.row[members], t, goal, (agenda.anchor[members] != FIXED) * 1, target)
+        return Step.toward(
+            members, agenda.row[members], t, goal, (agenda.anchor[members] != FIXED) * 1, target
+        )
 
     def choose_first_lengths(self, members: Ints, room: Floats) -> None:
         assert self.control is not None
@@ -136,7 +142,9 @@ class Walk:
             def probe(h: Floats) -> Tensor:
                 return caller.field(frame, t + h, y + self.motion.length(h) * slope)
 
-            self.control.h[members] = first_length(self.motion.method, y, slope, self.motion.scale(y), room[new], probe)
+            self.control.h[members] = first_length(
+                self.motion.method, y, slope, self.motion.scale(y), room[new], probe
+            )
 
     def try_step(self, step: Step) -> _Trial:
         state = self.caller.take(self.state, step.members)
@@ -157,7 +165,9 @@ class Walk:
         accepted = self.control.judge(step.members, step.goal - step.t, error)
         agenda.counts[step.members[~accepted], 2] += 1
         stuck = self.control.underflowed(step.members, step.t, self.span[step.members])
-        agenda.end(step.members[stuck], np.where(np.isnan(error[stuck]), Status.NON_FINITE, Status.STEP_UNDERFLOW))
+        agenda.end(
+            step.members[stuck], np.where(np.isnan(error[stuck]), Status.NON_FINITE, Status.STEP_UNDERFLOW)
+        )
         return np.flatnonzero(accepted & ~stuck), bool(np.isfinite(error).all())
 
     def cut_at_crossings(self, trial: _Trial) -> Step:
@@ -165,7 +175,10 @@ class Walk:
 
         def conditions(rows: Ints, fraction: Floats) -> Floats:
             part = trial.select(rows, caller.take)
-            frame, y = caller.frame(part.step.members, part.step.row), self.motion.interpolate(part.stages, fraction)
+            frame, y = (
+                caller.frame(part.step.members, part.step.row),
+                self.motion.interpolate(part.stages, fraction),
+            )
             return to_host(caller.conditions(frame, part.step.time_at(fraction), y))
 
         with torch.no_grad(), np.errstate(invalid="ignore"):
@@ -175,7 +188,10 @@ class Walk:
             if not len(rows):
                 return step
             step, fires = self.cut(step, rows, found.fraction[rows])
-            level = 4 * np.abs(conditions(rows, step.fraction[rows])) + 256 * caller.precision.epsilon * found.swing[rows]
+            level = (
+                4 * np.abs(conditions(rows, step.fraction[rows]))
+                + 256 * caller.precision.epsilon * found.swing[rows]
+            )
         members = step.members[rows]
         agenda.rest[members] = np.where(fires, level, agenda.rest[members])
         agenda.pending[np.ix_(members, self.crossers)] = fires
@@ -212,7 +228,11 @@ class Walk:
             self.carried[members] = step.root == NONE
         if self.options.record is not None:
             self.options.record.record(members, np.where(step.target == NONE, step.goal, np.inf))
-        agenda.t[members], agenda.dt[members], agenda.held_row[members] = step.end, step.end - step.t, step.row
+        agenda.t[members], agenda.dt[members], agenda.held_row[members] = (
+            step.end,
+            step.end - step.t,
+            step.row,
+        )
         agenda.counts[members, 1] += 1
         if caller.timed:
             agenda.anchor[members] = np.where(step.root == NONE, step.target, root_anchor(step.root))

@@ -40,7 +40,9 @@ class Model(Structure):
 
 
 class Schedule(Structure):
-    _fields_ = _fields(pointers="origin start time knot stops first_row resumed offsets kind row samples_before table")
+    _fields_ = _fields(
+        pointers="origin start time knot stops first_row resumed offsets kind row samples_before table"
+    )
 
 
 class Method(Structure):
@@ -66,7 +68,10 @@ class Call(Structure):
 def loop_source() -> str:
     """The parts as one unit, so that they inline into each other, with the constants that Python owns."""
     constants: dict[str, float] = {name: getattr(rules, name) for name in (*_RULES, *_COUNTS)}
-    constants |= {member.name: member.value for member in (*Status, *Trigger)} | {"SAMPLE": SAMPLE, "INPUT": INPUT}
+    constants |= {member.name: member.value for member in (*Status, *Trigger)} | {
+        "SAMPLE": SAMPLE,
+        "INPUT": INPUT,
+    }
     defines = "".join(f"#define {name} ({value!r})\n" for name, value in constants.items())
     return defines + "".join(f'#include "{part}.c"\n' for part in _PARTS)
 
@@ -74,7 +79,9 @@ def loop_source() -> str:
 def load_loop(bits: int) -> ctypes.CDLL:
     """It knows no model and no tableau, so it is compiled once for each dtype."""
     library = build(loop_source(), bits, [SOURCES])
-    assert list((ctypes.c_size_t * 2).in_dll(library, "structure_sizes")) == list(map(ctypes.sizeof, (Job, Call)))
+    assert list((ctypes.c_size_t * 2).in_dll(library, "structure_sizes")) == list(
+        map(ctypes.sizeof, (Job, Call))
+    )
     library.worker_new.argtypes, library.worker_new.restype = [c_void_p], c_void_p
     library.worker_free.argtypes, library.worker_free.restype = [c_void_p], None
     library.solve_batch.argtypes = [c_void_p, c_void_p]

@@ -25,7 +25,7 @@ _SENSITIVITIES = ("backprop", "checkpoint", "forward")
 
 
 class NativeEngine:
-    """Remembers the modules that it has compiled, with their buffers as they were then."""
+    """Remembers the modules that it has compiled. A solver sees their buffers as they were when it was bound."""
 
     name = "native"
 
@@ -40,7 +40,9 @@ class NativeEngine:
             return [Diagnostic(Code.BAD_CONFIG, "it runs on the CPU only", "Use engine=torch.", key="engine")]
         if method.sensitivity not in _SENSITIVITIES:
             fix = f"Use engine=torch, or one of the sensitivities {', '.join(_SENSITIVITIES)}."
-            return [Diagnostic(Code.BAD_CONFIG, f"it has no sensitivity={method.sensitivity}", fix, key="engine")]
+            return [
+                Diagnostic(Code.BAD_CONFIG, f"it has no sensitivity={method.sensitivity}", fix, key="engine")
+            ]
         try:
             self.compile(problem, local)
         except ToolchainError as error:
@@ -66,14 +68,19 @@ class NativeEngine:
         bits, point = 8 * local.element_size(), example_point(problem, local)
         functions = {module: as_function(module, point, problem.system.weights) for module in missing}
         # The readout is a library of its own, since a run has several for one model.
-        groups = [[m for m in missing if m is not problem.readout], [m for m in missing if m is problem.readout]]
+        groups = [
+            [m for m in missing if m is not problem.readout],
+            [m for m in missing if m is problem.readout],
+        ]
         with ThreadPoolExecutor() as pool:
             loop = None if bits in self.loops else pool.submit(load_loop, bits)
             traces: dict[nn.Module, Trace] = {}
             for module in missing:
                 with _blaming(module):
                     traces[module] = trace(functions[module])
-            built = [(group, pool.submit(build_kernels, [traces[m] for m in group])) for group in groups if group]
+            built = [
+                (group, pool.submit(build_kernels, [traces[m] for m in group])) for group in groups if group
+            ]
             for group, kernels in built:
                 for module, kernel in zip(group, kernels.result(), strict=True):
                     with _blaming(module):
@@ -85,7 +92,13 @@ class NativeEngine:
 
 def _modules(problem: Problem) -> list[nn.Module | None]:
     system = problem.system
-    return [system.field, system.start, problem.readout, system.conditions, *(e.action for e in system.events)]
+    return [
+        system.field,
+        system.start,
+        problem.readout,
+        system.conditions,
+        *(e.action for e in system.events),
+    ]
 
 
 @contextmanager

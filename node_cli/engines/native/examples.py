@@ -19,8 +19,13 @@ def example_point(problem: Problem, local: Tensor) -> Point:
     members = np.linspace(0, len(schedule) - 1, _ROWS).astype(np.int64)
     marks = np.linspace(0, len(schedule.row) - 1, _ROWS).astype(np.int64)
     span = schedule.end[0] - schedule.start[0]
-    t, step = local.new_tensor(schedule.origin[0] + schedule.start[0] + 0.37 * span), local.new_tensor(1e-3 * span)
-    point = Point(t, step, step, local.new_zeros((_ROWS, states)), local[members], problem.table[schedule.row[marks]])
+    t, step = (
+        local.new_tensor(schedule.origin[0] + schedule.start[0] + 0.37 * span),
+        local.new_tensor(1e-3 * span),
+    )
+    point = Point(
+        t, step, step, local.new_zeros((_ROWS, states)), local[members], problem.table[schedule.row[marks]]
+    )
     with torch.no_grad():
         y = problem.system.start(point)[:, :states].nan_to_num(0, 0, 0)
     noise = 0.05 * torch.rand(y.shape, generator=torch.Generator().manual_seed(0), dtype=y.dtype)

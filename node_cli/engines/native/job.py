@@ -21,12 +21,16 @@ _FIRST_ACTION = 4
 class Job:
     """Owns every array that the structure points to. Kernels: field, start, readout, conditions, each action."""
 
-    def __init__(self, problem: Problem, method: Method, kernels: Sequence[Kernel | None], locals_: int) -> None:
+    def __init__(
+        self, problem: Problem, method: Method, kernels: Sequence[Kernel | None], locals_: int
+    ) -> None:
         self.kernels = kernels
         self.arrays: list[NDArray[Any]] = []
         self.real = problem.table.numpy().dtype
         model, schedule = self.model(problem, locals_), self.schedule(problem, method)
-        self.structure = abi.Job(model, schedule, self.method(problem, method), ctypes.addressof(interrupt.requested))
+        self.structure = abi.Job(
+            model, schedule, self.method(problem, method), ctypes.addressof(interrupt.requested)
+        )
 
     def pointer(self, values: Any, dtype: DTypeLike = np.int64) -> int | None:
         if values is None:
@@ -37,7 +41,12 @@ class Job:
     def model(self, problem: Problem, locals_: int) -> abi.Model:
         system = problem.system
         crossers, timed = system.triggered_by(Trigger.WHEN), system.timed_events()
-        functions = [(kernel.address, kernel.fixed.data_ptr()) if kernel else (0, 0) for kernel in self.kernels]
+        functions = [
+            (kernel.address, self.pointer(kernel.trace.fixed_values().numpy(), self.real))
+            if kernel
+            else (0, 0)
+            for kernel in self.kernels
+        ]
         events = [
             (
                 event.trigger,
@@ -56,8 +65,12 @@ class Job:
 
     def schedule(self, problem: Problem, method: Method) -> abi.Schedule:
         s = problem.schedule
-        times = (self.pointer(x, np.float64) for x in (s.origin, s.start, s.time, s.knot, s.stops(method.adaptive)))
-        indices = (self.pointer(x) for x in (s.first_row, s.resumed, s.offsets, s.kind, s.row, s.samples_before))
+        times = (
+            self.pointer(x, np.float64) for x in (s.origin, s.start, s.time, s.knot, s.stops(method.adaptive))
+        )
+        indices = (
+            self.pointer(x) for x in (s.first_row, s.resumed, s.offsets, s.kind, s.row, s.samples_before)
+        )
         return abi.Schedule(*times, *indices, self.pointer(problem.table.numpy(), self.real))
 
     def method(self, problem: Problem, method: Method) -> abi.Method:
@@ -65,9 +78,18 @@ class Job:
         return abi.Method(
             *(tableau.stages, tableau.carried, tableau.implicit, method.adaptive, tableau.dense.shape[1]),
             *(tableau.error_order, method.budget(problem.schedule)),
-            *(method.rtol, method.atol, method.fixed_step, method.max_step, precision.newton_tolerance(method.rtol)),
+            *(
+                method.rtol,
+                method.atol,
+                method.fixed_step,
+                method.max_step,
+                precision.newton_tolerance(method.rtol),
+            ),
             *(precision.epsilon, precision.near, precision.pile_up),
-            *(self.pointer(x, self.real) for x in (tableau.a, tableau.b, tableau.error, tableau.coarse_error)),
+            *(
+                self.pointer(x, self.real)
+                for x in (tableau.a, tableau.b, tableau.error, tableau.coarse_error)
+            ),
             *(self.pointer(x, np.float64) for x in (tableau.c, tableau.dense)),
             *(self.pointer(x, np.float64) for x in (rules.NODES, rules.TO_CHEBYSHEV, rules.TO_POWERS)),
         )

@@ -31,7 +31,9 @@ class NativeSolver:
         field = job.kernels[0]
         assert field is not None
         self.step_cost = method.tableau.stages * (field.cost + _STAGE_OVERHEAD)
-        self.steps_each = np.inf  # As last seen. It decides how many threads run, which cannot change a result.
+        self.steps_each = (
+            np.inf
+        )  # As last seen. It decides how many threads run, which cannot change a result.
         self.workers = (ctypes.c_void_p * MAX_THREADS)()
         self.call = Call()
         self.addresses = ctypes.addressof(self.workers), ctypes.addressof(self.call)
@@ -50,7 +52,9 @@ class NativeSolver:
         finally:
             call.firings = call.firing_positions = call.firing_log = None
         members = np.repeat(np.arange(len(counts)), counts).tolist()
-        solution.firings = [Firing(m, int(event), t) for m, (event, t) in zip(members, log.tolist(), strict=True)]
+        solution.firings = [
+            Firing(m, int(event), t) for m, (event, t) in zip(members, log.tolist(), strict=True)
+        ]
         return solution
 
     def gradient(
@@ -65,7 +69,12 @@ class NativeSolver:
         return self._run(Mode.JACOBIAN, weights, local)
 
     def _run(
-        self, mode: Mode, weights: Tensor, local: Tensor, members: Ints | None = None, cotangent: Tensor | None = None
+        self,
+        mode: Mode,
+        weights: Tensor,
+        local: Tensor,
+        members: Ints | None = None,
+        cotangent: Tensor | None = None,
     ) -> Solution:
         call, count, samples, dtype = self.call, len(self.schedule), self.samples, self.dtype
         weights, local = weights.contiguous(), local.contiguous()
@@ -82,7 +91,11 @@ class NativeSolver:
         call.mode, call.count, call.weights, call.local = mode, count, weights.data_ptr(), local.data_ptr()
         call.members = None if members is None else members.ctypes.data
         call.cotangent = None if cotangent is None else cotangent.data_ptr()
-        call.outputs, call.counts, call.end = outputs.data_ptr(), solution.counts.ctypes.data, solution.end.ctypes.data
+        call.outputs, call.counts, call.end = (
+            outputs.data_ptr(),
+            solution.counts.ctypes.data,
+            solution.end.ctypes.data,
+        )
         self._share_out(count)
         if outcome := self.loop.solve_batch(*self.addresses):
             interrupt.poll()

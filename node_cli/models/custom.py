@@ -1,0 +1,164 @@
+"""`model=custom`: a user's module with forward(t, y), and the events that it declares."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from node_cli.data.dataset import Dataset
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config, suggest
+from node_cli.models.black_box import FromData, data_layout, direct_observation
+from node_cli.models.config import EventConfig
+from node_cli.models.layout import Layout
+from node_cli.models.model import Dynamics, Model, RowEvent, Scalar
+from node_cli.models.triggers import trigger_of
+from node_cli.models.user_call import ScalarTimeCall
+from node_cli.ode.system import DIRECTIONS, Event, Point, Trigger
+
+_MOST_NAMED_ELEMENTS = 16
+Extra = Callable[[Point], list[Tensor]]
+
+
+class UserFunction(nn.Module):
+    """Calls function(t, y, *extra), and checks the shape of what comes back."""
+
+    def __init__(self, owner: nn.Module, function: Any, extra: Extra, one_value: bool = False) -> None:
+        super().__init__()
+        self.owner, self.call, self.extra, self.one_value = owner, ScalarTimeCall(function), extra, one_value
+        self.user_function = function.forward if isinstance(function, nn.Module) else function
+
+    def forward(self, point: Point) -> Tensor:
+        y = point.y.clone()  # The function may write to its argument.
+        result = self.call(point.t, y, *self.extra(point))
+        shapes = [(len(y),), (len(y), 1), ()] if self.one_value else [tuple(y.shape)]
+        if not isinstance(result, Tensor) or result.shape not in shapes:
+            raise self.wrong_shape(result, shapes[0])
+        result = result.to(point.y.dtype)
+        return result.reshape(-1, 1).expand(len(y), 1) if self.one_value else result
+
+    def wrong_shape(self, result: object, wanted: tuple[int, ...]) -> DiagnosticError:
+        found = f"shape {tuple(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
+        code = getattr(self.user_function, "__code__", None)
+        file, line = (code.co_filename, code.co_firstlineno) if code else (None, None)
+        fix = (
+            "y has a row for each trajectory and a column for each measured column of the data: use y[:, i]."
+        )
+        message = f"This returned {found}, where a tensor of shape {wanted} is needed."
+        return DiagnosticError(Diagnostic(Code.USER_EXCEPTION, message, fix, file=file, line=line))
+
+
+class SideBySide(nn.ModuleList):
+    def forward(self, point: Point) -> Tensor:
+        return torch.cat([part(point) for part in self], 1)
+
+
+class EventTimes(nn.Module):
+    def __init__(self, owner: nn.Module, times: Any) -> None:
+        super().__init__()
+        self.owner, self.times = owner, lambda: times() if callable(times) else times
+
+    def values(self, like: Tensor) -> Tensor:
+        times = self.times()
+        parts = times if isinstance(times, list | tuple) else [times]
+        return torch.cat(
+            [
+                part.reshape(-1).to(like) if isinstance(part, Tensor) else like.new_full((1,), part)
+                for part in parts
+            ]
+        )
+
+    def forward(self, point: Point) -> Tensor:
+        return self.values(point.y).expand(len(point.y), -1)
+
+
+def declared_events(module: nn.Module) -> dict[str, EventConfig]:
+    """`events`, an attribute or a method: for each name, a dict with the keys of the YAML form."""
+    events = getattr(module, "events", {})
+    events = events() if inspect.ismethod(events) else events
+    if not (isinstance(events, Mapping) and all(isinstance(spec, Mapping) for spec in events.values())):
+        raise bad_config(
+            "model", "The module's `events` is not a dict of dicts.", 'Write {"name": {"when": ...}}.'
+        )
+    keys = [field.name for field in fields(EventConfig)]
+    for name, spec in events.items():
+        for key, value in spec.items():
+            if key not in keys:
+                raise bad_config(
+                    "model", f"The event '{name}' has an unknown key '{key}'.", suggest(key, keys)
+                )
+            if key in ("when", "set") and not callable(value):
+                raise bad_config(
+                    "model", f"`{key}` of the event '{name}' is not a function.", "Give a function of (t, y)."
+                )
+    return {name: EventConfig(**spec) for name, spec in events.items()}
+
+
+def dose_columns(module: nn.Module) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(str(e.rows) for e in declared_events(module).values() if e.rows is not None))
+
+
+def build_custom(module: nn.Module, dataset: Dataset, columns: list[str]) -> Model:
+    cells = dose_columns(module)
+    columns = [column for column in columns if column not in cells]
+    layout = data_layout(dataset, columns, cells)
+    dynamics = _dynamics(module, layout)
+    return Model(module, columns, layout, direct_observation(columns), dynamics, list(_scalars(module)))
+
+
+def _dynamics(module: nn.Module, layout: Layout) -> Dynamics:
+    events, conditions, start, row_events = [], SideBySide(), SideBySide([FromData(layout)]), {}
+    for index, (name, spec) in enumerate(declared_events(module).items()):
+        trigger, times = trigger_of(spec, f"model.events.{name}"), torch.zeros(0)
+        if trigger == Trigger.WHEN:
+            conditions.append(UserFunction(module, spec.when, lambda point: [], one_value=True))
+        elif trigger == Trigger.AT:
+            start.append(timer := EventTimes(module, spec.at))
+            times = timer.values(times)
+        elif trigger == Trigger.ROWS:
+            row_events[index] = RowEvent(str(spec.rows))
+        action = UserFunction(module, spec.set, _action_extra(spec, layout)) if spec.set else None
+        events.append(
+            Event(
+                name, trigger, action, spec.stop, DIRECTIONS[spec.direction], len(times), times.requires_grad
+            )
+        )
+    field = UserFunction(module, module, _drivers(module, layout))
+    return Dynamics(field, start, tuple(events), conditions if len(conditions) else None, row_events)
+
+
+def _drivers(module: nn.Module, layout: Layout) -> Extra:
+    if not (layout.inputs or layout.covariates):
+        return lambda point: []
+    if len(inspect.signature(module.forward).parameters) < 3:
+        message = "The dataset has inputs or covariates, which forward(t, y) has no way to receive."
+        raise bad_config(
+            "model._target_", message, "Write forward(t, y, u): u has the inputs, then the covariates."
+        )
+    return lambda point: [torch.stack(layout.drivers(point), 1)]
+
+
+def _action_extra(spec: EventConfig, layout: Layout) -> Extra:
+    if spec.rows is not None:
+        column = layout.first_cell + layout.cells.index(str(spec.rows))
+        return lambda point: [point.row[:, column : column + 1]]
+    return lambda point: [point.dt] if spec.every_step else []
+
+
+def _scalars(module: nn.Module) -> Iterator[Scalar]:
+    """The elements of small parameters that belong to no layer."""
+    for name, tensor in module.named_parameters():
+        owner = type(module.get_submodule(name.rpartition(".")[0]))
+        in_layer = owner.__module__.startswith("torch.nn") and owner not in (
+            nn.ParameterList,
+            nn.ParameterDict,
+        )
+        if tensor.requires_grad and not in_layer and tensor.numel() <= _MOST_NAMED_ELEMENTS:
+            for element, (index, value) in enumerate(
+                zip(np.ndindex(*tensor.shape), tensor.flatten().tolist(), strict=True)
+            ):
+                label = name if tensor.numel() == 1 else f"{name}[{','.join(map(str, index))}]"
+                yield Scalar(label, value, tensor=name, element=element)

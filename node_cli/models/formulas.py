@@ -1,0 +1,106 @@
+"""Expressions of a model's names, as modules."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from node_cli.expressions.evaluate import evaluate
+from node_cli.expressions.program import Keyed, Program, Scope, Signature, leaf_of_first
+from node_cli.models.layout import Layout
+from node_cli.models.network import Network
+from node_cli.ode.system import Point
+
+Source = tuple[
+    str, int
+]  # Where a name's value is: state, scalar, local, input, cell, t or dt, and its position.
+
+
+class Learned(nn.Module):
+    """The tensors of an equations model. They go by position, since any name is the user's."""
+
+    def __init__(self, scalars: list[float], networks: Iterable[Network]) -> None:
+        super().__init__()
+        self.scalars = nn.Parameter(torch.tensor(scalars)) if scalars else None
+        self.networks = nn.ModuleList(networks)
+
+
+def initial_leaf(column: str) -> str:
+    return f"initial({column})"
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    learned: Learned
+    layout: Layout
+    states: list[str]
+    scalars: list[str]
+    defines: Mapping[str, Keyed]
+    networks: Mapping[str, Signature]
+
+    def sources(self, role: str) -> dict[str, Source]:
+        """`role` is start, flow, rows, every_step, or any for checking names alone."""
+        layout = self.layout
+        local = [*layout.own, *layout.covariates]
+        if role in ("start", "any"):
+            local += [*map(initial_leaf, layout.initial), *map(leaf_of_first, layout.firsts)]
+        groups = {
+            "cell": layout.cells if role in ("rows", "any") else (),
+            "dt": ["dt"] if role in ("every_step", "any") and "dt" not in self.defines else [],
+            "t": ["t"],
+            "state": self.states if role != "start" else [],
+            "scalar": self.scalars,
+            "local": local,
+            "input": layout.inputs,
+        }
+        return {name: (kind, i) for kind, names in groups.items() for i, name in enumerate(names)}
+
+    def function(self, expressions: Iterable[Keyed], role: str = "flow") -> Formulas:
+        sources = self.sources(role)
+        elsewhere = {
+            "dt": "It is the length of the step, in the actions of an `every_step` event.",
+            **dict.fromkeys(
+                self.layout.cells, "List that column under dataset.inputs or dataset.covariates."
+            ),
+            **dict.fromkeys(
+                self.states, "Initial values and event times take parameters and covariates, not states."
+            ),
+        }
+        return Formulas(
+            Program(expressions, Scope(sources, self.defines, self.networks, elsewhere)), sources, self
+        )
+
+
+class Formulas(nn.Module):
+    def __init__(self, program: Program, sources: dict[str, Source], vocabulary: Vocabulary) -> None:
+        super().__init__()
+        self.program, self.layout, self.learned = program, vocabulary.layout, vocabulary.learned
+        self.leaves = [(name, *sources[name]) for name in program.uses("leaf")]
+        self.kinds = {kind for _, kind, _ in self.leaves}
+        self.networks = dict(zip(vocabulary.networks, vocabulary.learned.networks, strict=True))
+
+    def forward(self, point: Point) -> Tensor:
+        states = point.y.unbind(1) if "state" in self.kinds else ()
+        scalars = self.learned.scalars.unbind() if "scalar" in self.kinds else ()  # type: ignore[union-attr]
+        values = {
+            name: states[i]
+            if kind == "state"
+            else scalars[i]
+            if kind == "scalar"
+            else self.read(point, kind, i)
+            for name, kind, i in self.leaves
+        }
+        return evaluate(self.program, values, point.y, self.networks)
+
+    def read(self, point: Point, kind: str, position: int) -> Tensor:
+        match kind:
+            case "local":
+                return point.local[:, position]
+            case "input":
+                return self.layout.input_value(point, position)
+            case "cell":
+                return point.row[:, self.layout.first_cell + position]
+        return point.t if kind == "t" else point.dt

@@ -1,0 +1,139 @@
+"""What every kind of model ends as: plain modules, and the names that go with their numbers."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from node_cli.data.dataset import Floats, Trajectory
+from node_cli.diagnostic import bad_data
+from node_cli.models.layout import Layout
+from node_cli.models.network import Network
+from node_cli.models.observation import Observation
+from node_cli.ode.system import Event, Point, System, Weights
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A trained number that has a name of its own."""
+
+    name: str
+    init: float
+    low: float = -math.inf
+    high: float = math.inf
+    tensor: str = ""  # For a shared one: the module's parameter that holds it, and where.
+    element: int = 0
+
+
+@dataclass(frozen=True)
+class RowEvent:
+    column: str
+    cells: tuple[str, ...] = ()  # The other columns that its action reads.
+
+
+@dataclass(frozen=True)
+class Dynamics:
+    field: nn.Module
+    start: nn.Module
+    events: tuple[Event, ...] = ()
+    conditions: nn.Module | None = None
+    row_events: dict[int, RowEvent] = dataclasses.field(default_factory=dict)
+
+
+@dataclass
+class Model:
+    module: nn.Module  # Holds every tensor. The functions share it, and have none of their own.
+    states: list[str]
+    layout: Layout
+    observation: Observation
+    dynamics: Dynamics | None  # None where there is nothing to solve.
+    scalars: list[Scalar] = field(default_factory=list)
+    own: list[Scalar] = field(default_factory=list)  # Per trajectory, in the layout's order.
+    networks: dict[str, Network] = field(default_factory=dict)
+    # Sets the networks' scales from typical points and, where there are data, each state's typical rate.
+    calibrate: Callable[[Point, Tensor | None], None] = lambda points, rates: None
+    # Makes a function of a Point from (expression, key) pairs, where the model has names to offer.
+    function_of: Callable[[list[tuple[Any, str]]], nn.Module] | None = None
+    learned: dict[str, dict[int, float]] = field(default_factory=dict)  # Trajectory -> local column -> value.
+    state_sizes: list[float] = field(default_factory=list)  # How much each state typically varies.
+    _readouts: dict[Hashable, Any] = field(default_factory=dict)
+
+    def readout(self, key: Hashable, build: Callable[[], Module]) -> Module:
+        """One module for each key, since the native engine compiles each module that it has not seen."""
+        if key not in self._readouts:
+            self._readouts[key] = build()
+        return self._readouts[key]  # type: ignore[no-any-return]
+
+    @cached_property
+    def weights(self) -> Weights:
+        return Weights(self.module)
+
+    @cached_property
+    def system(self) -> System:
+        parts = self.dynamics
+        assert parts is not None
+        has_inputs = bool(self.layout.inputs)
+        return System(
+            len(self.states),
+            self.weights,
+            parts.field,
+            parts.start,
+            parts.events,
+            parts.conditions,
+            has_inputs,
+        )
+
+    def local_values(self, trajectory: Trajectory) -> Floats:
+        """One that was not trained on takes the training mean of each per-trajectory parameter."""
+        layout, learned = self.layout, self.learned.get(trajectory.id, {})
+        own = [learned[i] if i in learned else self.mean_of(i) for i in range(len(self.own))]
+        covariates = [trajectory.covariates[name] for name in layout.covariates]
+        values = np.array(
+            [*own, *covariates, *(_first(trajectory, c) for c in (*layout.initial, *layout.firsts))]
+        )
+        for column in self.unknown_starts(trajectory):
+            values[column] = learned.get(column, values[column])
+        return values
+
+    def first_value(self, trajectory: Trajectory, column: int) -> float:
+        return _first(trajectory, self.layout.initial[column - self.layout.first_initial])
+
+    def mean_of(self, own: int) -> float:
+        values = [learned[own] for learned in self.learned.values()]
+        return float(np.mean(values)) if values else self.own[own].init
+
+    def unknown_starts(self, trajectory: Trajectory) -> list[int]:
+        """The local columns of the states whose cell is empty at the first time."""
+        first_time = trajectory.t == trajectory.t[0]
+        columns = enumerate(self.layout.initial, start=self.layout.first_initial)
+        return [column for column, name in columns if np.isnan(trajectory.columns[name][first_time]).all()]
+
+    def state(self) -> dict[str, Any]:
+        tensors = {name: tensor.detach().cpu().clone() for name, tensor in self.module.state_dict().items()}
+        return {"tensors": tensors, "learned": self.learned, "state_sizes": self.state_sizes}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        with torch.no_grad():
+            self.module.load_state_dict(state["tensors"])
+        self.learned, self.state_sizes = state["learned"], state["state_sizes"]
+
+
+def _first(trajectory: Trajectory, column: str) -> float:
+    values = trajectory.columns[column]
+    if np.isnan(values).all():
+        message = (
+            f"Trajectory {trajectory.id} has no value of '{column}', and the model starts from its first."
+        )
+        fix = "Give that state an initial value under model.states: a number or a parameter."
+        raise bad_data(message, fix, trajectory.file, trajectory.line(0))
+    return float(values[~np.isnan(values)][0])

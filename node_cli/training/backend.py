@@ -1,0 +1,63 @@
+"""Where and how the numbers are computed. Every tensor reaches the device through here."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from node_cli.ode.method import Method
+from node_cli.ode.problem import Problem
+from node_cli.ode.solution import Engine, Solver
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    dtype: torch.dtype
+
+    def tensor(self, values: Any) -> Tensor:
+        """Real numbers take the run's dtype; integers and truth values keep theirs."""
+        array = np.asarray(values)
+        return torch.tensor(array, dtype=self.dtype if array.dtype.kind == "f" else None).to(self.device)
+
+    def module(self, module: nn.Module) -> None:
+        module.to(dtype=self.dtype).to(self.device)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """In float64, on the CPU if the device has none."""
+    return (tensor.cpu() if tensor.device.type == "mps" else tensor).double()
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """The processes that share the trajectories. Each holds all parameters, and takes the same steps."""
+
+    rank: int = 0
+    count: int = 1
+
+    def share(self, total: int) -> np.ndarray[Any, np.dtype[np.int64]]:
+        return np.arange(self.rank, total, self.count)
+
+    def sum(self, *tensors: Tensor) -> list[Tensor]:
+        if self.count == 1:
+            return list(tensors)
+        flat = torch.cat([tensor.flatten() for tensor in tensors])
+        torch.distributed.all_reduce(flat)
+        return [
+            part.view_as(tensor)
+            for part, tensor in zip(flat.split([t.numel() for t in tensors]), tensors, strict=True)
+        ]
+
+
+@dataclass(frozen=True)
+class Backend:
+    placement: Placement
+    engine: Engine
+    method: Method
+    ranks: Ranks = field(default_factory=Ranks)
+
+    def bind(self, problem: Problem, local: Tensor) -> Solver:
+        return self.engine.bind(problem, self.method, local)

@@ -1,0 +1,133 @@
+"""How residuals are scaled and what each one costs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from node_cli.data.dataset import TRAIN, Floats
+from node_cli.diagnostic import bad_config, bad_data, suggest
+from node_cli.expressions import columns as expressions
+from node_cli.training.config import LossConfig
+from node_cli.training.timeline import Flags, Timeline
+
+_SCALED_BY_DEFAULT = ("mse", "mae", "huber")
+
+
+def _length(residuals: Tensor) -> Tensor:
+    """Each row's length, with a slope of zero at zero."""
+    square = (residuals * residuals).sum(1, keepdim=True)
+    return torch.where(square == 0, 0, torch.where(square == 0, 1, square).sqrt())
+
+
+def _floored(sizes: Tensor) -> Tensor:
+    return sizes.clamp(min=1e-6 * sizes.mean() + torch.finfo(sizes.dtype).tiny ** 0.25)
+
+
+@dataclass(frozen=True)
+class Loss:
+    cost: Callable[[Tensor], Tensor]  # Of rows of residuals; the loss is its sum over the count.
+    # cost'(r) / 2r, with which least squares has the same gradient. None where the cost is the square.
+    weight: Callable[[Tensor], Tensor] | None = None
+    by_row: bool = False
+    logarithmic: bool = False
+
+    def counts(self, scored: Flags) -> Floats:
+        """How many terms each row adds to the mean."""
+        return scored.any(1).astype(np.float64) if self.by_row else scored.sum(1, dtype=np.float64)  # type: ignore[no-any-return]
+
+
+def build_loss(config: LossConfig) -> Loss:
+    delta = config.delta
+    if not delta > 0:
+        raise bad_config("loss.delta", f"loss.delta is {delta}.", "Give a number above zero.")
+    losses = {
+        "mse": Loss(lambda r: r * r),
+        "log": Loss(lambda r: r * r, logarithmic=True),
+        "mae": Loss(torch.abs, lambda r: 0.5 / _floored(r.abs())),
+        "huber": Loss(
+            lambda r: torch.where(r.abs() <= delta, 0.5 * r * r, delta * (r.abs() - 0.5 * delta)),
+            lambda r: 0.5 * delta / r.abs().clamp(min=delta),
+        ),
+        "norm": Loss(_length, lambda r: (0.5 / _floored(_length(r))).expand_as(r), by_row=True),
+    }
+    if config.name not in losses:
+        raise bad_config(
+            "loss.name", f"Unknown loss '{config.name}'.", suggest(config.name, [*losses, "objective"])
+        )
+    return losses[config.name]
+
+
+@dataclass(frozen=True)
+class Targets:
+    """A residual is (prediction - value) * weight, with the logarithm of both where the loss says so."""
+
+    values: Floats
+    weights: Floats  # Zero where a cell is not scored.
+
+    @property
+    def scored(self) -> Flags:
+        return self.weights != 0  # type: ignore[no-any-return]
+
+
+def residuals(predicted: Tensor, values: Tensor, weights: Tensor, logarithmic: bool) -> Tensor:
+    predicted = torch.where(weights != 0, predicted, 1)
+    return ((predicted.log() if logarithmic else predicted) - values) * weights
+
+
+def root_weights(errors: Tensor, loss: Loss, observed: int, terms: int) -> Tensor:
+    """Factors that give these errors' sum of squares the loss's gradient. Later columns are plain squares."""
+    weights = torch.full_like(errors, 1 / terms)
+    if loss.weight is not None:
+        weights[:, :observed] *= loss.weight(errors[:, :observed])
+    return weights.sqrt()
+
+
+def build_targets(config: LossConfig, timeline: Timeline, split: int) -> Targets:
+    names = timeline.model.observation.names
+    values = timeline.columns(names)
+    present = ~np.isnan(values) & ~timeline.skipped[:, None]
+    scored, training = (present & (timeline.split == each)[:, None] for each in (split, TRAIN))
+    if config.name == "log":
+        _require_positive(
+            values,
+            scored | training,
+            timeline,
+            names,
+            "loss=log",
+            "Use loss=mse, or leave it out with dataset.ignore.",
+        )
+        values = np.log(np.where(values > 0, values, 1))
+    sigma = np.tile(_scales(config, values, training), (len(values), 1))
+    for name, text in config.sigma.items():
+        if name not in names:
+            raise bad_config(f"loss.sigma.{name}", f"'{name}' is not a fitted column.", suggest(name, names))
+        columns = {column: timeline.column(column) for column in timeline.dataset.columns} | {"t": timeline.t}
+        sigma[:, names.index(name)] = expressions.evaluate(text, f"loss.sigma.{name}", columns)
+    labels = [f"the uncertainty of {name}" for name in names]
+    _require_positive(sigma, scored, timeline, labels, "loss.sigma", "Add a floor, as in 0.1*y + 0.01.")
+    return Targets(np.where(scored, values, 0), np.where(scored, 1 / np.where(scored, sigma, 1), 0))
+
+
+def _scales(config: LossConfig, values: Floats, training: Flags) -> Floats:
+    scale = config.scale or ("std" if config.name in _SCALED_BY_DEFAULT else "none")
+    if scale not in ("std", "none"):
+        raise bad_config("loss.scale", f"Unknown scale '{scale}'.", suggest(scale, ("std", "none")))
+    columns = [column[rows] for column, rows in zip(values.T, training.T, strict=True)]
+    return np.array([_spread(column) if scale == "std" and len(column) else 1.0 for column in columns])
+
+
+def _spread(values: Floats) -> float:
+    size = float(np.abs(values).max())
+    return float(values.std()) if values.std() > 1e-12 * size else size or 1.0
+
+
+def _require_positive(
+    values: Floats, used: Flags, timeline: Timeline, names: list[str], who: str, fix: str
+) -> None:
+    for row, column in np.argwhere(used & ~((values > 0) & np.isfinite(values))):
+        trajectory, line = timeline.locate(row)
+        message = f"{who} needs positive values, and {names[column]} is {values[row, column]:g} at t = {timeline.t[row]:g}."
+        raise bad_data(message, fix, trajectory.file, line)

@@ -1,0 +1,107 @@
+"""Whole trajectories at the model's present values: every state and observable, at every row."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from node_cli.data.dataset import Dataset, Floats
+from node_cli.diagnostic import Code, Diagnostic
+from node_cli.engines.eager.caller import to_host
+from node_cli.models.model import Model
+from node_cli.models.observation import Differences
+from node_cli.ode.problem import Problem, Schedule
+from node_cli.ode.solution import Solution, Status, status_name
+from node_cli.ode.system import Point
+from node_cli.training.backend import Backend, Placement
+from node_cli.training.timeline import Timeline
+
+_FAILURES = {
+    Status.STEP_UNDERFLOW: (
+        "its step shrank to nothing, so the solution probably blows up there",
+        "Start the parameters elsewhere or bound them, or fit shorter stretches with train.segment.",
+    ),
+    Status.STEP_BUDGET: (
+        "it spent its budget of steps",
+        "If the system is stiff, use solver=stiff; else raise solver.max_steps or loosen solver.rtol.",
+    ),
+    Status.NON_FINITE: (
+        "its state or slope is no longer finite",
+        "Check the equations there; with fixed steps, try a smaller solver.step.",
+    ),
+    Status.EVENTS_PILED_UP: (
+        "its events come ever faster, without end",
+        "Add an event that stops it or switches its mode before then, such as a least bounce speed.",
+    ),
+}
+
+
+class Everything(nn.Module):
+    def __init__(self, channels: nn.Module) -> None:
+        super().__init__()
+        self.channels = channels
+
+    def forward(self, point: Point) -> Tensor:
+        return torch.cat([point.y, self.channels(point)], 1)
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """A row for each of the timeline's. After a stop the state holds; after a failure it is NaN."""
+
+    timeline: Timeline
+    states: Floats
+    observables: Floats
+    solution: Solution | None = None
+    schedule: Schedule | None = None
+
+    def outcomes(self) -> list[str]:
+        statuses = [] if self.solution is None else self.solution.status.tolist()
+        return [status_name(status, self.timeline.model.system.events) for status in statuses]
+
+
+def simulation_problem(timeline: Timeline, placement: Placement) -> tuple[Problem, Tensor]:
+    model, observation = timeline.model, timeline.model.observation
+    schedule, _ = timeline.schedule(np.ones(len(timeline), bool), land_on_all=False)
+    readout = model.readout("everything", lambda: Everything(observation.channels))
+    table, width = placement.tensor(timeline.table()), len(model.states) + observation.width
+    return Problem(model.system, schedule, table, readout, width), placement.tensor(timeline.local())
+
+
+def simulate(model: Model, dataset: Dataset, backend: Backend, log_events: bool = False) -> Simulation:
+    timeline, observation = Timeline(model, dataset), model.observation
+    if model.dynamics is None:
+        with torch.no_grad():
+            values = to_host(observation.channels(row_points(timeline, backend.placement)))
+        return Simulation(timeline, values[:, :0], values)
+    problem, local = simulation_problem(timeline, backend.placement)
+    weights = model.weights.flatten(model.weights.tensors, local)
+    solution = backend.bind(problem, local).solve(weights, local, log_events)
+    states, channels = solution.outputs.tensor_split([len(model.states)], 1)
+    if observation.combine is not None:
+        times = np.split(timeline.time, timeline.offsets[1:-1])
+        channels = observation.combine(Differences(observation.orders, times, channels)(channels))
+    return Simulation(timeline, to_host(states), to_host(channels), solution, problem.schedule)
+
+
+def row_points(timeline: Timeline, placement: Placement, states: Floats | None = None) -> Point:
+    """A point at each data row."""
+    zero, y = placement.tensor(0.0), np.zeros((len(timeline), 0)) if states is None else states
+    t, y_, local, row = map(
+        placement.tensor, (timeline.t, y, timeline.local()[timeline.owner], timeline.table()[: len(y)])
+    )
+    return Point(t, zero, zero, y_, local, row)
+
+
+def failure_finding(solution: Solution, schedule: Schedule) -> Diagnostic:
+    """About the first trajectory that failed. The schedule is that of the members solved."""
+    failed = np.flatnonzero(solution.status < 0)
+    status, t = (
+        Status(solution.status[failed[0]]),
+        float(solution.end[failed[0]] + schedule.origin[failed[0]]),
+    )
+    (reason, fix), name = _FAILURES[status], str(schedule.names[failed[0]])
+    others = f" {len(failed) - 1} more failed too." if len(failed) > 1 else ""
+    message = f"Trajectory {name} ended with {status.name.lower()} at t = {t:.9g}: {reason}.{others}"
+    return Diagnostic(Code.SOLVER_FAILED, message, fix, t=t, trajectory=name)

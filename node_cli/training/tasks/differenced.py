@@ -1,0 +1,99 @@
+"""Fits observables that have finite differences, which join neighbouring samples after the solve."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from node_cli.data.dataset import TRAIN
+from node_cli.diagnostic import bad_config
+from node_cli.engines.per_row import gradients, state_jacobian
+from node_cli.models.observation import Differences
+from node_cli.ode.problem import SAMPLE, Ints
+from node_cli.ode.solution import Solver
+from node_cli.training.backend import Backend
+from node_cli.training.config import LossConfig
+from node_cli.training.losses import build_loss, residuals
+from node_cli.training.tasks.fit import scored_targets, terms_by_member, weighted_jacobian
+from node_cli.training.tasks.solving import SolvingTask, whole_course
+from node_cli.training.tasks.task import Evaluation
+from node_cli.training.timeline import Timeline
+from node_cli.training.variables import Variables
+
+
+class DifferencedFit(SolvingTask):
+    def __init__(
+        self,
+        variables: Variables,
+        timeline: Timeline,
+        backend: Backend,
+        config: LossConfig,
+        split: int,
+        segment: int | None,
+    ) -> None:
+        if segment:
+            message = "diff() and diff2() need whole trajectories, so they cannot be fitted on segments."
+            raise bad_config("train.segment", message, "Leave the segment out.")
+        self.observation, self.loss = variables.model.observation, build_loss(config)
+        targets = scored_targets(config, timeline, split)
+        sampled = np.isin(timeline.owner, timeline.owner[targets.scored.any(1)])
+        schedule, members = timeline.schedule(sampled, land_on_all=False)
+        course, terms = (
+            whole_course(timeline, variables, schedule, members),
+            terms_by_member(schedule, self.loss.counts(targets.scored)),
+        )
+        super().__init__(
+            variables, backend, variables.space, course, timeline.table(), terms, training=split == TRAIN
+        )
+        schedule = self.course.schedule
+        rows = schedule.row[schedule.kind == SAMPLE]
+        times = np.split(timeline.time[rows], np.cumsum(schedule.sample_counts)[:-1])
+        self.differences = Differences(self.observation.orders, times, self.base)
+        self.values, self.weights = (
+            backend.placement.tensor(part[rows]) for part in (targets.values, targets.weights)
+        )
+        self.used, self.residuals = targets.scored[rows], int(targets.scored.sum())
+
+    @property
+    def channels(self) -> Solver:
+        return self.solver(self.observation.channels, self.observation.width)
+
+    def errors(self, differenced: Tensor) -> Tensor:
+        assert self.observation.combine is not None
+        return residuals(
+            self.observation.combine(differenced), self.values, self.weights, self.loss.logarithmic
+        )
+
+    def costs(self, channels: Tensor) -> Tensor:
+        return self.loss.cost(self.errors(self.differences(channels))).sum(1)
+
+    def _value(self, x: Tensor) -> Evaluation:
+        solution = self.channels.solve(x, self.local(x))
+        return self.evaluation(solution, self.costs(solution.outputs).sum(), self.terms, x)
+
+    def _gradient(self, x: Tensor, members: Ints | None) -> Evaluation:
+        local, mine, schedule = self.local(x), self.mine(members), self.course.schedule
+        chosen = self.backend.placement.tensor(
+            np.isin(schedule.sample_owner, np.arange(len(schedule)) if mine is None else mine)
+        )
+        with torch.enable_grad():
+            channels = self.channels.solve(x, local).outputs.requires_grad_()
+            total = torch.where(chosen, self.costs(channels), 0).sum()
+            (cotangent,) = gradients(total, [channels])
+        terms = self.terms if members is None else float(self.terms_of[members].sum())
+        return self.evaluation(
+            self.channels.gradient(x, local, None, cotangent), total.detach(), terms, x, with_gradient=True
+        )
+
+    def _jacobian(self, x: Tensor) -> Evaluation:
+        solution = self.channels.jacobian(x, self.local(x))
+        evaluation = self.evaluation(solution, self.costs(solution.outputs).sum(), self.terms, x)
+        if evaluation.finite:
+            assert solution.by_weights is not None and solution.by_local is not None
+            differenced = self.differences(solution.outputs)
+            outer = state_jacobian(self.errors, differenced)
+            solution.by_weights, solution.by_local = (
+                outer @ self.differences(by) for by in (solution.by_weights, solution.by_local)
+            )
+            solution.outputs = self.errors(differenced)
+            evaluation.jacobian = weighted_jacobian(self, solution, self.loss, self.used, self.used.shape[1])
+        return evaluation

@@ -1,0 +1,190 @@
+"""Fits trajectories to measurements."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from node_cli.data.dataset import SPLITS, TRAIN, Floats
+from node_cli.diagnostic import bad_config, suggest
+from node_cli.models.model import Model
+from node_cli.ode.problem import SAMPLE, Ints, Problem, Schedule
+from node_cli.ode.solution import Solution
+from node_cli.ode.system import Point
+from node_cli.training.backend import Backend
+from node_cli.training.config import LossConfig
+from node_cli.training.least_squares import Jacobian
+from node_cli.training.losses import Loss, Targets, build_loss, build_targets, residuals, root_weights
+from node_cli.training.simulation import simulate
+from node_cli.training.tasks.shooting import SegmentStart, segments_of
+from node_cli.training.tasks.solving import SolvingTask, whole_course
+from node_cli.training.tasks.task import Evaluation
+from node_cli.training.timeline import Flags, Timeline
+from node_cli.training.variables import Variables
+
+
+class Residuals(nn.Module):
+    """A sample's residuals, then any jumps to the next segment. It finds its targets after the model's columns."""
+
+    def __init__(self, model: Model, loss: Loss, jumps: bool) -> None:
+        super().__init__()
+        self.channels, self.layout, self.logarithmic = (
+            model.observation.channels,
+            model.layout,
+            loss.logarithmic,
+        )
+        self.observed, self.jumps = len(model.observation.names), len(model.states) * jumps
+
+    def forward(self, point: Point) -> Tensor:
+        values, weights, jump_weights = point.row[:, self.layout.row_width :].split(
+            [self.observed] * 2 + [self.jumps], 1
+        )
+        errors = residuals(self.channels(point), values, weights, self.logarithmic)
+        if not self.jumps:
+            return errors
+        return torch.cat([errors, (point.y - point.local[:, -self.jumps :]) * jump_weights], 1)
+
+
+class Cost(nn.Module):
+    def __init__(self, errors: Residuals, loss: Loss) -> None:
+        super().__init__()
+        self.errors, self.loss = errors, loss
+
+    def of(self, errors: Tensor) -> Tensor:
+        cost = self.loss.cost(errors[:, : self.errors.observed]).sum(1, keepdim=True)
+        return (
+            cost + errors[:, self.errors.observed :].square().sum(1, keepdim=True)
+            if self.errors.jumps
+            else cost
+        )
+
+    def forward(self, point: Point) -> Tensor:
+        return self.of(self.errors(point))
+
+
+def terms_by_member(schedule: Schedule, counts: Floats) -> Floats:
+    return np.bincount(schedule.sample_owner, counts[schedule.row[schedule.kind == SAMPLE]], len(schedule))
+
+
+class Fit(SolvingTask):
+    def __init__(
+        self,
+        variables: Variables,
+        timeline: Timeline,
+        backend: Backend,
+        config: LossConfig,
+        split: int,
+        segment: int | None,
+    ) -> None:
+        model, self.timeline, self.loss = variables.model, timeline, build_loss(config)
+        targets = scored_targets(config, timeline, split)
+        self.sampled = targets.scored.any(1)
+        schedule, members = timeline.schedule(self.sampled, not backend.method.adaptive)
+        course, space = whole_course(timeline, variables, schedule, members), variables.space
+        self.segments = segments = segments_of(course, members, timeline, space, segment) if segment else None
+        jump_weights = (
+            segments.jump_weights if segments and len(segments.rows) else np.zeros((len(timeline), 0))
+        )
+        course, space = (segments.course, segments.space) if segments else (course, space)
+        terms = terms_by_member(course.schedule, self.loss.counts(targets.scored))
+        table = timeline.table(targets.values, targets.weights, jump_weights)
+        super().__init__(variables, backend, space, course, table, terms, training=split == TRAIN)
+        jumps = bool(jump_weights.size)
+        self.cost = model.readout(
+            ("cost", config.name, config.delta, jumps),
+            lambda: Cost(Residuals(model, self.loss, jumps), self.loss),
+        )
+        used = np.column_stack([targets.scored, jump_weights != 0])
+        self.used, self.residuals = (
+            used[self.course.schedule.row[self.course.schedule.kind == SAMPLE]],
+            int(used.sum()),
+        )
+
+    def problem(self, readout: nn.Module, outputs: int) -> Problem:
+        problem, model = super().problem(readout, outputs), self.variables.model
+        if self.segments is None:
+            return problem
+        start = model.readout(
+            "segment", lambda: SegmentStart(model.system.start, model.layout.local_width, len(model.states))
+        )
+        return replace(problem, system=replace(problem.system, start=start))
+
+    def start_from(self, values: Tensor) -> Tensor:
+        """Unknown starts of segments begin on the model's own trajectory, as far as that can be solved."""
+        if self.segments is None or not len(self.segments.rows):
+            return values
+        self.variables.write(values)
+        states = simulate(self.variables.model, self.timeline.dataset, self.backend).states
+        latest = np.maximum.accumulate(np.where(np.isfinite(states).all(1), np.arange(len(states)), 0))
+        starts = np.nan_to_num(states[latest[self.segments.rows], self.segments.states])
+        for state, column in self.variables.model.observation.states.items():  # A gap in a measured column.
+            measured = self.timeline.column(column)
+            known, mine = np.flatnonzero(~np.isnan(measured)), self.segments.states == state
+            starts[mine] = (
+                np.interp(self.segments.rows[mine], known, measured[known]) if len(known) else starts[mine]
+            )
+        return torch.cat([values, self.backend.placement.tensor(starts)])
+
+    def _value(self, x: Tensor) -> Evaluation:
+        solution = self.solver(self.cost.errors, self.used.shape[1]).solve(x, self.local(x))
+        return self.evaluation(solution, self.cost.of(solution.outputs).sum(), self.terms, x)
+
+    def _gradient(self, x: Tensor, members: Ints | None) -> Evaluation:
+        return self.summed_gradient(self.solver(self.cost, 1), x, members)
+
+    def _jacobian(self, x: Tensor) -> Evaluation:
+        solution = self.solver(self.cost.errors, self.used.shape[1]).jacobian(x, self.local(x))
+        evaluation = self.evaluation(solution, self.cost.of(solution.outputs).sum(), self.terms, x)
+        if evaluation.finite:
+            evaluation.jacobian = weighted_jacobian(
+                self, solution, self.loss, self.used, self.cost.errors.observed
+            )
+        return evaluation
+
+
+def scored_targets(config: LossConfig, timeline: Timeline, split: int) -> Targets:
+    model, targets = timeline.model, build_targets(config, timeline, split)
+    measured = timeline.dataset.measured
+    for name in model.observation.names:
+        if name not in timeline.dataset.columns:
+            raise bad_config(
+                f"model.observe.{name}", f"The data has no column '{name}'.", suggest(name, measured)
+            )
+    if not model.observation.names:
+        fix = f"Name a state after a column, or map them under model.observe. {' '.join(timeline.dataset.notes[-1:])}"
+        message = (
+            f"No state ({', '.join(model.states)}) has the name of a column, so there is nothing to fit."
+        )
+        raise bad_config("model.states", message, fix.strip())
+    if not targets.scored.any():
+        message = f"The {SPLITS[split]} rows have no value to fit."
+        raise bad_config(
+            "dataset", message, "Check dataset.skip, dataset.rows, dataset.ignore and dataset.validation."
+        )
+    return targets
+
+
+def weighted_jacobian(
+    task: SolvingTask, solution: Solution, loss: Loss, used: Flags, observed: int
+) -> Jacobian:
+    assert solution.by_weights is not None and solution.by_local is not None
+    factor = root_weights(solution.outputs, loss, observed, task.terms)
+    samples, outputs = np.nonzero(used)
+    columns = np.flatnonzero((task.course.positions >= 0).any(0))
+    rows = task.backend.placement.tensor(samples * used.shape[1] + outputs)
+
+    def chosen(values: Tensor) -> Tensor:
+        values = values.flatten(0, 1)
+        return values if used.all() else values.index_select(0, rows)
+
+    factor, own = chosen(factor)[:, None], chosen(solution.by_local)[:, torch.from_numpy(columns)]
+    positions = task.course.positions[task.course.schedule.sample_owner[samples]][:, columns]
+    return Jacobian(
+        chosen(solution.outputs) * factor[:, 0],
+        chosen(solution.by_weights).mul_(factor),
+        own * factor,
+        positions,
+    )

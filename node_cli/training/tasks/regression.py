@@ -1,0 +1,97 @@
+"""Plain regression from some columns to others, with no solver."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from node_cli.data.dataset import TRAIN
+from node_cli.diagnostic import bad_config, bad_data
+from node_cli.engines.per_row import gradients, weight_jacobian
+from node_cli.ode.problem import Ints
+from node_cli.ode.site import calling
+from node_cli.ode.system import Point
+from node_cli.training.backend import Backend
+from node_cli.training.config import LossConfig
+from node_cli.training.least_squares import Jacobian
+from node_cli.training.losses import build_loss, root_weights
+from node_cli.training.simulation import row_points
+from node_cli.training.tasks.fit import Residuals, scored_targets
+from node_cli.training.tasks.task import Evaluation, Task
+from node_cli.training.timeline import Timeline
+from node_cli.training.variables import Variables
+
+
+class Regression(Task):
+    def __init__(
+        self,
+        variables: Variables,
+        timeline: Timeline,
+        backend: Backend,
+        config: LossConfig,
+        split: int,
+        segment: int | None,
+    ) -> None:
+        if segment:
+            raise bad_config(
+                "train.segment", "This model solves nothing, so it has no segments.", "Leave it out."
+            )
+        super().__init__(variables, backend, variables.space, penalised=split == TRAIN)
+        model, self.loss, tensor = variables.model, build_loss(config), backend.placement.tensor
+        targets = scored_targets(config, timeline, split)
+        rows = np.flatnonzero(targets.scored.any(1))
+        for row, cell in np.argwhere(np.isnan(timeline.columns(model.layout.cells)[rows])):
+            trajectory, line = timeline.locate(rows[row])
+            raise bad_data(
+                f"The input '{model.layout.cells[cell]}' is empty.",
+                "Fill in the cell.",
+                trajectory.file,
+                line,
+            )
+        table = tensor(timeline.table(targets.values, targets.weights)[rows])
+        self.points = _select(row_points(timeline, backend.placement), tensor(rows))._replace(row=table)
+        self.errors, self.weights = Residuals(model, self.loss, jumps=False), model.weights
+        self.used, self.terms_of = targets.scored[rows], self.loss.counts(targets.scored[rows])
+        self.units, self.terms, self.residuals = len(rows), int(self.terms_of.sum()), int(self.used.sum())
+        self.t, self.names = (
+            timeline.t[rows],
+            np.array([each.id for each in timeline.trajectories])[timeline.owner[rows]],
+        )
+
+    def errors_at(self, x: Tensor, members: Ints | None = None) -> Tensor:
+        self.weights.load(x)
+        rows = slice(None) if members is None else members
+        points = (
+            self.points if members is None else _select(self.points, self.backend.placement.tensor(members))
+        )
+        with calling("observe", self.t[rows], self.names[rows]) as call:
+            call.result = errors = self.errors(points)
+        return errors  # type: ignore[no-any-return]
+
+    def _value(self, x: Tensor) -> Evaluation:
+        with torch.no_grad():
+            return Evaluation(self.loss.cost(self.errors_at(x)).sum().item() / self.terms)
+
+    def _gradient(self, x: Tensor, members: Ints | None) -> Evaluation:
+        terms = self.terms if members is None else float(self.terms_of[members].sum())
+        with torch.enable_grad():
+            loss = self.loss.cost(self.errors_at(x, members)).sum() / terms
+            return Evaluation(loss.item(), self.weights.flatten(gradients(loss, self.weights.tensors), x))
+
+    def _jacobian(self, x: Tensor) -> Evaluation:
+        with torch.no_grad():
+            errors = self.errors_at(x)
+        factor, used = (
+            root_weights(errors, self.loss, errors.shape[1], self.terms),
+            torch.from_numpy(self.used),
+        )
+        shared = (
+            weight_jacobian(self.errors, self.points, self.weights, errors.shape[1]) * factor[..., None]
+        )[used]
+        jacobian = Jacobian(
+            (errors * factor)[used], shared, shared[:, :0], np.zeros((len(shared), 0), np.int64)
+        )
+        return Evaluation(self.loss.cost(errors).sum().item() / self.terms, jacobian=jacobian)
+
+
+def _select(points: Point, rows: Tensor) -> Point:
+    return Point(*(part.index_select(0, rows) if part.dim() else part for part in points))

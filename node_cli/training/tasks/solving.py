@@ -1,0 +1,148 @@
+"""What the tasks that solve trajectories have in common: local values, minibatches and ranks."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from node_cli.data.dataset import Floats
+from node_cli.ode.problem import Ints, Problem, Schedule
+from node_cli.ode.solution import Solution, Solver
+from node_cli.training.backend import Backend, widened
+from node_cli.training.simulation import failure_finding
+from node_cli.training.tasks.task import Evaluation, Task
+from node_cli.training.timeline import Timeline
+from node_cli.training.variables import Space, Variables
+
+
+@dataclass(frozen=True)
+class Course:
+    """The trajectories or segments of a task. A local value is x[position], or its base where that is -1."""
+
+    schedule: Schedule
+    base: Floats
+    positions: Ints
+
+    def select(self, members: Ints) -> Course:
+        return Course(self.schedule.select(members), self.base[members], self.positions[members])
+
+
+def whole_course(timeline: Timeline, variables: Variables, schedule: Schedule, members: Ints) -> Course:
+    base = timeline.local()[members]
+    positions = [
+        [variables.index.get((name, j), -1) for j in range(base.shape[1])] for name in schedule.names.tolist()
+    ]
+    return Course(schedule, base, np.array(positions, np.int64).reshape(base.shape))
+
+
+class SolvingTask(Task):
+    """Subclasses give a readout whose sum over all samples, over the number of terms, is the loss."""
+
+    def __init__(
+        self,
+        variables: Variables,
+        backend: Backend,
+        space: Space,
+        course: Course,
+        table: Floats,
+        terms: Floats,
+        training: bool,
+    ) -> None:
+        """`terms` has each member's number. Only training is penalised, and shared among ranks."""
+        super().__init__(variables, backend, space, training)
+        self.units, self.terms_of, self.terms = len(course.schedule), terms, int(terms.sum())
+        if training and self.units >= backend.ranks.count:
+            self.ranks = backend.ranks
+        self.course = course = (
+            course if self.ranks.count == 1 else course.select(self.ranks.share(self.units))
+        )
+        tensor = backend.placement.tensor
+        self.table, self.base = tensor(table), tensor(course.base)
+        self.trained = bool((course.positions >= 0).any())
+        self.is_trained, self.positions = (
+            tensor(course.positions >= 0),
+            tensor(np.maximum(course.positions, 0)),
+        )
+        # A held-out trajectory's own parameters are the training means.
+        own = [
+            [each for (_, column), each in variables.index.items() if column == j]
+            for j in range(len(variables.model.own))
+        ]
+        self.averaged = (
+            tensor(np.array(own, np.int64)) if own and (course.positions[:, : len(own)] < 0).any() else None
+        )
+        self.solvers: dict[nn.Module, Solver] = {}
+
+    def problem(self, readout: nn.Module, outputs: int) -> Problem:
+        return Problem(self.variables.model.system, self.course.schedule, self.table, readout, outputs)
+
+    def solver(self, readout: nn.Module, outputs: int) -> Solver:
+        if readout not in self.solvers:
+            self.solvers[readout] = self.backend.bind(self.problem(readout, outputs), self.base)
+        return self.solvers[readout]
+
+    def local(self, x: Tensor) -> Tensor:
+        base = self.base
+        if self.averaged is not None:
+            means = x[self.averaged].mean(1)
+            base = torch.cat([means.expand(len(base), -1), base[:, len(means) :]], 1)
+        return torch.where(self.is_trained, x[self.positions], base) if self.trained else base
+
+    def mine(self, members: Ints | None) -> Ints | None:
+        """This rank's part of a minibatch."""
+        if members is None or self.ranks.count == 1:
+            return members
+        return members[members % self.ranks.count == self.ranks.rank] // self.ranks.count
+
+    def summed_gradient(self, solver: Solver, x: Tensor, members: Ints | None) -> Evaluation:
+        mine = self.mine(members)
+        if mine is not None and not len(mine):
+            return self.across_ranks(Evaluation(0.0, torch.zeros_like(x)), x)
+        solution = solver.gradient(x, self.local(x), mine)
+        terms = self.terms if members is None else float(self.terms_of[members].sum())
+        return self.evaluation(solution, solution.outputs.sum(), terms, x, mine, with_gradient=True)
+
+    def evaluation(
+        self,
+        solution: Solution,
+        total: Tensor,
+        terms: float,
+        x: Tensor,
+        members: Ints | None = None,
+        with_gradient: bool = False,
+    ) -> Evaluation:
+        failed, accepted, rejected = solution.totals()
+        result = Evaluation(math.inf, None, None, accepted, rejected, None, solution.findings)
+        if failed:
+            result.failure = failure_finding(
+                solution, self.course.schedule if members is None else self.course.schedule.repeated(members)
+            )
+        else:
+            result.loss = total.item() / terms
+        if with_gradient:
+            result.gradient = (
+                torch.zeros_like(x) if failed else self.flat_gradient(solution, x, members).mul_(1 / terms)
+            )
+        return result if self.ranks.count == 1 else self.across_ranks(result, x)
+
+    def flat_gradient(self, solution: Solution, x: Tensor, members: Ints | None) -> Tensor:
+        assert solution.by_weights is not None and solution.by_local is not None
+        if len(self.space) == self.variables.shared:
+            return solution.by_weights
+        rows = slice(None) if members is None else torch.from_numpy(members)
+        by_local = torch.where(self.is_trained[rows], solution.by_local, 0)
+        gradient = torch.nn.functional.pad(solution.by_weights, (0, len(x) - self.variables.shared))
+        return gradient.index_add_(0, self.positions[rows].flatten(), by_local.flatten())
+
+    def across_ranks(self, part: Evaluation, x: Tensor) -> Evaluation:
+        gradient = widened(x[:0] if part.gradient is None else part.gradient)
+        numbers, gradient = self.ranks.sum(
+            gradient.new_tensor([part.loss, part.accepted, part.rejected]), gradient
+        )
+        loss, accepted, rejected = numbers.tolist()
+        whole = None if part.gradient is None else gradient.to(x)
+        return replace(part, loss=loss, gradient=whole, accepted=int(accepted), rejected=int(rejected))

@@ -1,0 +1,75 @@
+"""All that the training loop knows of a problem."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from node_cli.diagnostic import Diagnostic
+from node_cli.ode.problem import Ints
+from node_cli.training.backend import Backend, Ranks
+from node_cli.training.least_squares import Jacobian
+from node_cli.training.variables import Space, Variables
+
+
+@dataclass(slots=True)
+class Evaluation:
+    loss: float  # Not finite where a solve failed: a trajectory is never dropped from the loss.
+    gradient: Tensor | None = None
+    jacobian: Jacobian | None = (
+        None  # Of residuals whose squares sum to the loss near here, less the penalty.
+    )
+    accepted: int = 0
+    rejected: int = 0
+    failure: Diagnostic | None = None
+    findings: Sequence[Diagnostic] = ()
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.loss)
+
+
+class Task(ABC):
+    """Its vector is the variables', followed by any of its own."""
+
+    units: int  # How many trajectories, segments or rows a minibatch is drawn from.
+    terms: int  # How many the loss is the mean of.
+    residuals = 0  # How many rows its Jacobian has; none if it is not least squares.
+
+    def __init__(self, variables: Variables, backend: Backend, space: Space, penalised: bool) -> None:
+        self.variables, self.backend, self.space = variables, backend, space
+        self.ranks = Ranks()  # Those that share this task's work.
+        self.ridge = backend.placement.tensor(space.ridge) if penalised and space.ridge.any() else None
+
+    def start_from(self, values: Tensor) -> Tensor:
+        return values
+
+    def value(self, x: Tensor) -> Evaluation:
+        return self._penalised(self._value(x), x)
+
+    def gradient(self, x: Tensor, members: Ints | None = None) -> Evaluation:
+        return self._penalised(self._gradient(x, members), x)
+
+    def jacobian(self, x: Tensor) -> Evaluation:
+        return self._penalised(self._jacobian(x), x)
+
+    def _penalised(self, evaluation: Evaluation, x: Tensor) -> Evaluation:
+        if self.ridge is not None:
+            pull = self.ridge * x
+            evaluation.loss += float(pull @ x)
+            if evaluation.gradient is not None:
+                evaluation.gradient.add_(pull, alpha=2)
+        return evaluation
+
+    @abstractmethod
+    def _value(self, x: Tensor) -> Evaluation: ...
+
+    @abstractmethod
+    def _gradient(self, x: Tensor, members: Ints | None) -> Evaluation: ...
+
+    def _jacobian(self, x: Tensor) -> Evaluation:
+        raise TypeError(f"{type(self).__name__} has no residuals")

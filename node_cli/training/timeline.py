@@ -1,0 +1,122 @@
+"""A dataset's rows end to end, and the schedules that visit them."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from node_cli.data.dataset import Dataset, Floats, Trajectory
+from node_cli.diagnostic import bad_data
+from node_cli.models.model import Model
+from node_cli.ode.problem import INPUT, SAMPLE, Ints, Schedule
+from node_cli.training.inputs import polynomials
+
+Flags = NDArray[np.bool_]
+
+
+class Timeline:
+    """Table row i is data row i. One more for each trajectory follows, for the time before its first row."""
+
+    def __init__(self, model: Model, dataset: Dataset) -> None:
+        self.model, self.dataset, self.trajectories = model, dataset, dataset.trajectories
+        lengths = [len(trajectory) for trajectory in self.trajectories]
+        self.offsets = np.concatenate([[0], np.cumsum(lengths)])
+        self.owner = np.repeat(np.arange(len(lengths)), lengths)
+        self.origin = np.array([trajectory.start for trajectory in self.trajectories], np.float64)
+        self.t = np.concatenate([trajectory.t for trajectory in self.trajectories])
+        self.time = self.t - self.origin[self.owner]
+        self.split = np.concatenate([trajectory.split for trajectory in self.trajectories])
+        self.skipped = np.concatenate([np.arange(len(each)) < each.skip for each in self.trajectories])
+
+    def __len__(self) -> int:
+        return len(self.t)
+
+    def locate(self, row: int) -> tuple[Trajectory, int | None]:
+        trajectory = self.trajectories[self.owner[row]]
+        return trajectory, trajectory.line(row - self.offsets[self.owner[row]])
+
+    def column(self, name: str) -> Floats:
+        return self.dataset.stacked(name) if name in self.dataset.columns else np.full(len(self), np.nan)
+
+    def columns(self, names: list[str] | tuple[str, ...]) -> Floats:
+        return np.column_stack([np.zeros((len(self), 0)), *map(self.column, names)])
+
+    def table(self, *extra: Floats) -> Floats:
+        """What the model's functions read, then any further columns."""
+        rows = np.column_stack([self.inputs, np.nan_to_num(self.columns(self.model.layout.cells)), *extra])
+        lead = rows[self.offsets[:-1]]
+        lead[:, : self.inputs.shape[1]] *= np.arange(self.inputs.shape[1]) % self.model.layout.terms == 0
+        return np.concatenate([rows, lead])
+
+    @cached_property
+    def inputs(self) -> Floats:
+        layout = self.model.layout
+        parts = [
+            np.concatenate(
+                [
+                    polynomials(each.t - each.start, each.columns[name], layout.hold)
+                    for each in self.trajectories
+                ]
+            )
+            for name in layout.inputs
+        ]
+        return np.column_stack([np.zeros((len(self), 0)), *parts])
+
+    def local(self) -> Floats:
+        return np.stack([self.model.local_values(trajectory) for trajectory in self.trajectories])
+
+    def schedule(self, sampled: Flags, land_on_all: bool) -> tuple[Schedule, Ints]:
+        """Runs each trajectory that has samples as far as its last one. Also gives which those are."""
+        last = np.full(len(self.trajectories), -1)
+        np.maximum.at(last, self.owner[sampled], np.flatnonzero(sampled))
+        events = self.model.dynamics.row_events if self.model.dynamics else {}
+        # Fixed steps land on every row, scored or not, so that all splits see one grid.
+        lands = self.input_changes() | (~sampled & land_on_all)
+        due = np.column_stack([lands, *(self.fires(index) for index in events), sampled])
+        rows, which = np.nonzero(due & (np.arange(len(self)) <= last[self.owner])[:, None])
+        members = np.flatnonzero(last >= 0)
+        first = self.offsets[members]
+        schedule = Schedule(
+            names=np.array([self.trajectories[member].id for member in members], np.str_),
+            origin=self.origin[members],
+            start=np.zeros(len(members)),
+            first_row=np.where(self.time[first] > 0, len(self) + members, first),
+            resumed=np.zeros(len(members), np.int64),
+            offsets=np.append(np.searchsorted(rows, first), len(rows)),
+            time=self.time[rows],
+            kind=np.array([INPUT, *events, SAMPLE])[which],
+            row=rows,
+            knot=np.concatenate([self.time, np.zeros(len(self.trajectories))]),
+        )
+        return schedule, members
+
+    def input_changes(self) -> Flags:
+        if not self.model.layout.inputs or self.model.layout.hold != "previous":
+            return np.full(len(self), bool(self.model.layout.inputs))
+        changes: Flags = (self.inputs != np.roll(self.inputs, 1, 0)).any(1) & (
+            self.owner == np.roll(self.owner, 1)
+        )
+        return changes
+
+    def fires(self, index: int) -> Flags:
+        assert self.model.dynamics is not None
+        event = self.model.dynamics.row_events[index]
+        fires: Flags = np.nan_to_num(self.column(event.column)) != 0
+        for cell in event.cells:
+            for row in np.flatnonzero(fires & np.isnan(self.column(cell))):
+                trajectory, line = self.locate(row)
+                name = self.model.dynamics.events[index].name
+                message = f"The event '{name}' fires at this row and uses '{cell}', which is empty."
+                raise bad_data(message, "Fill in the cell.", trajectory.file, line)
+        return fires
+
+
+def cut(schedule: Schedule, after: Ints) -> tuple[Schedule, Ints]:
+    """Start a new segment after each of these marks. Also gives each segment's trajectory."""
+    offsets = np.union1d(schedule.offsets, after + 1)
+    parents = np.searchsorted(schedule.offsets, offsets[:-1], side="right") - 1
+    resumed, before, whole = np.isin(offsets[:-1], after + 1), offsets[:-1] - 1, schedule.repeated(parents)
+    start = np.where(resumed, schedule.time[before], whole.start)
+    first_row = np.where(resumed, schedule.row[before], whole.first_row)
+    return replace(whole, offsets=offsets, start=start, first_row=first_row, resumed=resumed * 1), parents

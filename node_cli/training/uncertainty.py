@@ -1,0 +1,77 @@
+"""Standard errors and correlations of the named parameters, from the Jacobian at the fit."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from node_cli.engines.eager.caller import to_host
+from node_cli.training.backend import widened
+from node_cli.training.least_squares import NormalEquations
+from node_cli.training.tasks.task import Task
+
+# A little ridge, on a unit diagonal, turns a direction that the data cannot see into a huge, finite variance.
+_RIDGE, _MOST_INFLATION = 1e-12, 1e8
+_MOST_CORRELATED, _MOST_SHARED, _MOST_ENTRIES = 60, 4000, 2**27
+
+
+@dataclass(frozen=True)
+class Uncertainty:
+    stderr: dict[str, float] = field(default_factory=dict)  # Only where it is defined.
+    correlations: dict[str, dict[str, float]] | None = None
+    inseparable: list[str] = field(
+        default_factory=list
+    )  # Other variables can make up for any change in these.
+    without_effect: list[str] = field(default_factory=list)
+
+
+def on_bounds(task: Task, x: Tensor) -> np.ndarray[tuple[int, ...], np.dtype[np.bool_]]:
+    tensor = task.backend.placement.tensor
+    return to_host((x <= tensor(task.space.low)) | (x >= tensor(task.space.high))) != 0
+
+
+def uncertainty(task: Task, x: Tensor) -> Uncertainty:
+    """For a sum of squares. Network weights count as unknowns too, with their penalty as a prior."""
+    listed, shared = task.variables.listed, task.variables.shared
+    if not listed or not task.residuals or shared > _MOST_SHARED or shared * task.residuals > _MOST_ENTRIES:
+        return Uncertainty()
+    if (jacobian := task.jacobian(x).jacobian) is None:
+        return Uncertainty()
+    equations = NormalEquations(jacobian, task.space.group, task.ranks)
+    diagonal, ridge = to_host(equations.diagonal), task.space.ridge
+    free = ~on_bounds(task, x) & (diagonal + ridge > 0)
+    reach = free / np.sqrt(np.where(free, ridge + _RIDGE * diagonal, 1))
+    wide = torch.from_numpy(reach).to(equations.diagonal.device)
+    variances = to_host(equations.variances(wide))
+    inseparable = variances * diagonal > _MOST_INFLATION
+    # A penalised weight is only partly free: it counts by the share of it that the data decides.
+    freedom = task.residuals - (free * (1 - ridge * variances)).sum()
+    (squares,) = task.ranks.sum(widened(jacobian.residuals).square().sum())
+    known = {
+        name: i for name, i in listed.items() if free[i] and not inseparable[i] and np.isfinite(variances[i])
+    }
+    stderr = {
+        name: float(np.sqrt(variances[i] * float(squares) / freedom))
+        for name, i in known.items()
+        if freedom > 0
+    }
+    return Uncertainty(
+        stderr,
+        _correlations(equations, wide, {name: i for name, i in listed.items() if free[i]}, shared),
+        [name for name, i in listed.items() if free[i] and inseparable[i]],
+        [name for name, i in listed.items() if diagonal[i] == 0],
+    )
+
+
+def _correlations(
+    equations: NormalEquations, reach: Tensor, listed: dict[str, int], shared: int
+) -> dict[str, dict[str, float]] | None:
+    if len(listed) > _MOST_CORRELATED:
+        listed = {name: i for name, i in listed.items() if i < shared}
+    if not 0 < len(listed) <= _MOST_CORRELATED:
+        return None
+    covariance = to_host(equations.covariances(reach, torch.tensor(list(listed.values())).to(reach.device)))
+    spread = np.sqrt(covariance.diagonal())
+    rows = np.clip(covariance / np.outer(spread, spread), -1, 1).tolist()
+    return {name: dict(zip(listed, row, strict=True)) for name, row in zip(listed, rows, strict=True)}

@@ -1,0 +1,157 @@
+"""Everything that is trained, as one flat vector: the shared weights, then each trajectory's own values."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from node_cli.data.dataset import TRAIN, Dataset, Floats
+from node_cli.models.model import Model, Scalar
+from node_cli.models.network import Network
+from node_cli.ode.problem import Ints
+from node_cli.training.backend import Placement
+
+
+@dataclass(frozen=True)
+class Space:
+    """What an optimiser knows of each variable."""
+
+    low: Floats
+    high: Floats
+    scale: Floats  # A typical magnitude.
+    ridge: Floats  # The loss has this times the variable's square.
+    named: np.ndarray[
+        tuple[int, ...], np.dtype[np.bool_]
+    ]  # False for a network's weights, which share one scale.
+    group: Ints  # The trajectory that it belongs to, or -1 if it is shared.
+
+    def __len__(self) -> int:
+        return len(self.low)
+
+    @property
+    def bounded(self) -> bool:
+        return bool(np.isfinite(self.low).any() or np.isfinite(self.high).any())
+
+    def extended(self, scale: Floats, group: Ints) -> Space:
+        """With more variables, unbounded and unpenalised."""
+        ones = np.ones(len(scale))
+        more = (-np.inf * ones, np.inf * ones, scale, 0 * ones, ones > 0, group)
+        return Space(*(np.concatenate(pair) for pair in zip(vars(self).values(), more, strict=True)))  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Own:
+    trajectory: str
+    group: int
+    column: int  # Of the local values.
+    scalar: Scalar
+
+
+class Variables:
+    def __init__(self, model: Model, dataset: Dataset, placement: Placement) -> None:
+        self.model, self.placement, self.shared = model, placement, model.weights.size
+        self.own = [own for group in range(len(dataset.trajectories)) for own in self._own_of(dataset, group)]
+        spans = dict(model.weights.spans())
+        self.scalars = {spans[scalar.tensor].start + scalar.element: scalar for scalar in model.scalars}
+        self.scalars |= {self.shared + i: own.scalar for i, own in enumerate(self.own)}
+        self.index = {(own.trajectory, own.column): self.shared + i for i, own in enumerate(self.own)}
+        self.size = self.shared + len(self.own)
+
+    def _own_of(self, dataset: Dataset, group: int) -> list[Own]:
+        model, trajectory = self.model, dataset.trajectories[group]
+        if trajectory.split[0] != TRAIN:
+            return []
+        scalars = [
+            (i, Scalar(f"{s.name}[{trajectory.id}]", s.init, s.low, s.high)) for i, s in enumerate(model.own)
+        ]
+        starts = model.unknown_starts(trajectory)
+        scalars += [(column, Scalar("", model.first_value(trajectory, column))) for column in starts]
+        return [Own(trajectory.id, group, column, scalar) for column, scalar in scalars]
+
+    @property
+    def listed(self) -> dict[str, int]:
+        """The position of each scalar that the user named."""
+        return {scalar.name: position for position, scalar in self.scalars.items() if scalar.name}
+
+    @cached_property
+    def space(self) -> Space:
+        size = self.size
+        low, high, scale, named = (
+            np.full(size, -np.inf),
+            np.full(size, np.inf),
+            np.ones(size),
+            np.zeros(size, bool),
+        )
+        for i, scalar in self.scalars.items():
+            width = scalar.high - scalar.low
+            low[i], high[i], named[i] = scalar.low, scalar.high, True
+            scale[i] = abs(scalar.init) or (width if math.isfinite(width) else 1.0)
+        group = np.array([*[-1] * self.shared, *(own.group for own in self.own)], np.int64)
+        return Space(low, high, scale, self._ridge(), named, group)
+
+    def _ridge(self) -> Floats:
+        penalties = {
+            id(layer.weight): net.penalty for net in self.model.networks.values() for layer in net.linear
+        }
+        weights = self.model.weights
+        ridge = np.repeat([penalties.get(id(tensor), 0.0) for tensor in weights.tensors], weights.sizes)
+        return np.concatenate([ridge, np.zeros(len(self.own))])
+
+    def read(self) -> Tensor:
+        """The model's present values."""
+        model = self.model
+        own = [
+            model.learned.get(each.trajectory, {}).get(each.column, self._default(each)) for each in self.own
+        ]
+        values = self.placement.tensor(np.array(own, np.float64))
+        return torch.cat([model.weights.flatten(model.weights.tensors, values), values])
+
+    def _default(self, own: Own) -> float:
+        return self.model.mean_of(own.column) if own.column < len(self.model.own) else own.scalar.init
+
+    def write(self, x: Tensor) -> None:
+        self.model.weights.load(x)
+        learned: dict[str, dict[int, float]] = {}
+        for own, value in zip(self.own, x[self.shared : self.size].tolist(), strict=True):
+            learned.setdefault(own.trajectory, {})[own.column] = value
+        self.model.learned = learned
+
+    def project(self, x: Tensor) -> Tensor:
+        return x.clamp(self.placement.tensor(self.space.low), self.placement.tensor(self.space.high))
+
+    def scattered(self, seed: int, start: int) -> Tensor:
+        """Another place to start from: new network weights, and each named scalar some way from its guess."""
+        random = np.random.default_rng([seed, start])
+        self.model.module.to("cpu")  # The CPU's generator, so that every device has the same starts.
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(int(random.integers(2**31)))
+            _reset(self.model.module)
+        self.placement.module(self.model.module)
+        x = self.read()
+        values = np.array([_scatter(scalar, random) for scalar in self.scalars.values()], np.float64)
+        return x.index_copy(
+            0, self.placement.tensor(np.array(list(self.scalars), np.int64)), self.placement.tensor(values)
+        )
+
+
+def _reset(module: nn.Module) -> None:
+    for child in () if isinstance(module, Network) else module.children():
+        _reset(child)
+    if callable(reset := getattr(module, "reset_parameters", None)):
+        reset()
+
+
+def _scatter(scalar: Scalar, random: np.random.Generator) -> float:
+    low, high = scalar.low, scalar.high
+    if not scalar.name:
+        return scalar.init
+    if math.isfinite(high - low):
+        wide = low > 0 and high > 100 * low
+        return math.exp(random.uniform(math.log(low), math.log(high))) if wide else random.uniform(low, high)
+    value = scalar.init * math.exp(random.standard_normal()) if scalar.init else random.standard_normal()
+    return value if low <= value <= high else 2 * (low if value < low else high) - value
