@@ -1,0 +1,22 @@
+"""Everything that the plots and the report show."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from node_cli.config.schema import Config
+from node_cli.diagnostic import Diagnostic
+from node_cli.runs.result import Result
+from node_cli.training.backend import Backend
+from node_cli.training.simulation import Simulation
+
+
+@dataclass(frozen=True)
+class View:
+    folder: Path  # loss.csv and the other tables are already in it.
+    config: Config
+    result: Result
+    findings: list[Diagnostic]
+    backend: Backend
+    simulation: (
+        Simulation  # At the data's rows. Its timeline has the dataset, and the model at the reported values.
+    )
