@@ -1,2 +1,3 @@
 # Mean absolute error.
 name: mae
+minimize: null  # Clears the objective that an experiment set.
