@@ -131,6 +131,14 @@ def test_another_optimizer_keeps_the_rate_only_if_it_has_one(write):
     assert [compose_config(file, [f"optimizer={name}"]).optimizer.lr for name in ("sgd", "lm")] == [0.5, None]
 
 
+def test_a_loss_on_data_drops_an_objective(write):
+    file = write("defaults: [{override /loss: objective}]\nloss: {minimize: t}")
+    assert [compose_config(file, [f"loss={name}"]).loss.minimize for name in ("objective", "mae")] == [
+        "t",
+        None,
+    ]
+
+
 def test_another_model_or_dataset_does_not_inherit_the_old_ones_keys(decay, write):
     config = compose_config(decay, ["model=mlp", "dataset=spiral"])
     assert (config.model, config.dataset) == (MlpConfig(), compose_config().dataset)
