@@ -44,7 +44,7 @@ class Graph:
         self.literal(1.0)
 
     def owner(self, slot: int | np.int64) -> Node:
-        return self.nodes[self._owner[slot]]
+        return self.nodes[int(self._owner[slot])]
 
     def owners(self, slots: Slots) -> Slots:
         return self._owner[slots]
@@ -169,7 +169,7 @@ class Graph:
             or self.owner(matrix.min()) is not self.owner(matrix.max())
             or matrix.min() == matrix.max()
         ):
-            matrix, strides = self.run(matrix.flatten()).reshape(matrix.shape), (matrix.shape[1], 1)
+            matrix, strides = self.run(matrix.flatten()).reshape(matrix.shape), (len(matrix.T), 1)
         return self.add("pack", (matrix[0, :1],), (*matrix.shape, *strides), size=1)
 
 

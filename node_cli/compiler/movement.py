@@ -13,7 +13,8 @@ from node_cli.compiler.symbolic import Sym
 
 aten = torch.ops.aten
 MOVES = frozenset({
-    "cat", "stack", "flip", "roll", "repeat", "tril", "triu", "diag_embed", "reflection_pad1d", "replication_pad1d",
+    "cat", "stack", "flip", "roll", "repeat", "tril", "triu", "diag_embed",
+    "reflection_pad1d", "replication_pad1d",
     "select_backward", "slice_backward", "diagonal_backward", "select_scatter", "slice_scatter",
 })  # fmt: skip
 

@@ -29,6 +29,9 @@ _DATA_DEPENDENT = "its Python code depends on a tensor's value (an `if`, .item()
 
 
 class Watcher(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Nothing here runs under torch.compile, and the guard against it imports all of it.

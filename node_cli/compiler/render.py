@@ -69,7 +69,8 @@ def _backward(plan: Plan, queued: list[tuple[OuterAddition, int]], name: str) ->
 def _flush(queued: list[tuple[OuterAddition, int]]) -> Iterator[str]:
     for outer, start in queued:
         target = f"gradient + {outer.base}, {outer.down}, {outer.across}"
-        yield f"add_outers({target}, context->queue + {start}, context->queued, {len(outer.left)}, {len(outer.right)});"
+        shape = f"{len(outer.left)}, {len(outer.right)}"
+        yield f"add_outers({target}, context->queue + {start}, context->queued, {shape});"
     yield "context->queued = 0;"
 
 

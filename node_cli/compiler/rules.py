@@ -44,12 +44,13 @@ def _power(x: Any, exponent: Any) -> Sym:
 
 
 def _divide(a: Sym, b: Any, rounding_mode: str | None = None) -> Sym:
-    return a / b if rounding_mode is None else (a / b).apply(rounding_mode)
+    quotient = a.apply("div", b)
+    return quotient if rounding_mode is None else quotient.apply(rounding_mode)
 
 
 def _remainder(a: Sym, b: Any) -> Sym:
     rest = a.apply("fmod", b)
-    return (rest * b < 0).choose(rest + b, rest)
+    return (rest.apply("mul", b) < 0).choose(rest + b, rest)
 
 
 def _clamp(x: Sym, min: Any = None, max: Any = None) -> Sym:

@@ -61,10 +61,10 @@ class Sym:
         return self.apply("where", if_true, if_false)
 
     def maximum(self, other: Any) -> Sym:
-        return (self <= other).choose(other, self._or_nan(other))
+        return self.apply("le", other).choose(other, self._or_nan(other))
 
     def minimum(self, other: Any) -> Sym:
-        return (self >= other).choose(other, self._or_nan(other))
+        return self.lift(other).apply("le", self).choose(other, self._or_nan(other))
 
     def _or_nan(self, other: Any) -> Sym:
         return other.ne(other).choose(other, self) if isinstance(other, Sym) else self

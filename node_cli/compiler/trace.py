@@ -29,7 +29,7 @@ class Function:
         ]
 
     def pull_back(self, inputs: Sequence[Tensor], output: Tensor, seed: Tensor) -> list[Tensor | None]:
-        """Autograd's gradients for each input, then each weight. It comes from the module, never from the graph."""
+        """Autograd's gradients for each input, then each weight: of the module, never of its graph."""
         everything = [*inputs, *self.weights]
         wanted = [tensor for tensor in everything if tensor.requires_grad]
         if not (output.requires_grad and wanted):

@@ -100,6 +100,7 @@ class _MixingWatcher(Watcher):
 def _mixing_line(function: Function) -> tuple[str, int] | None:
     inputs = [x.index_fill(0, torch.tensor(0), torch.nan) if x.dim() else x for x in function.examples]
     inputs = function.leaves(inputs)
-    with _MixingWatcher() as watcher:
+    watcher = _MixingWatcher()
+    with watcher:
         call_traced(function, inputs)
     return watcher.place

@@ -45,6 +45,9 @@ _SENSITIVITIES = ("backprop", "adjoint", "forward")
 class TorchdiffeqEngine:
     name = "torchdiffeq"
 
+    def __init__(self, land_on_samples: bool = False) -> None:
+        self.land_on_samples = land_on_samples
+
     def objections(self, problem: Problem, method: Method, local: Tensor) -> list[Diagnostic]:
         reasons = [
             (method.name not in METHODS, f"solver '{method.name}'", suggest(method.name, METHODS)),
@@ -59,7 +62,7 @@ class TorchdiffeqEngine:
         ]
 
     def bind(self, problem: Problem, method: Method, local: Tensor) -> TorchdiffeqSolver:
-        return TorchdiffeqSolver(problem, method)
+        return TorchdiffeqSolver(problem, method, self.land_on_samples)
 
 
 @dataclass(frozen=True)
@@ -233,9 +236,10 @@ class _Group:
         # Every leaf is listed once: it gives a tensor that is only in a closure no gradient, silently.
         leaves = [leaf for leaf in (*self.caller.system.weights.tensors, self.caller.local) if leaf.numel()]
         backward = {key: value for key, value in options.items() if key not in ("norm", "step_t")}
-        return torchdiffeq.odeint_adjoint(
+        path: Tensor = torchdiffeq.odeint_adjoint(
             self, y, t, options=options, adjoint_options=backward, adjoint_params=leaves, **settings
-        )  # type: ignore[no-any-return]
+        )
+        return path
 
     def options(self, t: Tensor) -> dict[str, Any]:
         if not self.adaptive:

@@ -14,7 +14,7 @@ Networks = Mapping[str, Callable[[Tensor], Tensor]]
 
 
 def evaluate(program: Program, leaves: Mapping[str, Tensor], like: Tensor, networks: Networks) -> Tensor:
-    """A column for each expression. Leaves are 0-dim or have a value a row; `like` gives rows, dtype and device."""
+    """A column for each expression, with the rows, dtype and device of `like`. Leaves may be 0-dim."""
     values: dict[int, Any] = {}
     now, outer = site.now, site.now.key
     try:

@@ -125,7 +125,7 @@ class Builder:
             fix = f"Use it in {_CONFINED[name]}, on one argument, and not inside itself."
             raise bad_config(key, f"{name}() cannot be used here.", fix)
         if name not in ARITY:
-            fix = "Write * before the bracket." if name in self.scope.leaves else None
+            fix = "Write * before the bracket." if name in self.scope.leaves else ""
             fix = "The natural logarithm is log()." if name == "ln" else fix
             raise bad_config(
                 key, f"Unknown function '{name}'.", fix or suggest(name, [*ARITY, *self.scope.networks])

@@ -59,7 +59,8 @@ class SideBySide(nn.ModuleList):
 class EventTimes(nn.Module):
     def __init__(self, owner: nn.Module, times: Any) -> None:
         super().__init__()
-        self.owner, self.times = owner, lambda: times() if callable(times) else times
+        self.owner = owner
+        self.times: Callable[[], Any] = lambda: times() if callable(times) else times
 
     def values(self, like: Tensor) -> Tensor:
         times = self.times()

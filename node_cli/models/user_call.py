@@ -42,9 +42,9 @@ class ScalarTimeCall:
                 self.uses_time = True
         if self.maps:
             try:
-                return torch.func.vmap(self.one_row, tuple(0 if a.dim() else None for a in arguments))(
-                    *arguments
-                )  # type: ignore[no-any-return]
+                along = tuple(0 if a.dim() else None for a in arguments)
+                mapped: Tensor = torch.func.vmap(self.one_row, along)(*arguments)
+                return mapped
             except RuntimeError:
                 self.maps = False
         return torch.stack(

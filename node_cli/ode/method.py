@@ -15,15 +15,8 @@ from node_cli.ode.tableau import Tableau
 from node_cli.ode.tableaus import TABLEAUS
 
 SENSITIVITIES = ("backprop", "checkpoint", "adjoint", "interpolating", "forward")
-ADAPTIVE = (
-    "dopri5",
-    "tsit5",
-    "bosh3",
-    "dopri8",
-    "stiff",
-    "fehlberg2",
-    "adaptive_heun",
-)  # The last two: torchdiffeq.
+# The last two are torchdiffeq's alone.
+ADAPTIVE = ("dopri5", "tsit5", "bosh3", "dopri8", "stiff", "fehlberg2", "adaptive_heun")
 SPARE_STEPS = 100_000
 _DEFAULT_TOLERANCES = {torch.float64: (1e-7, 1e-9), torch.float32: (1e-4, 1e-6)}
 
@@ -52,7 +45,7 @@ class Method:
         return min(self.step, self.max_step)
 
     def budget(self, schedule: Schedule) -> int:
-        """Steps that one trajectory may try. What the data and the config call for comes on top of the spare."""
+        """Steps that one trajectory may try. The spare is on top of what the data and the config need."""
         if self.max_steps is not None:
             return self.max_steps
         longest = self.max_step if self.adaptive else self.fixed_step

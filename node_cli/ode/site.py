@@ -1,4 +1,4 @@
-"""Which model function and which equation are being evaluated, for the checks that watch single operations."""
+"""Which model function and which equation are being evaluated, for checks that watch single operations."""
 
 from __future__ import annotations
 

@@ -121,7 +121,7 @@ def _dopri8() -> Tableau:
     dense, factor = np.zeros((16, 7)), Polynomial([1])
     for i, weights in enumerate([b, first - b, 2 * b - first - last, *DOP853.D]):
         factor = factor * (1 - x if i % 2 else x)
-        dense[:, : i + 1] += np.outer(weights, factor.coef[1:])
+        dense[:, : i + 1] += np.outer(weights, factor.coef[1:].astype(np.float64))
     return Tableau("dopri8", 8, a, b, dense, 7, np.pad(DOP853.E5, (0, 3)), 8, np.pad(DOP853.E3, (0, 3)))
 
 

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -36,7 +38,8 @@ class Clipped(torch.autograd.Function):
 
 
 POINTWISE = {
-    **{name: getattr(torch, name) for name in ["sin", "cos", "tan", "atan", "sinh", "cosh", "tanh", "asinh", "exp", "expm1", "exp2"]},
+    **{name: getattr(torch, name) for name in ["sin", "cos", "tan", "atan", "sinh", "cosh", "tanh", "asinh"]},
+    **{name: getattr(torch, name) for name in ["exp", "expm1", "exp2"]},
     **{
         name: getattr(torch, name)
         for name in ["erf", "erfc", "abs", "sign", "floor", "ceil", "round", "trunc", "sigmoid", "square"]
@@ -109,7 +112,7 @@ def test_every_operation_matches_autograd(cases, width):
 @pytest.mark.parametrize("sizes", [(1, 32, 32, 2), (2, 50, 2), (3, 3, 3), (7, 19, 150, 5, 40)])
 def test_networks_of_any_shape_match_autograd(sizes, dtype, tolerance):
     torch.manual_seed(0)
-    layers = [m for a, b in zip(sizes, sizes[1:], strict=False) for m in (nn.Linear(a, b), nn.Tanh())]
+    layers = [m for a, b in pairwise(sizes) for m in (nn.Linear(a, b), nn.Tanh())]
     network = nn.Sequential(*layers[:-1]).to(dtype)
     function = function_of(lambda t, y: network(y), sizes[0], network.parameters(), dtype)
     assert_matches_autograd(function, compile_checked(function), tolerance)

@@ -30,7 +30,8 @@ INLINE real total(const real *x, int n) {
 /* The distance between the rows of a packed matrix. */
 #define PACKED(columns) (VECTORS(columns) * LANES)
 
-static __attribute__((unused)) void pack(real *to, const real *from, int rows, int columns, int down, int across) {
+static __attribute__((unused)) void pack(real *to, const real *from, int rows, int columns, int down,
+                                         int across) {
     for (int i = 0; i < rows; i++)
         for (int j = 0; j < PACKED(columns); j++)
             to[i * PACKED(columns) + j] = j < columns ? from[i * down + j * across] : 0;
@@ -41,7 +42,8 @@ INLINE void matvec_block(real *out, const real *matrix, const real *x, const rea
     const int ways = rows < 4 ? 1 : vectors > 4 ? 1 : vectors > 2 || rows < 16 ? 2 : CHAINS / vectors;
     const int whole = rows / ways * ways;
     vec sum[CHAINS];
-    UNROLLED for (int v = 0; v < vectors * ways; v++) sum[v] = bias && v < vectors ? load(bias + v * LANES) : splat(0);
+    UNROLLED for (int v = 0; v < vectors * ways; v++)
+        sum[v] = bias && v < vectors ? load(bias + v * LANES) : splat(0);
     for (int i = 0; i < whole; i += ways)
         UNROLLED for (int way = 0; way < ways; way++)
             UNROLLED for (int v = 0; v < vectors; v++)
@@ -59,7 +61,8 @@ INLINE void matvec(real *out, const real *matrix, const real *x, const real *bia
     const int rest = VECTORS(columns) % CHAINS, whole = (VECTORS(columns) - rest) * LANES;
     for (int j = 0; j < whole; j += CHAINS * LANES)
         matvec_block(out + j, matrix + j, x, bias ? bias + j : NULL, rows, PACKED(columns), CHAINS);
-    if (rest) matvec_block(out + whole, matrix + whole, x, bias ? bias + whole : NULL, rows, PACKED(columns), rest);
+    if (rest)
+        matvec_block(out + whole, matrix + whole, x, bias ? bias + whole : NULL, rows, PACKED(columns), rest);
 }
 
 INLINE void outer(real *out, const real *left, int rows, const real *right, int columns) {
@@ -72,7 +75,8 @@ INLINE void outer(real *out, const real *left, int rows, const real *right, int 
 
 INLINE void enqueue(real *queue, int position, const real *left, int rows, const real *right, int columns) {
     real *entry = queue + position * ENTRY(rows, columns);
-    if (rows < LANES) copy_run(entry, left, rows); /* a vector load would wait for the scalar stores before it */
+    if (rows < LANES)
+        copy_run(entry, left, rows); /* a vector load would wait for the scalar stores before it */
     else EACH_VECTOR(i, rows) store(entry + i, load(left + i));
     EACH_VECTOR(j, columns) store(entry + PACKED(rows) + j, load(right + j));
 }
@@ -81,8 +85,8 @@ static __attribute__((unused)) void add_strided(real *to, int stride, const real
     for (int i = 0; i < n; i++) to[i * stride] += from[i];
 }
 
-INLINE void add_tile(real *to, int down, int across, const real *left, const real *right, int entry, int count,
-                     int rows, int columns) {
+INLINE void add_tile(real *to, int down, int across, const real *left, const real *right, int entry,
+                     int count, int rows, int columns) {
     const int vectors = VECTORS(columns);
     vec sum[TILE_ROWS][TILE_VECTORS];
     UNROLLED for (int i = 0; i < rows; i++)
@@ -104,10 +108,11 @@ INLINE void add_tile(real *to, int down, int across, const real *left, const rea
         }
 }
 
-INLINE void add_band(real *to, int down, int across, const real *left, const real *right, int entry, int count,
-                     int rows, int columns) {
+INLINE void add_band(real *to, int down, int across, const real *left, const real *right, int entry,
+                     int count, int rows, int columns) {
     const int width = TILE_VECTORS * LANES, whole = columns / width * width;
-    for (int j = 0; j < whole; j += width) add_tile(to + j * across, down, across, left, right + j, entry, count, rows, width);
+    for (int j = 0; j < whole; j += width)
+        add_tile(to + j * across, down, across, left, right + j, entry, count, rows, width);
     if (whole < columns)
         add_tile(to + whole * across, down, across, left, right + whole, entry, count, rows, columns - whole);
 }
@@ -119,7 +124,8 @@ INLINE void add_outers(real *to, int down, int across, const real *queue, int co
     if (!count) return;
     for (int i = 0; i < whole; i += TILE_ROWS)
         add_band(to + i * down, down, across, queue + i, right, entry, count, TILE_ROWS, columns);
-    if (whole < rows) add_band(to + whole * down, down, across, queue + whole, right, entry, count, rows - whole, columns);
+    if (whole < rows)
+        add_band(to + whole * down, down, across, queue + whole, right, entry, count, rows - whole, columns);
 }
 
 #endif

@@ -75,8 +75,10 @@ INLINE vec v_log(vec x) {
     const vec m = (vec)(bits - ((biased - EXPONENT_BIAS) << MANTISSA_BITS));
     const vec k = (vec)(biased + (mask)splat(ROUNDER)) - (ROUNDER + EXPONENT_BIAS) - 60 * v_truth(tiny);
     const vec f = m - 1, s = f / (2 + f), z = s * s;
-    const vec result = k * LN2_HIGH + (f - s * (f - z * polynomial(z, series, BY_WIDTH(10, 5))) + k * LN2_LOW);
-    const vec special = v_select((mask)(x == splat(0)), splat(-INFINITY), v_select((mask)(x < splat(0)), splat(NAN), x));
+    const vec result =
+        k * LN2_HIGH + (f - s * (f - z * polynomial(z, series, BY_WIDTH(10, 5))) + k * LN2_LOW);
+    const vec special =
+        v_select((mask)(x == splat(0)), splat(-INFINITY), v_select((mask)(x < splat(0)), splat(NAN), x));
     return v_select((mask)(x > splat(0)) & (mask)(x < splat(INFINITY)), result, special);
 }
 
@@ -102,7 +104,8 @@ INLINE vec v_erf(vec x) {
 #else
     static const real near[] = {1.12837917, -0.376126267, 0.112835947, -0.026854212,
                                 0.00518908742, -0.000801686429, 7.87587506e-05};
-    static const real far[] = {0.255395676, 1.70874396, 3.86653122, 5.05397159, 0.95548717, -6.97460749, -3.4323474};
+    static const real far[] = {0.255395676, 1.70874396,  3.86653122, 5.05397159,
+                               0.95548717,  -6.97460749, -3.4323474};
 #endif
     const vec a = v_at_most(v_abs(x), BY_WIDTH(6, 4)), square = a * a;
     const vec below = a * polynomial(square, near, BY_WIDTH(12, 7));
@@ -113,8 +116,8 @@ INLINE vec v_erf(vec x) {
 /* sin(x + quarter * pi/2), for a quarter of 0 or 1. */
 INLINE vec shifted_sin(vec x, int quarter) {
     static const real taylor[] = {
-        -1. / 6,         1. / 120,            -1. / 5040,           1. / 362880,               -1. / 39916800,
-        1. / 6227020800, -1. / 1307674368000, 1. / 355687428096000, -1. / 121645100408832000., 1. / 5.109094217170944e19,
+        -1. / 6, 1. / 120, -1. / 5040, 1. / 362880, -1. / 39916800, 1. / 6227020800, -1. / 1307674368000,
+        1. / 355687428096000, -1. / 121645100408832000., 1. / 5.109094217170944e19,
     };
     static const real pi[] = {
         BY_WIDTH(0x1.921fb54p+1, 0x1.92p+1),

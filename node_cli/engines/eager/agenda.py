@@ -46,7 +46,7 @@ class Agenda:
         self.pending = np.zeros((count, events), bool)
         self.event_times = _snapped(event_times, schedule, precision)
         self.rest = np.zeros((count, len(conditions)))
-        # For each condition: when it last fired, its last and longest gaps, and for how long they have shrunk.
+        # For each condition: when it last fired, its last and longest gaps, and how often they have shrunk.
         self.history = np.zeros((4, count, len(conditions)))
         self.history[0] = schedule.start[:, None]
         self.event_of_time = np.array(system.timed_events(), np.int64)

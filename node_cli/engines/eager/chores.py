@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from node_cli.engines.eager.agenda import ANY, FIXED, Agenda, Chores, root_anchor
@@ -66,7 +67,7 @@ class _Work:
         agenda.anchor[members] = anchors
         self.changed += members.tolist()
 
-    def still_on_surface(self, members: Ints, conditions: Ints) -> Ints:
+    def still_on_surface(self, members: Ints, conditions: Ints) -> NDArray[np.bool_]:
         """An earlier action at this time may have moved the state off a condition's zero."""
         caller, agenda = self.caller, self.agenda
         with torch.no_grad():
@@ -74,7 +75,7 @@ class _Work:
             values = to_host(
                 caller.conditions(caller.frame(members, agenda.row[members]), agenda.t[members], y)
             )
-        return np.abs(values[np.arange(len(members)), conditions]) <= agenda.rest[members, conditions]  # type: ignore[no-any-return]
+        return np.abs(values[np.arange(len(members)), conditions]) <= agenda.rest[members, conditions]
 
     def read(self, members: Ints, marks: Ints) -> None:
         reading = Reading(members, self.schedule.row[marks], self.agenda.t[members], marks)

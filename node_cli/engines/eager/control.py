@@ -43,7 +43,7 @@ class Adaptive:
 def first_length(
     method: Method, y: Tensor, slope: Tensor, scale: Tensor, room: Floats, probe: Callable[[Floats], Tensor]
 ) -> Floats:
-    """Hairer, Nørsett and Wanner's rule. `probe` gives the slope after an Euler step, which stays in the room."""
+    """Hairer, Nørsett and Wanner's rule. `probe` gives the slope after an Euler step within the room."""
 
     def norm(values: Tensor) -> Floats:
         return to_host((values / scale).square().mean(1).sqrt())

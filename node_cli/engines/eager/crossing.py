@@ -6,6 +6,7 @@ Every decision rests on the condition's own values.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.polynomial import chebyshev
@@ -13,9 +14,8 @@ from numpy.polynomial import chebyshev
 from node_cli.ode.problem import Floats, Ints
 from node_cli.ode.rules import NODES, ROOT_ITERATIONS, TO_CHEBYSHEV, Precision
 
-Conditions = Callable[
-    [Ints, Floats], Floats
-]  # Rows and fractions of their steps -> a column for each condition.
+# Rows and fractions of their steps -> a column for each condition.
+Conditions = Callable[[Ints, Floats], Floats]
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def find_crossings(conditions: Conditions, directions: Ints, rest: Floats, preci
 
         def value(pairs: Ints, at: Floats) -> Floats:
             all_conditions = conditions(rows[pairs], at)
-            return all_conditions[np.arange(len(pairs)), which[pairs]] - level[rows[pairs], which[pairs]]  # type: ignore[no-any-return]
+            return all_conditions[np.arange(len(pairs)), which[pairs]] - level[rows[pairs], which[pairs]]
 
         brackets = _brackets(value, samples[rows, which], series[rows, which], directions[which])
         fraction[rows, which] = _refine(value, brackets, precision)
@@ -65,7 +65,7 @@ def _brackets(value: Conditions, samples: Floats, series: Floats, directions: In
     brackets = np.full((len(turns), 4), np.inf)
     for pair, direction in enumerate(directions):
         points = sorted(zip([*NODES, *turns[pair]], [*samples[pair], *at_turns[owners == pair]], strict=True))
-        for (a, before), (b, after) in zip(points, points[1:], strict=False):
+        for (a, before), (b, after) in pairwise(points):
             if (before < 0 <= after and direction >= 0) or (before > 0 >= after and direction <= 0):
                 brackets[pair] = a, b, before, after
                 break

@@ -75,7 +75,7 @@ class TorchSolver:
             return self._continuous(motion, cotangent)
 
     def on_recorded_grid(self, weights: Tensor, local: Tensor) -> TorchSolver:
-        """A solver that takes the steps that this one takes at these values: what the gradient differentiates."""
+        """A solver held to the steps taken at these values, which is what the gradient differentiates."""
         grid = RecordedGrid(len(self.problem.schedule))
         replace(self, options=Options(record=grid)).solve(weights, local)
         return replace(self, options=Options(replay=grid))

@@ -1,7 +1,7 @@
 """Forward sensitivities. The Jacobians of many steps are taken as one batch, and then chained."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from node_cli import interrupt
-from node_cli.engines.eager.caller import Caller
+from node_cli.engines.eager.caller import Caller, Tap
 from node_cli.engines.eager.journal import Inside, Journal
 from node_cli.engines.eager.motion import Motion
 from node_cli.engines.eager.moves import NONE, Action, Move, Reading, Step
@@ -76,7 +76,7 @@ class Sensitivities(Journal):
         self.entries, self.waiting = [], 0
 
     def linearise_all(self) -> list[Linear]:
-        groups: dict[Hashable, list[int]] = defaultdict(list)
+        groups: dict[int | type[Move], list[int]] = defaultdict(list)
         for position, entry in enumerate(self.entries):
             move = entry.move
             groups[int(move.event[0]) if isinstance(move, Action) else type(move)].append(position)
@@ -87,7 +87,7 @@ class Sensitivities(Journal):
                 moves[0].join(moves), torch.cat([self.entries[p].before for p in positions])
             )
             parts = (jacobian.split([len(move) for move in moves]) for jacobian in whole)
-            found.update(zip(positions, zip(*parts, strict=True), strict=True))  # type: ignore[arg-type]
+            found.update(zip(positions, zip(*parts, strict=True), strict=True))
         return [found[position] for position in range(len(self.entries))]
 
     def linearise_move(self, move: Move, before: Tensor) -> Linear:
@@ -121,7 +121,8 @@ def linearise(
     problem, weights = caller.problem, caller.system.weights
     local = caller.take(caller.local, members).detach().requires_grad_()
     own = Caller(replace(problem, schedule=problem.schedule.repeated(members)), local)
-    own.taps = taps = []
+    taps: list[Tap] = []
+    own.taps = taps
     with torch.enable_grad():
         state = before.detach().requires_grad_()
         after = apply(own, state)

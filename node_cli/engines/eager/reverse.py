@@ -46,7 +46,7 @@ def samples_total(motion: Motion, journal: Journal, cotangent: Tensor | None, st
 
 
 class Checkpoints:
-    """Snapshots of a walk, thinned as it grows so that their number and spacing both go as its square root."""
+    """Snapshots of a walk, thinned as it grows: their number and spacing both go as its square root."""
 
     def __init__(self, motion: Motion, options: Options) -> None:
         self.motion, self.spacing = motion, BLOCK

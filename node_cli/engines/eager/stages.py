@@ -43,7 +43,7 @@ class Stages:
         return torch.add(self.start, change[0], alpha=self.h * change[1])
 
     def error(self, scale: Tensor) -> Tensor:
-        """For each row, the error as a share of the tolerance; NaN if the step is not finite, inf if unsolved."""
+        """Each row's error as a share of the tolerance; NaN if the step is not finite, inf if unsolved."""
         assert self.tableau.error is not None
         error = self._mean_square(self.tableau.error, scale)
         if self.tableau.coarse_error is not None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from node_cli import interrupt
@@ -87,8 +88,8 @@ class Walk:
             self.rounds += 1
         return bool(self.agenda.running.any())
 
-    def spent(self) -> Ints:
-        return self.agenda.counts[:, 1] + self.agenda.counts[:, 2] >= self.budget  # type: ignore[return-value]
+    def spent(self) -> NDArray[np.bool_]:
+        return self.agenda.counts[:, 1] + self.agenda.counts[:, 2] >= self.budget
 
     def attempt(self, members: Ints) -> None:
         trial = self.try_step(self.propose(members))
@@ -194,7 +195,7 @@ class Walk:
             )
         members = step.members[rows]
         agenda.rest[members] = np.where(fires, level, agenda.rest[members])
-        agenda.pending[np.ix_(members, self.crossers)] = fires
+        agenda.pending[members[:, None], self.crossers] = fires
         return step
 
     def cut(self, step: Step, rows: Ints, crossings: Floats) -> tuple[Step, Floats]:
@@ -237,7 +238,7 @@ class Walk:
         if caller.timed:
             agenda.anchor[members] = np.where(step.root == NONE, step.target, root_anchor(step.root))
         if self.steppers:
-            agenda.pending[np.ix_(members, self.steppers)] = True
+            agenda.pending[members[:, None], self.steppers] = True
 
     def read_inside(self, trial: _Trial) -> tuple[Ints, Reading, Tensor] | None:
         """Interpolate the samples that the step has passed over: their rows in the step, and their states."""

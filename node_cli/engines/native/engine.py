@@ -25,7 +25,7 @@ _SENSITIVITIES = ("backprop", "checkpoint", "forward")
 
 
 class NativeEngine:
-    """Remembers the modules that it has compiled. A solver sees their buffers as they were when it was bound."""
+    """Remembers the modules that it has compiled. A solver sees their buffers as they were at binding."""
 
     name = "native"
 

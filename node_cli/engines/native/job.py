@@ -19,7 +19,7 @@ _FIRST_ACTION = 4
 
 
 class Job:
-    """Owns every array that the structure points to. Kernels: field, start, readout, conditions, each action."""
+    """Owns every array that the structure points to. Kernels: field, start, readout, conditions, actions."""
 
     def __init__(
         self, problem: Problem, method: Method, kernels: Sequence[Kernel | None], locals_: int

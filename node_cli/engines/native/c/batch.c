@@ -19,7 +19,9 @@ typedef struct {
     Batch *batch;
 } Task;
 
-static count_t member_at(const Call *call, count_t position) { return call->members ? call->members[position] : position; }
+static count_t member_at(const Call *call, count_t position) {
+    return call->members ? call->members[position] : position;
+}
 
 static void report(Worker *w) {
     const Call *call = w->call;
@@ -53,10 +55,13 @@ static void *work(void *argument) {
         w->context[f].weights = call->weights, w->context[f].queued = 0;
         if (w->model.function[f].kernel) w->model.function[f].kernel->prepare(w->context + f);
     }
-    for (count_t chunk; w->outcome == DONE && (chunk = atomic_fetch_add(&batch->next_chunk, 1)) < call->chunks;) {
+    for (count_t chunk;
+         w->outcome == DONE && (chunk = atomic_fetch_add(&batch->next_chunk, 1)) < call->chunks;) {
         const count_t size = PADDED(w->model.weights);
-        if (batch->partial) w->gradient = memset(batch->partial + chunk * size, 0, (size_t)size * sizeof(real));
-        for (count_t i = chunk * call->count / call->chunks; i < (chunk + 1) * call->count / call->chunks; i++)
+        if (batch->partial)
+            w->gradient = memset(batch->partial + chunk * size, 0, (size_t)size * sizeof(real));
+        for (count_t i = chunk * call->count / call->chunks; i < (chunk + 1) * call->count / call->chunks;
+             i++)
             solve_member(w, batch, i);
         flush(w);
     }
@@ -70,7 +75,8 @@ static int run_threads(Worker **workers, Batch *batch) {
     int outcome = DONE;
     for (; started < batch->call->threads && started < MAX_THREADS; started++) {
         tasks[started] = (Task){workers[started], batch};
-        if (pthread_create(threads + started, NULL, work, tasks + started)) break; /* the others take its share */
+        if (pthread_create(threads + started, NULL, work, tasks + started))
+            break; /* the others take its share */
     }
     work(&(Task){workers[0], batch});
     EACH(i, started) {
@@ -94,7 +100,8 @@ int solve_batch(Worker **workers, const Call *call) {
     const Schedule *s = &w->job->schedule;
     const bool sums = call->mode == BACKPROP || call->mode == CHECKPOINT;
     const size_t index_bytes = ALIGNED((size_t)call->count * sizeof(count_t));
-    if (!reserve(w, &w->shared, index_bytes + (size_t)(sums * call->chunks * PADDED(w->model.weights)) * sizeof(real)))
+    if (!reserve(w, &w->shared,
+                 index_bytes + (size_t)(sums * call->chunks * PADDED(w->model.weights)) * sizeof(real)))
         return OUT_OF_MEMORY;
     Batch batch = {call, 0, (count_t *)w->shared.data, sums ? (real *)(w->shared.data + index_bytes) : NULL};
     count_t samples = 0;

@@ -20,7 +20,8 @@ static double first_length(Worker *w, double room) {
     real *slope = w->base, *change = w->next;
     call(w, FIELD, p->t, p->row, w->y, slope, w->frame);
     const double size = scaled_norm(w, w->y), speed = scaled_norm(w, slope);
-    const double trial = smaller(size > 1e-5 && speed > 1e-5 && isfinite(speed) ? 0.01 * size / speed : 1e-6 * room, room);
+    const double trial =
+        smaller(size > 1e-5 && speed > 1e-5 && isfinite(speed) ? 0.01 * size / speed : 1e-6 * room, room);
     EACH(j, w->model.states) w->stage[j] = w->y[j] + (real)trial * slope[j];
     call(w, FIELD, p->t + trial, p->row, w->stage, change, w->frame);
     add_scaled(change, -1, slope, w->model.states);
@@ -38,9 +39,11 @@ static double adaptive_goal(Worker *w, double stop) {
 
 /* The next point of the even grid from one mark to the next. Events cut that grid, and never move it. */
 static double fixed_goal(const Worker *w, double mark, double stop) {
-    const double t = w->place->t, first = w->place->last_mark, steps = (mark - first) / w->method.step * (1 - SLIVER);
+    const double t = w->place->t, first = w->place->last_mark;
+    const double steps = (mark - first) / w->method.step * (1 - SLIVER);
     if (steps <= 1) return stop;
-    const double count = ceil(steps), h = (mark - first) / count, index = floor((t - first) / h + 1e3 * SLIVER) + 1;
+    const double count = ceil(steps), h = (mark - first) / count;
+    const double index = floor((t - first) / h + 1e3 * SLIVER) + 1;
     const double goal = index >= count ? mark : first + index * h;
     return stop - goal <= SLIVER * (goal - t) ? stop : goal;
 }
@@ -51,7 +54,8 @@ static double mean_square(const Worker *w, const Record *r, const real *weights)
     EACH(j, w->model.states) {
         real sum = 0;
         EACH(i, m->stages) if (weights[i] != 0) sum += weights[i] * slope_of(w, r, i)[j];
-        const double scaled = sum * (r->goal - r->t) / (m->atol + m->rtol * larger(fabs(w->y[j]), fabs(w->next[j])));
+        const double scaled =
+            sum * (r->goal - r->t) / (m->atol + m->rtol * larger(fabs(w->y[j]), fabs(w->next[j])));
         total += scaled * scaled;
     }
     return total / (double)w->model.states;
@@ -82,6 +86,7 @@ static bool judge(Worker *w, const Record *r, bool converged) {
     p->h = accepted && factor >= 1 && h < p->h ? larger(proposed, p->h) : proposed;
     p->after_rejection = !accepted;
     p->rejected += !accepted;
-    if (!(p->h > UNDERFLOW * larger(fabs(r->t), 1e-20 * w->span))) finish(w, isnan(error) ? NON_FINITE : STEP_UNDERFLOW);
+    if (!(p->h > UNDERFLOW * larger(fabs(r->t), 1e-20 * w->span)))
+        finish(w, isnan(error) ? NON_FINITE : STEP_UNDERFLOW);
     return accepted && p->running;
 }

@@ -18,7 +18,8 @@ static double horner(const double *c, int terms, double x) {
     return value;
 }
 
-/* The zeros in (-1, 1) of a polynomial's derivative, in order. That is monotone between its own turning points. */
+/* The zeros in (-1, 1) of a polynomial's derivative, in order.
+   That is monotone between its own turning points. */
 static int turning_points(const double *c, int terms, double *points) {
     if (terms < 3) return 0;
     double slope[CROSSING_NODES], edges[CROSSING_NODES + 1] = {-1};
@@ -79,7 +80,8 @@ static double first_crossing(Worker *w, const Record *r, count_t which, const do
         } else {
             node++;
         }
-        if ((a.value < 0 && b.value >= 0 && direction >= 0) || (a.value > 0 && b.value <= 0 && direction <= 0))
+        if ((a.value < 0 && b.value >= 0 && direction >= 0) ||
+            (a.value > 0 && b.value <= 0 && direction <= 0))
             return refine(w, r, which, level, a, b);
         a = b;
     }

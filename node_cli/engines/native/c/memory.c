@@ -60,8 +60,10 @@ static void own_contexts(Worker *w) {
     EACH(f, w->model.functions) {
         const Function *function = w->model.function + f;
         if (!function->kernel) continue;
-        w->context[f] = (Context){.fixed = function->fixed, .prepared = reals(w, function->kernel->prepared),
-                                  .scratch = reals(w, function->kernel->scratch), .queue = reals(w, function->kernel->queue)};
+        w->context[f] = (Context){.fixed = function->fixed,
+                                  .prepared = reals(w, function->kernel->prepared),
+                                  .scratch = reals(w, function->kernel->scratch),
+                                  .queue = reals(w, function->kernel->queue)};
         frame = largest(frame, function->kernel->frame);
     }
     w->frame = reals(w, frame);
@@ -89,8 +91,10 @@ static void own_arrays(Worker *w) {
     w->carry = reals(w, w->stride + w->frame_size), w->by_slopes = reals(w, stages * w->stride);
     w->adjoint = reals(w, n + 2 + m->times);
     w->samples = own(w, (size_t)m->conditions * CROSSING_NODES * sizeof(double));
-    w->roots = own(w, (size_t)m->conditions * sizeof(double)), w->swing = own(w, (size_t)m->conditions * sizeof(double));
-    if (w->method.implicit) w->matrices = reals(w, stages * n * n), w->pivots = own(w, (size_t)(stages * n) * sizeof(count_t));
+    w->roots = own(w, (size_t)m->conditions * sizeof(double));
+    w->swing = own(w, (size_t)m->conditions * sizeof(double));
+    if (w->method.implicit)
+        w->matrices = reals(w, stages * n * n), w->pivots = own(w, (size_t)(stages * n) * sizeof(count_t));
 }
 
 void worker_free(Worker *w) {
@@ -102,7 +106,8 @@ void worker_free(Worker *w) {
 Worker *worker_new(const Job *job) {
     Worker *w = aligned_alloc(64, ALIGNED(sizeof *w)); /* two workers never share a cache line */
     if (!w) return NULL;
-    *w = (Worker){.job = job, .model = job->model, .method = job->method, .stride = PADDED(job->model.states)};
+    *w =
+        (Worker){.job = job, .model = job->model, .method = job->method, .stride = PADDED(job->model.states)};
     w->frame_size = job->model.function[FIELD].kernel->frame;
     w->move_size = ALIGNED(sizeof(Record)) + (size_t)w->stride * sizeof(real);
     w->step_size = w->move_size + (size_t)(w->method.stages * (w->stride + w->frame_size)) * sizeof(real);

@@ -18,7 +18,8 @@ static Pull begin_pull(Worker *w, const Record *r) {
 }
 
 /* Through start + h * the weighted sum of slopes. */
-static inline void pull_combination(Worker *w, Pull *p, const real *weights, count_t count, const real *seed) {
+static inline void pull_combination(Worker *w, Pull *p, const real *weights, count_t count,
+                                    const real *seed) {
     const count_t n = w->model.states;
     const real h = (real)(p->r->goal - p->r->t);
     add_scaled(w->by_start, 1, seed, n);
@@ -32,7 +33,8 @@ static inline void pull_combination(Worker *w, Pull *p, const real *weights, cou
 /* The interpolant's rate of change, dotted with a vector. */
 static real along_slope(const Worker *w, const Record *r, const real *slope_weights, const real *x) {
     real sum = 0;
-    EACH(i, w->method.stages) if (slope_weights[i] != 0) sum += slope_weights[i] * dot(slope_of(w, r, i), x, w->model.states);
+    EACH(i, w->method.stages)
+        if (slope_weights[i] != 0) sum += slope_weights[i] * dot(slope_of(w, r, i), x, w->model.states);
     return sum;
 }
 
@@ -124,7 +126,8 @@ static void pull_sample(Worker *w, const Record *r, Pull *p, count_t mark) {
 
 static void pull_samples(Worker *w, const Record *r, Pull *p) {
     EACH_SAMPLE(mark, w, r) {
-        EACH(j, w->model.outputs) w->seed[j] = w->call->cotangent ? w->call->cotangent[output_of(w, mark) + j] : 1;
+        EACH(j, w->model.outputs)
+            w->seed[j] = w->call->cotangent ? w->call->cotangent[output_of(w, mark) + j] : 1;
         pull_sample(w, r, p, mark);
     }
 }
@@ -154,7 +157,8 @@ static void pull_record(Worker *w, const Record *r, bool with_samples) {
 
 static void pull_start(Worker *w) {
     call_start(w);
-    copy(w->seed, w->adjoint, w->model.states), copy(w->seed + w->model.states, BY_EVENT_TIMES(w), w->model.times);
+    copy(w->seed, w->adjoint, w->model.states);
+    copy(w->seed + w->model.states, BY_EVENT_TIMES(w), w->model.times);
     pull(w, START, w->frame, w->seed, w->by_stage, true);
 }
 

@@ -23,7 +23,9 @@ static void backprop(Worker *w) {
     pull_start(w);
 }
 
-static unsigned char *snapshot(const Worker *w, count_t i) { return w->snapshots.data + (size_t)i * w->place_size; }
+static unsigned char *snapshot(const Worker *w, count_t i) {
+    return w->snapshots.data + (size_t)i * w->place_size;
+}
 
 static count_t save_snapshot(Worker *w, count_t count) {
     w->snapshots.used = (size_t)count * w->place_size;

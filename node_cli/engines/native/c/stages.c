@@ -53,11 +53,14 @@ static void solve_factorised(const real *a, const count_t *pivots, count_t n, re
         x[i] = x[pivots[i]], x[pivots[i]] = held;
     }
     EACH(i, n) x[i] -= dot(a + i * n, x, i);
-    for (count_t i = n - 1; i >= 0; i--) x[i] = (x[i] - dot(a + i * n + i + 1, x + i + 1, n - i - 1)) / a[i * n + i];
+    for (count_t i = n - 1; i >= 0; i--)
+        x[i] = (x[i] - dot(a + i * n + i + 1, x + i + 1, n - i - 1)) / a[i * n + i];
 }
 
 /* How far an implicit stage's own slope carries it. */
-static real reach(const Worker *w, const Record *r) { return (real)(r->goal - r->t) * w->method.a[w->method.stages + 1]; }
+static real reach(const Worker *w, const Record *r) {
+    return (real)(r->goal - r->t) * w->method.a[w->method.stages + 1];
+}
 
 /* Factorises I - reach * J, or its transpose, for the Jacobian at one stage. */
 static void factorise_stage(Worker *w, const Record *r, count_t stage, bool transposed) {
@@ -80,7 +83,8 @@ static bool newton(Worker *w, Record *r, count_t stage) {
     EACH(j, n) slope[j] = length == 0 ? previous[j] : (w->stage[j] - w->base[j]) / length;
     for (int iteration = 0;; iteration++) {
         EACH(j, n) w->stage[j] = w->base[j] + length * slope[j];
-        if (size <= (real)n || iteration == NEWTON_ITERATIONS || (iteration && !isfinite(size))) return size <= (real)n;
+        if (size <= (real)n || iteration == NEWTON_ITERATIONS || (iteration && !isfinite(size)))
+            return size <= (real)n;
         call(w, FIELD, time_at(r, w->method.c[stage]), r->row, w->stage, correction, w->frame);
         add_scaled(correction, -1, slope, n);
         solve_factorised(w->matrices, w->pivots, n, correction);
@@ -95,7 +99,8 @@ static bool implicit_stages(Worker *w, Record *r) {
     bool converged = true;
     factorise_stage(w, r, 0, false);
     copy(w->stage, state_of(r), w->model.states);
-    EACH(j, w->model.states) w->scale[j] = (real)(m->newton_tolerance * (m->atol + m->rtol * fabs(w->stage[j])));
+    EACH(j, w->model.states)
+        w->scale[j] = (real)(m->newton_tolerance * (m->atol + m->rtol * fabs(w->stage[j])));
     for (count_t i = 1; i < m->stages; i++) {
         combine(w, r, m->a + i * m->stages, i, w->base);
         converged &= newton(w, r, i);

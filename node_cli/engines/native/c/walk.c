@@ -10,7 +10,8 @@ static void read_sample(Worker *w, const Record *r, count_t mark, real *out) {
     const Schedule *s = &w->job->schedule;
     const double t = r->kind == STEP ? s->time[mark] : r->t;
     if (r->kind == STEP) interpolate(w, r, (t - r->t) / (r->goal - r->t), w->stage);
-    call_at(w, READOUT, t, s->time[mark], 0, s->row[mark], r->kind == STEP ? w->stage : state_of(r), out, w->frame);
+    call_at(w, READOUT, t, s->time[mark], 0, s->row[mark], r->kind == STEP ? w->stage : state_of(r), out,
+            w->frame);
 }
 
 #define EACH_SAMPLE(mark, w, r)                                                                    \
@@ -37,7 +38,9 @@ static double snapped(const Worker *w, double absolute) {
     double t = absolute - w->origin, nearest = start;
     for (count_t mark = s->offsets[w->member]; mark < w->last_mark; mark++)
         if (fabs(s->time[mark] - t) < fabs(nearest - t)) nearest = s->time[mark];
-    if (fabs(nearest - t) <= w->method.near * fabs(nearest) + 2 * w->method.epsilon * fabs(nearest + w->origin)) t = nearest;
+    if (fabs(nearest - t) <=
+        w->method.near * fabs(nearest) + 2 * w->method.epsilon * fabs(nearest + w->origin))
+        t = nearest;
     return t > start || (t == start && !s->resumed[w->member]) ? t : INFINITY;
 }
 
@@ -118,7 +121,8 @@ static count_t first_event(const Worker *w, count_t *slot) {
     while (first < w->model.events && !w->pending[first]) first++;
     *slot = NONE;
     EACH(i, w->model.times)
-        if (w->event_times[i] <= w->place->t && w->model.event_of_time[i] < first) first = w->model.event_of_time[*slot = i];
+        if (w->event_times[i] <= w->place->t && w->model.event_of_time[i] < first)
+            first = w->model.event_of_time[*slot = i];
     return first;
 }
 
@@ -138,7 +142,8 @@ static void take_mark(Worker *w) {
 
 static void take_event(Worker *w, count_t index, count_t slot) {
     const Event *event = w->model.event + index;
-    tie_time(w, slot != NONE ? anchor_of(w, slot) : event->trigger == WHEN ? ROOT_ANCHOR(event->condition) : ANY);
+    if (slot != NONE) tie_time(w, anchor_of(w, slot));
+    else if (event->trigger == WHEN) tie_time(w, ROOT_ANCHOR(event->condition));
     if (slot != NONE) w->event_times[slot] = INFINITY;
     fire(w, index, event->trigger == EVERY_STEP ? w->place->held_row : w->place->row);
 }
@@ -150,7 +155,8 @@ static bool do_chore(Worker *w) {
     count_t slot;
     const count_t event = first_event(w, &slot);
     const bool marks_left = p->cursor < w->last_mark, due = marks_left && s->time[p->cursor] <= p->t;
-    if (due && (event == w->model.events || (s->kind[p->cursor] != SAMPLE && s->kind[p->cursor] < event))) take_mark(w);
+    if (due && (event == w->model.events || (s->kind[p->cursor] != SAMPLE && s->kind[p->cursor] < event)))
+        take_mark(w);
     else if (event < w->model.events) take_event(w, event, slot);
     else if (!marks_left) finish(w, REACHED_END);
     else return false;

@@ -80,8 +80,12 @@ typedef struct {
 
 #define ALIGNED(bytes) (((bytes) + 63) / 64 * 64)
 
-static inline real *state_of(const Record *r) { return (real *)((unsigned char *)r + ALIGNED(sizeof(Record))); }
-static inline real *slope_of(const Worker *w, const Record *r, count_t i) { return state_of(r) + (1 + i) * w->stride; }
+static inline real *state_of(const Record *r) {
+    return (real *)((unsigned char *)r + ALIGNED(sizeof(Record)));
+}
+static inline real *slope_of(const Worker *w, const Record *r, count_t i) {
+    return state_of(r) + (1 + i) * w->stride;
+}
 
 static inline real *frame_of(const Worker *w, const Record *r, count_t i) {
     return slope_of(w, r, w->method.stages) + i * w->frame_size;
@@ -95,7 +99,8 @@ static inline void copy(real *to, const real *from, count_t n) { memcpy(to, from
 
 /* For arrays that are padded to whole vectors: no call into libc, and no loop over a remainder. */
 static inline void clear_padded(real *x, count_t n) {
-    for (count_t i = 0; i < n; i += PAD) __asm__ volatile("" ::"r"(memset(x + i, 0, PAD * sizeof(real))) : "memory");
+    for (count_t i = 0; i < n; i += PAD)
+        __asm__ volatile("" ::"r"(memset(x + i, 0, PAD * sizeof(real))) : "memory");
 }
 
 static inline void add_scaled(real *restrict to, real factor, const real *restrict x, count_t n) {
@@ -132,7 +137,8 @@ static inline void call_at(Worker *w, count_t function, double t, double input_t
     w->model.function[function].kernel->forward(w->context + function, in, out, frame);
 }
 
-static inline void call(Worker *w, count_t function, double t, count_t row, const real *y, real *out, real *frame) {
+static inline void call(Worker *w, count_t function, double t, count_t row, const real *y, real *out,
+                        real *frame) {
     call_at(w, function, t, t, 0, row, y, out, frame);
 }
 
@@ -145,7 +151,8 @@ static inline ByClock pull(Worker *w, count_t function, const real *frame, const
                            bool to_parameters) {
     real clock[3] = {0};
     real *const by[] = {clock, clock + 1, clock + 2, by_y, to_parameters ? w->by_local : w->unused, NULL};
-    w->model.function[function].kernel->backward(w->context + function, frame, seed, by, to_parameters ? w->gradient : NULL);
+    w->model.function[function].kernel->backward(w->context + function, frame, seed, by,
+                                                 to_parameters ? w->gradient : NULL);
     return (ByClock){clock[0] + clock[1], clock[2]};
 }
 
