@@ -14,4 +14,4 @@ count: 8
 uniform: {x0: [-1, 1], y0: [-1, 1], z0: [-1, 1]}
 until: 80
 samples: 6
-step: 8
+step: 4

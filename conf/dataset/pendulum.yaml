@@ -5,7 +5,7 @@ parameters: {gravity: 1}
 equations:
   angle: momentum
   momentum: -gravity*sin(angle)
-count: 10
+count: 20
 uniform: {angle0: [-2, 2], momentum0: [-0.8, 0.8]}
 until: 8
 samples: 33

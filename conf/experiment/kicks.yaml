@@ -15,7 +15,7 @@ optimizer:
 
 train:
   batch_size: 2
-  steps: 300
+  steps: 200
 
 model:
   states: {x: null, y: null, z: null}

@@ -21,7 +21,7 @@ loss:
 
 model:
   states: {x: x0, y: y0, z: z0, vx: vx0, vy: vy0, vz: 0, flaring: 0}
-  parameters: {g: 9.81, drag: 0.1, agility: 0.8, flare_height: 5, flare_drag: 2}
+  parameters: {g: 9.81, drag: 0.1, agility: 1.6, flare_height: 5, flare_drag: 2}
   networks:
     pilot: {inputs: [x, y, z, vx, vy, vz], hidden: [16, 16], outputs: 2}
   define:
@@ -34,8 +34,8 @@ model:
     x: vx
     y: vy
     z: vz
-    vx: agility*speed*tanh(pilot[0])*2 - braking*vx
-    vy: agility*speed*tanh(pilot[1])*2 - braking*vy
+    vx: agility*speed*tanh(pilot[0]) - braking*vx
+    vy: agility*speed*tanh(pilot[1]) - braking*vy
     vz: -g - braking*vz
     flaring: 0
   observe: {distance: distance}

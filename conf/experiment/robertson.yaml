@@ -14,8 +14,10 @@ model:
     k1: {init: 0.1, min: 0}
     k2: {init: 1e7, min: 0}
   networks:
-    recovery: {inputs: [c], hidden: [8], outputs: 1, scale: 1e4}  # The truth is 1e4*c.
+    law: {inputs: [c], hidden: [8], outputs: 1, scale: 30}
+  define:
+    recovery: (30 + law[0])^2  # A rate cannot be negative. The truth is 1e4*c.
   equations:
-    a: -k1*a + b*recovery[0]
-    b: k1*a - b*recovery[0] - k2*b^2
+    a: -k1*a + b*recovery
+    b: k1*a - b*recovery - k2*b^2
     c: k2*b^2

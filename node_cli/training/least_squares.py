@@ -6,6 +6,7 @@ are eliminated one by one, so hundreds of trajectories cost hundreds of small fa
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -25,15 +26,21 @@ class Jacobian:
     positions: Ints  # (rows, k): and which those are in the flat vector; -1 for none.
 
 
+# Given the residuals r at a step already taken, and a start: the step d = start + reach * z that minimises
+# |r + J (d - taken)|^2 + |z|^2.
+Damped = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
 class Linearisation(Protocol):
+    residuals: Tensor
     half_gradient: Tensor  # J'r
     diagonal: Tensor  # Of J'J.
 
     def curvature(self, step: Tensor) -> Tensor:
         """|J step|^2"""
 
-    def solve(self, reach: Tensor, start: Tensor) -> Tensor:
-        """start + reach * z, for the z that minimises |r + J (start + reach * z)|^2 + |z|^2. NaN if singular."""
+    def damped(self, reach: Tensor) -> Damped:
+        """Factorises once, for any number of solves. They give NaN if the system is singular."""
 
 
 def linearisation(jacobian: Jacobian, groups: Ints, ranks: Ranks) -> Linearisation:
@@ -51,8 +58,14 @@ def _factor(matrix: Tensor) -> Tensor:
     return factor.fill_(torch.nan) if failed.any() else factor  # type: ignore[no-any-return]
 
 
+def _solved(factor: Tensor, right: Tensor) -> Tensor:
+    """As cholesky_solve, which would copy the factor each time."""
+    half = torch.linalg.solve_triangular(factor, right, upper=False)
+    return torch.linalg.solve_triangular(factor.mT, half, upper=True)  # type: ignore[no-any-return]
+
+
 def _gram(matrix: Tensor) -> Tensor:
-    """matrix' matrix. The upper half is a copy of the lower, which saves a good part of the arithmetic."""
+    """matrix' matrix. The upper half is a copy of the lower, which saves much of the arithmetic."""
     half = matrix.shape[1] // 2
     if half < 128:
         return matrix.T @ matrix
@@ -76,50 +89,46 @@ class RowSpace:
     def curvature(self, step: Tensor) -> Tensor:
         return (self.matrix @ step).square().sum()
 
-    def solve(self, reach: Tensor, start: Tensor) -> Tensor:
-        scaled, residuals = self.matrix * reach, self.residuals + self.matrix @ start
-        return start - reach * (
-            torch.cholesky_solve(residuals[:, None], _factor(_gram(scaled.T)))[:, 0] @ scaled
-        )
+    def damped(self, reach: Tensor) -> Damped:
+        scaled = self.matrix * reach
+        factor = _factor(_gram(scaled.T))
+
+        def solve(residuals: Tensor, taken: Tensor, start: Tensor) -> Tensor:
+            left = residuals + self.matrix @ (start - taken)
+            return start - reach * (_solved(factor, left[:, None])[:, 0] @ scaled)
+
+        return solve
 
 
 class NormalEquations:
     def __init__(self, jacobian: Jacobian, groups: Ints, ranks: Ranks) -> None:
-        residuals, shared, own = map(widened, (jacobian.residuals, jacobian.shared, jacobian.own))
-        self.split = shared.shape[1]
+        self.residuals, self.shared, own = map(widened, (jacobian.residuals, jacobian.shared, jacobian.own))
+        self.split, self.ranks, device = self.shared.shape[1], ranks, own.device
         cells, self.shape = _cells(groups[self.split :])
-        self.cells = torch.from_numpy(cells).to(shared.device)
-        spare, width = (
-            self.shape[0] * self.shape[1],
-            self.shape[1],
-        )  # Entries for no variable go to a spare cell.
-        index = torch.from_numpy(
-            np.concatenate([np.zeros(self.split, np.int64), cells, [spare]])[jacobian.positions]
-        )
-        index, own = (
-            index.to(shared.device),
-            own.masked_fill(torch.from_numpy(jacobian.positions < 0).to(own.device), 0),
-        )
-        border, blocks = shared.new_zeros((spare + 1, self.split)), shared.new_zeros((spare + 1) * width)
-        for column in range(own.shape[1]):
-            border.index_add_(0, index[:, column], own[:, column, None] * shared)
-            blocks.index_add_(
-                0,
-                (index[:, column, None] * width + index % width).flatten(),
-                (own[:, column, None] * own).flatten(),
-            )
-        by_own = shared.new_zeros(spare + 1).index_add_(
-            0, index.flatten(), (own * residuals[:, None]).flatten()
-        )
-        self.corner, border, blocks, by_shared, by_own = ranks.sum(
-            _gram(shared), border, blocks, residuals @ shared, by_own
-        )
-        self.border, self.blocks = (
-            border[:-1].view(*self.shape, self.split),
-            blocks[: spare * width].view(*self.shape, width),
-        )
-        self.half_gradient = self.join(by_shared, by_own)
+        self.cells = torch.from_numpy(cells).to(device)
+        self.spare = self.shape[0] * self.shape[1]  # The cell for entries that belong to no variable.
+        cell_of = np.concatenate([np.zeros(self.split, np.int64), cells, [self.spare]])
+        self.index = torch.from_numpy(cell_of[jacobian.positions]).to(device)
+        self.own = own.masked_fill(self.index == self.spare, 0)
+        self.corner, self.border, self.blocks = ranks.sum(_gram(self.shared), *self.own_products())
+        self.half_gradient = self.transposed(self.residuals)
         self.diagonal = self.join(self.corner.diagonal(), self.blocks.diagonal(0, 1, 2))
+
+    def own_products(self) -> tuple[Tensor, Tensor]:
+        """The border and the blocks of J'J."""
+        own, index, width = self.own, self.index, self.shape[1]
+        border, blocks = own.new_zeros((self.spare + 1, self.split)), own.new_zeros((self.spare + 1) * width)
+        for column in range(own.shape[1]):
+            cells, values = index[:, column], own[:, column, None]
+            border.index_add_(0, cells, values * self.shared)
+            blocks.index_add_(0, (cells[:, None] * width + index % width).flatten(), (values * own).flatten())
+        return border[:-1].view(*self.shape, self.split), blocks[:-width].view(*self.shape, width)
+
+    def transposed(self, residuals: Tensor) -> Tensor:
+        """J' residuals"""
+        by_own = residuals.new_zeros(self.spare + 1)
+        by_own.index_add_(0, self.index.flatten(), (self.own * residuals[:, None]).flatten())
+        return self.ranks.sum(self.join(residuals @ self.shared, by_own))[0]
 
     def join(self, shared: Tensor, by_block: Tensor) -> Tensor:
         return torch.cat([shared, by_block.flatten()[self.cells]])
@@ -145,7 +154,7 @@ class NormalEquations:
             self.border * own[..., None] * shared,
             _factor(self.blocks * own[..., None] * own[:, None]),
         )
-        coupling = torch.cholesky_solve(border, blocks)
+        coupling = _solved(blocks, border)
         corner = (self.corner * shared[:, None]).mul_(shared)
         return (
             blocks,
@@ -153,14 +162,16 @@ class NormalEquations:
             coupling,
         )
 
-    def solve(self, reach: Tensor, start: Tensor) -> Tensor:
+    def damped(self, reach: Tensor) -> Damped:
         blocks, corner, coupling = self.eliminate(reach)
-        shared, own = self.parts(-reach * (self.half_gradient + self.times(start)))
-        shared = torch.cholesky_solve((shared - own.flatten() @ coupling.flatten(0, 1))[:, None], corner)[
-            :, 0
-        ]
-        own = torch.cholesky_solve(own[..., None], blocks)[..., 0] - coupling @ shared
-        return start + reach * self.join(shared, own)
+
+        def solve(residuals: Tensor, taken: Tensor, start: Tensor) -> Tensor:
+            shared, own = self.parts(-reach * (self.transposed(residuals) + self.times(start - taken)))
+            shared = _solved(corner, (shared - own.flatten() @ coupling.flatten(0, 1))[:, None])[:, 0]
+            own = _solved(blocks, own[..., None])[..., 0] - coupling @ shared
+            return start + reach * self.join(shared, own)
+
+        return solve
 
     def variances(self, reach: Tensor) -> Tensor:
         """The diagonal of the inverse of J'J + 1/reach^2."""
@@ -175,8 +186,8 @@ class NormalEquations:
         units = [self.parts(torch.zeros_like(reach).index_fill_(0, i, 1) * reach) for i in chosen[:, None]]
         shared, own = (torch.stack(parts, -1) for parts in zip(*units, strict=True))
         shared = shared - coupling.flatten(0, 1).T @ own.flatten(0, 1)
-        within = own.flatten(0, 1).T @ torch.cholesky_solve(own, blocks).flatten(0, 1)
-        return shared.T @ torch.cholesky_solve(shared, corner) + within
+        within = own.flatten(0, 1).T @ _solved(blocks, own).flatten(0, 1)
+        return shared.T @ _solved(corner, shared) + within
 
 
 def _cells(groups: Ints) -> tuple[Ints, tuple[int, int]]:

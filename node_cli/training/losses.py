@@ -85,6 +85,13 @@ def root_weights(errors: Tensor, loss: Loss, observed: int, terms: int) -> Tenso
     return weights.sqrt()
 
 
+def plain_residuals(errors: Tensor, loss: Loss, used: Flags, terms: int) -> Tensor | None:
+    """The errors in use, scaled so that their squares sum to the loss; None if the loss is not that."""
+    if loss.weight is not None:
+        return None
+    return errors.flatten()[torch.from_numpy(np.flatnonzero(used))] / terms**0.5
+
+
 def build_targets(config: LossConfig, timeline: Timeline, split: int) -> Targets:
     names = timeline.model.observation.names
     values = timeline.columns(names)

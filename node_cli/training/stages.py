@@ -91,23 +91,25 @@ def _automatic(tasks: Tasks, train: TrainConfig, rate: float) -> list[Stage]:
     if train.batch_size and train.batch_size < task.units:
         return [Stage("adam", 2 * DEFAULT_STEPS["adam"], train.segment, rate, rate / 100)]
     lengths = _segment_lengths(tasks) if train.segment is None else []
-    networks = not task.space.named.all()
     if _suits_lm(task) and not train.batch_size:
-        warm_up = [Stage("lm", 15 if networks else 30, length, warm_up=True) for length in lengths]
-        return [*warm_up, Stage("lm", 50 if networks else DEFAULT_STEPS["lm"], train.segment)]
+        # A network can go on improving for ever, so it gets fewer steps, and fewer still if they are dear.
+        brief, full = (30, 200) if task.space.named.all() else (20, 100) if _lm_work(task) < 1e9 else (10, 20)
+        warm_up = [Stage("lm", brief, length, warm_up=True) for length in lengths]
+        return [*warm_up, Stage("lm", full, train.segment)]
     adam = [Stage("adam", 500, length, rate, rate / 10, warm_up=True) for length in lengths]
     first = adam or [Stage("adam", 500, train.segment, rate, rate / 10)]
     return [*first, Stage("lbfgs", DEFAULT_STEPS["lbfgs"], train.segment)]
 
 
-def _suits_lm(task: Task) -> bool:
+def _lm_work(task: Task) -> int:
     rows, shared = task.residuals, task.variables.shared + 1
-    small = rows * shared <= _MOST_JACOBIAN_ENTRIES and rows * shared * min(rows, shared) <= _MOST_LM_WORK
-    return (
-        rows > 0
-        and small
-        and task.backend.method.sensitivity not in ("adjoint", "interpolating", "checkpoint")
-    )
+    return rows * shared * min(rows, shared)
+
+
+def _suits_lm(task: Task) -> bool:
+    """It carries sensitivities forward, so it is not for a user who has asked for a way to go backward."""
+    small = task.residuals * task.variables.shared <= _MOST_JACOBIAN_ENTRIES and _lm_work(task) <= _MOST_LM_WORK
+    return task.residuals > 0 and small and task.backend.method.sensitivity in ("backprop", "forward")
 
 
 def _segment_lengths(tasks: Tasks) -> list[int]:
@@ -118,8 +120,8 @@ def _segment_lengths(tasks: Tasks) -> list[int]:
     samples = int(np.bincount(tasks.timeline.owner[task.sampled]).max())
     hidden = len(model.states) - len(model.observation.states)
     length = max(_SHORTEST_SEGMENT * (1 + (hidden > 0)), math.ceil(samples * hidden / _MOST_UNKNOWN_STARTS))
-    lengths = []
-    while 2 * length <= samples:
+    lengths: list[int] = []
+    while (4 if lengths else 2) * length <= samples:
         lengths.append(length)
         length *= _SEGMENT_GROWTH
     return lengths

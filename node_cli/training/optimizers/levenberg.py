@@ -1,6 +1,8 @@
 """Levenberg-Marquardt on the exact Jacobian, with bounds."""
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -12,60 +14,81 @@ from node_cli.training.least_squares import Linearisation, linearisation
 from node_cli.training.optimizers.optimizer import Optimizer, Progress, Stuck
 from node_cli.training.tasks.task import Task
 
-_FIRST_DAMPING, _LEAST_DAMPING, _TRIALS = 1e-2, 1e-14, 12
+_FIRST_DAMPING, _LEAST_DAMPING, _TRIALS = 1e-2, 1e-15, 12
 _APPROACH, _NEAR_BOUND = 0.9, 1e-3
+_CORRECTIONS, _GOOD_ENOUGH = 4, 0.9
+_GREATEST_FALL = (0.03, 0.3, 0.7, 1.0, 1.0)
+Proposer = Callable[[Tensor, Tensor], Tensor]  # From the residuals at a step already taken, to a point.
+
+
+@dataclass(frozen=True)
+class _Trial:
+    x: Tensor
+    promised: float  # By the linear model.
+    gained: float = 0.0  # Not finite if the point cannot be solved.
+    corrections: int = 0
 
 
 class LevenbergMarquardt(Optimizer):
     saved = ("damping", "metric")
 
     def __init__(self, task: Task, x: Tensor, tolerance: float) -> None:
-        """It has converged when an almost undamped step would lower the loss by less than this share."""
+        """It has converged when an almost undamped step lowers the loss by less than this share."""
         super().__init__(task, x)
         self.tolerance = max(tolerance, 4 * torch.finfo(x.dtype).eps)
         self.damping, self.metric = _FIRST_DAMPING, torch.zeros_like(widened(x))
-        device, space = self.metric.device, task.space
-        self.named, self.scale, self.ridge, self.wide_low, self.wide_high = (
-            torch.from_numpy(values).to(device)
-            for values in (space.named, space.scale, space.ridge, space.low, space.high)
-        )
+        space, device = task.space, self.metric.device
+        arrays = (space.named, space.scale, space.ridge, space.low, space.high)
+        self.named, self.scale, self.ridge, *self.bounds = (torch.from_numpy(a).to(device) for a in arrays)
 
     def step(self, members: Ints | None) -> Progress:
-        here, x = self.task.jacobian(self.x), widened(self.x)
+        here = self.task.jacobian(self.x)
         if here.jacobian is None:
             raise Stuck(self.task, self.x, here)
         model = linearisation(here.jacobian, self.task.space.group, self.task.ranks)
-        here.jacobian, gradient = None, 2 * (model.half_gradient + self.ridge * x)
+        here.jacobian, gradient = None, 2 * (model.half_gradient + self.ridge * widened(self.x))
         if not math.isfinite(here.loss + (norm := gradient.norm().item())):
             raise Stuck(self.task, self.x, here)
-        metric, free = self.new_metric(model.diagonal), ~self.held(self.x, gradient).to(x.device)
-        damping, growth, refused = self.damping, 2.0, 0
-        for _ in range(_TRIALS):
-            interrupt.poll()
-            trial = self.project(
-                self.proposal(model, x, damping * metric, free).to(self.x.dtype).to(self.x.device)
-            )
-            step = widened(trial) - x
-            promised = -float(gradient @ step + model.curvature(step) + self.ridge @ step.square())
-            if torch.equal(trial, self.x):
-                break
-            if promised > 0:
-                gained = here.loss - self.task.value(trial).loss
-                refused += not math.isfinite(gained)
-                if gained > 0:
-                    self.x, self.metric, self.refused = trial, metric, self.refused + refused
-                    self.accept(damping, gained, promised, here.loss)
-                    return Progress(here, norm)
-                if promised <= self.tolerance * here.loss:
-                    break
-            damping, growth = damping * growth, 2 * growth
-        self.converged, self.refused = True, self.refused + refused
+        self.descend(model, gradient, here.loss)
         return Progress(here, norm)
 
-    def accept(self, damping: float, gained: float, promised: float, loss: float) -> None:
-        """Nielsen's rule, but quicker to trust a step that gave what it promised."""
-        self.damping = max(_LEAST_DAMPING, damping * max(0.1, 1 - (2 * min(gained / promised, 1) - 1) ** 3))
-        self.converged = max(gained, promised) * (1 + damping) <= self.tolerance * loss
+    def descend(self, model: Linearisation, gradient: Tensor, loss: float) -> None:
+        """Raise the damping until a step lowers the loss. If none does, this is the minimum."""
+        metric, free = self.new_metric(model.diagonal), ~self.held(self.x, gradient).to(gradient.device)
+        damping, growth, refused = self.damping, 3.0, 0
+        for _ in range(_TRIALS):
+            interrupt.poll()
+            trial = self.attempt(model, self.proposer(model, damping * metric, free), gradient, loss)
+            refused += not math.isfinite(trial.gained)
+            if trial.gained > 0 or 0 <= trial.promised <= self.tolerance * loss:
+                break
+            damping, growth = damping * growth, 2 * growth
+        self.refused, self.converged = self.refused + refused, not trial.gained > 0
+        if trial.gained > 0:
+            # Nielsen's rule, but the fewer corrections a step needed, the further the damping may fall.
+            change = 1 - (2 * min(trial.gained / trial.promised, 1) - 1) ** 3
+            change = max(change, _GREATEST_FALL[trial.corrections])
+            self.x, self.metric, self.damping = trial.x, metric, max(_LEAST_DAMPING, damping * change)
+            self.converged = max(trial.gained, trial.promised) * (1 + damping) <= self.tolerance * loss
+
+    def attempt(self, model: Linearisation, propose: Proposer, gradient: Tensor, loss: float) -> _Trial:
+        """A step that falls short is bent by the residuals that it met, which follows a curved valley.
+
+        That costs a solve but no Jacobian and no factorisation, and allows far less damping.
+        """
+        here = widened(self.x)
+        x = propose(model.residuals, torch.zeros_like(here))
+        step = widened(x) - here
+        best = _Trial(x, -float(gradient @ step + model.curvature(step) + self.ridge @ step.square()))
+        for correction in range(1 + _CORRECTIONS if best.promised > 0 else 0):
+            there = self.task.value(x)
+            if correction and not loss - there.loss > best.gained:
+                break
+            best = _Trial(x, best.promised, loss - there.loss, correction)
+            if there.errors is None or not there.finite or best.gained >= _GOOD_ENOUGH * best.promised:
+                break
+            x = propose(widened(there.errors), widened(x) - here)
+        return best
 
     def new_metric(self, diagonal: Tensor) -> Tensor:
         """Each named variable has its own curvature. Network weights share one, which keeps them small."""
@@ -74,17 +97,21 @@ class LevenbergMarquardt(Optimizer):
         floor = 1e-12 * (diagonal * self.scale**2).max() / self.scale**2 + 1e-200
         return torch.maximum(0.5 * self.metric, torch.where(self.named, diagonal, shared)).maximum(floor)
 
-    def proposal(self, model: Linearisation, x: Tensor, damping: Tensor, free: Tensor) -> Tensor:
-        stiffness = damping + self.ridge
+    def proposer(self, model: Linearisation, damping: Tensor, free: Tensor) -> Proposer:
+        x, stiffness = widened(self.x), damping + self.ridge
         reach, start = free * stiffness.rsqrt(), free * -self.ridge * x / stiffness
-        target = x + model.solve(reach, start)
-        if not self.bounded or not (blocked := (target < self.wide_low) | (target > self.wide_high)).any():
-            return target
-        # On a bound, a rate of zero can hide other variables for good. So go there by stages, and refit the rest.
-        bound = target.clamp(self.wide_low, self.wide_high)
-        stop = torch.where(
-            (bound - x).abs() <= _NEAR_BOUND * self.scale, bound, torch.lerp(x, bound, _APPROACH)
-        )
-        return torch.where(
-            blocked, stop, x + model.solve(reach * ~blocked, torch.where(blocked, stop - x, start))
-        )
+        solve, blocked, stop = model.damped(reach), torch.zeros_like(free), x
+        if self.bounded:
+            target = x + solve(model.residuals, torch.zeros_like(x), start)
+            bound = target.clamp(*self.bounds)
+            blocked = (target - bound).abs() > 0
+            # On a bound, a rate of zero can hide other variables for good: go there by stages.
+            stop = torch.where((bound - x).abs() <= _NEAR_BOUND * self.scale, bound, x.lerp(bound, _APPROACH))
+            if blocked.any():
+                solve, start = model.damped(reach * ~blocked), torch.where(blocked, stop - x, start)
+
+        def propose(residuals: Tensor, taken: Tensor) -> Tensor:
+            point = torch.where(blocked, stop, x + solve(residuals, taken, start))
+            return self.project(point.to(self.x.dtype).to(self.x.device))
+
+        return propose

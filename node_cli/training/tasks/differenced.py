@@ -12,7 +12,7 @@ from node_cli.ode.problem import SAMPLE, Ints
 from node_cli.ode.solution import Solver
 from node_cli.training.backend import Backend
 from node_cli.training.config import LossConfig
-from node_cli.training.losses import build_loss, residuals
+from node_cli.training.losses import build_loss, plain_residuals, residuals
 from node_cli.training.tasks.fit import scored_targets, terms_by_member, weighted_jacobian
 from node_cli.training.tasks.solving import SolvingTask, whole_course
 from node_cli.training.tasks.task import Evaluation
@@ -68,7 +68,10 @@ class DifferencedFit(SolvingTask):
 
     def _value(self, x: Tensor) -> Evaluation:
         solution = self.channels.solve(x, self.local(x))
-        return self.evaluation(solution, self.costs(solution.outputs).sum(), self.terms, x)
+        errors = self.errors(self.differences(solution.outputs))
+        evaluation = self.evaluation(solution, self.loss.cost(errors).sum(), self.terms, x)
+        evaluation.errors = plain_residuals(errors, self.loss, self.used, self.terms)
+        return evaluation
 
     def _gradient(self, x: Tensor, members: Ints | None) -> Evaluation:
         local, mine, schedule = self.local(x), self.mine(members), self.course.schedule

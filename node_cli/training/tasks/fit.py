@@ -17,7 +17,7 @@ from node_cli.ode.system import Point
 from node_cli.training.backend import Backend
 from node_cli.training.config import LossConfig
 from node_cli.training.least_squares import Jacobian
-from node_cli.training.losses import Loss, Targets, build_loss, build_targets, residuals, root_weights
+from node_cli.training.losses import Loss, Targets, build_loss, build_targets, plain_residuals, residuals, root_weights
 from node_cli.training.simulation import simulate
 from node_cli.training.tasks.shooting import SegmentStart, segments_of
 from node_cli.training.tasks.solving import SolvingTask, whole_course
@@ -130,7 +130,9 @@ class Fit(SolvingTask):
 
     def _value(self, x: Tensor) -> Evaluation:
         solution = self.solver(self.cost.errors, self.used.shape[1]).solve(x, self.local(x))
-        return self.evaluation(solution, self.cost.of(solution.outputs).sum(), self.terms, x)
+        evaluation = self.evaluation(solution, self.cost.of(solution.outputs).sum(), self.terms, x)
+        evaluation.errors = plain_residuals(solution.outputs, self.loss, self.used, self.terms)
+        return evaluation
 
     def _gradient(self, x: Tensor, members: Ints | None) -> Evaluation:
         return self.summed_gradient(self.solver(self.cost, 1), x, members)

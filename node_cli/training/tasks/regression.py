@@ -13,7 +13,7 @@ from node_cli.ode.system import Point
 from node_cli.training.backend import Backend
 from node_cli.training.config import LossConfig
 from node_cli.training.least_squares import Jacobian
-from node_cli.training.losses import build_loss, root_weights
+from node_cli.training.losses import build_loss, plain_residuals, root_weights
 from node_cli.training.simulation import row_points
 from node_cli.training.tasks.fit import Residuals, scored_targets
 from node_cli.training.tasks.task import Evaluation, Task
@@ -69,7 +69,9 @@ class Regression(Task):
 
     def _value(self, x: Tensor) -> Evaluation:
         with torch.no_grad():
-            return Evaluation(self.loss.cost(self.errors_at(x)).sum().item() / self.terms)
+            errors = self.errors_at(x)
+        plain = plain_residuals(errors, self.loss, self.used, self.terms)
+        return Evaluation(self.loss.cost(errors).sum().item() / self.terms, errors=plain)
 
     def _gradient(self, x: Tensor, members: Ints | None) -> Evaluation:
         terms = self.terms if members is None else float(self.terms_of[members].sum())

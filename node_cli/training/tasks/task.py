@@ -27,6 +27,7 @@ class Evaluation:
     rejected: int = 0
     failure: Diagnostic | None = None
     findings: Sequence[Diagnostic] = ()
+    errors: Tensor | None = None  # Of a value: the Jacobian's residuals, where the loss is their squares.
 
     @property
     def finite(self) -> bool:
