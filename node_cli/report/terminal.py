@@ -1,34 +1,124 @@
-"""What a run says as it goes."""
+"""What a run says as it goes, and when it ends."""
 
+import os
+import shlex
 import sys
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TextIO
 
+from node_cli.checks.frames import short_path
 from node_cli.checks.render import printable, render
 from node_cli.diagnostic import Diagnostic
+from node_cli.report import digest
+from node_cli.report.progress import Bar, Course, Lines
+from node_cli.report.streams import Stream
 from node_cli.runs.result import Result
 from node_cli.training.loop import Row
 from node_cli.training.stages import Stage
 
+_MOST_ROWS, _REFUSED = 24, 2
+_PLAIN, _BOLD, _RED, _GREEN, _YELLOW, _CYAN = "", "1", "1;31", "1;32", "1;33", "1;36"
+_COLOURS = {"error": _RED, "warning": _YELLOW, "advice": _CYAN}
+
+Line = tuple[str, str]  # Its text and its style.
+
 
 class Terminal:
+    def __init__(self, quiet: bool = False) -> None:
+        self.quiet = quiet
+        self._display: Bar | Lines | None = None
+
     def say(self, line: str) -> None:
-        print(printable(line), flush=True)
+        self._write(sys.stdout, printable(line))
 
     def finding(self, finding: Diagnostic) -> None:
-        print(render(finding), file=sys.stderr, flush=True)
+        label, colon, rest = render(finding).partition(":")
+        self._write(sys.stderr, _styled(sys.stderr, label, _COLOURS[finding.severity]) + colon + rest)
 
     def begin(self, stages: Sequence[Stage], steps: int | None, starts: int) -> None:
         """Training is about to start."""
+        self.end()
+        if not self.quiet and steps != 0:
+            course = Course(stages, steps, starts)
+            self._display = Bar(course) if _interactive(sys.stdout) else Lines(course, self.say)
 
     def progress(self, row: Row, seconds: float) -> None:
         """Called a few times a second, with the latest step."""
-        self.say(f"step {row.step}  stage {row.stage}  loss {row.loss:.6g}  {seconds:.1f} s")
+        if self._display is not None:
+            self._display.show(row, seconds)
 
     def end(self) -> None:
         """Training is over, for whatever reason."""
+        display, self._display = self._display, None
+        if display is not None:
+            display.close()
 
     def summary(self, result: Result) -> None:
-        self.say(f"{result.status} after {result.steps} steps: loss {result.loss}, {result.metrics}")
-        for name, parameter in list(result.parameters.items())[:12]:
-            self.say(f"  {name} = {parameter['value']} +- {parameter['stderr']}")
-        self.say(f"Files are in {result.folder}")
+        self.end()
+        if result.exit_status != _REFUSED:
+            lines = _completed(result) if result.status == "completed" else _cut_short(result)
+            styled = (_styled(sys.stdout, printable(text), style) for text, style in lines)
+            self._write(sys.stdout, "\n" + "\n".join(styled))
+
+    def _write(self, file: TextIO | None, text: str) -> None:
+        if not self.quiet:
+            Stream(file).write(text + "\n")
+
+
+def _interactive(file: TextIO | None) -> bool:
+    return Stream(file).isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
+
+
+def _styled(file: TextIO | None, text: str, style: str) -> str:
+    coloured = style and _interactive(file) and not os.environ.get("NO_COLOR")
+    return f"\x1b[{style}m{text}\x1b[0m" if coloured else text
+
+
+def _completed(result: Result) -> Iterator[Line]:
+    steps = f" {digest.counted(result.steps, 'step')}" if result.steps else ""
+    loss = "" if result.loss is None else f": {digest.losses(result)}"
+    yield f"Completed{steps} in {digest.duration(result.seconds)}{loss}", _GREEN
+    tables = [table for table in (*digest.parameter_tables(result), digest.error_table(result)) if table]
+    for table in tables:
+        yield "", _PLAIN
+        yield from _aligned(table)
+    if tables:
+        yield "", _PLAIN
+    if result.outcomes:
+        yield f"Outcomes: {digest.outcomes(result)}", _PLAIN
+    yield from _files(result, "report.html", "diagnostics.md")
+
+
+def _cut_short(result: Result) -> Iterator[Line]:
+    """The reason for a failure has been shown already, as a finding."""
+    after = f" after {digest.counted(result.steps, 'step')}" if result.steps else ""
+    interrupted = result.status == "interrupted"
+    yield (f"Interrupted{after}.", _YELLOW) if interrupted else (f"Failed{after}.", _RED)
+    yield from _files(result, *(() if interrupted else ("diagnostics.md",)))
+    if (interrupted or result.steps) and (Path(result.folder) / "checkpoints" / "last.pt").exists():
+        command = f"node-train {shlex.quote(f'resume={short_path(result.folder)}')}"
+        yield f"To carry on{'' if interrupted else ' from the last checkpoint'}: {command}", _PLAIN
+
+
+def _files(result: Result, *names: str) -> Iterator[Line]:
+    yield f"Files are in {short_path(result.folder)}", _PLAIN
+    for path in [path for name in names if (path := Path(result.folder) / name).exists()][:1]:
+        yield f"Start with {short_path(str(path))}", _PLAIN
+
+
+def _aligned(table: digest.Table) -> Iterator[Line]:
+    rows = [[printable(cell) for cell in row] for row in (table.head, *table.rows[:_MOST_ROWS])]
+    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
+    for index, (name, *values) in enumerate(rows):
+        cells = [value.rjust(width) for value, width in zip(values, widths[1:], strict=True)]
+        text = "   ".join([name + " " * (widths[0] - _width(name)), *cells])
+        yield f"  {text}", _PLAIN if index else _BOLD
+    if len(table.rows) > _MOST_ROWS:
+        yield f"  and {len(table.rows) - _MOST_ROWS:,} more, in result.json", _PLAIN
+
+
+def _width(text: str) -> int:
+    """In a terminal's cells."""
+    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text if not unicodedata.combining(c))

@@ -1,5 +1,6 @@
 """Everything that the plots and the report show."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from node_cli.diagnostic import Diagnostic
 from node_cli.runs.result import Result
 from node_cli.training.backend import Backend
 from node_cli.training.simulation import Simulation
+from node_cli.training.stages import Stage
 
 
 @dataclass(frozen=True)
@@ -15,8 +17,8 @@ class View:
     folder: Path  # loss.csv and the other tables are already in it.
     config: Config
     result: Result
-    findings: list[Diagnostic]
+    findings: list[Diagnostic]  # The report adds a warning for any plot that it cannot draw.
     backend: Backend
-    simulation: (
-        Simulation  # At the data's rows. Its timeline has the dataset, and the model at the reported values.
-    )
+    # At the data's rows. Its timeline has the dataset, and the model at the reported values.
+    simulation: Simulation
+    stages: Sequence[Stage] = ()

@@ -1,0 +1,170 @@
+"""A grid of panels with fixed margins. A layout engine would draw everything twice."""
+
+from __future__ import annotations
+
+import io
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.cm import ScalarMappable
+from matplotlib.figure import Figure
+from matplotlib.ticker import FixedFormatter, FixedLocator, LogLocator, MaxNLocator, NullLocator
+from matplotlib.transforms import ScaledTranslation
+from PIL import Image
+
+from node_cli.report.lettering import families, label, power_of_ten
+
+INK, GREY = "#22262b", "#8a929c"
+# Okabe and Ito's colours, which colour-blind readers can tell apart. The first three are the splits'.
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9")
+DPI = 130
+_LEFT, _RIGHT, _TOP, _BOTTOM, _LEGEND, _BAR = 0.8, 0.2, 0.3, 0.52, 0.25, 0.6  # In inches.
+_DIGIT = 0.075
+_STYLE = {
+    "font.size": 9.5,
+    "text.parse_math": False,
+    "text.color": INK,
+    "axes.edgecolor": "#5b636d",
+    "axes.labelcolor": INK,
+    "axes.linewidth": 0.7,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlesize": 9.5,
+    "axes.titley": 1.0,
+    "axes.xmargin": 0.03,
+    "axes.formatter.limits": (-3, 5),
+    "xtick.labelsize": 8.5,
+    "ytick.labelsize": 8.5,
+    "xtick.color": "#5b636d",
+    "ytick.color": "#5b636d",
+    "lines.linewidth": 1.5,
+    "lines.markeredgewidth": 0,
+    "legend.frameon": False,
+    "legend.fontsize": 9,
+    "agg.path.chunksize": 5000,
+}
+
+
+@dataclass(frozen=True)
+class Plot:
+    name: str  # Of its file, less the suffix.
+    caption: str
+    png: bytes
+    inches: float  # Its width; 0 for one that the page does not show.
+
+
+@contextmanager
+def house_style() -> Iterator[None]:
+    """A Python caller's own settings neither apply nor change. Reading `backend` would import pyplot."""
+    now, usual = matplotlib.rcParams, matplotlib.rcParamsDefault
+    changed = {key: usual[key] for key in usual if key != "backend" and now[key] != usual[key]}
+    settings: Any = changed | _STYLE | {"font.family": list(families()), "interactive": False}
+    with matplotlib.rc_context(settings), np.errstate(all="ignore"):
+        yield
+
+
+def png_of(image: Image.Image) -> bytes:
+    file = io.BytesIO()
+    image.save(file, "PNG", compress_level=2, dpi=(DPI, DPI))
+    return file.getvalue()
+
+
+class Canvas:
+    def __init__(
+        self, panels: int, columns: int, size: tuple[float, float], bars: bool = False, framed: bool = True
+    ) -> None:
+        """`size` is that of one panel with its margins; `bars` leaves room for a colour bar beside each.
+
+        Panels that are not framed hold pictures, and have room for one bar after the last.
+        """
+        self.columns, self.size, self.framed = min(columns, panels), size, framed
+        self.margins = (_LEFT, _RIGHT + _BAR * bars, _BOTTOM) if framed else (0.1, 0.1, 0.2)
+        self.width = self.columns * size[0] + (0 if framed else _BAR + 0.1)
+        self.height = math.ceil(panels / columns) * size[1] + _LEGEND
+        self.figure = Figure((self.width, self.height), DPI)
+        self.panels: list[Axes] = []
+        self.keys: dict[str, Artist] = {}  # The legend.
+
+    @classmethod
+    def for_series(cls, panels: int) -> Canvas:
+        """As wide as a page, with time across."""
+        columns = 1 if panels <= 2 else 2 if panels == 4 else 3
+        return cls(panels, columns, (9 / columns, 3.8 if panels == 1 else 2.6))
+
+    def panel(self, x: str = "", y: str = "", title: str = "") -> Axes:
+        (width, height), (row, column) = self.size, divmod(len(self.panels), self.columns)
+        left, right, below = self.margins
+        corner = column * width + left, self.height - _LEGEND - (row + 1) * height + below
+        inner = width - left - right, height - _TOP - below
+        axes = self.figure.add_axes(self._box(*corner, *inner))
+        axes.axison = self.framed
+        axes.set_xlabel(label(x, round(13 * width)))
+        axes.set_ylabel(label(y, round(12 * height)))
+        axes.set_title(label(title, round(11 * width)))
+        self.panels.append(axes)
+        return axes
+
+    def colour_bar(self, axes: Axes, colours: ScalarMappable) -> None:
+        box = axes.get_position(original=True)
+        place = (box.x1 + 0.1 / self.width, box.y0, 0.12 / self.width, box.height)
+        bar = self.figure.colorbar(colours, cax=self.figure.add_axes(place), ticks=MaxNLocator(4))
+        bar.ax.spines["outline"].set_visible(False)
+        bar.ax.yaxis.set_offset_position("left")
+
+    def finish(self, name: str, caption: str) -> Plot:
+        for axes in self.panels:
+            if axes.axison:
+                self._dress(axes)
+        if self.keys:  # The space keeps a name that starts with an underscore from being left out.
+            names = [f" {label(name, 28)}" for name in self.keys]
+            across = max(2, int(self.width // (0.55 + _DIGIT * np.mean([len(name) for name in names]))))
+            style: Any = {"handletextpad": 0.3, "columnspacing": 1.4, "borderaxespad": 0.2, "ncols": across}
+            self.figure.legend(list(self.keys.values()), names, loc="upper center", **style)
+        surface = FigureCanvasAgg(self.figure)
+        surface.draw()  # type: ignore[no-untyped-call]
+        pixels = np.asarray(surface.buffer_rgba())  # type: ignore[no-untyped-call]
+        return Plot(name, caption, png_of(Image.fromarray(pixels).convert("RGB")), self.width)
+
+    def _box(
+        self, left: float, bottom: float, width: float, height: float
+    ) -> tuple[float, float, float, float]:
+        return left / self.width, bottom / self.height, width / self.width, height / self.height
+
+    def _dress(self, axes: Axes) -> None:
+        """Few ticks, and labels at known places: ticks and their extents are most of a plot's cost."""
+        if axes.get_aspect() != "auto":
+            axes.apply_aspect()
+        width, height = self.size
+        _set_ticks(axes.xaxis, min(8, round(1.4 * width)))
+        digits = _set_ticks(axes.yaxis, min(6, round(1.7 * height)))
+        inches = self.figure.dpi_scale_trans
+        beside = ScaledTranslation(-min(0.16 + _DIGIT * digits, _LEFT - 0.16), 0, inches)
+        axes.yaxis.set_label_coords(0, 0.5, axes.transAxes + beside)
+        axes.xaxis.set_label_coords(0.5, 0, axes.transAxes + ScaledTranslation(0, -0.28, inches))
+
+
+def _set_ticks(axis: Axis, most: int) -> int:
+    """Returns the length of the longest label."""
+    low, high = sorted(axis.get_view_interval())
+    if isinstance(axis.get_major_locator(), FixedLocator):
+        return 4
+    if logarithmic := axis.get_scale() == "log":
+        axis.set_minor_locator(NullLocator())
+    if logarithmic and high > 6 * low:
+        locator: Any = LogLocator(subs=(1,) if high > 100 * low else (1, 2, 5), numticks=most + 2)
+    else:
+        locator = MaxNLocator(most, steps=[1, 2, 5, 10], min_n_ticks=3)
+    places = [float(x) for x in locator.tick_values(low, high) if low <= x <= high]
+    axis.set_major_locator(FixedLocator(places))
+    if logarithmic:
+        axis.set_major_formatter(FixedFormatter([power_of_ten(x) for x in places]))
+    return max(map(len, axis.get_major_formatter().format_ticks(places)), default=0)

@@ -1,0 +1,113 @@
+"""A result as small tables of text, which the terminal and the page both show."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from statistics import median
+
+from node_cli.runs.result import Result
+
+_MOST_LISTED_IN_FULL = 12
+ABSENT = "-"
+
+
+@dataclass(frozen=True)
+class Table:
+    """The first column holds names, and the others numbers."""
+
+    head: list[str]
+    rows: list[list[str]]
+
+
+def number(value: float | None, digits: int = 4) -> str:
+    if value is None:
+        return ABSENT
+    if not math.isfinite(value):
+        return "not finite"
+    return f"{value:.0f}" if 10 ** (digits - 1) <= abs(value) < 1e6 else f"{value:.{digits}g}"
+
+
+def with_error(value: float | None, error: float | None) -> tuple[str, str]:
+    """The error to two digits, and the value to the same place, with 3 to 10 digits of its own."""
+    if value is None or not math.isfinite(value) or not error or not math.isfinite(error):
+        return number(value, 6), number(error, 2)
+    error = float(f"{error:.1e}")
+    size, place = _exponent(value or error), _exponent(error) - 1
+    place = min(max(place, size - 9), size - 2)
+    shown = f"{value:.{max(0, -place)}f}" if -4 <= size < 6 else f"{value:.{size - place}e}"
+    if -4 <= _exponent(error) < 6:
+        return shown, f"{error:.{max(0, 1 - _exponent(error))}f}"
+    return shown, f"{error:.1e}"
+
+
+def _exponent(value: float) -> int:
+    return math.floor(math.log10(abs(value)))
+
+
+def counted(count: int, noun: str) -> str:
+    plural = noun[:-1] + "ies" if noun.endswith("y") else noun + "s"
+    return f"{count:,} {noun if count == 1 else plural}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def families(result: Result) -> dict[str, list[str]]:
+    """The parameters written `name[ID]`, by name."""
+    members = defaultdict(list)
+    for name in result.parameters:
+        if name.endswith("]"):
+            members[name.partition("[")[0]].append(name)
+    return dict(members)
+
+
+def parameter_table(result: Result, names: list[str]) -> Table:
+    entries = ((name, result.parameters[name]) for name in names)
+    rows = [[name, *with_error(entry["value"], entry["stderr"])] for name, entry in entries]
+    return Table(["parameter", "value", "std. error"], rows)
+
+
+def parameter_tables(result: Result) -> list[Table]:
+    """Where they are many, those with a value for each trajectory are summarised in a second table."""
+    many = len(result.parameters) > _MOST_LISTED_IN_FULL
+    summarised = {name: each for name, each in families(result).items() if many and len(each) > 3}
+    hidden = {name for each in summarised.values() for name in each}
+    listed = parameter_table(result, [name for name in result.parameters if name not in hidden])
+    head = ["parameter", "values", "median", "least", "greatest", "median std. error"]
+    spread = Table(head, [[f"{name}[...]", *_spread(result, each)] for name, each in summarised.items()])
+    return [table for table in (listed, spread) if table.rows]
+
+
+def _spread(result: Result, names: list[str]) -> list[str]:
+    values, errors = (
+        [x for name in names if (x := result.parameters[name][key]) is not None and math.isfinite(x)]
+        for key in ("value", "stderr")
+    )
+    sizes = [number(pick(values) if values else None) for pick in (median, min, max)]
+    return [str(len(names)), *sizes, number(median(errors) if errors else None, 2)]
+
+
+def error_table(result: Result) -> Table | None:
+    """A column for each split that has measurements."""
+    splits = {name: each for name, each in result.metrics.items() if each and each.get("rmse")}
+    if not splits:
+        return None
+    columns = dict.fromkeys(name for each in splits.values() for name in each["rmse"])
+    rows = [[f"RMSE {name}", *(number(s["rmse"].get(name)) for s in splits.values())] for name in columns]
+    for key, title in (("sse", "sum of squares"), ("psnr", "PSNR (dB)")):
+        if any(key in each for each in splits.values()):
+            rows.append([title, *(number(each.get(key), 5) for each in splits.values())])
+    return Table(["error", *splits], rows)
+
+
+def outcomes(result: Result) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in result.outcomes.items())
+
+
+def losses(result: Result) -> str:
+    held = "" if result.validation_loss is None else f", validation loss {number(result.validation_loss, 6)}"
+    return f"loss {number(result.loss, 6)}{held}"

@@ -1,0 +1,47 @@
+"""Users' names and our numbers as text that matplotlib draws as it is, in glyphs that exist."""
+
+from functools import cache
+
+from matplotlib import font_manager
+
+from node_cli.checks.render import printable
+
+_BUNDLED = "DejaVu Sans"
+_OTHER_SCRIPTS = (
+    "Noto Sans CJK SC",
+    "Noto Sans CJK JP",
+    "Hiragino Sans",
+    "Microsoft YaHei",
+    "Arial Unicode MS",
+    "WenQuanYi Zen Hei",
+)
+_RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
+
+
+def label(text: str, longest: int = 36) -> str:
+    """A character that no font has is written as its code, since boxes would all look alike."""
+    text = printable(text)
+    if not text.isascii():
+        text = "".join(c if ord(c) in _glyphs() else c.encode("unicode_escape").decode() for c in text)
+    return text if len(text) <= longest else text[: longest - 1] + "…"
+
+
+def power_of_ten(value: float, _: int | None = None) -> str:
+    """In Unicode, since mathtext takes longer to start than a plot takes to draw."""
+    if 1e-3 <= value < 1e4:
+        return f"{value:g}"
+    digits, exponent = f"{value:.2e}".split("e")
+    factor = "" if float(digits) == 1 else f"{float(digits):g}×"
+    return f"{factor}10{str(int(exponent)).translate(_RAISED)}"
+
+
+@cache
+def families() -> tuple[str, ...]:
+    installed = {font.name for font in font_manager.fontManager.ttflist if font.weight in (400, "normal")}
+    return (_BUNDLED, *[name for name in _OTHER_SCRIPTS if name in installed][:1])
+
+
+@cache
+def _glyphs() -> frozenset[int]:
+    paths = (font_manager.findfont(font_manager.FontProperties(family=[name])) for name in families())
+    return frozenset(code for path in paths for code in font_manager.get_font(path).get_charmap())

@@ -1,0 +1,102 @@
+"""Lines and dots for any number of rows. One artist holds many trajectories, since artists are slow."""
+
+import math
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from node_cli.data.dataset import SPLITS, Floats
+from node_cli.ode.problem import Ints
+from node_cli.report.canvas import COLOURS, GREY, INK, Canvas
+from node_cli.report.curves import Curves, Samples
+from node_cli.training.timeline import Flags
+
+_MOST_DOTS, _BINS, _MOST_PATH_POINTS = 10_000, 1500, 20_000
+_EVENT_STYLES = (("^", COLOURS[3]), ("D", COLOURS[4]), ("s", COLOURS[5]), ("v", GREY))
+
+
+def dot_key(colour: str, marker: str = "o") -> Line2D:
+    return Line2D([], [], linestyle="", marker=marker, markersize=5, color=colour)
+
+
+def dots(axes: Axes, x: Floats, y: Floats, colour: str = INK, crowd: int = 0, layer: float = 1.5) -> None:
+    """They shrink as they, or the `crowd` that they are part of, get more. Too many are sampled."""
+    known = np.flatnonzero(np.isfinite(x) & np.isfinite(y))
+    count = max(crowd, len(known), 1)
+    if len(known) > _MOST_DOTS:  # At random, since a stride could beat with the signal.
+        extremes = known[[y[known].argmin(), y[known].argmax()]]
+        known = np.append(np.random.default_rng(0).choice(known, _MOST_DOTS, replace=False), extremes)
+    size, alpha = float(np.clip(7.2 - 1.6 * math.log10(count), 1.5, 4.8)), 0.9 if count < 400 else 0.55
+    axes.plot(x[known], y[known], "o", markersize=size, color=colour, alpha=alpha, zorder=layer)
+
+
+def dots_by_split(canvas: Canvas, axes: Axes, x: Floats, y: Floats, split: Ints) -> None:
+    known = np.isfinite(x) & np.isfinite(y)
+    for index, name in enumerate(SPLITS):
+        if (rows := known & (split == index)).any():
+            dots(axes, x[rows], y[rows], COLOURS[index], int(known.sum()))
+            canvas.keys[name] = dot_key(COLOURS[index])
+
+
+def envelope(values: Floats) -> Ints:
+    """The rows that a line needs at a plot's resolution: the least and the greatest of each stretch."""
+    size = len(values) // _BINS
+    if size < 5:
+        return np.arange(len(values))
+    starts = np.arange(0, len(values) - size + 1, size)
+    bins = values[: len(starts) * size].reshape(-1, size)
+    least = np.where(np.isnan(bins), np.inf, bins).argmin(1)
+    greatest = np.where(np.isnan(bins), -np.inf, bins).argmax(1)
+    tail = np.arange(starts[-1] + size - 1, len(values))
+    return np.unique(np.concatenate([[0], starts + least, starts + greatest, tail]))
+
+
+def broken(values: Floats, owner: Ints) -> Floats:
+    """With a gap between trajectories."""
+    return np.insert(values, np.flatnonzero(np.diff(owner)) + 1, np.nan)
+
+
+def model_lines(canvas: Canvas, axes: Axes, samples: Samples, x: Floats, y: Floats, rows: Flags) -> None:
+    """A colour for each split. Against time a long line keeps its envelope, and else its first stretch."""
+    split, owner = samples.timeline.split, samples.owner
+    many = len(np.unique(owner[rows])) > 6
+    width = 0.5 if rows.sum() > 10_000 else 0.9 if many else 1.5
+    for index, name in enumerate(SPLITS):
+        own = rows & (split == index)
+        if not own.any():
+            continue
+        own[:-1] |= own[1:] & rows[:-1] & (np.diff(owner) == 0)  # A held-out tail joins what precedes it.
+        kept = np.flatnonzero(own)
+        kept = kept[envelope(y[kept])] if x is samples.t else kept[:_MOST_PATH_POINTS]
+        path = broken(x[kept], owner[kept]), broken(y[kept], owner[kept])
+        axes.plot(*path, color=COLOURS[index], linewidth=width, alpha=0.75 if many else 1)
+        canvas.keys[f"model, {name}" if split.any() else "model"] = Line2D([], [], color=COLOURS[index])
+
+
+def time_panel(canvas: Canvas, curves: Curves, name: str, title: str = "") -> Axes:
+    axes = canvas.panel("t", name, title)
+    if curves.log_time:
+        t = curves.timeline.t[curves.timeline.t > 0]
+        axes.set_xscale("log", nonpositive="mask")
+        axes.set_xlim(t.min() / 1.5, t.max() * 1.5)
+    return axes
+
+
+def event_marks(canvas: Canvas, axes: Axes, curves: Curves, members: Ints) -> None:
+    for (name, (owners, t)), (marker, colour) in zip(curves.events.items(), _EVENT_STYLES, strict=False):
+        if len(own := t[np.isin(owners, members)]):
+            along = axes.get_xaxis_transform()
+            style = {"marker": marker, "color": colour, "markersize": 5, "linestyle": "", "zorder": 3}
+            mark = Line2D(own, np.full(len(own), 0.015), transform=along, **style)  # type: ignore[arg-type]
+            axes.add_artist(mark)
+            canvas.keys[f"event {name}"] = dot_key(colour, marker)
+
+
+def keep_data_in_view(axes: Axes, data: Floats) -> None:
+    """A model that runs away leaves the panel, rather than flattening the data."""
+    if len(known := data[np.isfinite(data)]) and (span := np.ptp(known)) > 0:
+        low, high = axes.get_ylim()
+        if high - low > 6 * span:
+            bottom, top = max(axes.dataLim.y0, known.min() - span), min(axes.dataLim.y1, known.max() + span)
+            axes.set_ylim(bottom - 0.1 * span, top + 0.1 * span)

@@ -1,0 +1,48 @@
+"""Which plots a run gets."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from node_cli import interrupt
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
+from node_cli.report import network_plots, path_plots, regression_plots, series_plots, training_plots
+from node_cli.report.canvas import Plot, house_style
+from node_cli.report.curves import Curves
+from node_cli.report.view import View
+
+Painter = Callable[[Curves], Iterator[Plot]]
+
+
+def draw(view: View) -> list[Plot]:
+    """A plot that cannot be drawn is a warning: it must not cost the run its result, or the other plots."""
+    curves, plots = Curves(view), []
+    with house_style():
+        for painter in _painters(curves):
+            interrupt.poll()
+            try:
+                for plot in painter(curves):
+                    plots.append(plot)
+                    interrupt.poll()
+            except Exception as error:
+                view.findings.append(_not_drawn(painter.__name__, error))
+    return plots
+
+
+def _painters(curves: Curves) -> list[Painter]:
+    if curves.dataset.image_shape and curves.model.dynamics is None:
+        return [regression_plots.picture, regression_plots.pixel_residuals, training_plots.loss]
+    if curves.model.dynamics is None:
+        return [regression_plots.regression, series_plots.residuals, training_plots.loss]
+    if curves.measured:
+        first = [series_plots.fit, path_plots.plane, series_plots.residuals, series_plots.unmeasured]
+    else:
+        first = [series_plots.unmeasured, path_plots.ends]
+    return [*first, path_plots.phase, network_plots.networks, training_plots.loss, training_plots.parameters]
+
+
+def _not_drawn(name: str, error: Exception) -> Diagnostic:
+    lead = f"The plot '{name}' could not be drawn."
+    if isinstance(error, DiagnosticError):
+        return replace(error.diagnostic, message=f"{lead} {error.diagnostic.message}", severity="warning")
+    fix = "The results are not affected, and predictions.csv has the numbers. Please report this."
+    return Diagnostic(Code.INTERNAL_ERROR, f"{lead} {type(error).__name__}: {error}", fix, "warning")

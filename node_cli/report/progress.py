@@ -1,0 +1,106 @@
+"""How far training has come: as lines for a log, or as a live display."""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import IO, cast
+
+from node_cli.report.digest import duration, number
+from node_cli.report.streams import Stream
+from node_cli.training.loop import Row
+from node_cli.training.stages import Stage
+
+_SHORTEST_GAP, _LONGEST_GAP, _GAP_SHARE = 5.0, 300.0, 0.1
+
+
+@dataclass
+class Course:
+    """The plan, and what is known of the place in it from the rows that were shown."""
+
+    stages: Sequence[Stage]
+    steps: int | None
+    starts: int
+    place: tuple[int, int] = (1, 1)  # The start and the stage.
+    first_step: int = 0  # Of that stage,
+    first_of_start: int = 0  # and of that start.
+    validation_loss: float | None = None
+
+    def note(self, row: Row) -> None:
+        if (row.start, row.stage) != self.place:
+            self.first_of_start = self.first_of_start if row.start == self.place[0] else row.step - 1
+            self.place, self.first_step = (row.start, row.stage), row.step - 1
+        if row.validation_loss is not None:
+            self.validation_loss = row.validation_loss
+
+    def share_done(self, row: Row) -> float:
+        """A lower bound, since a stage may converge early."""
+        if self.steps:
+            within = (row.step - self.first_of_start) / self.steps
+        else:
+            lengths = [stage.steps for stage in self.stages]
+            taken = min(row.step - self.first_step, lengths[row.stage - 1])
+            within = (sum(lengths[: row.stage - 1]) + taken) / sum(lengths)
+        return (row.start - 1 + min(within, 1)) / self.starts
+
+    def title(self, row: Row) -> str:
+        start = f"start {row.start}/{self.starts}, " if self.starts > 1 else ""
+        stage = f"stage {row.stage}/{len(self.stages)} " if len(self.stages) > 1 else ""
+        return f"{start}{stage}{self.stages[row.stage - 1].optimizer}"
+
+    def figures(self, row: Row) -> str:
+        held = "" if self.validation_loss is None else f"  validation {number(self.validation_loss)}"
+        return f"step {row.step}  loss {number(row.loss)}{held}"
+
+
+class Lines:
+    """A line when the stage changes, and others at gaps that widen, so that a long run's log stays short."""
+
+    def __init__(self, course: Course, say: Callable[[str], None]) -> None:
+        self.course, self.say = course, say
+        self.shown: tuple[int, int] | None = None
+        self.due = 0.0
+
+    def show(self, row: Row, seconds: float) -> None:
+        self.course.note(row)
+        if self.course.place != self.shown or seconds >= self.due:
+            self.say(f"{self.course.title(row)}: {self.course.figures(row)}  ({duration(seconds)})")
+            self.shown = self.course.place
+            self.due = seconds + min(max(_SHORTEST_GAP, _GAP_SHARE * seconds), _LONGEST_GAP)
+
+    def close(self) -> None:
+        pass
+
+
+class Bar:
+    """One line that is redrawn in place. Whatever is printed meanwhile appears above it."""
+
+    def __init__(self, course: Course) -> None:
+        from rich import progress
+        from rich.console import Console
+
+        console = Console(file=cast(IO[str], Stream(sys.stdout)), markup=False, emoji=False, highlight=False)
+        self.course = course
+        self.display = progress.Progress(
+            progress.SpinnerColumn("dots" if console.encoding.startswith("utf") else "line"),
+            progress.TextColumn("{task.description}", style="bold", markup=False),
+            progress.BarColumn(bar_width=24),
+            progress.TextColumn("{task.fields[figures]}", markup=False),
+            progress.TimeElapsedColumn(),
+            console=console,
+            transient=True,
+            refresh_per_second=4,
+            redirect_stderr=Stream(sys.stderr).isatty(),
+        )
+        self.task = self.display.add_task("first step", total=1, figures="")
+        self.display.start()
+
+    def show(self, row: Row, seconds: float) -> None:
+        course = self.course
+        course.note(row)
+        done = min(course.share_done(row), 0.999)  # At 1, rich would stop the clock.
+        self.display.update(
+            self.task, description=course.title(row), completed=done, figures=course.figures(row)
+        )
+
+    def close(self) -> None:
+        self.display.stop()

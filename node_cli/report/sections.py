@@ -1,0 +1,165 @@
+"""The parts of report.html that are words and numbers."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import yaml
+
+from node_cli.checks.render import render
+from node_cli.checks.sheet import SEVERITIES
+from node_cli.config.stored import to_plain
+from node_cli.data.dataset import SPLITS
+from node_cli.models.config import EquationsConfig, ParameterConfig
+from node_cli.report import digest
+from node_cli.report.digest import Table, counted, number
+from node_cli.report.markup import Html, facts, folded, grid, table, tag
+from node_cli.report.view import View
+
+_MOST_CORRELATED, _MOST_LISTED = 16, 3000
+
+
+def overview(view: View) -> Iterator[Html]:
+    result = view.result
+    figures = {
+        "loss": number(result.loss, 5),
+        "validation loss": None if result.validation_loss is None else number(result.validation_loss, 5),
+        "steps": f"{result.steps:,}",
+        "time": digest.duration(result.seconds),
+        "outcomes": digest.outcomes(result),
+    }
+    cards = (tag("div", tag("span", name), tag("strong", text)) for name, text in figures.items() if text)
+    yield tag("div", *cards, kind="cards")
+    if result.reason:
+        yield tag("p", result.reason, kind="finding error")
+
+
+def findings(view: View) -> Iterator[Html]:
+    for finding in sorted(view.findings, key=lambda each: SEVERITIES.index(each.severity)):
+        yield tag("pre", render(finding, 110), kind=f"finding {finding.severity}")
+    if not view.findings:
+        yield tag("p", "None.")
+
+
+def errors(view: View) -> Iterator[Html]:
+    if content := digest.error_table(view.result):
+        yield table(content)
+
+
+def parameters(view: View) -> Iterator[Html]:
+    result = view.result
+    tables = digest.parameter_tables(result)
+    yield tag("div", *map(table, tables), *_correlations(view), kind="beside") if tables else Html()
+    if any(each["stderr"] is not None for each in result.parameters.values()):
+        method = "Standard errors are from the Jacobian at the fit, with the residual variance SSE/(n − p)."
+        yield tag("p", f"{method} They assume independent errors and a model of the right form.", kind="note")
+    if sum(len(each.rows) for each in tables) < len(result.parameters) <= _MOST_LISTED:
+        yield folded("Every value", table(digest.parameter_table(result, list(result.parameters))))
+
+
+def _correlations(view: View) -> Iterator[Html]:
+    matrix = view.result.correlations or {}
+    names = [name for name in matrix if len(matrix) <= _MOST_CORRELATED or not name.endswith("]")]
+    if len(names := names[:_MOST_CORRELATED]) > 1:
+        rows = (
+            tag("tr", tag("td", name), *(_correlation(matrix[name][other]) for other in names[:index]))
+            for index, name in enumerate(names)
+            if index
+        )
+        yield grid(["correlation", *names[:-1]], rows)
+
+
+def _correlation(value: float | None) -> Html:
+    if value is None or not math.isfinite(value):
+        return tag("td", digest.ABSENT)
+    colour = "213,94,0" if value > 0 else "0,114,178"
+    return tag("td", f"{value:.2f}", style=f"background:rgba({colour},{0.55 * value**2:.2f})")
+
+
+def data(view: View) -> Iterator[Html]:
+    timeline = view.simulation.timeline
+    dataset, counts = timeline.dataset, np.bincount(timeline.split, minlength=len(SPLITS))
+    if dataset.notes:
+        yield tag("ul", *(tag("li", note) for note in dataset.notes))
+    timed = dataset.image_shape is None
+    yield facts(
+        {
+            "Trajectories": f"{len(dataset.trajectories):,}" if timed else None,
+            "Rows": ", ".join(f"{n:,} {split}" for split, n in zip(SPLITS, counts, strict=True) if n),
+            "Time": f"{timeline.origin.min():.10g} to {timeline.t.max():.10g}" if timed else None,
+        }
+    )
+    if dataset.columns:
+        head = ["column", "role", "values", "empty", "least", "greatest"]
+        yield table(Table(head, [_column(view, name) for name in dataset.columns]))
+
+
+def _column(view: View, name: str) -> list[str]:
+    timeline = view.simulation.timeline
+    roles = {
+        "fitted": timeline.model.observation.names,
+        f"input, hold: {timeline.dataset.hold}": timeline.dataset.inputs,
+        "covariate": timeline.dataset.covariates,
+        "read by the model": timeline.model.layout.cells,
+    }
+    role = next((role for role, names in roles.items() if name in names), "not fitted")
+    known = (values := timeline.column(name))[~np.isnan(values)]
+    ends = [number(float(pick(known)) if len(known) else None) for pick in (np.min, np.max)]
+    return [name, role, f"{len(known):,}", f"{len(values) - len(known):,}", *ends]
+
+
+def method(view: View) -> Iterator[Html]:
+    config, result, model = view.config, view.result, view.simulation.timeline.model
+    if isinstance(config.model, EquationsConfig):
+        yield tag("pre", "\n".join(_equations(config.model)))
+    networks = [
+        f"{name}: {'-'.join(map(str, (net.linear[0].in_features, *(x.out_features for x in net.linear))))}"
+        f", {net.activation}"
+        for name, net in model.networks.items()
+    ]
+    rehearsed = f", rehearsing the rules of {config.device.name}: this was not a run on that device"
+    stages = "; ".join(map(str, view.stages)) or config.optimizer.name
+    yield facts(
+        {
+            "Model": f"{config.model.kind}, {counted(model.weights.size, 'shared trained value')}",
+            "Networks": "; ".join(networks),
+            "Solver": _solver(view) if model.dynamics else None,
+            "Gradients": config.sensitivity.name if model.dynamics else None,
+            "Loss": config.loss.name + ("" if config.loss.minimize is None else f": {config.loss.minimize}"),
+            "Optimiser": stages + (f"; best of {config.train.starts} starts" * (config.train.starts > 1)),
+            "Computed by": f"the {result.engine} engine, in {result.dtype}, on {result.device}"
+            + rehearsed * config.device.rehearse,
+            "Seed": str(config.seed),
+        }
+    )
+    dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+    text = yaml.dump(to_plain(config), Dumper=dumper, sort_keys=False, allow_unicode=True)
+    yield folded("The whole config", tag("pre", text))
+
+
+def _solver(view: View) -> str:
+    used = view.backend.method
+    if used.adaptive:
+        return f"{used.name}, rtol {used.rtol:g}, atol {used.atol:g}"
+    rule = " (the 3/8 rule)" if (used.name, view.backend.engine.name) == ("rk4", "torchdiffeq") else ""
+    steps = f"steps of at most {used.fixed_step:g}" if math.isfinite(used.fixed_step) else "one step a sample"
+    return f"{used.name}{rule}, {steps}"
+
+
+def _equations(spec: EquationsConfig) -> Iterator[str]:
+    for name, text in spec.equations.items():
+        start = "its first observation" if spec.states.get(name) is None else spec.states[name]
+        yield f"d{name}/dt = {text}    from {start}"
+    constants = {name: p for name, p in spec.parameters.items() if not isinstance(p, ParameterConfig)}
+    yield from (f"{name} = {text}" for name, text in (spec.define | constants).items())
+    yield from (f"observed {name} = {text}" for name, text in spec.observe.items())
+    for name, event in spec.events.items():
+        crossing = f"when {event.when} crosses 0" + f" {event.direction}ward" * (event.direction != "both")
+        triggers = {
+            crossing: event.when is not None,
+            f"at t = {', '.join(map(str, event.at or []))}": bool(event.at),
+            f"at rows with {event.rows}": event.rows is not None,
+        }
+        trigger = next((text for text, used in triggers.items() if used), "after every step")
+        actions = [f"{state} ← {text}" for state, text in event.set.items()] + ["stop"] * event.stop
+        yield f"event {name}, {trigger}: {', '.join(actions)}"

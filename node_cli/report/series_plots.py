@@ -1,0 +1,123 @@
+"""Plots against time: the fit, its residuals, and what was not measured."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from node_cli.data.dataset import Floats
+from node_cli.report import marks
+from node_cli.report.canvas import GREY, INK, Canvas, Plot
+from node_cli.report.curves import Curves, drawable
+
+MOST_PANELS = 12
+_CROWDED, _DETAIL = 3000, 300  # Rows of one trajectory.
+
+
+def omitted(shown: int, total: int, what: str) -> str:
+    return f" Shown: {shown} of {total:,} {what}." if shown < total else ""
+
+
+def fit(curves: Curves) -> Iterator[Plot]:
+    """A panel for each column and trajectory. A long record has a close view beside it."""
+    names, trajectories = list(curves.measured)[:MOST_PANELS], curves.dataset.trajectories
+    crowded = max(len(trajectories[member]) for member in curves.shown[:3]) > _CROWDED and len(names) <= 4
+    most = max(1, 4 // len(names)) if crowded else MOST_PANELS // len(names)
+    members = np.sort(curves.shown[: most if len(names) == 1 else min(most, 4)])
+    canvas = _fit_canvas(len(names), len(members), crowded)
+    for name in names:
+        for member in members:
+            title = f"trajectory {trajectories[member].id}" if len(trajectories) > 1 else ""
+            axes = marks.time_panel(canvas, curves, name, title)
+            _data_and_model(canvas, axes, curves, name, member, (-np.inf, np.inf))
+            marks.event_marks(canvas, axes, curves, np.array([member]))
+            if crowded:
+                t = trajectories[member].t
+                first = max(0, (9 * len(t)) // 10 - _DETAIL)
+                window = t[first], t[min(first + _DETAIL, len(t) - 1)]
+                axes.axvspan(*window, color=GREY, alpha=0.35, linewidth=0.5, zorder=0)
+                _data_and_model(canvas, canvas.panel("t", name, "close view"), curves, name, member, window)
+    caption = "The data, and the model simulated from the start of each trajectory."
+    caption += omitted(len(members), len(trajectories), "trajectories")
+    yield canvas.finish("fit", caption + omitted(len(names), len(curves.measured), "columns"))
+
+
+def _fit_canvas(names: int, members: int, crowded: bool) -> Canvas:
+    if crowded:
+        return Canvas(2 * names * members, 2, (5, 2.8))
+    if names > 1 and members > 1:
+        return Canvas(names * members, members, (max(2.7, 9 / members), 2.4))
+    return Canvas(members, 4, (2.6, 2.2)) if members > 9 else Canvas.for_series(names * members)
+
+
+def _data_and_model(
+    canvas: Canvas, axes: Axes, curves: Curves, name: str, member: int, window: tuple[float, float]
+) -> None:
+    timeline, smooth, data = curves.timeline, curves.smooth, curves.measured[name]
+    rows = (timeline.owner == member) & (timeline.t >= window[0]) & (timeline.t <= window[1])
+    scored, skipped = rows & ~timeline.skipped, rows & timeline.skipped
+    marks.dots(axes, timeline.t[scored], data[scored], layer=2.5 if rows.sum() < 100 else 1.5)
+    canvas.keys["data"] = marks.dot_key(INK)
+    if skipped.any():
+        marks.dots(axes, timeline.t[skipped], data[skipped], GREY, int(rows.sum()))
+        canvas.keys["not scored"] = marks.dot_key(GREY)
+    own = (smooth.owner == member) & (smooth.t >= window[0]) & (smooth.t <= window[1])
+    marks.model_lines(canvas, axes, smooth, smooth.t, smooth.observables[name], own)
+    marks.keep_data_in_view(axes, data[rows])
+
+
+def residuals(curves: Curves) -> Iterator[Plot]:
+    """Of every trajectory, also those that the fit has no panel for."""
+    timeline, names = curves.timeline, list(curves.measured)[:MOST_PANELS]
+    timed = curves.model.dynamics is not None
+    compared = len(curves.dataset.trajectories) > 1 and len(names) == 1
+    canvas = Canvas(2, 2, (4.5, 3.4)) if compared else Canvas.for_series(len(names))
+    for name in names:
+        data, model = np.where(timeline.skipped, np.nan, curves.measured[name]), curves.rows.observables[name]
+        title = f"residual of {name}"
+        axes = marks.time_panel(canvas, curves, title) if timed else canvas.panel(f"{name}, model", title)
+        axes.axhline(0, color=GREY, linewidth=0.7, zorder=1)
+        marks.dots_by_split(canvas, axes, timeline.t if timed else model, data - model, timeline.split)
+        if compared:
+            axes = canvas.panel(f"{name}, model", f"{name}, data")
+            marks.dots_by_split(canvas, axes, model, data, timeline.split)
+            ends = np.nanmin(curves.measured[name]), np.nanmax(curves.measured[name])
+            axes.plot(ends, ends, color=GREY, linewidth=0.7, zorder=1)
+    if not timeline.split.any():
+        canvas.keys.clear()
+    caption = "Data minus model, in the data's units. A pattern means that the model leaves something out."
+    yield canvas.finish("residuals", caption + omitted(len(names), len(curves.measured), "columns"))
+
+
+def unmeasured(curves: Curves) -> Iterator[Plot]:
+    """With no data at all, this is the picture of the fit."""
+    smooth = curves.smooth
+    hidden = {name: values for name, values in smooth.states.items() if curves.state_data(name) is None}
+    hidden |= {name: values for name, values in smooth.observables.items() if name not in curves.measured}
+    names, inputs = list(hidden)[: MOST_PANELS - 3], curves.dataset.inputs[:3]
+    if not names and not inputs:
+        return
+    canvas, members = Canvas.for_series(len(names) + len(inputs)), curves.shown
+    for name in names:
+        axes = marks.time_panel(canvas, curves, name)
+        marks.model_lines(canvas, axes, smooth, smooth.t, hidden[name], np.isin(smooth.owner, members))
+        if len(members) <= 3:
+            marks.event_marks(canvas, axes, curves, members)
+    for name in inputs:
+        _input(canvas, marks.time_panel(canvas, curves, name), curves, name)
+    parts = ["the model's unmeasured states and observables"] * bool(names) + ["the inputs"] * bool(inputs)
+    caption = f"Over time: {', and '.join(parts)}." + omitted(len(names), len(hidden), "of the model's")
+    caption += omitted(len(members), len(curves.dataset.trajectories), "trajectories")
+    yield canvas.finish("states" if curves.measured else "fit", caption)
+
+
+def _input(canvas: Canvas, axes: Axes, curves: Curves, name: str) -> None:
+    timeline = curves.timeline
+    values: Floats = drawable(timeline.column(name))
+    rows = np.flatnonzero(np.isin(timeline.owner, curves.shown) & np.isfinite(values))
+    rows = rows[marks.envelope(values[rows])]
+    path = (marks.broken(each[rows], timeline.owner[rows]) for each in (timeline.t, values))
+    style = "steps-post" if curves.dataset.hold == "previous" else "default"
+    axes.plot(*path, color=INK, linewidth=0.9 if len(rows) < 2000 else 0.4, alpha=0.7, drawstyle=style)
+    canvas.keys["input"] = Line2D([], [], color=INK, alpha=0.7)

@@ -1,0 +1,96 @@
+"""The loss, step by step, and the parameters that each trajectory has to itself."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from node_cli.data.dataset import Floats
+from node_cli.report import marks
+from node_cli.report.canvas import COLOURS, GREY, INK, Canvas, Plot
+from node_cli.report.curves import Curves, drawable
+from node_cli.report.digest import families
+from node_cli.report.lettering import label
+from node_cli.report.series_plots import MOST_PANELS, omitted
+from node_cli.report.view import View
+
+_COLUMNS = ("step", "stage", "start", "loss", "validation_loss")
+_STAGE_COLOURS = (COLOURS[0], COLOURS[5], COLOURS[4], COLOURS[3])  # From the last stage back.
+
+
+def loss(curves: Curves) -> Iterator[Plot]:
+    view, canvas = curves.view, Canvas(1, 1, (9, 3.4))
+    log = pd.read_csv(view.folder / "loss.csv", usecols=list(_COLUMNS), dtype=float)
+    step, stage, start, train, held = (drawable(log[name].to_numpy()) for name in _COLUMNS)
+    step = step - 1  # A row has the loss at the point where its step began.
+    axes = canvas.panel("steps taken", f"loss ({view.config.loss.name})")
+    for number in np.unique(stage).astype(int):
+        colour = _STAGE_COLOURS[int(stage.max() - number) % len(_STAGE_COLOURS)]
+        _line(axes, step, np.where(stage == number, train, np.nan), start, colour)
+        canvas.keys[_stage_name(view, number, stage.max() > 1)] = Line2D([], [], color=colour)
+    if np.isfinite(held).any():
+        _line(axes, step, held, start, COLOURS[1])
+        canvas.keys["validation"] = Line2D([], [], color=COLOURS[1])
+    if len(restarts := step[1:][np.diff(start) != 0]):
+        across = axes.get_xaxis_transform()
+        axes.vlines(restarts - 0.5, 0, 1, transform=across, colors=GREY, linewidth=0.7, linestyles=":")
+        canvas.keys["new start"] = Line2D([], [], color=GREY, linestyle=":")
+    final = drawable(np.array([view.result.loss], float))
+    if np.isfinite(final[0]):
+        (canvas.keys["reported"],) = axes.plot([view.result.steps], final, "*", color=INK, markersize=9)
+    _scale(axes, np.concatenate([train, held, final]), view.result.steps)
+    caption = "The loss during training. The star is that of the reported parameters, on all training data."
+    yield canvas.finish(
+        "loss", caption if len(step) else "The loss at the starting point: no step was taken."
+    )
+
+
+def _stage_name(view: View, number: int, several: bool) -> str:
+    if number > len(view.stages):
+        return f"stage {number}" if several else "train"
+    stage = view.stages[number - 1]
+    name = stage.optimizer + (f", segments of {stage.segment}" if stage.segment else "")
+    return f"{number}: {name}" if several else f"train ({name})"
+
+
+def _line(axes: Axes, step: Floats, values: Floats, start: Floats, colour: str) -> None:
+    rows = np.flatnonzero(np.isfinite(values))
+    rows = rows[marks.envelope(values[rows])]
+    path = (marks.broken(each[rows], start[rows].astype(np.int64)) for each in (step, values))
+    width, marker = (1.5 if len(rows) < 300 else 0.8), ("o" if len(rows) <= 40 else "")
+    axes.plot(*path, color=colour, linewidth=width, marker=marker, markersize=3.5)
+
+
+def _scale(axes: Axes, losses: Floats, steps: int) -> None:
+    """An objective can be negative, and a loss that hardly moves reads better on a linear axis."""
+    known = losses[np.isfinite(losses)]
+    positive = known[known > 0]
+    if len(positive) and known.min() >= 0 and positive.max() > 5 * positive.min():
+        axes.set_yscale("log", nonpositive="mask")
+    if steps < 8:
+        axes.set_xticks(range(steps + 1))
+
+
+def parameters(curves: Curves) -> Iterator[Plot]:
+    result = curves.view.result
+    groups = {name: each for name, each in families(result).items() if len(each) > 3}
+    if not groups or not curves.model.own:
+        return
+    names = list(groups)[:MOST_PANELS]
+    canvas = Canvas.for_series(len(names))
+    for name in names:
+        entries = [result.parameters[member] for member in groups[name]]
+        values, errors = (drawable(np.array([e[key] for e in entries], float)) for key in ("value", "stderr"))
+        ids = [member[len(name) + 1 : -1] for member in groups[name]]
+        named = sum(len(each) + 1 for each in ids) <= 10 * (canvas.size[0] - 0.1)
+        axes = canvas.panel("trajectory" if named else "trajectory, by position", name)
+        places = np.arange(len(ids), dtype=np.float64)
+        axes.vlines(places, values - errors, values + errors, colors=COLOURS[0], linewidth=0.9, alpha=0.6)
+        marks.dots(axes, places, values, COLOURS[0], layer=3)
+        marks.keep_data_in_view(axes, values)
+        if named:
+            axes.set_xticks(places, [label(each) for each in ids])
+    caption = "Each trajectory's own parameters, with one standard error either side where it is defined."
+    yield canvas.finish("parameters", caption + omitted(len(names), len(groups), "parameters"))
