@@ -24,7 +24,9 @@ WARM_UP_STEPS = 20
 
 
 def peak_megabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
+        1e6 if sys.platform == "darwin" else 1e6 / 1024
+    )
 
 
 def measure(engine_name: str, sensitivity: str, solver: str, steps: int) -> tuple[float, float]:

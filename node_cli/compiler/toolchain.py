@@ -29,7 +29,11 @@ class ToolchainError(Objection):
 
 def find_compiler() -> list[str]:
     """$CC, which may carry flags and is never passed over, else the first of cc, gcc, clang and zig."""
-    if command := shlex.split(os.environ.get("CC", "")):
+    try:
+        command = shlex.split(os.environ.get("CC", ""))
+    except ValueError as error:
+        raise ToolchainError(f"$CC cannot be read as a command: {error}") from None
+    if command:
         if (path := shutil.which(command[0])) is None:
             raise ToolchainError(f"the C compiler that $CC names, {command[0]}, was not found")
         return [path, *command[1:]]

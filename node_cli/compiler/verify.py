@@ -74,13 +74,38 @@ def _disagreement(function: Function) -> Objection:
         alone = [
             function.call(*function.leaves(row_of(function.examples, row))) for row in range(len(together))
         ]
-    if not _agree(again, together):
-        return Objection("it gives another result each time that it is called")
+    if not torch.equal(again.nan_to_num(), together.nan_to_num()):
+        return Objection("it gives another result each time that it is called", _changing_line(function))
     if not _agree(torch.cat(alone), together):
         return Objection(
             "its rows depend on each other, though each is a separate trajectory", _mixing_line(function)
         )
     return Objection("its compiled values differ from its own, so it computes something outside torch")
+
+
+class _Logger(Watcher):
+    def __init__(self) -> None:
+        super().__init__()
+        self.results: list[tuple[tuple[str, int] | None, Tensor]] = []
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and "empty" not in func.__name__:
+            self.results.append((traced_line(), result.detach().nan_to_num()))
+        return result
+
+
+def _changing_line(function: Function) -> tuple[str, int] | None:
+    """Where two calls on the same rows first part."""
+    first, second = _Logger(), _Logger()
+    for logger in (first, second):
+        inputs = function.leaves(function.examples)
+        with logger:
+            call_traced(function, inputs)
+    pairs = zip(first.results, second.results, strict=False)
+    return next((place for (place, a), (_, b) in pairs if not torch.equal(a, b)), None)
 
 
 class _MixingWatcher(Watcher):

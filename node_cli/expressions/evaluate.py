@@ -1,5 +1,6 @@
 """Runs a program on tensors."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -25,7 +26,7 @@ def evaluate(program: Program, leaves: Mapping[str, Tensor], like: Tensor, netwo
             elif step.op == "leaf":
                 values[slot] = leaves[step.detail]
             elif step.op == "constant":
-                values[slot] = step.detail
+                values[slot] = step.detail if abs(step.detail) < 1e38 else _in_range(step.detail, like)
             elif step.op == "output":
                 values[slot] = values[step.args[0]][step.detail]
             elif step.op == "network":
@@ -36,6 +37,11 @@ def evaluate(program: Program, leaves: Mapping[str, Tensor], like: Tensor, netwo
     finally:
         now.key = outer
     return _side_by_side([values[slot] for slot in program.results], like)
+
+
+def _in_range(constant: float, like: Tensor) -> float:
+    """Torch refuses a number that its dtype cannot hold, where arithmetic would give an infinity."""
+    return constant * math.inf if abs(constant) > torch.finfo(like.dtype).max else constant
 
 
 def _as_tensor(value: Value, like: Tensor) -> Tensor:

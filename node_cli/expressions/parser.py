@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import math
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from node_cli.diagnostic import DiagnosticError, bad_config
 
-MAX_DEPTH = 200
+MAX_DEPTH, MAX_NESTING = 200, 100  # Of the tree and of brackets, well inside Python's recursion limit.
 KEYWORDS = ("and", "or", "not")
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 _BINDING = {"or": 1, "and": 2, **dict.fromkeys(COMPARISONS, 4), "+": 5, "-": 5, "*": 6, "/": 6, "^": 8}
@@ -40,11 +40,14 @@ class Node:
     value: float = 0.0
 
     def walk(self) -> Iterator[Node]:
-        pending = [self]
+        """Each node once, though the middle of `a < b < c` has two parents."""
+        pending, seen = [self], set()
         while pending:
             node = pending.pop()
-            yield node
-            pending.extend(reversed(node.args))
+            if id(node) not in seen:
+                seen.add(id(node))
+                yield node
+                pending.extend(reversed(node.args))
 
     def names(self) -> list[str]:
         return list(dict.fromkeys(node.name for node in self.walk() if node.op == "name"))
@@ -59,8 +62,8 @@ class _Token:
 
 def parse(text: object, key: str) -> Node:
     if isinstance(text, int | float):
-        if not math.isfinite(text):
-            raise bad_config(key, f"{text} is not a finite number.", "Write a number or an expression.")
+        if not abs(text) <= sys.float_info.max:
+            raise bad_config(key, "A number here is not finite.", "Write one below 1e308, or an expression.")
         return Node("number", value=float(text))
     if not isinstance(text, str) or not text.strip():
         raise bad_config(key, f"Expected an expression, not {text!r}.", "Write a number or a formula.")
@@ -68,7 +71,7 @@ def parse(text: object, key: str) -> Node:
 
 
 def _tokens(text: str) -> Iterator[_Token]:
-    for match in _TOKEN.finditer(text):
+    for match in _TOKEN.finditer(text.rstrip()):
         kind = str(match.lastgroup)
         word = match.group(kind)
         yield _Token("symbol" if word in KEYWORDS else kind, "^" if word == "**" else word, match.start(kind))
@@ -77,8 +80,8 @@ def _tokens(text: str) -> Iterator[_Token]:
 
 def _depth(root: Node) -> int:
     depth, level = 0, [root]
-    while level:
-        depth, level = depth + 1, [argument for node in level for argument in node.args]
+    while level and depth <= MAX_DEPTH:
+        depth, level = depth + 1, list({id(below): below for node in level for below in node.args}.values())
     return depth
 
 
@@ -97,13 +100,13 @@ class _Parser:
         if self.next.kind != "end":
             raise self.unexpected("an operator")
         if _depth(node) > MAX_DEPTH:
-            raise self.too_deep()
+            raise self.too_deep(MAX_DEPTH)
         return node
 
     def expression(self, floor: int) -> Node:
         self.nesting += 1
-        if self.nesting > MAX_DEPTH:
-            raise self.too_deep()
+        if self.nesting > MAX_NESTING:
+            raise self.too_deep(MAX_NESTING)
         left = self.operand()
         while _BINDING.get(self.next.text, 0) > floor:
             left = self.comparison(left) if self.next.text in COMPARISONS else self.binary(left)
@@ -145,7 +148,7 @@ class _Parser:
             return node
         if not (self.next.kind == "number" and self.next.text.isdigit()):
             raise self.unexpected("a whole number from 0")
-        node = Node("index", (node,), value=float(self.tokens.pop().text))
+        node = Node("index", (node,), value=parse(float(self.tokens.pop().text), self.key).value)
         self.expect("]")
         return node
 
@@ -178,6 +181,6 @@ class _Parser:
         message = f"In `{self.text[:200]}`, expected {wanted} but found {found}."
         return bad_config(self.key, message, _HINTS.get(token.text, fix))
 
-    def too_deep(self) -> DiagnosticError:
-        message = f"The expression is more than {MAX_DEPTH} operations deep."
+    def too_deep(self, limit: int) -> DiagnosticError:
+        message = f"The expression is more than {limit} operations deep."
         return bad_config(self.key, message, "Split it into named parts under `define`.")

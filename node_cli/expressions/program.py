@@ -13,6 +13,7 @@ import torch
 from node_cli.diagnostic import bad_config, suggest
 from node_cli.expressions.operations import ALIASES, ARITY, OPERATIONS
 from node_cli.expressions.parser import Node
+from node_cli.expressions.recursion import Work, each, finished
 
 Keyed = tuple[Node, str]  # An expression and the config key that it was written under.
 _CONFINED = {"first": "an initial value", "diff": "`observe`", "diff2": "`observe`"}
@@ -56,21 +57,23 @@ class Builder:
         self.instructions: list[Instruction] = []
         self.slots: dict[Instruction, int] = {}
         self.expanded: dict[str, int] = {}
+        self.visited: dict[int, tuple[Node, int]] = {}  # By identity, which holding the node keeps unique.
         self.gated: dict[tuple[int, int], int] = {}
         self.keys: list[str] = []  # The expressions being expanded, outermost first.
 
-    def add(self, node: Node, key: str) -> int:
+    def add(self, node: Node, key: str) -> Work[int]:
         if key in self.keys:
             cycle = " -> ".join([*self.keys[self.keys.index(key) :], key])
             raise bad_config(key, f"This depends on itself: {cycle}.", "Break the circle.")
         self.keys.append(key)
-        slot = self.number(self.visit(node))
+        slot = self.number((yield self.visit(node)))
         self.keys.pop()
         return slot
 
     def emit(self, op: str, args: tuple[int, ...] = (), detail: Any = None) -> int:
         operation = OPERATIONS.get(op)
         singular = any(self.instructions[arg].singular for arg in args) or self.is_singular(op, args)
+        singular = singular or (op == "constant" and not math.isfinite(detail))
         logical = operation is not None and operation.logical
         instruction = Instruction(op, args, detail, self.keys[-1], logical, singular)
         if instruction not in self.slots:
@@ -87,27 +90,33 @@ class Builder:
         instruction = self.instructions[slot]
         return float(instruction.detail) if instruction.op == "constant" else None
 
-    def visit(self, node: Node) -> int:
+    def visit(self, node: Node) -> Work[int]:
         match node.op:
             case "number":
                 return self.emit("constant", detail=node.value)
             case "name":
-                return self.name(node.name)
+                return (yield from self.name(node.name))
             case "call":
-                return self.call(node)
+                return (yield from self.call(node))
             case "index":
-                return self.output(node.args[0], int(node.value))
-        return self.apply(node.op, *(self.visit(argument) for argument in node.args))
+                return (yield from self.output(node.args[0], int(node.value)))
+        return self.apply(node.op, *(yield from self.arguments(node)))
 
-    def name(self, name: str) -> int:
+    def arguments(self, node: Node) -> Work[list[int]]:
+        for argument in node.args:
+            if id(argument) not in self.visited:
+                self.visited[id(argument)] = argument, (yield self.visit(argument))
+        return [self.visited[id(argument)][1] for argument in node.args]
+
+    def name(self, name: str) -> Work[int]:
         if name in self.scope.leaves:
             return self.emit("leaf", detail=name)
         if name in self.scope.defines:
             if name not in self.expanded:
-                self.expanded[name] = self.add(*self.scope.defines[name])
+                self.expanded[name] = yield self.add(*self.scope.defines[name])
             return self.expanded[name]
         if name in self.scope.networks:
-            return self.output(Node("name", name=name), None)
+            return (yield from self.output(Node("name", name=name), None))
         if name == "pi":
             return self.emit("constant", detail=math.pi)
         if name in self.scope.elsewhere:
@@ -115,40 +124,43 @@ class Builder:
         known = [*self.scope.leaves, *self.scope.defines, *self.scope.networks, "pi"]
         raise bad_config(self.keys[-1], f"Unknown name '{name}'.", suggest(name, known))
 
-    def call(self, node: Node) -> int:
-        name, key = ALIASES.get(node.name, node.name), self.keys[-1]
-        if name in self.scope.networks:
-            return self.output(node, None)
-        if name == "first" and leaf_of_first(node.args[0].name) in self.scope.leaves and len(node.args) == 1:
-            return self.emit("leaf", detail=leaf_of_first(node.args[0].name))
-        if name in _CONFINED:
-            fix = f"Use it in {_CONFINED[name]}, on one argument, and not inside itself."
-            raise bad_config(key, f"{name}() cannot be used here.", fix)
-        if name not in ARITY:
-            fix = "Write * before the bracket." if name in self.scope.leaves else ""
-            fix = "The natural logarithm is log()." if name == "ln" else fix
-            raise bad_config(
-                key, f"Unknown function '{name}'.", fix or suggest(name, [*ARITY, *self.scope.networks])
-            )
-        if len(node.args) != (ARITY[name] or max(2, len(node.args))):
-            wanted = ARITY[name] or "two or more"
-            raise bad_config(
-                key, f"{name}() takes {wanted} argument(s), not {len(node.args)}.", "Correct the call."
-            )
-        slots = [self.visit(argument) for argument in node.args]
+    def call(self, node: Node) -> Work[int]:
+        if node.name in self.scope.networks:
+            return (yield from self.output(node, None))
+        name, column = ALIASES.get(node.name, node.name), node.args[0].name
+        of_column = len(node.args) == 1 and node.args[0].op == "name"
+        if name == "first" and of_column and leaf_of_first(column) in self.scope.leaves:
+            return self.emit("leaf", detail=leaf_of_first(column))
+        self.check_function(name, len(node.args))
+        slots = yield from self.arguments(node)
         if name == "where":
-            return self.where(*slots)
+            return (yield from self.where(*slots))
         if name in ("min", "max"):
             return reduce(lambda a, b: self.apply(name, a, b), slots)
         return self.apply(name, *slots)
 
-    def output(self, target: Node, index: int | None) -> int:
+    def check_function(self, name: str, count: int) -> None:
+        key = self.keys[-1]
+        if name in _CONFINED:
+            fix = f"Use it in {_CONFINED[name]}, on one argument, and not inside itself."
+            raise bad_config(key, f"{name}() cannot be used here.", fix)
+        if name not in ARITY:
+            fix = suggest(name, [*ARITY, *self.scope.networks])
+            if name in self.scope.leaves or name in self.scope.defines:
+                fix = "Write * before the bracket."
+            elif name == "ln":
+                fix = "The natural logarithm is log()."
+            raise bad_config(key, f"Unknown function '{name}'.", fix)
+        if count != (ARITY[name] or max(2, count)):
+            message = f"{name}() takes {ARITY[name] or 'two or more'} argument(s), not {count}."
+            raise bad_config(key, message, "Correct the call.")
+
+    def output(self, target: Node, index: int | None) -> Work[int]:
         name, key = target.name, self.keys[-1]
         if name not in self.scope.networks:
-            self.visit(target)
-            raise bad_config(
-                key, f"'{name}' is a single number, and cannot be indexed.", "Remove the brackets."
-            )
+            yield self.visit(target)
+            message = f"'{name}' is a single number, and cannot be indexed."
+            raise bad_config(key, message, "Remove the brackets.")
         signature = self.scope.networks[name]
         if (index is None and signature.outputs > 1) or (index or 0) >= signature.outputs:
             fix = f"Write {name}[i], with i from 0 to {signature.outputs - 1}, or raise its `outputs`."
@@ -156,45 +168,46 @@ class Builder:
         if target.op == "call" and len(target.args) != len(signature.inputs):
             message = f"The network '{name}' takes {len(signature.inputs)} input(s), not {len(target.args)}."
             raise bad_config(key, message, "Give one argument for each of its `inputs`.")
-        given = [self.number(self.visit(argument)) for argument in target.args]
-        inputs = given or [self.add(*declared) for declared in signature.inputs]
-        return self.emit("output", (self.emit("network", tuple(map(self.tensor, inputs)), name),), index or 0)
+        given = yield from self.arguments(target)
+        inputs = given or (yield from each(self.add(*declared) for declared in signature.inputs))
+        network = self.emit("network", tuple(self.tensor(self.number(slot)) for slot in inputs), name)
+        return self.emit("output", (network,), index or 0)
 
     def apply(self, op: str, *slots: int) -> int:
         constants = [self.constant(slot) for slot in slots]
+        undefined = [slot for slot, value in zip(slots, constants, strict=True) if math.isnan(value or 0)]
+        if undefined and op != "where":  # A comparison would hide it.
+            return undefined[0]
         if None not in constants:
             return self.emit("constant", detail=_fold(op, constants))
         count = OPERATIONS[op].logical_operands
         args = [*map(self.truth, slots[:count]), *map(self.number, slots[count:])]
         return self.emit(op, tuple(map(self.tensor, args) if op == "atan2" else args))
 
-    def where(self, condition: int, a: int, b: int) -> int:
+    def where(self, condition: int, a: int, b: int) -> Work[int]:
         if (fixed := self.constant(condition)) is not None:
-            return a if fixed else b
-        taken = self.truth(condition)
-        a = self.confine(self.number(a), taken)
-        b = self.confine(self.number(b), self.emit("not", (taken,))) if self.instructions[b].singular else b
+            return condition if math.isnan(fixed) else a if fixed else b
+        taken, a, b = self.truth(condition), self.number(a), self.number(b)
+        if self.instructions[a].singular:
+            a = yield self.confine(a, taken)
+        if self.instructions[b].singular:
+            b = yield self.confine(b, self.emit("not", (taken,)))
         return self.apply("where", taken, self.tensor(a) if self.constant(b) is not None else a, b)
 
-    def confine(self, slot: int, taken: int) -> int:
+    def confine(self, slot: int, taken: int) -> Work[int]:
         """Rebuild a branch so that its infinite slopes reach nothing outside it where it is not taken."""
-        return self.rebuild(slot, taken) if self.instructions[slot].singular else slot
-
-    def rebuild(self, slot: int, taken: int) -> int:
-        old = self.instructions[slot]
+        old, new = self.instructions[slot], slot
         if old.logical or old.op == "constant":
             return slot
         if (slot, taken) not in self.gated:
             self.keys.append(old.key)
             if old.singular:
-                args = tuple(self.rebuild(arg, taken) for arg in old.args)
+                args = yield from each(self.confine(arg, taken) for arg in old.args)
                 if old.op == "network":  # A NaN input would spoil the gradient of the weights.
-                    args = tuple(
+                    args = [
                         self.emit("where", (taken, arg, self.emit("constant", detail=0.0))) for arg in args
-                    )
-                new = self.emit(old.op, args, old.detail)
-            else:
-                new = slot
+                    ]
+                new = self.emit(old.op, tuple(args), old.detail)
             leaves_branch = not old.singular or old.op == "output"
             self.gated[slot, taken] = self.emit("gate", (taken, new)) if leaves_branch else new
             self.keys.pop()
@@ -223,15 +236,25 @@ class Program:
 
     def __init__(self, expressions: Iterable[Keyed], scope: Scope) -> None:
         builder = Builder(scope)
-        self.results = [builder.add(node, key) for node, key in expressions]
+        self.results = [finished(builder.add(node, key)) for node, key in expressions]
         self.instructions = builder.instructions
+        self.check_constants()
         self.live = [(slot, self.instructions[slot]) for slot in self.needed(self.results)]
 
-    def needed(self, results: Iterable[int]) -> list[int]:
+    def check_constants(self) -> None:
+        """Only a branch of `where`, which may never be taken, can hold one that is not finite."""
+        for step in (self.instructions[slot] for slot in self.needed(self.results, branches=False)):
+            if step.op == "constant" and step.singular:
+                message = f"A constant part of this expression comes to {step.detail}."
+                fix = "Look for a division by zero, an overflow, or a function outside its domain."
+                raise bad_config(step.key, message, fix)
+
+    def needed(self, results: Iterable[int], branches: bool = True) -> list[int]:
         needed = set(results)
         for slot in reversed(range(len(self.instructions))):
             if slot in needed:
-                needed.update(self.instructions[slot].args)
+                step = self.instructions[slot]
+                needed.update(step.args if branches or step.op != "where" else step.args[:1])
         return sorted(needed)
 
     def uses(self, op: str, result: int | None = None) -> list[str]:

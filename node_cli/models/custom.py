@@ -3,6 +3,8 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields
+from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -28,26 +30,34 @@ class UserFunction(nn.Module):
 
     def __init__(self, owner: nn.Module, function: Any, extra: Extra, one_value: bool = False) -> None:
         super().__init__()
-        self.owner, self.call, self.extra, self.one_value = owner, ScalarTimeCall(function), extra, one_value
+        self.owner, self.extra, self.one_value = owner, extra, one_value
+        self.call = ScalarTimeCall(partial(self.checked, function))
         self.user_function = function.forward if isinstance(function, nn.Module) else function
 
     def forward(self, point: Point) -> Tensor:
-        y = point.y.clone()  # The function may write to its argument.
-        result = self.call(point.t, y, *self.extra(point))
+        return self.call(point.t, point.y, *self.extra(point))
+
+    def checked(self, function: Any, t: Tensor, y: Tensor, *extra: Tensor) -> Tensor:
+        result = function(t, y, *extra)
         shapes = [(len(y),), (len(y), 1), ()] if self.one_value else [tuple(y.shape)]
         if not isinstance(result, Tensor) or result.shape not in shapes:
             raise self.wrong_shape(result, shapes[0])
-        result = result.to(point.y.dtype)
+        if self.one_value and result.dtype == torch.bool:
+            message = "`when` takes a function that crosses zero, not a true-or-false condition."
+            raise self.fault(message, "For y[:, 0] < 1, return y[:, 0] - 1, with the direction `down`.")
+        result = result.to(y.dtype, copy=True)  # It may be a buffer that the next call fills again.
         return result.reshape(-1, 1).expand(len(y), 1) if self.one_value else result
 
     def wrong_shape(self, result: object, wanted: tuple[int, ...]) -> DiagnosticError:
         found = f"shape {tuple(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
-        code = getattr(self.user_function, "__code__", None)
-        file, line = (code.co_filename, code.co_firstlineno) if code else (None, None)
         fix = (
             "y has a row for each trajectory and a column for each measured column of the data: use y[:, i]."
         )
-        message = f"This returned {found}, where a tensor of shape {wanted} is needed."
+        return self.fault(f"This returned {found}, where a tensor of shape {wanted} is needed.", fix)
+
+    def fault(self, message: str, fix: str) -> DiagnosticError:
+        code = getattr(self.user_function, "__code__", None)
+        file, line = (code.co_filename, code.co_firstlineno) if code else (None, None)
         return DiagnosticError(Diagnostic(Code.USER_EXCEPTION, message, fix, file=file, line=line))
 
 
@@ -64,16 +74,19 @@ class EventTimes(nn.Module):
 
     def values(self, like: Tensor) -> Tensor:
         times = self.times()
-        parts = times if isinstance(times, list | tuple) else [times]
-        return torch.cat(
-            [
-                part.reshape(-1).to(like) if isinstance(part, Tensor) else like.new_full((1,), part)
-                for part in parts
-            ]
-        )
+        parts = [like.new_zeros(0)]
+        for part in _listed(times):
+            parts.append(part.reshape(-1).to(like) if isinstance(part, Tensor) else like.new_full((1,), part))
+        return torch.cat(parts)
 
     def forward(self, point: Point) -> Tensor:
         return self.values(point.y).expand(len(point.y), -1)
+
+
+def _listed(times: Any) -> list[Any]:
+    if isinstance(times, np.ndarray):
+        return list(times.reshape(-1).tolist())
+    return list(times) if isinstance(times, list | tuple | range) else [times]
 
 
 def declared_events(module: nn.Module) -> dict[str, EventConfig]:
@@ -84,18 +97,26 @@ def declared_events(module: nn.Module) -> dict[str, EventConfig]:
         raise bad_config(
             "model", "The module's `events` is not a dict of dicts.", 'Write {"name": {"when": ...}}.'
         )
-    keys = [field.name for field in fields(EventConfig)]
     for name, spec in events.items():
         for key, value in spec.items():
-            if key not in keys:
-                raise bad_config(
-                    "model", f"The event '{name}' has an unknown key '{key}'.", suggest(key, keys)
-                )
-            if key in ("when", "set") and not callable(value):
-                raise bad_config(
-                    "model", f"`{key}` of the event '{name}' is not a function.", "Give a function of (t, y)."
-                )
+            _check_key(name, key, value)
     return {name: EventConfig(**spec) for name, spec in events.items()}
+
+
+def _check_key(event: str, key: str, value: Any) -> None:
+    keys, what = [field.name for field in fields(EventConfig)], f"`{key}` of the event '{event}'"
+    if key not in keys:
+        raise bad_config("model", f"The event '{event}' has an unknown key '{key}'.", suggest(str(key), keys))
+    if key in ("when", "set") and not callable(value):
+        raise bad_config("model", f"{what} is not a function.", "Give a function of (t, y).")
+    if key in ("stop", "every_step") and not isinstance(value, bool):
+        raise bad_config("model", f"{what} is {value!r}.", "Give True or False.")
+    for time in _listed(value) if key == "at" and not callable(value) else ():
+        if not isinstance(time, Real | Tensor):
+            raise bad_config("model", f"{what} has {time!r}.", "Give numbers, parameters, or a function.")
+        if isinstance(time, Tensor) and time.grad_fn is not None:
+            message = f"{what} is computed from a parameter only once, so it would not follow the training."
+            raise bad_config("model", message, "Give a function, as in `lambda: [2 * self.delay]`.")
 
 
 def dose_columns(module: nn.Module) -> tuple[str, ...]:
@@ -115,18 +136,16 @@ def _dynamics(module: nn.Module, layout: Layout) -> Dynamics:
     for index, (name, spec) in enumerate(declared_events(module).items()):
         trigger, times = trigger_of(spec, f"model.events.{name}"), torch.zeros(0)
         if trigger == Trigger.WHEN:
-            conditions.append(UserFunction(module, spec.when, lambda point: [], one_value=True))
+            extra = _event_extra(name, spec.when, {}, layout)
+            conditions.append(UserFunction(module, spec.when, extra, one_value=True))
         elif trigger == Trigger.AT:
             start.append(timer := EventTimes(module, spec.at))
-            times = timer.values(times)
+            with torch.enable_grad():
+                times = timer.values(times)
         elif trigger == Trigger.ROWS:
             row_events[index] = RowEvent(str(spec.rows))
-        action = UserFunction(module, spec.set, _action_extra(spec, layout)) if spec.set else None
-        events.append(
-            Event(
-                name, trigger, action, spec.stop, DIRECTIONS[spec.direction], len(times), times.requires_grad
-            )
-        )
+        action, direction = _action(module, name, spec, layout), DIRECTIONS[spec.direction]
+        events.append(Event(name, trigger, action, spec.stop, direction, len(times), times.requires_grad))
     field = UserFunction(module, module, _drivers(module, layout))
     return Dynamics(field, start, tuple(events), conditions if len(conditions) else None, row_events)
 
@@ -142,11 +161,37 @@ def _drivers(module: nn.Module, layout: Layout) -> Extra:
     return lambda point: [torch.stack(layout.drivers(point), 1)]
 
 
-def _action_extra(spec: EventConfig, layout: Layout) -> Extra:
+def _action(module: nn.Module, name: str, spec: EventConfig, layout: Layout) -> UserFunction | None:
+    if not spec.set:
+        return None
+    own: dict[str, Callable[[Point], Tensor]] = {"dt": lambda point: point.dt} if spec.every_step else {}
     if spec.rows is not None:
         column = layout.first_cell + layout.cells.index(str(spec.rows))
-        return lambda point: [point.row[:, column : column + 1]]
-    return lambda point: [point.dt] if spec.every_step else []
+        own["amount"] = lambda point: point.row[:, column : column + 1]
+    return UserFunction(module, spec.set, _event_extra(name, spec.set, own, layout))
+
+
+def _event_extra(
+    name: str, function: Any, own: dict[str, Callable[[Point], Tensor]], layout: Layout
+) -> Extra:
+    """After t and y come the trigger's own argument, and then `u` if the function needs one more."""
+    names = ["t", "y", *own]
+    if _accepts(function, len(names)):
+        return lambda point: [read(point) for read in own.values()]
+    if (layout.inputs or layout.covariates) and _accepts(function, len(names) + 1):
+        return lambda point: [*(read(point) for read in own.values()), torch.stack(layout.drivers(point), 1)]
+    fix = f"Give a function of ({', '.join(names)}). Where the data has inputs or covariates, `u` may follow."
+    raise bad_config("model", f"A function of the event '{name}' takes the wrong arguments.", fix)
+
+
+def _accepts(function: Any, count: int) -> bool:
+    try:
+        inspect.signature(function.forward if isinstance(function, nn.Module) else function).bind(
+            *range(count)
+        )
+    except TypeError:
+        return False
+    return True
 
 
 def _scalars(module: nn.Module) -> Iterator[Scalar]:

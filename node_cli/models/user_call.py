@@ -12,14 +12,21 @@ class _TimeWasUsed(BaseException):
 
 
 class _UnusedTime(Tensor):
-    """Stands in for the time, and says so if anything is done with it."""
+    """Stands in for the time, and says so if anything is done with it.
+
+    It needs both hooks: where torch takes a tensor as a plain number, only the dispatcher sees it.
+    """
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         raise _TimeWasUsed
 
+    @classmethod
+    def __torch_dispatch__(cls, *arguments: Any, **options: Any) -> Any:
+        raise _TimeWasUsed
 
-_UNUSED = torch.zeros((), device="cpu").as_subclass(_UnusedTime)
+
+_UNUSED = Tensor._make_subclass(_UnusedTime, torch.zeros((), device="cpu"))
 
 
 class ScalarTimeCall:
@@ -27,17 +34,17 @@ class ScalarTimeCall:
 
     def __init__(self, function: Callable[..., Tensor]) -> None:
         self.function = function
-        self.uses_time, self.maps = False, True
+        self.uses_time, self.maps, self.differentiates = False, True, False
 
     def __call__(self, *arguments: Tensor) -> Tensor:
         """A 1-dim argument is a time for each row, and a 2-dim one has the rows."""
         if all(argument.dim() != 1 for argument in arguments):
-            return self.function(*arguments)
+            return self.call(*arguments)
         if len(arguments[1]) == 1:
-            return self.function(*(a[0] if a.dim() == 1 else a for a in arguments))
+            return self.call(*(a[0] if a.dim() == 1 else a for a in arguments))
         if not self.uses_time:
             try:
-                return self.function(*(_UNUSED if a.dim() == 1 else a for a in arguments))
+                return self.call(*(_UNUSED if a.dim() == 1 else a for a in arguments))
             except _TimeWasUsed:
                 self.uses_time = True
         if self.maps:
@@ -45,11 +52,30 @@ class ScalarTimeCall:
                 along = tuple(0 if a.dim() else None for a in arguments)
                 mapped: Tensor = torch.func.vmap(self.one_row, along)(*arguments)
                 return mapped
-            except RuntimeError:
+            except (RuntimeError, TypeError, ValueError):  # If the function is at fault, it will raise again.
                 self.maps = False
-        return torch.stack(
-            [self.one_row(*(a[i] if a.dim() else a for a in arguments)) for i in range(len(arguments[1]))]
-        )
+        rows = range(len(arguments[1]))
+        return torch.stack([self.one_row(*(a[i] if a.dim() else a for a in arguments)) for i in rows])
 
     def one_row(self, *arguments: Tensor) -> Tensor:
-        return self.function(*(a[None] if a.dim() else a for a in arguments))[0]
+        return self.call(*(a[None] if a.dim() else a for a in arguments))[0]
+
+    def call(self, *arguments: Tensor) -> Tensor:
+        """With copies, as the function may write to its arguments and then be called again."""
+        copies = [argument if argument is _UNUSED else argument.clone() for argument in arguments]
+        if self.differentiates:
+            return self.with_autograd(*copies)
+        try:
+            return self.function(*copies)
+        except RuntimeError as error:
+            if "does not require grad" not in str(error):
+                raise
+        self.differentiates = True
+        return self.call(*arguments)
+
+    def with_autograd(self, t: Tensor, y: Tensor, *others: Tensor) -> Tensor:
+        """A function that calls autograd.grad may count on gradients being on, as they are in training."""
+        wanted = torch.is_grad_enabled()
+        with torch.enable_grad():
+            result = self.function(t, y if y.requires_grad else y.requires_grad_(), *others)
+        return result if wanted else result.detach()

@@ -46,6 +46,7 @@ class Agenda:
         self.pending = np.zeros((count, events), bool)
         self.event_times = _snapped(event_times, schedule, precision)
         self.rest = np.zeros((count, len(conditions)))
+        self.far_side = np.zeros((count, len(conditions)))  # See barriers.py.
         # For each condition: when it last fired, its last and longest gaps, and how often they have shrunk.
         self.history = np.zeros((4, count, len(conditions)))
         self.history[0] = schedule.start[:, None]
@@ -102,7 +103,7 @@ class Agenda:
             np.where((gap < previous) | (gap == 0), shrinking + 1, 0),
         )
         self.history[:, members, conditions] = self.t[members], gap, longest, shrinking
-        return (shrinking >= 2) & (gap * gap <= precision.pile_up * longest * previous)  # type: ignore[no-any-return]
+        return (shrinking >= 3) & (gap * gap <= precision.pile_up * longest * previous)  # type: ignore[no-any-return]
 
 
 def _snapped(absolute: Floats, schedule: Schedule, precision: Precision) -> Floats:

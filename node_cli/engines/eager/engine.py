@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from node_cli.diagnostic import Code, Diagnostic, suggest
-from node_cli.engines.eager.caller import Caller
+from node_cli.engines.eager.caller import Caller, to_host
 from node_cli.engines.eager.continuous import Tape
 from node_cli.engines.eager.control import RecordedGrid
 from node_cli.engines.eager.forward import Sensitivities
@@ -18,7 +20,7 @@ from node_cli.engines.eager.reverse import Checkpoints, Gradient, weighted
 from node_cli.engines.eager.walk import Options, Walk
 from node_cli.ode.method import Method
 from node_cli.ode.problem import Ints, Problem
-from node_cli.ode.solution import Solution, contracted
+from node_cli.ode.solution import Solution, Status, contracted
 from node_cli.ode.tableaus import TABLEAUS
 
 
@@ -116,14 +118,18 @@ class TorchSolver:
     def _ended(self, walk: Walk) -> Solution:
         # Fixed steps run without looking at their results. If one went wrong, go again to learn when.
         unseen = walk.control is None and not walk.options.careful and not walk.crossers
-        if unseen and not walk.state.isfinite().all():
+        broken = _broken(walk)
+        if unseen and broken.any():
+            careful = replace(self, options=replace(self.options, careful=True))
             with torch.no_grad():
-                walk = Walk(
-                    walk.motion,
-                    Journal(walk.journal.firings is not None),
-                    replace(self.options, careful=True),
-                )
-                walk.run()
+                walk = careful._walked(walk.motion, Journal(walk.journal.firings is not None))
+            broken = _broken(walk)
+        # No step follows an action at the very end, to notice what that did.
+        walk.agenda.end(np.flatnonzero(broken & (walk.agenda.counts[:, 0] >= 0)), Status.NON_FINITE)
         return Solution(
             walk.journal.outputs(walk.motion), walk.agenda.counts, walk.agenda.t, walk.journal.firings or ()
         )
+
+
+def _broken(walk: Walk) -> NDArray[np.bool_]:
+    return np.asarray(to_host(walk.caller.y_of(walk.state).isfinite().all(1)) == 0)

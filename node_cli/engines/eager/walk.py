@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,10 +14,11 @@ from torch import Tensor
 
 from node_cli import interrupt
 from node_cli.engines.eager.agenda import FIXED, Agenda, root_anchor
+from node_cli.engines.eager.barriers import breached, note_far_sides
 from node_cli.engines.eager.caller import to_host
 from node_cli.engines.eager.chores import settle
 from node_cli.engines.eager.control import Adaptive, RecordedGrid, first_length, next_grid_time
-from node_cli.engines.eager.crossing import find_crossings
+from node_cli.engines.eager.crossing import Crossings, find_crossings
 from node_cli.engines.eager.journal import Journal
 from node_cli.engines.eager.motion import Lags, Motion
 from node_cli.engines.eager.moves import NONE, Reading, Step
@@ -105,7 +107,10 @@ class Walk:
                     if reuse
                     else self.try_step(trial.step.select(accepted))
                 )
-        self.accept(replace(trial, step=self.cut_at_crossings(trial)) if self.crossers else trial)
+        if self.crossers:
+            self.accept_up_to_crossings(trial)
+        else:
+            self.accept(trial)
 
     def propose(self, members: Ints) -> Step:
         agenda, t = self.agenda, self.agenda.t[members]
@@ -171,31 +176,36 @@ class Walk:
         )
         return np.flatnonzero(accepted & ~stuck), bool(np.isfinite(error).all())
 
-    def cut_at_crossings(self, trial: _Trial) -> Step:
-        step, caller, agenda = trial.step, self.caller, self.agenda
+    def conditions(self, trial: _Trial, rows: Ints, fraction: Floats) -> Floats:
+        with torch.no_grad():
+            part = trial.select(rows, self.caller.take)
+            frame = self.caller.frame(part.step.members, part.step.row)
+            y = self.motion.interpolate(part.stages, fraction)
+            return to_host(self.caller.conditions(frame, part.step.time_at(fraction), y))
 
-        def conditions(rows: Ints, fraction: Floats) -> Floats:
-            part = trial.select(rows, caller.take)
-            frame, y = (
-                caller.frame(part.step.members, part.step.row),
-                self.motion.interpolate(part.stages, fraction),
-            )
-            return to_host(caller.conditions(frame, part.step.time_at(fraction), y))
+    @np.errstate(invalid="ignore")
+    def accept_up_to_crossings(self, trial: _Trial) -> None:
+        step, agenda, rest = trial.step, self.agenda, self.agenda.rest[trial.step.members]
+        found = find_crossings(partial(self.conditions, trial), self.directions, rest, self.caller.precision)
+        sunk = breached(self.motion, agenda, step, trial.stages, found)
+        agenda.end(step.members[sunk], Status.EVENTS_PILED_UP)
+        if not sunk.any():
+            self.accept(replace(trial, step=self.cut_at_crossings(trial, found)))
+        elif not sunk.all():
+            self.accept_up_to_crossings(trial.select(np.flatnonzero(~sunk), self.caller.take))
 
-        with torch.no_grad(), np.errstate(invalid="ignore"):
-            found = find_crossings(conditions, self.directions, agenda.rest[step.members], caller.precision)
-            agenda.rest[step.members] = found.rest
-            rows = np.flatnonzero(np.isfinite(found.fraction).any(1))
-            if not len(rows):
-                return step
-            step, fires = self.cut(step, rows, found.fraction[rows])
-            level = (
-                4 * np.abs(conditions(rows, step.fraction[rows]))
-                + 256 * caller.precision.epsilon * found.swing[rows]
-            )
-        members = step.members[rows]
+    def cut_at_crossings(self, trial: _Trial, found: Crossings) -> Step:
+        agenda, rows = self.agenda, np.flatnonzero(np.isfinite(found.fraction).any(1))
+        agenda.rest[trial.step.members] = found.rest
+        if not len(rows):
+            return trial.step
+        step, fires = self.cut(trial.step, rows, found.fraction[rows])
+        members, values = step.members[rows], self.conditions(trial, rows, step.fraction[rows])
+        level = 4 * np.abs(values) + 256 * self.caller.precision.epsilon * found.swing[rows]
         agenda.rest[members] = np.where(fires, level, agenda.rest[members])
         agenda.pending[members[:, None], self.crossers] = fires
+        firing, fired = np.nonzero(fires)
+        note_far_sides(self.motion, agenda, step, trial.stages, rows[firing], fired)
         return step
 
     def cut(self, step: Step, rows: Ints, crossings: Floats) -> tuple[Step, Floats]:

@@ -12,7 +12,7 @@ from node_cli.compiler.objection import Objection
 from node_cli.compiler.toolchain import ToolchainError
 from node_cli.compiler.trace import Trace, trace
 from node_cli.compiler.verify import verify
-from node_cli.diagnostic import Code, Diagnostic
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
 from node_cli.engines.eager.engine import TorchEngine
 from node_cli.engines.native.abi import load_loop
 from node_cli.engines.native.examples import as_function, definition_of, example_point
@@ -45,18 +45,15 @@ class NativeEngine:
             ]
         try:
             self.compile(problem, local)
-        except ToolchainError as error:
-            fix = "Install gcc or clang, or this package's `zig` extra, and leave $CC unset or correct."
-            return [Diagnostic(Code.ENGINE_FALLBACK, error.reason, fix)]
         except Objection as objection:
-            file, line = objection.place or (None, None)
-            fix = "Write it with tensor operations alone (torch.where for an `if`), or choose engine=torch."
-            message = f"the model cannot be compiled: {objection.reason}"
-            return [Diagnostic(Code.ENGINE_FALLBACK, message, fix, file=file, line=line)]
+            return [_finding(objection)]
         return []
 
     def bind(self, problem: Problem, method: Method, local: Tensor) -> NativeSolver:
-        self.compile(problem, local)
+        try:
+            self.compile(problem, local)
+        except Objection as objection:
+            raise DiagnosticError(_finding(objection)) from None
         kernels = [None if module is None else self.kernels[module] for module in _modules(problem)]
         job = Job(problem, method, kernels, local.shape[1])
         return NativeSolver(self.loops[8 * local.element_size()], job, problem, method)
@@ -81,13 +78,23 @@ class NativeEngine:
             built = [
                 (group, pool.submit(build_kernels, [traces[m] for m in group])) for group in groups if group
             ]
+            if loop is not None:
+                self.loops[bits] = loop.result()
             for group, kernels in built:
                 for module, kernel in zip(group, kernels.result(), strict=True):
                     with _blaming(module):
                         verify(functions[module], kernel)
                     self.kernels[module] = kernel
-            if loop is not None:
-                self.loops[bits] = loop.result()
+
+
+def _finding(objection: Objection) -> Diagnostic:
+    if isinstance(objection, ToolchainError):
+        fix = "Install gcc or clang, or this package's `zig` extra, and leave $CC unset or correct."
+        return Diagnostic(Code.ENGINE_FALLBACK, objection.reason, fix)
+    file, line = objection.place or (None, None)
+    fix = "Write it with tensor operations alone (torch.where for an `if`), or choose engine=torch."
+    message = f"the model cannot be compiled: {objection.reason}"
+    return Diagnostic(Code.ENGINE_FALLBACK, message, fix, file=file, line=line)
 
 
 def _modules(problem: Problem) -> list[nn.Module | None]:

@@ -12,6 +12,17 @@ static const real *conditions_at(Worker *w, const Record *r, double fraction) {
     return w->values;
 }
 
+/* How fast one condition changes along the interpolant. It leaves that condition's unit seed and frame. */
+static real condition_rate(Worker *w, const Record *r, count_t which, double fraction) {
+    real weights[MAX_STAGES], slopes[MAX_STAGES];
+    dense_weights(&w->method, fraction, weights, slopes);
+    conditions_at(w, r, fraction);
+    clear_padded(w->seed, w->model.conditions), clear_padded(w->by_stage, w->model.states);
+    w->seed[which] = 1;
+    const real direct = pull(w, CONDITIONS, w->frame, w->seed, w->by_stage, false).t;
+    return direct + along_slope(w, r, slopes, w->by_stage);
+}
+
 static double horner(const double *c, int terms, double x) {
     double value = 0;
     while (terms--) value = value * x + c[terms];
@@ -97,8 +108,21 @@ static double search(Worker *w, const Record *r, count_t which) {
     EACH(i, CROSSING_NODES) swing = larger(swing, fabs(samples[i] -= level));
     if (fabs(samples[CROSSING_NODES - 1]) <= w->method.near * swing) samples[CROSSING_NODES - 1] = 0;
     w->swing[which] = swing;
+    if (!(resting && swing > 0)) w->condition[which].far_side = 0;
     if (!(swing > 0 && isfinite(swing) && may_cross(&w->method, samples))) return INFINITY;
     return first_crossing(w, r, which, samples, level);
+}
+
+/* A bounce that is too low to resolve, or has no height at all, shows no crossing. The trajectory has sunk
+   through if its event turned it back or halted it, and yet it leaves steadily for the far side. */
+static bool has_sunk(Worker *w, const Record *r, count_t which) {
+    Condition *c = w->condition + which;
+    const double *samples = w->samples + which * CROSSING_NODES;
+    if (c->far_side != 0 && c->last == r->t && !(condition_rate(w, r, which, 0) * c->far_side <= 0))
+        c->far_side = 0;
+    if (c->far_side == 0 || !isinf(w->roots[which])) return false;
+    EACH(i, CROSSING_NODES - 1) if (!((samples[i + 1] - samples[i]) * c->far_side >= 0)) return false;
+    return true;
 }
 
 static count_t first_mark_from(const Worker *w, double t) {
@@ -116,19 +140,21 @@ static void cut_at_crossings(Worker *w, Record *r) {
         EACH(which, count) w->samples[which * CROSSING_NODES + node] = values[which];
     }
     EACH(which, count) first = smaller(first, w->roots[which] = search(w, r, which));
-    if (isinf(first)) return;
+    EACH(which, count) if (has_sunk(w, r, which)) finish(w, EVENTS_PILED_UP);
+    if (isinf(first) || !w->place->running) return;
     const double h = r->goal - r->t, time = smaller(time_at(r, first), r->goal);
     const double slack = w->method.near * larger(fabs(time), fabs(r->t));
     const double landing = smaller(w->job->schedule.time[first_mark_from(w, time - slack)], r->goal);
     const bool snaps = fabs(landing - time) <= slack;
     r->end = snaps ? landing : time, r->fraction = snaps ? (landing - r->t) / h : first;
-    const real *values = conditions_at(w, r, r->fraction);
-    copy(w->next, w->stage, w->model.states);
+    interpolate(w, r, r->fraction, w->next);
     for (count_t which = count - 1; which >= 0; which--) {
         if (!((w->roots[which] - first) * h <= slack)) continue;
         r->root = which;
         w->pending[w->model.event_of_condition[which]] = true;
-        w->condition[which].rest = 4 * fabs(values[which]) + 256 * w->method.epsilon * w->swing[which];
+        const real rate = condition_rate(w, r, which, r->fraction);
+        w->condition[which].far_side = (rate > 0) - (rate < 0);
+        w->condition[which].rest = 4 * fabs(w->values[which]) + 256 * w->method.epsilon * w->swing[which];
     }
 }
 
@@ -137,5 +163,5 @@ static bool piles_up(Worker *w, Condition *c) {
     const double previous = c->gap;
     c->gap = w->place->t - c->last, c->last = w->place->t, c->longest = larger(c->longest, c->gap);
     c->shrinking = c->gap < previous || c->gap == 0 ? c->shrinking + 1 : 0;
-    return c->shrinking >= 2 && c->gap * c->gap <= w->method.pile_up * c->longest * previous;
+    return c->shrinking >= 3 && c->gap * c->gap <= w->method.pile_up * c->longest * previous;
 }

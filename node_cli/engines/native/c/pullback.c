@@ -30,14 +30,6 @@ static inline void pull_combination(Worker *w, Pull *p, const real *weights, cou
     }
 }
 
-/* The interpolant's rate of change, dotted with a vector. */
-static real along_slope(const Worker *w, const Record *r, const real *slope_weights, const real *x) {
-    real sum = 0;
-    EACH(i, w->method.stages)
-        if (slope_weights[i] != 0) sum += slope_weights[i] * dot(slope_of(w, r, i), x, w->model.states);
-    return sum;
-}
-
 /* Through the interpolant at a fixed time, whose fraction of the step changes as the ends move. */
 static void pull_interpolant(Worker *w, Pull *p, double fraction, const real *seed) {
     real weights[MAX_STAGES], slopes[MAX_STAGES];
@@ -54,11 +46,7 @@ static void pull_root(Worker *w, Pull *p, real by_end) {
     dense_weights(&w->method, p->r->fraction, weights, slopes);
     by_end += along_slope(w, p->r, slopes, w->adjoint);
     if (by_end == 0) return;
-    conditions_at(w, p->r, p->r->fraction);
-    clear_padded(w->seed, w->model.conditions), clear_padded(w->by_stage, w->model.states);
-    w->seed[p->r->root] = 1;
-    const real direct = pull(w, CONDITIONS, w->frame, w->seed, w->by_stage, false).t;
-    const real rate = direct + along_slope(w, p->r, slopes, w->by_stage);
+    const real rate = condition_rate(w, p->r, p->r->root, p->r->fraction);
     if (rate == 0) {
         p->by_t += by_end;
         return;

@@ -29,6 +29,14 @@ static void interpolate(const Worker *w, const Record *r, double fraction, real 
     combine(w, r, weights, w->method.stages, out);
 }
 
+/* The interpolant's rate of change, dotted with a vector. */
+static real along_slope(const Worker *w, const Record *r, const real *slope_weights, const real *x) {
+    real sum = 0;
+    EACH(i, w->method.stages)
+        if (slope_weights[i] != 0) sum += slope_weights[i] * dot(slope_of(w, r, i), x, w->model.states);
+    return sum;
+}
+
 /* In place, with partial pivoting. A singular matrix gives infinities, which reject the step. */
 static void factorise(real *a, count_t *pivots, count_t n) {
     EACH(k, n) {

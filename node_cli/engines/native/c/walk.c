@@ -192,7 +192,7 @@ static void attempt(Worker *w) {
     propose(w, r);
     if (!judge(w, r, take_stages(w, r))) return;
     if (w->model.conditions) cut_at_crossings(w, r);
-    accept(w, r);
+    if (w->place->running) accept(w, r);
 }
 
 static bool may_go_on(Worker *w) {

@@ -18,6 +18,7 @@ enum { FIXED = -1, ANY = -2 };
 typedef struct {
     double last, gap, longest, shrinking; /* its firings so far */
     double rest;                          /* within this of zero, it is still on its surface */
+    double far_side;                      /* where it was heading when it fired, while that matters */
 } Condition;
 
 /* Where a trajectory is. Its arrays follow it in memory, so that one copy is a snapshot. */
@@ -125,7 +126,8 @@ static inline bool all_finite(const real *x, count_t n) {
 
 static inline void finish(Worker *w, count_t status) {
     w->place->running = false;
-    w->place->status = status;
+    const bool broken = status >= REACHED_END && !all_finite(w->y, w->model.states); /* by a last action */
+    w->place->status = broken ? NON_FINITE : status;
 }
 
 /* Calls a model function. Its inputs' polynomial is read at input_time. */

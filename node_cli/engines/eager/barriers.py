@@ -1,0 +1,54 @@
+"""Keeps a trajectory from sinking through a surface that an event has turned it back from.
+
+A bounce that is too low to resolve, or has no height at all, shows no crossing. So each firing notes the
+side that it was heading for, until the trajectory has left the surface or has carried on that way.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from node_cli.engines.eager.agenda import Agenda
+from node_cli.engines.eager.caller import to_host
+from node_cli.engines.eager.crossing import Crossings
+from node_cli.engines.eager.motion import Motion
+from node_cli.engines.eager.moves import Step
+from node_cli.engines.eager.stages import Stages
+from node_cli.ode.problem import Floats, Ints
+
+
+def note_far_sides(
+    motion: Motion, agenda: Agenda, cut: Step, stages: Stages, rows: Ints, fired: Ints
+) -> None:
+    rates = _rates(motion, cut, stages, rows, fired, cut.fraction[rows])
+    agenda.far_side[cut.members[rows], fired] = 1.0 * (rates > 0) - (rates < 0)
+
+
+def breached(
+    motion: Motion, agenda: Agenda, step: Step, stages: Stages, found: Crossings
+) -> NDArray[np.bool_]:
+    """Which rows of the step have sunk through."""
+    side = np.where(np.isnan(found.departure), 0.0, agenda.far_side[step.members])
+    rows, fired = np.nonzero((side != 0) & (agenda.history[0, step.members] == step.t[:, None]))
+    if len(rows):
+        side[rows, fired] *= (
+            _rates(motion, step, stages, rows, fired, np.zeros(len(rows))) * side[rows, fired] <= 0
+        )
+    agenda.far_side[step.members] = side
+    return np.asarray(((side != 0) & (found.departure == side) & np.isinf(found.fraction)).any(1))
+
+
+def _rates(motion: Motion, step: Step, stages: Stages, rows: Ints, conditions: Ints, at: Floats) -> Floats:
+    """How fast each row's condition changes, at a fraction of its step."""
+    caller, step = motion.caller, step.select(rows)
+    with torch.no_grad():
+        stages = stages.select(lambda tensor: caller.take(tensor, rows))
+        y, slope = (
+            motion.interpolate(stages, at),
+            stages.weighted(caller.tensor(motion.tableau.slopes_at(at))),
+        )
+    there = replace(step, end=step.time_at(at), root=conditions)
+    with torch.enable_grad():
+        return to_host(motion.condition_rate(there, caller.frame(step.members, step.row), y, slope))

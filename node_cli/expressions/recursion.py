@@ -1,0 +1,30 @@
+"""Recursion on the heap, since a chain of `define`s can be longer than Python's stack allows.
+
+A recursive function is written as a generator: it yields each call, and is sent that call's result.
+"""
+
+from collections.abc import Generator, Iterable
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+Work = Generator[Any, int, Result]
+
+
+def finished(work: Work[int]) -> int:
+    stack: list[Work[int]] = [work]
+    result: Any = None
+    while stack:
+        try:
+            stack.append(stack[-1].send(result))
+            result = None
+        except StopIteration as returned:
+            stack.pop()
+            result = returned.value
+    return int(result)
+
+
+def each(calls: Iterable[Work[int]]) -> Work[list[int]]:
+    results = []
+    for call in calls:
+        results.append((yield call))
+    return results
