@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from node_cli.runner.trained import TrainedModel
     from node_cli.runs.result import Result
 
 __all__ = ["load", "train"]
@@ -23,8 +24,8 @@ def train(file: str | Path | None = None, overrides: Sequence[str] = ()) -> Resu
     return train_in_process(file, overrides)
 
 
-def load(run: str | Path) -> Any:
-    """The trained model of a run folder."""
-    from node_cli.runner import trained
+def load(run: str | Path, device: str = "cpu") -> TrainedModel:
+    """The trained model of a run folder. For `model=custom` this runs the Python that the folder holds."""
+    from node_cli.runner.trained import TrainedModel
 
-    return trained.load(Path(run))
+    return TrainedModel(Path(run), device)

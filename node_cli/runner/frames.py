@@ -13,7 +13,7 @@ LEADING = ("trajectory", "split", "t")
 
 
 def predicted_columns(simulation: Simulation) -> dict[str, Floats]:
-    """Every state and observable. A state gives way to an observable, or a leading column, of the same name."""
+    """Every state and observable. A state gives way to an observable or a leading column of its name."""
     model = simulation.timeline.model
     observables = dict(zip(model.observation.names, simulation.observables.T, strict=True))
     states = {}

@@ -1,0 +1,55 @@
+"""What the commands that read a finished run share: from arguments to an exit status."""
+
+import argparse
+import os
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from importlib import metadata
+from pathlib import Path
+
+from node_cli.diagnostic import Code, DiagnosticError
+
+INTERRUPTED = 130
+
+
+def run_parser(program: str, description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(program, description=description, allow_abbrev=False)
+    parser.add_argument("run", metavar="RUN", type=Path, help="a folder that node-train wrote")
+    parser.add_argument("--version", action="version", version=f"{program} {metadata.version('node-train')}")
+    return parser
+
+
+def say(text: object) -> None:
+    """Messages go to standard error. Control characters from users' files do not reach the terminal."""
+    print(printable(str(text)), file=sys.stderr)
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def run_command(
+    parser: argparse.ArgumentParser, action: Callable[[argparse.Namespace], int], argv: Sequence[str] | None
+) -> int:
+    try:
+        return action(parser.parse_args(argv))
+    except SystemExit as leaving:
+        return int(leaving.code or 0)
+    except DiagnosticError as error:
+        say(error.diagnostic)
+        return error.exit_status
+    except KeyboardInterrupt:
+        say("Interrupted.")
+        return INTERRUPTED
+    except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except Exception as error:
+        from node_cli.checks.user_errors import explain
+
+        finding = explain(error)
+        if finding.code == Code.INTERNAL_ERROR:
+            traceback.print_exception(error)
+        say(finding)
+        return 1

@@ -1,0 +1,100 @@
+"""node-predict"""
+
+import argparse
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+
+from node_cli.cli.on_run import run_command, run_parser, say
+
+_DESCRIPTION = "Simulate a trained model with its own solver settings, in the form of predictions.csv."
+
+
+def _assignment(text: str) -> tuple[str, float]:
+    name, equals, value = text.rpartition("=")
+    try:
+        return name.strip(), float(value if equals else "")
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=NUMBER") from None
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = run_parser("node-predict", _DESCRIPTION)
+    add = parser.add_argument
+    add(
+        "--data",
+        metavar="FILE",
+        help="new times, inputs, doses and first values, read as the run's table was",
+    )
+    add("--until", metavar="T", type=float, help="the last time, in the data's origin and unit")
+    add("--step", metavar="DT", type=float, help="the time between samples (default: the data's own)")
+    for flag, what in (
+        ("--initial", "a state's initial value"),
+        ("--set", "a parameter, covariate or input"),
+    ):
+        add(
+            flag,
+            metavar="NAME=VALUE",
+            type=_assignment,
+            action="append",
+            default=[],
+            help=f"{what}; repeatable",
+        )
+    add("--trajectory", metavar="ID", action="append", help="only this trajectory; repeatable")
+    add(
+        "--device",
+        choices=("cpu", "cuda", "mps", "auto"),
+        default="cpu",
+        help="where to solve (default: cpu)",
+    )
+    add("--out", metavar="FILE", type=Path, help="the CSV file to write (default: standard output)")
+    add("--events", metavar="FILE", type=Path, help="also write the events, in the form of events.csv")
+    return parser
+
+
+def _predict(options: argparse.Namespace) -> int:
+    from node_cli.runner.destinations import check_file, data_files, write_file
+    from node_cli.runner.trained import TrainedModel
+    from node_cli.runs.tables import csv_text
+
+    with redirect_stdout(sys.stderr):  # A custom model may print.
+        trained = TrainedModel(options.run, options.device)
+        in_use = [*data_files(trained.config), *filter(None, [options.data])]
+        for key, path in (("--out", options.out), ("--events", options.events)):
+            if path is not None:
+                check_file(path, key, in_use)
+                in_use.append(path)
+        prediction = trained.predict(
+            options.data,
+            until=options.until,
+            step=options.step,
+            initial=dict(options.initial),
+            set=dict(options.set),
+            trajectories=options.trajectory,
+        )
+    for message in (*trained.findings, *prediction.notes):
+        say(message)
+    if set(prediction.outcomes.values()) - {"reached_end"}:
+        counts = Counter(prediction.outcomes.values())
+        say(f"Outcomes: {', '.join(f'{name} ({count})' for name, count in counts.items())}.")
+    if options.events:
+        write_file(options.events, csv_text(prediction.events))
+    if options.out:
+        write_file(options.out, csv_text(prediction.table))
+        say(f"Wrote {len(prediction.table):,} rows to {options.out}.")
+    else:
+        sys.stdout.write(csv_text(prediction.table))
+        sys.stdout.flush()
+    if prediction.failure:
+        say(prediction.failure)
+    return 1 if prediction.failure else 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(_parser(), _predict, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

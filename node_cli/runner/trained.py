@@ -1,0 +1,224 @@
+"""A run folder as a trained model. It reads nothing from outside the folder."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import pandas as pd
+from torch import nn
+
+from node_cli.config.schema import Config
+from node_cli.config.stored import read_job
+from node_cli.data.dataset import Dataset, Floats, Trajectory
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config, suggest
+from node_cli.models.config import EquationsConfig
+from node_cli.models.model import Model
+from node_cli.ode.method import Method, build_method
+from node_cli.ode.solution import Engine
+from node_cli.runner.assembly import build_model, choose_engine, user_module
+from node_cli.runner.bundle import PYTHON, read_bundle
+from node_cli.runner.changes import Changes, GivenStart, trained_values
+from node_cli.runner.devices import choose_placement, torch_settings
+from node_cli.runner.field import TrajectoryField
+from node_cli.runner.grid import Sampling, longest_gap, resample, usual_gap
+from node_cli.runner.new_data import read_new_data
+from node_cli.runner.prediction import Prediction, as_prediction, solve_at
+from node_cli.runs.checkpoint import read_checkpoint
+from node_cli.training.backend import Backend
+from node_cli.training.simulation import simulation_problem
+from node_cli.training.timeline import Timeline
+
+Data = str | Path | pd.DataFrame
+Values = Mapping[str, float]
+
+
+class TrainedModel:
+    """What `node_cli.load` returns: a run's best checkpoint, with its own solver settings."""
+
+    def __init__(self, run: Path, device: str = "cpu") -> None:
+        job, bundle = read_job(run), read_bundle(run)
+        self.folder, self.dataset = job.folder, bundle.dataset
+        self.config = config = _for_device(job.config, bundle.dtype, device)
+        self.placement = choose_placement(config, rehearsing=False)
+        self.method = build_method(config.solver, config.sensitivity.name, self.placement.dtype)
+        checkpoint, self.findings = read_checkpoint(self.folder, "best")
+        with torch_settings(config, self.placement):
+            module = user_module(config, [self.folder / PYTHON])
+            self.model = build_model(config, self.dataset, module, self.placement)
+        try:
+            self.model.load_state(checkpoint["model"])
+        except RuntimeError as error:
+            message = f"The checkpoint in {run} does not fit the model of its config."
+            fix = "Undo any edit to the run folder's .hydra/ and model/."
+            raise DiagnosticError(Diagnostic(Code.BAD_RUN, message, fix)) from error
+        self._given_start: Model | None = None
+        self._engine: Engine | None = None
+
+    @property
+    def states(self) -> list[str]:
+        return list(self.model.states)
+
+    @property
+    def observables(self) -> list[str]:
+        return list(self.model.observation.names)
+
+    @property
+    def trajectories(self) -> list[str]:
+        return [each.id for each in self.dataset.trajectories]
+
+    @property
+    def parameters(self) -> dict[str, float]:
+        """The trained scalars, named as in result.json."""
+        return trained_values(self.model)
+
+    @property
+    def module(self) -> nn.Module:
+        """Holds every tensor. For `model=custom` it is the user's own module."""
+        return self.model.module
+
+    @property
+    def field(self) -> TrajectoryField:
+        """dy/dt of the first trajectory, as a module with forward(t, y), `t0` and `y0`."""
+        return self.field_of(self.trajectories[0])
+
+    def field_of(self, trajectory: str | int) -> TrajectoryField:
+        if self.model.dynamics is None:
+            raise bad_config("model", "This model has no differential equation.", "Use simulate().")
+        (chosen,) = _chosen(self.dataset, [trajectory]).trajectories
+        return TrajectoryField(self.model, self.dataset, chosen, self.placement)
+
+    def simulate(
+        self,
+        data: Data | None = None,
+        *,
+        until: float | None = None,
+        step: float | None = None,
+        times: Sequence[float] | Floats | None = None,
+        initial: Values | None = None,
+        set: Values | None = None,
+        trajectories: Sequence[str | int] | None = None,
+    ) -> pd.DataFrame:
+        """The table that node-predict writes. A failed trajectory raises; `predict` keeps its rows."""
+        prediction = self.predict(
+            data, until=until, step=step, times=times, initial=initial, set=set, trajectories=trajectories
+        )
+        if prediction.failure:
+            raise DiagnosticError(prediction.failure)
+        return prediction.table
+
+    def predict(
+        self,
+        data: Data | None = None,
+        *,
+        until: float | None = None,
+        step: float | None = None,
+        times: Sequence[float] | Floats | None = None,
+        initial: Values | None = None,
+        set: Values | None = None,
+        trajectories: Sequence[str | int] | None = None,
+    ) -> Prediction:
+        """That table, with the events, each trajectory's outcome, any failure, and notes."""
+        sampling, changes = Sampling(until, step, times), Changes(initial or {}, set or {})
+        changes.check(self.model, self.config)
+        if self.model.dynamics is None and self.model.layout.cells and not sampling.is_default:
+            message = "This model maps columns to columns, so it has values only at rows of data."
+            raise bad_config("--until, --step", message, "Give the new points with --data.")
+        with torch_settings(self.config, self.placement):
+            dataset = self.dataset if data is None else self._read(data, changes)
+            dataset = changes.in_data(_chosen(dataset, trajectories))
+            model, method = self._changed(changes), self.method if data is None else self.bounded_method
+            local = changes.in_local(np.stack([*map(self._local, dataset.trajectories)]), model, dataset)
+            grid, sampled = resample(dataset, sampling, method, usual_gap(self.dataset.trajectories))
+            timeline = Timeline(model, grid)
+            backend = Backend(self.placement, self._engine_for(timeline), method)
+            with changes.in_weights(model):
+                simulation = solve_at(timeline, sampled, local, backend)
+        return as_prediction(simulation, dataset, self._notes(dataset, sampling, data is not None))
+
+    @property
+    def bounded_method(self) -> Method:
+        """For other sample times: one step to each, as `solver.step: null` has it, could be far too long."""
+        unbounded = not self.method.adaptive and self.config.solver.step is None
+        return replace(self.method, step=longest_gap(self.dataset) or np.inf) if unbounded else self.method
+
+    def _read(self, data: Data, changes: Changes) -> Dataset:
+        if not isinstance(data, pd.DataFrame):
+            return read_new_data(str(data), self.config, self.dataset, self.model, changes)
+        with TemporaryDirectory() as folder:
+            data.to_csv(path := Path(folder, "DataFrame.csv"), index=False)
+            return read_new_data(str(path), self.config, self.dataset, self.model, changes, own_file=True)
+
+    def _local(self, trajectory: Trajectory) -> Floats:
+        """An estimated start belongs to the record that it was fitted to, not to others of the same id."""
+        model, values = self.model, self.model.local_values(trajectory)
+        for column in model.unknown_starts(trajectory):
+            name = model.layout.initial[column - model.layout.first_initial]
+            fitted = [each.columns[name] for each in self.dataset.trajectories if each.id == trajectory.id]
+            if not any(np.array_equal(own, trajectory.columns[name], equal_nan=True) for own in fitted):
+                values[column] = model.first_value(trajectory, column)
+        return values
+
+    def _changed(self, changes: Changes) -> Model:
+        model, spec = self.model, self.config.model
+        if constants := changes.constants(self.config):
+            assert isinstance(spec, EquationsConfig)
+            config = replace(self.config, model=replace(spec, parameters=spec.parameters | constants))
+            model = build_model(config, self.dataset, None, self.placement)
+            model.load_state(self.model.state())
+        if not changes.initial:
+            return model
+        if model is self.model:
+            model = self._given_start = self._given_start or self._with_given_start(model)
+        else:
+            model = self._with_given_start(model)
+        assert isinstance(model.system.start, GivenStart)
+        model.system.start.assign([changes.initial.get(state) for state in model.states])
+        return model
+
+    def _with_given_start(self, model: Model) -> Model:
+        assert model.dynamics is not None
+        start = GivenStart(model.dynamics.start, len(model.states)).to(self.placement.device)
+        return replace(model, dynamics=replace(model.dynamics, start=start))
+
+    def _engine_for(self, timeline: Timeline) -> Engine:
+        """Kept from call to call, since it holds the compiled model."""
+        if self._engine is not None and timeline.model.dynamics is not None:
+            problem, local = simulation_problem(timeline, self.placement)
+            if not self._engine.objections(problem, self.method, local):
+                return self._engine
+        self._engine, _ = choose_engine(self.config.engine, timeline, self.placement, self.method)
+        return self._engine
+
+    def _notes(self, dataset: Dataset, sampling: Sampling, new: bool) -> list[str]:
+        notes, model = list(dataset.notes), self.model
+        if new and model.own:
+            known = sum(each.id in model.learned for each in dataset.trajectories)
+            notes.append(
+                f"Per-trajectory parameters: {known} of {len(dataset.trajectories)} trajectories have the id "
+                "of a trained one and take its values; any others take the training mean."
+            )
+        if model.observation.combine is not None and (
+            sampling.step is not None or sampling.times is not None
+        ):
+            notes.append("diff and diff2 are taken on the new sample times, and depend on their spacing.")
+        return notes
+
+
+def _for_device(config: Config, dtype: str, device: str) -> Config:
+    """The run's own dtype, whatever the device; and native code only where this machine can build it."""
+    placed = replace(config.device, name=device, rehearse=False, index=None)
+    engine = "auto" if config.engine == "native" else config.engine
+    return replace(config, device=placed, dtype=dtype, engine=engine)
+
+
+def _chosen(dataset: Dataset, ids: Sequence[str | int] | None) -> Dataset:
+    if not ids:
+        return dataset
+    by_id = {each.id: each for each in dataset.trajectories}
+    names = dict.fromkeys([ids] if isinstance(ids, str) else map(str, ids))
+    for name in names:
+        if name not in by_id:
+            raise bad_config("--trajectory", f"There is no trajectory '{name}'.", suggest(name, by_id))
+    return replace(dataset, trajectories=[by_id[name] for name in names])
