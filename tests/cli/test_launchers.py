@@ -51,20 +51,12 @@ class Decay(torch.nn.Module):
         self.k = torch.nn.Parameter(torch.tensor(0.3))
 
     def forward(self, t, y):
-        next(CALLS)
-        return -self.k * y
-
-def count():
-    record = pathlib.Path("calls after requeue" if "SUBMITIT_FOLDER" in os.environ else "calls unbroken")
-    is_first = "SUBMITIT_FOLDER" in os.environ and not record.exists()
-    for calls in range(10**6):
-        record.write_text(str(calls))
-        if is_first and calls == 250:
+        log, copy = pathlib.Path("sweep/0/loss.csv"), pathlib.Path("before.csv")
+        if not copy.exists() and log.exists() and log.read_text().count("\\n") > 1:
+            copy.write_text(log.read_text())
             os.kill(os.getpid(), signal.SIGUSR2)
             time.sleep(0.5)
-        yield
-
-CALLS = count()
+        return -self.k * y
 """
 JOBLIB = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
 
@@ -120,7 +112,7 @@ def test_a_worker_that_dies_costs_only_its_own_job(start, summary):
 def test_a_preempted_job_saves_is_requeued_and_ends_as_an_unbroken_run(start, summary, cwd):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
     (cwd / "field.py").write_text(PREEMPTED)
-    custom = ["model=custom", "model._target_=field.Decay", "engine=torch", "solver=rk4", "train.steps=40"]
+    custom = ["model=custom", "model._target_=field.Decay", "engine=torch", "solver=rk4", "train.steps=10"]
     assert start("hydra/launcher=submitit_local", *custom).wait(240) == 0
     (log,) = cwd.glob("sweep/.submitit/*/*.out")
     assert log.read_text().count("Requeued job") == 1
@@ -128,7 +120,8 @@ def test_a_preempted_job_saves_is_requeued_and_ends_as_an_unbroken_run(start, su
     assert float(summary()[0]["loss"]) == unbroken.loss
     losses = [pd.read_csv(Path(run, "loss.csv"))[["step", "loss"]] for run in ("sweep/0", unbroken.folder)]
     assert losses[0].equals(losses[1])
-    assert int((cwd / "calls after requeue").read_text()) < int((cwd / "calls unbroken").read_text()) - 100
+    # Starting over would have written other times into the first rows.
+    assert (cwd / "sweep/0/loss.csv").read_text().startswith((cwd / "before.csv").read_text())
 
 
 @pytest.mark.parametrize(("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)])
