@@ -1,14 +1,36 @@
-"""SIGINT and SIGTERM as a request to stop, which Python loops and compiled code both poll."""
+"""SIGINT and SIGTERM as a request to stop, answered at the first point where the state is whole.
 
+Our own loops, compiled or not, `poll` the request. Code that does not, such as a user's endless loop, has
+`Interrupted` raised in it a moment later. A long call into C cannot be left at all, so there a second
+thread saves the run and ends the process. Both happen only in code that is marked `breakable`.
+"""
+
+import _thread
 import ctypes
+import inspect
+import os
 import signal
 import socket
+import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import FrameType
+from typing import Any, NoReturn, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Rescue = Callable[["Interrupted"], int]  # Saves what it can, and returns the exit status.
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 requested = ctypes.c_int(0)  # The signal's number. Compiled code holds its address.
+forced = ctypes.c_bool(False)  # `Interrupted` was raised in code that may turn it into another error.
+
+# Seconds: between looks at the request, and after it until raising, rescuing, and leaving without a save.
+_TICK, _RAISE_AFTER, _RESCUE_AFTER, _GIVE_UP_AFTER = 0.05, 0.2, 0.8, 30.0
+_marks: dict[str, bool] = {}  # A package, module or function -> whether it may be broken off.
+_watching = threading.Lock()
 
 
 class Interrupted(BaseException):
@@ -24,37 +46,145 @@ def poll() -> None:
         raise Interrupted(requested.value)
 
 
+def breakable(function: Function) -> Function:
+    """It, and what it calls, may be stopped at any point. The innermost mark on the stack holds."""
+    _marks[f"{function.__module__}.{function.__qualname__}"] = True
+    return function
+
+
+def unbroken(function: Function) -> Function:
+    """It stops only where it polls or calls something breakable. A mark costs nothing at run time."""
+    _marks[f"{function.__module__}.{function.__qualname__}"] = False
+    return function
+
+
+def breakable_modules(*names: str) -> None:
+    _marks.update(dict.fromkeys(names, True))
+
+
+def _outward(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _may_break(innermost: FrameType | None) -> bool:
+    for frame in _outward(innermost):
+        name = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}"
+        while name and name not in _marks:
+            name = name.rpartition(".")[0]
+        if name:
+            return _marks[name]
+    return False
+
+
+def _is_importing(innermost: FrameType | None) -> bool:
+    return any(frame.f_code.co_filename.startswith("<frozen importlib") for frame in _outward(innermost))
+
+
+def _is_the_command() -> bool:
+    """Whether this process is node-train itself. Someone else's, such as a notebook, is not ours to end."""
+    main = getattr(sys.modules.get("__main__"), "main", None)
+    command = Path(__file__).resolve().with_name("cli") / "train.py"
+    return inspect.isfunction(main) and Path(main.__code__.co_filename).resolve() == command
+
+
+def _leave(status: int) -> NoReturn:
+    os._exit(status)
+
+
+class _Watch:
+    """The handler, and the thread that sees to it that a request is answered."""
+
+    def __init__(self, rescue: Rescue | None) -> None:
+        self.rescue, self.main = rescue, threading.get_ident()
+        self.overdue = self.parked = False
+        self.closed = threading.Event()
+
+    def handle(self, number: int, frame: FrameType | None) -> None:
+        requested.value = requested.value or number
+        while self.parked:
+            time.sleep(_TICK)
+        if not self.overdue or isinstance(sys.exception(), Interrupted) or not _may_break(frame):
+            return
+        # An exception in an extension module's import can abort the process.
+        if not (self.rescue and _is_importing(frame)):
+            forced.value = True
+            raise Interrupted(requested.value)
+
+    def listen(self, reader: socket.socket) -> None:
+        """Python runs no handler during a call into C, but it does write to the wakeup socket."""
+        reader.settimeout(_TICK)
+        while not (requested.value or self.closed.is_set()):
+            with suppress(TimeoutError):
+                if (received := reader.recv(1)) and received[0] in SIGNALS:
+                    requested.value = received[0]
+        self.insist(requested.value)
+
+    def insist(self, number: int) -> None:
+        began = time.monotonic()
+        if self.rescue and number:
+            deadline = threading.Timer(_GIVE_UP_AFTER, lambda: self.closed.is_set() or _leave(128 + number))
+            deadline.daemon = True
+            deadline.start()
+        while not self.closed.wait(_TICK):
+            waited = time.monotonic() - began
+            if self.rescue and waited >= _RESCUE_AFTER:
+                self.take_over(self.rescue, number)
+            if waited >= _RAISE_AFTER:
+                self.overdue = True
+                signal.pthread_kill(self.main, number)  # A real signal also ends a sleep or a wait.
+
+    def take_over(self, rescue: Rescue, number: int) -> None:
+        self.parked = True  # Should its call return, the main thread waits in the handler.
+        _thread.interrupt_main(signal.Signals(number))
+        if _may_break(sys._current_frames().get(self.main)):
+            status = 1
+            try:
+                status = rescue(Interrupted(number))
+                sys.stdout.flush()
+            finally:
+                _leave(status)
+        self.parked = False
+
+
 @contextmanager
-def deferred() -> Iterator[None]:
-    """Hold signals back until the next `poll`, where the state is whole and can be saved."""
-    if threading.current_thread() is not threading.main_thread():
+def deferred(rescue: Rescue | None = None) -> Iterator[None]:
+    """Hold signals back until the state is whole and can be saved. Inside another, it does nothing."""
+    if threading.current_thread() is not threading.main_thread() or _watching.locked():
         yield
         return
-    # Python runs no handler during a call into C, but it does write to the wakeup socket.
+    watch = _Watch(rescue if _is_the_command() else None)
     reader, writer = socket.socketpair()
     writer.setblocking(False)
-    listener = threading.Thread(target=_listen, args=(reader,), daemon=True)
-    listener.start()
-    handlers = [signal.signal(number, lambda number, _: _request(number)) for number in SIGNALS]
-    wakeup = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
-    try:
-        yield
-    finally:
-        signal.set_wakeup_fd(wakeup)
-        for number, handler in zip(SIGNALS, handlers, strict=True):
-            signal.signal(number, handler)
-        writer.shutdown(socket.SHUT_WR)
-        listener.join()
-        writer.close()
-        requested.value = 0
+    listener = threading.Thread(target=watch.listen, args=(reader,), daemon=True)
+    with _watching, reader, writer:
+        handlers = [signal.signal(number, watch.handle) for number in SIGNALS]
+        wakeup = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+        listener.start()
+        try:
+            yield
+        finally:
+            signal.set_wakeup_fd(wakeup)
+            watch.closed.set()
+            writer.shutdown(socket.SHUT_WR)
+            listener.join()
+            for number, handler in zip(SIGNALS, handlers, strict=True):
+                signal.signal(number, handler)
+            requested.value, forced.value = 0, False
 
 
-def _request(number: int) -> None:
-    requested.value = number
+def leave_at_once() -> None:
+    """For start-up, when nothing needs saving and a KeyboardInterrupt could crash the import of torch."""
+
+    def handle(number: int, _: FrameType | None) -> None:
+        with suppress(OSError):
+            os.write(2, b"Interrupted.\n")
+        _leave(128 + number)
+
+    for number in SIGNALS:
+        signal.signal(number, handle)
 
 
-def _listen(reader: socket.socket) -> None:
-    with reader:
-        while received := reader.recv(1):
-            if received[0] in SIGNALS:
-                _request(received[0])
+if _is_the_command() and threading.current_thread() is threading.main_thread():
+    leave_at_once()

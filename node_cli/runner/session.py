@@ -1,7 +1,8 @@
-"""One job's result, findings and log. However the job ends, they are written down and no traceback is shown."""
+"""One job's result, findings and log. However the job ends, they are written and no traceback is shown."""
 
 from __future__ import annotations
 
+import signal
 import time
 import traceback
 from collections.abc import Callable, Iterable
@@ -15,20 +16,28 @@ from node_cli.checks.user_errors import explain
 from node_cli.config.job import Job
 from node_cli.diagnostic import Diagnostic, DiagnosticError
 from node_cli.report.terminal import Terminal
+from node_cli.runs.earlier import EarlierResult
 from node_cli.runs.files import FORMAT, write_json
+from node_cli.runs.folder import is_first_rank, private_folder
 from node_cli.runs.result import Result
+
+_REFUSED = 2
 
 
 class Session:
     def __init__(self, job: Job) -> None:
-        self.job, self.config, self.folder = job, job.config, job.folder
-        self.result = Result("completed", str(job.folder))
-        self.terminal = Terminal()
+        self.job, self.config, self.writes = job, job.config, is_first_rank()
+        self.folder = job.folder if self.writes or not job.resuming else private_folder()
+        self.result = Result("completed", str(self.folder))
+        self.terminal = Terminal(quiet=not self.writes)
         self.findings: list[Diagnostic] = []
         self.tensors: list[dict[str, Any]] = []
         self.device: dict[str, Any] = {"requested": job.config.device.name, "used": None, "rehearsed": False}
         self.stack = ExitStack()  # Unwound when the work ends.
         self.began = time.perf_counter()
+        self.earlier = EarlierResult(self.folder)
+        # Saves the run, from another thread, when the work cannot be stopped and the process must end.
+        self.save_now: Callable[[], None] = lambda: None
 
     @property
     def seconds(self) -> float:
@@ -59,18 +68,48 @@ class Session:
             self.result.status, self.result.reason = "failed", findings[0].message
             self.result.exit_status = DiagnosticError(findings[0]).exit_status
 
+    @interrupt.unbroken
     def run(self, work: Callable[[Session], None]) -> Result:
-        with interrupt.deferred():
+        with interrupt.deferred(self._rescue):
+            if self.job.resuming:
+                self.earlier.set_aside()
+                self.result.steps = self.earlier.steps
+                self.began -= self.earlier.seconds
             try:
                 with self.stack:
-                    work(self)
-            except interrupt.Interrupted as signal:
-                self.result.status, self.result.reason = "interrupted", f"Stopped by {signal}."
-                self.result.exit_status = signal.exit_status
-            except Exception as error:
-                self.log(traceback.format_exc())
-                self.fail(explain(error))
-            self.write()
+                    _attempt(work, self)
+            except BaseException as error:
+                self._record(error)
+            return self._close()
+
+    def _rescue(self, stop: interrupt.Interrupted) -> int:
+        self._record(stop)
+        try:
+            self.save_now()
+        except DiagnosticError as error:
+            self.fail(error.diagnostic)
+        return self._close().exit_status
+
+    def _record(self, error: BaseException) -> None:
+        self.terminal.end()
+        if isinstance(error, KeyboardInterrupt):
+            error = interrupt.Interrupted(signal.SIGINT)
+        elif interrupt.forced.value and not isinstance(error, DiagnosticError | interrupt.Interrupted):
+            error = interrupt.Interrupted(interrupt.requested.value)
+        if isinstance(error, interrupt.Interrupted):
+            self.result.status, self.result.reason = "interrupted", f"Stopped by {error}."
+            self.result.exit_status = error.exit_status
+            self.log(self.result.reason)
+        else:
+            self.log("".join(traceback.format_exception(error)))
+            self.fail(explain(error))
+
+    def _close(self) -> Result:
+        if self.result.exit_status == _REFUSED and self.earlier.put_back():
+            # The run's own files stay as they were. The caller finds the reason in the result's folder.
+            self.folder = private_folder()
+            self.result.folder, self.earlier = str(self.folder), EarlierResult(self.folder)
+        self.write()
         self.terminal.summary(self.result)
         return self.result
 
@@ -79,5 +118,12 @@ class Session:
         try:
             write_diagnostics(self.folder, self.device, self.tensors, self.findings)
             write_json(self.folder / "result.json", {"format": FORMAT, **asdict(self.result)})
+            self.earlier.discard()
         except DiagnosticError as error:
             self.fail(error.diagnostic)
+
+
+@interrupt.breakable
+def _attempt(work: Callable[[Session], None], session: Session) -> None:
+    interrupt.poll()
+    work(session)

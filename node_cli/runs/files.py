@@ -20,8 +20,11 @@ def write_failed(path: Path, error: OSError) -> DiagnosticError:
 
 
 @contextmanager
-def replacing(path: Path, durable: bool = False) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is whole; if durable, once it is on the disk."""
+def replacing(path: Path, durable: bool = False, keep_as: Path | None = None) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` once it is whole; if durable, once it is on the disk.
+
+    The file that it replaces lives on under the name `keep_as`.
+    """
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -30,12 +33,36 @@ def replacing(path: Path, durable: bool = False) -> Iterator[IO[bytes]]:
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
+        if keep_as is not None:
+            _keep(path, keep_as)
         partial.replace(path)
+        if durable:
+            _sync_folder(path.parent)
     except OSError as error:
         raise write_failed(path, error) from error
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def _keep(path: Path, name: Path) -> None:
+    """By a link where the file system has them, so that `path` never goes missing."""
+    if path.exists():
+        name.unlink(missing_ok=True)
+        try:
+            name.hardlink_to(path)
+        except OSError:
+            path.replace(name)
+
+
+def _sync_folder(folder: Path) -> None:
+    """A rename outlasts a power cut only once its folder is synced, which some file systems refuse."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def write_bytes(path: Path, content: bytes) -> None:

@@ -127,10 +127,13 @@ class Variables:
     def scattered(self, seed: int, start: int) -> Tensor:
         """Another place to start from: new network weights, and each named scalar some way from its guess."""
         random = np.random.default_rng([seed, start])
+        tensors = self.model.module.state_dict(keep_vars=True)
+        fixed = {name: tensor.cpu().clone() for name, tensor in tensors.items() if not tensor.requires_grad}
         self.model.module.to("cpu")  # The CPU's generator, so that every device has the same starts.
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(int(random.integers(2**31)))
             _reset(self.model.module)
+        self.model.module.load_state_dict(fixed, strict=False)  # A frozen layer is the same in every start.
         self.placement.module(self.model.module)
         x = self.read()
         values = np.array([_scatter(scalar, random) for scalar in self.scalars.values()], np.float64)

@@ -1,10 +1,12 @@
 """L-BFGS, projected onto the bounds."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from node_cli.diagnostic import Diagnostic
 from node_cli.ode.problem import Ints
 from node_cli.training.optimizers.optimizer import Optimizer, Progress, Stuck
 from node_cli.training.tasks.task import Evaluation, Task
@@ -37,6 +39,22 @@ class Lbfgs(Optimizer):
         else:
             self.remember(*found)
         return Progress(here, norm)
+
+    def state(self) -> dict[str, Any]:
+        """With the evaluation in hand: a model that draws random numbers would not give it again."""
+        here = self.here
+        if here is None or here.gradient is None:
+            return super().state()
+        findings = [finding.as_json() for finding in here.findings]
+        kept = (here.loss, here.gradient.cpu().clone(), here.accepted, here.rejected, findings)
+        return {**super().state(), "here": kept}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        super().load_state({name: value for name, value in state.items() if name != "here"})
+        if "here" in state:
+            loss, gradient, accepted, rejected, found = state["here"]
+            findings = [Diagnostic.from_json(each) for each in found]
+            self.here = Evaluation(loss, gradient.to(self.x), None, accepted, rejected, None, findings)
 
     def remember(self, x: Tensor, there: Evaluation) -> None:
         assert self.here is not None and self.here.gradient is not None and there.gradient is not None

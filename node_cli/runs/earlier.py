@@ -1,0 +1,38 @@
+"""The result.json of a run that is being resumed. A kill must not leave it there, nor a refusal lose it."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from node_cli.runs.folder import SETTINGS
+
+
+class EarlierResult:
+    def __init__(self, folder: Path) -> None:
+        self.path, self.aside = folder / "result.json", folder / SETTINGS / "earlier-result.json"
+        self.steps, self.seconds, self.completed = 0, 0.0, False
+        self.current = False  # Whether the folder is still as the resume found it.
+        self._moved = False
+
+    def set_aside(self) -> None:
+        self.current = True
+        with suppress(OSError):
+            self.path.replace(self.aside)
+            self._moved = True
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            result = json.loads(self.aside.read_bytes())
+            self.steps, self.seconds = int(result["steps"]), float(result["seconds"])
+            self.completed = result["status"] == "completed"
+
+    def put_back(self) -> bool:
+        """False if it is too late for that."""
+        if self.current and self._moved:
+            with suppress(OSError):
+                self.aside.replace(self.path)
+        return self.current
+
+    def discard(self) -> None:
+        """The run has gone on."""
+        self.current = False
+        with suppress(OSError):
+            self.aside.unlink()
