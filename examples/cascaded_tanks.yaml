@@ -25,13 +25,16 @@ model:
     spill_share: {init: 0.5, min: 0}
     offset: {init: 0}
   networks:
-    rest: {inputs: [upper, lower, pump], hidden: [8], outputs: 2, penalty: 1e-3}
+    # The inputs and the penalty were chosen with dataset.validation=0.3, before the test record was scored.
+    rest: {inputs: [upper, lower], hidden: [8], outputs: 2, penalty: 3e-4}
   define:
     # A full tank overflows: what is above the rim runs off within a sample or so.
     upper_spill: max(upper - 10, 0) / 4
     lower_spill: max(lower - 10, 0) / 4
+    upper_flow: sqrt(max(upper, 0))
+    lower_flow: sqrt(max(lower - offset, 0))
   equations:
-    upper: inflow*pump - upper_drain*sqrt(max(upper, 0)) - upper_spill + rest[0]
-    lower: transfer*sqrt(max(upper, 0)) + spill_share*upper_spill - lower_drain*sqrt(max(lower - offset, 0)) - lower_spill + rest[1]
+    upper: inflow*pump - upper_drain*upper_flow - upper_spill + rest[0]
+    lower: transfer*upper_flow + spill_share*upper_spill - lower_drain*lower_flow - lower_spill + rest[1]
   observe:
     level: min(lower, 10)

@@ -9,6 +9,8 @@ defaults:
 
 solver:
   step: ${dataset.step}
+  rtol: 1e-4  # For solver=tsit5.
+  atol: 1e-6
 
 optimizer:
   lr: 0.02

@@ -108,7 +108,9 @@ def _lm_work(task: Task) -> int:
 
 def _suits_lm(task: Task) -> bool:
     """It carries sensitivities forward, so it is not for a user who has asked for a way to go backward."""
-    small = task.residuals * task.variables.shared <= _MOST_JACOBIAN_ENTRIES and _lm_work(task) <= _MOST_LM_WORK
+    small = (
+        task.residuals * task.variables.shared <= _MOST_JACOBIAN_ENTRIES and _lm_work(task) <= _MOST_LM_WORK
+    )
     return task.residuals > 0 and small and task.backend.method.sensitivity in ("backprop", "forward")
 
 

@@ -15,8 +15,8 @@ from node_cli.training.optimizers.optimizer import Optimizer, Progress, Stuck
 from node_cli.training.tasks.task import Task
 
 _FIRST_DAMPING, _LEAST_DAMPING, _TRIALS = 1e-2, 1e-15, 12
-_APPROACH, _NEAR_BOUND = 0.9, 1e-3
-_CORRECTIONS, _GOOD_ENOUGH = 4, 0.9
+_LONGEST_LEAP, _APPROACH, _NEAR_BOUND = 3.0, 0.9, 1e-3
+_CORRECTIONS, _GOOD_ENOUGH, _MOST_BEND = 4, 0.9, 0.5
 _GREATEST_FALL = (0.03, 0.3, 0.7, 1.0, 1.0)
 Proposer = Callable[[Tensor, Tensor], Tensor]  # From the residuals at a step already taken, to a point.
 
@@ -88,6 +88,11 @@ class LevenbergMarquardt(Optimizer):
             if there.errors is None or not there.finite or best.gained >= _GOOD_ENOUGH * best.promised:
                 break
             x = propose(widened(there.errors), widened(x) - here)
+            if (
+                not ((widened(x) - here - step) / self.scale).norm()
+                <= _MOST_BEND * (step / self.scale).norm()
+            ):
+                break
         return best
 
     def new_metric(self, diagonal: Tensor) -> Tensor:
@@ -101,13 +106,10 @@ class LevenbergMarquardt(Optimizer):
         x, stiffness = widened(self.x), damping + self.ridge
         reach, start = free * stiffness.rsqrt(), free * -self.ridge * x / stiffness
         solve, blocked, stop = model.damped(reach), torch.zeros_like(free), x
-        if self.bounded:
+        if self.task.space.named.any():
             target = x + solve(model.residuals, torch.zeros_like(x), start)
-            bound = target.clamp(*self.bounds)
-            blocked = (target - bound).abs() > 0
-            # On a bound, a rate of zero can hide other variables for good: go there by stages.
-            stop = torch.where((bound - x).abs() <= _NEAR_BOUND * self.scale, bound, x.lerp(bound, _APPROACH))
-            if blocked.any():
+            stop = self.limited(x, target)
+            if (blocked := (target - stop).abs() > 0).any():  # The others are fitted again around these.
                 solve, start = model.damped(reach * ~blocked), torch.where(blocked, stop - x, start)
 
         def propose(residuals: Tensor, taken: Tensor) -> Tensor:
@@ -115,3 +117,11 @@ class LevenbergMarquardt(Optimizer):
             return self.project(point.to(self.x.dtype).to(self.x.device))
 
         return propose
+
+    def limited(self, x: Tensor, target: Tensor) -> Tensor:
+        """A parameter that leaps far, or onto a bound, can land where nothing depends on it any more."""
+        leap = torch.where(self.named, _LONGEST_LEAP * x.abs().maximum(self.scale), torch.inf)
+        target = target.clamp(x - leap, x + leap)
+        inside = target.clamp(*self.bounds)
+        by_stages = (inside != target) & ((inside - x).abs() > _NEAR_BOUND * self.scale)
+        return torch.where(by_stages, x.lerp(inside, _APPROACH), inside)

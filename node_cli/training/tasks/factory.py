@@ -27,6 +27,9 @@ class Tasks:
             self._built[split, segment] = self._kind()(*arguments)
         return self._built[split, segment]
 
+    def segment_of(self, task: Task) -> int | None:
+        return next(segment for (_, segment), built in self._built.items() if built is task)
+
     def _kind(self) -> type[Fit | DifferencedFit | Objective | Regression]:
         model = self.variables.model
         if self.loss.name == "objective":

@@ -17,7 +17,15 @@ from node_cli.ode.system import Point
 from node_cli.training.backend import Backend
 from node_cli.training.config import LossConfig
 from node_cli.training.least_squares import Jacobian
-from node_cli.training.losses import Loss, Targets, build_loss, build_targets, plain_residuals, residuals, root_weights
+from node_cli.training.losses import (
+    Loss,
+    Targets,
+    build_loss,
+    build_targets,
+    plain_residuals,
+    residuals,
+    root_weights,
+)
 from node_cli.training.simulation import simulate
 from node_cli.training.tasks.shooting import SegmentStart, segments_of
 from node_cli.training.tasks.solving import SolvingTask, whole_course

@@ -1,0 +1,147 @@
+"""Trains each built-in experiment and real-data example with its defaults, and prints its figure of merit.
+
+python -m benchmarks.targets [NAME ...] [--data FOLDER] [--seeds N]
+"""
+
+import argparse
+import contextlib
+import io
+import statistics
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import node_cli
+from node_cli.runs.result import Result
+
+EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
+Train = Callable[..., Result]  # Of further overrides.
+
+
+def read(result: Result, name: str) -> pd.DataFrame:
+    return pd.read_csv(Path(result.folder, name))
+
+
+def metric(result: Result, split: str, name: str) -> float:
+    value = (result.metrics[split] or {})[name]
+    return max(value.values()) if isinstance(value, dict) else value
+
+
+def forecast_error(train: Train) -> float:
+    return metric(train("dataset.forecast=852"), "test", "rmse")
+
+
+def sum_of_squares(train: Train) -> float:
+    return metric(train(), "train", "sse")
+
+
+def held_out_error(train: Train) -> float:
+    result = train()
+    return metric(result, "test" if result.metrics["test"] else "validation", "rmse")
+
+
+def relative_rate_error(train: Train) -> float:
+    result = train()
+    rates = read(result, "data.csv")[["chi_rate", "phi_rate"]].to_numpy()
+    return float(np.sqrt(metric(result, "train", "sse") / (rates**2).sum()))
+
+
+def loss_ratio(train: Train) -> float:
+    return (train().loss or 0) / (train("train.steps=0").loss or 0)
+
+
+def distance_ratio(train: Train) -> float:
+    """On fresh starts: neither trained on, nor used to choose the best weights."""
+    weights = [train("train.steps=0").folder, train().folder]
+    fresh = [train("train.steps=0", "seed=1000", f"train.init_from={folder}") for folder in weights]
+    before, after = (read(result, "predictions.csv")["distance"].mean() for result in fresh)
+    return float(after / before)
+
+
+def worst_error_of(**truth: float) -> Callable[[Train], float]:
+    def measure(train: Train) -> float:
+        found = train().parameters
+        return max(abs((found[name]["value"] or 0) / value - 1) for name, value in truth.items())
+
+    return measure
+
+
+@dataclass(frozen=True)
+class Case:
+    figure: str
+    measure: Callable[[Train], float]
+    overrides: tuple[str, ...] = ()
+    data: str | None = None  # The file of a real-data example.
+    random: bool = True  # Whether the seed matters.
+
+
+def _orbit(*overrides: str) -> Case:
+    return Case("RMSE over the next 852 samples", forecast_error, overrides)
+
+
+_LYNX = worst_error_of(alpha=0.5402, beta=0.02717, gamma=0.7964, delta=0.02369)
+_THEOPHYLLINE = {
+    "lKe[1]": -2.92,
+    "lKa[1]": 0.575,
+    "lCl[1]": -3.92,
+    "lKe[9]": -2.45,
+    "lKa[9]": 2.182,
+    "lCl[9]": -3.42,
+}
+CASES = {
+    "orbit": _orbit(),
+    "orbit p=10 e=0.5": _orbit("dataset.parameters.p=10", "dataset.parameters.e=0.5"),
+    "orbit p=20 e=0.7": _orbit("dataset.parameters.p=20", "dataset.parameters.e=0.7"),
+    "orbit_waveform": Case("sum of squares", sum_of_squares),
+    "orbit_rates": Case("relative L2 error", relative_rate_error),
+    "spiral": Case("sum of squares", sum_of_squares),
+    "spiral float32": Case("sum of squares", sum_of_squares, ("dtype=float32",)),
+    "kicks": Case("loss, after over before", loss_ratio),
+    "kicks tsit5": Case("loss, after over before", loss_ratio, ("solver=tsit5",)),
+    "ball": Case("relative error of g and e", worst_error_of(g=9.81, e=0.8)),
+    "landing": Case("mean distance, after over before", distance_ratio),
+    "robertson": Case("relative error of k1 and k2", worst_error_of(k1=0.04, k2=3e7)),
+    "pendulum": Case("held-out RMSE", held_out_error),
+    "image": Case("held-out PSNR in dB", lambda train: metric(train(), "validation", "psnr")),
+    "lynx_hare": Case("relative error of the rates", _LYNX, data="hudson-bay-lynx-hare.csv", random=False),
+    "alpha_pinene": Case("sum of squares", sum_of_squares, data="alpha_pinene.csv", random=False),
+    "theophylline": Case("relative error", worst_error_of(**_THEOPHYLLINE), data="Theoph.csv", random=False),
+    "phenobarbital": Case("sum of squares", sum_of_squares, data="Phenobarb.csv", random=False),
+    "cascaded_tanks": Case("test RMSE", held_out_error, data="cascaded_tanks.csv"),
+    "silverbox": Case("test RMSE", held_out_error, data="SNLS80mV.csv", random=False),
+}
+
+
+def figures(name: str, case: Case, seeds: int, data: Path | None, scratch: str) -> Iterator[float]:
+    source = name.split()[0]
+    file = EXAMPLES / f"{source}.yaml" if case.data else None
+    first = f"dataset.path={data / case.data}" if case.data and data else f"+experiment={source}"
+    for seed in range(seeds if case.random else 1):
+
+        def train(*more: str, seed: int = seed) -> Result:
+            folder = f"hydra.run.dir={tempfile.mkdtemp(dir=scratch)}"
+            with contextlib.redirect_stdout(io.StringIO()):
+                return node_cli.train(file, [first, *case.overrides, f"seed={seed}", *more, folder])
+
+        yield case.measure(train)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of: {', '.join(CASES)}")
+    parser.add_argument("--data", type=Path, help="a folder with the public files that examples/ names")
+    parser.add_argument("--seeds", type=int, default=5)
+    arguments = parser.parse_args()
+    for name in arguments.names or [name for name, case in CASES.items() if arguments.data or not case.data]:
+        with tempfile.TemporaryDirectory() as scratch:
+            values = list(figures(name, CASES[name], arguments.seeds, arguments.data, scratch))
+        listed = " ".join(f"{value:.6g}" for value in values)
+        print(f"{name}: {CASES[name].figure}: median {statistics.median(values):.6g} of {listed}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
