@@ -21,7 +21,7 @@ from matplotlib.ticker import FixedFormatter, FixedLocator, LogLocator, MaxNLoca
 from matplotlib.transforms import ScaledTranslation
 from PIL import Image
 
-from node_cli.report.lettering import families, label, power_of_ten
+from node_cli.report.lettering import decades, families, label
 
 INK, GREY = "#22262b", "#8a929c"
 # Okabe and Ito's colours, which colour-blind readers can tell apart. The first three are the splits'.
@@ -41,13 +41,14 @@ _STYLE = {
     "axes.titlesize": 9.5,
     "axes.titley": 1.0,
     "axes.xmargin": 0.03,
-    "axes.formatter.limits": (-3, 5),
+    "axes.formatter.limits": (-3, 6),
     "xtick.labelsize": 8.5,
     "ytick.labelsize": 8.5,
     "xtick.color": "#5b636d",
     "ytick.color": "#5b636d",
     "lines.linewidth": 1.5,
     "lines.markeredgewidth": 0,
+    "legend.handlelength": 1.5,
     "legend.frameon": False,
     "legend.fontsize": 9,
     "agg.path.chunksize": 5000,
@@ -113,6 +114,13 @@ class Canvas:
         self.panels.append(axes)
         return axes
 
+    def drop_repeated_labels(self) -> None:
+        for index, axes in reversed(list(enumerate(self.panels))):
+            if index % self.columns and axes.get_ylabel() == self.panels[index - 1].get_ylabel():
+                axes.set_ylabel("")
+            if index + self.columns < len(self.panels):
+                axes.set_xlabel("")
+
     def colour_bar(self, axes: Axes, colours: ScalarMappable) -> None:
         box = axes.get_position(original=True)
         place = (box.x1 + 0.1 / self.width, box.y0, 0.12 / self.width, box.height)
@@ -125,10 +133,11 @@ class Canvas:
             if axes.axison:
                 self._dress(axes)
         if self.keys:  # The space keeps a name that starts with an underscore from being left out.
-            names = [f" {label(name, 28)}" for name in self.keys]
-            across = max(2, int(self.width // (0.55 + _DIGIT * np.mean([len(name) for name in names]))))
+            keys = dict(sorted(self.keys.items(), key=lambda pair: pair[0].startswith("event")))
+            names = [f" {label(name, 28)}" for name in keys]
+            across = max(2, int(self.width // (0.42 + _DIGIT * np.mean([len(name) for name in names]))))
             style: Any = {"handletextpad": 0.3, "columnspacing": 1.4, "borderaxespad": 0.2, "ncols": across}
-            self.figure.legend(list(self.keys.values()), names, loc="upper center", **style)
+            self.figure.legend(list(keys.values()), names, loc="upper center", **style)
         surface = FigureCanvasAgg(self.figure)
         surface.draw()  # type: ignore[no-untyped-call]
         pixels = np.asarray(surface.buffer_rgba())  # type: ignore[no-untyped-call]
@@ -166,5 +175,5 @@ def _set_ticks(axis: Axis, most: int) -> int:
     places = [float(x) for x in locator.tick_values(low, high) if low <= x <= high]
     axis.set_major_locator(FixedLocator(places))
     if logarithmic:
-        axis.set_major_formatter(FixedFormatter([power_of_ten(x) for x in places]))
+        axis.set_major_formatter(FixedFormatter(decades(places)))
     return max(map(len, axis.get_major_formatter().format_ticks(places)), default=0)

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import zip_longest
 
 import numpy as np
 
-from node_cli.data.dataset import SPLITS, Floats, Trajectory
-from node_cli.ode.problem import Ints, ranges
+from node_cli.data.config import TableConfig
+from node_cli.data.dataset import SPLITS, Floats
+from node_cli.ode.problem import Ints
 from node_cli.ode.solution import Status
 from node_cli.ode.system import Trigger
+from node_cli.report.grids import Firings, grids, with_empty_rows
 from node_cli.report.view import View
 from node_cli.training.simulation import Simulation, simulate
 from node_cli.training.timeline import Flags, Timeline
 
 MOST_CURVES = 48
-_POINTS_IN_ALL, _FEWEST_POINTS = 6000, 200
-_INTERPRETED_POINTS, _MOST_INTERPRETED_STEPS = 160, 300  # In Python, each costs about a millisecond.
 _AGREEMENT = 0.005  # Of a state's range, which is about a line's width.
 _HUGE = 1e150  # Beyond this, arithmetic on an axis overflows.
 
@@ -50,7 +49,8 @@ class Samples:
         if solution is None:
             return timeline.t
         stop = np.where(solution.status >= Status.STOPPED, solution.end + timeline.origin, np.inf)
-        return np.minimum(timeline.t, stop[timeline.owner])
+        t: Floats = np.minimum(timeline.t, stop[timeline.owner])
+        return t
 
     @cached_property
     def states(self) -> dict[str, Floats]:
@@ -75,6 +75,8 @@ class Curves:
         """The trajectories that get curves. Any first few of them have every split."""
         last = self.timeline.split[self.timeline.offsets[1:] - 1]
         groups = [np.flatnonzero(last == split) for split in range(len(SPLITS))]
+        if len(last) > MOST_CURVES:  # Files are often sorted, so their first trajectories are not typical.
+            groups = [np.random.default_rng(0).permutation(group)[:MOST_CURVES] for group in groups]
         mixed = [member for each in zip_longest(*groups) for member in each if member is not None]
         return np.array(mixed[:MOST_CURVES])
 
@@ -89,20 +91,27 @@ class Curves:
     @cached_property
     def smooth(self) -> Samples:
         """The data's own rows where more would cost much, or would give another solution."""
-        if not self._can_refine():
-            return self.rows
-        members = np.sort(self.shown)
-        refined = [self._refined(member) for member in members]
-        kept = np.concatenate([original for _, original in refined])
-        if kept.all():
-            return self.rows
-        dataset = replace(self.dataset, trajectories=[each for each, _ in refined])
-        dense = simulate(self.model, dataset, self.view.backend)
+        members, best = np.sort(self.shown), self.rows
         original = self.view.simulation.states[np.isin(self.rows.owner, members)]
-        return Samples(dense, members) if _agree(dense.states[kept], original) else self.rows
+        for grid in grids(self.view, members, self.log_time, self.events):
+            pairs = zip(members, grid, strict=True)
+            refined = [with_empty_rows(self.dataset.trajectories[member], t) for member, t in pairs]
+            if (kept := np.concatenate([own for _, own in refined])).all():
+                break
+            dataset = replace(self.dataset, trajectories=[each for each, _ in refined])
+            dense = Samples(simulate(self.model, dataset, self.view.backend), members)
+            if _agree(drawable(dense.simulation.states), kept, drawable(original)):
+                return dense
+            best = best if self.measured else dense  # A scenario's single row would draw nothing.
+        return best
+
+    @property
+    def readings(self) -> Samples:
+        """For the observables. Those made of finite differences exist on the data's own samples alone."""
+        return self.smooth if self.model.observation.combine is None else self.rows
 
     @cached_property
-    def events(self) -> dict[str, tuple[Ints, Floats]]:
+    def events(self) -> Firings:
         """The trajectory and the time of each firing, but for those of every step."""
         solution, marks = self.view.simulation.solution, {}
         for index, event in enumerate(self.model.system.events if solution else ()):
@@ -112,68 +121,21 @@ class Curves:
                 marks[event.name] = members, np.array([f.t for f in fired]) + self.timeline.origin[members]
         return marks
 
+    @property
+    def time_name(self) -> str:
+        source = self.view.config.dataset
+        column = source.time if isinstance(source, TableConfig) else None
+        return f"t ({column})" if isinstance(column, str) and column != "t" else "t"
+
     def state_data(self, name: str) -> Floats | None:
         """The measurements of a state that is observed directly."""
         return self.measured.get(self.model.observation.states.get(self.model.states.index(name), ""))
 
-    @property
-    def _compiled(self) -> bool:
-        return self.view.backend.engine.name == "native"
 
-    @property
-    def _on_solver_grid(self) -> bool:
-        """Further samples would shorten fixed steps, which an action after every step would feel."""
-        stepwise = self.model.system.triggered_by(Trigger.EVERY_STEP)
-        return bool(stepwise) and not self.view.backend.method.adaptive
-
-    def _can_refine(self) -> bool:
-        solution = self.view.simulation.solution
-        if solution is None or self.model.observation.combine is not None:  # Stencils depend on the samples.
-            return False
-        steps = int(solution.counts[self.shown, 1:].sum(1).max())
-        return self._compiled or steps <= _MOST_INTERPRETED_STEPS
-
-    def _refined(self, member: int) -> tuple[Trajectory, Flags]:
-        """With empty rows between its own, and which those own rows are."""
-        each, extra = self.dataset.trajectories[member], self._times_between(member)
-        before = np.searchsorted(each.t, extra)
-        original = np.insert(np.ones(len(each), bool), before, False)
-        columns = {name: np.insert(values, before, np.nan) for name, values in each.columns.items()}
-        t, split = np.insert(each.t, before, extra), np.insert(each.split, before, each.split[before])
-        return replace(each, t=t, split=split, columns=columns, lines=None, skip=0), original
-
-    def _times_between(self, member: int) -> Floats:
-        each, solution = self.dataset.trajectories[member], self.view.simulation.solution
-        assert solution is not None
-        end = min(each.t[-1], each.start + solution.end[member])
-        knots = np.unique(np.concatenate([[each.start, end], each.t[each.t < end]]))
-        if len(knots) < 2:
-            return knots[:0]
-        gaps, points = np.diff(knots), max(_FEWEST_POINTS, _POINTS_IN_ALL // len(self.shown))
-        points = points if self._compiled else _INTERPRETED_POINTS
-        shares = np.full(len(gaps), 1 / len(gaps)) if self.log_time else gaps / gaps.sum()
-        pieces = np.round(points * shares)
-        if self._on_solver_grid:
-            pieces = np.ceil(gaps / self.view.backend.method.fixed_step - 1e-9)
-        times = [_divided(knots, np.maximum(pieces, 1).astype(np.int64)), np.array([end])]
-        if self.view.backend.engine.name != "torchdiffeq":  # A corner or a jump needs a point on each side.
-            fired = [t[members == member][:points] for members, t in self.events.values()]
-            times += [t + side * 1e-6 * gaps.sum() for t in fired for side in (-1, 1)]
-        extra = np.setdiff1d(np.concatenate(times), each.t)
-        return extra[(extra >= each.start) & (extra <= end)]
-
-
-def _divided(knots: Floats, pieces: Ints) -> Floats:
-    gap = np.repeat(np.arange(len(pieces)), pieces)
-    times: Floats = knots[gap] + np.diff(knots)[gap] * ranges(np.zeros_like(pieces), pieces) / pieces[gap]
-    return times
-
-
-def _agree(again: Floats, original: Floats) -> bool:
-    for new, old in zip(drawable(again).T, drawable(original).T, strict=True):
-        known = old[np.isfinite(old)]
-        size = (np.ptp(known) or np.abs(known).max()) if len(known) else math.inf
-        slack = _AGREEMENT * max(size, np.ptp(np.nan_to_num(new)) if len(known) == 1 else 0)
-        if not (np.abs(new - old)[np.isfinite(old)] <= slack).all():
-            return False
+def _agree(dense: Floats, kept: Flags, original: Floats) -> bool:
+    for new, old in zip(dense.T, original.T, strict=True):
+        if (known := np.isfinite(old)).any():
+            slack = _AGREEMENT * (np.nanmax(new) - np.nanmin(new)) if np.isfinite(new).any() else 0
+            if not np.allclose(new[kept][known], old[known], rtol=1e-6, atol=slack):
+                return False
     return True

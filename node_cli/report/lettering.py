@@ -26,10 +26,13 @@ def label(text: str, longest: int = 36) -> str:
     return text if len(text) <= longest else text[: longest - 1] + "…"
 
 
-def power_of_ten(value: float, _: int | None = None) -> str:
-    """In Unicode, since mathtext takes longer to start than a plot takes to draw."""
-    if 1e-3 <= value < 1e4:
-        return f"{value:g}"
+def decades(values: list[float]) -> list[str]:
+    """The labels of a logarithmic axis, in Unicode: mathtext takes longer to start than a plot to draw."""
+    plain = all(1e-3 <= value < 1e5 for value in values)
+    return [f"{value:g}" if plain else _power_of_ten(value) for value in values]
+
+
+def _power_of_ten(value: float) -> str:
     digits, exponent = f"{value:.2e}".split("e")
     factor = "" if float(digits) == 1 else f"{float(digits):g}×"
     return f"{factor}10{str(int(exponent)).translate(_RAISED)}"

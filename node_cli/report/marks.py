@@ -5,6 +5,7 @@ import math
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
+from numpy.typing import NDArray
 
 from node_cli.data.dataset import SPLITS, Floats
 from node_cli.ode.problem import Ints
@@ -31,7 +32,7 @@ def dots(axes: Axes, x: Floats, y: Floats, colour: str = INK, crowd: int = 0, la
     axes.plot(x[known], y[known], "o", markersize=size, color=colour, alpha=alpha, zorder=layer)
 
 
-def dots_by_split(canvas: Canvas, axes: Axes, x: Floats, y: Floats, split: Ints) -> None:
+def dots_by_split(canvas: Canvas, axes: Axes, x: Floats, y: Floats, split: NDArray[np.int8]) -> None:
     known = np.isfinite(x) & np.isfinite(y)
     for index, name in enumerate(SPLITS):
         if (rows := known & (split == index)).any():
@@ -58,8 +59,11 @@ def broken(values: Floats, owner: Ints) -> Floats:
 
 
 def model_lines(canvas: Canvas, axes: Axes, samples: Samples, x: Floats, y: Floats, rows: Flags) -> None:
-    """A colour for each split. Against time a long line keeps its envelope, and else its first stretch."""
+    """A colour for each split. A very long line keeps its envelope against time, and is else a cloud."""
     split, owner = samples.timeline.split, samples.owner
+    if x is not samples.t and rows.sum() > _MOST_PATH_POINTS:
+        dots_by_split(canvas, axes, x[rows], y[rows], split[rows])
+        return
     many = len(np.unique(owner[rows])) > 6
     width = 0.5 if rows.sum() > 10_000 else 0.9 if many else 1.5
     for index, name in enumerate(SPLITS):
@@ -68,14 +72,14 @@ def model_lines(canvas: Canvas, axes: Axes, samples: Samples, x: Floats, y: Floa
             continue
         own[:-1] |= own[1:] & rows[:-1] & (np.diff(owner) == 0)  # A held-out tail joins what precedes it.
         kept = np.flatnonzero(own)
-        kept = kept[envelope(y[kept])] if x is samples.t else kept[:_MOST_PATH_POINTS]
+        kept = kept[envelope(y[kept])] if x is samples.t else kept
         path = broken(x[kept], owner[kept]), broken(y[kept], owner[kept])
         axes.plot(*path, color=COLOURS[index], linewidth=width, alpha=0.75 if many else 1)
         canvas.keys[f"model, {name}" if split.any() else "model"] = Line2D([], [], color=COLOURS[index])
 
 
 def time_panel(canvas: Canvas, curves: Curves, name: str, title: str = "") -> Axes:
-    axes = canvas.panel("t", name, title)
+    axes = canvas.panel(curves.time_name, name, title)
     if curves.log_time:
         t = curves.timeline.t[curves.timeline.t > 0]
         axes.set_xscale("log", nonpositive="mask")
@@ -93,10 +97,9 @@ def event_marks(canvas: Canvas, axes: Axes, curves: Curves, members: Ints) -> No
             canvas.keys[f"event {name}"] = dot_key(colour, marker)
 
 
-def keep_data_in_view(axes: Axes, data: Floats) -> None:
+def keep_data_in_view(axes: Axes, data: Floats, across: bool = False) -> None:
     """A model that runs away leaves the panel, rather than flattening the data."""
-    if len(known := data[np.isfinite(data)]) and (span := np.ptp(known)) > 0:
-        low, high = axes.get_ylim()
-        if high - low > 6 * span:
-            bottom, top = max(axes.dataLim.y0, known.min() - span), min(axes.dataLim.y1, known.max() + span)
-            axes.set_ylim(bottom - 0.1 * span, top + 0.1 * span)
+    low, high = axes.dataLim.intervalx if across else axes.dataLim.intervaly
+    if len(known := data[np.isfinite(data)]) and 0 < 5 * (span := np.ptp(known)) < high - low:
+        low, high = max(low, known.min() - span), min(high, known.max() + span)
+        (axes.set_xlim if across else axes.set_ylim)(low - 0.1 * span, high + 0.1 * span)

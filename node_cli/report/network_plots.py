@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from matplotlib.lines import Line2D
+from matplotlib.patches import Polygon
 
 from node_cli.data.dataset import TRAIN, Floats
 from node_cli.diagnostic import DiagnosticError
@@ -21,9 +22,10 @@ from node_cli.report.canvas import COLOURS, GREY, Canvas, Plot
 from node_cli.report.curves import Curves, drawable
 from node_cli.report.series_plots import omitted
 from node_cli.training.backend import Placement
-from node_cli.training.simulation import row_points
+from node_cli.training.simulation import Simulation, row_points
+from node_cli.training.timeline import Flags
 
-_MOST_POINTS, _LINE, _GRID, _MOST_OUTPUTS, _MOST_INPUTS = 1500, 200, 70, 3, 4
+_MOST_POINTS, _LINE, _GRID, _MOST_OUTPUTS, _MOST_INPUTS = 1000, 200, 70, 3, 4
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,9 @@ def networks(curves: Curves) -> Iterator[Plot]:
             continue
         network, placement = curves.model.networks[name], curves.view.backend.placement
         learned = Learned(network, placement, *_names(curves, name), visited)
-        canvas, caption = {1: _curves, 2: _maps}.get(visited.shape[1], _slices)(learned)
+        is_energy = isinstance(curves.view.config.model, HamiltonianConfig)
+        dimensions = len(curves.model.states) if is_energy else visited.shape[1]
+        canvas, caption = {1: _curves, 2: _maps}.get(dimensions, _slices)(learned)
         # The position keeps apart names that a file system would confuse.
         stem = "-".join([f"network{position}", *re.findall("[A-Za-z0-9_]+", name[:40])])
         yield canvas.finish(stem, f"What the network '{name}' learned{caption}")
@@ -67,12 +71,18 @@ def _names(curves: Curves, name: str) -> tuple[list[str], list[str]]:
     return [*model.states, *model.layout.inputs, *model.layout.covariates], outputs
 
 
-def _visited(curves: Curves) -> dict[str, Floats]:
-    simulation, model, spec = curves.smooth.simulation, curves.model, curves.view.config.model
+def _points(simulation: Simulation, placement: Placement) -> Point:
     rows = np.flatnonzero(simulation.timeline.split == TRAIN)
-    rows = np.random.default_rng(0).permutation(rows)[:_MOST_POINTS]
-    everywhere = row_points(simulation.timeline, curves.view.backend.placement, simulation.states)
-    points = Point(*(x[torch.from_numpy(rows)] if x.dim() else x for x in everywhere))
+    chosen = torch.from_numpy(np.random.default_rng(0).permutation(rows)[:_MOST_POINTS])
+    everywhere = row_points(simulation.timeline, placement, simulation.states)
+    return Point(*(x[chosen] if x.dim() else x for x in everywhere))
+
+
+def _visited(curves: Curves) -> dict[str, Floats]:
+    """At the data's rows, which cover every trajectory, and between them."""
+    model, spec, placement = curves.model, curves.view.config.model, curves.view.backend.placement
+    coarse, fine = (_points(each.simulation, placement) for each in (curves.rows, curves.smooth))
+    points = Point(*(torch.cat([a, b]) if a.dim() else a for a, b in zip(coarse, fine, strict=True)))
     with torch.no_grad():
         if isinstance(field := model.system.field, NetworkField):
             return {name: to_host(field.features(points)) for name in model.networks}
@@ -92,7 +102,7 @@ def _arguments(curves: Curves, points: Point) -> dict[str, list[Floats]]:
     seen: dict[str, list[Floats]] = {name: [] for name in model.networks}
     with ExitStack() as hooks:
         for network, calls in zip(model.networks.values(), seen.values(), strict=True):
-            hook = network.register_forward_pre_hook(lambda _, args, to=calls: to.append(to_host(args[0])))  # type: ignore[misc]
+            hook = network.register_forward_pre_hook(lambda _, args, to=calls: to.append(to_host(args[0])))
             hooks.enter_context(hook)
         model.system.field(points)
         model.observation.channels(points)
@@ -111,26 +121,33 @@ def _curves(learned: Learned) -> tuple[Canvas, str]:
 
 
 def _maps(learned: Learned) -> tuple[Canvas, str]:
-    names = learned.outputs[: 2 * _MOST_OUTPUTS]
-    x, y = np.meshgrid(learned.sweep(0, _GRID, 0.06), learned.sweep(1, _GRID, 0.06))
-    grid = np.column_stack([x.ravel(), y.ravel()])
-    values = np.where(_surrounded(grid, learned.visited)[:, None], learned.at(grid), np.nan)
+    """Over the first two inputs, with any others at their medians."""
+    names, visited = learned.outputs[: 2 * _MOST_OUTPUTS], learned.visited
+    x, y = np.meshgrid(learned.sweep(0, _GRID, 0.08), learned.sweep(1, _GRID, 0.08))
+    grid = np.tile(np.median(visited, axis=0), (x.size, 1))
+    grid[:, 0], grid[:, 1] = x.ravel(), y.ravel()
+    outline, near = _surroundings(grid[:, :2], visited[:, :2])
+    values = np.where(near[:, None], learned.at(grid), np.nan)
     canvas = Canvas(len(names), 2, (5.2, 4) if len(names) > 1 else (6.2, 4.6), bars=True)
     for name, heights in zip(names, values.T, strict=False):
-        axes = canvas.panel(*learned.inputs, title=name)
+        axes = canvas.panel(learned.inputs[0], learned.inputs[1], name)
         if np.isfinite(heights).any():
-            canvas.colour_bar(axes, axes.contourf(x, y, heights.reshape(x.shape), 14, cmap="viridis"))
-        axes.plot(*learned.visited.T, "o", markersize=1.3, color="white", alpha=0.8)
-    caption = ". White dots are inputs that training visited; away from them the data say little."
+            filled = axes.contourf(x, y, heights.reshape(x.shape), 14, cmap="viridis")
+            filled.set_clip_path(Polygon(outline, transform=axes.transData))
+            canvas.colour_bar(axes, filled)
+        axes.plot(visited[:, 0], visited[:, 1], "o", markersize=1.3, color="white", alpha=0.8)
+    caption = ", with its other inputs at their medians" * (visited.shape[1] > 2)
+    caption += ". White dots are inputs that training visited; away from them the data say little."
     return canvas, caption + omitted(len(names), len(learned.outputs), "outputs")
 
 
-def _surrounded(grid: Floats, visited: Floats) -> Floats:
-    """Whether each grid point is within a margin of the visited points' convex hull."""
-    angles = np.linspace(0, 2 * np.pi, 48, endpoint=False)
-    directions = np.array([np.cos(angles), np.sin(angles)]) / np.ptp(grid, axis=0)[:, None]
-    inside: Floats = (grid @ directions <= (visited @ directions).max(0) + 0.05).all(1)
-    return inside
+def _surroundings(grid: Floats, visited: Floats) -> tuple[Floats, Flags]:
+    """The visited points' convex hull with a margin, and the grid points that it takes to fill it."""
+    angles, size = np.linspace(0, 2 * np.pi, 96, endpoint=False), np.ptp(grid, axis=0)
+    directions = np.array([np.cos(angles), np.sin(angles)])
+    reach = (visited / size) @ directions
+    near: Flags = ((grid / size) @ directions <= reach.max(0) + 0.07).all(1)
+    return visited[reach.argmax(0)] + 0.045 * directions.T * size, near
 
 
 def _slices(learned: Learned) -> tuple[Canvas, str]:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
+from numpy.typing import NDArray
 
 from node_cli.data.config import SimulatedConfig
 from node_cli.data.dataset import SPLITS, Floats
@@ -30,8 +31,12 @@ def phase(curves: Curves) -> Iterator[Plot]:
     canvas = Canvas(len(pairs), 3, (5.4, 4.6) if len(pairs) == 1 else (3.5, 3.3))
     for x, y in pairs:
         axes = canvas.panel(x, y)
-        _data(canvas, axes, curves, curves.state_data(x), curves.state_data(y))
+        data = curves.state_data(x), curves.state_data(y)
+        _data(canvas, axes, curves, *data)
         _paths(canvas, axes, curves, smooth.states[x], smooth.states[y])
+        for values, across in zip(data, (True, False), strict=True):
+            if values is not None:
+                marks.keep_data_in_view(axes, values, across)
     total = len(curves.dataset.trajectories)
     yield canvas.finish("phase", "The phase portrait." + omitted(len(curves.shown), total, "trajectories"))
 
@@ -66,8 +71,8 @@ def plane(curves: Curves) -> Iterator[Plot]:
     if not isinstance(source, SimulatedConfig) or source.plane is None:
         return
     program = _plane_program(source, curves)
-    known = _given(curves.smooth) | curves.smooth.observables | curves.smooth.states
-    model = _in_plane(program, known)
+    observed = curves.smooth.observables if curves.readings is curves.smooth else {}
+    model = _in_plane(program, _given(curves.smooth) | observed | curves.smooth.states)
     data = _in_plane(program, _given(curves.rows) | curves.measured)
     if model is None and data is None:
         message = "Neither the data nor the model has every state that the plane is drawn from."
@@ -125,7 +130,7 @@ def ends(curves: Curves) -> Iterator[Plot]:
     yield canvas.finish("ends", "Where and when every trajectory ends.")
 
 
-def _histogram(canvas: Canvas, axes: Axes, values: Floats, split: Floats) -> None:
+def _histogram(canvas: Canvas, axes: Axes, values: Floats, split: NDArray[np.int8]) -> None:
     if not (known := np.isfinite(values)).any():
         return
     low, high = values[known].min(), values[known].max()

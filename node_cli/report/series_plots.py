@@ -37,7 +37,10 @@ def fit(curves: Curves) -> Iterator[Plot]:
                 first = max(0, (9 * len(t)) // 10 - _DETAIL)
                 window = t[first], t[min(first + _DETAIL, len(t) - 1)]
                 axes.axvspan(*window, color=GREY, alpha=0.35, linewidth=0.5, zorder=0)
-                _data_and_model(canvas, canvas.panel("t", name, "close view"), curves, name, member, window)
+                _data_and_model(
+                    canvas, canvas.panel(curves.time_name, name, "close view"), curves, name, member, window
+                )
+    canvas.drop_repeated_labels()
     caption = "The data, and the model simulated from the start of each trajectory."
     caption += omitted(len(members), len(trajectories), "trajectories")
     yield canvas.finish("fit", caption + omitted(len(names), len(curves.measured), "columns"))
@@ -54,9 +57,10 @@ def _fit_canvas(names: int, members: int, crowded: bool) -> Canvas:
 def _data_and_model(
     canvas: Canvas, axes: Axes, curves: Curves, name: str, member: int, window: tuple[float, float]
 ) -> None:
-    timeline, smooth, data = curves.timeline, curves.smooth, curves.measured[name]
+    timeline, smooth, data = curves.timeline, curves.readings, curves.measured[name]
     rows = (timeline.owner == member) & (timeline.t >= window[0]) & (timeline.t <= window[1])
-    scored, skipped = rows & ~timeline.skipped, rows & timeline.skipped
+    scored, skipped = np.flatnonzero(rows & ~timeline.skipped), rows & timeline.skipped
+    scored = scored[marks.envelope(data[scored])]
     marks.dots(axes, timeline.t[scored], data[scored], layer=2.5 if rows.sum() < 100 else 1.5)
     canvas.keys["data"] = marks.dot_key(INK)
     if skipped.any():
@@ -92,16 +96,16 @@ def residuals(curves: Curves) -> Iterator[Plot]:
 
 def unmeasured(curves: Curves) -> Iterator[Plot]:
     """With no data at all, this is the picture of the fit."""
-    smooth = curves.smooth
-    hidden = {name: values for name, values in smooth.states.items() if curves.state_data(name) is None}
-    hidden |= {name: values for name, values in smooth.observables.items() if name not in curves.measured}
+    smooth, readings = curves.smooth, curves.readings
+    hidden = {name: (smooth, y) for name, y in smooth.states.items() if curves.state_data(name) is None}
+    hidden |= {name: (readings, y) for name, y in readings.observables.items() if name not in curves.measured}
     names, inputs = list(hidden)[: MOST_PANELS - 3], curves.dataset.inputs[:3]
     if not names and not inputs:
         return
     canvas, members = Canvas.for_series(len(names) + len(inputs)), curves.shown
     for name in names:
-        axes = marks.time_panel(canvas, curves, name)
-        marks.model_lines(canvas, axes, smooth, smooth.t, hidden[name], np.isin(smooth.owner, members))
+        axes, (samples, y) = marks.time_panel(canvas, curves, name), hidden[name]
+        marks.model_lines(canvas, axes, samples, samples.t, y, np.isin(samples.owner, members))
         if len(members) <= 3:
             marks.event_marks(canvas, axes, curves, members)
     for name in inputs:

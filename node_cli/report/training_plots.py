@@ -69,6 +69,9 @@ def _scale(axes: Axes, losses: Floats, steps: int) -> None:
     positive = known[known > 0]
     if len(positive) and known.min() >= 0 and positive.max() > 5 * positive.min():
         axes.set_yscale("log", nonpositive="mask")
+    if not len(known):
+        axes.text(0.5, 0.5, "The loss was not finite.", transform=axes.transAxes, ha="center")
+        axes.set_yticks([])
     if steps < 8:
         axes.set_xticks(range(steps + 1))
 
@@ -91,6 +94,6 @@ def parameters(curves: Curves) -> Iterator[Plot]:
         marks.dots(axes, places, values, COLOURS[0], layer=3)
         marks.keep_data_in_view(axes, values)
         if named:
-            axes.set_xticks(places, [label(each) for each in ids])
+            axes.set_xticks(places, [label(each) for each in ids], fontsize=7)
     caption = "Each trajectory's own parameters, with one standard error either side where it is defined."
     yield canvas.finish("parameters", caption + omitted(len(names), len(groups), "parameters"))

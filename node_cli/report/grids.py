@@ -1,0 +1,72 @@
+"""Further sample times between a trajectory's own, for drawing smooth curves."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from node_cli.data.dataset import Floats, Trajectory
+from node_cli.ode.problem import Ints, ranges
+from node_cli.ode.system import Trigger
+from node_cli.report.view import View
+from node_cli.training.timeline import Flags
+
+Firings = dict[str, tuple[Ints, Floats]]  # For each event, the trajectories and the times.
+
+_POINTS_IN_ALL, _FEWEST_POINTS = 6000, 160
+# Steps in Python are slow: one more solve must be short, or small beside the training.
+_SHORT_SOLVE, _LONG_TRAINING = 300, 20
+
+
+def grids(view: View, members: Ints, logarithmic: bool, firings: Firings) -> Iterator[list[Floats]]:
+    """Times for each member, finest first. They shorten fixed steps, so the solver's own grid comes last."""
+    timeline, solution, method = view.simulation.timeline, view.simulation.solution, view.backend.method
+    if solution is None:
+        return
+    engine, steps = view.backend.engine.name, int(solution.counts[members, 1:].sum(1).max())
+    dear = engine != "native" and steps > _SHORT_SOLVE and view.result.steps < _LONG_TRAINING
+    if dear and timeline.dataset.measured:
+        return
+    points = _POINTS_IN_ALL // len(members)
+    points = max(_FEWEST_POINTS, points if engine == "native" else min(points, steps))
+    chosen = [timeline.trajectories[member] for member in members]
+    if method.adaptive or not timeline.model.system.triggered_by(Trigger.EVERY_STEP):
+        fired = [[t[owners == member][:points] for owners, t in firings.values()] for member in members]
+        parts = zip(chosen, solution.end[members], fired, strict=True)
+        yield [_fine(each, each.start + end, points, logarithmic, own) for each, end, own in parts]
+    if not method.adaptive:
+        yield [_solver_grid(each, method.fixed_step, points) for each in chosen]
+
+
+def _fine(each: Trajectory, end: float, points: int, logarithmic: bool, fired: list[Floats]) -> Floats:
+    end = min(end, each.t[-1])
+    knots = np.unique(np.concatenate([[each.start, end], each.t[each.t < end]]))
+    weights = np.ones(len(knots) - 1) if logarithmic else np.diff(knots)
+    times = [_divided(knots, np.round(points * weights / weights.sum())), np.array([end])]
+    # A corner or a jump needs a point on each side.
+    times += [t + side * 1e-6 * (end - each.start) for t in fired for side in (-1, 1)]
+    joined: Floats = np.concatenate(times)
+    return joined[(joined >= each.start) & (joined <= end)]
+
+
+def _solver_grid(each: Trajectory, step: float, points: int) -> Floats:
+    knots = np.unique(np.append(each.t, each.start))
+    pieces = np.ceil(np.diff(knots) / step - 1e-9)
+    return _divided(knots, pieces)[:: max(1, int(pieces.sum()) // (2 * points))]
+
+
+def _divided(knots: Floats, pieces: Floats) -> Floats:
+    counts = np.maximum(pieces, 1).astype(np.int64)
+    gap = np.repeat(np.arange(len(counts)), counts)
+    times: Floats = knots[gap] + np.diff(knots)[gap] * ranges(np.zeros_like(counts), counts) / counts[gap]
+    return times
+
+
+def with_empty_rows(each: Trajectory, times: Floats) -> tuple[Trajectory, Flags]:
+    """Also gives which rows are its own. An empty cell changes no input and fires no event."""
+    extra = np.setdiff1d(times, each.t)
+    before = np.searchsorted(each.t, extra)
+    columns = {name: np.insert(values, before, np.nan) for name, values in each.columns.items()}
+    t, split = np.insert(each.t, before, extra), np.insert(each.split, before, each.split[before])
+    own = np.insert(np.ones(len(each), bool), before, False)
+    return replace(each, t=t, split=split, columns=columns, lines=None, skip=0), own
