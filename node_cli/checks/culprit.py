@@ -18,7 +18,7 @@ from node_cli.checks.tags import has_values
 from node_cli.diagnostic import Code, Diagnostic, Phase
 from node_cli.ode.site import Call
 
-_DIVISION = "Keep the divisor away from zero: add a small constant, or bound the parameter that sets it."
+DIVISION = "Keep the divisor away from zero: add a small constant, or bound the parameter that sets it."
 _ROOT = "Keep the argument above zero: add a small constant under the root, or bound it from below."
 _LOGARITHM = "Keep the argument above zero: bound it from below, or model its logarithm as the state."
 _ARC = "Keep the argument strictly between -1 and 1."
@@ -28,7 +28,7 @@ _OVERFLOW = (
 _SLOPE = "Keep the argument away from the point where this function has no finite slope."
 _UNTAKEN = "A discarded branch is still differentiated: make its argument safe first, with an inner where."
 _FIXES = {
-    **dict.fromkeys(("div", "reciprocal", "remainder", "fmod", "atan2"), _DIVISION),
+    **dict.fromkeys(("div", "reciprocal", "remainder", "fmod", "atan2"), DIVISION),
     **dict.fromkeys(("sqrt", "rsqrt"), _ROOT),
     **dict.fromkeys(("log", "log2", "log10", "log1p", "xlogy"), _LOGARITHM),
     **dict.fromkeys(("acos", "asin", "atanh"), _ARC),

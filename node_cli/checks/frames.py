@@ -19,7 +19,7 @@ _INSTALLED = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "p
 # These stand between an operation and its caller, so they are never where a fault is.
 _WATCHERS = {
     *("backward", "device_mismatch", "frames", "host_sync", "ledger", "non_finite", "operation_mode"),
-    *("python_mode", "rehearsal", "tags", "tensor_names", "unsupported_dtype"),
+    *("python_mode", "rehearsal", "tags", "tensor_names", "unsupported_dtype", "gradient_cuts", "poles"),
 }
 _model_files: set[Path] = set()
 

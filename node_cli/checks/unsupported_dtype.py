@@ -146,23 +146,28 @@ class UnsupportedDtype:
 
     def note_cast(self, source: Tensor, result: Tensor) -> None:
         """A written cast is no fault, unless the model function never casts back."""
-        if self._cast or current_call() is None or source.dtype == result.dtype:
+        if current_call() is None or source.dtype == result.dtype:
             return
         if source.is_floating_point() and result.is_floating_point() and source.dim():
             frame = blamed_frame()
-            if is_users(frame) and _state_dtype(frame) == source.dtype:
+            if not is_users(frame):
+                self._judge_result(source)  # The solver casts what a user's function has returned.
+            elif self._cast is None and _state_dtype(frame) == source.dtype:
                 self._cast = (source.dtype, result.dtype, place_of(frame))
 
     def finish_call(self, call: Call) -> None:
+        self._judge_result(call.result)
+
+    def _judge_result(self, result: object) -> None:
         cast, self._cast = self._cast, None
-        if cast is None or not isinstance(call.result, Tensor) or call.result.dtype != cast[1]:
+        if cast is None or not isinstance(result, Tensor) or result.dtype != cast[1]:
             return
-        if self._reported_as_double([call.result]) or self._mark_of(call.result):
+        if self._reported_as_double([result]) or self._mark_of(result):
             return
-        self._mark(call.result, cast[0], "warning")
+        self._mark(result, cast[0], "warning")
         if self._ledger.is_new(Code.UNSUPPORTED_DTYPE, "warning", cast[2]):
             state = str(cast[0]).removeprefix("torch.")
-            message = f"the state is {state}, but after this cast the model returns {dtype_name(call.result)}"
+            message = f"the state is {state}, but after this cast the model returns {dtype_name(result)}"
             self._add(message, "Remove the cast, and choose with the dtype key.", "warning", "to", cast[2])
 
     def _add(

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from node_cli.checks.frames import Owner, owner
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
+from node_cli.ode.site import Call
 
 _LONGEST = 300
 _BUFFER = "register constants with self.register_buffer, and make new tensors with"
@@ -69,7 +70,26 @@ def _in_users_code(exception: BaseException) -> Diagnostic | None:
     if isinstance(exception, (RuntimeError, TypeError, AssertionError)):
         matches = (known[1:] for known in _KNOWN if re.search(known[0], str(exception), re.IGNORECASE))
         code, fix = next(matches, (code, fix))
-    return Diagnostic(code, _summary(exception), fix, file=frame.filename, line=frame.lineno)
+    finding = Diagnostic(code, _summary(exception), fix, file=frame.filename, line=frame.lineno)
+    return _with_circumstances(finding, exception)
+
+
+def _with_circumstances(finding: Diagnostic, exception: BaseException) -> Diagnostic:
+    """The pass, and the time and trajectory of the model function's call, from the frames that led here."""
+    frames = [frame for frame, _ in traceback.walk_tb(exception.__traceback__)]
+    if any(frame.f_code.co_name == "_engine_run_backward" for frame in frames):
+        finding = replace(finding, phase="backward")
+    ours = (frame for frame in frames if owner(frame.f_code.co_filename) is Owner.OURS)
+    calls = [value for frame in ours for value in frame.f_locals.values() if isinstance(value, Call)]
+    if not calls or not calls[-1].t.size:
+        return finding
+    t, names = calls[-1].t, calls[-1].trajectories
+    return replace(
+        finding,
+        phase=finding.phase or "forward",
+        t=float(t.flat[0]) if t.min() == t.max() else None,
+        trajectory=str(names[0]) if len(set(names)) == 1 else None,
+    )
 
 
 def _innermost(exception: BaseException, whose: Owner) -> traceback.FrameSummary | None:

@@ -1,44 +1,119 @@
 """The part of a job that comes before its first step."""
 
-from node_cli.checks.inventory import list_tensors, misplaced
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import replace
+
+from node_cli.checks.first_call import FirstCall, watching_dtypes
+from node_cli.checks.inventory import misplaced, unconfirmed
+from node_cli.checks.probing import observing
 from node_cli.checks.rehearsal import Rehearsal
+from node_cli.checks.tensor_list import tensor_rows
+from node_cli.checks.trained import is_custom
+from node_cli.data.dataset import Dataset
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
+from node_cli.models.model import Model
 from node_cli.ode.method import Method
 from node_cli.runner.assembly import Setup, assemble, build_model, load_dataset, user_module
 from node_cli.runner.devices import choose_placement, torch_settings
+from node_cli.runner.findings import errors, logged, report
 from node_cli.runner.session import Session
-from node_cli.training.backend import Ranks
+from node_cli.training.backend import Placement, Ranks
 
 
 def prepare(session: Session, ranks: Ranks) -> Setup:
-    config, rehearsing = session.config, session.config.device.rehearse
-    placement = choose_placement(config, rehearsing)
-    session.device |= {"used": "cpu" if rehearsing else placement.device.type, "rehearsed": rehearsing}
-    session.result.device, session.result.dtype = (
-        session.device["used"],
-        str(placement.dtype).removeprefix("torch."),
-    )
+    config = session.config
+    placement = choose_placement(config, config.device.rehearse)
+    rehearsing = config.device.rehearse and placement.device.type != "cpu"
+    note_device(session, placement, "cpu" if rehearsing else placement.device.type, rehearsing)
     session.stack.enter_context(torch_settings(config, placement))
-    if rehearsing:
-        rehearsal = session.stack.enter_context(Rehearsal(placement.device.type))
-        session.stack.callback(lambda: session.report(rehearsal.findings))
-    module = user_module(config, session.job.module_path)
-    dataset = load_dataset(config, module)
+    rehearsal = Rehearsal(placement.device.type) if rehearsing else None
+    with rehearsal or nullcontext():
+        module = user_module(config, session.job.module_path)
+    dataset = load_dataset(config, module)  # Outside the rehearsal: it is meant to be float64 on the CPU.
     for note in dataset.notes:
         session.say(note)
+    if rehearsal:
+        session.stack.enter_context(rehearsal)
     model = build_model(config, dataset, module, placement)
-    session.tensors = list_tensors(model.module, {})
-    session.report(misplaced(model.module, placement.device, placement.dtype))
+    session.tensors = tensor_rows(model, dataset, placement)
+    if is_custom(model):  # Before it is traced, which would take a fault for a reason to fall back.
+        _try_module(session, model, dataset, placement, rehearsal)
+    if rehearsal:
+        session.stack.enter_context(_failing_early(session, rehearsal))
     setup = assemble(config, dataset, model, placement, ranks)
     session.report(setup.findings)
-    session.result.engine = engine = setup.backend.engine.name
-    solver = ""
-    if model.dynamics is not None:
-        session.result.solver = config.solver.name
-        solver = f", {describe(setup.backend.method, engine)}"
-    session.say(
-        f"{setup.variables.size} trained values; {engine} engine on {placement.device}, {session.result.dtype}{solver}."
-    )
+    announce(session, setup, "a rehearsal of " * rehearsing + str(placement.device))
     return setup
+
+
+def note_device(session: Session, placement: Placement, used: str, rehearsed: bool) -> None:
+    session.device |= {"used": used, "rehearsed": rehearsed}
+    session.result.device, session.result.dtype = used, str(placement.dtype).removeprefix("torch.")
+
+
+def announce(session: Session, setup: Setup, where: str) -> None:
+    session.result.engine = engine = setup.backend.engine.name
+    parts = [f"{engine} engine on {where}", str(session.result.dtype)]
+    if setup.model.dynamics is not None:
+        session.result.solver = setup.config.solver.name
+        parts.append(describe(setup.backend.method, engine))
+    session.say(f"{setup.variables.size} trained values; {', '.join(parts)}.")
+
+
+def _try_module(
+    session: Session, model: Model, dataset: Dataset, placement: Placement, rehearsal: Rehearsal | None
+) -> None:
+    """One watched call of a user's module. An error in it ends the run."""
+    suspected = misplaced(model.module, placement.device, placement.dtype)
+    call, raised = FirstCall(model, dataset, placement), None
+    watch: AbstractContextManager[list[Diagnostic]] = nullcontext([]) if rehearsal else watching_dtypes()
+    with watch as observed:
+        try:
+            call.derivatives()
+            if rehearsal:
+                call.along_data()
+        except Exception as error:
+            raised = logged(session, error)
+    if rehearsal:
+        observed = rehearsal.findings
+    elif raised and raised.code == Code.DEVICE_MISMATCH:
+        observed = _rehearsed_again(session, dataset, placement) or observed
+    # A layer that never trains may be meant as a constant, so it stops no run.
+    suspected = [replace(f, severity="warning") if f.code == Code.NO_GRADIENT else f for f in suspected]
+    report(session, [*observed, raised, *unconfirmed(suspected, observed)])
+    for finding in errors(session):
+        raise DiagnosticError(finding)
+
+
+def _rehearsed_again(session: Session, dataset: Dataset, placement: Placement) -> list[Diagnostic]:
+    """Torch's error names no tensor, and stops at the first."""
+    with Rehearsal(placement.device.type) as rehearsal, suppress(Exception):
+        module = user_module(session.config, session.job.module_path)
+        FirstCall(build_model(session.config, dataset, module, placement), dataset, placement).derivatives()
+    return rehearsal.findings
+
+
+@contextmanager
+def _failing_early(session: Session, rehearsal: Rehearsal) -> Iterator[None]:
+    """Report each finding as it comes, and end the run at an error, as the device would."""
+    known = len(rehearsal.findings)
+
+    def catch_up(*_: object) -> None:
+        nonlocal known
+        new = rehearsal.findings[known:]
+        known += len(new)
+        session.report(new)
+        for finding in (finding for finding in new if finding.severity == "error"):
+            raise DiagnosticError(finding)
+
+    try:
+        with observing(catch_up):
+            yield
+    except Exception:
+        session.report(rehearsal.findings)
+        raise
+    catch_up()
 
 
 def describe(method: Method, engine: str) -> str:

@@ -1,0 +1,90 @@
+"""coarse-step: a fixed step whose error a fit could learn, measured by solving again at half the step."""
+
+import math
+
+import numpy as np
+
+from node_cli.checks.probing import with_method
+from node_cli.checks.wrong_gradient import longest_step
+from node_cli.data.dataset import TRAIN, Floats
+from node_cli.diagnostic import Code, Diagnostic
+from node_cli.ode.system import Trigger
+from node_cli.ode.tableaus import TABLEAUS
+from node_cli.training.simulation import Simulation, simulate
+from node_cli.training.tasks.factory import Tasks
+
+_OF_SPREAD, _OF_NOISE = 3e-4, 0.2  # An error must pass both shares.
+_OF_SIZE = 1e-2  # For an objective, which has no data to measure against.
+
+
+def applies(tasks: Tasks) -> bool:
+    """With an `every_step` event the solution depends on the steps by design."""
+    model = tasks.variables.model
+    solved = model.dynamics is not None and not tasks.backend.method.adaptive
+    return solved and not model.system.triggered_by(Trigger.EVERY_STEP)
+
+
+def coarse_step(tasks: Tasks, simulation: Simulation, segment: int | None) -> Diagnostic | None:
+    """`simulation` is of the whole dataset, at the model's present values."""
+    method, timeline, step = tasks.backend.method, simulation.timeline, longest_step(tasks)
+    if not step > 0:
+        return None
+    finer = simulate(timeline.model, tasks.dataset, with_method(tasks.backend, step=step / 2, max_steps=None))
+    order = method.tableau.order if method.name in TABLEAUS else 2
+    rows = timeline.split == TRAIN
+    if segment:  # Training never solves further than this, and a chaotic system would drift at any step.
+        rows &= np.arange(len(timeline)) - timeline.offsets[timeline.owner] < segment
+    errors = [
+        (_rms(change) / (1 - 0.5**order), allowed, name)
+        for name, change, allowed in _changes(simulation, finer, rows)
+        if allowed > 0
+    ]
+    error, allowed, name = max(errors, key=lambda each: each[0] / each[1], default=(0.0, 1.0, ""))
+    if error <= allowed:
+        return None
+    message = (
+        f"In steps of {step:.6g}, the error of {method.name} in {name} is about {error:.2g}, "
+        f"where the data call for less than {allowed:.2g}. Training would learn that error as physics."
+    )
+    shorter = _rounded_down(step * min(0.5, (0.25 * allowed / error) ** (1 / order)))
+    fix = f"Use solver.step={shorter:g}, or an adaptive solver such as solver=dopri5."
+    return Diagnostic(Code.COARSE_STEP, message, fix, "warning", key="solver.step")
+
+
+def _changes(
+    coarse: Simulation, fine: Simulation, rows: np.ndarray[tuple[int, ...], np.dtype[np.bool_]]
+) -> list[tuple[str, Floats, float]]:
+    """For each column: its name, what halving the step changes, and how much of that is harmless."""
+    timeline, model = coarse.timeline, coarse.timeline.model
+    if not timeline.dataset.measured:
+        pairs = zip(model.states, coarse.states[rows].T, fine.states[rows].T, strict=True)
+        size = _rms(fine.states[rows])
+        return [(name, a - b, _OF_SIZE * max(size, _rms(b))) for name, a, b in pairs]
+    changes = []
+    for index, name in enumerate(model.observation.names):
+        data = timeline.column(name)
+        known = rows & ~np.isnan(data)
+        if known.any():
+            a, b, data = coarse.observables[known, index], fine.observables[known, index], data[known]
+            allowed = max(_OF_SPREAD * (data.std() or np.abs(data).max()), _OF_NOISE * _noise(a - data))
+            changes.append((name, a - b, float(allowed)))
+    return changes
+
+
+def _noise(residuals: Floats) -> float:
+    """The part of the residuals that changes from sample to sample. The smooth part is yet to be fitted."""
+    residuals = residuals[np.isfinite(residuals)]
+    if len(residuals) < 5:
+        return 0.0
+    # For white noise, a second difference has sqrt(6) times its spread, and a median size of 0.6745 of that.
+    return min(_rms(residuals), float(np.median(np.abs(np.diff(residuals, 2)))) / (0.6745 * math.sqrt(6)))
+
+
+def _rms(values: Floats) -> float:
+    finite = values[np.isfinite(values)]
+    return float(np.hypot.reduce(finite) / math.sqrt(len(finite))) if len(finite) else 0.0
+
+
+def _rounded_down(value: float) -> float:
+    power = 10.0 ** math.floor(math.log10(value))
+    return math.floor(value / power) * power

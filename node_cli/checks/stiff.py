@@ -1,0 +1,92 @@
+"""stiff: an explicit method that takes far more steps than `solver=stiff` does in a trial."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from node_cli.checks.probing import at_most, on_torch, with_method
+from node_cli.data.dataset import Dataset
+from node_cli.diagnostic import Code, Diagnostic
+from node_cli.ode.method import Method
+from node_cli.ode.solution import Solution
+from node_cli.ode.tableaus import TABLEAUS
+from node_cli.training.simulation import simulate
+from node_cli.training.tasks.factory import Tasks
+
+SECONDS = 10.0
+_SLOW = 2000  # Steps of a trajectory, beyond those that its rows force.
+_SAVING = 5  # An implicit step costs several explicit ones.
+_MOST_TRIAL_STEPS = 20_000
+
+
+def is_explicit(method: Method) -> bool:
+    return method.name not in TABLEAUS or not method.tableau.implicit
+
+
+def _trial(tasks: Tasks, dataset: Dataset, steps: float) -> Solution | None:
+    """At the model's present values."""
+    variant = with_method if tasks.backend.engine.name == "native" else on_torch
+    budget = max(1, int(min(steps, _MOST_TRIAL_STEPS)))
+    backend = variant(tasks.backend, name="stiff", sensitivity="backprop", max_steps=budget, step=math.inf)
+    with at_most(SECONDS):
+        return simulate(tasks.variables.model, dataset, backend).solution
+    return None
+
+
+def _steps(solution: Solution) -> int:
+    return int(solution.counts[:, 1:].sum())
+
+
+def _finding(tasks: Tasks, evidence: str, trajectory: str | None = None) -> Diagnostic:
+    also = " sensitivity=interpolating" if tasks.backend.method.sensitivity == "adjoint" else ""
+    also += " engine=auto" if tasks.backend.engine.name == "torchdiffeq" else ""
+    message, fix = f"The system is stiff: {evidence}.", f"Use solver=stiff{also}."
+    return Diagnostic(Code.STIFF, message, fix, "warning", key="solver.name", trajectory=trajectory)
+
+
+def _as_far_as(tasks: Tasks, failure: Diagnostic) -> Dataset:
+    """The trajectory that failed, up to the first row past that time. diff2() needs four."""
+    each = next(each for each in tasks.dataset.trajectories if each.id == failure.trajectory)
+    rows = int(np.searchsorted(each.t, failure.t or 0.0, side="right")) + 1
+    whole = tasks.variables.model.observation.combine is not None
+    return replace(tasks.dataset, trajectories=[each if whole else each.take(slice(rows))])
+
+
+def after_spent_budget(tasks: Tasks, failure: Diagnostic, budget: int) -> Diagnostic | None:
+    method, dataset = tasks.backend.method, _as_far_as(tasks, failure)
+    trial = _trial(tasks, dataset, budget / _SAVING) if method.adaptive and is_explicit(method) else None
+    if trial is None or failure.t is None:
+        return None
+    reached = float(trial.end[0]) + dataset.trajectories[0].start
+    if reached <= failure.t:
+        return None
+    evidence = (
+        f"{method.name} spent {budget:,} steps to reach t = {failure.t:.6g}, "
+        f"and in a trial solver=stiff reached t = {reached:.6g} in {_steps(trial):,}"
+    )
+    return _finding(tasks, evidence, failure.trajectory)
+
+
+def when_slow(tasks: Tasks, dataset: Dataset, steps: float) -> Diagnostic | None:
+    """`steps` is how many a solve of this dataset has tried. Few enough, and nothing is evaluated."""
+    method, count = tasks.backend.method, len(dataset.trajectories)
+    forced = sum(len(each) + (each.t[-1] - each.start) / method.max_step for each in dataset.trajectories)
+    if not (method.adaptive and is_explicit(method)) or steps < _SAVING * forced + _SLOW * count:
+        return None
+    trial = _trial(tasks, dataset, steps / count / _SAVING)
+    if trial is None or trial.failed:
+        return None
+    return _finding(
+        tasks, f"{method.name} takes {steps:,.0f} steps, and in a trial solver=stiff took {_steps(trial):,}"
+    )
+
+
+def after_unstable_steps(tasks: Tasks, failure: Diagnostic) -> Diagnostic | None:
+    """Fixed steps have failed where the solution itself goes on."""
+    trial = _trial(tasks, _as_far_as(tasks, failure), _SLOW)
+    if trial is None or trial.failed:
+        return None
+    message = "The fixed step is too long to be stable: in a trial, solver=stiff got past that time."
+    fix = "Shorten solver.step, or let the solver choose its steps with solver=stiff."
+    return Diagnostic(Code.COARSE_STEP, message, fix, "warning", key="solver.step")

@@ -1,0 +1,40 @@
+"""The rows of the diagnostics' `tensors`: the model's by the user's names, then the state and the data."""
+
+from typing import Any
+
+from torch import Tensor
+
+from node_cli.checks.inventory import list_tensors
+from node_cli.checks.trained import is_custom, public_name
+from node_cli.data.dataset import Dataset
+from node_cli.models.formulas import Learned
+from node_cli.models.model import Model
+from node_cli.training.backend import Placement
+
+Row = dict[str, Any]
+
+
+def tensor_rows(model: Model, dataset: Dataset, placement: Placement) -> list[Row]:
+    """In a rehearsal, call it inside: the tensors then answer with the device that they would be on."""
+    rows = [named for row in list_tensors(model.module, {}) for named in _named(model, row)]
+    count, length = len(dataset.trajectories), sum(map(len, dataset.trajectories))
+    like = placement.tensor(0.0)  # The data reach the device by this call, and the state is made from them.
+    rows += [_row(scalar.name, "parameter", like, [count]) for scalar in model.own]
+    if model.dynamics is not None:
+        rows.append(_row("state", "state", like, [count, len(model.states)]))
+    used = [name for name in model.observation.names if name in dataset.columns]
+    columns = dict.fromkeys([*used, *model.layout.inputs, *model.layout.cells])
+    rows += [_row(f"data.{name}", "data", like, [length]) for name in columns]
+    return rows + [_row(f"data.{name}", "data", like, [count]) for name in model.layout.covariates]
+
+
+def _named(model: Model, row: Row) -> list[Row]:
+    if isinstance(model.module, Learned) and row["name"] == "scalars":
+        return [row | {"name": scalar.name, "shape": []} for scalar in model.scalars]
+    prefix = "field." if is_custom(model) and row["kind"] != "global" else ""
+    return [row | {"name": prefix + public_name(model, row["name"])}]
+
+
+def _row(name: str, kind: str, like: Tensor, shape: list[int]) -> Row:
+    dtype = str(like.dtype).removeprefix("torch.")
+    return {"name": name, "device": like.device.type, "dtype": dtype, "shape": shape, "kind": kind}

@@ -1,0 +1,37 @@
+"""Reporting what the checks find, so that one fault is listed once however many of them see it."""
+
+import traceback
+from collections.abc import Iterable
+
+from node_cli.checks.user_errors import explain
+from node_cli.diagnostic import Code, Diagnostic
+from node_cli.runner.session import Session
+
+# One line can have several of these, about different tensors or with different causes.
+_SEVERAL_A_LINE = (Code.DEVICE_MISMATCH, Code.UNSUPPORTED_DTYPE, Code.NO_GRADIENT)
+
+
+def _repeats(new: Diagnostic, old: Diagnostic) -> bool:
+    if (new.file, new.line, new.key) != (old.file, old.line, old.key):
+        return False
+    if new.code == Code.USER_EXCEPTION and old.severity == "error":
+        return True  # A rehearsal goes on past a line that raises without it.
+    if new.code != old.code or (new.severity == "error" and old.severity != "error"):
+        return False
+    return new.code not in _SEVERAL_A_LINE or new.tensor in (None, old.tensor)
+
+
+def report(session: Session, findings: Iterable[Diagnostic | None]) -> None:
+    for finding in map(session.job.locate, filter(None, findings)):
+        if not any(_repeats(finding, old) for old in session.findings):
+            session.report([finding])
+
+
+def errors(session: Session) -> list[Diagnostic]:
+    return [finding for finding in session.findings if finding.severity == "error"]
+
+
+def logged(session: Session, error: Exception) -> Diagnostic:
+    """The finding for an exception, whose traceback goes to the log alone."""
+    session.log("".join(traceback.format_exception(error)))
+    return explain(error)
