@@ -30,8 +30,6 @@ def overview(view: View) -> Iterator[Html]:
     }
     cards = (tag("div", tag("span", name), tag("strong", text)) for name, text in figures.items() if text)
     yield tag("div", *cards, kind="cards")
-    if result.reason:
-        yield tag("p", result.reason, kind="finding error")
 
 
 def findings(view: View) -> Iterator[Html]:

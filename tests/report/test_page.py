@@ -1,0 +1,133 @@
+import base64
+import gc
+import signal
+from html.parser import HTMLParser
+
+import matplotlib
+import numpy as np
+import pytest
+from PIL import Image
+
+from node_cli import interrupt
+from node_cli.report import training_plots
+from node_cli.report.page import write_report
+
+DECAY = {"states": {"y": 1}, "parameters": {"k": {"init": 1}}, "equations": {"y": "-k*y"}}
+SAMPLES = "t,y\n0,1\n1,0.4\n2,0.1\n3,0.05\n"
+
+
+class Page(HTMLParser):
+    def __init__(self, view):
+        super().__init__()
+        self.tags, self.links, self.words = set(), [], []
+        self.feed((view.folder / "report.html").read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.words.append(data)
+
+
+def plots(view):
+    """Their names, once it is known that none was left out for an error."""
+    assert [each.message for each in view.findings if "could not be drawn" in each.message] == []
+    return {path.stem for path in view.folder.glob("plots/*.png")}
+
+
+def test_the_page_holds_its_plots_and_the_textbook_standard_error(view_of):
+    t, y = np.arange(1.0, 6), np.array([2.1, 3.9, 6.2, 7.8, 10.1])
+    table = "t,y\n" + "".join(f"{a},{b}\n" for a, b in zip(t, y, strict=True))
+    model = {**DECAY, "states": {"y": 0}, "equations": {"y": "k"}}
+    view = view_of(
+        "engine=torch", "train.steps=9", table=table, model=model, dataset={"start": 0}, report=True
+    )
+    slope = t @ y / (t @ t)
+    error = np.sqrt(((y - slope * t) ** 2).sum() / 4 / (t @ t))
+    page = Page(view)
+    assert page.words[page.words.index("k") :][:3] == ["k", f"{slope:.3f}", f"{error:.3f}"]
+    assert plots(view) == {"fit", "residuals", "loss"}
+    inside = {base64.b64decode(link.partition(",")[2]) for link in page.links if not link.startswith("#")}
+    assert inside == {path.read_bytes() for path in view.folder.glob("plots/*")}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_users_text_stays_text(view_of):
+    ids, column = ["<script>a</script>", r"$\nonsense{$"], "<i>温度$^$"
+    table = f"id,t,{column}\n" + "".join(f"{name},{t},{0.5**t}\n" for name in ids for t in range(3))
+    model = {
+        **DECAY,
+        "networks": {"速度": {"inputs": ["y"], "hidden": [2]}},
+        "equations": {"y": "速度[0] - k*y"},
+        "observe": {column: "y"},
+        "events": {"_$^$": {"at": [0.5], "set": {"y": "y/2"}}},
+    }
+    view = view_of("engine=torch", table=table, model=model, dataset={"trajectory": "id"}, report=True)
+    assert plots(view) == {"fit", "residuals", "loss", "network1"}
+    assert not Page(view).tags & {"script", "i"}
+    assert column in Page(view).words
+
+
+@pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning:matplotlib")
+@pytest.mark.parametrize("slope", ["k*y^2", "sqrt(-k)"])
+def test_a_failed_run_has_its_plots_and_its_reason(view_of, slope):
+    model = {**DECAY, "states": {"y": 1, "z": 0}, "equations": {"y": slope, "z": "y"}}
+    view = view_of("engine=torch", "solver=rk4", "solver.step=0.1", table=SAMPLES, model=model, report=True)
+    assert view.result.status == "failed"
+    assert plots(view) >= {"fit", "residuals", "loss"}
+    assert view.result.reason in " ".join(" ".join(Page(view).words).split())
+
+
+@pytest.mark.parametrize("device", ["cuda", "mps"])
+def test_a_rehearsed_run_is_reported_under_the_devices_rules(view_of, device):
+    view = view_of(
+        *(f"device={device}", "device.rehearse=true", "solver=euler", "solver.step=0.5"),
+        groups={"model": "hamiltonian"},
+        table="t,a,b\n0,1,0\n1,0.5,-0.8\n2,-0.4,-0.9\n",
+        model={"hidden": [3]},
+        report=True,
+    )
+    assert [each for each in view.findings if each.severity == "error"] == []
+    assert plots(view) == {"fit", "residuals", "phase", "loss", "network1-energy"}
+    assert f"rehearsing the rules of {device}" in "".join(Page(view).words)
+
+
+def test_the_learned_picture_has_the_datas_size_and_the_models_colours(view_of, tmp_path):
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (5, 9, 3), np.uint8)).save(tmp_path / "in.png")
+    overrides = "+experiment=image", f"dataset.path={tmp_path / 'in.png'}", "model.hidden=[8]"
+    view = view_of(*overrides, "train.steps=30", report=True)
+    assert plots(view) == {"image", "fit", "residuals", "loss"}
+    expected = np.genfromtxt(view.folder / "predictions.csv", delimiter=",", skip_header=1)[:, 3:]
+    with Image.open(view.folder / "plots" / "image.png") as image:
+        assert np.asarray(image) == pytest.approx(255 * expected.reshape(5, 9, 3), abs=0.51)
+
+
+def test_a_callers_matplotlib_settings_neither_apply_nor_change(view_of):
+    view = view_of("engine=torch", table=SAMPLES, model=DECAY, report=True)
+    usual = (view.folder / "plots" / "fit.png").read_bytes()
+    with matplotlib.rc_context({"text.usetex": True, "axes.facecolor": "red", "font.size": 30}):
+        before = dict(dict.items(matplotlib.rcParams))
+        write_report(view)
+        assert dict(dict.items(matplotlib.rcParams)) == before
+    assert plots(view) and (view.folder / "plots" / "fit.png").read_bytes() == usual
+    assert gc.isenabled()
+
+
+def test_a_plot_that_fails_is_a_warning_and_the_others_are_kept(view_of, monkeypatch):
+    def loss(curves):
+        raise ValueError("no ink")
+
+    monkeypatch.setattr(training_plots, "loss", loss)
+    view = view_of("engine=torch", table=SAMPLES, model=DECAY, report=True)
+    assert view.result.status == "completed"
+    assert {path.stem for path in view.folder.glob("plots/*")} == {"fit", "residuals"}
+    assert "no ink" in (view.folder / "diagnostics.md").read_text()
+    assert "no ink" in "".join(Page(view).words)
+
+
+def test_a_signal_stops_the_drawing(view_of, monkeypatch):
+    view = view_of("engine=torch", table=SAMPLES, model=DECAY)
+    monkeypatch.setattr(interrupt.requested, "value", signal.SIGINT)
+    with pytest.raises(interrupt.Interrupted):
+        write_report(view)
