@@ -1,6 +1,6 @@
 """The `observe` section of an equations model."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -13,6 +13,18 @@ from node_cli.models.formulas import Vocabulary
 from node_cli.models.observation import Observation
 
 _ORDERS = {"diff": 1, "diff2": 2}
+
+
+@dataclass(frozen=True)
+class Combination:
+    """The observables, from the channels after their finite differences. Its leaves are their positions."""
+
+    program: Program
+
+    def __call__(self, values: Tensor) -> Tensor:
+        return evaluate(
+            self.program, {str(i): column for i, column in enumerate(values.unbind(1))}, values, {}
+        )
 
 
 def observed_expressions(config: EquationsConfig, dataset: Dataset, root: str) -> dict[str, Keyed]:
@@ -35,11 +47,7 @@ def build_observation(observed: dict[str, Keyed], words: Vocabulary) -> Observat
     channels: list[tuple[Keyed, int]] = []
     outer = [(_split(node, key, words, channels), key) for node, key in observed.values()]
     leaves = [str(position) for position in range(len(channels))]
-    program = Program(outer, Scope(leaves))
-
-    def combine(values: Tensor) -> Tensor:
-        return evaluate(program, dict(zip(leaves, values.unbind(1), strict=True)), values, {})
-
+    combine = Combination(Program(outer, Scope(leaves)))
     inner = words.function(keyed for keyed, _ in channels)
     return Observation(names, inner, states, [order for _, order in channels], combine)
 

@@ -6,21 +6,27 @@ import numpy as np
 import pandas as pd
 
 from node_cli.data.dataset import SPLITS, Floats
+from node_cli.models.model import Model
 from node_cli.ode.solution import Status
 from node_cli.training.simulation import Simulation
 
 LEADING = ("trajectory", "split", "t")
 
 
-def predicted_columns(simulation: Simulation) -> dict[str, Floats]:
-    """Every state and observable. A state gives way to an observable or a leading column of its name."""
-    model = simulation.timeline.model
-    observables = dict(zip(model.observation.names, simulation.observables.T, strict=True))
+def column_positions(model: Model) -> dict[str, int]:
+    """Among the states and then the observables. A state gives way to any other column of its name."""
+    observables = {name: len(model.states) + i for i, name in enumerate(model.observation.names)}
     states = {}
     for index, name in enumerate(model.states):
         clashes = name in LEADING or (name in observables and model.observation.states.get(index) != name)
-        states[f"{name} (state)" if clashes else name] = simulation.states[:, index]
-    return states | observables
+        states[f"{name} (state)" if clashes else name] = index
+    return states | {f"{name} (observed)" if name in LEADING else name: i for name, i in observables.items()}
+
+
+def predicted_columns(simulation: Simulation) -> dict[str, Floats]:
+    """Every state and observable."""
+    values = [*simulation.states.T, *simulation.observables.T]
+    return {name: values[i] for name, i in column_positions(simulation.timeline.model).items()}
 
 
 def predictions_frame(simulation: Simulation) -> pd.DataFrame:

@@ -1,0 +1,57 @@
+/* What the generated functions call, in plain C99: each "vector" is one number. */
+#ifndef NODE_SCALAR_H
+#define NODE_SCALAR_H
+
+#include "kernel.h"
+
+typedef int mask;
+
+#define EACH_VECTOR(i, n) for (int i = 0; i < (n); i++)
+
+static inline real load(const real *from) { return *from; }
+static inline void store(real *to, real x) { *to = x; }
+static inline real splat(real x) { return x; }
+static inline real v_select(mask m, real a, real b) { return m ? a : b; }
+static inline real v_truth(mask m) { return (real)m; }
+
+#define v_abs(x) fabs(x)
+#define v_exp(x) exp(x)
+#define v_expm1(x) expm1(x)
+#define v_log(x) log(x)
+#define v_log1p(x) log1p(x)
+#define v_tanh(x) tanh(x)
+#define v_erf(x) erf(x)
+#define v_sin(x) sin(x)
+#define v_cos(x) cos(x)
+
+static inline void copy_run(real *to, const real *from, int n) { memcpy(to, from, (size_t)n * sizeof(real)); }
+
+static inline void add_run(real *to, const real *from, int n) {
+    for (int i = 0; i < n; i++) to[i] += from[i];
+}
+
+static inline real total(const real *x, int n) {
+    real sum = 0;
+    for (int i = 0; i < n; i++) sum += x[i];
+    return sum;
+}
+
+static inline void pack(real *to, const real *from, int rows, int columns, int down, int across) {
+    for (int i = 0; i < rows; i++)
+        for (int j = 0; j < columns; j++) to[i * columns + j] = from[i * down + j * across];
+}
+
+/* out = bias + x matrix */
+static inline void matvec(real *out, const real *matrix, const real *x, const real *bias, int rows,
+                          int columns) {
+    for (int j = 0; j < columns; j++) out[j] = bias ? bias[j] : 0;
+    for (int i = 0; i < rows; i++)
+        for (int j = 0; j < columns; j++) out[j] += x[i] * matrix[i * columns + j];
+}
+
+static inline void outer(real *out, const real *left, int rows, const real *right, int columns) {
+    for (int i = 0; i < rows; i++)
+        for (int j = 0; j < columns; j++) out[i * columns + j] = left[i] * right[j];
+}
+
+#endif

@@ -1,0 +1,128 @@
+"""Each kind of model as the methods of the exported class `Model`, and the tensors that they read."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from node_cli.export.python_text import Body, literal
+from node_cli.export.subject import Subject
+from node_cli.models.config import CustomConfig, EquationsConfig, HamiltonianConfig, MlpConfig
+from node_cli.models.coordinates import CoordinateNetwork
+from node_cli.models.formulas import Formulas
+from node_cli.models.observables import Combination
+
+_OF_A_POINT = "self, t, state, inputs, constants"
+_SIGNATURES = {"__init__": "self", "combine": "self, values"}
+
+
+@dataclass
+class ModelClass:
+    methods: dict[str, list[str]] = field(default_factory=lambda: {"__init__": ["super().__init__()"]})
+    tensors: dict[str, Any] = field(default_factory=dict)
+
+    def hold(self, name: str, tensor: Tensor, remark: str = "") -> None:
+        self.methods["__init__"].append(
+            f"self.{name} = nn.Parameter(torch.zeros({list(tensor.shape)})){remark}"
+        )
+        self.tensors[name] = tensor.detach().clone()
+
+    def contain(self, name: str, module: nn.Module, source: str) -> None:
+        self.methods["__init__"].append(f"self.{name} = {source}")
+        self.tensors |= module.state_dict(prefix=f"{name}.")
+
+    def source(self) -> str:
+        methods = [
+            f"    def {name}({_SIGNATURES.get(name, _OF_A_POINT)}):\n"
+            + "".join(f"        {s}\n" for s in lines)
+            for name, lines in self.methods.items()
+        ]
+        return "\n".join(methods).rstrip()
+
+
+def model_class(subject: Subject) -> ModelClass:
+    result, spec = ModelClass(), subject.config.model
+    for index, network in enumerate(subject.model.networks.values()):
+        sizes = [network.linear[0].in_features, *(layer.out_features for layer in network.linear)]
+        result.contain(f"network_{index}", network, f"Network({sizes}, {network.activation!r})")
+    if isinstance(spec, EquationsConfig):
+        _equations(result, subject)
+    elif isinstance(spec, MlpConfig | HamiltonianConfig | CustomConfig):
+        _from_data(result, subject)
+    else:
+        _coordinates(result, subject)
+    return result
+
+
+def _formulas(function: nn.Module, outputs: int, subject: Subject) -> list[str]:
+    assert isinstance(function, Formulas)
+    arrays = {
+        "state": "state[..., {}]",
+        "scalar": "self.scalars[{}]",
+        "local": "constants[..., {}]",
+        "t": "t",
+    }
+    arrays |= {"input": "inputs[..., {}]", "cell": "inputs[..., {}]"}
+    leaves = {name: arrays[kind].format(position) for name, kind, position in function.leaves}
+    networks = {name: f"self.network_{index}" for index, name in enumerate(subject.model.networks)}
+    return Body(function.program, leaves, networks).returning(outputs, "state")
+
+
+def _equations(result: ModelClass, subject: Subject) -> None:
+    model, observation, count = subject.model, subject.model.observation, len(subject.model.states)
+    if model.scalars:
+        result.hold(
+            "scalars", model.module.get_parameter("scalars"), f"  # {[s.name for s in model.scalars]!r}"
+        )
+    result.methods["initial"] = _formulas(model.system.start, count, subject)
+    result.methods["derivative"] = _formulas(model.system.field, count, subject)
+    result.methods["channels"] = _formulas(observation.channels, observation.width, subject)
+    if isinstance(observation.combine, Combination):
+        program = observation.combine.program
+        leaves = {str(i): f"values[..., {i}]" for i in range(observation.width)}
+        result.methods["combine"] = Body(program, leaves, {}).returning(len(observation.names), "values")
+
+
+def _from_data(result: ModelClass, subject: Subject) -> None:
+    """The states are the measured columns, and then any hidden ones."""
+    model, spec, layout = subject.model, subject.config.model, subject.model.layout
+    observed = [f"constants[..., {layout.first_initial + i}]" for i in range(len(layout.initial))]
+    if len(model.states) > len(observed):
+        result.hold("hidden", model.module.get_parameter("start.hidden"))
+        observed.append("*self.hidden")
+    drivers = [f"inputs[..., {i}]" for i in range(len(layout.inputs))]
+    drivers += [f"constants[..., {i}]" for i in range(len(layout.covariates))]
+    features = f"columns(state, {', '.join(['*state.unbind(-1)', *drivers])})" if drivers else "state"
+    result.methods["initial"] = [f"return columns(state, {', '.join(observed)})"]
+    if isinstance(spec, CustomConfig):
+        arguments = literal({"_target_": spec.target, **spec.arguments})
+        result.contain("user", model.module, f"import_and_build({arguments}, seed={subject.config.seed})")
+        extra = f", columns(rows, {', '.join(drivers)})" if drivers else ""
+        result.methods["derivative"] = [
+            "rows = state.reshape(-1, state.shape[-1]).clone()",
+            "with default_dtype(state.dtype):",
+            f"    return self.user(t, rows{extra}).to(state.dtype).reshape(state.shape)",
+        ]
+    elif isinstance(spec, HamiltonianConfig):
+        result.methods["derivative"] = [
+            f"slope = torch.func.grad(lambda state: self.network_0({features}).sum())(state)",
+            "by_position, by_momentum = slope.chunk(2, -1)",
+            "return torch.cat([by_momentum, -by_position], -1)",
+        ]
+    else:
+        result.methods["derivative"] = [f"return self.network_0({features})"]
+    result.methods["channels"] = [f"return state[..., :{len(layout.initial)}]"]
+
+
+def _coordinates(result: ModelClass, subject: Subject) -> None:
+    module = subject.model.module
+    assert isinstance(module, CoordinateNetwork)
+    result.methods["features"] = _formulas(module.inputs, len(module.inputs.program.results), subject)
+    lines = ["x = self.features(t, state, inputs, constants)"]
+    if module.frequencies.numel():
+        result.hold("frequencies", module.frequencies)
+        lines.append("x = torch.cat([(x @ self.frequencies).sin(), (x @ self.frequencies).cos()], -1)")
+    if not module.squashed:
+        result.hold("offset", module.offset)
+    lines.append(f"return self.network_0(x){'.sigmoid()' if module.squashed else ' + self.offset'}")
+    result.methods["initial"], result.methods["channels"] = ["return state"], lines
