@@ -54,7 +54,7 @@ class TorchdiffeqEngine:
 class TorchdiffeqSolver:
     problem: Problem
     method: Method
-    land_on_samples: bool = False  # Its interpolants are of lower order than its best methods.
+    land_on_samples: bool = False  # With dopri5 too: the other methods always do.
 
     def solve(self, weights: Tensor, local: Tensor, log_events: bool = False) -> Solution:
         with torch.no_grad():

@@ -40,7 +40,7 @@ def named_failures() -> Iterator[None]:
 
 
 class Group:
-    """Solved from time zero, and the function that torchdiffeq calls. A state is (rows, states, 1 + tangents)."""
+    """The function that torchdiffeq calls, from time zero. A state is (rows, states, 1 + tangents)."""
 
     def __init__(self, caller: Caller, method: Method, members: Ints, tangents: bool, lands: bool) -> None:
         self.caller, self.method, self.members, self.lands = caller, method, members, lands
@@ -63,12 +63,12 @@ class Group:
         return self.path[torch.from_numpy(self.sampled)].transpose(0, 1).flatten(0, 1)
 
     def __call__(self, t: Tensor, y: Tensor) -> Tensor:
-        # Adaptive methods evaluate past the last time, where the model may not be defined.
+        # The choice of a first step can look past the last time, where the model may not be defined.
         now, caller = self.start + min(max(float(t.detach()), 0.0), self.times[-1]), self.caller
         caller.forget_frame()  # The adjoint differentiates each call by itself.
         self.slope = slope = caller.field(caller.frame(self.members, self.rows), now, y[..., 0])[..., None]
-        if y.shape[2] == 1:
-            return slope
+        if y.shape[2] == 1:  # The adjoint insists on a derivative, even of a constant.
+            return slope + 0 * y if y.requires_grad and not slope.requires_grad else slope
         by_state, direct = linearise(
             caller,
             self.members,
@@ -124,7 +124,7 @@ class Group:
         if method.sensitivity == "adjoint" and torch.is_grad_enabled():
             # Every leaf is listed once: it gives a tensor that is only in a closure no gradient, silently.
             leaves = [*self.caller.system.weights.tensors, self.caller.local]
-            backward = {key: value for key, value in options.items() if key not in ("norm", "step_t")}
+            backward = {key: value for key, value in options.items() if key != "norm"}
             settings |= {"adjoint_params": [x for x in leaves if x.numel()], "adjoint_options": backward}
             solve = torchdiffeq.odeint_adjoint
         path: Tensor = solve(self, y, t, **settings)
@@ -135,7 +135,8 @@ class Group:
             step = self.method.fixed_step
             return {"grid_constructor": lambda field, y, t: self.grid(_subdivided(to_host(t), step))}
         options = {"dtype": t.dtype, "norm": _worst_trajectory, "max_step": self.method.max_step}
-        return options | ({"step_t": t[1:]} if self.lands else {})
+        # Only the interpolant of dopri5 is as accurate as its steps.
+        return options | {"step_t": t if self.lands or self.method.name != "dopri5" else t[[0, -1]]}
 
     def drift(self) -> list[Diagnostic]:
         """Solve the state alone backward over each interval, as the adjoint has just done."""
@@ -158,8 +159,11 @@ class Group:
 
 
 def _worst_trajectory(scaled: Tensor) -> Tensor:
-    """A batch shares one step, and its own norm would let many easy trajectories hide a hard one."""
-    return scaled[..., 0].square().mean(1).max().sqrt()
+    """A batch shares one step, and its own norm would let many easy trajectories hide a hard one.
+
+    Unless it is detached, the first step's length has a derivative, which the field's time lacks.
+    """
+    return scaled.detach()[..., 0].square().mean(1).max().sqrt()
 
 
 def _subdivided(times: Floats, step: float) -> Floats:

@@ -1,6 +1,8 @@
 """Derivatives of a model function for each row apart. Rows never depend on each other."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,26 +33,41 @@ def state_jacobian(function: Callable[[Tensor], Tensor], y: Tensor) -> Tensor:
 def weight_jacobian(module: nn.Module, point: Point, weights: Weights, outputs: int) -> Tensor:
     """Shape (rows, outputs, weights)."""
     point = Point(*(part.detach() for part in point))
-    names = {id(tensor): name for name, tensor in module.named_parameters() if tensor.requires_grad}
-    if not names:
+    held = {id(tensor) for tensor in module.parameters() if tensor.requires_grad}
+    if not held:
         return point.y.new_zeros((len(point.y), outputs, weights.size))
     try:
-        found = _mapped(module, point, {names[id(w)]: w.detach() for w in weights.tensors if id(w) in names})
-    except RuntimeError:  # vmap refuses Python control flow, and autograd.grad inside the function.
+        found = _mapped(module, point, {id(w): w.detach() for w in weights.tensors if id(w) in held})
+    except (RuntimeError, TypeError, ValueError):  # vmap refuses Python control flow and autograd.grad.
         return torch.stack([_one_row(module, _row(point, i), weights) for i in range(len(point.y))])
     blocks = [
-        found[names[id(w)]].reshape(len(point.y), outputs, w.numel())
-        if id(w) in names
+        found[id(w)].reshape(len(point.y), outputs, w.numel())
+        if id(w) in held
         else point.y.new_zeros((len(point.y), outputs, w.numel()))
         for w in weights.tensors
     ]
     return torch.cat(blocks, -1)
 
 
-def _mapped(module: nn.Module, point: Point, values: dict[str, Tensor]) -> dict[str, Tensor]:
-    def one_row(values: dict[str, Tensor], row: Point) -> tuple[Tensor, Tensor]:
+@contextmanager
+def _substituted(module: nn.Module, values: dict[int, Tensor]) -> Iterator[None]:
+    """Not torch.func.functional_call, which fails to restore a submodule that is held under two names."""
+    tables: list[dict[str, Any]] = [part._parameters for part in module.modules()]
+    places = [(table, name, old) for table in tables for name, old in table.items() if id(old) in values]
+    try:
+        for table, name, old in places:
+            table[name] = values[id(old)]
+        yield
+    finally:
+        for table, name, old in places:
+            table[name] = old
+
+
+def _mapped(module: nn.Module, point: Point, values: dict[int, Tensor]) -> dict[int, Tensor]:
+    def one_row(values: dict[int, Tensor], row: Point) -> tuple[Tensor, Tensor]:
         alone = Point(*row[:3], *(part[None] for part in row[3:]))
-        output = torch.func.functional_call(module, values, (alone,))[0]
+        with _substituted(module, values):
+            output = module(alone)[0]
         return output, output
 
     along = Point(*(0 if part.dim() else None for part in point))  # type: ignore[arg-type]

@@ -56,6 +56,8 @@ class Method:
 def build_method(config: SolverConfig, sensitivity: str, dtype: torch.dtype) -> Method:
     for key in ("rtol", "atol", "step", "max_step", "max_steps"):
         value = getattr(config, key)
+        if key.endswith("tol") and value == math.inf:
+            raise bad_config(f"solver.{key}", f"solver.{key} is infinite.", "Give a number such as 1e-6.")
         if value is not None and not (value > 0 or (key == "rtol" and value == 0)):
             raise bad_config(f"solver.{key}", f"solver.{key} is {value}.", "Give a number above zero.")
     if config.name == "stiff" and sensitivity == "adjoint":

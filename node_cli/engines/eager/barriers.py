@@ -36,6 +36,9 @@ def breached(
         side[rows, fired] *= (
             _rates(motion, step, stages, rows, fired, np.zeros(len(rows))) * side[rows, fired] <= 0
         )
+    rows, fired = np.nonzero((side != 0) & (found.swing == 0))
+    if len(rows):  # A mode that holds it still may let it go either way.
+        side[rows, fired] *= _rates(motion, step, stages, rows, fired, np.ones(len(rows))) != 0
     agenda.far_side[step.members] = side
     return np.asarray(((side != 0) & (found.departure == side) & np.isinf(found.fraction)).any(1))
 
@@ -49,6 +52,8 @@ def _rates(motion: Motion, step: Step, stages: Stages, rows: Ints, conditions: I
             motion.interpolate(stages, at),
             stages.weighted(caller.tensor(motion.tableau.slopes_at(at))),
         )
+        if not at.any():
+            slope = stages.slopes[0].detach()  # Exactly, as a halt must give zero.
     there = replace(step, end=step.time_at(at), root=conditions)
     with torch.enable_grad():
         return to_host(motion.condition_rate(there, caller.frame(step.members, step.row), y, slope))

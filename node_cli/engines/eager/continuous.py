@@ -4,6 +4,7 @@
 too, from a checkpoint every few steps, and measures how far it has drifted when it reaches the next.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -20,7 +21,7 @@ from node_cli.engines.eager.moves import NONE, Move, Reading, Step
 from node_cli.engines.eager.reverse import Gradient, samples_total
 from node_cli.engines.eager.stages import Stages
 
-STEPS_BETWEEN_CHECKPOINTS = 16
+_STEPS_BETWEEN_CHECKPOINTS = 16  # At first. A long solve spaces them as the square root of its steps.
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +37,7 @@ class Tape(Journal):
         self.motion, self.caller = motion, motion.caller
         self.interpolating = motion.method.sensitivity == "interpolating"
         self.entries: list[_Discrete | Span] = []
-        self.sample_count = 0
+        self.sample_count = self.step_count = 0
 
     def keep(self, reading: Reading, states: Tensor) -> None:
         super().keep(reading, states)
@@ -50,7 +51,14 @@ class Tape(Journal):
         samples = [] if inside is None else [(inside[0], inside[1].t, self.sample_count)]
         super().step(step, before, after, stages, inside)
         last = self.entries[-1] if self.entries else None
-        if not self.interpolating and isinstance(last, Span) and _continues(last, step):
+        self.step_count += 1
+        spacing = max(_STEPS_BETWEEN_CHECKPOINTS, math.isqrt(self.step_count) // 2)
+        if (
+            not self.interpolating
+            and isinstance(last, Span)
+            and last.steps < spacing
+            and _continues(last, step)
+        ):
             joined = replace(step, t=last.step.t)
             self.entries[-1] = Span(joined, last.before, after, None, last.samples + samples, last.steps + 1)
         else:
@@ -136,4 +144,4 @@ def _continues(span: Span, step: Step) -> bool:
     last = span.step
     plain = not (last.live.any() or (last.root != NONE).any() or (last.target != NONE).any())
     same = np.array_equal(last.members, step.members) and np.array_equal(last.row, step.row)
-    return plain and same and span.steps < STEPS_BETWEEN_CHECKPOINTS
+    return plain and same

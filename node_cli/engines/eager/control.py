@@ -36,6 +36,10 @@ class Adaptive:
         self.after_rejection[members] = ~accepted
         return accepted
 
+    def note_cut(self, members: Ints, fraction: Floats) -> None:
+        """A step far longer than the gaps between events would bury them in its own rounding."""
+        self.h[members] *= np.clip(MOST_GROWTH * fraction, MOST_SHRINK / MOST_GROWTH, 1)
+
     def underflowed(self, members: Ints, t: Floats, span: Floats) -> NDArray[np.bool_]:
         return ~(self.h[members] > UNDERFLOW * np.maximum(np.abs(t), 1e-20 * span))
 

@@ -23,7 +23,7 @@ class Crossings:
     fraction: Floats  # (rows, conditions); inf where there is none.
     swing: Floats  # Each condition's largest magnitude in the step.
     rest: Floats  # As given, but zero where the trajectory has left the surface.
-    departure: Floats  # From its surface: 1 or -1 if steady, else 0. NaN if it stays there, or was not on it.
+    departure: Floats  # From its surface: 1 or -1 if steady, else 0. NaN if it was not on it.
 
 
 def find_crossings(conditions: Conditions, directions: Ints, rest: Floats, precision: Precision) -> Crossings:
@@ -50,7 +50,7 @@ def find_crossings(conditions: Conditions, directions: Ints, rest: Floats, preci
         fraction[rows, which] = _refine(value, brackets, precision)
     changes = np.diff(samples)
     departure = 1.0 * (changes >= 0).all(-1) - (changes <= 0).all(-1)
-    departure = np.where(resting & (swing > 0), departure, np.nan)
+    departure = np.where(resting, departure, np.nan)
     return Crossings(fraction, swing, np.where(resting, rest, 0.0), departure)
 
 

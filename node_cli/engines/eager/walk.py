@@ -171,6 +171,8 @@ class Walk:
         accepted = self.control.judge(step.members, step.goal - step.t, error)
         agenda.counts[step.members[~accepted], 2] += 1
         stuck = self.control.underflowed(step.members, step.t, self.span[step.members])
+        if np.isnan(error).any():  # No shorter step can mend its own first slope.
+            stuck |= to_host(stages.slopes[0].isfinite().all(1)) == 0
         agenda.end(
             step.members[stuck], np.where(np.isnan(error[stuck]), Status.NON_FINITE, Status.STEP_UNDERFLOW)
         )
@@ -204,6 +206,8 @@ class Walk:
         level = 4 * np.abs(values) + 256 * self.caller.precision.epsilon * found.swing[rows]
         agenda.rest[members] = np.where(fires, level, agenda.rest[members])
         agenda.pending[members[:, None], self.crossers] = fires
+        if self.control is not None:
+            self.control.note_cut(members, step.fraction[rows])
         firing, fired = np.nonzero(fires)
         note_far_sides(self.motion, agenda, step, trial.stages, rows[firing], fired)
         return step

@@ -88,5 +88,7 @@ static bool judge(Worker *w, const Record *r, bool converged) {
     p->rejected += !accepted;
     if (!(p->h > UNDERFLOW * larger(fabs(r->t), 1e-20 * w->span)))
         finish(w, isnan(error) ? NON_FINITE : STEP_UNDERFLOW);
+    /* No shorter step can mend its own first slope. */
+    if (isnan(error) && !all_finite(slope_of(w, r, 0), w->model.states)) finish(w, NON_FINITE);
     return accepted && p->running;
 }

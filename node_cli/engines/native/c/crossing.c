@@ -16,6 +16,7 @@ static const real *conditions_at(Worker *w, const Record *r, double fraction) {
 static real condition_rate(Worker *w, const Record *r, count_t which, double fraction) {
     real weights[MAX_STAGES], slopes[MAX_STAGES];
     dense_weights(&w->method, fraction, weights, slopes);
+    if (fraction == 0) EACH(i, w->method.stages) slopes[i] = i == 0; /* exactly, as a halt must give zero */
     conditions_at(w, r, fraction);
     clear_padded(w->seed, w->model.conditions), clear_padded(w->by_stage, w->model.states);
     w->seed[which] = 1;
@@ -108,7 +109,7 @@ static double search(Worker *w, const Record *r, count_t which) {
     EACH(i, CROSSING_NODES) swing = larger(swing, fabs(samples[i] -= level));
     if (fabs(samples[CROSSING_NODES - 1]) <= w->method.near * swing) samples[CROSSING_NODES - 1] = 0;
     w->swing[which] = swing;
-    if (!(resting && swing > 0)) w->condition[which].far_side = 0;
+    if (!resting) w->condition[which].far_side = 0;
     if (!(swing > 0 && isfinite(swing) && may_cross(&w->method, samples))) return INFINITY;
     return first_crossing(w, r, which, samples, level);
 }
@@ -120,7 +121,9 @@ static bool has_sunk(Worker *w, const Record *r, count_t which) {
     const double *samples = w->samples + which * CROSSING_NODES;
     if (c->far_side != 0 && c->last == r->t && !(condition_rate(w, r, which, 0) * c->far_side <= 0))
         c->far_side = 0;
-    if (c->far_side == 0 || !isinf(w->roots[which])) return false;
+    if (c->far_side != 0 && w->swing[which] == 0 && condition_rate(w, r, which, 1) == 0)
+        c->far_side = 0; /* a mode holds it still, and may let it go either way */
+    if (c->far_side == 0 || w->swing[which] == 0 || !isinf(w->roots[which])) return false;
     EACH(i, CROSSING_NODES - 1) if (!((samples[i + 1] - samples[i]) * c->far_side >= 0)) return false;
     return true;
 }
@@ -148,6 +151,8 @@ static void cut_at_crossings(Worker *w, Record *r) {
     const bool snaps = fabs(landing - time) <= slack;
     r->end = snaps ? landing : time, r->fraction = snaps ? (landing - r->t) / h : first;
     interpolate(w, r, r->fraction, w->next);
+    /* A step far longer than the gaps between events would bury them in its own rounding. */
+    w->place->h *= smaller(larger(MOST_GROWTH * r->fraction, MOST_SHRINK / MOST_GROWTH), 1);
     for (count_t which = count - 1; which >= 0; which--) {
         if (!((w->roots[which] - first) * h <= slack)) continue;
         r->root = which;

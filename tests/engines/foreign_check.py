@@ -1,0 +1,31 @@
+"""Run by test_portability.py in a process of its own, under the compiler and flags that $CC names."""
+
+import numpy as np
+import torch
+
+from tests.engines.rig import DISCRETE, assert_close, whole_gradient
+from tests.engines.test_agreement import data_of, everything
+
+
+def check(dtype, tolerance):
+    rig = everything(dtype)
+    wanted = rig.gradient("torch", "backprop", name="rk4", step=0.25)
+    for sensitivity in DISCRETE:
+        found = rig.gradient("native", sensitivity, name="rk4", step=0.25)
+        assert_close(found.outputs, wanted.outputs, tolerance)
+        assert_close(whole_gradient(found), whole_gradient(wanted), 10 * tolerance)
+    many = rig.on(data_of(9, True))
+    for name in ("dopri8", "stiff", "euler"):
+        method = {"name": name, "rtol": 1e-4, "atol": 1e-6, "max_step": 0.005}
+        assert many.solve("native", **method).firings
+        for sensitivity in DISCRETE:
+            assert np.isfinite(whole_gradient(many.gradient("native", sensitivity, **method))).all()
+            assert many.gradient("native", sensitivity, max_steps=20, **method).failed
+
+
+if __name__ == "__main__":
+    import sys
+
+    torch.set_num_threads(2)
+    for bits in sys.argv[1:]:
+        check(*{"64": (torch.float64, 1e-11), "32": (torch.float32, 1e-4)}[bits])

@@ -1,0 +1,107 @@
+"""The C under other compilers, instruction sets and sanitizers. A test skips where its tool is absent."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+
+from node_cli.compiler.plan import Plan
+from node_cli.compiler.render import render
+from node_cli.compiler.toolchain import HEADERS
+from node_cli.engines.native.abi import SOURCES, loop_source
+from tests.compiler import test_operations, test_vector_math
+from tests.engines.test_agreement import everything
+
+ROOT = Path(__file__).parents[2]
+slow = pytest.mark.exhaustive
+
+
+def require(program):
+    if not shutil.which(program):
+        pytest.skip(f"{program} is not installed")
+
+
+@cache
+def model_source():
+    rig = everything()
+    rig.solver("native")
+    kernels = enumerate(rig.engines["native"].kernels.values())
+    body = "".join(render(Plan(kernel.trace), f"kernel{i}") for i, kernel in kernels)
+    return '#include "linear.h"\n#include "vector_math.h"\n' + body
+
+
+@pytest.mark.parametrize("bits", [64, 32])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "gcc -fsyntax-only",
+        "clang -fsyntax-only",
+        "aarch64-linux-gnu-gcc -fsyntax-only",
+        # Some warnings need the optimiser.
+        *(pytest.param(f"{cc} -c -O2 -march=native", marks=slow) for cc in ("gcc", "clang")),
+        pytest.param("aarch64-linux-gnu-gcc -c -O2", marks=slow),
+    ],
+)
+def test_the_c_builds_without_warnings(command, bits, tmp_path):
+    require(command.split()[0])
+    flags = [
+        "-std=gnu11",
+        "-Wall",
+        "-Wextra",
+        "-Werror",
+        f"-DREAL_BITS={bits}",
+        f"-I{HEADERS}",
+        f"-I{SOURCES}",
+    ]
+    for source in (loop_source(), model_source()):
+        (tmp_path / "code.c").write_text(source)
+        done = subprocess.run(
+            [*command.split(), *flags, "code.c"], cwd=tmp_path, capture_output=True, text=True
+        )
+        assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 instruction sets")
+@pytest.mark.parametrize("level", ["x86-64", pytest.param("x86-64-v3", marks=slow)])
+def test_kernels_are_right_with_narrower_vectors(level, monkeypatch):
+    require("gcc")
+    if level == "x86-64-v3" and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        pytest.skip("this processor has no AVX2")
+    monkeypatch.setenv("CC", f"gcc -march={level}")
+    for dtype, tolerance in ((torch.float64, 1e-12), (torch.float32, 1e-5)):
+        test_vector_math.test_vector_functions_are_within_four_ulps(dtype)
+        test_operations.test_networks_of_any_shape_match_autograd((2, 50, 2), dtype, tolerance)
+
+
+def check_apart(bits, **variables):
+    command = [sys.executable, "-m", "tests.engines.foreign_check", *bits]
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+@slow
+@pytest.mark.parametrize("command", ["clang", "gcc -march=x86-64"])
+def test_the_engine_is_right_under_another_compiler(command):
+    require(command.split()[0])
+    if "x86" in command and platform.machine() != "x86_64":
+        pytest.skip("that is an x86 instruction set")
+    check_apart(["64", "32"], CC=command)
+
+
+@slow
+def test_the_sanitizers_find_nothing():
+    require("gcc")
+    library = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    if sys.platform != "linux" or not Path(library).is_absolute():
+        pytest.skip("gcc has no AddressSanitizer to preload here")
+    compiler = "gcc -fsanitize=address,undefined -fno-sanitize-recover=all"
+    preload = (
+        f"{library} libstdc++.so.6"  # Torch throws exceptions, which the sanitizer must be able to follow.
+    )
+    check_apart(["64", "32"], CC=compiler, LD_PRELOAD=preload, ASAN_OPTIONS="detect_leaks=0")
