@@ -14,6 +14,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch import distributed as dist
+from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
+from torch.distributed.rendezvous import rendezvous
 
 from node_cli import interrupt
 from node_cli.checks.user_errors import explain
@@ -94,7 +96,7 @@ def joined(config: Config) -> Iterator[Ranks]:
         return
     backend, (shared, rank, count) = _backend(config), _rendezvous()
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    store = dist.PrefixStore(f"node-train/{attempt}/{next(_jobs)}", shared)
+    store = PrefixStore(f"node-train/{attempt}/{next(_jobs)}", shared)
     with _talking():
         dist.init_process_group(backend, store=store, rank=rank, world_size=count)
     try:
@@ -119,9 +121,9 @@ def _backend(config: Config) -> str:
 
 
 @cache
-def _rendezvous() -> tuple[dist.Store, int, int]:
+def _rendezvous() -> tuple[Store, int, int]:
     try:
-        return next(dist.rendezvous("env://"))  # type: ignore[no-any-return]
+        return next(rendezvous("env://"))  # type: ignore[no-any-return]
     except (ValueError, RuntimeError) as error:
         reason = str(error).partition("\n")[0]
         message = f"RANK and WORLD_SIZE are set, but the other processes cannot be reached: {reason}"
@@ -129,7 +131,7 @@ def _rendezvous() -> tuple[dist.Store, int, int]:
 
 
 @contextmanager
-def _watching(store: dist.Store) -> Iterator[None]:
+def _watching(store: Store) -> Iterator[None]:
     """Stops this rank, as a signal would, once another has ended: it may be far from its next sum."""
     done = threading.Event()
 
@@ -148,7 +150,7 @@ def _watching(store: dist.Store) -> Iterator[None]:
         watcher.join()
 
 
-def _first_ending(store: dist.Store, rank: int, error: BaseException) -> BaseException:
+def _first_ending(store: Store, rank: int, error: BaseException) -> BaseException:
     """Tell the others why this rank ends, unless one of them has ended first."""
     ending: dict[str, Any] = {"rank": rank}
     if isinstance(error, interrupt.Interrupted):

@@ -24,11 +24,12 @@ class Saver:
         self.log = LossLog(session.folder / "loss.csv")
         self.identity = identity(setup)
         self.board: Board | None = None
-        self.has_begun = False
+        self.has_begun = self.same_data = False
         self.saved_step: int | None = None
 
-    def carry_on(self, step: int) -> None:
-        """From a checkpoint of that step."""
+    def carry_on(self, step: int, data: dict[str, str]) -> None:
+        """From a checkpoint of that step, with that fingerprint."""
+        self.same_data = data == self.identity["data"]
         self.log, self.saved_step = LossLog(self.log.path, step), step
         if self.session.writes and self.log.kept < step:
             self.session.say(f"loss.csv has only {self.log.kept} of the {step} steps before the checkpoint.")
@@ -40,8 +41,9 @@ class Saver:
 
     def begin(self) -> None:
         if self.session.writes and not self.has_begun:
-            self.session.earlier.current = False
-            write_csv(to_frame(self.setup.dataset), self.session.folder / "data.csv")
+            self.session.earlier.current, table = False, self.session.folder / "data.csv"
+            if not (self.same_data and table.exists()):
+                write_csv(to_frame(self.setup.dataset), table)
             save_bundle(self.session.job, self.setup)
         self.has_begun = True
 

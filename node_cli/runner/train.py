@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from node_cli import interrupt
@@ -57,7 +56,7 @@ def _train(session: Session) -> None:
     trainer.prime()
     conclusion = conclude(setup, task, x, session.result)
     if conclusion.stuck is not None and session.result.status != "failed":
-        _explain(session, setup, conclusion.stuck)
+        explain_stuck(session, setup, conclusion.stuck)
     after_training(session, setup, trainer, conclusion)
     if session.writes:
         _write_outputs(session, setup, conclusion)
@@ -80,7 +79,7 @@ def _ready_trainer(session: Session, setup: Setup, saver: Saver, checkpoint: Che
     trainer.effects = effects
     if checkpoint is not None:
         restore_trainer(session, trainer, checkpoint, saver.identity)
-        saver.carry_on(trainer.at.step)
+        saver.carry_on(trainer.at.step, checkpoint["data"])
     return trainer
 
 
@@ -97,9 +96,10 @@ def _optimise(session: Session, setup: Setup, trainer: Trainer, saver: Saver) ->
     try:
         take_steps(session, trainer, saver)
         task, x = trainer.outcome()
+        saver.save(trainer, x)
     except Stuck as stuck:
         saver.save(trainer, stuck.x)
-        _explain(session, setup, stuck)
+        explain_stuck(session, setup, stuck)
         return stuck.task, stuck.x
     except interrupt.Interrupted:
         saver.save_progress(trainer)
@@ -107,7 +107,6 @@ def _optimise(session: Session, setup: Setup, trainer: Trainer, saver: Saver) ->
     except BaseException:
         _save_after_error(session, trainer, saver)
         raise
-    saver.save(trainer, x)
     return task, x
 
 
@@ -141,13 +140,6 @@ def take_steps(session: Session, trainer: Trainer, saver: Saver) -> None:
     finally:
         session.result.steps = trainer.at.step
         session.terminal.end()
-
-
-def _explain(session: Session, setup: Setup, stuck: Stuck) -> None:
-    """The trajectory that failed may be another rank's."""
-    failures = gather(setup.backend.ranks, stuck.evaluation.failure)
-    stuck.evaluation = replace(stuck.evaluation, failure=next(filter(None, failures), None))
-    explain_stuck(session, setup, stuck)
 
 
 def _write_outputs(session: Session, setup: Setup, conclusion: Conclusion) -> None:

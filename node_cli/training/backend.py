@@ -23,6 +23,9 @@ class Placement:
         return torch.tensor(array, dtype=self.dtype if array.dtype.kind == "f" else None).to(self.device)
 
     def module(self, module: nn.Module) -> None:
+        for buffer in module.buffers():  # An expanded one could not be loaded from a checkpoint.
+            if buffer.layout == torch.strided and 0 in buffer.stride():
+                buffer.data = buffer.contiguous()
         module.to(dtype=self.dtype).to(self.device)
 
 

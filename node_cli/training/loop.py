@@ -194,11 +194,11 @@ class Trainer:
     def next_stage(self) -> None:
         self.prime()
         index, values = self.at.stage + 1, self.optimizer.final()[: self.variables.size]
-        if self.stage.warm_up and not self.stages[index].warm_up:  # Keep the warm-up only if it helped.
+        if self.stage.warm_up and not self.stages[index].warm_up:
             task = self.tasks.get(TRAIN, self.stages[index].segment)
-            values = min(
-                (values, self.first), key=lambda x: _or_infinite(task.value(task.start_from(x)).loss)
-            )
+            warm, cold = (_or_infinite(task.value(task.start_from(x)).loss) for x in (values, self.first))
+            # Undo only a warm-up that did clear harm: in chaos, even the truth fits no better than a guess.
+            values = self.first if warm > 4 * cold else values
         self.enter(self.begin(index, values), index)
 
     def enter(self, optimizer: Optimizer, index: int) -> None:

@@ -47,11 +47,16 @@ class Regression(Task):
                 trajectory.file,
                 line,
             )
+        used = targets.scored[rows]
+        self.terms_of = self.loss.counts(used)
+        self.units, self.terms, self.residuals = len(rows), int(self.terms_of.sum()), int(used.sum())
+        if split == TRAIN and self.units >= backend.ranks.count:
+            self.ranks = backend.ranks
+        rows = rows[self.ranks.share(self.units)]
         table = tensor(timeline.table(targets.values, targets.weights)[rows])
         self.points = _select(row_points(timeline, backend.placement), tensor(rows))._replace(row=table)
         self.errors, self.weights = Residuals(model, self.loss, jumps=False), model.weights
-        self.used, self.terms_of = targets.scored[rows], self.loss.counts(targets.scored[rows])
-        self.units, self.terms, self.residuals = len(rows), int(self.terms_of.sum()), int(self.used.sum())
+        self.used = targets.scored[rows]
         self.t, self.names = (
             timeline.t[rows],
             np.array([each.id for each in timeline.trajectories])[timeline.owner[rows]],
@@ -67,17 +72,21 @@ class Regression(Task):
             call.result = errors = self.errors(points)
         return errors  # type: ignore[no-any-return]
 
+    def loss_of(self, errors: Tensor) -> float:
+        return self.loss.cost(errors).sum().item() / self.terms
+
     def _value(self, x: Tensor) -> Evaluation:
         with torch.no_grad():
             errors = self.errors_at(x)
         plain = plain_residuals(errors, self.loss, self.used, self.terms)
-        return Evaluation(self.loss.cost(errors).sum().item() / self.terms, errors=plain)
+        return self.across_ranks(Evaluation(self.loss_of(errors), errors=plain), x)
 
     def _gradient(self, x: Tensor, members: Ints | None) -> Evaluation:
         terms = self.terms if members is None else float(self.terms_of[members].sum())
         with torch.enable_grad():
-            loss = self.loss.cost(self.errors_at(x, members)).sum() / terms
-            return Evaluation(loss.item(), self.weights.flatten(gradients(loss, self.weights.tensors), x))
+            loss = self.loss.cost(self.errors_at(x, self.mine(members))).sum() / terms
+            gradient = self.weights.flatten(gradients(loss, self.weights.tensors), x)
+        return self.across_ranks(Evaluation(loss.item(), gradient), x)
 
     def _jacobian(self, x: Tensor) -> Evaluation:
         with torch.no_grad():
@@ -92,7 +101,7 @@ class Regression(Task):
         jacobian = Jacobian(
             (errors * factor)[used], shared, shared[:, :0], np.zeros((len(shared), 0), np.int64)
         )
-        return Evaluation(self.loss.cost(errors).sum().item() / self.terms, jacobian=jacobian)
+        return self.across_ranks(Evaluation(self.loss_of(errors), jacobian=jacobian), x)
 
 
 def _select(points: Point, rows: Tensor) -> Point:

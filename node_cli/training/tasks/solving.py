@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from node_cli.data.dataset import Floats
 from node_cli.ode.problem import Ints, Problem, Schedule
 from node_cli.ode.solution import Solution, Solver
-from node_cli.training.backend import Backend, widened
+from node_cli.training.backend import Backend
 from node_cli.training.simulation import failure_finding
 from node_cli.training.tasks.task import Evaluation, Task
 from node_cli.training.timeline import Timeline
@@ -92,12 +92,6 @@ class SolvingTask(Task):
             base = torch.cat([means.expand(len(base), -1), base[:, len(means) :]], 1)
         return torch.where(self.is_trained, x[self.positions], base) if self.trained else base
 
-    def mine(self, members: Ints | None) -> Ints | None:
-        """This rank's part of a minibatch."""
-        if members is None or self.ranks.count == 1:
-            return members
-        return members[members % self.ranks.count == self.ranks.rank] // self.ranks.count
-
     def summed_gradient(self, solver: Solver, x: Tensor, members: Ints | None) -> Evaluation:
         mine = self.mine(members)
         if mine is not None and not len(mine):
@@ -137,12 +131,3 @@ class SolvingTask(Task):
         by_local = torch.where(self.is_trained[rows], solution.by_local, 0)
         gradient = torch.nn.functional.pad(solution.by_weights, (0, len(x) - self.variables.shared))
         return gradient.index_add_(0, self.positions[rows].flatten(), by_local.flatten())
-
-    def across_ranks(self, part: Evaluation, x: Tensor) -> Evaluation:
-        gradient = widened(x[:0] if part.gradient is None else part.gradient)
-        numbers, gradient = self.ranks.sum(
-            gradient.new_tensor([part.loss, part.accepted, part.rejected]), gradient
-        )
-        loss, accepted, rejected = numbers.tolist()
-        whole = None if part.gradient is None else gradient.to(x)
-        return replace(part, loss=loss, gradient=whole, accepted=int(accepted), rejected=int(rejected))

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from node_cli.diagnostic import Diagnostic
 from node_cli.ode.problem import Ints
-from node_cli.training.backend import Backend, Ranks
+from node_cli.training.backend import Backend, Ranks, widened
 from node_cli.training.least_squares import Jacobian
 from node_cli.training.variables import Space, Variables
 
@@ -57,6 +57,24 @@ class Task(ABC):
 
     def jacobian(self, x: Tensor) -> Evaluation:
         return self._penalised(self._jacobian(x), x)
+
+    def mine(self, members: Ints | None) -> Ints | None:
+        """This rank's part of a minibatch."""
+        if members is None or self.ranks.count == 1:
+            return members
+        mine: Ints = members[members % self.ranks.count == self.ranks.rank] // self.ranks.count
+        return mine
+
+    def across_ranks(self, part: Evaluation, x: Tensor) -> Evaluation:
+        if self.ranks.count == 1:
+            return part
+        gradient = widened(x[:0] if part.gradient is None else part.gradient)
+        numbers, gradient = self.ranks.sum(
+            gradient.new_tensor([part.loss, part.accepted, part.rejected]), gradient
+        )
+        loss, accepted, rejected = numbers.tolist()
+        whole = None if part.gradient is None else gradient.to(x)
+        return replace(part, loss=loss, gradient=whole, accepted=int(accepted), rejected=int(rejected))
 
     def _penalised(self, evaluation: Evaluation, x: Tensor) -> Evaluation:
         if self.ridge is not None:
