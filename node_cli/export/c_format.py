@@ -162,7 +162,8 @@ def _examples(subject: Subject) -> str:
     table = np.column_stack([timeline.table()[: len(timeline)], *fires])
     entries = [
         f"{{{c_text.string(_csv_line([each.id]))}, split + {row}, {{{float(each.start)!r}, "
-        f"constants + {i * local.shape[1]}, {len(each)}, t + {row}, table + {row * table.shape[1]}, {gap!r}}}}}"
+        f"constants + {i * local.shape[1]}, {len(each)}, t + {row}, "
+        f"table + {row * table.shape[1]}, {gap!r}}}}}"
         for i, (each, row, gap) in enumerate(
             zip(timeline.trajectories, timeline.offsets[:-1], subject.spacings, strict=True)
         )

@@ -40,6 +40,7 @@ class TrainedModel:
     def __init__(self, run: Path, device: str = "cpu") -> None:
         job, bundle = read_job(run), read_bundle(run)
         self.folder, self.dataset = job.folder, bundle.dataset
+        self.config_files = {file for file, _ in job.places.values()}
         self.config = config = _for_device(job.config, bundle.dtype, device)
         self.placement = choose_placement(config, rehearsing=False)
         self.method = build_method(config.solver, config.sensitivity.name, self.placement.dtype)

@@ -1,0 +1,43 @@
+"""A config as an experiment file that holds only what differs from the defaults."""
+
+from dataclasses import MISSING, fields, is_dataclass
+from typing import Any
+
+from node_cli.config import yaml_text
+from node_cli.config.interpolation import escaped
+from node_cli.config.schema import Config
+from node_cli.ode.tableaus import TABLEAUS
+
+_HEADING = "# @package _global_\n# Written by node-distill. Parameters start from their fitted values.\n"
+
+
+def experiment_text(config: Config) -> str:
+    solver = config.solver.name if config.solver.name in TABLEAUS else "dopri5"
+    options = {
+        "model": "equations",
+        "dataset": config.dataset.kind,
+        "solver": solver,
+        "loss": config.loss.name,
+    }
+    data = {each.name: _changes(getattr(config, each.name)) for each in fields(config)}
+    data = {name: value for name, value in data.items() if value != _changes(getattr(Config(), name))}
+    for group, option in options.items():
+        data[group] = {
+            k: v for k, v in data.get(group, {}).items() if k not in ("name", "kind") or v != option
+        }
+    defaults = {"defaults": [{f"override /{group}": option} for group, option in options.items()]}
+    sections = [defaults, *({name: escaped(value)} for name, value in data.items() if value != {})]
+    return _HEADING + "\n".join(map(yaml_text.dump, sections))
+
+
+def _changes(value: Any) -> Any:
+    if is_dataclass(value):
+        usual = {
+            f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in fields(value)
+        }
+        return {
+            n: _changes(getattr(value, n)) for n, default in usual.items() if getattr(value, n) != default
+        }
+    if isinstance(value, dict):
+        return {name: _changes(item) for name, item in value.items()}
+    return [_changes(item) for item in value] if isinstance(value, list) else value

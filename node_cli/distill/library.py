@@ -1,0 +1,183 @@
+"""The terms that a formula may have, and a model's equations with formulas in place of its networks."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations_with_replacement
+from typing import Any
+
+from node_cli.diagnostic import bad_config
+from node_cli.distill import trees
+from node_cli.distill.as_equations import fresh_name
+from node_cli.expressions.parser import Node, parse
+from node_cli.models.config import EquationsConfig, ParameterConfig
+from node_cli.models.names import declared
+
+_USUAL_DEGREE, _USUAL_TERMS, _MOST_TERMS = 3, 40, 150  # For each output; expressions have a limited depth.
+Output = tuple[str, int]  # A network, and one of its outputs.
+
+
+@dataclass(frozen=True)
+class Term:
+    output: Output
+    shape: Node  # Of the network's arguments, which are named by their positions.
+    coefficient: str
+
+
+def argument(position: int) -> Node:
+    return trees.name(str(position))
+
+
+class Library:
+    """`taken` are the dataset's names, and `objective` is `loss.minimize`, which may use a network too."""
+
+    def __init__(
+        self,
+        spec: EquationsConfig,
+        objective: Any,
+        taken: Collection[str],
+        degree: int | None,
+        extra: Sequence[str],
+    ) -> None:
+        self.spec, self.objective = spec, objective
+        self.taken = {*taken, *(name for name, section in declared(spec) if section != "networks")}
+        self.inputs = {
+            name: [parse(text, f"model.networks.{name}.inputs") for text in network.inputs]
+            for name, network in spec.networks.items()
+        }
+        self.degrees = {name: _degree(len(inputs), degree) for name, inputs in self.inputs.items()}
+        shapes = self._shapes(extra)
+        outputs = [(name, i) for name, network in spec.networks.items() for i in range(network.outputs)]
+        self.names = {output: self._new_name(self._label(output)) for output in outputs}
+        self.terms = [self._term(output, shape) for output in outputs for shape in shapes[output[0]]]
+
+    def _shapes(self, extra: Sequence[str]) -> dict[str, list[Node]]:
+        shapes = {name: list(_monomials(len(self.inputs[name]), n)) for name, n in self.degrees.items()}
+        for text in extra:
+            if not (found := dict(self._in_arguments(parse(text, "--term")))):
+                known = "; ".join(f"{n}: {', '.join(map(trees.text, i))}" for n, i in self.inputs.items())
+                fix = f"Write it in the inputs of one network ({known})."
+                raise bad_config("--term", f"`{text}` is not a function of a network's inputs.", fix)
+            for name, shape in found.items():
+                shapes[name] += [shape] * (shape not in shapes[name])
+        return shapes
+
+    def _in_arguments(self, term: Node) -> Iterator[tuple[str, Node]]:
+        constants = {n: p for n, p in self.spec.parameters.items() if not isinstance(p, ParameterConfig)}
+        for name, inputs in self.inputs.items():
+            shape = trees.substituted(term, {node: argument(i) for i, node in enumerate(inputs)})
+            if all(leaf.isdigit() or leaf in constants or leaf == "pi" for leaf in shape.names()):
+                yield name, shape
+
+    def _label(self, output: Output) -> str:
+        return output[0] if self.spec.networks[output[0]].outputs == 1 else f"{output[0]}_{output[1]}"
+
+    def _new_name(self, wish: str) -> str:
+        name = fresh_name(wish, self.taken)
+        self.taken.add(name)
+        return name
+
+    def _term(self, output: Output, shape: Node) -> Term:
+        written = trees.text(_applied(shape, self.inputs[output[0]])).replace("^", "")
+        return Term(output, shape, self._new_name(f"{self.names[output]}_{written}"))
+
+    def with_formulas(self, values: Mapping[Term, float]) -> tuple[EquationsConfig, Any]:
+        """The equations and the objective with these terms alone, each with a trained coefficient."""
+        writer = _Writer(self, {term: trees.name(term.coefficient) for term in values}, inline=False)
+        spec, objective = writer.equations(), writer.text(self.objective)
+        used = {
+            term.coefficient: ParameterConfig(values[term]) for term in values if term.output in writer.used
+        }
+        return replace(
+            spec, define=spec.define | writer.defines, parameters=spec.parameters | used
+        ), objective
+
+    def readable(self, values: Mapping[Term, float], digits: int) -> EquationsConfig:
+        """The same, with rounded numbers in place of the coefficients."""
+        numbers = {term: trees.number(value) for term, value in values.items()}
+        return _Writer(self, numbers, inline=True, digits=digits).equations()
+
+    def formula(
+        self, output: Output, coefficients: Mapping[Term, Node], arguments: Sequence[Node] = ()
+    ) -> Node:
+        given = arguments or self.inputs[output[0]]
+        mine = [term for term in self.terms if term.output == output and term in coefficients]
+        return trees.total([trees.product([coefficients[t], _applied(t.shape, given)]) for t in mine])
+
+
+def _applied(shape: Node, arguments: Sequence[Node]) -> Node:
+    return trees.substituted(shape, {argument(i): node for i, node in enumerate(arguments)})
+
+
+def _degree(inputs: int, asked: int | None) -> int:
+    """By default the highest, up to cubic, that leaves the library small."""
+    usual = max(n for n in range(1, _USUAL_DEGREE + 1) if n == 1 or math.comb(inputs + n, n) <= _USUAL_TERMS)
+    degree = usual if asked is None else asked
+    if degree < 0 or math.comb(inputs + degree, degree) > _MOST_TERMS:
+        message = f"Degree {degree} in {inputs} inputs does not make a library of 1 to {_MOST_TERMS} terms."
+        raise bad_config("--degree", message, "Give a low degree, and add single terms with --term.")
+    return degree
+
+
+def _monomials(inputs: int, degree: int) -> Iterator[Node]:
+    for order in range(degree + 1):
+        for factors in combinations_with_replacement(range(inputs), order):
+            powers = Counter(factors).items()
+            yield trees.product(
+                [argument(i) if n == 1 else Node("^", (argument(i), trees.number(n))) for i, n in powers]
+            )
+
+
+class _Writer:
+    """An output on its declared inputs gets a name under `define`; any other call is written out."""
+
+    def __init__(
+        self, library: Library, coefficients: Mapping[Term, Node], inline: bool, digits: int | None = None
+    ) -> None:
+        self.library, self.coefficients, self.inline, self.digits = library, coefficients, inline, digits
+        self.defines: dict[str, str] = {}
+        self.used: set[Output] = set()
+
+    def equations(self) -> EquationsConfig:
+        spec = self.library.spec
+        events = {
+            name: replace(
+                e, when=self.text(e.when), at=e.at and [*map(self.text, e.at)], set=self.texts(e.set)
+            )
+            for name, e in spec.events.items()
+        }
+        sections = {
+            name: self.texts(getattr(spec, name)) for name in ("states", "define", "equations", "observe")
+        }
+        return replace(spec, networks={}, events=events, **sections)
+
+    def texts(self, expressions: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: self.text(expression) for name, expression in expressions.items()}
+
+    def text(self, expression: Any) -> Any:
+        """What has no network in it stays as the user wrote it."""
+        if not isinstance(expression, str):
+            return expression
+        old = parse(expression, "model")
+        new = trees.rewritten(old, self.replacement)
+        return expression if not any(map(self.output_of, old.walk())) else trees.text(new, self.digits)
+
+    def output_of(self, node: Node) -> tuple[Output, tuple[Node, ...]] | None:
+        target, index = (node.args[0], int(node.value)) if node.op == "index" else (node, 0)
+        is_network = target.op in ("name", "call") and target.name in self.library.inputs
+        return ((target.name, index), target.args) if is_network else None
+
+    def replacement(self, node: Node) -> Node | None:
+        if (found := self.output_of(node)) is None:
+            return None
+        output, given = found
+        self.used.add(output)
+        arguments = [
+            trees.rewritten(each, self.replacement) for each in given or self.library.inputs[output[0]]
+        ]
+        formula = self.library.formula(output, self.coefficients, arguments)
+        if given or self.inline:
+            return formula
+        self.defines[self.library.names[output]] = trees.text(formula)
+        return trees.name(self.library.names[output])

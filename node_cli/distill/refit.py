@@ -1,0 +1,116 @@
+"""Fits some of a library's coefficients through the solver, with the others held at zero.
+
+One model holds every term, so it is compiled once for the whole search.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy import sparse
+from scipy.sparse.linalg import splu
+from torch import Tensor
+
+from node_cli.data.dataset import Floats
+from node_cli.distill.subsets import Regression, Subset
+from node_cli.ode.problem import Ints
+from node_cli.training.least_squares import Jacobian
+from node_cli.training.optimizers.optimizer import Stuck
+from node_cli.training.stages import Stage
+from node_cli.training.tasks.task import Evaluation, Task
+
+_QUICK_STEPS, _FULL_STEPS = 25, 200
+
+
+@dataclass(frozen=True)
+class Candidate:
+    terms: Subset
+    x: Tensor  # All of the task's variables.
+    loss: float  # Infinite if it cannot be solved.
+
+
+class _Restricted(Task):
+    """Has no slope along the variables that are held, so that no optimiser moves them."""
+
+    def __init__(self, task: Task, held: list[int]) -> None:
+        super().__init__(task.variables, task.backend, task.space, penalised=False)
+        self.task, self.held = task, held
+        self.units, self.terms, self.residuals = task.units, task.terms, task.residuals
+
+    def _value(self, x: Tensor) -> Evaluation:
+        return self.task.value(x)
+
+    def _gradient(self, x: Tensor, members: Ints | None) -> Evaluation:
+        evaluation = self.task.gradient(x, members)
+        if evaluation.gradient is not None:
+            evaluation.gradient[self.held] = 0
+        return evaluation
+
+    def _jacobian(self, x: Tensor) -> Evaluation:
+        evaluation = self.task.jacobian(x)
+        if evaluation.jacobian is not None:
+            evaluation.jacobian.shared[:, self.held] = 0
+        return evaluation
+
+
+class Refitter:
+    """`places` has the position of each term's coefficient among the task's variables."""
+
+    def __init__(self, task: Task, places: list[int]) -> None:
+        self.task, self.places = task, places
+
+    def coefficients(self, x: Tensor) -> Floats:
+        return x[self.places].double().numpy()
+
+    def placed(self, terms: Subset, x: Tensor, coefficients: Floats) -> Candidate:
+        x = x.clone()
+        x[self.places] = torch.from_numpy(coefficients).to(x)
+        return self._scored(terms, x)
+
+    def _scored(self, terms: Subset, x: Tensor) -> Candidate:
+        loss = self.task.value(x).loss
+        return Candidate(terms, x, loss if math.isfinite(loss) else math.inf)
+
+    def refitted(self, start: Candidate, fully: bool = False) -> Candidate:
+        held = [place for term, place in enumerate(self.places) if term not in start.terms]
+        if len(held) == len(start.x) or math.isinf(start.loss):
+            return start
+        steps = _FULL_STEPS if fully else _QUICK_STEPS
+        stage = Stage("lm" if self.task.residuals else "lbfgs", steps, warm_up=not fully)
+        optimizer = stage.build(_Restricted(self.task, held), start.x)
+        try:
+            while (steps := steps - 1) >= 0 and not optimizer.converged:
+                optimizer.step(None)
+        except Stuck:
+            pass  # Its slope is not finite here, and the point itself may still be good.
+        return min(self._scored(start.terms, optimizer.final()), start, key=lambda each: each.loss)
+
+    def linearised(self, candidate: Candidate) -> Regression | None:
+        """The Gauss-Newton model there, in which every other trained value adjusts to the coefficients."""
+        jacobian = self.task.jacobian(candidate.x).jacobian if self.task.residuals else None
+        if jacobian is None or not (jacobian.shared.isfinite().all() and jacobian.own.isfinite().all()):
+            return None
+        shared, residuals = jacobian.shared.double().numpy(), jacobian.residuals.double().numpy()
+        target = shared[:, self.places] @ self.coefficients(candidate.x) - residuals
+        free = _beyond_own(jacobian, np.column_stack([shared, target]))
+        others, mine = np.delete(free[:, :-1], self.places, 1), free[:, [*self.places, -1]]
+        others = others / np.maximum(np.linalg.norm(others, axis=0), np.finfo(float).tiny)
+        rest = mine - others @ np.linalg.lstsq(others, mine, rcond=1e-10)[0]
+        # A term that only repeats another parameter's effect leaves nothing but rounding.
+        rest[:, :-1] *= np.linalg.norm(rest[:, :-1], axis=0) > 1e-8 * np.linalg.norm(mine[:, :-1], axis=0)
+        return Regression(rest[:, :-1], rest[:, -1])
+
+
+def _beyond_own(jacobian: Jacobian, columns: Floats) -> Floats:
+    """The part of each column that the trajectories' own variables cannot produce."""
+    rows, slots = np.nonzero(jacobian.positions >= 0)
+    if not len(rows):
+        return columns
+    variables, index = np.unique(jacobian.positions[rows, slots], return_inverse=True)
+    values = jacobian.own.double().numpy()[rows, slots]
+    own = sparse.csc_array((values, (rows, index)), shape=(len(columns), len(variables)))
+    gram = own.T @ own
+    damped = gram + sparse.diags(1e-10 * gram.diagonal() + np.finfo(float).tiny)
+    rest: Floats = columns - own @ splu(sparse.csc_matrix(damped)).solve(own.T @ columns)
+    return rest

@@ -1,0 +1,98 @@
+"""The best formulas of each size, as judged through the solver, and the choice among the sizes."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from node_cli.distill.refit import Candidate, Refitter
+from node_cli.distill.subsets import Regression, Subset
+from node_cli.training.simulation import Simulation
+
+_CLEARLY_BETTER, _IMITATED, _SIZES_AHEAD = 0.999, 1e-3, 3
+_FEWEST_INDEPENDENT, _SHARE_OF_GAIN = 30, 0.01
+Front = dict[int, Candidate]  # By the number of terms.
+Chooser = Callable[[Front], Candidate]
+
+
+class Search:
+    """Imitating the networks gives each size a start. From there the data decide which terms come and go."""
+
+    def __init__(self, refitter: Refitter, imitation: Regression, trained: Tensor) -> None:
+        self.refitter, self.imitation, self.trained = refitter, imitation, trained
+        self.front: Front = {}
+        self.tried: dict[Subset, float] = {}
+        self.unexplored: set[int] = set()
+
+    def run(self, largest: int, choose: Chooser | None) -> Front:
+        """Without a chooser, every size up to the largest. With one, until larger sizes stop being chosen."""
+        subset: Subset = frozenset()
+        for size in range(largest + 1):
+            self.consider(subset)
+            self.unexplored |= {size - 1} & set(self.front)
+            while self.unexplored:
+                self.explore(self.front[min(self.unexplored)], size)
+            imitated = self.imitation.error(subset) <= _IMITATED * self.imitation.error(frozenset())
+            if choose and self.front and imitated and size >= len(choose(self.front).terms) + _SIZES_AHEAD:
+                break
+            subset = self.imitation.exchanged(self.imitation.grown(subset))
+        return dict(sorted(self.front.items()))
+
+    def explore(self, here: Candidate, largest: int) -> None:
+        self.unexplored.discard(len(here.terms))
+        if (model := self.refitter.linearised(here)) is None:
+            return
+        near = [here.terms, *([model.shrunk(here.terms)] if here.terms else [])]
+        near += [model.grown(here.terms)] if len(here.terms) < largest else []
+        for subset in dict.fromkeys([*near[1:], *map(model.exchanged, near)]):
+            if subset != here.terms:
+                self.consider(subset, self.refitter.placed(subset, here.x, model.coefficients(subset)))
+
+    def consider(self, subset: Subset, *others: Candidate) -> None:
+        imitating = self.refitter.placed(subset, self.trained, self.imitation.coefficients(subset))
+        start = min((imitating, *others), key=lambda each: each.loss)
+        if not start.loss < self.tried.get(subset, math.inf):
+            return
+        fitted, known = self.refitter.refitted(start), self.front.get(len(subset))
+        self.tried[subset] = fitted.loss
+        if known is None or fitted.loss < known.loss - (1 - _CLEARLY_BETTER) * abs(known.loss):
+            self.front[len(subset)] = fitted
+            self.unexplored.add(len(subset))
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The Bayesian information criterion, with prior odds of 1 in `library` for each term."""
+
+    samples: float  # How many independent ones the residuals amount to.
+    library: int
+    power: float  # 2 if the loss is a mean of squares, 1 if of magnitudes.
+    floor: float  # A loss below this is the solver's error, which a term gets no credit for fitting.
+
+    def cost(self, candidate: Candidate) -> float:
+        misfit = 2 / self.power * self.samples * math.log(max(candidate.loss, self.floor, 1e-300))
+        return misfit + len(candidate.terms) * math.log(self.samples * self.library**2)
+
+
+def independent_samples(simulation: Simulation, scored: int) -> float:
+    """Residuals that follow each other, as those of a wrong model do, say less than their number."""
+    timeline = simulation.timeline
+    errors = simulation.observables - timeline.columns(timeline.model.observation.names)
+    correlations = []
+    for column in errors.T:
+        known = np.isfinite(column) & ~timeline.skipped
+        values, together = column[known], np.diff(timeline.owner[known]) == 0
+        if (size := values @ values) > 0:
+            correlations.append((values[1:] * values[:-1])[together].sum() / size)
+    r = max(0.0, float(np.mean(correlations or [0])))
+    return max(scored * (1 - r) / (1 + r), min(scored, _FEWEST_INDEPENDENT))
+
+
+def nearly_as_good(front: Front, network_loss: float) -> Candidate:
+    """An objective has no noise to judge by: the smallest formula with nearly all of the gain."""
+    losses = [each.loss for each in front.values()]
+    best = max(min(losses), network_loss)
+    enough = best + _SHARE_OF_GAIN * max(front[min(front)].loss - best, 0)
+    return next(front[size] for size in sorted(front) if front[size].loss <= enough)

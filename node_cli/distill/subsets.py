@@ -1,0 +1,49 @@
+"""The few columns that best explain a vector.
+
+Along one orbit many terms are nearly collinear, so thresholding a full fit keeps the wrong ones.
+Whole subsets are compared instead: a greedy choice, then exchanges for as long as one helps.
+"""
+
+import numpy as np
+
+from node_cli.data.dataset import Floats
+
+Subset = frozenset[int]
+_INDEPENDENT, _TIE = 1e-9, 1e-9
+
+
+class Regression:
+    def __init__(self, columns: Floats, target: Floats) -> None:
+        norms = np.linalg.norm(columns, axis=0)
+        self.norms = np.where(norms > 0, norms, 1)
+        factor = np.linalg.qr(np.column_stack([columns / self.norms, target]), mode="r")
+        self.columns, self.target = factor[:, :-1], factor[:, -1]
+
+    def coefficients(self, subset: Subset) -> Floats:
+        chosen, values = sorted(subset), np.zeros(len(self.norms))
+        values[chosen] = np.linalg.lstsq(self.columns[:, chosen], self.target, rcond=_INDEPENDENT)[0]
+        scaled: Floats = values / self.norms
+        return scaled
+
+    def error(self, subset: Subset) -> float:
+        return float(np.sum((self.columns @ (self.coefficients(subset) * self.norms) - self.target) ** 2))
+
+    def grown(self, subset: Subset) -> Subset:
+        """With the column that helps most; of equals, the first, which is the simplest term."""
+        basis = np.linalg.qr(self.columns[:, sorted(subset)])[0]
+        rest = self.columns - basis @ (basis.T @ self.columns)
+        lengths = np.linalg.norm(rest, axis=0)
+        gains = np.abs(self.target @ rest) / np.where(lengths > _INDEPENDENT, lengths, np.inf)
+        gains[sorted(subset)] = -1
+        return subset | {int(np.argmax(gains >= gains.max() * (1 - _TIE)))}
+
+    def shrunk(self, subset: Subset) -> Subset:
+        return min((subset - {column} for column in sorted(subset, reverse=True)), key=self.error)
+
+    def exchanged(self, subset: Subset) -> Subset:
+        while subset:
+            best = min((self.grown(subset - {column}) for column in sorted(subset)), key=self.error)
+            if not self.error(best) < self.error(subset) * (1 - _TIE):
+                break
+            subset = best
+        return subset
