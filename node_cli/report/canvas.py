@@ -98,8 +98,8 @@ class Canvas:
     @classmethod
     def for_series(cls, panels: int) -> Canvas:
         """As wide as a page, with time across."""
-        columns = 1 if panels <= 2 else 2 if panels == 4 else 3
-        return cls(panels, columns, (9 / columns, 3.8 if panels == 1 else 2.6))
+        columns = 1 if panels <= 3 else 2 if panels == 4 else 3
+        return cls(panels, columns, (9 / columns, {1: 3.8, 3: 2.1}.get(panels, 2.6)))
 
     def panel(self, x: str = "", y: str = "", title: str = "") -> Axes:
         (width, height), (row, column) = self.size, divmod(len(self.panels), self.columns)

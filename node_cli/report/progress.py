@@ -77,6 +77,8 @@ class Bar:
     def __init__(self, course: Course) -> None:
         from rich import progress
         from rich.console import Console
+        from rich.constrain import Constrain
+        from rich.live import Live
 
         console = Console(file=cast(IO[str], Stream(sys.stdout)), markup=False, emoji=False, highlight=False)
         self.course = course
@@ -87,12 +89,17 @@ class Bar:
             progress.TextColumn("{task.fields[figures]}", markup=False),
             progress.TimeElapsedColumn(),
             console=console,
+        )
+        self.task = self.display.add_task("first step", total=1, figures="")
+        self.live = Live(
+            # The terminal echoes ^C after the line. If that wrapped, the line could not be erased.
+            get_renderable=lambda: Constrain(self.display.get_renderable(), max(1, console.width - 5)),
+            console=console,
             transient=True,
             refresh_per_second=4,
             redirect_stderr=Stream(sys.stderr).isatty(),
         )
-        self.task = self.display.add_task("first step", total=1, figures="")
-        self.display.start()
+        self.live.start()
 
     def show(self, row: Row, seconds: float) -> None:
         course = self.course
@@ -103,4 +110,4 @@ class Bar:
         )
 
     def close(self) -> None:
-        self.display.stop()
+        self.live.stop()

@@ -4,10 +4,12 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
+from numpy.typing import NDArray
 from PIL import Image
 
-from node_cli.data.dataset import SPLITS, Floats
+from node_cli.data.dataset import SPLITS, TRAIN, Floats
 from node_cli.data.image import CHANNELS
 from node_cli.expressions.columns import evaluate
 from node_cli.models.config import CoordinateMlpConfig
@@ -33,8 +35,7 @@ def regression(curves: Curves) -> Iterator[Plot]:
     for name in names:
         for text, x in inputs.items():
             axes, model = canvas.panel(text, name), curves.rows.observables[name]
-            marks.dots(axes, x, curves.measured[name], crowd=min(len(x), 300))
-            canvas.keys["data"] = marks.dot_key(INK)
+            _data(canvas, axes, x, curves.measured[name], timeline.split)
             if alone:
                 order = np.argsort(x)
                 order = order[marks.envelope(model[order])]
@@ -44,6 +45,13 @@ def regression(curves: Curves) -> Iterator[Plot]:
             canvas.keys["model"] = Line2D([], [], color=COLOURS[0]) if alone else marks.dot_key(COLOURS[0])
     caption = "The outputs against the inputs." + omitted(len(inputs), len(spec.inputs), "inputs")
     yield canvas.finish("fit", caption + omitted(len(names), len(curves.measured), "outputs"))
+
+
+def _data(canvas: Canvas, axes: Axes, x: Floats, y: Floats, split: NDArray[np.int8]) -> None:
+    for index in np.unique(split):
+        colour = INK if index == TRAIN else COLOURS[index]
+        marks.dots(axes, x[split == index], y[split == index], colour, len(x))
+        canvas.keys[f"data, {SPLITS[index]}" if split.any() else "data"] = marks.dot_key(colour)
 
 
 def picture(curves: Curves) -> Iterator[Plot]:
