@@ -22,10 +22,10 @@ from node_cli.runner.findings import errors, logged, report
 from node_cli.runner.one_step import begin_training, fresh_setup, real_step, rehearse_step
 from node_cli.runner.preparation import announce, note_device
 from node_cli.runner.session import Session
+from node_cli.runner.side_effects import seeded_globals
 from node_cli.runs.result import Result
 from node_cli.training.backend import Placement
 from node_cli.training.optimizers.optimizer import Stuck
-from node_cli.training.scaling import calibrate
 from node_cli.training.simulation import simulate
 
 _CPU = torch.device("cpu")
@@ -41,6 +41,7 @@ def _check(session: Session) -> None:
     kind = placement.device.type
     note_device(session, placement, "cpu", rehearsed=kind != "cpu")
     session.stack.enter_context(torch_settings(config, placement))
+    session.stack.enter_context(seeded_globals(config.seed))
     with (rehearsal := Rehearsal(kind)):
         module = user_module(config, session.job.module_path)
     dataset = load_dataset(config, module)  # Outside the rehearsal: it is meant to be float64 on the CPU.
@@ -95,7 +96,7 @@ def _examine(
     """All the data at the starting point, the first step as training takes it, and the gradient."""
     with rules:
         setup = fresh_setup(session, dataset, placement)
-        trainer = begin_training(setup)
+        trainer = begin_training(session, setup)
         if device_name(session.config.device) == "cpu":
             announce(session, setup, "cpu")
         task, x = trainer.outcome()
@@ -124,7 +125,7 @@ def _check_gradient(session: Session, setup: Setup, dead: list[Group]) -> None:
         try:
             with default_dtype(torch.float64):
                 wide = fresh_setup(session, setup.dataset, Placement(_CPU, torch.float64), like=setup)
-                calibrate(wide.model, wide.dataset, wide.backend)
+                wide.model.load_state(setup.model.state())
                 return _compare(session, wide, dead)
         except RuntimeError as error:
             logged(session, error)

@@ -22,6 +22,7 @@ from node_cli.runner.diagnose import check_settings
 from node_cli.runner.findings import report
 from node_cli.runner.preparation import announce, note_device
 from node_cli.runner.session import Session
+from node_cli.runner.transfer import take_weights
 from node_cli.runs.checkpoint import read_checkpoint, write_checkpoints
 from node_cli.training.backend import Placement, Ranks
 from node_cli.training.loop import Trainer
@@ -43,9 +44,11 @@ def fresh_setup(session: Session, dataset: Dataset, placement: Placement, like: 
     return assemble(config, dataset, model, placement, Ranks())
 
 
-def begin_training(setup: Setup) -> Trainer:
+def begin_training(session: Session, setup: Setup) -> Trainer:
     config = setup.config
     calibrate(setup.model, setup.dataset, setup.backend)
+    if config.train.init_from:
+        take_weights(session, setup, config.train.init_from)
     stages, train = (
         plan_stages(config.optimizer, config.train, setup.tasks),
         replace(config.train, steps=None),

@@ -37,9 +37,10 @@ def prepare(session: Session, ranks: Ranks) -> Setup:
         session.stack.enter_context(rehearsal)
     model = build_model(config, dataset, module, placement)
     session.tensors = tensor_rows(model, dataset, placement)
-    if is_custom(model):  # Before it is traced, which would take a fault for a reason to fall back.
-        _try_module(session, model, dataset, placement, rehearsal)
+    # Before the module is traced, which would take a fault in it for a reason to fall back.
+    suspected = _try_module(session, model, dataset, placement, rehearsal) if is_custom(model) else []
     if rehearsal:
+        session.stack.callback(lambda: report(session, unconfirmed(suspected, rehearsal.findings)))
         session.stack.enter_context(_failing_early(session, rehearsal))
     setup = assemble(config, dataset, model, placement, ranks)
     session.report(setup.findings)
@@ -63,8 +64,8 @@ def announce(session: Session, setup: Setup, where: str) -> None:
 
 def _try_module(
     session: Session, model: Model, dataset: Dataset, placement: Placement, rehearsal: Rehearsal | None
-) -> None:
-    """One watched call of a user's module. An error in it ends the run."""
+) -> list[Diagnostic]:
+    """One watched call of a user's module, in which an error ends the run. Gives what its source suggests."""
     suspected = misplaced(model.module, placement.device, placement.dtype)
     call, raised = FirstCall(model, dataset, placement), None
     watch: AbstractContextManager[list[Diagnostic]] = nullcontext([]) if rehearsal else watching_dtypes()
@@ -81,9 +82,14 @@ def _try_module(
         observed = _rehearsed_again(session, dataset, placement) or observed
     # A layer that never trains may be meant as a constant, so it stops no run.
     suspected = [replace(f, severity="warning") if f.code == Code.NO_GRADIENT else f for f in suspected]
-    report(session, [*observed, raised, *unconfirmed(suspected, observed)])
+    session.report(observed)
+    report(session, [raised])
+    suspected = unconfirmed(suspected, observed)
+    # The rest of a rehearsal may yet confirm a warning, at the line where it matters.
+    report(session, (f for f in suspected if not rehearsal or errors(session) or f.severity == "error"))
     for finding in errors(session):
         raise DiagnosticError(finding)
+    return suspected
 
 
 def _rehearsed_again(session: Session, dataset: Dataset, placement: Placement) -> list[Diagnostic]:
