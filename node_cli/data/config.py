@@ -23,6 +23,7 @@ class TableConfig:
     ignore: dict[Column, Any] = field(default_factory=dict)
     validation: float = 0.0
     test: str | dict[str, Any] | None = None  # A path, or any of these keys for the test record.
+    states: list[str] = field(default_factory=list)  # For a black-box model; by default every other column.
     # The rest are worked out from the file, and only needed where it is ambiguous.
     separator: str | None = None  # One character, or comma, semicolon, tab, space, pipe.
     decimal: str | None = None  # point or comma.

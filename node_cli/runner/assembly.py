@@ -10,7 +10,7 @@ from node_cli.checks.frames import register_model
 from node_cli.config.schema import Config
 from node_cli.data.config import ImageConfig, ScenariosConfig, TableConfig
 from node_cli.data.dataset import Dataset, Wanted
-from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config
 from node_cli.engines.diffeq import TorchdiffeqEngine
 from node_cli.engines.eager.engine import TorchEngine
 from node_cli.engines.native.engine import NativeEngine
@@ -85,7 +85,9 @@ def wanted(config: Config, module: nn.Module | None) -> Wanted:
     elif isinstance(config.model, CoordinateMlpConfig):
         columns = wanted_coordinates(config.model)
     else:
-        columns = Wanted(dict.fromkeys(dose_columns(module) if module else (), "model"), everything=True)
+        chosen = config.dataset.states if isinstance(config.dataset, TableConfig) else []
+        doses = dict.fromkeys(dose_columns(module) if module else (), "model")
+        columns = Wanted(dict.fromkeys(chosen, "dataset.states") | doses, everything=not chosen)
     return replace(columns, required=_named_in(config.loss.sigma, "loss.sigma") | columns.required)
 
 
@@ -99,15 +101,18 @@ def _named_in(texts: dict[str, object] | dict[str | int, object], key: str) -> d
 
 
 def state_columns(config: Config, dataset: Dataset) -> list[str]:
-    """For a black box: the columns named in dataset.columns, else all that are measured and only measured."""
+    """For a black box: those that the user lists, else all that are measured and only measured."""
     table = config.dataset if isinstance(config.dataset, TableConfig) else TableConfig()
     helpers = {*_named_in(config.loss.sigma, "loss.sigma"), *_named_in(table.ignore, "dataset.ignore")}
     helpers -= {*config.loss.sigma, *table.ignore}
-    return [name for name in dataset.measured if name not in helpers]
+    return table.states or [name for name in dataset.measured if name not in helpers]
 
 
 def build_model(config: Config, dataset: Dataset, module: nn.Module | None, placement: Placement) -> Model:
     spec = config.model
+    black_box = not isinstance(spec, EquationsConfig | CoordinateMlpConfig)
+    if isinstance(config.dataset, TableConfig) and config.dataset.states and not black_box:
+        raise bad_config("dataset.states", "This model names its own columns.", "Remove dataset.states.")
     if isinstance(spec, EquationsConfig):
         model = build_equations(spec, dataset)
     elif isinstance(spec, CoordinateMlpConfig):

@@ -88,7 +88,10 @@ def _identifiability_findings(errors: Uncertainty) -> list[Diagnostic]:
     names = list(dict.fromkeys([*errors.inseparable, *twins]))
     if not names:
         return []
-    message = f"The data cannot tell these apart from other trained values, which can make up for a change in them: {_listing(names)}."
+    listed = _listing(names)
+    message = (
+        f"Other trained values can make up for a change in these, so the data cannot fix them: {listed}."
+    )
     fix = (
         "Make one of them a constant, fit their combination, measure another state, or penalise the network."
     )

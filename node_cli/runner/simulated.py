@@ -20,6 +20,7 @@ from node_cli.diagnostic import DiagnosticError, bad_config
 from node_cli.engines.diffeq import TorchdiffeqEngine
 from node_cli.engines.eager.engine import TorchEngine
 from node_cli.engines.native.engine import NativeEngine
+from node_cli.expressions.parser import NAME
 from node_cli.models.config import EquationsConfig, EventConfig
 from node_cli.models.equations import build_equations
 from node_cli.ode.method import Method
@@ -39,12 +40,20 @@ def simulate_dataset(config: SimulatedConfig, seed: int) -> Dataset:
     blank = _blank_dataset(config, times, seed)
     names = list(config.observe or config.states)
     values = _noisy(config, _cached_truth(config, blank, names), seed)
-    trajectories = []
+    kept, trajectories = _needed_covariates(config, blank), []
     for each, own in zip(blank.trajectories, np.split(values, len(blank.trajectories)), strict=True):
         measured = np.where(np.isin(each.t, times)[:, None], own, np.nan)
-        trajectories.append(replace(each, columns=dict(zip(names, measured.T, strict=True)) | each.columns))
+        columns = dict(zip(names, measured.T, strict=True))
+        columns |= {name: each.columns[name] for name in (*blank.inputs, *kept)}
+        trajectories.append(replace(each, columns=columns, covariates={n: each.covariates[n] for n in kept}))
     note = f"Simulated {len(trajectories)} x {len(times)} samples of {', '.join(names)}."
-    return replace(blank, trajectories=_with_splits(config, trajectories, times), notes=(note,))
+    return Dataset(_with_splits(config, trajectories, times), blank.inputs, blank.hold, kept, (note,))
+
+
+def _needed_covariates(config: SimulatedConfig, blank: Dataset) -> tuple[str, ...]:
+    """One that only sets a measured state's start is in the data already, and would mislead a black box."""
+    elsewhere = set(NAME.findall(repr((config.define, config.equations, config.events))))
+    return tuple(name for name in blank.covariates if config.observe or name in elsewhere)
 
 
 def _sample_times(config: SimulatedConfig) -> Floats:
@@ -109,7 +118,7 @@ def _noisy(config: SimulatedConfig, values: Floats, seed: int) -> Floats:
 
 def _cached_truth(config: SimulatedConfig, blank: Dataset, names: list[str]) -> Floats:
     drawn = b"".join(blank.stacked(name).tobytes() for name in blank.columns)
-    physics = replace(config, noise=0, relative_noise=0, validation=0, plane=None)
+    physics = replace(config, noise=0, relative_noise=0, validation=0)
     digest = hashlib.sha256(
         repr((_RECIPE, version("torchdiffeq"), torch.__version__, physics)).encode() + drawn
     )
@@ -147,6 +156,11 @@ def _truth(config: SimulatedConfig, blank: Dataset, names: list[str]) -> Floats:
         build_equations(equations, blank, "dataset"),
         Placement(torch.device("cpu"), torch.float64),
     )
+    if config.plane is not None:
+        if len(config.plane) != 2:
+            raise bad_config("dataset.plane", "A plane has two coordinates.", "Give two expressions.")
+        assert model.function_of is not None
+        model.function_of([(text, "dataset.plane") for text in config.plane])
     name = "rk4" if config.step else "stiff" if config.stiff else "dopri8"
     method = Method(name, rtol=_TOLERANCE, atol=_TOLERANCE / 100, step=config.step or math.inf)
     problem, local = simulation_problem(Timeline(model, blank), placement)

@@ -148,7 +148,7 @@ class NormalEquations:
         return step @ self.times(step)
 
     def eliminate(self, reach: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The factors of the blocks and of their Schur complement, and the blocks' inverses times the border."""
+        """The factors of the blocks and of their Schur complement, and the border over the blocks."""
         shared, own = self.parts(reach)
         border, blocks = (
             self.border * own[..., None] * shared,

@@ -1,5 +1,6 @@
 """How residuals are scaled and what each one costs."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -36,7 +37,7 @@ class Loss:
 
     def counts(self, scored: Flags) -> Floats:
         """How many terms each row adds to the mean."""
-        return scored.any(1).astype(np.float64) if self.by_row else scored.sum(1, dtype=np.float64)  # type: ignore[no-any-return]
+        return np.asarray(scored.any(1) if self.by_row else scored.sum(1), np.float64)
 
 
 def build_loss(config: LossConfig) -> Loss:
@@ -89,7 +90,7 @@ def plain_residuals(errors: Tensor, loss: Loss, used: Flags, terms: int) -> Tens
     """The errors in use, scaled so that their squares sum to the loss; None if the loss is not that."""
     if loss.weight is not None:
         return None
-    return errors.flatten()[torch.from_numpy(np.flatnonzero(used))] / terms**0.5
+    return errors.flatten()[torch.from_numpy(np.flatnonzero(used))] / math.sqrt(terms)
 
 
 def build_targets(config: LossConfig, timeline: Timeline, split: int) -> Targets:
@@ -136,5 +137,5 @@ def _require_positive(
 ) -> None:
     for row, column in np.argwhere(used & ~((values > 0) & np.isfinite(values))):
         trajectory, line = timeline.locate(row)
-        message = f"{who} needs positive values, and {names[column]} is {values[row, column]:g} at t = {timeline.t[row]:g}."
-        raise bad_data(message, fix, trajectory.file, line)
+        found = f"{names[column]} is {values[row, column]:g} at t = {timeline.t[row]:g}"
+        raise bad_data(f"{who} needs positive values, and {found}.", fix, trajectory.file, line)

@@ -12,7 +12,7 @@ from node_cli.models.model import Model
 from node_cli.ode.system import Point
 from node_cli.training.backend import Backend
 from node_cli.training.simulation import row_points, simulate
-from node_cli.training.timeline import Timeline
+from node_cli.training.timeline import Flags, Timeline
 
 _MOST_POINTS, _SCENARIO_SAMPLES = 4096, 20
 
@@ -85,7 +85,7 @@ def _rates(timeline: Timeline, states: Floats) -> Floats:
     return np.where(_spread(states) > 0, rates, 0)
 
 
-def _pace(timeline: Timeline, rates: Floats, sizes: Floats, measured: Floats) -> float:
+def _pace(timeline: Timeline, rates: Floats, sizes: Floats, measured: Flags) -> float:
     """One over the time in which the measured states typically change."""
     moving = (rates > 0) & measured
     return (
@@ -96,7 +96,7 @@ def _pace(timeline: Timeline, rates: Floats, sizes: Floats, measured: Floats) ->
 
 
 def _guessed_sizes(model: Model, points: Point, rates: Floats, states: Floats) -> Floats:
-    """The size at which a state would explain the rate of another that it drives, as a speed does a position's."""
+    """The size at which a state would explain the rate of one that it drives, as a speed does a position's."""
     fallback = np.where(states.mean(0) == 0, 1.0, np.abs(states.mean(0)))
     if model.function_of is None:
         return fallback

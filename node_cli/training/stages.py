@@ -71,6 +71,8 @@ def plan_stages(optimizer: OptimizerConfig, train: TrainConfig, tasks: Tasks) ->
     """The plan does not depend on train.steps, which only cuts it short or lengthens its last stage."""
     _check_counts(optimizer, train)
     rate = optimizer.lr or DEFAULT_RATE
+    if train.batch_size and not train.stages and train.batch_size >= tasks.get(TRAIN, train.segment).units:
+        train = replace(train, batch_size=None)
     if optimizer.name != "auto":
         _check_name(optimizer.name, "optimizer.name", ["auto"])
         stages = [Stage(optimizer.name, DEFAULT_STEPS[optimizer.name], train.segment, rate)]
@@ -88,10 +90,10 @@ def plan_stages(optimizer: OptimizerConfig, train: TrainConfig, tasks: Tasks) ->
 
 def _automatic(tasks: Tasks, train: TrainConfig, rate: float) -> list[Stage]:
     task = tasks.get(TRAIN, train.segment)
-    if train.batch_size and train.batch_size < task.units:
+    if train.batch_size:
         return [Stage("adam", 2 * DEFAULT_STEPS["adam"], train.segment, rate, rate / 100)]
     lengths = _segment_lengths(tasks) if train.segment is None else []
-    if _suits_lm(task) and not train.batch_size:
+    if _suits_lm(task):
         # A network can go on improving for ever, so it gets fewer steps, and fewer still if they are dear.
         brief, full = (30, 200) if task.space.named.all() else (20, 100) if _lm_work(task) < 1e9 else (10, 20)
         warm_up = [Stage("lm", brief, length, warm_up=True) for length in lengths]
@@ -107,11 +109,10 @@ def _lm_work(task: Task) -> int:
 
 
 def _suits_lm(task: Task) -> bool:
-    """It carries sensitivities forward, so it is not for a user who has asked for a way to go backward."""
     small = (
         task.residuals * task.variables.shared <= _MOST_JACOBIAN_ENTRIES and _lm_work(task) <= _MOST_LM_WORK
     )
-    return task.residuals > 0 and small and task.backend.method.sensitivity in ("backprop", "forward")
+    return task.residuals > 0 and small
 
 
 def _segment_lengths(tasks: Tasks) -> list[int]:

@@ -32,9 +32,9 @@ class Timeline:
     def __len__(self) -> int:
         return len(self.t)
 
-    def locate(self, row: int) -> tuple[Trajectory, int | None]:
+    def locate(self, row: int | np.integer) -> tuple[Trajectory, int | None]:
         trajectory = self.trajectories[self.owner[row]]
-        return trajectory, trajectory.line(row - self.offsets[self.owner[row]])
+        return trajectory, trajectory.line(int(row - self.offsets[self.owner[row]]))
 
     def column(self, name: str) -> Floats:
         return self.dataset.stacked(name) if name in self.dataset.columns else np.full(len(self), np.nan)

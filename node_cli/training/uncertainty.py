@@ -10,6 +10,7 @@ from node_cli.engines.eager.caller import to_host
 from node_cli.training.backend import widened
 from node_cli.training.least_squares import NormalEquations
 from node_cli.training.tasks.task import Task
+from node_cli.training.timeline import Flags
 
 # A little ridge, on a unit diagonal, turns a direction that the data cannot see into a huge, finite variance.
 _RIDGE, _MOST_INFLATION = 1e-12, 1e8
@@ -26,9 +27,9 @@ class Uncertainty:
     without_effect: list[str] = field(default_factory=list)
 
 
-def on_bounds(task: Task, x: Tensor) -> np.ndarray[tuple[int, ...], np.dtype[np.bool_]]:
+def on_bounds(task: Task, x: Tensor) -> Flags:
     tensor = task.backend.placement.tensor
-    return to_host((x <= tensor(task.space.low)) | (x >= tensor(task.space.high))) != 0
+    return to_host((x <= tensor(task.space.low)) | (x >= tensor(task.space.high))).astype(bool)
 
 
 def uncertainty(task: Task, x: Tensor) -> Uncertainty:

@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 
 
 class FirstOrder(Optimizer):
-    saved: tuple[str, ...] = ("previous", "steps")  # type: ignore[misc]
+    saved: ClassVar[tuple[str, ...]] = ("previous", "steps")
 
     def __init__(self, task: Task, x: Tensor, rate: Callable[[int], float]) -> None:
         super().__init__(task, x)

@@ -77,7 +77,7 @@ class Lbfgs(Optimizer):
             if curvature > 0
         ]
         if not usable:
-            return -0.1 * self.metric * gradient / (gradient @ (self.metric * gradient)).sqrt()
+            return torch.div(self.metric * gradient, -10 * (gradient @ (self.metric * gradient)).sqrt())
         direction, shares = -gradient, []
         for s, y, inverse in reversed(usable):
             shares.append(inverse * (s @ direction))

@@ -35,7 +35,7 @@ from node_cli.training.variables import Variables
 
 
 class Residuals(nn.Module):
-    """A sample's residuals, then any jumps to the next segment. It finds its targets after the model's columns."""
+    """A sample's residuals, then any jumps to the next segment. Its targets follow the model's columns."""
 
     def __init__(self, model: Model, loss: Loss, jumps: bool) -> None:
         super().__init__()
@@ -74,7 +74,8 @@ class Cost(nn.Module):
 
 
 def terms_by_member(schedule: Schedule, counts: Floats) -> Floats:
-    return np.bincount(schedule.sample_owner, counts[schedule.row[schedule.kind == SAMPLE]], len(schedule))
+    each = counts[schedule.row[schedule.kind == SAMPLE]]
+    return np.bincount(schedule.sample_owner, each, len(schedule)).astype(np.float64)
 
 
 class Fit(SolvingTask):
@@ -89,7 +90,7 @@ class Fit(SolvingTask):
     ) -> None:
         model, self.timeline, self.loss = variables.model, timeline, build_loss(config)
         targets = scored_targets(config, timeline, split)
-        self.sampled = targets.scored.any(1)
+        self.sampled = np.asarray(targets.scored.any(1))
         schedule, members = timeline.schedule(self.sampled, not backend.method.adaptive)
         course, space = whole_course(timeline, variables, schedule, members), variables.space
         self.segments = segments = segments_of(course, members, timeline, space, segment) if segment else None
@@ -164,11 +165,14 @@ def scored_targets(config: LossConfig, timeline: Timeline, split: int) -> Target
                 f"model.observe.{name}", f"The data has no column '{name}'.", suggest(name, measured)
             )
     if not model.observation.names:
-        fix = f"Name a state after a column, or map them under model.observe. {' '.join(timeline.dataset.notes[-1:])}"
+        unused = [note for note in timeline.dataset.notes if note.startswith("not used")]
+        fix = " ".join(["Name a state after a column, or map them under model.observe.", *unused]).replace(
+            "not used", "Columns"
+        )
         message = (
             f"No state ({', '.join(model.states)}) has the name of a column, so there is nothing to fit."
         )
-        raise bad_config("model.states", message, fix.strip())
+        raise bad_config("model.states", message, fix)
     if not targets.scored.any():
         message = f"The {SPLITS[split]} rows have no value to fit."
         raise bad_config(

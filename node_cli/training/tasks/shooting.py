@@ -57,8 +57,8 @@ def segments_of(
     resumes = schedule.resumed == 1
     starts = np.zeros((len(schedule), len(model.states)))
     starts[resumes] = np.nan
-    for state, column in model.observation.states.items():
-        starts[resumes, state] = timeline.column(column)[whole.row[after]]
+    for measured, column in model.observation.states.items():
+        starts[resumes, measured] = timeline.column(column)[whole.row[after]]
     segment, state = np.nonzero(np.isnan(starts))
     positions = np.full(starts.shape, -1)
     positions[segment, state] = len(space) + np.arange(len(segment))
