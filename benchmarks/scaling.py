@@ -1,0 +1,94 @@
+"""How a step's cost grows: with the problem, with the cores, and against the torch engine as networks widen.
+
+python -m benchmarks.scaling [size] [cores] [width]
+"""
+
+import ctypes
+import sys
+import time
+from dataclasses import replace
+from itertools import pairwise
+
+from benchmarks.harness import Entry, alternate
+from benchmarks.workloads import WORKLOADS, Workload, even
+from node_cli.compiler.toolchain import build
+
+BATCH = WORKLOADS["batch"]
+# Twelve independent chains of multiply-adds, which is as fast as a core can go.
+_PEAK = """
+#include "vector.h"
+double flops(long rounds, real x) {
+    vec sum[12];
+    UNROLLED for (int i = 0; i < 12; i++) sum[i] = splat(x + (real)i);
+    for (long round = 0; round < rounds; round++)
+        UNROLLED for (int i = 0; i < 12; i++) sum[i] = sum[i] * x + x;
+    UNROLLED for (int i = 1; i < 12; i++) sum[0] += sum[i];
+    return sum[0][0] > 0 ? 2.0 * 12 * LANES * (double)rounds : 0;
+}
+"""
+
+
+def timed(*cases: tuple[Workload, str]) -> list[tuple[float, float]]:
+    """Each case's seconds a step and peak megabytes."""
+    entries = [Entry("node-train", workload, setting).warm_up() for workload, setting in cases]
+    alternate(entries, 5)
+    found = [(entry.median, entry.call("peak_megabytes")) for entry in entries]
+    for entry in entries:
+        entry.close()
+    return found
+
+
+def size() -> None:
+    larger = {
+        "trajectories": replace(BATCH, trajectories=2560),
+        "samples": replace(BATCH, times=even(1, 501)),
+        "steps": replace(BATCH, substeps=10),
+    }
+    (seconds, memory), *others = timed(*((workload, "") for workload in (BATCH, *larger.values())))
+    for name, (more_seconds, more_memory) in zip(larger, others, strict=True):
+        print(
+            f"10 x the {name}: {more_seconds / seconds:.1f} x the time, {more_memory / memory:.1f} x the memory"
+        )
+
+
+def peak_flops() -> float:
+    flops = build(_PEAK, 32).flops
+    flops.argtypes, flops.restype = [ctypes.c_long, ctypes.c_float], ctypes.c_double
+    rates = []
+    for _ in range(5):
+        began = time.perf_counter()
+        rates.append(flops(10**7, 0.5) / (time.perf_counter() - began))
+    return max(rates)
+
+
+def cores() -> None:
+    (one, _), (two, _) = timed((BATCH, "threads=1"), (BATCH, "threads=2"))
+    # A product forward and two backward for each layer, at each of four stages; activations are not counted.
+    needed = (
+        6 * sum(a * b for a, b in pairwise(BATCH.sizes)) * 4 * (len(BATCH.times) - 1) * BATCH.trajectories
+    )
+    peak = peak_flops()
+    print(
+        f"batch: {1e3 * one:.1f} ms on one core and {1e3 * two:.1f} ms on two, {one / two:.2f} times faster"
+    )
+    print(
+        f"one core's peak is {peak / 1e9:.0f} GFLOP/s; "
+        f"a step has {needed / one / peak:.0%} of it on one core and {needed / two / peak / 2:.0%} on two"
+    )
+
+
+def width() -> None:
+    print("| trajectories | width | native ms | torch ms | auto ms |\n|---|---|---|---|---|")
+    for count, units in [(count, units) for count in (1, 16, 256) for units in (128, 256, 384, 512, 1024)]:
+        workload = replace(BATCH, sizes=(4, units, units, 4), times=even(1, 11), trajectories=count)
+        found = timed(*((workload, f"engine={engine}") for engine in ("native", "torch", "auto")))
+        print(
+            f"| {count} | {units} | {' | '.join(f'{1e3 * seconds:.3g}' for seconds, _ in found)} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    parts = {"size": size, "cores": cores, "width": width}
+    for part in sys.argv[1:] or parts:
+        parts[part]()
