@@ -151,17 +151,16 @@ YAML_EVENTS = {
 
 @pytest.mark.parametrize(("engine", "sensitivity"), OURS)
 def test_python_events_of_every_trigger_equal_their_yaml_form(engine, sensitivity):
-    data, method = dataset(*staggered(u=0.4, amount=0.1), inputs=("u",)), {"name": "rk4", "step": 0.13}
+    data, method = dataset(*staggered(u=0.4, amount=0.1), inputs=("u",)), {"name": "rk4", "step": 0.23}
     equations = {"a": "u - k*t*a", "b": "u - k*t*b"}
     states = {"a": None, "b": None}
     twin = Rig.of(data, states=states, parameters=trained(k=0.7), equations=equations, events=YAML_EVENTS)
     rig = custom(Driven(None, python_events), data)
-    found, wanted = rig.gradient(engine, sensitivity, **method), twin.gradient("native", "backprop", **method)
+    found, wanted = (each.gradient(engine, sensitivity, **method) for each in (rig, twin))
     assert {firing.event for firing in twin.solve("native", **method).firings} == set(range(6))
     assert found.counts.tolist() == wanted.counts.tolist() and rig.statuses(found)[1] == "late"
     assert_close(found.outputs, wanted.outputs, 1e-12)
-    continuous = sensitivity in ("adjoint", "interpolating")
-    assert_close(whole_gradient(found), whole_gradient(wanted), 1e-5 if continuous else 1e-11)
+    assert_close(whole_gradient(found), whole_gradient(wanted), 1e-11)
 
 
 @pytest.mark.parametrize(

@@ -8,14 +8,19 @@ import sys
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from torch import nn
 
 from node_cli.compiler.plan import Plan
 from node_cli.compiler.render import render
 from node_cli.compiler.toolchain import HEADERS
+from node_cli.compiler.trace import trace
 from node_cli.engines.native.abi import SOURCES, loop_source
 from tests.compiler import test_operations, test_vector_math
+from tests.compiler.harness import function_of
+from tests.engines.rig import assert_close
 from tests.engines.test_agreement import everything
 
 ROOT = Path(__file__).parents[2]
@@ -105,3 +110,51 @@ def test_the_sanitizers_find_nothing():
         f"{library} libstdc++.so.6"  # Torch throws exceptions, which the sanitizer must be able to follow.
     )
     check_apart(["64", "32"], CC=compiler, LD_PRELOAD=preload, ASAN_OPTIONS="detect_leaks=0")
+
+
+ARM_MAIN = """
+#include <stdio.h>
+static real weights[4096], fixed[16], prepared[65536], scratch[65536], queue[65536], frame[65536];
+static real t, y[64], seed[64], out[64], by_t, by_y[64], gradient[4096];
+int main(void) {
+    Context context = {weights, fixed, prepared, scratch, queue, 0};
+    const size_t size = sizeof(real);
+    if (!(fread(&t, size, 1, stdin) && fread(y, size, WIDTH, stdin) && fread(seed, size, WIDTH, stdin))) return 1;
+    const size_t count = fread(weights, size, 4096, stdin);
+    kernel.prepare(&context);
+    kernel.forward(&context, (const real *[]){&t, y}, out, frame);
+    kernel.backward(&context, frame, seed, (real *[]){&by_t, by_y}, gradient);
+    kernel.flush(&context, gradient);
+    fwrite(out, size, WIDTH, stdout), fwrite(by_y, size, WIDTH, stdout), fwrite(gradient, size, count, stdout);
+}
+"""
+
+
+@slow
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.float32, 1e-5)])
+def test_a_kernel_matches_autograd_on_an_emulated_arm(dtype, tolerance, tmp_path):
+    require("aarch64-linux-gnu-gcc")
+    require("qemu-aarch64")
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Linear(7, 19), nn.Tanh(), nn.Linear(19, 33), nn.GELU(), nn.Linear(33, 7)).to(
+        dtype
+    )
+    function = function_of(
+        lambda t, y: (network(y.sin() * t).exp() + 1).log(), 7, network.parameters(), dtype
+    )
+    source = (
+        '#include "linear.h"\n#include "vector_math.h"\n' + render(Plan(trace(function)), "kernel") + ARM_MAIN
+    )
+    (tmp_path / "code.c").write_text(source)
+    flags = ["-O2", "-static", f"-DREAL_BITS={8 * dtype.itemsize}", "-DWIDTH=7", f"-I{HEADERS}"]
+    subprocess.run(["aarch64-linux-gnu-gcc", *flags, "code.c", "-lm"], cwd=tmp_path, check=True)
+    t, y, seed = (
+        function.examples[0],
+        function.examples[1][:1].clone().requires_grad_(),
+        function.examples[1][1],
+    )
+    given = torch.cat([part.detach().flatten() for part in (t, y, seed, *function.weights)]).numpy()
+    found = subprocess.check_output(["qemu-aarch64", "a.out"], input=given.tobytes(), cwd=tmp_path)
+    output = function.call(t, y)
+    wanted = [output.detach(), *torch.autograd.grad((output * seed).sum(), [y, *function.weights])]
+    assert_close(np.frombuffer(found, given.dtype), torch.cat([part.flatten() for part in wanted]), tolerance)

@@ -31,7 +31,8 @@ def breached(
 ) -> NDArray[np.bool_]:
     """Which rows of the step have sunk through."""
     side = np.where(np.isnan(found.departure), 0.0, agenda.far_side[step.members])
-    rows, fired = np.nonzero((side != 0) & (agenda.history[0, step.members] == step.t[:, None]))
+    just_fired = agenda.history[0, step.members] == step.t[:, None]
+    rows, fired = np.nonzero((side != 0) & just_fired)
     if len(rows):
         side[rows, fired] *= (
             _rates(motion, step, stages, rows, fired, np.zeros(len(rows))) * side[rows, fired] <= 0
@@ -40,7 +41,9 @@ def breached(
     if len(rows):  # A mode that holds it still may let it go either way.
         side[rows, fired] *= _rates(motion, step, stages, rows, fired, np.ones(len(rows))) != 0
     agenda.far_side[step.members] = side
-    return np.asarray(((side != 0) & (found.departure == side) & np.isinf(found.fraction)).any(1))
+    sinks = (found.departure == side) & np.isinf(found.fraction)
+    within_rounding = just_fired & (found.fraction <= motion.caller.precision.epsilon**0.5)
+    return np.asarray(((side != 0) & (sinks | within_rounding)).any(1))
 
 
 def _rates(motion: Motion, step: Step, stages: Stages, rows: Ints, conditions: Ints, at: Floats) -> Floats:

@@ -123,7 +123,9 @@ static bool has_sunk(Worker *w, const Record *r, count_t which) {
         c->far_side = 0;
     if (c->far_side != 0 && w->swing[which] == 0 && condition_rate(w, r, which, 1) == 0)
         c->far_side = 0; /* a mode holds it still, and may let it go either way */
-    if (c->far_side == 0 || w->swing[which] == 0 || !isinf(w->roots[which])) return false;
+    if (c->far_side == 0 || w->swing[which] == 0) return false;
+    /* So short a bounce is lower than the step's rounding. */
+    if (!isinf(w->roots[which])) return c->last == r->t && w->roots[which] <= sqrt(w->method.epsilon);
     EACH(i, CROSSING_NODES - 1) if (!((samples[i + 1] - samples[i]) * c->far_side >= 0)) return false;
     return true;
 }
