@@ -1,7 +1,7 @@
 """Stop node-train at random moments, resume it, and compare with an unbroken run: python -m benchmarks.kills
 
-Each moment is uniform over the time that the unbroken command takes, start-up and report included.
-Checkpoints are frequent, so that many moments fall inside the writing of one.
+A kill is aimed at start-up, training or the report, and comes at a uniformly drawn moment of the time that
+this took in the unbroken run. Checkpoints are frequent, so that many fall inside the writing of one.
 """
 
 import argparse
@@ -21,17 +21,18 @@ from tests.runs import problems
 
 COMMAND = (sys.executable, "-m", "node_cli.cli.train")
 SIGNALS = (signal.SIGKILL, signal.SIGINT, signal.SIGTERM)
+PHASES = {"start-up": 2, "training": 5, "report": 1}  # How often each is aimed at.
 STAGES = (
-    "train.stages=[{optimizer: sgd, steps: 1500, segment: 4}, {optimizer: lbfgs, steps: 150, segment: 8},"
-    " {optimizer: lm, steps: 60}]"
+    "train.stages=[{optimizer: sgd, steps: 200, segment: 4}, {optimizer: lbfgs, steps: 40, segment: 8},"
+    " {optimizer: lm, steps: 20}]"
 )
 WORKLOADS: dict[str, tuple[Callable[[Path], Path], list[str]]] = {
     "adam": (
         problems.spring,
-        ["optimizer=adam", "train.steps=8000", "train.batch_size=3", "dataset.validation=0.2"],
+        ["optimizer=adam", "train.steps=600", "train.batch_size=3", "dataset.validation=0.2"],
     ),
     "stages": (problems.spring, [STAGES, "train.starts=2"]),
-    "random": (problems.custom, ["optimizer=adam", "train.steps=200"]),
+    "random": (problems.custom, ["optimizer=adam", "train.steps=150"]),
 }
 
 
@@ -41,6 +42,14 @@ class Kill:
     phase: str
     status: int  # As a shell gives it.
     answer: float  # Seconds from the signal to the end of the process.
+
+
+@dataclass(frozen=True)
+class Unbroken:
+    run: Path
+    arguments: list[str]
+    steps: int
+    seconds: dict[str, float]  # Of each phase.
 
 
 def start(first: Sequence[str], run: Path) -> subprocess.Popen[bytes]:
@@ -62,49 +71,64 @@ def text_of(path: Path) -> str:
     return path.read_text() if path.exists() else ""
 
 
-def run_with_kills(
-    first: Sequence[str], whole: Path, run: Path, span: float, most: int, draw: random.Random
-) -> list[Kill]:
+def reached(run: Path, steps: int) -> Callable[[], str]:
+    """Tells which phase the next process in that folder is in."""
+    starts = text_of(run / "train.log").count("Stage 1")
+
+    def phase() -> str:
+        if text_of(run / "train.log").count("Stage 1") == starts:
+            return "start-up"
+        return "report" if text_of(run / "loss.csv").count("\n") > steps else "training"
+
+    return phase
+
+
+def run_with_kills(whole: Unbroken, run: Path, most: int, draw: random.Random) -> list[Kill]:
     """Until the run ends, which it is left to do after `most` kills."""
     kills: list[Kill] = []
     while True:
-        starts, process = text_of(run / "train.log").count("Stage 1"), start(first, run)
+        phase, process = reached(run, whole.steps), start(whole.arguments, run)
+        (aim,) = draw.choices(list(PHASES), list(PHASES.values()))
+        while process.poll() is None and list(PHASES).index(phase()) < list(PHASES).index(aim):
+            time.sleep(0.02)
         try:
-            status = process.wait(draw.uniform(0, span) if len(kills) < most else None)
+            status = process.wait(draw.uniform(0, whole.seconds[aim]) if len(kills) < most else None)
         except subprocess.TimeoutExpired:
-            started = text_of(run / "train.log").count("Stage 1") > starts
-            trained = text_of(run / "loss.csv").count("\n") == text_of(whole / "loss.csv").count("\n")
-            number = draw.choice(SIGNALS)
+            number, moment = draw.choice(SIGNALS), phase()
             status, answer = stop(process, number)
             if status:  # Else it had finished its work.
-                phase = "start-up" if not started else "report" if trained else "training"
-                kills.append(Kill(number, phase, status, answer))
+                kills.append(Kill(number, moment, status, answer))
                 continue
         if status:
             raise SystemExit(f"{run} ended with status {status}:\n{text_of(run.with_suffix('.err'))}")
         return kills
 
 
-def unbroken(name: str, folder: Path) -> tuple[list[str], float]:
-    """The command's arguments, and how long it takes."""
+def unbroken(name: str, folder: Path) -> Unbroken:
     write, overrides = WORKLOADS[name]
-    first = [str(write(folder)), *overrides, "train.checkpoint_seconds=0.02"]
+    arguments, run = [str(write(folder)), *overrides, "train.checkpoint_seconds=0.02"], folder / "whole"
     began = time.perf_counter()
-    if start(first, folder / "whole").wait():
-        raise SystemExit(text_of(folder / "whole.err"))
-    return first, time.perf_counter() - began
+    if start(arguments, run).wait():
+        raise SystemExit(text_of(run.with_suffix(".err")))
+    total, log = time.perf_counter() - began, problems.log_of(run)
+    training = float(log[-1]["seconds"]) - float(log[0]["seconds"])
+    report = problems.result_of(run)["seconds"] - float(log[-1]["seconds"])
+    seconds = {"start-up": total - training - report, "training": training, "report": report}
+    return Unbroken(run, arguments, len(log), seconds)
 
 
 def measure(count: int, seed: int, folder: Path) -> tuple[list[Kill], list[bool]]:
     """The kills, and whether each run that suffered them lost nothing."""
-    draw, kills, intact = random.Random(seed), [], []
-    commands = {name: unbroken(name, folder / name) for name in WORKLOADS}
-    for index, (name, (first, span)) in enumerate(itertools.cycle(commands.items())):
+    kills: list[Kill] = []
+    draw, intact = random.Random(seed), []
+    references = {name: unbroken(name, folder / name) for name in WORKLOADS}
+    for index, (name, whole) in enumerate(itertools.cycle(references.items())):
         if len(kills) == count:
             break
-        whole, run = folder / name / "whole", folder / name / f"run{index}"
-        kills += (new := run_with_kills(first, whole, run, span, count - len(kills), draw))
-        intact.append(problems.record_of(run) == problems.record_of(whole) and problems.seconds_carry_on(run))
+        run = folder / name / f"run{index}"
+        kills += (new := run_with_kills(whole, run, count - len(kills), draw))
+        same = problems.record_of(run) == problems.record_of(whole.run)
+        intact.append(same and problems.seconds_carry_on(run))
         story = ", ".join(f"{kill.number.name} in {kill.phase} ({kill.answer:.2f} s)" for kill in new)
         print(f"{name}: {'identical' if intact[-1] else 'DIFFERENT'} after {story or 'no kill'}", flush=True)
     return kills, intact

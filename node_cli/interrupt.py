@@ -6,6 +6,7 @@ thread saves the run and ends the process. Both happen only in code that is mark
 """
 
 import _thread
+import atexit
 import ctypes
 import inspect
 import os
@@ -18,7 +19,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import FrameType
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Rescue = Callable[["Interrupted"], int]  # Saves what it can, and returns the exit status.
@@ -89,10 +90,6 @@ def _is_the_command() -> bool:
     return inspect.isfunction(main) and Path(main.__code__.co_filename).resolve() == command
 
 
-def _leave(status: int) -> NoReturn:
-    os._exit(status)
-
-
 class _Watch:
     """The handler, and the thread that sees to it that a request is answered."""
 
@@ -124,7 +121,7 @@ class _Watch:
     def insist(self, number: int) -> None:
         began = time.monotonic()
         if self.rescue and number:
-            deadline = threading.Timer(_GIVE_UP_AFTER, lambda: self.closed.is_set() or _leave(128 + number))
+            deadline = threading.Timer(_GIVE_UP_AFTER, lambda: self.closed.is_set() or os._exit(128 + number))
             deadline.daemon = True
             deadline.start()
         while not self.closed.wait(_TICK):
@@ -144,7 +141,7 @@ class _Watch:
                 status = rescue(Interrupted(number))
                 sys.stdout.flush()
             finally:
-                _leave(status)
+                os._exit(status)
         self.parked = False
 
 
@@ -174,13 +171,27 @@ def deferred(rescue: Rescue | None = None) -> Iterator[None]:
             requested.value, forced.value = 0, False
 
 
+def hurry_exit(status: int) -> None:
+    """After a signal, end without taking torch's modules apart, which takes seconds on a busy machine."""
+
+    def leave() -> None:
+        atexit.unregister(leave)
+        atexit._run_exitfuncs()
+        with suppress(OSError, ValueError):
+            sys.stdout.flush()
+        os._exit(status)
+
+    if _is_the_command() and not _watching.locked():  # A sweep has a status of its own.
+        atexit.register(leave)
+
+
 def leave_at_once() -> None:
     """For start-up, when nothing needs saving and a KeyboardInterrupt could crash the import of torch."""
 
     def handle(number: int, _: FrameType | None) -> None:
         with suppress(OSError):
             os.write(2, b"Interrupted.\n")
-        _leave(128 + number)
+        os._exit(128 + number)
 
     for number in SIGNALS:
         signal.signal(number, handle)

@@ -80,7 +80,11 @@ class Session:
                     _attempt(work, self)
             except BaseException as error:
                 self._record(error)
-            return self._close()
+            self._close()
+            signalled = interrupt.requested.value
+        if signalled:
+            interrupt.hurry_exit(self.result.exit_status)
+        return self.result
 
     def _rescue(self, stop: interrupt.Interrupted) -> int:
         self._record(stop)
