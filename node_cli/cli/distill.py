@@ -3,11 +3,14 @@
 import argparse
 import glob
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from node_cli.cli.on_run import printable, run_command, run_parser, say
 from node_cli.diagnostic import bad_config
+
+_QUIET_SECONDS = 5
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -18,6 +21,19 @@ def _parser() -> argparse.ArgumentParser:
     add("--term", metavar="EXPR", action="append", default=[], help="a further term, as sin(x); repeatable")
     add("--size", metavar="N", type=int, help="the number of terms in all (default: the data decide)")
     return parser
+
+
+def _now_and_then() -> Callable[[str], None]:
+    """Progress, for searches that are long enough to need it."""
+    last = time.monotonic()
+
+    def tell(text: str) -> None:
+        nonlocal last
+        if time.monotonic() - last > _QUIET_SECONDS:
+            say(text)
+            last = time.monotonic()
+
+    return tell
 
 
 def _distill(options: argparse.Namespace) -> int:
@@ -32,7 +48,7 @@ def _distill(options: argparse.Namespace) -> int:
     check_file(options.out, "--out", trained.config_files)
     for finding in trained.findings:
         say(finding)
-    result = distill(trained, options.degree, options.term, options.size)
+    result = distill(trained, options.degree, options.term, options.size, _now_and_then())
     write_file(options.out, experiment_text(result.config))
     print(printable(str(result)), flush=True)
     for path in data_files(result.config):

@@ -19,7 +19,7 @@ _REFUSALS = {
 
 
 def fresh_name(wish: str, taken: Collection[str]) -> str:
-    stem = re.sub(r"\W+", "_", wish).strip("_")
+    stem = re.sub(r"[\W_]+", "_", wish).strip("_")
     stem = stem if NAME.fullmatch(stem) else f"x_{stem}"
     names = (stem if n == 1 else f"{stem}_{n}" for n in count(1))
     return next(name for name in names if name not in taken and name not in RESERVED)

@@ -147,7 +147,7 @@ class _Writer:
             )
             for name, e in spec.events.items()
         }
-        sections = {
+        sections: dict[str, Any] = {
             name: self.texts(getattr(spec, name)) for name in ("states", "define", "equations", "observe")
         }
         return replace(spec, networks={}, events=events, **sections)

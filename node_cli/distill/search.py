@@ -12,7 +12,7 @@ from node_cli.distill.subsets import Regression, Subset
 from node_cli.training.simulation import Simulation
 
 _CLEARLY_BETTER, _IMITATED, _SIZES_AHEAD = 0.999, 1e-3, 3
-_FEWEST_INDEPENDENT, _SHARE_OF_GAIN = 30, 0.01
+_FEWEST_INDEPENDENT, _LEAST_ODDS, _SHARE_OF_GAIN = 30, 20, 0.01
 Front = dict[int, Candidate]  # By the number of terms.
 Chooser = Callable[[Front], Candidate]
 
@@ -26,10 +26,11 @@ class Search:
         self.tried: dict[Subset, float] = {}
         self.unexplored: set[int] = set()
 
-    def run(self, largest: int, choose: Chooser | None) -> Front:
+    def run(self, largest: int, choose: Chooser | None, tell: Callable[[str], None]) -> Front:
         """Without a chooser, every size up to the largest. With one, until larger sizes stop being chosen."""
         subset: Subset = frozenset()
         for size in range(largest + 1):
+            tell(f"Fitting formulas of {size} terms, of at most {largest}.")
             self.consider(subset)
             self.unexplored |= {size - 1} & set(self.front)
             while self.unexplored:
@@ -64,7 +65,7 @@ class Search:
 
 @dataclass(frozen=True)
 class Evidence:
-    """The Bayesian information criterion, with prior odds of 1 in `library` for each term."""
+    """The Bayesian information criterion, with prior odds for each term of 1 in `library`, or in 20."""
 
     samples: float  # How many independent ones the residuals amount to.
     library: int
@@ -73,7 +74,7 @@ class Evidence:
 
     def cost(self, candidate: Candidate) -> float:
         misfit = 2 / self.power * self.samples * math.log(max(candidate.loss, self.floor, 1e-300))
-        return misfit + len(candidate.terms) * math.log(self.samples * self.library**2)
+        return misfit + len(candidate.terms) * math.log(self.samples * max(self.library, _LEAST_ODDS) ** 2)
 
 
 def independent_samples(simulation: Simulation, scored: int) -> float:

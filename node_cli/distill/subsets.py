@@ -16,7 +16,7 @@ class Regression:
     def __init__(self, columns: Floats, target: Floats) -> None:
         norms = np.linalg.norm(columns, axis=0)
         self.norms = np.where(norms > 0, norms, 1)
-        factor = np.linalg.qr(np.column_stack([columns / self.norms, target]), mode="r")
+        factor = np.asarray(np.linalg.qr(np.column_stack([columns / self.norms, target]), mode="r"))
         self.columns, self.target = factor[:, :-1], factor[:, -1]
 
     def coefficients(self, subset: Subset) -> Floats:

@@ -9,7 +9,7 @@ from node_cli.distill import trees
 from node_cli.distill.library import Library, Term
 from node_cli.models.config import EquationsConfig, ParameterConfig
 
-_DIGITS = 5
+_DIGITS, _MUCH_WORSE = 5, 10
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,9 @@ class Distilled:
         yield "Loss by number of terms (--size picks another)"
         for size, loss in self.losses.items():
             yield f"  {size:3d}  {loss:.4g}{'  <- chosen' * (size == len(self.coefficients))}"
+        network, *_, refitted = (each.loss for each in self.errors.values())
+        if len(self.coefficients) == max(self.losses) and refitted > _MUCH_WORSE * network > 0:
+            yield "The network still fits far better: try a higher --degree or --size, or another --term."
 
 
 def _other_expressions(spec: EquationsConfig) -> Iterator[tuple[str, Any]]:

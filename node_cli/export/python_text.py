@@ -61,7 +61,7 @@ class Body:
             name = step.detail if step.op in ("leaf", "network") else names.get(slot)
             worth_a_line = name or len(text) > _LONGEST_INLINE or (uses[slot] > 1 and step.op != "output")
             if worth_a_line and step.op != "constant" and text != "t":
-                variable = self.variable(name or "v")
+                variable = self.variable(name or "part")
                 self.lines.append(f"{variable} = {text}")
                 text, binding = variable, _ATOM
             self.texts[slot] = text, binding
@@ -75,7 +75,7 @@ class Body:
 
     def variable(self, name: str) -> str:
         plain = "".join(c if f"_{c}".isidentifier() else "_" for c in unicodedata.normalize("NFKC", name))
-        stem = plain.strip("_") if plain.strip("_").isidentifier() else "v"
+        stem = plain.strip("_") if plain.strip("_").isidentifier() else "part"
         candidates = (stem, *(f"{stem}_{count}" for count in range(1, len(self.taken) + 2)))
         chosen = next(c for c in candidates if c not in self.taken and not keyword.iskeyword(c))
         self.taken.add(chosen)

@@ -51,7 +51,7 @@ def _event_remarks(subject: Subject, without_events: bool) -> list[str]:
 
 
 def _method_remarks(subject: Subject) -> list[str]:
-    nearest = {"tsit5": "dopri5", "stiff": "SciPy's Radau"}.get(subject.method.name)
+    nearest = {"tsit5": "dopri5", "stiff": "SciPy's LSODA"}.get(subject.method.name)
     if nearest is None or subject.model.dynamics is None:
         return []
     return [f"torchdiffeq has no {subject.method.name}, so solve() uses {nearest} at the same tolerances."]

@@ -1,6 +1,6 @@
 """`node-distill`: from a trained model to equations with a short formula in place of each network."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -34,14 +34,18 @@ _FEWEST_VISITS, _MOST_TERMS_EACH = 300, 8
 
 
 def distill(
-    trained: TrainedModel, degree: int | None = None, extra: Sequence[str] = (), size: int | None = None
+    trained: TrainedModel,
+    degree: int | None,
+    extra: Sequence[str],
+    size: int | None,
+    tell: Callable[[str], None],
 ) -> Distilled:
     config, dataset = _plain(trained.config), trained.dataset
     spec = as_equations(config.model, trained.model)
     library = Library(spec, config.loss.minimize, dataset.columns, degree, extra)
     with torch_settings(config, trained.placement):
         original = assemble(config, dataset, trained.model, trained.placement, Ranks())
-        return _Distiller(original, library).result(size)
+        return _Distiller(original, library).result(size, tell)
 
 
 def _plain(config: Config) -> Config:
@@ -107,13 +111,13 @@ class _Distiller:
         x[places] = torch.from_numpy(self.imitation.coefficients(frozenset(range(len(places))))).to(x)
         return self.task.start_from(x)
 
-    def result(self, size: int | None) -> Distilled:
+    def result(self, size: int | None, tell: Callable[[str], None]) -> Distilled:
         if size is not None and not 0 <= size <= len(self.terms):
             message = f"The library has {len(self.terms)} terms, so no formula has {size}."
             raise bad_config("--size", message, "Give fewer, or raise --degree.")
         usual = min(len(self.terms), _MOST_TERMS_EACH * len({term.output for term in self.terms}))
         search = Search(self.refitter, self.imitation, self.start)
-        front = search.run(usual, self.choose) if size is None else search.run(size, None)
+        front = search.run(usual, self.choose, tell) if size is None else search.run(size, None, tell)
         if not front or (size is not None and size not in front):
             message = "No formula from this library could be solved along the training trajectories."
             fix = "Try another --degree or --size, or add the terms that you expect with --term."
@@ -127,7 +131,8 @@ class _Distiller:
         best, setup = min(front.values(), key=lambda each: each.loss), self.setup
         setup.variables.write(best.x)
         simulation = simulate(setup.model, setup.dataset.training(), setup.backend)
-        samples = independent_samples(simulation, self.task.terms)
+        others = setup.variables.size - len(self.terms)  # Each of these uses up a sample.
+        samples = independent_samples(simulation, max(1, self.task.terms - others))
         power = 1 if self.config.loss.name in ("mae", "norm") else 2
         evidence = Evidence(samples, len(self.terms), power, self._solver_error(best) ** (power / 2))
         return min(front.values(), key=evidence.cost)

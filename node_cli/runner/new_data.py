@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from node_cli.config.schema import Config
-from node_cli.data.config import Column, ScenariosConfig, TableConfig
+from node_cli.data.config import Column, ScenariosConfig, SimulatedConfig, TableConfig
 from node_cli.data.dataset import TEST, Dataset, Floats, Trajectory, Wanted
 from node_cli.data.names import fold
 from node_cli.data.table import load_table
@@ -27,6 +27,9 @@ def read_new_data(
     """It has the trained dataset's columns; those that nothing reads hold zeros. `own_file` is plain CSV."""
     needed = needed_columns(config, model, changes)
     table = _settings(path, config, trained, needed)
+    starts_itself = model.dynamics and not (model.layout.initial or model.layout.firsts or changes.initial)
+    if isinstance(config.dataset, SimulatedConfig) and starts_itself:
+        table = replace(table, start=0.0)  # Where the model's own initial values hold.
     if own_file:
         table = replace(table, separator=",", decimal="point", encoding="utf-8", sheet=None, header=1)
     try:

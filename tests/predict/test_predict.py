@@ -1,3 +1,4 @@
+import importlib
 import math
 import shutil
 import subprocess
@@ -12,7 +13,7 @@ from torchdiffeq import odeint
 import node_cli
 from node_cli.cli.predict import main
 from node_cli.diagnostic import DiagnosticError
-from tests.predict.runs import FILES, moved_run, read_table
+from tests.predict.runs import FILES, moved_run, read_table, train, write_files
 
 
 @pytest.fixture
@@ -131,6 +132,27 @@ def test_new_scenarios_are_rows_of_covariates_and_end_where_they_stop(predict, t
     assert table.t.tolist() == pytest.approx([1, 2])
     assert "rest (2)" in messages
     assert pd.read_csv(tmp_path / "events.csv").t.tolist() == pytest.approx([0.5, 1, 1, 1, 2, 2])
+
+
+def test_a_simulated_sets_model_starts_at_zero_whatever_the_new_times(tmp_path):
+    text = """
+defaults: [{override /model: equations}, {override /dataset: simulated}]
+dataset: {states: {y: 1}, equations: {y: -y}, until: 1, samples: 3}
+model: {states: {y: 1}, parameters: {k: {init: 1}}, equations: {y: -k*y}}
+"""
+    train(write_files(tmp_path, {"run.yaml": text}), tmp_path / "run", "train.steps=0", "engine=torch")
+    table = node_cli.load(tmp_path / "run").simulate(pd.DataFrame({"t": [2, 3]}))
+    assert table.y.tolist() == pytest.approx(np.exp([-2, -3]), rel=1e-5)
+
+
+def test_a_module_that_was_imported_before_training_is_kept_too(tmp_path, monkeypatch):
+    files = {"early.py": FILES["custom"]["model.py"].replace("parts.forces", "forces")}
+    file = write_files(tmp_path, FILES["custom"] | files | {"forces.py": FILES["custom"]["parts/forces.py"]})
+    monkeypatch.syspath_prepend(tmp_path)
+    importlib.import_module("early")
+    train(file, tmp_path / "run", "model._target_=early.Spring", "train.steps=0")
+    del sys.modules["early"], sys.modules["forces"]
+    assert {path.name for path in (tmp_path / "run/model/python").glob("*.py")} == {"early.py", "forces.py"}
 
 
 def test_a_failure_is_named_and_keeps_the_rows_so_far(predict):

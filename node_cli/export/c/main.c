@@ -1,4 +1,5 @@
 /* An example: prints what node-predict prints for this run, with the same --until and --step. */
+#include <float.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -26,6 +27,13 @@ static void print_sample(const Example *example, const NodeSample *sample) {
     putchar('\n');
 }
 
+/* 3 * 0.1 should read 0.3. */
+static double tidy(double t) {
+    char text[40];
+    sprintf(text, "%.15g", t);
+    return fabs(strtod(text, NULL) - t) <= 2 * DBL_EPSILON * fabs(t) ? strtod(text, NULL) : t;
+}
+
 /* Without a step: the rows up to the end, and then their spacing. NULL if the times make no sense. */
 static double *plan(const NodeTrajectory *data, double until, double step, NodeRequest *request) {
     const double end = isnan(until) ? data->t[data->rows - 1] : until;
@@ -36,7 +44,7 @@ static double *plan(const NodeTrajectory *data, double until, double step, NodeR
     const double steps = gap > 0 ? floor((end - first) / gap + 1e-6) : 0;
     double *times = end >= data->start && steps < MOST_SAMPLES ? malloc(((size_t)steps + 2) * sizeof end) : NULL;
     if (!times) return NULL;
-    for (double k = at_rows; k <= steps; k++) times[request->count++] = first + k * gap;
+    for (double k = at_rows; k <= steps; k++) times[request->count++] = k ? tidy(first + k * gap) : first;
     const int short_of_end = end - (first + steps * gap) > 1e-6 * gap || request->rows + request->count == 0;
     if (short_of_end && (!isnan(until) || !examples_have_observations)) times[request->count++] = end;
     request->times = times;
