@@ -144,8 +144,8 @@ def test_a_jacobian_matches_finite_differences_of_every_output(engine):
 @both_engines
 @pytest.mark.parametrize("name", ["dopri5", "rk4", "stiff"])
 def test_checkpoints_give_the_gradient_of_the_whole_tape(engine, name):
-    step = 0.0007 if engine == "native" else 0.06  # Native thins its snapshots twice by then.
-    method = {"name": name, "max_step": step, "rtol": 1e-4}
+    step = 0.0007 if engine == "native" else 0.12  # Native thins its snapshots twice by then.
+    method = {"name": name, "max_step": step, "rtol": 1e-3, "atol": 1e-5}
     tape, checkpoints = (everything().gradient(engine, s, **method) for s in ("backprop", "checkpoint"))
     assert tape.counts.tolist() == checkpoints.counts.tolist()
     assert_close(whole_gradient(checkpoints), whole_gradient(tape), 1e-12)

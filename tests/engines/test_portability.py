@@ -119,13 +119,15 @@ static real t, y[64], seed[64], out[64], by_t, by_y[64], gradient[4096];
 int main(void) {
     Context context = {weights, fixed, prepared, scratch, queue, 0};
     const size_t size = sizeof(real);
-    if (!(fread(&t, size, 1, stdin) && fread(y, size, WIDTH, stdin) && fread(seed, size, WIDTH, stdin))) return 1;
+    if (!(fread(&t, size, 1, stdin) && fread(y, size, WIDTH, stdin) && fread(seed, size, WIDTH, stdin)))
+        return 1;
     const size_t count = fread(weights, size, 4096, stdin);
     kernel.prepare(&context);
     kernel.forward(&context, (const real *[]){&t, y}, out, frame);
     kernel.backward(&context, frame, seed, (real *[]){&by_t, by_y}, gradient);
     kernel.flush(&context, gradient);
-    fwrite(out, size, WIDTH, stdout), fwrite(by_y, size, WIDTH, stdout), fwrite(gradient, size, count, stdout);
+    fwrite(out, size, WIDTH, stdout), fwrite(by_y, size, WIDTH, stdout);
+    fwrite(gradient, size, count, stdout);
 }
 """
 
