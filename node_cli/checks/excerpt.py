@@ -11,7 +11,7 @@ from node_cli.training.backend import Backend
 from node_cli.training.simulation import simulate
 
 _MOST_ROWS = 1024
-_FEWEST_SAMPLES = 4  # What diff2() needs.
+_FEWEST_SAMPLES = 6  # Enough for diff2(), and for two of the shortest segments.
 
 
 def excerpt(model: Model, dataset: Dataset, backend: Backend, steps: int, trajectories: int) -> Dataset:

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from node_cli.checks.first_call import FirstCall
-from node_cli.checks.frames import Place, is_users, nearest_frame, place_of
+from node_cli.checks.frames import Place, is_users, nearest_frame, outward, place_of
 from node_cli.checks.probing import preserved
 from node_cli.checks.tags import tensors_in
 from node_cli.checks.tensor_names import source_file
@@ -54,12 +55,17 @@ class _Cuts(TorchFunctionMode):
         if not torch.is_grad_enabled() and isinstance(result, Tensor) and result.is_floating_point():
             operation = "torch.no_grad()"
         frame = nearest_frame() if operation and live else None
-        if operation and frame and is_users(frame) and "ctx" not in frame.f_locals:
+        if operation and frame and is_users(frame) and not _inside_function(frame):
             if place_of(frame) == self.mend and func in _DETACHING:
                 return args[0].clone()
             leaves = {id(getattr(node, "variable", None)) for node in _graph(live)} | set(map(id, live))
             self.found.append(Cut(place_of(frame), operation, frozenset(leaves)))
         return result
+
+
+def _inside_function(frame: FrameType) -> bool:
+    """The `forward` of an autograd.Function may do as it likes."""
+    return any(each.f_code.co_qualname == "Function.apply" for each in outward(frame))
 
 
 def _graph(tensors: Sequence[Tensor]) -> Iterator[Any]:
@@ -124,8 +130,15 @@ def _passes(kind: Any, arguments: tuple[Any, ...]) -> bool:
         else each
         for each in arguments
     ]
+    narrow = any(each.dtype == torch.float32 for each in tensors_in(moved))
+    slack: dict[str, Any] = {"eps": 1e-2, "atol": 1e-2, "rtol": 5e-2} if narrow else {}
     with suppress(Exception), warnings.catch_warnings(action="ignore"):
         return torch.autograd.gradcheck(
-            kind.apply, tuple(moved), raise_exception=False, fast_mode=True, check_undefined_grad=False
+            kind.apply,
+            tuple(moved),
+            raise_exception=False,
+            fast_mode=True,
+            check_undefined_grad=False,
+            **slack,
         )
     return True

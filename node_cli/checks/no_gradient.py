@@ -11,9 +11,10 @@ from collections.abc import Iterator
 from enum import Enum
 
 import numpy as np
+import torch
 
 from node_cli.checks.first_call import FirstCall
-from node_cli.checks.gradient_cuts import Cut, find_cuts
+from node_cli.checks.gradient_cuts import Cut, find_cuts, wrong_function
 from node_cli.checks.probing import is_sound, same_random_numbers
 from node_cli.checks.trained import (
     Group,
@@ -40,7 +41,7 @@ class Cause(Enum):
         "A threshold or a switching time needs an event.",
     )
     UNUSED = (
-        "The loss does not depend on {names}, so training cannot change that",
+        "The loss does not depend on {names} near the start, so training cannot change that",
         "Use it in the model or make it a constant; or start where its branch or event is reached.",
     )
     STUCK = (
@@ -92,11 +93,15 @@ class _Probe:
     def causes(self, groups: list[Group]) -> Iterator[tuple[Group, Cause]]:
         elsewhere = inward(self.variables, self.x, self.move)
         pull, here, there = self.pull(elsewhere), self.loss(self.x), self.loss(elsewhere)
+        rounding = 16 * torch.finfo(self.variables.placement.dtype).eps
         for group in groups:
             move = only(group.positions, self.move)
             if not pull[group.positions].any():
-                changed = self.loss(inward(self.variables, elsewhere, 10 * move)) != there
-                yield group, Cause.DETACHED if changed else Cause.UNUSED
+                further = inward(self.variables, elsewhere, 10 * move)
+                changed = rounding * abs(there) < abs(self.loss(further) - there) < np.inf
+                # With a gradient there, it has only crossed into a branch that uses it.
+                detached = changed and not self.pull(further)[group.positions].any()
+                yield group, Cause.DETACHED if detached else Cause.UNUSED
             elif here != 0 and not all(
                 self.loss(inward(self.variables, self.x, way)) > here for way in (move, -move)
             ):
@@ -126,7 +131,11 @@ def explain_dead(
     """One finding for each cause and place."""
     model, cuts = task.variables.model, []
     if is_custom(model) and Cause.DETACHED in dead.values():
-        cuts = find_cuts(FirstCall(model, dataset, task.backend.placement))
+        cuts = find_cuts(call := FirstCall(model, dataset, task.backend.placement))
+        if function := wrong_function(call):
+            cuts.append(
+                Cut(function[1], f"{function[0]}.backward", frozenset(map(id, model.weights.tensors)))
+            )
     together: dict[tuple[Cause, object], list[tuple[Group, Cut | None]]] = defaultdict(list)
     for group, cause in _harmful(dead, model).items():
         leaf = id(model.weights.named.get(group.tensor, group))

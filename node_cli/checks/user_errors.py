@@ -19,7 +19,8 @@ _KNOWN = (
         r"|expected on (cpu|cuda|mps|gpu)"
         r"|can't convert \S+ device type tensor to numpy|indices should be either on cpu"
         r"|Placeholder storage has not been allocated|device type for generator|is not on the expected device"
-        r"|(Torch not compiled|not linked) with (CUDA|support for)",
+        r"|(Torch not compiled|not linked) with (CUDA|support for)|from the '(MPS|CUDA)' backend"
+        r"|Found no NVIDIA driver|No CUDA GPUs are available",
         Code.DEVICE_MISMATCH,
         f"Keep every tensor on the state's device: {_BUFFER} device=y.device.",
     ),

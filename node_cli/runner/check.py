@@ -85,9 +85,10 @@ def _examine_somewhere(session: Session, dataset: Dataset, placement: Placement)
     try:
         _examine(session, dataset, Placement(_CPU, placement.dtype), nullcontext())
     except Exception as error:
-        if placement.device.type == "cpu" or logged(session, error).code != Code.DEVICE_MISMATCH:
+        if placement.device.type == "cpu" or isinstance(error, DiagnosticError):
             raise
-        _examine(session, dataset, placement, Rehearsal(placement.device.type))  # The model names its device.
+        # The model may name its device, which is no fault. Any other error comes again.
+        _examine(session, dataset, placement, Rehearsal(placement.device.type))
 
 
 def _examine(

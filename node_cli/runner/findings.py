@@ -16,6 +16,8 @@ def _repeats(new: Diagnostic, old: Diagnostic) -> bool:
         return False
     if new.code == Code.USER_EXCEPTION and old.severity == "error":
         return True  # A rehearsal goes on past a line that raises without it.
+    if (new.code, old.code, old.severity) == (Code.WRONG_GRADIENT, Code.NO_GRADIENT, "error"):
+        return True  # One cut takes all of one gradient, and a part of others.
     if new.code != old.code or (new.severity == "error" and old.severity != "error"):
         return False
     return new.code not in _SEVERAL_A_LINE or new.tensor in (None, old.tensor)

@@ -30,7 +30,7 @@ from node_cli.training.optimizers.optimizer import Stuck
 from node_cli.training.scaling import calibrate
 from node_cli.training.stages import plan_stages
 
-_STEPS, _TRAJECTORIES = 40, 32  # Further solver steps and trajectories would repeat the same operations.
+_STEPS, _TRAJECTORIES = 24, 32  # Further solver steps and trajectories would repeat the same operations.
 
 
 def fresh_setup(session: Session, dataset: Dataset, placement: Placement, like: Setup | None = None) -> Setup:

@@ -79,7 +79,9 @@ def _try_module(
     if rehearsal:
         observed = rehearsal.findings
     elif raised and raised.code == Code.DEVICE_MISMATCH:
-        observed = _rehearsed_again(session, dataset, placement) or observed
+        again = _rehearsed_again(session, dataset, placement)
+        if any(finding.severity == "error" for finding in again):
+            observed, raised = again, None
     # A layer that never trains may be meant as a constant, so it stops no run.
     suspected = [replace(f, severity="warning") if f.code == Code.NO_GRADIENT else f for f in suspected]
     session.report(observed)

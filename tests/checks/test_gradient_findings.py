@@ -100,6 +100,18 @@ def test_a_backward_that_is_one_percent_off_is_found_and_the_right_one_passes(be
     assert checked(1).codes == []
 
 
+def test_a_backward_that_gives_nothing_is_blamed_once(bench):
+    file = bench.module("return Sine.apply(self.c * y) - self.k * y", SECOND, SINE.format(factor=0))
+    outcome = bench.check(file, *QUICK, "solver=rk4")
+    assert outcome.codes == ["no-gradient"] and source(outcome.findings[0]).startswith("return 0 *")
+
+
+def test_a_parameter_just_short_of_its_branch_is_not_called_detached(bench):
+    file = bench.module("return (self.c - 0.205).relu() + (0.195 - self.c).relu() - self.k * y", SECOND)
+    outcome = bench.check(file, *QUICK, "solver=rk4")
+    assert outcome.status == 0 and "does not depend on c near the start" in outcome.one("no-gradient").message
+
+
 def test_a_detached_state_is_blamed_and_a_logged_copy_is_not(bench):
     forward = "self.last = y.detach()\nrate = self.k * y.detach()\nreturn -rate"
     outcome = bench.check(bench.module(forward), *QUICK, "solver=rk4")

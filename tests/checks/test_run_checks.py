@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from node_cli.diagnostic import Code
-from node_cli.runner import train
+from node_cli.runner import check, one_step, train
 from node_cli.runner.devices import is_present
+from node_cli.training.backend import Placement
 from tests.checks.jobs import QUICK, source
 
 FINE = (*QUICK, "solver=rk4")
@@ -53,12 +54,22 @@ def test_a_global_says_where_it_was_made_and_the_advised_buffer_passes(bench):
     assert bench.check(file, *FINE, "device=cuda").codes == []
 
 
-def test_a_model_that_names_cuda_passes_for_cuda_and_fails_at_that_line_on_the_cpu(bench):
-    file = bench.module(f"one = torch.ones(1).cuda()\n{DECAY} * one")
-    outcome = bench.check(file, *FINE, "device=cuda")
+@pytest.mark.parametrize("device", ["cuda", "mps"])
+def test_a_model_that_names_its_device_passes_for_it_and_fails_at_that_line_on_the_cpu(bench, device):
+    file = bench.module(f"one = torch.ones(1, device='{device}')\n{DECAY} * one")
+    outcome = bench.check(file, *FINE, f"device={device}")
     assert outcome.codes == [] and "agrees with finite differences" in outcome.log
     outcome = bench.train(file)
-    assert outcome.codes == ["device-mismatch"] and outcome.status == 1
+    assert (outcome.status, outcome.codes) == (1, ["device-mismatch"])
+    assert source(outcome.findings[0]).startswith("one =") and "the run is on cpu" in outcome.result.reason
+
+
+def test_where_the_device_is_present_the_step_is_taken_outside_the_rehearsal_too(bench, monkeypatch):
+    monkeypatch.setattr(check, "is_present", lambda name: True)
+    monkeypatch.setattr(
+        one_step, "choose_placement", lambda *_, **__: Placement(torch.device("cpu"), torch.float64)
+    )
+    assert "Took one step on cpu itself" in bench.check(bench.module(DECAY), *FINE, "device=cuda").log
 
 
 def test_float64_for_mps_is_a_finding_beside_the_others(bench):
