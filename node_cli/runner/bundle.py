@@ -27,7 +27,8 @@ _FORMAT = 1
 @dataclass(frozen=True)
 class Bundle:
     dataset: Dataset
-    dtype: str  # What `dtype: auto` came to on the device that trained.
+    dtype: str  # What `dtype: auto` came to on the device that trained,
+    engine: str  # and `engine: auto`.
 
 
 def save_bundle(job: Job, setup: Setup) -> None:
@@ -37,7 +38,7 @@ def save_bundle(job: Job, setup: Setup) -> None:
                 file.write(source.read_bytes())
     dtype = str(setup.backend.placement.dtype).removeprefix("torch.")
     with replacing(job.folder / DATASET, durable=True) as file:
-        np.savez(file, **_arrays(Bundle(setup.dataset, dtype)))
+        np.savez(file, **_arrays(Bundle(setup.dataset, dtype, setup.backend.engine.name)))
 
 
 def _sources(model: CustomConfig, folders: Sequence[Path]) -> dict[Path, Path]:
@@ -64,7 +65,7 @@ def read_bundle(folder: Path) -> Bundle:
         if header["format"] != _FORMAT:
             message = f"{path} has format {header['format']}, and this version reads format {_FORMAT}."
             raise _bad_run(message, "Upgrade node-train.")
-        return Bundle(_dataset(header, arrays), header["dtype"])
+        return Bundle(_dataset(header, arrays), header["dtype"], header.get("engine", "auto"))
     except (OSError, EOFError, ValueError, LookupError, TypeError, zipfile.BadZipFile) as error:
         fix = f"Copy the run folder again, or write the file anew with: node-train resume={folder}"
         raise _bad_run(f"{path} is damaged: {error}.", fix) from error
@@ -80,6 +81,7 @@ def _arrays(bundle: Bundle) -> dict[str, Any]:
     header = {
         "format": _FORMAT,
         "dtype": bundle.dtype,
+        "engine": bundle.engine,
         "columns": dataset.columns,
         "inputs": dataset.inputs,
         "hold": dataset.hold,

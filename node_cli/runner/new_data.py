@@ -9,6 +9,7 @@ from node_cli.config.schema import Config
 from node_cli.data.config import Column, ScenariosConfig, SimulatedConfig, TableConfig
 from node_cli.data.dataset import TEST, Dataset, Floats, Trajectory, Wanted
 from node_cli.data.names import fold
+from node_cli.data.sheet import quoted
 from node_cli.data.table import load_table
 from node_cli.diagnostic import DiagnosticError, bad_data
 from node_cli.models.config import EquationsConfig
@@ -18,6 +19,7 @@ from node_cli.models.names import first_columns
 from node_cli.runner.changes import Changes
 from node_cli.runner.frames import LEADING
 
+_FOR_EVENTS = "the model's events; it may be empty"
 _OWN_FORM = ",".join(LEADING).encode()
 
 
@@ -54,7 +56,9 @@ def needed_columns(config: Config, model: Model, changes: Changes) -> dict[str, 
     events = model.dynamics.row_events.values() if model.dynamics else ()
     cells = [cell for event in events for cell in (event.column, *event.cells)]
     return {
-        **dict.fromkeys(cells if model.dynamics else layout.cells, "the model's events or inputs"),
+        **(
+            dict.fromkeys(cells, _FOR_EVENTS) if model.dynamics else dict.fromkeys(layout.cells, "the inputs")
+        ),
         **{
             column: f"the initial value of {state}; or give --initial {state}=VALUE"
             for state, column in zip(started, layout.initial, strict=True)
@@ -124,6 +128,12 @@ def _load(table: TableConfig, needed: dict[str, str]) -> Dataset:
         return load_table(table, Wanted(needed))
     except DiagnosticError as error:
         finding = error.diagnostic
+        for name in (name for name, why in needed.items() if why == _FOR_EVENTS):
+            if finding.message == f"Column {quoted(name)} has no values.":  # No doses, which is no fault.
+                dataset = _load(table, {other: why for other, why in needed.items() if other != name})
+                return replace(
+                    dataset, trajectories=[_with_empty(each, name) for each in dataset.trajectories]
+                )
         purposes = [
             why
             for name, why in needed.items()
@@ -134,6 +144,10 @@ def _load(table: TableConfig, needed: dict[str, str]) -> Dataset:
             fix = f"Add it: it is needed for {purposes[0]}."
             raise DiagnosticError(replace(finding, fix=fix, key=None)) from None
         raise
+
+
+def _with_empty(trajectory: Trajectory, column: str) -> Trajectory:
+    return replace(trajectory, columns=trajectory.columns | {column: np.full(len(trajectory), np.nan)})
 
 
 def _timeless(

@@ -18,7 +18,7 @@ from node_cli.models.model import Model
 from node_cli.ode.method import Method, build_method
 from node_cli.ode.solution import Engine
 from node_cli.runner.assembly import build_model, choose_engine, user_module
-from node_cli.runner.bundle import PYTHON, read_bundle
+from node_cli.runner.bundle import PYTHON, Bundle, read_bundle
 from node_cli.runner.changes import Changes, GivenStart, trained_values
 from node_cli.runner.devices import choose_placement, torch_settings
 from node_cli.runner.field import TrajectoryField
@@ -41,7 +41,7 @@ class TrainedModel:
         job, bundle = read_job(run), read_bundle(run)
         self.folder, self.dataset = job.folder, bundle.dataset
         self.config_files = {file for file, _ in job.places.values()}
-        self.config = config = _for_device(job.config, bundle.dtype, device)
+        self.config = config = _for_device(job.config, bundle, device)
         self.placement = choose_placement(config, rehearsing=False)
         self.method = build_method(config.solver, config.sensitivity.name, self.placement.dtype)
         checkpoint, self.findings = read_checkpoint(self.folder, "best")
@@ -207,11 +207,11 @@ class TrainedModel:
         return notes
 
 
-def _for_device(config: Config, dtype: str, device: str) -> Config:
-    """The run's own dtype, whatever the device; and native code only where this machine can build it."""
+def _for_device(config: Config, bundle: Bundle, device: str) -> Config:
+    """The run's own dtype and engine, so that it takes the same steps; but native only where it can be."""
     placed = replace(config.device, name=device, rehearse=False, index=None)
-    engine = "auto" if config.engine == "native" else config.engine
-    return replace(config, device=placed, dtype=dtype, engine=engine)
+    engine = "auto" if bundle.engine == "native" else bundle.engine
+    return replace(config, device=placed, dtype=bundle.dtype, engine=engine)
 
 
 def _chosen(dataset: Dataset, ids: Sequence[str | int] | None) -> Dataset:

@@ -49,6 +49,13 @@ def test_a_moved_run_prints_its_own_predictions(name, capsys):
     assert capsys.readouterr().out == (folder / "predictions.csv").read_text()
 
 
+def test_a_run_for_another_device_predicts_the_same_on_the_cpu(capsys):
+    folder = moved_run("exploding", "device=mps", "device.rehearse=true")
+    capsys.readouterr()
+    assert main([str(folder)]) == 0
+    assert capsys.readouterr().out == (folder / "predictions.csv").read_text()
+
+
 def test_until_keeps_the_datas_spacing_and_origin_and_says_that_inputs_are_held(predict):
     table, messages = predict("dosed", "--until", 105.5, "--trajectory", "a")
     assert table.t.tolist() == [100, 101, 101, 102, 103, 104, 105, 105.5]
