@@ -4,7 +4,9 @@ import itertools
 import json
 import os
 import signal
+import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -24,8 +26,8 @@ from node_cli.config.stored import to_plain
 from node_cli.data.frame import NO_FILE, fingerprint
 from node_cli.diagnostic import Diagnostic, DiagnosticError, bad_config
 from node_cli.runner.assembly import Setup
-from node_cli.runner.devices import choose_placement
-from node_cli.runs.folder import has_other_ranks
+from node_cli.runner.devices import choose_placement, device_name, is_present
+from node_cli.runs.folder import has_other_ranks, is_first_rank
 from node_cli.training.backend import Ranks
 
 Value = TypeVar("Value")
@@ -94,17 +96,16 @@ def joined(config: Config) -> Iterator[Ranks]:
     if not has_other_ranks():
         yield Ranks()
         return
-    backend, (shared, rank, count) = _backend(config), _rendezvous()
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    store = PrefixStore(f"node-train/{attempt}/{next(_jobs)}", shared)
-    with _talking():
-        dist.init_process_group(backend, store=store, rank=rank, world_size=count)
+    on_gpus = not config.device.rehearse and device_name(config.device) == "cuda" and is_present("cuda")
+    store, rank, count = _connect("cpu:gloo,cuda:nccl" if on_gpus else "gloo")
     try:
         with _watching(store):
+            if on_gpus:
+                torch.cuda.set_device(choose_placement(config, rehearsing=False).device)
             yield _Connected(rank, count)
     except BaseException as error:
         cause = _first_ending(store, rank, error)
-        if backend == "gloo":  # This wakes the others. NCCL would wait here for a sum that never comes.
+        if not on_gpus:  # This wakes the others. NCCL would wait here for a sum that never comes.
             dist.destroy_process_group()
         if cause is error:
             raise
@@ -112,22 +113,25 @@ def joined(config: Config) -> Iterator[Ranks]:
     dist.destroy_process_group()
 
 
-def _backend(config: Config) -> str:
-    device = choose_placement(config, config.device.rehearse).device
-    if device.type != "cuda" or config.device.rehearse:
-        return "gloo"
-    torch.cuda.set_device(device)
-    return "cpu:gloo,cuda:nccl"
+def _connect(backend: str) -> tuple[Store, int, int]:
+    try:
+        shared, rank, count = _rendezvous()
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        store = PrefixStore(f"node-train/{attempt}/{next(_jobs)}", shared)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=count)
+    except (ValueError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0]
+        message = f"RANK and WORLD_SIZE are set, but the other processes cannot be joined: {reason}"
+        refusal = bad_config(None, message, f"Unset them, or start the job with: {_LAUNCH}")
+        if not is_first_rank():  # It has no way to tell the rank that prints.
+            print(refusal.diagnostic, file=sys.stderr)
+        raise refusal from error
+    return store, rank, count
 
 
 @cache
 def _rendezvous() -> tuple[Store, int, int]:
-    try:
-        return next(rendezvous("env://"))  # type: ignore[no-any-return]
-    except (ValueError, RuntimeError) as error:
-        reason = str(error).partition("\n")[0]
-        message = f"RANK and WORLD_SIZE are set, but the other processes cannot be reached: {reason}"
-        raise bad_config(None, message, f"Unset them, or start the job with: {_LAUNCH}") from error
+    return next(rendezvous("env://"))  # type: ignore[no-any-return]
 
 
 @contextmanager
@@ -156,7 +160,7 @@ def _first_ending(store: Store, rank: int, error: BaseException) -> BaseExceptio
     if isinstance(error, interrupt.Interrupted):
         ending["signal"] = error.exit_status - 128
     else:
-        ending["finding"] = explain(error).as_json()
+        ending |= {"finding": explain(error).as_json(), "trace": "".join(traceback.format_exception(error))}
     with suppress(RuntimeError):
         ending = json.loads(store.compare_set(_ENDING, "", json.dumps(ending)))
     if ending["rank"] == rank or not isinstance(error, interrupt.Interrupted):
@@ -164,4 +168,6 @@ def _first_ending(store: Store, rank: int, error: BaseException) -> BaseExceptio
     if "signal" in ending:
         return interrupt.Interrupted(ending["signal"])
     finding = Diagnostic.from_json(ending["finding"])
-    return DiagnosticError(replace(finding, message=f"On rank {ending['rank']}: {finding.message}"))
+    theirs = DiagnosticError(replace(finding, message=f"On rank {ending['rank']}: {finding.message}"))
+    theirs.add_note(ending["trace"])  # For the log, which only the first rank keeps.
+    return theirs

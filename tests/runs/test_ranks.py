@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.ranks import loopback_environment, torchrun
+from node_cli.diagnostic import DiagnosticError
 from node_cli.runs.checkpoint import read_checkpoint
 from tests.runs import problems
 from tests.runs.problems import findings_of, log_of, record_of, result_of
@@ -150,6 +151,7 @@ def test_a_signal_to_one_rank_stops_both(pair):
 
 def test_an_error_on_one_rank_ends_both_and_is_reported_by_the_first(pair):
     assert endings(pair, "error") == [[1, "On rank 1: ValueError: only here"], [1, "ValueError: only here"]]
+    assert "raise ValueError('only here')" in (pair / "error" / "train.log").read_text()
 
 
 @pytest.mark.parametrize("name", ["signal", "error"])
@@ -161,3 +163,11 @@ def test_a_resume_under_torchrun_ends_as_an_unbroken_run(name, pair):
 def test_the_first_rank_saves_when_another_is_killed_and_one_process_can_carry_on(pair, resume):
     assert (result_of(pair / "killed")["status"], result_of(pair / "killed")["steps"]) == ("interrupted", 3)
     assert resume(pair / "killed").loss == pytest.approx(result_of(pair / "unharmed")["loss"], rel=1e-12)
+
+
+def test_rank_variables_without_a_launcher_are_refused(spring, train, monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.delenv("MASTER_ADDR", raising=False)
+    with pytest.raises(DiagnosticError, match="cannot be joined"):
+        train(spring, "run")
