@@ -4,8 +4,7 @@ import math
 
 import numpy as np
 
-from node_cli.checks.probing import with_method
-from node_cli.checks.wrong_gradient import longest_step
+from node_cli.checks.probing import longest_step, with_method
 from node_cli.data.dataset import TRAIN, Floats
 from node_cli.diagnostic import Code, Diagnostic
 from node_cli.ode.system import Trigger

@@ -30,7 +30,7 @@ _UNINITIALISED = ("empty", "new_empty")
 
 
 @contextmanager
-def _unobserved() -> Iterator[None]:
+def unobserved() -> Iterator[None]:
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
         yield
 
@@ -77,7 +77,7 @@ class NonFiniteWatch(EagerDispatchMode):
 
     def blame(self, *results: Any, call: site.Call | None = None) -> None:
         """Report what spoilt these tensors, such as a loss that is never differentiated."""
-        with _unobserved():
+        with unobserved():
             for tensor in map(unwrap, tensors_in(results)):
                 if _is_spoilt(tensor) and (culprit := _culprit_of(tensor)) and not culprit.reported:
                     culprit.reported = True
@@ -116,13 +116,13 @@ class NonFiniteWatch(EagerDispatchMode):
             if operation.writes_first and isinstance(args[0], Tensor):
                 operands[0] = self._snapshot(args[0])
             result = operation.run(*args, **kwargs)
-        with _unobserved():
+        with unobserved():
             for tensor in filter(_is_spoilt, tensors_in((result,))):
                 storage_of(tensor).non_finite_culprit = self._trace(operation, operands, tensor, node)
         return result
 
     def _snapshot(self, tensor: Tensor) -> Tensor:
-        with _unobserved():
+        with unobserved():
             copy = tensor.detach().clone()
             storage_of(copy).non_finite_culprit = _culprit_of(tensor)
             return copy

@@ -118,7 +118,7 @@ class OperationMode(EagerDispatchMode):
             # What is written in place stays where it was.
             if not operation.writes_first or tag_of(tensor) == ANYWHERE:
                 plain_storage(tensor).rehearsal_tag = tag
-        if operation.aten_name == "_to_copy":
+        if operation.aten_name == "_to_copy" and operands:  # A derivative may cast a Python number.
             self._dtypes.note_cast(operands[0], result)
         if self._dtypes.spreading:
             self._dtypes.spread(operands, results)

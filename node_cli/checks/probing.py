@@ -95,6 +95,12 @@ def tasks_on(tasks: Tasks, backend: Backend, dataset: Dataset | None = None) -> 
     return Tasks(tasks.variables, dataset or tasks.dataset, backend, tasks.loss)
 
 
+def longest_step(tasks: Tasks) -> float:
+    """Of a fixed-step method, which lands on every row."""
+    gaps = (np.diff(each.t, prepend=each.start).max() for each in tasks.dataset.trajectories)
+    return min(tasks.backend.method.fixed_step, float(max(gaps)))
+
+
 def is_sound(evaluation: Evaluation) -> bool:
     gradient = evaluation.gradient
     return evaluation.finite and gradient is not None and bool(gradient.isfinite().all())

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from node_cli.checks.non_finite import NonFiniteWatch
+from node_cli.checks.non_finite import NonFiniteWatch, unobserved
 from node_cli.checks.poles import vanishing_divisor
 from node_cli.checks.probing import at_most, is_sound, on_torch, tasks_on
 from node_cli.data.dataset import TRAIN
@@ -87,9 +87,10 @@ class _Recorder:
 
     def note(self, module: nn.Module, point: Point, result: Tensor) -> None:
         call = current_call()
-        if call is None or not point.y.isfinite().all():
-            return
-        record = _Record(module, point, replace(call, outer=None), not result.isfinite().all())
+        with unobserved():  # Or a rehearsal would take these looks for the model's.
+            if call is None or not point.y.isfinite().all():
+                return
+            record = _Record(module, point, replace(call, outer=None), not result.isfinite().all())
         self.recent.append(record)
         if self.first is None and call.role == "field":
             self.first = record

@@ -16,7 +16,14 @@ from node_cli import interrupt
 from node_cli.checks.first_call import FirstCall
 from node_cli.checks.frames import Place
 from node_cli.checks.gradient_cuts import find_cuts, wrong_function
-from node_cli.checks.probing import is_sound, on_torch, same_random_numbers, tasks_on, with_method
+from node_cli.checks.probing import (
+    is_sound,
+    longest_step,
+    on_torch,
+    same_random_numbers,
+    tasks_on,
+    with_method,
+)
 from node_cli.checks.trained import Group, inward, is_custom, listing, only, place_of_group, random_move
 from node_cli.data.dataset import Floats
 from node_cli.diagnostic import Code, Diagnostic
@@ -200,12 +207,6 @@ class GradientCheck:
         return (
             float(np.linalg.norm((found[0] - reference) * point.move) / size) if found and size else math.nan
         )
-
-
-def longest_step(tasks: Tasks) -> float:
-    """Of a fixed-step method, which lands on every row."""
-    gaps = (np.diff(each.t, prepend=each.start).max() for each in tasks.dataset.trajectories)
-    return min(tasks.backend.method.fixed_step, float(max(gaps)))
 
 
 def explain_mismatches(tasks: Tasks, wrong: list[Mismatch]) -> Diagnostic:

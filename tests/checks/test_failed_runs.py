@@ -109,6 +109,22 @@ def test_van_der_pol_is_found_stiff_and_the_advised_solver_works(bench):
     assert (fixed.status, fixed.codes) == (0, [])
 
 
+@pytest.mark.parametrize(
+    ("override", "advice"),
+    [("sensitivity=adjoint", "sensitivity=interpolating"), ("engine=torchdiffeq", "engine=auto")],
+)
+def test_the_advice_on_stiffness_also_replaces_what_cannot_go_with_it(bench, override, advice):
+    job = (BROKEN / "van_der_pol.yaml", "dataset.until=1", "solver.max_steps=100", "solver.rtol=0.01")
+    job += ("solver.atol=1e-4", override)
+    assert bench.train(*job).one("stiff").fix == f"Use solver=stiff {advice}."
+    assert bench.train(*job, "solver=stiff", advice).status == 0
+
+
+def test_a_rehearsed_run_replays_its_failure_too(bench):
+    outcome = bench.train(BROKEN / "zero_speed.yaml", *QUICK, "device=mps", "device.rehearse=true")
+    assert outcome.codes == ["non-finite"] and outcome.findings[0].key == "model.define.speed"
+
+
 def test_a_solve_that_is_only_slow_from_stiffness_gets_the_advice_and_finishes(bench):
     outcome = bench.train(BROKEN / "van_der_pol.yaml", "dataset.until=20")
     assert (outcome.status, outcome.codes) == (0, ["stiff"])
@@ -118,6 +134,14 @@ def test_a_solve_that_is_only_slow_from_stiffness_gets_the_advice_and_finishes(b
 def test_a_long_solve_that_is_not_stiff_is_not_called_so(bench, until, codes):
     outcome = bench.train(BROKEN / "van_der_pol.yaml", "model.parameters.mu.init=1", f"dataset.until={until}")
     assert outcome.codes == codes and not any("stiff" in finding.fix for finding in outcome.findings)
+
+
+def test_a_small_budget_is_advised_to_grow_and_then_suffices(bench):
+    job = (BROKEN / "van_der_pol.yaml", "model.parameters.mu.init=1", "dataset.until=10")
+    assert (
+        "Raise solver.max_steps above 20" in bench.train(*job, "solver.max_steps=20").one("solver-failed").fix
+    )
+    assert bench.train(*job, "solver.max_steps=200").status == 0
 
 
 def test_fixed_steps_that_are_unstable_are_told_from_a_blow_up(bench):
@@ -133,7 +157,9 @@ def test_the_orbit_at_step_25_is_too_coarse_and_at_the_advised_step_or_5_is_not(
 
 
 def test_node_check_sees_a_coarse_step(bench):
-    assert bench.check(None, *ORBIT, "solver.step=25", "optimizer=adam").codes == ["coarse-step"]
+    assert bench.check(
+        None, *ORBIT, "solver.step=25", "optimizer=adam", "model.networks.correction.hidden=[]"
+    ).codes == ["coarse-step"]
 
 
 @pytest.mark.parametrize(("noise", "codes"), [(0, ["coarse-step"]), (0.1, [])])

@@ -72,6 +72,23 @@ def test_where_the_device_is_present_the_step_is_taken_outside_the_rehearsal_too
     assert "Took one step on cpu itself" in bench.check(bench.module(DECAY), *FINE, "device=cuda").log
 
 
+@pytest.mark.parametrize(
+    ("code", "wrong", "advised", "right"),
+    [
+        ("host-sync", "np.sin(t.item())", "torch.sin", "torch.sin(t)"),
+        (
+            "unsupported-dtype",
+            "y.new_ones(1, dtype=torch.double).float()",
+            "dtype=y.dtype",
+            "y.new_ones(1, dtype=y.dtype)",
+        ),
+    ],
+)
+def test_the_advised_form_clears_the_finding(bench, code, wrong, advised, right):
+    assert advised in bench.check(bench.module(f"{DECAY} * {wrong}"), *FINE, "device=mps").one(code).fix
+    assert bench.check(bench.module(f"{DECAY} * {right}"), *FINE, "device=mps").codes == []
+
+
 def test_float64_for_mps_is_a_finding_beside_the_others(bench):
     outcome = bench.check(bench.module(f"{DECAY} * self.scale", TWO), *FINE, "device=mps", "dtype=float64")
     assert (outcome.status, outcome.codes) == (1, ["unsupported-dtype", "device-mismatch"])
