@@ -78,10 +78,18 @@ def test_the_c_example_takes_the_same_options(name, options, tolerance):
 
 
 @needs_cc
-def test_a_failure_in_c_is_named_and_keeps_the_rows_so_far():
-    done = subprocess.run([program("exploding"), "--until", "2"], text=True, capture_output=True)
-    assert done.returncode == 1 and "step_underflow" in done.stderr
-    assert_same(done.stdout, "exploding", 1e-9, until=2)
+@pytest.mark.parametrize(
+    ("name", "status", "tolerance"),
+    [
+        ("exploding", "step_underflow", 1e-9),
+        # Dozens of bounces magnify rounding to about 1e-9; other steps would differ by the solver's 1e-4.
+        ("bouncing", "events_piled_up", 1e-7),
+    ],
+)
+def test_a_failure_in_c_is_named_and_keeps_the_rows_so_far(name, status, tolerance):
+    done = subprocess.run([program(name), "--until", "20", "--step", "0.15"], text=True, capture_output=True)
+    assert done.returncode == 1 and status in done.stderr
+    assert_same(done.stdout, name, tolerance, until=20, step=0.15)
 
 
 @needs_cc

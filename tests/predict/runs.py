@@ -69,6 +69,21 @@ model:
     gust: {at: [3.5], set: {v: v + 1}}
 """,
     },
+    # At a loose tolerance two solvers agree closely only if they take the same steps.
+    "bouncing": {
+        "run.yaml": """
+defaults: [{override /model: equations}, {override /dataset: scenarios}, {override /loss: objective}]
+dataset: {until: 1, each: {h0: [1, 1.3, 1.7, 2, 2.6, 3, 4, 5]}}
+solver: {rtol: 1e-4}
+loss: {minimize: h}
+train: {steps: 0}
+model:
+  states: {h: h0, v: 0}
+  parameters: {g: {init: 10}}
+  equations: {h: v, v: -g - 0.2*v*abs(v)}
+  events: {bounce: {when: h, direction: down, set: {v: -0.8*v}}}
+""",
+    },
     "exploding": {
         "run.yaml": EQUATIONS
         + """

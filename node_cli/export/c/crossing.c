@@ -25,6 +25,7 @@ static double condition_at(Walk *w, long which, double fraction) {
 static real condition_rate(Walk *w, long which, double fraction) {
     real state[N + 1] = {0}, slope[N + 1] = {0}, by_state[N + 1], values[WHEN_EVENTS + 1];
     node_interpolate(w, fraction, state, slope);
+    if (fraction == 0) EACH(j, N) slope[j] = w->slopes[0][j]; /* exactly, as a halt must give zero */
     call(w, CONDITIONS, time_at(w, fraction), state, values);
     real rate = node_pull(w->model, CONDITIONS, which, by_state);
     EACH(j, N) rate += by_state[j] * slope[j];
@@ -98,7 +99,8 @@ static double first_crossing(Walk *w, long which, const double *values, double l
         } else {
             node++;
         }
-        if ((a.value < 0 && b.value >= 0 && direction >= 0) || (a.value > 0 && b.value <= 0 && direction <= 0))
+        if ((a.value < 0 && b.value >= 0 && direction >= 0) ||
+            (a.value > 0 && b.value <= 0 && direction <= 0))
             return refine(w, which, level, a, b);
         a = b;
     }
@@ -110,14 +112,13 @@ static void search(Walk *w, long which, Search *s) {
     Condition *c = w->conditions + which;
     const bool resting = fabs(s->values[0]) <= c->rest;
     const double level = resting ? s->values[0] : 0;
-    if (!resting) c->rest = 0;
+    if (!resting) c->rest = c->far_side = 0;
     s->swing = 0;
     EACH(i, CROSSING_NODES) {
         s->values[i] -= level;
         s->swing = larger(s->swing, fabs(s->values[i]));
     }
     if (fabs(s->values[CROSSING_NODES - 1]) <= NEAR * s->swing) s->values[CROSSING_NODES - 1] = 0;
-    if (!(resting && s->swing > 0)) c->far_side = 0;
     const bool possible = s->swing > 0 && isfinite(s->swing) && may_cross(s->values);
     s->root = possible ? first_crossing(w, which, s->values, level) : INFINITY;
 }
@@ -126,8 +127,13 @@ static void search(Walk *w, long which, Search *s) {
    turned it back or halted it, and yet it leaves steadily for the far side. */
 static bool has_sunk(Walk *w, long which, const Search *s) {
     Condition *c = w->conditions + which;
-    if (c->far_side != 0 && c->last == w->t && !(condition_rate(w, which, 0) * c->far_side <= 0)) c->far_side = 0;
-    if (c->far_side == 0 || !isinf(s->root)) return false;
+    if (c->far_side != 0 && c->last == w->t && !(condition_rate(w, which, 0) * c->far_side <= 0))
+        c->far_side = 0;
+    if (c->far_side != 0 && s->swing == 0 && condition_rate(w, which, 1) == 0)
+        c->far_side = 0; /* a mode holds it still, and may let it go either way */
+    if (c->far_side == 0 || s->swing == 0) return false;
+    /* So short a bounce is lower than the step's rounding. */
+    if (!isinf(s->root)) return c->last == w->t && s->root <= sqrt(EPSILON);
     EACH(i, CROSSING_NODES - 1) if (!((s->values[i + 1] - s->values[i]) * c->far_side >= 0)) return false;
     return true;
 }
@@ -153,6 +159,8 @@ bool node_cut_at_crossings(Walk *w) {
     const double fraction = snaps ? (landing - w->t) / h : first;
     w->end = snaps ? landing : time;
     node_interpolate(w, fraction, w->next, NULL);
+    /* A step far longer than the gaps between events would bury them in its own rounding. */
+    w->h *= smaller(larger(MOST_GROWTH * fraction, MOST_SHRINK / MOST_GROWTH), 1);
     conditions_at(w, fraction, values);
     EACH(which, WHEN_EVENTS) {
         if (!((searches[which].root - first) * h <= slack)) continue;

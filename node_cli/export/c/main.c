@@ -42,7 +42,8 @@ static double *plan(const NodeTrajectory *data, double until, double step, NodeR
     const double first = request->rows ? data->t[request->rows - 1] : data->start;
     const double gap = !at_rows ? step : request->rows == data->rows ? data->spacing : 0;
     const double steps = gap > 0 ? floor((end - first) / gap + 1e-6) : 0;
-    double *times = end >= data->start && steps < MOST_SAMPLES ? malloc(((size_t)steps + 2) * sizeof end) : NULL;
+    const int sensible = end >= data->start && steps < MOST_SAMPLES;
+    double *times = sensible ? malloc(((size_t)steps + 2) * sizeof end) : NULL;
     if (!times) return NULL;
     for (double k = at_rows; k <= steps; k++) times[request->count++] = k ? tidy(first + k * gap) : first;
     const int short_of_end = end - (first + steps * gap) > 1e-6 * gap || request->rows + request->count == 0;
@@ -61,8 +62,8 @@ static int simulate(NodeModel *model, const Example *example, double until, doub
     for (long i = 0; i < result.samples; i++) print_sample(example, samples + i);
     free(times), free(samples);
     if (result.status >= 0) return 0;
-    fprintf(stderr, "Trajectory %s ended with %s at t = %.9g.\n", example->id, node_status_name(result.status),
-            result.end);
+    fprintf(stderr, "Trajectory %s ended with %s at t = %.9g.\n", example->id,
+            node_status_name(result.status), result.end);
     return result.status == NODE_BAD_REQUEST ? 2 : 1;
 }
 

@@ -24,7 +24,8 @@ static void add(List *list, double t, int kind, bool on_grid) {
     list->marks[list->count++] = mark;
     if (kind != SAMPLE) return;
     NodeSample *sample = list->samples + list->sampled++;
-    const bool at_row = list->row != NONE && (list->row == list->data->rows - 1 || list->data->t[list->row] == t);
+    const bool at_row =
+        list->row != NONE && (list->row == list->data->rows - 1 || list->data->t[list->row] == t);
     sample->t = t, sample->row = list->row + !at_row;
     EACH(j, N) sample->state[j] = NAN;
     EACH(j, NODE_CHANNELS) sample->channel[j] = NAN;
@@ -54,7 +55,8 @@ static void add_row(List *list, long row) {
     if (inputs_change(data, row)) add(list, data->t[row], INPUT, true);
     else if (!ADAPTIVE) add(list, data->t[row], LANDING, true);
     EACH(event, NODE_EVENTS)
-        if (node_events[event].trigger == ROWS && data->table[row * NODE_COLUMNS + node_events[event].place] != 0)
+        if (node_events[event].trigger == ROWS &&
+            data->table[row * NODE_COLUMNS + node_events[event].place] != 0)
             add(list, data->t[row], (int)event, true);
     if (row < list->request->rows) add(list, data->t[row], SAMPLE, true);
 }
@@ -92,8 +94,8 @@ long node_mark(const NodeTrajectory *data, const NodeRequest *request, NodeSampl
     List list = {data, request, samples, NULL, 0, 0, 0, 0, NONE, false};
     const bool counted = request->rows >= 0 && request->count >= 0 && request->rows + request->count > 0;
     *marks = NULL;
-    if (!counted || data->rows < 1 || request->rows > data->rows || !in_order(data->start, data->t, data->rows) ||
-        !in_order(data->start, request->times, request->count))
+    if (!counted || data->rows < 1 || request->rows > data->rows ||
+        !in_order(data->start, data->t, data->rows) || !in_order(data->start, request->times, request->count))
         return NODE_BAD_REQUEST;
     EACH(row, data->rows) {
         const double previous = row ? data->t[row - 1] : data->start;

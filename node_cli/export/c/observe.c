@@ -14,7 +14,8 @@ static double stencil_weight(const double *x, int order, long i) {
 }
 
 /* `distinct` lists the first sample of each time, and this is the time at `centre` in it. */
-static real difference(const NodeSample *samples, const long *distinct, long times, long centre, long channel) {
+static real difference(const NodeSample *samples, const long *distinct, long times, long centre,
+                       long channel) {
     const int order = node_difference_orders[channel];
     const long latest = times - order - 2, first = centre < 1 ? 0 : centre - 1 > latest ? latest : centre - 1;
     double x[4] = {0}, sum = 0;

@@ -63,7 +63,8 @@ static long first_event(const Walk *w, long *slot) {
     long first = 0;
     while (first < NODE_EVENTS && !w->pending[first]) first++;
     EACH(i, EVENT_TIMES)
-        if (w->event_times[i] <= w->t && node_event_of_time[i] < first) *slot = i, first = node_event_of_time[i];
+        if (w->event_times[i] <= w->t && node_event_of_time[i] < first)
+            *slot = i, first = node_event_of_time[i];
     return first;
 }
 
@@ -72,7 +73,8 @@ static bool do_chore(Walk *w) {
     long slot = NONE;
     const long event = first_event(w, &slot);
     const Mark *mark = w->cursor < w->mark_count ? w->marks + w->cursor : NULL;
-    if (mark && mark->time <= w->t && (event == NODE_EVENTS || (mark->kind != SAMPLE && mark->kind < event))) {
+    if (mark && mark->time <= w->t &&
+        (event == NODE_EVENTS || (mark->kind != SAMPLE && mark->kind < event))) {
         take_mark(w);
     } else if (event < NODE_EVENTS) {
         if (slot != NONE) w->event_times[slot] = INFINITY;

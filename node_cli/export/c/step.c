@@ -164,6 +164,8 @@ static bool stands(Walk *w, bool converged) {
     w->after_rejection = !accepted;
     if (!(w->h > UNDERFLOW * larger(w->t, 1e-20 * w->marks[w->mark_count - 1].time)))
         finish(w, isnan(error) ? NODE_NON_FINITE : NODE_STEP_UNDERFLOW);
+    /* No shorter step can mend its own first slope. */
+    if (isnan(error)) EACH(j, N) if (!isfinite(w->slopes[0][j])) finish(w, NODE_NON_FINITE);
     return accepted && w->running;
 }
 #else
