@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from node_cli.compiler.lanes import render_lanes
 from node_cli.compiler.plan import PAD, Plan
 from node_cli.compiler.render import render
 from node_cli.compiler.toolchain import build
@@ -41,6 +42,7 @@ class Kernel:
     table: _Table
     trace: Trace
     cost: int  # Roughly, the arithmetic operations of one forward call.
+    lanes: int = 1  # How many rows one call takes.
 
     @property
     def address(self) -> int:
@@ -49,9 +51,9 @@ class Kernel:
     def evaluate(
         self, weights: Tensor, inputs: Sequence[Tensor], seed: Tensor
     ) -> tuple[Tensor, list[Tensor]]:
-        """One row's output, and the seed's pullback to each input and then to the flat weights."""
+        """One call's output, and the seed's pullback to each input and then to the flat weights."""
         table, inputs = self.table, [tensor.detach().contiguous() for tensor in inputs]
-        sizes = (table.prepared, table.scratch, table.queue, table.frame + PAD, len(self.trace.output))
+        sizes = (table.prepared, table.scratch, table.queue, table.frame + PAD, seed.numel())
         *buffers, frame, output = (weights.new_zeros(size) for size in sizes)
         fixed = self.trace.fixed_values()
         context = _Context(*(tensor.data_ptr() for tensor in (weights, fixed, *buffers)))
@@ -74,12 +76,16 @@ def cost(plan: Plan) -> int:
     return sum(node.size * (len(node.args[1]) if node.op == "matvec" else 1) for node in plan.forward)
 
 
-def build_kernels(traces: Sequence[Trace]) -> list[Kernel]:
+def build_kernels(traces: Sequence[Trace], in_lanes: bool = False) -> list[Kernel]:
     """Compile traces of one dtype into one library."""
-    plans = [Plan(trace) for trace in traces]
-    source = _INCLUDES + "\n".join(render(plan, f"kernel{i}") for i, plan in enumerate(plans))
+    named = {f"kernel{i}": (trace, Plan(trace)) for i, trace in enumerate(traces)}
+    parts = [
+        render_lanes(trace, name) if in_lanes else render(plan, name) for name, (trace, plan) in named.items()
+    ]
+    source = _INCLUDES + '#include "lanes.h"\n' * in_lanes + "\n".join(parts)
     library = build(source, 8 * traces[0].dtype.itemsize)
+    lanes = c_int.in_dll(library, "lanes").value if in_lanes else 1
     return [
-        Kernel(library, _Table.in_dll(library, f"kernel{i}"), trace, cost(plan))
-        for i, (trace, plan) in enumerate(zip(traces, plans, strict=True))
+        Kernel(library, _Table.in_dll(library, name), trace, lanes * cost(plan), lanes)
+        for name, (trace, plan) in named.items()
     ]

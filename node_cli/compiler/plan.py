@@ -12,8 +12,8 @@ PAD = 16  # Arrays take whole multiples of this many numbers: one vector, on the
 QUEUE = 16  # Outer products wait until there are this many, and are then summed as one matrix product.
 
 
-def padded(size: int) -> int:
-    return -(-size // PAD) * PAD
+def padded(size: int, padding: int = PAD) -> int:
+    return -(-size // padding) * padding
 
 
 @dataclass(frozen=True)
@@ -38,23 +38,23 @@ class OuterAddition:
 class Region:
     """Offsets in one C array. Vector nodes come first, so that they stay aligned."""
 
-    def __init__(self, nodes: Iterable[Node], lengths: dict[Node, int]) -> None:
+    def __init__(self, nodes: Iterable[Node], lengths: dict[Node, int], padding: int = PAD) -> None:
         self.offsets: dict[Node, int] = {}
         end = 0
         for node in sorted(nodes, key=lambda node: (not node.array, node.start)):
             self.offsets[node] = end
-            end += lengths.get(node) or _length(node)
-        self.size = padded(end)
+            end += padded(lengths.get(node) or _length(node), padding) if node.array else 1
+        self.size = padded(end, padding)
 
 
 def _length(node: Node) -> int:
     if node.op == "pack":
         return int(node.detail[0]) * padded(node.detail[1])
-    return padded(node.size) if node.array else 1
+    return node.size
 
 
 class Plan:
-    def __init__(self, trace: Trace, derivative: bool = True) -> None:
+    def __init__(self, trace: Trace, derivative: bool = True, padding: int = PAD) -> None:
         self.graph = graph = trace.graph
         self.output = trace.output
         self.by_inputs = trace.by_inputs if derivative else []
@@ -80,10 +80,10 @@ class Plan:
         }
         saved = [*(node for node in self.forward if node in needed), *self.saved_inputs]
         self.prepared = Region(self.prepare, {})
-        self.frame = Region(saved, {node: padded(length) for node, length in self.saved_inputs.items()})
+        self.frame = Region(saved, self.saved_inputs, padding)
         temporary = (*self.forward, *self.backward)
         self.scratch = Region(
-            (node for node in temporary if node.array and node not in self.frame.offsets), {}
+            (node for node in temporary if node.array and node not in self.frame.offsets), {}, padding
         )
 
     def ancestors(self, roots: list[Slots]) -> list[Node]:

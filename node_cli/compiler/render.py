@@ -1,7 +1,7 @@
 """A plan as C. Identifiers are numbered here, and never come from a user's text."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -18,30 +18,38 @@ def render(plan: Plan, name: str) -> str:
     starts = np.cumsum([0, *(QUEUE * (padded(len(o.left)) + padded(len(o.right))) for o in outers)]).tolist()
     queued = list(zip(outers, starts, strict=False))
     seeded = "const real *frame, const real *seed, real *const *by_input, real *gradient"
-    sizes = f"{plan.prepared.size + PAD}, {plan.frame.size}, {plan.scratch.size + PAD}, {starts[-1]}"
     functions = [
-        _function(f"{name}_prepare", "", _Writer(plan).compute(plan.prepare)),
-        _function(f"{name}_forward", "const real *const *in, real *out, real *frame", _forward(plan)),
-        _function(f"{name}_flush", "real *gradient", _flush(queued)),
-        _function(f"{name}_backward", seeded, _backward(plan, queued, name)),
+        c_function(f"{name}_prepare", "", Writer(plan).compute(plan.prepare)),
+        c_function(
+            f"{name}_forward",
+            "const real *const *in, real *out, real *frame",
+            forward_body(plan, Writer(plan)),
+        ),
+        c_function(f"{name}_flush", "real *gradient", _flush(queued)),
+        c_function(f"{name}_backward", seeded, _backward(plan, queued, name)),
     ]
-    table = (
-        f"const Kernel {name} = {{{sizes}, {name}_prepare, {name}_forward, {name}_backward, {name}_flush}};\n"
+    return "\n".join(
+        [*functions, kernel_table(name, plan, plan.frame.size, plan.scratch.size + PAD, starts[-1])]
     )
-    return "\n".join([*functions, table])
 
 
-def _function(name: str, parameters: str, body: Iterator[str]) -> str:
+def kernel_table(name: str, plan: Plan, *sizes: int | str) -> str:
+    functions = (f"{name}_{part}" for part in ("prepare", "forward", "backward", "flush"))
+    return (
+        f"const Kernel {name} = {{{', '.join(map(str, (plan.prepared.size + PAD, *sizes, *functions)))}}};\n"
+    )
+
+
+def c_function(name: str, parameters: str, body: Iterable[str], unpack: str = "UNPACK(context);") -> str:
     names = [parameter.rpartition("*")[2] for parameter in parameters.split(", ") if parameter]
-    lines = ["UNPACK(context);", *(f"(void){name};" for name in names), *body]
+    lines = [unpack, *(f"(void){name};" for name in names), *body]
     signature = ", ".join(filter(None, ["Context *context", parameters]))
     return f"static void {name}({signature}) {{\n" + "".join(f"    {line}\n" for line in lines) + "}\n"
 
 
-def _forward(plan: Plan) -> Iterator[str]:
-    writer = _Writer(plan)
+def forward_body(plan: Plan, writer: "Writer") -> Iterator[str]:
     for node, length in plan.saved_inputs.items():
-        yield f"memcpy(frame + {plan.frame.offsets[node]}, {node.detail[0]}, {length} * sizeof(real));"
+        yield f"memcpy(frame + {plan.frame.offsets[node]}, {node.detail[0]}, {length} * sizeof *frame);"
     yield from writer.compute(plan.forward)
     for node, offset in plan.frame.offsets.items():
         if not node.array:
@@ -50,7 +58,7 @@ def _forward(plan: Plan) -> Iterator[str]:
 
 
 def _backward(plan: Plan, queued: list[tuple[OuterAddition, int]], name: str) -> Iterator[str]:
-    writer = _Writer(plan, inputs_saved=True)
+    writer = Writer(plan, inputs_saved=True)
     yield from writer.compute(plan.backward)
     for position, slots in enumerate(plan.by_inputs):
         used = np.flatnonzero(slots != ZERO)
@@ -80,8 +88,10 @@ def _literal(value: float) -> str:
     return f"((real){value!r})" if math.isfinite(value) else f"((real){'-' * (value < 0)}INFINITY)"
 
 
-class _Writer:
+class Writer:
     """The statements of one C function."""
+
+    number = "real"
 
     def __init__(self, plan: Plan, inputs_saved: bool = False) -> None:
         self.plan, self.graph, self.inputs_saved = plan, plan.graph, inputs_saved
@@ -104,6 +114,9 @@ class _Writer:
             return _literal(node.detail)
         return self.variables.get(node) or "{}[{}]".format(*self.address(slot))
 
+    def nth(self, slots: Slots, index: str) -> str:
+        return f"({self.pointer(slots)})[{index}]"
+
     def compute(self, nodes: list[Node]) -> Iterator[str]:
         for node in nodes:
             if node.array:
@@ -112,7 +125,7 @@ class _Writer:
                 yield f"{self.element(node.start)} = {self.scalar(node)};"
             else:
                 self.variables[node] = f"s{len(self.variables)}"
-                yield f"const real {self.variables[node]} = {self.scalar(node)};"
+                yield f"const {self.number} {self.variables[node]} = {self.scalar(node)};"
 
     def scalar(self, node: Node) -> str:
         if node.op == "total":
@@ -152,10 +165,13 @@ class _Writer:
                 continue
             target, source = f"{array} + {positions[first]}", slots[first : first + 1]
             if step == 1:
-                yield f"{'copy' if assign == '=' else 'add'}_run({target}, {self.pointer(source)}, {count});"
+                yield self.run(target, assign, source, count)
             else:
-                value = f"({self.pointer(source)})[i * {step}]" if step else self.element(source[0])
+                value = self.nth(source, f"i * {step}") if step else self.element(source[0])
                 yield f"for (int i = 0; i < {count}; i++) ({target})[i] {assign} {value};"
+
+    def run(self, target: str, assign: str, source: Slots, count: int) -> str:
+        return f"{'copy' if assign == '=' else 'add'}_run({target}, {self.pointer(source)}, {count});"
 
     def stretches(self, positions: Slots, slots: Slots) -> Iterator[tuple[int, int, int]]:
         """Split a copy into consecutive targets whose sources lie evenly in one node: first, count, step."""

@@ -46,6 +46,7 @@ class Trace:
     by_weights: Slots
     fixed: list[Tensor]  # Flat views of the other tensors that the function read.
     dtype: torch.dtype
+    shared: list[bool]  # Which inputs are 0-dim.
 
     def fixed_values(self) -> Tensor:
         """Those tensors as they are now, end to end."""
@@ -80,7 +81,15 @@ def trace(function: Function) -> Trace:
         for tensor, gradient in zip([*inputs, *function.weights], gradients, strict=True)
     ]
     by_weights = np.concatenate([np.zeros(0, np.int64), *flat[len(inputs) :]])
-    return Trace(graph, memory.read(output).flatten(), flat[: len(inputs)], by_weights, memory.fixed, dtype)
+    return Trace(
+        graph,
+        memory.read(output).flatten(),
+        flat[: len(inputs)],
+        by_weights,
+        memory.fixed,
+        dtype,
+        [not tensor.dim() for tensor in inputs],
+    )
 
 
 def _provide(memory: Memory, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Memory:

@@ -85,16 +85,22 @@ static __attribute__((unused)) void add_strided(real *to, int stride, const real
     for (int i = 0; i < n; i++) to[i * stride] += from[i];
 }
 
-INLINE void add_tile(real *to, int down, int across, const real *left, const real *right, int entry,
-                     int count, int rows, int columns) {
+/* `count` outer products. Product q has left[i * left_step + q * left_next] and right[j + q * right_next]. */
+typedef struct {
+    const real *left, *right;
+    int left_step, left_next, right_next, count;
+} Products;
+
+INLINE void add_tile(real *to, int down, int across, Products p, int rows, int columns) {
     const int vectors = VECTORS(columns);
     vec sum[TILE_ROWS][TILE_VECTORS];
     UNROLLED for (int i = 0; i < rows; i++)
         UNROLLED for (int v = 0; v < vectors; v++) sum[i][v] = splat(0);
-    for (int q = 0; q < count; q++)
+    ROLLED for (int q = 0; q < p.count; q++)
         UNROLLED for (int i = 0; i < rows; i++)
             UNROLLED for (int v = 0; v < vectors; v++)
-                sum[i][v] += left[q * entry + i] * load(right + q * entry + v * LANES);
+                sum[i][v] += p.left[i * p.left_step + q * p.left_next] *
+                             load(p.right + q * p.right_next + v * LANES);
     UNROLLED for (int i = 0; i < rows; i++)
         UNROLLED for (int v = 0; v < vectors; v++) {
             real *target = to + i * down + v * LANES * across, lanes[LANES];
@@ -108,24 +114,25 @@ INLINE void add_tile(real *to, int down, int across, const real *left, const rea
         }
 }
 
-INLINE void add_band(real *to, int down, int across, const real *left, const real *right, int entry,
-                     int count, int rows, int columns) {
+INLINE void add_band(real *to, int down, int across, Products p, int rows, int columns) {
     const int width = TILE_VECTORS * LANES, whole = columns / width * width;
-    for (int j = 0; j < whole; j += width)
-        add_tile(to + j * across, down, across, left, right + j, entry, count, rows, width);
-    if (whole < columns)
-        add_tile(to + whole * across, down, across, left, right + whole, entry, count, rows, columns - whole);
+    for (int j = 0; j < whole; j += width, p.right += width)
+        add_tile(to + j * across, down, across, p, rows, width);
+    if (whole < columns) add_tile(to + whole * across, down, across, p, rows, columns - whole);
 }
 
-/* to[i*down + j*across] += the sum of left[i] right[j] over the queue. */
+/* to[i * down + j * across] += the sum of the products' left[i] * right[j] */
+INLINE void add_products(real *to, int down, int across, Products p, int rows, int columns) {
+    const int whole = rows / TILE_ROWS * TILE_ROWS;
+    for (int i = 0; i < whole; i += TILE_ROWS, p.left += TILE_ROWS * p.left_step)
+        add_band(to + i * down, down, across, p, TILE_ROWS, columns);
+    if (whole < rows) add_band(to + whole * down, down, across, p, rows - whole, columns);
+}
+
 INLINE void add_outers(real *to, int down, int across, const real *queue, int count, int rows, int columns) {
-    const int entry = ENTRY(rows, columns), whole = rows / TILE_ROWS * TILE_ROWS;
-    const real *right = queue + PACKED(rows);
-    if (!count) return;
-    for (int i = 0; i < whole; i += TILE_ROWS)
-        add_band(to + i * down, down, across, queue + i, right, entry, count, TILE_ROWS, columns);
-    if (whole < rows)
-        add_band(to + whole * down, down, across, queue + whole, right, entry, count, rows - whole, columns);
+    const int entry = ENTRY(rows, columns);
+    const Products queued = {queue, queue + PACKED(rows), 1, entry, entry, count};
+    if (count) add_products(to, down, across, queued, rows, columns);
 }
 
 #endif

@@ -23,6 +23,7 @@ typedef word mask __attribute__((vector_size(VECTOR_BYTES)));
 
 #define INLINE static inline __attribute__((always_inline, unused))
 #define UNROLLED _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
 #define EACH_VECTOR(i, n) for (int i = 0; i < (n); i += LANES)
 #define SIGN_BIT ((word)1 << (REAL_BITS - 1))
 

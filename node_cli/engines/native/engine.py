@@ -15,6 +15,7 @@ from node_cli.compiler.verify import verify
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
 from node_cli.engines.eager.engine import TorchEngine
 from node_cli.engines.native.abi import load_loop
+from node_cli.engines.native.bundles import BundledSolver, bundled_problem, can_bundle
 from node_cli.engines.native.examples import as_function, definition_of, example_point
 from node_cli.engines.native.job import Job
 from node_cli.engines.native.solver import NativeSolver
@@ -31,6 +32,7 @@ class NativeEngine:
 
     def __init__(self) -> None:
         self.kernels: dict[nn.Module, Kernel] = {}
+        self.lane_kernels: dict[nn.Module, Kernel] = {}
         self.loops: dict[int, ctypes.CDLL] = {}
 
     def objections(self, problem: Problem, method: Method, local: Tensor) -> list[Diagnostic]:
@@ -49,14 +51,35 @@ class NativeEngine:
             return [_finding(objection)]
         return []
 
-    def bind(self, problem: Problem, method: Method, local: Tensor) -> NativeSolver:
+    def bind(self, problem: Problem, method: Method, local: Tensor) -> NativeSolver | BundledSolver:
         try:
             self.compile(problem, local)
         except Objection as objection:
             raise DiagnosticError(_finding(objection)) from None
         kernels = [None if module is None else self.kernels[module] for module in _modules(problem)]
-        job = Job(problem, method, kernels, local.shape[1])
-        return NativeSolver(self.loops[8 * local.element_size()], job, problem, method)
+        loop, width = self.loops[8 * local.element_size()], local.shape[1]
+        single = NativeSolver(loop, Job(problem, method, kernels, width), problem, method)
+        if not can_bundle(problem, method) or not (wide := self.in_lanes(_modules(problem))):
+            return single
+        lanes = wide[0].lanes
+        bundles = bundled_problem(problem, lanes)
+        job = Job(bundles, method, [*wide, None], width * lanes)
+        return BundledSolver(single, NativeSolver(loop, job, bundles, method), lanes)
+
+    def in_lanes(self, modules: list[nn.Module | None]) -> list[Kernel]:
+        """None, if a module multiplies by a matrix that differs between trajectories."""
+        present = [module for module in modules if module is not None]
+        missing = [module for module in dict.fromkeys(present) if module not in self.lane_kernels]
+        try:
+            kernels = (
+                build_kernels([self.kernels[m].trace for m in missing], in_lanes=True) if missing else []
+            )
+        except ToolchainError as error:
+            raise DiagnosticError(_finding(error)) from None
+        except Objection:
+            return []
+        self.lane_kernels.update(zip(missing, kernels, strict=True))
+        return [self.lane_kernels[module] for module in present]
 
     def compile(self, problem: Problem, local: Tensor) -> None:
         missing = [m for m in dict.fromkeys(_modules(problem)) if m is not None and m not in self.kernels]

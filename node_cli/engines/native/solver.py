@@ -31,9 +31,8 @@ class NativeSolver:
         field = job.kernels[0]
         assert field is not None
         self.step_cost = method.tableau.stages * (field.cost + _STAGE_OVERHEAD)
-        self.steps_each = (
-            np.inf
-        )  # As last seen. It decides how many threads run, which cannot change a result.
+        # As last seen. It decides how many threads run, which cannot change a result.
+        self.steps_each = np.inf
         self.workers = (ctypes.c_void_p * MAX_THREADS)()
         self.call = Call()
         self.addresses = ctypes.addressof(self.workers), ctypes.addressof(self.call)

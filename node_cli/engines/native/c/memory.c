@@ -42,7 +42,7 @@ static Record *draft(Worker *w, count_t kind) {
     r->row = p->row, r->live = p->anchor != FIXED, r->first_mark = p->cursor, r->marks = 0;
     r->event = r->target = r->root = NONE;
     r->t = r->goal = r->end = p->t, r->dt = p->dt, r->fraction = 0;
-    EACH(i, w->model.states) state_of(r)[i] = w->y[i];
+    copy_state(state_of(r), w->y, w->model.states);
     return r;
 }
 

@@ -93,7 +93,7 @@ static void pull_stage(Worker *w, Pull *p, count_t i) {
 
 static void finish_pull(Worker *w, Pull *p) {
     for (count_t i = w->method.stages - 1; i >= 0; i--) pull_stage(w, p, i);
-    EACH(j, w->model.states) w->adjoint[j] = w->by_start[j];
+    copy_state(w->adjoint, w->by_start, w->model.states);
     BY_TIME(w) = p->r->live ? p->by_t - p->by_h : 0;
     if (p->r->goal > p->r->t) BY_LENGTH(w) = 0;
     if (p->r->target != NONE) BY_EVENT_TIMES(w)[p->r->target] += p->by_goal + p->by_h;

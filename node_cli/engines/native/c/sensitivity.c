@@ -1,5 +1,4 @@
 /* One trajectory's solve and derivative: by a whole tape, by checkpoints, or forward. */
-#include "vector.h"
 #include "worker.h"
 
 static count_t adjoint_size(const Worker *w) { return w->model.states + 2 + w->model.times; }

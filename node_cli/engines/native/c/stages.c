@@ -4,7 +4,13 @@
 /* out = y + h * the weighted sum of the first `count` slopes */
 static inline void combine(const Worker *w, const Record *r, const real *weights, count_t count, real *out) {
     const real h = (real)(r->goal - r->t), *y = state_of(r), *slopes = slope_of(w, r, 0);
-    EACH(j, w->model.states) {
+    count_t j = 0;
+    for (; j + LANES <= w->model.states; j += LANES) {
+        vec sum = {0};
+        EACH(i, count) if (weights[i] != 0) sum += weights[i] * load(slopes + i * w->stride + j);
+        store(out + j, load(y + j) + h * sum);
+    }
+    for (; j < w->model.states; j++) {
         real sum = 0;
         EACH(i, count) if (weights[i] != 0) sum += weights[i] * slopes[i * w->stride + j];
         out[j] = y[j] + h * sum;

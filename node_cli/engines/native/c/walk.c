@@ -177,7 +177,7 @@ static void accept(Worker *w, Record *r) {
     Place *p = w->place;
     if (w->method.adaptive) read_up_to(w, r, first_mark_from(w, r->end));
     commit(w, r);
-    EACH(j, w->model.states) w->y[j] = w->next[j];
+    copy_state(w->y, w->next, w->model.states);
     w->carrying = false;
     if (w->method.carried != NONE && r->root == NONE) carry_slope(w, r, w->method.carried);
     p->t = r->end, p->dt = r->end - r->t, p->held_row = r->row, p->accepted++;

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "job.h"
+#include "vector.h"
 
 #define NONE (-1)
 #define MAX_STAGES 16
@@ -104,8 +105,17 @@ static inline void clear_padded(real *x, count_t n) {
         __asm__ volatile("" ::"r"(memset(x + i, 0, PAD * sizeof(real))) : "memory");
 }
 
+/* A few numbers go one by one: a vector load would wait for the scalar stores before it. */
+static inline void copy_state(real *restrict to, const real *restrict from, count_t n) {
+    count_t i = 0;
+    for (; i + LANES <= n; i += LANES) store(to + i, load(from + i));
+    for (; i < n; i++) ((volatile real *)to)[i] = from[i]; /* or the compiler calls memcpy */
+}
+
 static inline void add_scaled(real *restrict to, real factor, const real *restrict x, count_t n) {
-    EACH(i, n) to[i] += factor * x[i];
+    count_t i = 0;
+    for (; i + LANES <= n; i += LANES) store(to + i, load(to + i) + factor * load(x + i));
+    for (; i < n; i++) to[i] += factor * x[i];
 }
 
 static inline real dot(const real *a, const real *b, count_t n) {
@@ -120,8 +130,13 @@ static inline bool all_zero(const real *x, count_t n) {
 }
 
 static inline bool all_finite(const real *x, count_t n) {
-    EACH(i, n) if (!isfinite(x[i])) return false;
-    return true;
+    vec lanes = {0}; /* zero times anything finite stays zero */
+    real sum = 0;
+    count_t i = 0;
+    for (; i + LANES <= n; i += LANES) lanes += 0 * load(x + i);
+    if (i) EACH(lane, LANES) sum += lanes[lane];
+    for (; i < n; i++) sum += 0 * x[i];
+    return sum == 0;
 }
 
 static inline void finish(Worker *w, count_t status) {

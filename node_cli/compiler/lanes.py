@@ -1,0 +1,142 @@
+"""A plan as C that runs one row in each vector lane. Each input and output has its rows side by side.
+
+Rows then share each weight that is loaded, no width wastes a lane, and scalar arithmetic is vectorised too.
+"""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+
+from node_cli.compiler.graph import ZERO, Node, Slots
+from node_cli.compiler.objection import Objection
+from node_cli.compiler.plan import Addition, OuterAddition, Plan
+from node_cli.compiler.primitives import PRIMITIVES
+from node_cli.compiler.render import Writer, c_function, forward_body, kernel_table
+from node_cli.compiler.trace import Trace
+
+_UNPACK = "UNPACK_WIDE(context);"
+Sums = list[tuple[Addition | OuterAddition, str]]  # Each term of the gradient, and where it is summed.
+
+
+def render_lanes(trace: Trace, name: str) -> str:
+    """A 0-dim input is shared by all rows, and gets no derivative."""
+    plan = Plan(trace, padding=1)
+    # In whole vectors: room to transpose any right vector, and then each term's sums.
+    widest = max((len(term.right) for term in plan.additions if isinstance(term, OuterAddition)), default=0)
+    sizes = [f"PACKED({widest})", *map(_size, plan.additions)]
+    starts = "".join(
+        f"#define {name}_at{i + 1} ({f'{name}_at{i} + ' * bool(i)}{size})\n" for i, size in enumerate(sizes)
+    )
+    sums = [(term, f"(sums + {name}_at{i + 1})") for i, term in enumerate(plan.additions)]
+    forward = "const real *const *inputs, real *outputs, real *saved"
+    backward = "const real *saved, const real *seeds, real *const *by_inputs, real *gradient"
+    lengths = (plan.frame.size, plan.scratch.size, f"{name}_at{len(sizes)}")
+    return "\n".join([
+        starts,
+        c_function(f"{name}_prepare", "", Writer(plan).compute(plan.prepare)),
+        c_function(f"{name}_forward", forward, _forward(plan, trace), _UNPACK),
+        c_function(f"{name}_flush", "real *gradient", _flush(sums), _UNPACK),
+        c_function(f"{name}_backward", backward, _backward(plan, trace, sums), _UNPACK),
+        kernel_table(name, plan, *(f"PADDED({length} * LANES)" for length in lengths)),
+    ])  # fmt: skip
+
+
+def _size(term: Addition | OuterAddition) -> str:
+    return (
+        str(len(term.slots))
+        if isinstance(term, Addition)
+        else f"{len(term.left)} * VECTORS({len(term.right)})"
+    )
+
+
+def _forward(plan: Plan, trace: Trace) -> Iterator[str]:
+    inputs = [
+        f"shared + {i}" if shared else f"(const wide *)inputs[{i}]" for i, shared in enumerate(trace.shared)
+    ]
+    shared_values = (
+        f"splat(inputs[{i}][0])" if shared else "splat(0)" for i, shared in enumerate(trace.shared)
+    )
+    yield f"const wide shared[] = {{{', '.join(shared_values)}}}, *const in[] = {{{', '.join(inputs)}}};"
+    yield "wide *const out = (wide *)outputs, *const frame = (wide *)saved;"
+    yield "(void)shared, (void)in, (void)out, (void)frame;"
+    yield from forward_body(plan, _LaneWriter(plan))
+
+
+def _backward(plan: Plan, trace: Trace, sums: Sums) -> Iterator[str]:
+    writer = _LaneWriter(plan, inputs_saved=True)
+    yield "const wide *const frame = (const wide *)saved, *const seed = (const wide *)seeds;"
+    yield "(void)frame, (void)seed;"
+    yield from writer.compute(plan.backward)
+    for position, slots in enumerate(plan.by_inputs):
+        used = np.flatnonzero((slots != ZERO) & (not trace.shared[position]))
+        yield from writer.copy(f"((wide *)by_inputs[{position}])", "+=", used, slots[used])
+    yield "if (!gradient) return;"
+    for term, place in sums:
+        if isinstance(term, Addition):
+            yield from writer.copy(place, "+=", np.arange(len(term.slots)), term.slots)
+        else:
+            left, right = (f"{writer.varying(slots)}, {len(slots)}" for slots in (term.left, term.right))
+            yield f"wide_outers({place}, sums, {left}, {right});"
+    yield "context->queued = 1;"
+
+
+def _flush(sums: Sums) -> Iterator[str]:
+    for term, place in sums:
+        if isinstance(term, OuterAddition):
+            target = f"gradient + {term.base}, {term.down}, {term.across}"
+            yield f"take_matrix({target}, {place}, {len(term.left)}, {len(term.right)});"
+            continue
+        firsts = np.flatnonzero(np.diff(term.positions, prepend=-2) != 1).tolist()
+        for first, end in pairwise([*firsts, len(term.positions)]):
+            yield f"take_lanes(gradient + {term.positions[first]}, {place} + {first}, {end - first});"
+    yield "context->queued = 0;"
+
+
+class _LaneWriter(Writer):
+    number = "vec"
+
+    def element(self, slot: int) -> str:
+        value = super().element(slot)
+        return f"splat({value})" if self.graph.owner(slot).static else value
+
+    def nth(self, slots: Slots, index: str) -> str:
+        value = super().nth(slots, index)
+        return f"splat({value})" if self.graph.is_static(slots[:1]) else value
+
+    def varying(self, slots: Slots) -> str:
+        if self.graph.is_static(slots[:1]):
+            raise Objection("a product's vector is the same for all rows")
+        return self.pointer(slots)
+
+    def scalar(self, node: Node) -> str:
+        if node.op == "total":
+            return f"wide_total({self.varying(node.args[0])}, {len(node.args[0])})"
+        return _applied(node.op, [self.element(arg[0]) for arg in node.args])
+
+    def array(self, node: Node) -> Iterator[str]:
+        if node.op in ("pack", "outer"):
+            raise Objection("it has a matrix that differs from row to row")
+        yield from self.product(node) if node.op == "matvec" else super().array(node)
+
+    def product(self, node: Node) -> Iterator[str]:
+        (matrix, vector, *biases), out = node.args, self.pointer(np.array([node.start]))
+        shared = [self.pointer(bias) for bias in biases if self.graph.is_static(bias)]
+        operands = f"{self.pointer(matrix)}, {self.varying(vector)}, {[*shared, 'NULL'][0]}"
+        yield f"wide_matvec({out}, {operands}, {len(vector)}, {node.size});"
+        for bias in () if shared else biases:
+            yield f"for (int i = 0; i < {node.size}; i++) ({out})[i] += {self.nth(bias, 'i')};"
+
+    def pointwise(self, node: Node, out: str) -> str:
+        args = [self.element(arg[0]) if len(arg) == 1 else self.nth(arg, "i") for arg in node.args]
+        return f"for (int i = 0; i < {node.size}; i++) ({out})[i] = {_applied(node.op, args)};"
+
+    def run(self, target: str, assign: str, source: Slots, count: int) -> str:
+        return f"for (int i = 0; i < {count}; i++) ({target})[i] {assign} {self.nth(source, 'i')};"
+
+
+def _applied(op: str, args: list[str]) -> str:
+    primitive = PRIMITIVES[op]
+    if primitive.vector:
+        return primitive.vector.format(*args)
+    return f"BY_LANE({primitive.scalar.format(*(f'({arg})[lane]' for arg in args))})"

@@ -1,0 +1,90 @@
+"""Trajectories that take exactly the same steps, solved in bundles with one in each vector lane.
+
+To the step loop a bundle is one trajectory of a larger system, so it needs no code of its own.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from node_cli.engines.native.solver import NativeSolver
+from node_cli.ode.method import Method
+from node_cli.ode.problem import Ints, Problem
+from node_cli.ode.solution import Solution
+
+_FEWEST = 8
+
+
+def can_bundle(problem: Problem, method: Method) -> bool:
+    schedule, count = problem.schedule, len(problem.schedule)
+    if method.adaptive or method.tableau.implicit or method.sensitivity == "forward" or problem.system.events:
+        return False
+    if count < _FEWEST or np.ptp(np.diff(schedule.offsets)):
+        return False
+    knots = schedule.knot[schedule.row], schedule.knot[schedule.first_row]
+    arrays = (schedule.origin, schedule.start, schedule.time, schedule.kind, *knots)
+    return not any(np.ptp(values.reshape(count, -1), axis=0).any() for values in arrays)
+
+
+def _lane_members(count: int, lanes: int) -> Ints:
+    """(bundles, lanes). Spare lanes repeat the last trajectory, and count for nothing."""
+    return np.minimum(np.arange(-(-count // lanes) * lanes), count - 1).reshape(-1, lanes)
+
+
+def bundled_problem(problem: Problem, lanes: int) -> Problem:
+    schedule, members = problem.schedule, _lane_members(len(problem.schedule), lanes)
+    # Each bundle has a table row for its start, and one for each mark.
+    rows = np.column_stack([schedule.first_row, schedule.row.reshape(len(schedule), -1)])[members]
+    table = problem.table[torch.from_numpy(rows)].permute(0, 2, 3, 1).flatten(2).flatten(0, 1)
+    numbers = np.arange(len(table)).reshape(len(members), -1)
+    knot = schedule.knot[rows[:, 0]].flatten()
+    leaders = replace(
+        schedule.select(members[:, 0]), first_row=numbers[:, 0], row=numbers[:, 1:].flatten(), knot=knot
+    )
+    system = replace(problem.system, states=problem.system.states * lanes)
+    return Problem(system, leaders, table.contiguous(), problem.readout, problem.outputs * lanes)
+
+
+class BundledSolver:
+    """Minibatches, Jacobians and failures go to the solver that takes trajectories one by one."""
+
+    def __init__(self, single: NativeSolver, bundled: NativeSolver, lanes: int) -> None:
+        self.single, self.bundled, self.lanes = single, bundled, lanes
+        self.count = len(single.schedule)
+        self.members = torch.from_numpy(_lane_members(self.count, lanes))
+        self.leader = np.arange(self.count) // lanes
+        self.ones = self.interleaved(single.problem.table.new_ones(single.samples, single.problem.outputs))
+
+    def solve(self, weights: Tensor, local: Tensor, log_events: bool = False) -> Solution:
+        found = self.bundled.solve(weights, local[self.members].mT.flatten(1))
+        return self.single.solve(weights, local) if found.failed else self.apart(found)
+
+    def gradient(
+        self, weights: Tensor, local: Tensor, members: Ints | None = None, cotangent: Tensor | None = None
+    ) -> Solution:
+        if members is None:
+            seeds = self.ones if cotangent is None else self.interleaved(cotangent)
+            found = self.bundled.gradient(weights, local[self.members].mT.flatten(1), None, seeds)
+            if not found.failed:
+                return self.apart(found)
+        return self.single.gradient(weights, local, members, cotangent)
+
+    def jacobian(self, weights: Tensor, local: Tensor) -> Solution:
+        return self.single.jacobian(weights, local)
+
+    def interleaved(self, by_sample: Tensor) -> Tensor:
+        by_member = by_sample.unflatten(0, (self.count, -1))
+        whole = torch.nn.functional.pad(by_member, (0, 0, 0, 0, 0, self.members.numel() - self.count))
+        return whole.unflatten(0, self.members.shape).permute(0, 2, 3, 1).flatten(2).flatten(0, 1)
+
+    def apart(self, found: Solution) -> Solution:
+        bundles, outputs = len(self.members), self.single.problem.outputs
+        by_member = found.outputs.view(bundles, -1, outputs, self.lanes).permute(0, 3, 1, 2).flatten(0, 1)
+        found.outputs = by_member[: self.count].flatten(0, 1)
+        found.counts, found.end = found.counts[self.leader], found.end[self.leader]
+        if found.by_local is not None:
+            by_local = found.by_local.view(bundles, self.single.locals, self.lanes)
+            found.by_local = by_local.mT.flatten(0, 1)[: self.count]
+        return found
