@@ -1,12 +1,16 @@
 """Stop node-train at random moments, resume it, and compare with an unbroken run: python -m benchmarks.kills
 
-A kill is aimed at start-up, training or the report, and comes at a uniformly drawn moment of the time that
-this took in the unbroken run. Checkpoints are frequent, so that many fall inside the writing of one.
+Each run is killed in its start-up, soon after five random steps, and in its report. Checkpoints are
+frequent, so that many kills fall inside the writing of one. To save time, the processes that are to get
+past their start-up are forked from one that has imported the libraries.
 """
 
 import argparse
 import itertools
+import multiprocessing
+import os
 import random
+import runpy
 import signal
 import subprocess
 import sys
@@ -21,7 +25,8 @@ from tests.runs import problems
 
 COMMAND = (sys.executable, "-m", "node_cli.cli.train")
 SIGNALS = (signal.SIGKILL, signal.SIGINT, signal.SIGTERM)
-PHASES = {"start-up": 2, "training": 5, "report": 1}  # How often each is aimed at.
+LIBRARIES = ["torch", "torch._dynamo", "pandas", "hydra", "matplotlib.figure", "node_cli.runner.train"]
+FORKS, KILLS_IN_TRAINING, START_UP_SECONDS = multiprocessing.get_context("forkserver"), 5, 4.0
 STAGES = (
     "train.stages=[{optimizer: sgd, steps: 200, segment: 4}, {optimizer: lbfgs, steps: 40, segment: 8},"
     " {optimizer: lm, steps: 20}]"
@@ -49,18 +54,49 @@ class Unbroken:
     run: Path
     arguments: list[str]
     steps: int
-    seconds: dict[str, float]  # Of each phase.
+    report_seconds: float
+
+
+def arguments_for(first: Sequence[str], run: Path) -> list[str]:
+    """A run that was stopped before it had written its config is simply started again."""
+    resumable = (run / ".hydra" / "config.yaml").exists()
+    return [f"resume={run}"] if resumable else [*first, f"hydra.run.dir={run}"]
 
 
 def start(first: Sequence[str], run: Path) -> subprocess.Popen[bytes]:
-    """A run that was stopped before it had written its config is simply started again."""
-    resumable = (run / ".hydra" / "config.yaml").exists()
-    arguments = [f"resume={run}"] if resumable else [*first, f"hydra.run.dir={run}"]
     with run.with_suffix(".err").open("ab") as errors:
-        return subprocess.Popen([*COMMAND, *arguments], stdout=subprocess.DEVNULL, stderr=errors)
+        command = [*COMMAND, *arguments_for(first, run)]
+        return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=errors)
 
 
-def stop(process: subprocess.Popen[bytes], number: signal.Signals) -> tuple[int, float]:
+def be_the_command(first: Sequence[str], run: Path) -> None:
+    with Path(os.devnull).open("wb") as nowhere, run.with_suffix(".err").open("ab") as errors:
+        os.dup2(nowhere.fileno(), 1)
+        os.dup2(errors.fileno(), 2)
+    sys.argv[1:] = arguments_for(first, run)
+    runpy.run_module(COMMAND[-1], run_name="__main__", alter_sys=True)
+
+
+class Forked:
+    """The command, with the part of Popen's interface that is used here."""
+
+    def __init__(self, first: Sequence[str], run: Path) -> None:
+        self.process = FORKS.Process(target=be_the_command, args=(first, run))
+        self.process.start()
+
+    def poll(self) -> int | None:
+        return self.process.exitcode
+
+    def wait(self) -> int:
+        self.process.join()
+        return self.process.exitcode or 0
+
+    def send_signal(self, number: int) -> None:
+        if self.process.pid and self.poll() is None:
+            os.kill(self.process.pid, number)
+
+
+def stop(process: subprocess.Popen[bytes] | Forked, number: signal.Signals) -> tuple[int, float]:
     began = time.perf_counter()
     process.send_signal(number)
     status = process.wait()
@@ -71,50 +107,44 @@ def text_of(path: Path) -> str:
     return path.read_text() if path.exists() else ""
 
 
-def reached(run: Path, steps: int) -> Callable[[], str]:
-    """Tells which phase the next process in that folder is in."""
+def finish(first: Sequence[str], run: Path) -> None:
+    if status := Forked(first, run).wait():
+        raise SystemExit(f"{run} ended with status {status}:\n{text_of(run.with_suffix('.err'))}")
+
+
+def kill_after(step: int, delay: float, number: signal.Signals, whole: Unbroken, run: Path) -> Kill:
+    """`delay` counts from when that step is in the log, or for step 0 from the launch."""
     starts = text_of(run / "train.log").count("Stage 1")
 
-    def phase() -> str:
-        if text_of(run / "train.log").count("Stage 1") == starts:
-            return "start-up"
-        return "report" if text_of(run / "loss.csv").count("\n") > steps else "training"
+    def reached() -> int:
+        started = text_of(run / "train.log").count("Stage 1") > starts
+        return text_of(run / "loss.csv").count("\n") - 1 if started else -1
 
-    return phase
+    process = Forked(whole.arguments, run) if step else start(whole.arguments, run)
+    while step and process.poll() is None and reached() < step:
+        time.sleep(0.02)
+    time.sleep(delay)
+    phase = "start-up" if (now := reached()) < 0 else "training" if now < whole.steps else "report"
+    return Kill(number, phase, *stop(process, number))
 
 
 def run_with_kills(whole: Unbroken, run: Path, most: int, draw: random.Random) -> list[Kill]:
-    """Until the run ends, which it is left to do after `most` kills."""
-    kills: list[Kill] = []
-    while True:
-        phase, process = reached(run, whole.steps), start(whole.arguments, run)
-        (aim,) = draw.choices(list(PHASES), list(PHASES.values()))
-        while process.poll() is None and list(PHASES).index(phase()) < list(PHASES).index(aim):
-            time.sleep(0.02)
-        try:
-            status = process.wait(draw.uniform(0, whole.seconds[aim]) if len(kills) < most else None)
-        except subprocess.TimeoutExpired:
-            number, moment = draw.choice(SIGNALS), phase()
-            status, answer = stop(process, number)
-            if status:  # Else it had finished its work.
-                kills.append(Kill(number, moment, status, answer))
-                continue
-        if status:
-            raise SystemExit(f"{run} ended with status {status}:\n{text_of(run.with_suffix('.err'))}")
-        return kills
+    steps = sorted(draw.sample(range(1, whole.steps), KILLS_IN_TRAINING))
+    moments = [(0, START_UP_SECONDS), *((step, 0.1) for step in steps), (whole.steps, whole.report_seconds)]
+    kills = [
+        kill_after(step, draw.uniform(0, latest), draw.choice(SIGNALS), whole, run)
+        for step, latest in moments[:most]
+    ]
+    finish(whole.arguments, run)
+    return [kill for kill in kills if kill.status]  # The others came after the end.
 
 
 def unbroken(name: str, folder: Path) -> Unbroken:
     write, overrides = WORKLOADS[name]
     arguments, run = [str(write(folder)), *overrides, "train.checkpoint_seconds=0.02"], folder / "whole"
-    began = time.perf_counter()
-    if start(arguments, run).wait():
-        raise SystemExit(text_of(run.with_suffix(".err")))
-    total, log = time.perf_counter() - began, problems.log_of(run)
-    training = float(log[-1]["seconds"]) - float(log[0]["seconds"])
-    report = problems.result_of(run)["seconds"] - float(log[-1]["seconds"])
-    seconds = {"start-up": total - training - report, "training": training, "report": report}
-    return Unbroken(run, arguments, len(log), seconds)
+    finish(arguments, run)
+    log = problems.log_of(run)
+    return Unbroken(run, arguments, len(log), problems.result_of(run)["seconds"] - float(log[-1]["seconds"]))
 
 
 def measure(count: int, seed: int, folder: Path) -> tuple[list[Kill], list[bool]]:
@@ -140,6 +170,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep", type=Path, help="a new folder in which to leave the runs")
     arguments = parser.parse_args()
+    FORKS.set_forkserver_preload(LIBRARIES)
     with tempfile.TemporaryDirectory() as scratch:
         kills, intact = measure(arguments.kills, arguments.seed, arguments.keep or Path(scratch))
     wrong = [kill for kill in kills if kill.status != 128 + kill.number]

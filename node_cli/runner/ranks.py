@@ -33,7 +33,7 @@ from node_cli.training.backend import Ranks
 Value = TypeVar("Value")
 
 _ENDING, _SECONDS_BETWEEN_LOOKS = "ending", 0.1
-_LAUNCH = "torchrun --standalone --nproc-per-node 2 -m node_cli.cli.train FILE.yaml"
+_LAUNCH = "torchrun --nproc-per-node 2 -m node_cli.cli.train FILE.yaml"
 _OWN_KEYS = ("dataset", "device", "threads", "resume")  # These may differ from machine to machine.
 _jobs = itertools.count()  # A process may train several times, and each job has keys of its own.
 
