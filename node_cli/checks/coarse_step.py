@@ -1,8 +1,10 @@
 """coarse-step: a fixed step whose error a fit could learn, measured by solving again at half the step."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from node_cli.checks.probing import longest_step, with_method
 from node_cli.data.dataset import TRAIN, Floats
@@ -11,6 +13,7 @@ from node_cli.ode.system import Trigger
 from node_cli.ode.tableaus import TABLEAUS
 from node_cli.training.simulation import Simulation, simulate
 from node_cli.training.tasks.factory import Tasks
+from node_cli.training.timeline import Flags
 
 _OF_SPREAD, _OF_NOISE = 3e-4, 0.2  # An error must pass both shares.
 _OF_SIZE = 1e-2  # For an objective, which has no data to measure against.
@@ -23,24 +26,35 @@ def applies(tasks: Tasks) -> bool:
     return solved and not model.system.triggered_by(Trigger.EVERY_STEP)
 
 
+class _Change(NamedTuple):
+    """What halving the step does to one column."""
+
+    name: str
+    size: float  # Its root mean square,
+    allowed: float  # the error that is harmless,
+    magnitude: float  # and the column's own root mean square.
+
+
 def coarse_step(tasks: Tasks, simulation: Simulation, segment: int | None) -> Diagnostic | None:
     """`simulation` is of the whole dataset, at the model's present values."""
     method, timeline, step = tasks.backend.method, simulation.timeline, longest_step(tasks)
     if not step > 0:
         return None
-    finer = simulate(timeline.model, tasks.dataset, with_method(tasks.backend, step=step / 2, max_steps=None))
     order = method.tableau.order if method.name in TABLEAUS else 2
     rows = timeline.split == TRAIN
     if segment:  # Training never solves further than this, and a chaotic system would drift at any step.
         rows &= np.arange(len(timeline)) - timeline.offsets[timeline.owner] < segment
-    errors = [
-        (_rms(change) / (1 - 0.5**order), allowed, name)
-        for name, change, allowed in _changes(simulation, finer, rows)
-        if allowed > 0
-    ]
-    error, allowed, name = max(errors, key=lambda each: each[0] / each[1], default=(0.0, 1.0, ""))
-    if error <= allowed:
+    finer = simulate(timeline.model, tasks.dataset, with_method(tasks.backend, step=step / 2, max_steps=None))
+    assert finer.solution is not None
+    # Each step may round the state the same way, which in float32 adds up, and shorter steps only add more.
+    rounding = 0.5 * torch.finfo(tasks.backend.placement.dtype).eps * finer.solution.counts[:, 1].max()
+    share = 1 - 0.5**order  # Of the error, halving removes this much.
+    changes = [each for each in _changes(simulation, finer, rows) if each.size > rounding * each.magnitude]
+    large = [each for each in changes if 0 < each.allowed < each.size / share]
+    if not large:
         return None
+    name, size, allowed, _ = max(large, key=lambda each: each.size / each.allowed)
+    error = size / share
     message = (
         f"In steps of {step:.6g}, the error of {method.name} in {name} is about {error:.2g}, "
         f"where the data call for less than {allowed:.2g}. Training would learn that error as physics."
@@ -50,15 +64,12 @@ def coarse_step(tasks: Tasks, simulation: Simulation, segment: int | None) -> Di
     return Diagnostic(Code.COARSE_STEP, message, fix, "warning", key="solver.step")
 
 
-def _changes(
-    coarse: Simulation, fine: Simulation, rows: np.ndarray[tuple[int, ...], np.dtype[np.bool_]]
-) -> list[tuple[str, Floats, float]]:
-    """For each column: its name, what halving the step changes, and how much of that is harmless."""
+def _changes(coarse: Simulation, fine: Simulation, rows: Flags) -> list[_Change]:
     timeline, model = coarse.timeline, coarse.timeline.model
     if not timeline.dataset.measured:
         pairs = zip(model.states, coarse.states[rows].T, fine.states[rows].T, strict=True)
         size = _rms(fine.states[rows])
-        return [(name, a - b, _OF_SIZE * max(size, _rms(b))) for name, a, b in pairs]
+        return [_Change(name, _rms(a - b), _OF_SIZE * max(size, _rms(b)), _rms(b)) for name, a, b in pairs]
     changes = []
     for index, name in enumerate(model.observation.names):
         data = timeline.column(name)
@@ -66,7 +77,7 @@ def _changes(
         if known.any():
             a, b, data = coarse.observables[known, index], fine.observables[known, index], data[known]
             allowed = max(_OF_SPREAD * (data.std() or np.abs(data).max()), _OF_NOISE * _noise(a - data))
-            changes.append((name, a - b, float(allowed)))
+            changes.append(_Change(name, _rms(a - b), float(allowed), _rms(b)))
     return changes
 
 

@@ -174,6 +174,15 @@ def test_an_error_that_is_lost_in_the_noise_is_not_coarse(bench, noise, codes):
         assert float(re.search(r"about (\S+),", finding.message)[1]) == pytest.approx(exact, rel=0.1)
 
 
+def test_the_rounding_of_float32_is_not_taken_for_a_coarse_step_and_hides_none(bench):
+    t = np.linspace(0, 2, 5)
+    for start, codes in ((1e6, []), (1, ["coarse-step"])):
+        data = {"t": t, "y": start + np.sin(t)}
+        file = bench.equations(data, states={"y": None}, parameters=K, equations={"y": "k*cos(t)"})
+        step = "solver.step=0.05" if start > 1 else "solver.step=0.5"
+        assert bench.train(file, *QUICK, *START, "dtype=float32", "loss=mae", step).codes == codes
+
+
 def test_a_solution_that_depends_on_the_steps_by_design_is_not_coarse(bench):
     events = {"kick": {"every_step": True, "set": {"y": "y + dt"}}}
     file = bench.equations(states={"y": 1}, parameters=K, equations={"y": "-k*y"}, events=events)
