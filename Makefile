@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 READY := $(VENV)/.installed
 
 .DEFAULT_GOAL := help
-.PHONY: help install run test lint smoke test-gpu test-matrix bench
+.PHONY: help install run test lint smoke test-gpu test-matrix test-all bench
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -32,6 +32,9 @@ test-gpu: $(READY) ## Run the tests that need a real CUDA or MPS device
 
 test-matrix: $(READY) ## Check gradients for every solver, sensitivity, event and engine
 	$(BIN)/python -m pytest -n 2 tests/engines/test_gradient_matrix.py $(ARGS)
+
+test-all: $(READY) ## Run every test, with the whole matrix, the sanitizers and other compilers
+	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 bench: $(VENV)/.bench ## Time training steps beside other libraries, which it installs
 	$(BIN)/python -m benchmarks.steps $(ARGS)

@@ -195,7 +195,3 @@ def leave_at_once() -> None:
 
     for number in SIGNALS:
         signal.signal(number, handle)
-
-
-if _is_the_command() and threading.current_thread() is threading.main_thread():
-    leave_at_once()

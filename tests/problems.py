@@ -21,7 +21,9 @@ ENGINES = {"native": NativeEngine, "torch": TorchEngine, "torchdiffeq": Torchdif
 
 def trajectory(t, id="0", start=None, covariates=None, **columns):
     t, covariates = np.asarray(t, float), covariates or {}
-    columns = {name: np.broadcast_to(np.asarray(c, float), t.shape) for name, c in (columns | covariates).items()}
+    columns = {
+        name: np.broadcast_to(np.asarray(c, float), t.shape) for name, c in (columns | covariates).items()
+    }
     return Trajectory(id, t[0] if start is None else start, t, np.zeros(len(t), np.int8), columns, covariates)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from importlib import metadata
 from pathlib import Path
 
+from node_cli.cli.process import collect_less
 from node_cli.diagnostic import Code, DiagnosticError
 
 INTERRUPTED = 130
@@ -32,6 +33,8 @@ def printable(text: str) -> str:
 def run_command(
     parser: argparse.ArgumentParser, action: Callable[[argparse.Namespace], int], argv: Sequence[str] | None
 ) -> int:
+    if argv is None:
+        collect_less()
     try:
         return action(parser.parse_args(argv))
     except SystemExit as leaving:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 
+from node_cli import interrupt
 from node_cli.cli import jobs
 from node_cli.cli.command import Command
 
@@ -10,6 +11,8 @@ _DESCRIPTION = "Build the problem that the config describes, train it, and write
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:
+        interrupt.leave_at_once()
     return Command("node-train", _DESCRIPTION, jobs.train).main(argv)
 
 

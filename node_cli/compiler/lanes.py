@@ -4,6 +4,7 @@ Rows then share each weight that is loaded, no width wastes a lane, and scalar a
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -21,7 +22,10 @@ Sums = list[tuple[Addition | OuterAddition, str]]  # Each term of the gradient, 
 
 def render_lanes(trace: Trace, name: str) -> str:
     """A 0-dim input is shared by all rows, and gets no derivative."""
-    plan = Plan(trace, padding=1)
+    by_inputs = [
+        slots[:0] if shared else slots for slots, shared in zip(trace.by_inputs, trace.shared, strict=True)
+    ]
+    plan = Plan(replace(trace, by_inputs=by_inputs), padding=1)
     # In whole vectors: room to transpose any right vector, and then each term's sums.
     widest = max((len(term.right) for term in plan.additions if isinstance(term, OuterAddition)), default=0)
     sizes = [f"PACKED({widest})", *map(_size, plan.additions)]
@@ -37,7 +41,7 @@ def render_lanes(trace: Trace, name: str) -> str:
         c_function(f"{name}_prepare", "", Writer(plan).compute(plan.prepare)),
         c_function(f"{name}_forward", forward, _forward(plan, trace), _UNPACK),
         c_function(f"{name}_flush", "real *gradient", _flush(sums), _UNPACK),
-        c_function(f"{name}_backward", backward, _backward(plan, trace, sums), _UNPACK),
+        c_function(f"{name}_backward", backward, _backward(plan, sums), _UNPACK),
         kernel_table(name, plan, *(f"PADDED({length} * LANES)" for length in lengths)),
     ])  # fmt: skip
 
@@ -63,13 +67,13 @@ def _forward(plan: Plan, trace: Trace) -> Iterator[str]:
     yield from forward_body(plan, _LaneWriter(plan))
 
 
-def _backward(plan: Plan, trace: Trace, sums: Sums) -> Iterator[str]:
+def _backward(plan: Plan, sums: Sums) -> Iterator[str]:
     writer = _LaneWriter(plan, inputs_saved=True)
     yield "const wide *const frame = (const wide *)saved, *const seed = (const wide *)seeds;"
     yield "(void)frame, (void)seed;"
     yield from writer.compute(plan.backward)
     for position, slots in enumerate(plan.by_inputs):
-        used = np.flatnonzero((slots != ZERO) & (not trace.shared[position]))
+        used = np.flatnonzero(slots != ZERO)
         yield from writer.copy(f"((wide *)by_inputs[{position}])", "+=", used, slots[used])
     yield "if (!gradient) return;"
     for term, place in sums:

@@ -1,5 +1,6 @@
 """What `resume=RUN` may change."""
 
+import re
 from typing import Any
 
 from node_cli.config.schema import Config
@@ -9,6 +10,7 @@ from node_cli.diagnostic import bad_config
 
 # The seed is here because it draws simulated data and the validation split.
 _FIXED = ("model", "dataset", "seed")
+_PATH = re.compile(r"dataset(\.test)?\.path(\.\d+)?")
 
 
 def check_same_problem(old: Config, new: Config) -> None:
@@ -28,4 +30,6 @@ def check_same_problem(old: Config, new: Config) -> None:
 
 def _fixed_keys(config: Config) -> dict[str, Any]:
     data = to_plain(config)
-    return dict(leaves({section: data[section] for section in _FIXED}))
+    keys = dict(leaves({section: data[section] for section in _FIXED}))
+    # A file may have moved. Its values are compared with the checkpoint's once it has been read.
+    return {key: value for key, value in keys.items() if not _PATH.fullmatch(key) or value is None}

@@ -13,7 +13,7 @@ NO_FILE = "dataset"
 
 
 def to_frame(dataset: Dataset) -> pd.DataFrame:
-    """The form of data.csv. Columns go by role and then by name, whatever their order in the file."""
+    """The form of data.csv. The measured columns come first, then inputs, then covariates."""
     trajectories = dataset.trajectories
     ids = np.array([trajectory.id for trajectory in trajectories], dtype=object)
     splits = np.concatenate([trajectory.split for trajectory in trajectories])
@@ -22,7 +22,9 @@ def to_frame(dataset: Dataset) -> pd.DataFrame:
         "split": np.array(SPLITS, dtype=object)[splits],
         "t": np.concatenate([trajectory.t for trajectory in trajectories]),
     }
-    values = {name: dataset.stacked(name) for name in _ordered_columns(dataset)}
+    values = {
+        name: dataset.stacked(name) for name in (*dataset.measured, *dataset.inputs, *dataset.covariates)
+    }
     # Joined rather than merged, so that a column of the user's called `split` replaces nothing.
     return pd.concat([pd.DataFrame(rows), pd.DataFrame(values)], axis=1)
 
@@ -34,13 +36,6 @@ def fingerprint(dataset: Dataset) -> dict[str, str]:
         name = Path(trajectory.file).name if trajectory.file else NO_FILE
         digests.setdefault(name, hashlib.sha256()).update(_digest(trajectory))
     return {name: digest.hexdigest() for name, digest in digests.items()}
-
-
-def _ordered_columns(dataset: Dataset) -> list[str]:
-    if dataset.image_shape is not None:
-        return dataset.columns
-    roles = (dataset.measured, dataset.inputs, dataset.covariates)
-    return [name for role in roles for name in sorted(role, key=lambda name: (name.casefold(), name))]
 
 
 def _digest(trajectory: Trajectory) -> bytes:

@@ -70,9 +70,17 @@ def assign_roles(numbers: NumberReader, request: Request) -> Roles:
     _add_listed(roles, headers, found, request)
     if wanted.everything:
         _add_numeric(roles, headers, numbers, reserved)
+        roles.columns = _as_states(roles.columns, list(config.columns))
     elif numbers.sheet.no_header and wanted.optional and not roles.columns:
         raise headers.absent(wanted.optional[0], f"{request.key}.columns")
     return roles
+
+
+def _as_states(columns: dict[str, int], renamed: list[str]) -> dict[str, int]:
+    """A module reads y[:, 0] by position: the file's order, but the renamed columns in the order written."""
+    written = iter([name for name in renamed if name in columns])
+    names = [next(written) if name in renamed else name for name in sorted(columns, key=columns.__getitem__)]
+    return {name: columns[name] for name in names}
 
 
 def _required(request: Request) -> dict[Column, str]:

@@ -78,7 +78,7 @@ def _load(request: Request, read: Reader, expected: frozenset[str]) -> Dataset:
         if absent := [quoted(name) for name in names if name not in record.roles.columns]:
             record.notes.append(f"no column {listed(absent)}, so those cells count as missing")
     groups = {file: record.trajectories for file, record in records.items()}
-    columns = sorted(names, key=lambda name: (name.casefold(), name))
+    columns = list(names)
     trajectories = [
         _with_columns(one, columns) for one in name_by_file(groups, config.trajectory is not None)
     ]

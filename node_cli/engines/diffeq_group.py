@@ -65,7 +65,8 @@ class Group:
     def __call__(self, t: Tensor, y: Tensor) -> Tensor:
         # The choice of a first step can look past the last time, where the model may not be defined.
         now, caller = self.start + min(max(float(t.detach()), 0.0), self.times[-1]), self.caller
-        caller.forget_frame()  # The adjoint differentiates each call by itself.
+        if self.method.sensitivity == "adjoint":  # It differentiates each call by itself.
+            caller.forget_frame()
         self.slope = slope = caller.field(caller.frame(self.members, self.rows), now, y[..., 0])[..., None]
         if y.shape[2] == 1:  # The adjoint insists on a derivative, even of a constant.
             return slope + 0 * y if y.requires_grad and not slope.requires_grad else slope

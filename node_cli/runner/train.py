@@ -27,7 +27,7 @@ from node_cli.runs.tables import write_csv
 from node_cli.training.loop import Trainer
 from node_cli.training.optimizers.optimizer import Stuck
 from node_cli.training.scaling import calibrate
-from node_cli.training.stages import plan_stages
+from node_cli.training.stages import Stage, plan_stages
 from node_cli.training.tasks.task import Task
 
 if TYPE_CHECKING:  # Signals are taken care of first: torch is imported only after `interrupt`.
@@ -59,7 +59,7 @@ def _train(session: Session) -> None:
         explain_stuck(session, setup, conclusion.stuck)
     after_training(session, setup, trainer, conclusion)
     if session.writes:
-        _write_outputs(session, setup, conclusion)
+        _write_outputs(session, setup, conclusion, trainer.stages)
     gather(ranks, None)  # torchrun would stop the rank that writes if another left with an error.
 
 
@@ -142,7 +142,7 @@ def take_steps(session: Session, trainer: Trainer, saver: Saver) -> None:
         session.terminal.end()
 
 
-def _write_outputs(session: Session, setup: Setup, conclusion: Conclusion) -> None:
+def _write_outputs(session: Session, setup: Setup, conclusion: Conclusion, stages: list[Stage]) -> None:
     write_csv(predictions_frame(conclusion.simulation), session.folder / "predictions.csv")
     write_csv(events_frame(conclusion.simulation), session.folder / "events.csv")
     session.result.seconds = session.seconds
@@ -154,5 +154,6 @@ def _write_outputs(session: Session, setup: Setup, conclusion: Conclusion) -> No
             session.findings,
             setup.backend,
             conclusion.simulation,
+            stages,
         )
     )

@@ -115,8 +115,15 @@ class Trainer:
         if self.effects is not None:
             self.effects.begin(self.at.step, self.at.start, self.at.stage, rank)
 
+    def allowance(self, start: int) -> float:
+        """A start's share of train.steps."""
+        if self.config.steps is None:
+            return math.inf
+        each, spare = divmod(self.config.steps, self.config.starts)
+        return each + (start < spare)
+
     def out_of_steps(self) -> bool:
-        return self.config.steps is not None and self.at.start_step >= self.config.steps
+        return self.at.start_step >= self.allowance(self.at.start)
 
     def has_next_stage(self) -> bool:
         return self.at.stage + 1 < len(self.stages) and not (self.out_of_steps() or self.at.abandoned)
@@ -284,7 +291,7 @@ class Trainer:
             fork
             and unchanged
             and steps not in (None, state["steps"])
-            and steps > fork["position"]["start_step"]
+            and self.allowance(fork["position"]["start"]) > fork["position"]["start_step"]
         ):
             state = fork
             notes.append(

@@ -13,12 +13,13 @@ import pytest
 import torch
 from torch import nn
 
+from node_cli.compiler.lanes import render_lanes
 from node_cli.compiler.plan import Plan
 from node_cli.compiler.render import render
 from node_cli.compiler.toolchain import HEADERS
 from node_cli.compiler.trace import trace
 from node_cli.engines.native.abi import SOURCES, loop_source
-from tests.compiler import test_operations, test_vector_math
+from tests.compiler import test_lanes, test_operations, test_vector_math
 from tests.compiler.harness import function_of
 from tests.engines.rig import assert_close
 from tests.engines.test_agreement import everything
@@ -38,7 +39,8 @@ def model_source():
     rig.solver("native")
     kernels = enumerate(rig.engines["native"].kernels.values())
     body = "".join(render(Plan(kernel.trace), f"kernel{i}") for i, kernel in kernels)
-    return '#include "linear.h"\n#include "vector_math.h"\n' + body
+    field = rig.engines["native"].kernels[rig.model.system.field]
+    return '#include "lanes.h"\n#include "vector_math.h"\n' + body + render_lanes(field.trace, "in_lanes")
 
 
 @pytest.mark.parametrize("bits", [64, 32])
@@ -82,6 +84,7 @@ def test_kernels_are_right_with_narrower_vectors(level, monkeypatch):
     for dtype, tolerance in ((torch.float64, 1e-12), (torch.float32, 1e-5)):
         test_vector_math.test_vector_functions_are_within_four_ulps(dtype)
         test_operations.test_networks_of_any_shape_match_autograd((2, 50, 2), dtype, tolerance)
+        test_lanes.test_a_network_of_odd_widths_matches_autograd_in_each_lane(dtype, tolerance)
 
 
 def check_apart(bits, **variables):

@@ -158,3 +158,12 @@ def test_several_starts_escape_a_local_minimum(tmp_path):
 def test_a_state_that_no_column_measures_leaves_nothing_to_fit(tmp_path):
     with pytest.raises(DiagnosticError, match="height"):
         fit(tmp_path, {"t": T, "height": T}, decay())
+
+
+@pytest.mark.parametrize(
+    ("keys", "states"),
+    [({}, "xva"), ({"columns": {"b": "a", "y": "x"}}, "bvy"), ({"states": ["a", "x"]}, "ax")],
+)
+def test_a_black_box_takes_its_states_in_the_order_of_the_file_or_the_config(tmp_path, keys, states):
+    run = fit(tmp_path, {"x": T, "t": T, "v": 2 * T, "a": 3 * T}, {}, "train.steps=0", kind="mlp", **keys)
+    assert "".join(run.table("predictions").columns[3:]) == "".join(run.table("data").columns[3:]) == states
