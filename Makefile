@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# One thread each, or the workers' idle threads spin on each other's cores.
+PARALLEL_TESTS := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
 READY := $(VENV)/.installed
 
 .DEFAULT_GOAL := help
@@ -16,7 +18,7 @@ run: $(READY) ## Train the orbit experiment; ARGS="seed=1" adds overrides
 	$(BIN)/node-train +experiment=orbit $(ARGS)
 
 test: $(READY) ## Run the test suite
-	$(BIN)/python -m pytest -n 2 -m "not exhaustive" $(ARGS)
+	$(PARALLEL_TESTS) -m "not exhaustive" $(ARGS)
 
 lint: $(READY) ## Check style, formatting, types and the import layers
 	$(BIN)/ruff check .
@@ -31,10 +33,10 @@ test-gpu: $(READY) ## Run the tests that need a real CUDA or MPS device
 	$(BIN)/python -m pytest -m gpu $(ARGS)
 
 test-matrix: $(READY) ## Check gradients for every solver, sensitivity, event and engine
-	$(BIN)/python -m pytest -n 2 tests/engines/test_gradient_matrix.py $(ARGS)
+	$(PARALLEL_TESTS) tests/engines/test_gradient_matrix.py $(ARGS)
 
 test-all: $(READY) ## Run every test, with the whole matrix, the sanitizers and other compilers
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(PARALLEL_TESTS) $(ARGS)
 
 bench: $(VENV)/.bench ## Time training steps beside other libraries, which it installs
 	$(BIN)/python -m benchmarks.steps $(ARGS)

@@ -7,8 +7,9 @@ import ctypes
 import sys
 import time
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, product
 
+from benchmarks.contenders.ours import Ours
 from benchmarks.harness import Entry, alternate
 from benchmarks.workloads import WORKLOADS, Workload, even
 from node_cli.compiler.toolchain import build
@@ -47,7 +48,7 @@ def size() -> None:
     (seconds, memory), *others = timed(*((workload, "") for workload in (BATCH, *larger.values())))
     for name, (more_seconds, more_memory) in zip(larger, others, strict=True):
         print(
-            f"10 x the {name}: {more_seconds / seconds:.1f} x the time, {more_memory / memory:.1f} x the memory"
+            f"10 x the {name}: {more_seconds / seconds:.1f} x time, {more_memory / memory:.1f} x memory"
         )
 
 
@@ -78,14 +79,14 @@ def cores() -> None:
 
 
 def width() -> None:
-    print("| trajectories | width | native ms | torch ms | auto ms |\n|---|---|---|---|---|")
-    for count, units in [(count, units) for count in (1, 16, 256) for units in (128, 256, 384, 512, 1024)]:
-        workload = replace(BATCH, sizes=(4, units, units, 4), times=even(1, 11), trajectories=count)
-        found = timed(*((workload, f"engine={engine}") for engine in ("native", "torch", "auto")))
-        print(
-            f"| {count} | {units} | {' | '.join(f'{1e3 * seconds:.3g}' for seconds, _ in found)} |",
-            flush=True,
-        )
+    print("| solver | trajectories | width | native ms | torch ms | auto takes | its time over the best |")
+    print("|---" * 7 + "|")
+    for solver, count, units in product(("rk4", "dopri5"), (1, 16, 256), (128, 256, 512, 1024)):
+        workload = replace(BATCH, sizes=(4, units, units, 4), solver=solver, times=even(1, 6), trajectories=count)
+        seconds = {engine: Ours(workload, f"engine={engine}", cold=False).time(4) for engine in ("native", "torch")}
+        auto = Ours(workload, "", cold=False).engine()
+        cells = [solver, count, units, *(f"{1e3 * each:.3g}" for each in seconds.values()), auto]
+        print(f"| {' | '.join(map(str, cells))} | {seconds[auto] / min(seconds.values()):.2f} |", flush=True)
 
 
 if __name__ == "__main__":

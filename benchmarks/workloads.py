@@ -11,7 +11,7 @@ from scipy.special import ndtr
 
 Array = Any  # NumPy's, torch's or JAX's.
 ACTIVATIONS = {"tanh": np.tanh, "gelu": lambda x: x * ndtr(x)}
-LEARNING_RATE = 1e-7  # Small, so that the problem stays the same however many steps a library takes.
+LEARNING_RATE = 1e-12  # Small, so that the problem stays the same however many steps a library takes.
 
 
 @dataclass(frozen=True)

@@ -84,11 +84,12 @@ def write_experiment(workload: Workload, folder: Path) -> Path:
 class Ours(Contender):
     """The setting is a list of overrides."""
 
-    def __init__(self, workload: Workload, setting: str) -> None:
+    def __init__(self, workload: Workload, setting: str, cold: bool = True) -> None:
         super().__init__(workload, setting)
         self.folder = tempfile.TemporaryDirectory()
         self.file = write_experiment(workload, Path(self.folder.name))
-        os.environ["XDG_CACHE_HOME"] = self.folder.name  # Nothing has been compiled yet.
+        if cold:
+            os.environ["XDG_CACHE_HOME"] = self.folder.name  # Nothing has been compiled yet.
 
     @contextlib.contextmanager
     def given_weights(self) -> Iterator[None]:
@@ -101,7 +102,7 @@ class Ours(Contender):
         ):
             yield
 
-    def evaluate(self) -> tuple[float, np.ndarray, float]:
+    def evaluate(self) -> tuple[float, np.ndarray, float, str]:
         config = compose_config(self.file, self.setting.split())
         placement = choose_placement(config, rehearsing=False)
         with self.given_weights(), torch_settings(config, placement):
@@ -110,13 +111,16 @@ class Ours(Contender):
             model, began = assembly.build_model(config, dataset, module, placement), time.perf_counter()
             setup = assembly.assemble(config, dataset, model, placement, Ranks())
             found = setup.tasks.get().gradient(setup.variables.read())
-        return found.loss, found.gradient.numpy(), time.perf_counter() - began
+        return found.loss, found.gradient.numpy(), time.perf_counter() - began, setup.backend.engine.name
 
     def loss_and_gradient(self) -> tuple[float, np.ndarray]:
         return self.evaluate()[:2]
 
     def first_step(self) -> float:
         return self.evaluate()[2]
+
+    def engine(self) -> str:
+        return self.evaluate()[3]
 
     def time(self, steps: int) -> float:
         with (

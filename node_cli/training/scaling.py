@@ -96,7 +96,7 @@ def _pace(timeline: Timeline, rates: Floats, sizes: Floats, measured: Flags) -> 
 
 
 def _guessed_sizes(model: Model, points: Point, rates: Floats, states: Floats) -> Floats:
-    """The size at which a state would explain the rate of one that it drives, as a speed does a position's."""
+    """The size at which a state explains the rate of one that it drives, as a speed does a position's."""
     fallback = np.where(states.mean(0) == 0, 1.0, np.abs(states.mean(0)))
     if model.function_of is None:
         return fallback

@@ -158,5 +158,5 @@ PAIRWISE = covering(MATRIX)
 )
 def test_every_component_of_the_gradient_is_right(case, record_property):
     error = relative_error(*case)
-    record_property("relative_error", error)
+    record_property("relative_error", float(error))
     assert error <= 1e-5
