@@ -47,9 +47,7 @@ def size() -> None:
     }
     (seconds, memory), *others = timed(*((workload, "") for workload in (BATCH, *larger.values())))
     for name, (more_seconds, more_memory) in zip(larger, others, strict=True):
-        print(
-            f"10 x the {name}: {more_seconds / seconds:.1f} x time, {more_memory / memory:.1f} x memory"
-        )
+        print(f"10 x the {name}: {more_seconds / seconds:.1f} x time, {more_memory / memory:.1f} x memory")
 
 
 def peak_flops() -> float:
@@ -81,9 +79,13 @@ def cores() -> None:
 def width() -> None:
     print("| solver | trajectories | width | native ms | torch ms | auto takes | its time over the best |")
     print("|---" * 7 + "|")
-    for solver, count, units in product(("rk4", "dopri5"), (1, 16, 256), (128, 256, 512, 1024)):
-        workload = replace(BATCH, sizes=(4, units, units, 4), solver=solver, times=even(1, 6), trajectories=count)
-        seconds = {engine: Ours(workload, f"engine={engine}", cold=False).time(4) for engine in ("native", "torch")}
+    for solver, count, units in product(("rk4", "dopri5"), (1, 16, 256), (256, 512, 1024, 1536)):
+        workload = replace(
+            BATCH, sizes=(4, units, units, 4), solver=solver, times=even(1, 4), trajectories=count
+        )
+        seconds = {
+            engine: Ours(workload, f"engine={engine}", cold=False).time(3) for engine in ("native", "torch")
+        }
         auto = Ours(workload, "", cold=False).engine()
         cells = [solver, count, units, *(f"{1e3 * each:.3g}" for each in seconds.values()), auto]
         print(f"| {' | '.join(map(str, cells))} | {seconds[auto] / min(seconds.values()):.2f} |", flush=True)

@@ -38,7 +38,7 @@ def train(folder, file, *overrides):
         return Run(node_cli.train(file, [*overrides, f"hydra.run.dir={tempfile.mkdtemp(dir=folder)}"]))
 
 
-def fit(folder, columns, model, *overrides, kind="equations", **dataset):
+def fit(folder, columns, model, /, *overrides, kind="equations", **dataset):
     pd.DataFrame(columns).to_csv(folder / "data.csv", index=False)
     experiment = {
         "defaults": [{"override /model": kind}, {"override /dataset": "table"}],

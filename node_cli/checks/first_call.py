@@ -31,8 +31,11 @@ class FirstCall:
         self.timeline = Timeline(model, dataset)
         self.problem, self.local = simulation_problem(self.timeline, placement)
 
-    def total(self) -> tuple[Tensor, list[Tensor]]:
-        """A weighted sum of all results, and its leaves: the state, then the weights."""
+    def total(self, moved: bool = False) -> tuple[Tensor, list[Tensor]]:
+        """A weighted sum of all results, and its leaves: the state, then the weights.
+
+        `moved` goes a little way from the start, where a state of zero can hide a whole term.
+        """
         caller, schedule, system = (
             Caller(self.problem, self.local),
             self.problem.schedule,
@@ -40,7 +43,8 @@ class FirstCall:
         )
         members = np.arange(min(len(schedule), _MOST_ROWS))
         start, times = caller.start(members)
-        y = caller.y_of(start).detach().clone().requires_grad_()
+        y = caller.y_of(start).detach()
+        y = (1.1 * y + 0.1 if moved else y.clone()).requires_grad_()
         frame, t = caller.frame(members, schedule.first_row[members]), schedule.start[members]
         results = [times, caller.field(frame, t, y)]
         if system.conditions is not None:
@@ -52,9 +56,9 @@ class FirstCall:
         factors = self.placement.tensor(np.random.default_rng(0).uniform(0.5, 1.5, len(flat)))
         return (flat * factors).sum(), [y, *system.weights.tensors]
 
-    def derivatives(self) -> list[Tensor]:
+    def derivatives(self, moved: bool = False) -> list[Tensor]:
         with preserved(self.model, self.placement), torch.enable_grad():
-            return gradients(*self.total())
+            return gradients(*self.total(moved))
 
     def along_data(self) -> None:
         """The field at measured states from first to last, for the branches that only later times take."""

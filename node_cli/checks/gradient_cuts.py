@@ -82,16 +82,23 @@ def find_cuts(call: FirstCall) -> list[Cut]:
     with warnings.catch_warnings(action="ignore"):
         with _Cuts() as cuts, preserved(call.model, call.placement), torch.enable_grad():
             call.total()
-        plain = call.derivatives()
+        plain = _derivatives(call)
         found = list({(cut.place, cut.leaves): cut for cut in cuts.found}.values())
         detaching = [cut for cut in found if cut.operation in _DETACHING.values()]
         proven = [cut for cut in detaching if _matters(call, cut, plain)]
     return proven + [cut for cut in found if cut not in detaching]
 
 
+def _derivatives(call: FirstCall) -> list[Tensor]:
+    found = call.derivatives()
+    with suppress(Exception):  # The module may refuse a state that is not the data's.
+        found += call.derivatives(moved=True)
+    return [derivative.nan_to_num() for derivative in found]
+
+
 def _matters(call: FirstCall, cut: Cut, plain: list[Tensor]) -> bool:
     with suppress(Exception), _Cuts(mend=cut.place):
-        return not all(map(torch.equal, call.derivatives(), plain))
+        return not all(map(torch.equal, _derivatives(call), plain))
     return True  # What follows needs a detached tensor, as NumPy does.
 
 

@@ -152,7 +152,7 @@ def _add_numeric(roles: Roles, headers: Headers, numbers: NumberReader, reserved
 
 
 def _numbers_the_rows(numbers: NumberReader, column: int) -> bool:
-    """Distinct whole numbers under a name like `index`, or a long unbroken count from 0 or 1."""
+    """Distinct whole numbers under a name like `index`, or a long unbroken count with no name."""
     if re.search(r"[.,]0*[1-9]\d*$", numbers.whole.texts[column][:1000].rpartition("\n")[0], re.MULTILINE):
         return False  # A fraction near the top spares reading the column twice.
     parsed = NumberReader(numbers.whole, numbers.whole, numbers.decimal or ".", (), []).parse(column)
@@ -161,9 +161,8 @@ def _numbers_the_rows(numbers: NumberReader, column: int) -> bool:
         return False
     sheet = numbers.sheet
     labelled = not sheet.no_header and _ROW_LABEL.fullmatch(fold(sheet.headers[column]))
-    return bool(
-        labelled or (len(values) >= 10 and values[0] in (0, 1) and values[-1] - values[0] < len(values))
-    )
+    counts = len(values) >= 10 and values[0] in (0, 1) and values[-1] - values[0] < len(values)
+    return bool(labelled or (counts and sheet.no_header))
 
 
 def _guess_time(

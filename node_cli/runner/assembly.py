@@ -13,6 +13,7 @@ from node_cli.data.dataset import Dataset, Wanted
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config
 from node_cli.engines.diffeq import TorchdiffeqEngine
 from node_cli.engines.eager.engine import TorchEngine
+from node_cli.engines.native.crossover import torch_is_faster
 from node_cli.engines.native.engine import NativeEngine
 from node_cli.expressions.columns import names_in
 from node_cli.models.black_box import build_black_box
@@ -127,7 +128,7 @@ def build_model(config: Config, dataset: Dataset, module: nn.Module | None, plac
 
 
 def choose_engine(
-    name: str, timeline: Timeline, placement: Placement, method: Method
+    name: str, timeline: Timeline, placement: Placement, method: Method, batch_size: int | None = None
 ) -> tuple[Engine, list[Diagnostic]]:
     """`auto` takes native if it can, by rules that depend on the problem alone, never on timing."""
     if timeline.model.dynamics is None:
@@ -139,6 +140,8 @@ def choose_engine(
     problem, local = simulation_problem(timeline, placement)
     engine, findings = ENGINES["torch" if name == "auto" else name](), []
     if name == "auto" and placement.device.type == "cpu" and not engine.objections(problem, method, local):
+        if advice := torch_is_faster(problem, method, batch_size):
+            return engine, advice
         native = NativeEngine()
         if not (findings := native.objections(problem, method, local)):
             return native, []
@@ -164,7 +167,8 @@ def _fallback(objection: Diagnostic) -> Diagnostic:
 
 def assemble(config: Config, dataset: Dataset, model: Model, placement: Placement, ranks: Ranks) -> Setup:
     method = build_method(config.solver, config.sensitivity.name, placement.dtype)
-    engine, findings = choose_engine(config.engine, Timeline(model, dataset), placement, method)
+    timeline = Timeline(model, dataset)
+    engine, findings = choose_engine(config.engine, timeline, placement, method, config.train.batch_size)
     backend = Backend(placement, engine, method, ranks)
     tasks = Tasks(Variables(model, dataset, placement), dataset, backend, config.loss)
     return Setup(config, dataset, model, backend, tasks, findings)

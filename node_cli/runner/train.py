@@ -125,9 +125,10 @@ def take_steps(session: Session, trainer: Trainer, saver: Saver) -> None:
     train = session.config.train
     next_update = next_save = 0.0  # A checkpoint after the first step shows at once that saving works.
     session.terminal.begin(trainer.stages, train.steps, train.starts)
+    rows = trainer.run()
     try:
         interrupt.poll()
-        for row in trainer.run():
+        for row in rows:
             saver.log.add(row, seconds := session.seconds)
             if seconds >= next_update:
                 saver.flush()
@@ -138,6 +139,7 @@ def take_steps(session: Session, trainer: Trainer, saver: Saver) -> None:
                 next_save = session.seconds + train.checkpoint_seconds
             interrupt.poll()
     finally:
+        rows.close()
         session.result.steps = trainer.at.step
         session.terminal.end()
 

@@ -1,5 +1,7 @@
 """Where and how the numbers are computed. Every tensor reaches the device through here."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -61,6 +63,19 @@ class Backend:
     engine: Engine
     method: Method
     ranks: Ranks = field(default_factory=Ranks)
+
+    @contextmanager
+    def leaving_cores_to_the_engine(self, light: bool) -> Iterator[None]:
+        """After an operation, torch's threads spin for milliseconds, which halves the native engine's speed.
+
+        So an optimiser whose own arithmetic is light does it on one thread.
+        """
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1 if light and self.engine.name == "native" else threads)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
 
     def bind(self, problem: Problem, local: Tensor) -> Solver:
         return self.engine.bind(problem, self.method, local)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Generator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
@@ -96,11 +96,13 @@ class Trainer:
         return self.stages[index].build(task, task.start_from(values))
 
     @interrupt.unbroken
-    def run(self) -> Iterator[Row]:
+    def run(self) -> Generator[Row, None, None]:
         while self.variables.size:
             try:
                 if not self.stage_is_over():
-                    yield self.step()
+                    with self.tasks.backend.leaving_cores_to_the_engine(self.stage.optimizer != "lm"):
+                        while not self.stage_is_over():
+                            yield self.step()
                 elif self.has_next_stage():
                     self.next_stage()
                 elif self.at.start + 1 < self.config.starts and self.config.steps != 0:

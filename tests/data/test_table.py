@@ -22,7 +22,7 @@ def test_a_dosing_table_keeps_file_order_within_a_time(load):
     assert_array_equal(two.columns["dv"], [np.nan, 4, np.nan])
     assert_array_equal(two.columns["amt"], [6, np.nan, 2])
     assert (ten.covariates, ten.columns["wt"].tolist()) == ({"wt": 70}, [70, 70])
-    assert list(to_frame(dataset)) == ["trajectory", "split", "t", "amt", "dv", "EVID", "wt"]
+    assert list(to_frame(dataset)) == ["trajectory", "split", "t", "dv", "amt", "EVID", "wt"]
 
 
 def test_conditions_see_the_time_and_the_cells_as_read(load):
@@ -59,7 +59,7 @@ def test_a_name_that_fits_two_columns_is_refused(load, refusal):
     text = "t,x (m),x (cm)\n0,1,100\n1,2,200\n"
     assert "several columns" in refusal(text, ["x"]).message
     assert load(text, ["x"], columns={"x": "x (cm)"}).stacked("x").tolist() == [100, 200]
-    assert load(text).columns == ["x (cm)", "x (m)"]
+    assert load(text).columns == ["x (m)", "x (cm)"]
 
 
 def test_an_unknown_column_gets_its_key_and_the_nearest_name(refusal):
@@ -77,7 +77,7 @@ def test_columns_rename_first_and_positions_stand_for_names(load):
 
 def test_everything_leaves_out_text_and_row_numbers(load):
     dataset = load(",t,x,n,tag\n0,0,1.5,1,a\n1,1,2.5,2,b\n")
-    assert dataset.columns == ["n", "x"]
+    assert dataset.columns == ["x", "n"]
     assert "not used: 'column_0', 'tag'" in dataset.notes
 
 

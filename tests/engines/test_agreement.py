@@ -153,15 +153,12 @@ def test_checkpoints_give_the_gradient_of_the_whole_tape(engine, name):
 
 @pytest.mark.parametrize("sensitivity", ["backprop", "checkpoint", "forward"])
 def test_the_thread_count_changes_no_bit(sensitivity):
-    rig, found, before = everything().on(data_of(70, True)), [], torch.get_num_threads()
-    try:
-        for threads in (1, 2, 5):
-            torch.set_num_threads(threads)
-            solver = rig.solver("native", sensitivity=sensitivity)
-            found.append(solver.gradient(rig.weights, rig.local))
-            assert solver.call.threads == threads
-    finally:
-        torch.set_num_threads(before)
+    rig, found = everything().on(data_of(70, True)), []
+    for threads in (1, 2, 5):
+        solver = rig.solver("native", sensitivity=sensitivity)
+        solver.threads = threads
+        found.append(solver.gradient(rig.weights, rig.local))
+        assert solver.call.threads == threads
     for other in found[1:]:
         assert torch.equal(other.outputs, found[0].outputs)
         assert np.array_equal(whole_gradient(other), whole_gradient(found[0]))

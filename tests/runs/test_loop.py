@@ -8,16 +8,16 @@ import pytest
 import torch
 
 from node_cli.data.dataset import TRAIN
-from node_cli.training.backend import Placement, Ranks
 from node_cli.training.config import TrainConfig
 from node_cli.training.loop import Trainer
 from node_cli.training.optimizers.optimizer import Stuck
 from node_cli.training.stages import Stage
 from node_cli.training.tasks.task import Evaluation, Task
 from node_cli.training.variables import Space
+from tests.problems import backend
 from tests.runs import problems
 
-BACKEND = SimpleNamespace(placement=Placement(torch.device("cpu"), torch.float64), ranks=Ranks())
+BACKEND = backend("torch")
 SPACE = Space(*map(np.array, ([-np.inf], [np.inf], [1.0], [0.0], [True], [-1])))
 
 

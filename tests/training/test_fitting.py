@@ -167,3 +167,12 @@ def test_a_state_that_no_column_measures_leaves_nothing_to_fit(tmp_path):
 def test_a_black_box_takes_its_states_in_the_order_of_the_file_or_the_config(tmp_path, keys, states):
     run = fit(tmp_path, {"x": T, "t": T, "v": 2 * T, "a": 3 * T}, {}, "train.steps=0", kind="mlp", **keys)
     assert "".join(run.table("predictions").columns[3:]) == "".join(run.table("data").columns[3:]) == states
+
+
+@pytest.mark.parametrize(
+    ("width", "count", "engine"), [(400, 32, "torch"), (400, 2, "native"), (40, 32, "native")]
+)
+def test_auto_leaves_wide_networks_on_many_trajectories_to_torch(tmp_path, width, count, engine):
+    columns = {"id": np.repeat(np.arange(count), 2), "t": [0, 1] * count, "y": np.arange(2.0 * count)}
+    run = fit(tmp_path, columns, {"hidden": [width, width]}, "train.steps=0", kind="mlp", trajectory="id")
+    assert run.result.engine == engine

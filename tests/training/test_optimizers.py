@@ -93,7 +93,7 @@ def test_written_stages_run_in_order_and_a_named_optimiser_ignores_them(tmp_path
 @pytest.mark.parametrize(
     ("overrides", "key"),
     [
-        (["optimizer=lm", "train.batch_size=1"], "train.batch_size"),
+        (["optimizer=lm", "train.segment=5", "train.batch_size=1"], "train.batch_size"),
         (["train.segment=1"], "train.segment"),
         (["optimizer.lr=0"], "optimizer.lr"),
         (["train.stages=[{optimizer: adma, steps: 3}]"], "train.stages.0.optimizer"),

@@ -53,12 +53,12 @@ class BundledSolver:
     def __init__(self, single: NativeSolver, bundled: NativeSolver, lanes: int) -> None:
         self.single, self.bundled, self.lanes = single, bundled, lanes
         self.count = len(single.schedule)
-        self.members = torch.from_numpy(_lane_members(self.count, lanes))
+        self.members = _lane_members(self.count, lanes)
         self.leader = np.arange(self.count) // lanes
         self.ones = self.interleaved(single.problem.table.new_ones(single.samples, single.problem.outputs))
 
     def solve(self, weights: Tensor, local: Tensor, log_events: bool = False) -> Solution:
-        found = self.bundled.solve(weights, local[self.members].mT.flatten(1))
+        found = self.bundled.solve(weights, self.side_by_side(local))
         return self.single.solve(weights, local) if found.failed else self.apart(found)
 
     def gradient(
@@ -66,7 +66,7 @@ class BundledSolver:
     ) -> Solution:
         if members is None:
             seeds = self.ones if cotangent is None else self.interleaved(cotangent)
-            found = self.bundled.gradient(weights, local[self.members].mT.flatten(1), None, seeds)
+            found = self.bundled.gradient(weights, self.side_by_side(local), None, seeds)
             if not found.failed:
                 return self.apart(found)
         return self.single.gradient(weights, local, members, cotangent)
@@ -74,17 +74,23 @@ class BundledSolver:
     def jacobian(self, weights: Tensor, local: Tensor) -> Solution:
         return self.single.jacobian(weights, local)
 
+    def side_by_side(self, local: Tensor) -> Tensor:
+        return torch.from_numpy(local.numpy()[self.members].swapaxes(1, 2).reshape(len(self.members), -1))
+
     def interleaved(self, by_sample: Tensor) -> Tensor:
-        by_member = by_sample.unflatten(0, (self.count, -1))
-        whole = torch.nn.functional.pad(by_member, (0, 0, 0, 0, 0, self.members.numel() - self.count))
-        return whole.unflatten(0, self.members.shape).permute(0, 2, 3, 1).flatten(2).flatten(0, 1)
+        by_member = by_sample.numpy().reshape(self.count, -1)
+        whole = np.pad(by_member, ((0, self.members.size - self.count), (0, 0)))
+        by_bundle = whole.reshape(*self.members.shape, -1).swapaxes(1, 2)
+        return torch.from_numpy(by_bundle.reshape(-1, by_sample.shape[1] * self.lanes))
+
+    def by_member(self, values: Tensor, width: int) -> Tensor:
+        by_lane = values.numpy().reshape(len(self.members), width, self.lanes).swapaxes(1, 2)
+        return torch.from_numpy(by_lane.reshape(self.members.size, width)[: self.count])
 
     def apart(self, found: Solution) -> Solution:
-        bundles, outputs = len(self.members), self.single.problem.outputs
-        by_member = found.outputs.view(bundles, -1, outputs, self.lanes).permute(0, 3, 1, 2).flatten(0, 1)
-        found.outputs = by_member[: self.count].flatten(0, 1)
+        samples, outputs = self.single.samples, self.single.problem.outputs
+        found.outputs = self.by_member(found.outputs, samples // self.count * outputs).reshape(-1, outputs)
         found.counts, found.end = found.counts[self.leader], found.end[self.leader]
         if found.by_local is not None:
-            by_local = found.by_local.view(bundles, self.single.locals, self.lanes)
-            found.by_local = by_local.mT.flatten(0, 1)[: self.count]
+            found.by_local = self.by_member(found.by_local, self.single.locals)
         return found

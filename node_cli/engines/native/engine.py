@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import torch
 from torch import Tensor, nn
 
 from node_cli.compiler.kernel import Kernel, build_kernels
@@ -31,6 +32,7 @@ class NativeEngine:
     name = "native"
 
     def __init__(self) -> None:
+        self.threads = torch.get_num_threads()
         self.kernels: dict[nn.Module, Kernel] = {}
         self.lane_kernels: dict[nn.Module, Kernel] = {}
         self.loops: dict[int, ctypes.CDLL] = {}
@@ -58,13 +60,13 @@ class NativeEngine:
             raise DiagnosticError(_finding(objection)) from None
         kernels = [None if module is None else self.kernels[module] for module in _modules(problem)]
         loop, width = self.loops[8 * local.element_size()], local.shape[1]
-        single = NativeSolver(loop, Job(problem, method, kernels, width), problem, method)
+        single = NativeSolver(loop, Job(problem, method, kernels, width), problem, method, self.threads)
         if not can_bundle(problem, method) or not (wide := self.in_lanes(_modules(problem))):
             return single
         lanes = wide[0].lanes
         bundles = bundled_problem(problem, lanes)
         job = Job(bundles, method, [*wide, None], width * lanes)
-        return BundledSolver(single, NativeSolver(loop, job, bundles, method), lanes)
+        return BundledSolver(single, NativeSolver(loop, job, bundles, method, self.threads), lanes)
 
     def in_lanes(self, modules: list[nn.Module | None]) -> list[Kernel]:
         """None, if a module multiplies by a matrix that differs between trajectories."""

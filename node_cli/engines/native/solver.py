@@ -21,9 +21,9 @@ _PARTIAL_SUMS = 2**21
 
 
 class NativeSolver:
-    def __init__(self, loop: ctypes.CDLL, job: Job, problem: Problem, method: Method) -> None:
+    def __init__(self, loop: ctypes.CDLL, job: Job, problem: Problem, method: Method, threads: int) -> None:
         self.loop, self.job, self.problem, self.schedule = loop, job, problem, problem.schedule
-        self.sensitivity, self.dtype = method.sensitivity, problem.table.dtype
+        self.sensitivity, self.dtype, self.threads = method.sensitivity, problem.table.dtype, threads
         self.reverse = Mode.CHECKPOINT if method.sensitivity == "checkpoint" else Mode.BACKPROP
         self.weights, self.locals = problem.system.weights.size, job.structure.model.locals
         self.samples = int(self.schedule.samples_before[-1])
@@ -120,7 +120,7 @@ class NativeSolver:
         chunks = threads = min(count, self.most_chunks)
         if threads > 1:
             worthwhile = count * self.steps_each * self.step_cost / _WORK_FOR_A_THREAD
-            threads = max(1, int(min(chunks, torch.get_num_threads(), worthwhile)))
+            threads = max(1, int(min(chunks, self.threads, worthwhile)))
         for i in range(threads):
             if not self.workers[i]:
                 self.workers[i] = self.loop.worker_new(ctypes.addressof(self.job.structure))

@@ -78,7 +78,8 @@ class Lbfgs(Optimizer):
         ]
         if not usable:
             return torch.div(self.metric * gradient, -10 * (gradient @ (self.metric * gradient)).sqrt())
-        direction, shares = -gradient, []
+        direction: Tensor = -gradient
+        shares = []
         for s, y, inverse in reversed(usable):
             shares.append(inverse * (s @ direction))
             direction = direction - shares[-1] * y
