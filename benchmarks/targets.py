@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import matplotlib
 import numpy as np
 import pandas as pd
 
@@ -42,6 +43,10 @@ def sum_of_squares(train: Train) -> float:
 def held_out_error(train: Train) -> float:
     result = train()
     return metric(result, "test" if result.metrics["test"] else "validation", "rmse")
+
+
+def held_out_psnr(train: Train) -> float:
+    return metric(train(), "validation", "psnr")
 
 
 def relative_rate_error(train: Train) -> float:
@@ -76,13 +81,14 @@ class Case:
     measure: Callable[[Train], float]
     overrides: tuple[str, ...] = ()
     data: str | None = None  # The file of a real-data example.
-    random: bool = True  # Whether the seed matters.
+    random: bool = True  # Whether to try several seeds.
 
 
 def _orbit(*overrides: str) -> Case:
     return Case("RMSE over the next 852 samples", forecast_error, overrides)
 
 
+_PHOTOGRAPH = f"dataset.path={Path(matplotlib.get_data_path(), 'sample_data', 'grace_hopper.jpg')}"
 _LYNX = worst_error_of(alpha=0.5402, beta=0.02717, gamma=0.7964, delta=0.02369)
 _THEOPHYLLINE = {
     "lKe[1]": -2.92,
@@ -100,13 +106,20 @@ CASES = {
     "orbit_rates": Case("relative L2 error", relative_rate_error),
     "spiral": Case("sum of squares", sum_of_squares),
     "spiral float32": Case("sum of squares", sum_of_squares, ("dtype=float32",)),
+    "spiral mps": Case(
+        "sum of squares", sum_of_squares, ("device=mps", "device.rehearse=true"), random=False
+    ),
     "kicks": Case("loss, after over before", loss_ratio),
-    "kicks tsit5": Case("loss, after over before", loss_ratio, ("solver=tsit5",)),
+    "kicks tsit5": Case("loss, after over before", loss_ratio, ("solver=tsit5",), random=False),
     "ball": Case("relative error of g and e", worst_error_of(g=9.81, e=0.8)),
     "landing": Case("mean distance, after over before", distance_ratio),
     "robertson": Case("relative error of k1 and k2", worst_error_of(k1=0.04, k2=3e7)),
     "pendulum": Case("held-out RMSE", held_out_error),
-    "image": Case("held-out PSNR in dB", lambda train: metric(train(), "validation", "psnr")),
+    "image": Case("held-out PSNR in dB", held_out_psnr),
+    "image photograph": Case("held-out PSNR in dB", held_out_psnr, (_PHOTOGRAPH,), random=False),
+    "image photograph fourier": Case(
+        "held-out PSNR in dB", held_out_psnr, (_PHOTOGRAPH, "model.fourier_features=256"), random=False
+    ),
     "lynx_hare": Case("relative error of the rates", _LYNX, data="hudson-bay-lynx-hare.csv", random=False),
     "alpha_pinene": Case("sum of squares", sum_of_squares, data="alpha_pinene.csv", random=False),
     "theophylline": Case("relative error", worst_error_of(**_THEOPHYLLINE), data="Theoph.csv", random=False),

@@ -78,7 +78,7 @@ class Lbfgs(Optimizer):
         ]
         if not usable:
             return torch.div(self.metric * gradient, -10 * (gradient @ (self.metric * gradient)).sqrt())
-        direction: Tensor = -gradient
+        direction = -gradient
         shares = []
         for s, y, inverse in reversed(usable):
             shares.append(inverse * (s @ direction))
@@ -87,7 +87,7 @@ class Lbfgs(Optimizer):
         direction = direction * self.metric / (inverse * (y @ (self.metric * y)))
         for (s, y, inverse), share in zip(usable, reversed(shares), strict=True):
             direction = direction + (share - inverse * (y @ direction)) * s
-        return direction
+        return torch.as_tensor(direction)
 
     def search(self, here: Evaluation, direction: Tensor) -> tuple[tuple[Tensor, Evaluation] | None, int]:
         """Brackets a point that meets the weak Wolfe conditions. Also counts the points that failed."""
