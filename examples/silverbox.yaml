@@ -16,7 +16,7 @@ dataset:
   test: {rows: [100, 40575], skip: 50}
 
 solver:
-  step: 0.0006
+  step: 0.00042  # Four steps a sample.
 
 model:
   states: {y: null, v: 0}

@@ -151,7 +151,7 @@ class Trainer:
         before, refused = optimizer.x, optimizer.refused
         if self.effects is not None:
             self.prime(optimizer.task.ranks.rank)
-        if self.validation and not (stage.first_order and at.stage_step % _FIRST_ORDER_VALIDATION_GAP):
+        if self.validation and at.stage_step % self.validation_gap(self.validation) == 0:
             validation_loss = self.validate(before)
         progress = optimizer.step(self.minibatch() if stage.batch_size else None)
         if self.effects is not None:
@@ -172,6 +172,14 @@ class Trainer:
             done.accepted,
             done.rejected,
             at.start + 1,
+        )
+
+    def validation_gap(self, validation: Task) -> int:
+        """Steps between validations, so that they never cost more than the steps do."""
+        if not self.stage.first_order:
+            return 1
+        return max(
+            _FIRST_ORDER_VALIDATION_GAP, validation.units // (self.stage.batch_size or validation.units)
         )
 
     def validate(self, x: Tensor) -> float:
