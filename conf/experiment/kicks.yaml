@@ -9,7 +9,9 @@ defaults:
 
 solver:
   step: ${dataset.step}
-  rtol: 1e-4  # For solver=tsit5.
+  # For solver=tsit5: kicks that come much later than the data's would be another model.
+  max_step: ${dataset.step}
+  rtol: 1e-4
   atol: 1e-6
 
 optimizer:
