@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, suggest
+from node_cli.engines.autograd_solver import AutogradSolver
 from node_cli.engines.diffeq_group import GaveUp, Group, named_failures
 from node_cli.engines.eager.caller import Caller
 from node_cli.engines.eager.forward import linearise
@@ -19,7 +20,7 @@ from node_cli.engines.eager.moves import Reading
 from node_cli.engines.eager.reverse import Gradient, weighted
 from node_cli.ode.method import Method
 from node_cli.ode.problem import SAMPLE, Ints, Problem, Schedule, ranges
-from node_cli.ode.solution import Solution, contracted
+from node_cli.ode.solution import Solution
 
 _ADAPTIVE = ("dopri5", "dopri8", "bosh3", "fehlberg2", "adaptive_heun")
 _FIXED = ("rk4", "heun", "heun2", "heun3", "midpoint", "euler", "explicit_adams", "implicit_adams")
@@ -51,9 +52,7 @@ class TorchdiffeqEngine:
 
 
 @dataclass(frozen=True)
-class TorchdiffeqSolver:
-    problem: Problem
-    method: Method
+class TorchdiffeqSolver(AutogradSolver):
     land_on_samples: bool = False  # With dopri5 too: the other methods always do.
 
     def solve(self, weights: Tensor, local: Tensor, log_events: bool = False) -> Solution:
@@ -64,17 +63,8 @@ class TorchdiffeqSolver:
         with torch.no_grad():
             return self._solve(self._caller(weights, local), tangents=True)[0]
 
-    def gradient(
-        self, weights: Tensor, local: Tensor, members: Ints | None = None, cotangent: Tensor | None = None
-    ) -> Solution:
-        if members is not None:
-            part = replace(
-                self, problem=replace(self.problem, schedule=self.problem.schedule.select(members))
-            )
-            return part.gradient(weights, local[torch.from_numpy(members)], None, cotangent)
-        if self.method.sensitivity == "forward":
-            return contracted(self.jacobian(weights, local), self.problem.schedule, cotangent)
-        caller = self._caller(weights, local.detach().requires_grad_())
+    def _reverse(self, weights: Tensor, local: Tensor, cotangent: Tensor | None) -> Solution:
+        caller = self._caller(weights, local)
         with torch.enable_grad():
             solution, groups = self._solve(caller)
             if not solution.failed:

@@ -14,7 +14,6 @@ from node_cli.ode.problem import Schedule
 from node_cli.ode.tableau import Tableau
 from node_cli.ode.tableaus import TABLEAUS
 
-SENSITIVITIES = ("backprop", "checkpoint", "adjoint", "interpolating", "forward")
 # The last two are torchdiffeq's alone.
 ADAPTIVE = ("dopri5", "tsit5", "bosh3", "dopri8", "stiff", "fehlberg2", "adaptive_heun")
 SPARE_STEPS = 100_000

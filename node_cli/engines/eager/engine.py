@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from node_cli.diagnostic import Code, Diagnostic, suggest
+from node_cli.engines.autograd_solver import AutogradSolver
 from node_cli.engines.eager.caller import Caller, to_host
 from node_cli.engines.eager.continuous import Tape
 from node_cli.engines.eager.control import RecordedGrid
@@ -19,8 +20,8 @@ from node_cli.engines.eager.motion import Motion
 from node_cli.engines.eager.reverse import Checkpoints, Gradient, weighted
 from node_cli.engines.eager.walk import Options, Walk
 from node_cli.ode.method import Method
-from node_cli.ode.problem import Ints, Problem
-from node_cli.ode.solution import Solution, Status, contracted
+from node_cli.ode.problem import Problem
+from node_cli.ode.solution import Solution, Status
 from node_cli.ode.tableaus import TABLEAUS
 
 
@@ -38,9 +39,7 @@ class TorchEngine:
 
 
 @dataclass(frozen=True)
-class TorchSolver:
-    problem: Problem
-    method: Method
+class TorchSolver(AutogradSolver):
     options: Options = field(default_factory=Options)
 
     def solve(self, weights: Tensor, local: Tensor, log_events: bool = False) -> Solution:
@@ -58,17 +57,8 @@ class TorchSolver:
         )
         return solution
 
-    def gradient(
-        self, weights: Tensor, local: Tensor, members: Ints | None = None, cotangent: Tensor | None = None
-    ) -> Solution:
-        if members is not None:
-            part = replace(
-                self, problem=replace(self.problem, schedule=self.problem.schedule.select(members))
-            )
-            return part.gradient(weights, local[torch.from_numpy(members)], None, cotangent)
-        if self.method.sensitivity == "forward":
-            return contracted(self.jacobian(weights, local), self.problem.schedule, cotangent)
-        motion = self._motion(weights, local.detach().requires_grad_())
+    def _reverse(self, weights: Tensor, local: Tensor, cotangent: Tensor | None) -> Solution:
+        motion = self._motion(weights, local)
         if self.method.sensitivity == "backprop":
             return self._backprop(motion, cotangent)
         with torch.no_grad():
