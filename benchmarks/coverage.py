@@ -31,7 +31,7 @@ def covered(seed: int) -> list[bool]:
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.redirect_stdout(io.StringIO()),
-        mock.patch("node_cli.runner.train.write_report"),
+        mock.patch("node_cli.runner.train.run.write_report"),
     ):
         found = node_cli.train(None, [*SETTINGS, f"seed={seed}", f"hydra.run.dir={folder}"]).parameters
     return [

@@ -25,7 +25,7 @@ from tests.runs import problems
 
 COMMAND = (sys.executable, "-m", "node_cli.cli.train")
 SIGNALS = (signal.SIGKILL, signal.SIGINT, signal.SIGTERM)
-LIBRARIES = ["torch", "torch._dynamo", "pandas", "hydra", "matplotlib.figure", "node_cli.runner.train"]
+LIBRARIES = ["torch", "torch._dynamo", "pandas", "hydra", "matplotlib.figure", "node_cli.runner.train.run"]
 FORKS, KILLS_IN_TRAINING, START_UP_SECONDS = multiprocessing.get_context("forkserver"), 5, 4.0
 STAGES = (
     "train.stages=[{optimizer: sgd, steps: 200, segment: 4}, {optimizer: lbfgs, steps: 40, segment: 8},"

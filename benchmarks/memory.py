@@ -58,7 +58,7 @@ def measure(engine_name: str, sensitivity: str, solver: str, steps: int) -> tupl
     def gradient(count: int) -> None:
         method = Method(solver, sensitivity, step=1 / count)
         solution = engine.bind(problem, method, local).gradient(weights, local)
-        assert solution.totals() == (False, count, 0) and solution.by_weights.isfinite().all()
+        assert solution.totals() == (False, count, 0) and solution.grad_weights.isfinite().all()
 
     gradient(WARM_UP_STEPS)
     before, started = peak_megabytes(), time.perf_counter()

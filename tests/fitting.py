@@ -34,7 +34,7 @@ class Run:
 
 def train(folder, file, *overrides):
     """Without the report, which is most of a small run's time."""
-    with mock.patch("node_cli.runner.train.write_report"):
+    with mock.patch("node_cli.runner.train.run.write_report"):
         return Run(node_cli.train(file, [*overrides, f"hydra.run.dir={tempfile.mkdtemp(dir=folder)}"]))
 
 

@@ -20,8 +20,8 @@ from benchmarks.contenders.torch_field import load_layers
 from benchmarks.workloads import EQUATIONS, LEARNING_RATE, Workload
 from node_cli.config.compose import compose_config
 from node_cli.models.network import Network
-from node_cli.runner import assembly
-from node_cli.runner.devices import choose_placement, torch_settings
+from node_cli.runner.build import assembly
+from node_cli.runner.build.devices import choose_placement, torch_settings
 from node_cli.training.backend import Ranks
 
 _WARM_UP = 2
@@ -129,7 +129,7 @@ class Ours(Contender):
             contextlib.redirect_stdout(quiet := io.StringIO()),
             contextlib.redirect_stderr(quiet),
         ):
-            with mock.patch("node_cli.runner.train.write_report"):  # It comes after the last step.
+            with mock.patch("node_cli.runner.train.run.write_report"):  # It comes after the last step.
                 overrides = [*self.setting.split(), f"train.steps={_WARM_UP + steps}", f"hydra.run.dir={run}"]
                 result = node_cli.train(self.file, overrides)
             assert result.status == "completed", result.reason

@@ -6,7 +6,7 @@ import linecache
 import re
 import textwrap
 
-from node_cli.checks.frames import short_path
+from node_cli.checks.stack import short_path
 from node_cli.diagnostic import Diagnostic
 
 WIDTH = 80

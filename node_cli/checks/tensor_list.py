@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from node_cli.checks.inventory import list_tensors
-from node_cli.checks.trained import is_custom, public_name
+from node_cli.checks.groups import is_custom, public_name
+from node_cli.checks.rehearsal.inventory import list_tensors
 from node_cli.data.dataset import Dataset
 from node_cli.models.formulas import Learned
 from node_cli.models.model import Model

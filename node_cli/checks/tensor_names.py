@@ -14,8 +14,8 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
-from node_cli.checks.frames import Owner, Place, is_users, outward, owner
-from node_cli.checks.tags import Origin, storage_of, tag_of
+from node_cli.checks.rehearsal.tags import Origin, storage_of, tag_of
+from node_cli.checks.stack import Owner, Place, is_users, outward, owner
 
 Kind = Literal["parameter", "buffer", "attribute", "unregistered", "global", "local"]
 

@@ -40,8 +40,8 @@ def _distill(options: argparse.Namespace) -> int:
     if options.out.suffix not in (".yaml", ".yml"):
         raise bad_config("--out", f"node-train would not take {options.out}.", "End its name with .yaml.")
     from node_cli.distill.experiment import experiment_text
-    from node_cli.runner.destinations import check_file, data_files, write_file
-    from node_cli.runner.distilling import distill
+    from node_cli.runner.inference.destinations import check_file, data_files, write_file
+    from node_cli.runner.inference.distilling import distill
     from node_cli.runner.trained import TrainedModel
 
     trained = TrainedModel(options.run)

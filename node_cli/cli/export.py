@@ -27,7 +27,7 @@ def _parser() -> argparse.ArgumentParser:
 def _export(options: argparse.Namespace) -> int:
     if options.without_events and options.format != "torch":
         raise bad_config("--without-events", "The C solver always applies the events.", "Leave this out.")
-    from node_cli.runner.exporting import export
+    from node_cli.runner.inference.exporting import export
     from node_cli.runner.trained import TrainedModel
 
     trained = TrainedModel(options.run)

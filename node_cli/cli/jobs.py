@@ -17,13 +17,13 @@ BAD_INPUT_STATUS = 2
 
 
 def train(job: Job) -> Result:
-    from node_cli.runner.train import run
+    from node_cli.runner.train.run import run
 
     return run(job)
 
 
 def check(job: Job) -> Result:
-    from node_cli.runner.check import run
+    from node_cli.runner.check.run import run
 
     return run(job)
 

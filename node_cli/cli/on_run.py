@@ -49,7 +49,7 @@ def run_command(
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except Exception as error:
-        from node_cli.checks.user_errors import explain
+        from node_cli.checks.rules.user_errors import explain
 
         finding = explain(error)
         if finding.code == Code.INTERNAL_ERROR:

@@ -55,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _predict(options: argparse.Namespace) -> int:
-    from node_cli.runner.destinations import check_file, data_files, write_file
+    from node_cli.runner.inference.destinations import check_file, data_files, write_file
     from node_cli.runner.trained import TrainedModel
     from node_cli.runs.tables import csv_text
 

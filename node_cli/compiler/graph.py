@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from node_cli.compiler.objection import Objection
 from node_cli.compiler.primitives import PRIMITIVES
+from node_cli.compiler.unsupported import Unsupported
 
 Slots = NDArray[np.int64]
 ZERO, ONE = 0, 1  # Slot 0 is zero, so that operations that pad with zeros also work on arrays of slots.
@@ -65,7 +65,7 @@ class Graph:
 
     def _append(self, node: Node) -> Node:
         if len(self.nodes) >= MAX_NODES:
-            raise Objection(f"it has more than {MAX_NODES:,} separate operations")
+            raise Unsupported(f"it has more than {MAX_NODES:,} separate operations")
         self.size += node.size
         if self.size > len(self._owner):
             self._owner = np.resize(self._owner, 2 * self.size)

@@ -10,11 +10,11 @@ from itertools import pairwise
 import numpy as np
 
 from node_cli.compiler.graph import ZERO, Node, Slots
-from node_cli.compiler.objection import Objection
 from node_cli.compiler.plan import Addition, OuterAddition, Plan
 from node_cli.compiler.primitives import PRIMITIVES
 from node_cli.compiler.render import Writer, c_function, forward_body, kernel_table
 from node_cli.compiler.trace import Trace
+from node_cli.compiler.unsupported import Unsupported
 
 _UNPACK = "UNPACK_WIDE(context);"
 Sums = list[tuple[Addition | OuterAddition, str]]  # Each term of the gradient, and where it is summed.
@@ -22,10 +22,10 @@ Sums = list[tuple[Addition | OuterAddition, str]]  # Each term of the gradient, 
 
 def render_lanes(trace: Trace, name: str) -> str:
     """A 0-dim input is shared by all rows, and gets no derivative."""
-    by_inputs = [
-        slots[:0] if shared else slots for slots, shared in zip(trace.by_inputs, trace.shared, strict=True)
+    grad_inputs = [
+        slots[:0] if shared else slots for slots, shared in zip(trace.grad_inputs, trace.shared, strict=True)
     ]
-    plan = Plan(replace(trace, by_inputs=by_inputs), padding=1)
+    plan = Plan(replace(trace, grad_inputs=grad_inputs), padding=1)
     # In whole vectors: room to transpose any right vector, and then each term's sums.
     widest = max((len(term.right) for term in plan.additions if isinstance(term, OuterAddition)), default=0)
     sizes = [f"PACKED({widest})", *map(_size, plan.additions)]
@@ -72,7 +72,7 @@ def _backward(plan: Plan, sums: Sums) -> Iterator[str]:
     yield "const wide *const frame = (const wide *)saved, *const seed = (const wide *)seeds;"
     yield "(void)frame, (void)seed;"
     yield from writer.compute(plan.backward)
-    for position, slots in enumerate(plan.by_inputs):
+    for position, slots in enumerate(plan.grad_inputs):
         used = np.flatnonzero(slots != ZERO)
         yield from writer.copy(f"((wide *)by_inputs[{position}])", "+=", used, slots[used])
     yield "if (!gradient) return;"
@@ -110,7 +110,7 @@ class _LaneWriter(Writer):
 
     def varying(self, slots: Slots) -> str:
         if self.graph.is_static(slots[:1]):
-            raise Objection("a product's vector is the same for all rows")
+            raise Unsupported("a product's vector is the same for all rows")
         return self.pointer(slots)
 
     def scalar(self, node: Node) -> str:
@@ -120,7 +120,7 @@ class _LaneWriter(Writer):
 
     def array(self, node: Node) -> Iterator[str]:
         if node.op in ("pack", "outer"):
-            raise Objection("it has a matrix that differs from row to row")
+            raise Unsupported("it has a matrix that differs from row to row")
         yield from self.product(node) if node.op == "matvec" else super().array(node)
 
     def product(self, node: Node) -> Iterator[str]:

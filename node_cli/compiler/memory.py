@@ -6,7 +6,7 @@ from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
 
 from node_cli.compiler.graph import Graph, Slots
-from node_cli.compiler.objection import Objection
+from node_cli.compiler.unsupported import Unsupported
 
 
 class Memory:
@@ -27,7 +27,7 @@ class Memory:
             self._capture(tensor)
         slots = self._view(tensor).copy()
         if (slots < 0).any():
-            raise Objection("it reads memory that shares a storage with a parameter")
+            raise Unsupported("it reads memory that shares a storage with a parameter")
         return slots
 
     def write(self, tensor: Tensor, slots: Slots) -> None:
@@ -38,7 +38,7 @@ class Memory:
 
     def overwrite(self, tensor: Tensor, slots: Slots) -> None:
         if identity(tensor) in self._outside:
-            raise Objection("it changes a tensor that outlives the call")
+            raise Unsupported("it changes a tensor that outlives the call")
         self.write(tensor, slots)
 
     def holds(self, tensor: Tensor) -> bool:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from node_cli.compiler.objection import Objection
 from node_cli.compiler.symbolic import Sym
+from node_cli.compiler.unsupported import Unsupported
 
 aten = torch.ops.aten
 MOVES = frozenset({
@@ -30,7 +30,7 @@ def move(operation: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Sym:
 def _index(positions: Sym) -> Tensor:
     values = positions.graph.values(positions.slots)
     if values is None:
-        raise Objection("it indexes with values that change from call to call")
+        raise Unsupported("it indexes with values that change from call to call")
     return torch.from_numpy(np.array(values, np.int64))
 
 
@@ -51,7 +51,7 @@ def _index_put(x: Sym, indices: list[Any], values: Sym, accumulate: bool = False
 
 def _scatter(x: Sym, dim: int, index: Sym, source: Any, **reduction: Any) -> Sym:
     if reduction:
-        raise Objection("it scatters with a reduction")
+        raise Unsupported("it scatters with a reduction")
     source = (
         x.like(np.broadcast_to(x.lift(source).slots, index.shape)) if not isinstance(source, Sym) else source
     )

@@ -57,10 +57,10 @@ class Plan:
     def __init__(self, trace: Trace, derivative: bool = True, padding: int = PAD) -> None:
         self.graph = graph = trace.graph
         self.output = trace.output
-        self.by_inputs = trace.by_inputs if derivative else []
-        by_weights = trace.by_weights if derivative else trace.by_weights[:0]
-        self.additions = list(_additions(graph, np.arange(len(by_weights)), by_weights))
-        results = [*self.by_inputs, *(slots for addition in self.additions for slots in _reads(addition))]
+        self.grad_inputs = trace.grad_inputs if derivative else []
+        grad_weights = trace.grad_weights if derivative else trace.grad_weights[:0]
+        self.additions = list(_additions(graph, np.arange(len(grad_weights)), grad_weights))
+        results = [*self.grad_inputs, *(slots for addition in self.additions for slots in _reads(addition))]
 
         forward, everything = self.ancestors([self.output]), self.ancestors([self.output, *results])
         self.prepare = [node for node in everything if node.static and _is_computed(node)]

@@ -17,9 +17,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from node_cli.compiler.graph import Slots
 from node_cli.compiler.memory import Memory
 from node_cli.compiler.movement import INDEXING, MOVES, TAKES_INDEX_LIST, move
-from node_cli.compiler.objection import Objection, traced_line
 from node_cli.compiler.rules import BOOLEAN_RULES, RULES
 from node_cli.compiler.symbolic import Sym
+from node_cli.compiler.unsupported import Unsupported, traced_line
 
 _SHAPED_LIKE = frozenset(
     {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "lift_fresh"}
@@ -47,24 +47,24 @@ class Recorder(Watcher):
     ) -> Any:
         try:
             return self.record(func, args, kwargs or {})
-        except Objection as objection:
+        except Unsupported as objection:
             objection.place = objection.place or traced_line()
             raise
 
     def record(self, func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         name = func.overloadpacket.__name__
         if torch.Tag.nondeterministic_seeded in func.tags:
-            raise Objection(f"it draws random numbers ({name})")
+            raise Unsupported(f"it draws random numbers ({name})")
         if name in _SHAPED_LIKE or "empty" in name:
             return self.as_literals(func(*args, **kwargs), blank="empty" in name)
         if func.is_view or torch.Tag.inplace_view in func.tags or name == "_unsafe_view":
             if func is torch.ops.aten.view.dtype:
-                raise Objection("it reinterprets a tensor's bits")
+                raise Unsupported("it reinterprets a tensor's bits")
             return func(*args, **kwargs)
         symbols, options = tree_map_only(Tensor, self.symbol, (list(args), dict(kwargs)))
         written = options.pop("out", None) is not None or name.endswith("_")
         if func._schema.is_mutable and not written:
-            raise Objection(f"it changes a tensor that outlives the call ({name})")
+            raise Unsupported(f"it changes a tensor that outlives the call ({name})")
         if written:  # Refuse before the user's tensor is changed.
             target = kwargs.get("out", args[0])
             self.memory.overwrite(target, self.memory.read(target))
@@ -78,7 +78,7 @@ class Recorder(Watcher):
 
     def rule(self, func: OpOverload, name: str, args: Sequence[Any], result: Any) -> Callable[..., Any]:
         if name in _READS_A_VALUE:
-            raise Objection(_DATA_DEPENDENT)
+            raise Unsupported(_DATA_DEPENDENT)
         if name in ("_to_copy", "copy"):
             return self.conversion(args[name == "copy"].dtype, result.dtype, name == "copy")
         if name in MOVES:
@@ -86,7 +86,7 @@ class Recorder(Watcher):
         boolean = isinstance(result, Tensor) and result.dtype == torch.bool
         rule = (BOOLEAN_RULES.get(name) if boolean else None) or INDEXING.get(name) or RULES.get(name)
         if rule is None or func.namespace != "aten":
-            raise Objection(f"it uses {name}, an operation that the compiler does not have")
+            raise Unsupported(f"it uses {name}, an operation that the compiler does not have")
         return rule
 
     def conversion(self, source: torch.dtype, target: torch.dtype, into_first: bool) -> Callable[..., Sym]:
@@ -95,7 +95,7 @@ class Recorder(Watcher):
             and target.is_floating_point
             and target.itemsize < min(source.itemsize, self.dtype.itemsize)
         ):
-            raise Objection(f"it rounds {source} to {target}")
+            raise Unsupported(f"it rounds {source} to {target}")
 
         def convert(*symbols: Any, **_: Any) -> Sym:
             value: Sym = symbols[into_first]
@@ -111,12 +111,12 @@ class Recorder(Watcher):
         self, tensors: list[Tensor | None], symbols: list[Sym | None]
     ) -> list[Tensor | None]:
         if not all(map(self.is_literal, symbols)):
-            raise Objection("it indexes with a mask or positions that change from call to call")
+            raise Unsupported("it indexes with a mask or positions that change from call to call")
         return tensors
 
     def symbol(self, tensor: Tensor) -> Sym:
         if tensor.is_complex() or tensor.layout != torch.strided:
-            raise Objection("it uses a complex or sparse tensor")
+            raise Unsupported("it uses a complex or sparse tensor")
         return Sym(self.graph, self.memory.read(tensor))
 
     def is_literal(self, value: Any) -> bool:
@@ -126,7 +126,7 @@ class Recorder(Watcher):
         for tensor in tree_leaves(result):
             if isinstance(tensor, Tensor):
                 if tensor.is_complex():
-                    raise Objection("it uses a complex or sparse tensor")
+                    raise Unsupported("it uses a complex or sparse tensor")
                 values = np.zeros(tensor.shape) if blank else tensor.detach().double().numpy()
                 self.memory.write(tensor, self.graph.literals(values))
         return result
@@ -158,7 +158,7 @@ class EscapeGuard(TorchFunctionMode):
     ) -> Any:
         rebuilds = func in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], list | tuple)
         if (func in self._EXITS or rebuilds) and any(map(self.varies, tree_leaves(args[0]))):
-            raise Objection("it takes a tensor's values out of torch", traced_line())
+            raise Unsupported("it takes a tensor's values out of torch", traced_line())
         return func(*args, **(kwargs or {}))
 
     def varies(self, value: Any) -> bool:

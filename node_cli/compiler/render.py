@@ -60,7 +60,7 @@ def forward_body(plan: Plan, writer: "Writer") -> Iterator[str]:
 def _backward(plan: Plan, queued: list[tuple[OuterAddition, int]], name: str) -> Iterator[str]:
     writer = Writer(plan, inputs_saved=True)
     yield from writer.compute(plan.backward)
-    for position, slots in enumerate(plan.by_inputs):
+    for position, slots in enumerate(plan.grad_inputs):
         used = np.flatnonzero(slots != ZERO)
         yield from writer.copy(f"by_input[{position}]", "+=", used, slots[used])
     yield "if (!gradient) return;"

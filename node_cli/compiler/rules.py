@@ -10,9 +10,9 @@ from functools import partial, reduce
 from itertools import accumulate
 from typing import Any
 
-from node_cli.compiler.objection import Objection
 from node_cli.compiler.primitives import UNARY
 from node_cli.compiler.symbolic import Dims, Sym
+from node_cli.compiler.unsupported import Unsupported
 
 Rule = Callable[..., Any]
 _GELU_SLOPE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
@@ -171,7 +171,7 @@ def _bmm(a: Sym, b: Sym) -> Sym:
 
 def _round(x: Sym, decimals: int = 0) -> Sym:
     if decimals:
-        raise Objection("it rounds to decimals")
+        raise Unsupported("it rounds to decimals")
     return x.apply("round")
 
 

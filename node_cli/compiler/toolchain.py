@@ -15,7 +15,7 @@ from functools import cache
 from pathlib import Path
 
 from node_cli.cache import cache_folder
-from node_cli.compiler.objection import Objection
+from node_cli.compiler.unsupported import Unsupported
 
 HEADERS = Path(__file__).parent / "c"
 # Never -ffast-math: NaN checks must hold.
@@ -23,7 +23,7 @@ FLAGS = ("-std=gnu11", "-O2", "-fPIC", "-shared", "-pthread", "-fno-math-errno",
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
 
 
-class ToolchainError(Objection):
+class ToolchainError(Unsupported):
     """No compiler, or one that failed: nothing about the model is at fault."""
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from node_cli.compiler.graph import Graph, Slots
 from node_cli.compiler.memory import Memory
-from node_cli.compiler.objection import Objection
 from node_cli.compiler.recorder import EscapeGuard, Recorder
+from node_cli.compiler.unsupported import Unsupported
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Function:
             x.detach().clone(memory_format=torch.contiguous_format).requires_grad_(flag) for x, flag in pairs
         ]
 
-    def pull_back(self, inputs: Sequence[Tensor], output: Tensor, seed: Tensor) -> list[Tensor | None]:
+    def vjp(self, inputs: Sequence[Tensor], output: Tensor, seed: Tensor) -> list[Tensor | None]:
         """Autograd's gradients for each input, then each weight: of the module, never of its graph."""
         everything = [*inputs, *self.weights]
         wanted = [tensor for tensor in everything if tensor.requires_grad]
@@ -42,8 +42,8 @@ class Function:
 class Trace:
     graph: Graph
     output: Slots
-    by_inputs: list[Slots]  # Flat; zero where there is no gradient.
-    by_weights: Slots
+    grad_inputs: list[Slots]  # Flat; zero where there is no gradient.
+    grad_weights: Slots
     fixed: list[Tensor]  # Flat views of the other tensors that the function read.
     dtype: torch.dtype
     shared: list[bool]  # Which inputs are 0-dim.
@@ -71,21 +71,21 @@ def trace(function: Function) -> Trace:
         with Recorder(memory, dtype), EscapeGuard(memory):
             output = call_traced(function, inputs)
         if output.dtype != dtype:
-            raise Objection(f"it returns {output.dtype} in a {dtype} run")
+            raise Unsupported(f"it returns {output.dtype} in a {dtype} run")
         seed = torch.ones_like(output)
         memory.provide(seed, graph.source("seed", seed.numel(), static=False))
         with Recorder(memory, dtype):
-            gradients = function.pull_back(inputs, output, seed)
+            gradients = function.vjp(inputs, output, seed)
     flat = [
         np.zeros(tensor.numel(), np.int64) if gradient is None else memory.read(gradient).flatten()
         for tensor, gradient in zip([*inputs, *function.weights], gradients, strict=True)
     ]
-    by_weights = np.concatenate([np.zeros(0, np.int64), *flat[len(inputs) :]])
+    grad_weights = np.concatenate([np.zeros(0, np.int64), *flat[len(inputs) :]])
     return Trace(
         graph,
         memory.read(output).flatten(),
         flat[: len(inputs)],
-        by_weights,
+        grad_weights,
         memory.fixed,
         dtype,
         [not tensor.dim() for tensor in inputs],

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from node_cli.compiler.kernel import Kernel
-from node_cli.compiler.objection import Objection, traced_line
 from node_cli.compiler.recorder import Watcher
 from node_cli.compiler.trace import Function, call_traced, row_of
+from node_cli.compiler.unsupported import Unsupported, traced_line
 
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-3}
 
@@ -22,7 +22,7 @@ def verify(function: Function, kernel: Kernel) -> None:
     with _perturbed(function.weights, generator), torch.enable_grad():
         output = function.call(*inputs)
         seed = torch.randn(output.shape, generator=generator, dtype=output.dtype)
-        gradients = function.pull_back(inputs, output, seed)
+        gradients = function.vjp(inputs, output, seed)
         weights = torch.cat(
             [output.new_zeros(0), *(tensor.detach().flatten() for tensor in function.weights)]
         )
@@ -34,12 +34,12 @@ def verify(function: Function, kernel: Kernel) -> None:
         torch.zeros_like(x) if gradient is None else gradient
         for x, gradient in zip(tensors, gradients, strict=True)
     ]
-    by_weights = torch.cat([weights[:0], *(gradient.flatten() for gradient in expected[len(inputs) :])])
-    for position, wanted in enumerate([*expected[: len(inputs)], by_weights]):
+    grad_weights = torch.cat([weights[:0], *(gradient.flatten() for gradient in expected[len(inputs) :])])
+    for position, wanted in enumerate([*expected[: len(inputs)], grad_weights]):
         parts = torch.stack([by[position] for _, by in rows])
         shared = position == len(inputs) or not wanted.dim()
         if not _agree(parts.sum(0) if shared else parts[:, 0], wanted, parts.abs()):
-            raise Objection("its compiled derivative differs from autograd's")
+            raise Unsupported("its compiled derivative differs from autograd's")
 
 
 @contextmanager
@@ -67,7 +67,7 @@ def _agree(found: Tensor, wanted: Tensor, terms: Tensor | None = None) -> bool:
     return bool(((found - wanted).abs() <= _TOLERANCE[wanted.dtype] * (floor + wanted.abs()))[finite].all())
 
 
-def _disagreement(function: Function) -> Objection:
+def _disagreement(function: Function) -> Unsupported:
     with torch.no_grad():
         together = function.call(*function.leaves(function.examples))
         again = function.call(*function.leaves(function.examples))
@@ -75,12 +75,12 @@ def _disagreement(function: Function) -> Objection:
             function.call(*function.leaves(row_of(function.examples, row))) for row in range(len(together))
         ]
     if not torch.equal(again.nan_to_num(), together.nan_to_num()):
-        return Objection("it gives another result each time that it is called", _changing_line(function))
+        return Unsupported("it gives another result each time that it is called", _changing_line(function))
     if not _agree(torch.cat(alone), together):
-        return Objection(
+        return Unsupported(
             "its rows depend on each other, though each is a separate trajectory", _mixing_line(function)
         )
-    return Objection("its compiled values differ from its own, so it computes something outside torch")
+    return Unsupported("its compiled values differ from its own, so it computes something outside torch")
 
 
 class _Logger(Watcher):

@@ -41,8 +41,8 @@ class _Restricted(Task):
     def _value(self, x: Tensor) -> Evaluation:
         return self.task.value(x)
 
-    def _gradient(self, x: Tensor, members: Ints | None) -> Evaluation:
-        evaluation = self.task.gradient(x, members)
+    def _gradient(self, x: Tensor, indices: Ints | None) -> Evaluation:
+        evaluation = self.task.gradient(x, indices)
         if evaluation.gradient is not None:
             evaluation.gradient[self.held] = 0
         return evaluation

@@ -17,19 +17,19 @@ class AutogradSolver(ABC):
     method: Method
 
     def gradient(
-        self, weights: Tensor, local: Tensor, members: Ints | None = None, cotangent: Tensor | None = None
+        self, weights: Tensor, args: Tensor, indices: Ints | None = None, cotangent: Tensor | None = None
     ) -> Solution:
-        if members is not None:
-            problem = replace(self.problem, schedule=self.problem.schedule.select(members))
+        if indices is not None:
+            problem = replace(self.problem, schedule=self.problem.schedule.select(indices))
             part = replace(self, problem=problem)
-            return part.gradient(weights, local[torch.from_numpy(members)], None, cotangent)
+            return part.gradient(weights, args[torch.from_numpy(indices)], None, cotangent)
         if self.method.sensitivity == "forward":
-            return contracted(self.jacobian(weights, local), self.problem.schedule, cotangent)
-        return self._reverse(weights, local.detach().requires_grad_(), cotangent)
+            return contracted(self.jacobian(weights, args), self.problem.schedule, cotangent)
+        return self._reverse(weights, args.detach().requires_grad_(), cotangent)
 
     @abstractmethod
-    def jacobian(self, weights: Tensor, local: Tensor) -> Solution: ...
+    def jacobian(self, weights: Tensor, args: Tensor) -> Solution: ...
 
     @abstractmethod
-    def _reverse(self, weights: Tensor, local: Tensor, cotangent: Tensor | None) -> Solution:
+    def _reverse(self, weights: Tensor, args: Tensor, cotangent: Tensor | None) -> Solution:
         """The gradient over all trajectories, by a sensitivity that runs backward."""

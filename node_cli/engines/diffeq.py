@@ -13,11 +13,11 @@ from torch import Tensor
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, suggest
 from node_cli.engines.autograd_solver import AutogradSolver
 from node_cli.engines.diffeq_group import GaveUp, Group, named_failures
-from node_cli.engines.eager.caller import Caller
+from node_cli.engines.eager.entries import Reading
 from node_cli.engines.eager.forward import linearise
-from node_cli.engines.eager.motion import Motion
-from node_cli.engines.eager.moves import Reading
 from node_cli.engines.eager.reverse import Gradient, weighted
+from node_cli.engines.eager.transitions import Motion
+from node_cli.engines.evaluator import Evaluator
 from node_cli.ode.method import Method
 from node_cli.ode.problem import SAMPLE, Ints, Problem, Schedule, ranges
 from node_cli.ode.solution import Solution
@@ -34,7 +34,7 @@ class TorchdiffeqEngine:
     def __init__(self, land_on_samples: bool = False) -> None:
         self.land_on_samples = land_on_samples
 
-    def objections(self, problem: Problem, method: Method, local: Tensor) -> list[Diagnostic]:
+    def refusals(self, problem: Problem, method: Method, args: Tensor) -> list[Diagnostic]:
         reasons = [
             (method.name not in METHODS, f"solver '{method.name}'", suggest(method.name, METHODS)),
             (method.sensitivity not in _SENSITIVITIES, f"sensitivity={method.sensitivity}", ""),
@@ -47,7 +47,7 @@ class TorchdiffeqEngine:
             if applies
         ]
 
-    def bind(self, problem: Problem, method: Method, local: Tensor) -> TorchdiffeqSolver:
+    def bind(self, problem: Problem, method: Method, args: Tensor) -> TorchdiffeqSolver:
         return TorchdiffeqSolver(problem, method, self.land_on_samples)
 
 
@@ -55,70 +55,72 @@ class TorchdiffeqEngine:
 class TorchdiffeqSolver(AutogradSolver):
     land_on_samples: bool = False  # With dopri5 too: the other methods always do.
 
-    def solve(self, weights: Tensor, local: Tensor, log_events: bool = False) -> Solution:
+    def solve(self, weights: Tensor, args: Tensor, log_events: bool = False) -> Solution:
         with torch.no_grad():
-            return self._solve(self._caller(weights, local))[0]
+            return self._solve(self._caller(weights, args))[0]
 
-    def jacobian(self, weights: Tensor, local: Tensor) -> Solution:
+    def jacobian(self, weights: Tensor, args: Tensor) -> Solution:
         with torch.no_grad():
-            return self._solve(self._caller(weights, local), tangents=True)[0]
+            return self._solve(self._caller(weights, args), tangents=True)[0]
 
-    def _reverse(self, weights: Tensor, local: Tensor, cotangent: Tensor | None) -> Solution:
-        caller = self._caller(weights, local)
+    def _reverse(self, weights: Tensor, args: Tensor, cotangent: Tensor | None) -> Solution:
+        evaluator = self._caller(weights, args)
         with torch.enable_grad():
-            solution, groups = self._solve(caller)
+            solution, groups = self._solve(evaluator)
             if not solution.failed:
-                gradient = Gradient(caller)
+                gradient = Gradient(evaluator)
                 try:
                     with named_failures():
                         gradient.add(weighted(solution.outputs, cotangent))
                 except GaveUp as failure:  # The backward solve ran away.
                     raise DiagnosticError(_runaway(groups)) from failure
-                solution.by_weights, solution.by_local = gradient.result()
+                solution.grad_weights, solution.grad_parameters = gradient.result()
         solution.outputs = solution.outputs.detach()
         if self.method.sensitivity == "adjoint" and not solution.failed:
             solution.findings = [finding for group in groups for finding in group.drift()][:1]
         return solution
 
-    def _caller(self, weights: Tensor, local: Tensor) -> Caller:
+    def _caller(self, weights: Tensor, args: Tensor) -> Evaluator:
         self.problem.system.weights.load(weights)
-        return Caller(self.problem, local)
+        return Evaluator(self.problem, args)
 
-    def _groups(self, caller: Caller, tangents: bool) -> Iterator[Group]:
-        for members in _sharing_a_grid(caller.schedule):
-            group = Group(caller, self.method, members, tangents, self.land_on_samples)
-            if len(members) == 1 or not group.gave_up:
+    def _groups(self, evaluator: Evaluator, tangents: bool) -> Iterator[Group]:
+        for indices in _sharing_a_grid(evaluator.schedule):
+            group = Group(evaluator, self.method, indices, tangents, self.land_on_samples)
+            if len(indices) == 1 or not group.gave_up:
                 yield group
             else:  # They share a step size, so one failure has stopped them all.
-                for alone in members[:, None]:
-                    yield Group(caller, self.method, alone, tangents, self.land_on_samples)
+                for alone in indices[:, None]:
+                    yield Group(evaluator, self.method, alone, tangents, self.land_on_samples)
 
-    def _solve(self, caller: Caller, tangents: bool = False) -> tuple[Solution, list[Group]]:
-        schedule, groups = caller.schedule, list(self._groups(caller, tangents))
+    def _solve(self, evaluator: Evaluator, tangents: bool = False) -> tuple[Solution, list[Group]]:
+        schedule, groups = evaluator.schedule, list(self._groups(evaluator, tangents))
         states = torch.cat([group.samples() for group in groups])
-        order = np.concatenate([group.members for group in groups])
+        order = np.concatenate([group.indices for group in groups])
         counts, end = np.zeros((len(schedule), 3), np.int64), schedule.end.copy()
         for group in groups:
-            counts[group.members] = group.counts
-            end[group.members] = np.where(
-                group.counts[:, 0] < 0, group.start + group.reached, end[group.members]
+            counts[group.indices] = group.counts
+            end[group.indices] = np.where(
+                group.counts[:, 0] < 0, group.start + group.reached, end[group.indices]
             )
         positions = ranges(schedule.samples_before[schedule.offsets[order]], schedule.sample_counts[order])
-        states, marks = caller.take(states, np.argsort(positions)), np.flatnonzero(schedule.kind == SAMPLE)
+        states, marks = evaluator.take(states, np.argsort(positions)), np.flatnonzero(schedule.kind == SAMPLE)
         reading = Reading(schedule.sample_owner, schedule.row[marks], schedule.time[marks], marks)
-        return self._read(caller, reading, states, Solution(states, counts, end), tangents), groups
+        return self._read(evaluator, reading, states, Solution(states, counts, end), tangents), groups
 
     def _read(
-        self, caller: Caller, reading: Reading, states: Tensor, solution: Solution, tangents: bool
+        self, evaluator: Evaluator, reading: Reading, states: Tensor, solution: Solution, tangents: bool
     ) -> Solution:
-        def read(own: Caller, y: Tensor) -> Tensor:
-            return Motion(own, self.method).read(replace(reading, members=np.arange(len(reading))), y)
+        def read(own: Evaluator, y: Tensor) -> Tensor:
+            return Motion(own, self.method).read(replace(reading, indices=np.arange(len(reading))), y)
 
-        solution.outputs = Motion(caller, self.method).read(reading, states[..., 0])
+        solution.outputs = Motion(evaluator, self.method).read(reading, states[..., 0])
         if tangents:
-            by_state, direct = linearise(caller, reading.members, states[..., 0], read)
+            by_state, direct = linearise(evaluator, reading.indices, states[..., 0], read)
             whole = torch.baddbmm(direct, by_state, states[..., 1:])
-            solution.by_weights, solution.by_local = whole.tensor_split([caller.system.weights.size], 2)
+            solution.grad_weights, solution.grad_parameters = whole.tensor_split(
+                [evaluator.system.weights.size], 2
+            )
         return solution
 
 
@@ -130,9 +132,9 @@ def _runaway(groups: list[Group]) -> Diagnostic:
 
 def _sharing_a_grid(schedule: Schedule) -> list[Ints]:
     groups: dict[bytes, list[int]] = defaultdict(list)
-    for member in range(len(schedule)):
-        marks = slice(*schedule.offsets[member : member + 2])
+    for index in range(len(schedule)):
+        marks = slice(*schedule.offsets[index : index + 2])
         groups[
-            (schedule.time[marks] - schedule.start[member]).tobytes() + schedule.kind[marks].tobytes()
-        ].append(member)
-    return [np.array(members) for members in groups.values()]
+            (schedule.time[marks] - schedule.start[index]).tobytes() + schedule.kind[marks].tobytes()
+        ].append(index)
+    return [np.array(indices) for indices in groups.values()]

@@ -12,12 +12,13 @@ from torch import Tensor
 from node_cli import interrupt
 from node_cli.diagnostic import Diagnostic
 from node_cli.engines.drift import drift_finding, drift_limit
-from node_cli.engines.eager.caller import Caller, to_host
 from node_cli.engines.eager.forward import linearise
+from node_cli.engines.evaluator import Evaluator
 from node_cli.ode.method import Method
 from node_cli.ode.problem import SAMPLE, Floats, Ints
 from node_cli.ode.rules import SLIVER
 from node_cli.ode.solution import Status
+from node_cli.tensors import to_host
 
 
 class GaveUp(Exception):
@@ -42,20 +43,22 @@ def named_failures() -> Iterator[None]:
 class Group:
     """The function that torchdiffeq calls, from time zero. A state is (rows, states, 1 + tangents)."""
 
-    def __init__(self, caller: Caller, method: Method, members: Ints, tangents: bool, lands: bool) -> None:
-        self.caller, self.method, self.members, self.lands = caller, method, members, lands
-        schedule = caller.schedule
-        marks = slice(*schedule.offsets[members[0] : members[0] + 2])
-        self.start, self.rows = schedule.start[members], schedule.first_row[members]
+    def __init__(
+        self, evaluator: Evaluator, method: Method, indices: Ints, tangents: bool, lands: bool
+    ) -> None:
+        self.evaluator, self.method, self.indices, self.lands = evaluator, method, indices, lands
+        schedule = evaluator.schedule
+        marks = slice(*schedule.offsets[indices[0] : indices[0] + 2])
+        self.start, self.rows = schedule.start[indices], schedule.first_row[indices]
         self.times, index = np.unique(np.append(0, schedule.time[marks] - self.start[0]), return_inverse=True)
         self.sampled = index[1:][schedule.kind[marks] == SAMPLE]
-        self.budget, self.apart = method.budget(schedule), np.arange(len(members))
+        self.budget, self.apart = method.budget(schedule), np.arange(len(indices))
         self.tried = self.rejected = self.tried_back = 0
         self.now, self.gave_up = 0.0, False
-        self.counts, self.reached = np.zeros((len(members), 3), np.int64), np.zeros(len(members))
-        y = caller.start(members)[0][..., None]
+        self.counts, self.reached = np.zeros((len(indices), 3), np.int64), np.zeros(len(indices))
+        y = evaluator.start(indices)[0][..., None]
         if tangents:
-            by_start = linearise(caller, members, y[:, :0, 0], lambda own, _: own.start(self.apart)[0])[1]
+            by_start = linearise(evaluator, indices, y[:, :0, 0], lambda own, _: own.start(self.apart)[0])[1]
             y = torch.cat([y, by_start], 2)
         self.path = self.solve(y)
 
@@ -64,15 +67,17 @@ class Group:
 
     def __call__(self, t: Tensor, y: Tensor) -> Tensor:
         # The choice of a first step can look past the last time, where the model may not be defined.
-        now, caller = self.start + min(max(float(t.detach()), 0.0), self.times[-1]), self.caller
+        now, evaluator = self.start + min(max(float(t.detach()), 0.0), self.times[-1]), self.evaluator
         if self.method.sensitivity == "adjoint":  # It differentiates each call by itself.
-            caller.forget_frame()
-        self.slope = slope = caller.field(caller.frame(self.members, self.rows), now, y[..., 0])[..., None]
+            evaluator.forget_frame()
+        self.slope = slope = evaluator.field(evaluator.frame(self.indices, self.rows), now, y[..., 0])[
+            ..., None
+        ]
         if y.shape[2] == 1:  # The adjoint insists on a derivative, even of a constant.
             return slope + 0 * y if y.requires_grad and not slope.requires_grad else slope
         by_state, direct = linearise(
-            caller,
-            self.members,
+            evaluator,
+            self.indices,
             y[..., 0],
             lambda own, y: own.field(own.frame(self.apart, self.rows), now, y),
         )
@@ -112,7 +117,7 @@ class Group:
         return path
 
     def grid(self, times: Floats) -> Tensor:
-        device = self.caller.zero.device
+        device = self.evaluator.zero.device
         return torch.tensor(times, dtype=torch.float32 if device.type == "mps" else torch.float64).to(device)
 
     @named_failures()
@@ -124,7 +129,7 @@ class Group:
         settings = {"rtol": method.rtol, "atol": method.atol, "method": name, "options": options}
         if method.sensitivity == "adjoint" and torch.is_grad_enabled():
             # Every leaf is listed once: it gives a tensor that is only in a closure no gradient, silently.
-            leaves = [*self.caller.system.weights.tensors, self.caller.local]
+            leaves = [*self.evaluator.system.weights.tensors, self.evaluator.args]
             backward = {key: value for key, value in options.items() if key != "norm"}
             settings |= {"adjoint_params": [x for x in leaves if x.numel()], "adjoint_options": backward}
             solve = torchdiffeq.odeint_adjoint
@@ -155,8 +160,8 @@ class Group:
         return []
 
     def finding(self, row: int, distance: float, t: float) -> Diagnostic:
-        schedule, member = self.caller.schedule, self.members[row]
-        return drift_finding(distance, schedule.origin[member] + self.start[row] + t, schedule.names[member])
+        schedule, index = self.evaluator.schedule, self.indices[row]
+        return drift_finding(distance, schedule.origin[index] + self.start[row] + t, schedule.names[index])
 
 
 def _worst_trajectory(scaled: Tensor) -> Tensor:

@@ -73,7 +73,7 @@ def _sizes(subject: Subject) -> str:
         "NODE_STATES": len(model.states),
         "NODE_OBSERVABLES": len(model.observation.names),
         "NODE_CHANNELS": model.observation.width,
-        "NODE_CONSTANTS": model.layout.local_width,
+        "NODE_CONSTANTS": model.layout.args_width,
         "NODE_INPUTS": len(model.layout.inputs),
         "NODE_TERMS": model.layout.terms,
         "NODE_COLUMNS": len(table_columns(subject)),
@@ -157,12 +157,12 @@ def _model(subject: Subject) -> str:
 
 
 def _examples(subject: Subject) -> str:
-    timeline, local = subject.timeline, subject.timeline.local()
+    timeline, args = subject.timeline, subject.timeline.args()
     fires = [timeline.fires(index) for index in _triggered(subject, Trigger.ROWS)]
     table = np.column_stack([timeline.table()[: len(timeline)], *fires])
     entries = [
         f"{{{c_text.string(_csv_line([each.id]))}, split + {row}, {{{float(each.start)!r}, "
-        f"constants + {i * local.shape[1]}, {len(each)}, t + {row}, "
+        f"constants + {i * args.shape[1]}, {len(each)}, t + {row}, "
         f"table + {row * table.shape[1]}, {gap!r}}}}}"
         for i, (each, row, gap) in enumerate(
             zip(timeline.trajectories, timeline.offsets[:-1], subject.spacings, strict=True)
@@ -179,7 +179,7 @@ def _examples(subject: Subject) -> str:
             f"const int examples_have_observations = {int(bool(subject.dataset.measured))};\n",
             c_text.array("static const double t", timeline.t),
             c_text.array("static const unsigned char split", timeline.split),
-            c_text.array("static const node_real constants", local),
+            c_text.array("static const node_real constants", args),
             c_text.array("static const node_real table", table),
             c_text.items("const Example examples", entries),
         ]

@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from node_cli.compiler.objection import Objection
 from node_cli.compiler.plan import Plan
 from node_cli.compiler.render import render
 from node_cli.compiler.toolchain import ToolchainError
 from node_cli.compiler.trace import Function, trace
+from node_cli.compiler.unsupported import Unsupported
 from node_cli.engines.native.engine import NativeEngine
 from node_cli.engines.native.examples import example_point
 from node_cli.export import c_text
@@ -30,7 +30,7 @@ def functions_source(subject: Subject) -> str:
             if call is not None:
                 sources.append(_source(f"node_{name}_kernel", call, point, derivative, subject))
             entries.append(f"{{&node_{name}_kernel, node_{name}_kernel_fixed}}" if call else "{NULL, NULL}")
-    except Objection as objection:
+    except Unsupported as objection:
         fix = "Use --format torch, or write it with tensor operations alone (torch.where for an `if`)."
         raise cannot_export(f"The model cannot become C: {objection.reason}.", fix, objection.place) from None
     return "\n".join([*sources, c_text.items("const Function node_functions", entries)])
@@ -41,10 +41,10 @@ def _checked_point(subject: Subject) -> Point:
     if subject.model.dynamics is None:
         rows = row_points(subject.timeline, subject.placement)
         return rows._replace(t=rows.t[0])
-    problem, local = simulation_problem(subject.timeline, subject.placement)
+    problem, args = simulation_problem(subject.timeline, subject.placement)
     with suppress(ToolchainError):
-        NativeEngine().compile(problem, local)
-    return example_point(problem, local)
+        NativeEngine().compile(problem, args)
+    return example_point(problem, args)
 
 
 def _functions(subject: Subject, point: Point) -> Iterator[tuple[str, Call | None, Point, bool]]:
@@ -64,5 +64,5 @@ def _source(name: str, call: Call, point: Point, derivative: bool, subject: Subj
     differentiated = [derivative and field in ("t", "since", "y") for field in Point._fields]
     weights = subject.model.weights.tensors
     traced = trace(Function(lambda *inputs: call(Point(*inputs)), point, differentiated, weights))
-    plan = Plan(replace(traced, by_weights=np.zeros(0, np.int64)), derivative)
+    plan = Plan(replace(traced, grad_weights=np.zeros(0, np.int64)), derivative)
     return c_text.array(f"static const real {name}_fixed", traced.fixed_values().numpy()) + render(plan, name)

@@ -59,7 +59,7 @@ def _formulas(function: nn.Module, outputs: int, subject: Subject) -> list[str]:
     arrays = {
         "state": "state[..., {}]",
         "scalar": "self.scalars[{}]",
-        "local": "constants[..., {}]",
+        "args": "constants[..., {}]",
         "t": "t",
     }
     arrays |= {"input": "inputs[..., {}]", "cell": "inputs[..., {}]"}

@@ -86,7 +86,7 @@ def _trajectories(subject: Subject) -> dict[str, dict[str, Any]]:
         inputs = np.nan_to_num(timeline.columns(layout.cells))[..., None]
     else:
         inputs = timeline.inputs.reshape(len(timeline), len(layout.inputs), layout.terms)
-    each = zip(timeline.trajectories, timeline.local(), np.split(inputs, timeline.offsets[1:-1]), strict=True)
+    each = zip(timeline.trajectories, timeline.args(), np.split(inputs, timeline.offsets[1:-1]), strict=True)
     return {
         trajectory.id: {
             "label": as_text(trajectory.id),

@@ -31,7 +31,7 @@ class FromData(nn.Module):
         self.hidden = nn.Parameter(torch.zeros(hidden)) if hidden else None
 
     def forward(self, point: Point) -> Tensor:
-        observed = point.local[:, self.columns]
+        observed = point.args[:, self.columns]
         return (
             observed
             if self.hidden is None

@@ -44,16 +44,16 @@ class Vocabulary:
     def sources(self, role: str) -> dict[str, Source]:
         """`role` is start, flow, rows, every_step, or any for checking names alone."""
         layout = self.layout
-        local = [*layout.own, *layout.covariates]
+        args = [*layout.own, *layout.covariates]
         if role in ("start", "any"):
-            local += [*map(initial_leaf, layout.initial), *map(leaf_of_first, layout.firsts)]
+            args += [*map(initial_leaf, layout.initial), *map(leaf_of_first, layout.firsts)]
         groups = {
             "cell": layout.cells if role in ("rows", "any") else (),
             "dt": ["dt"] if role in ("every_step", "any") and "dt" not in self.defines else [],
             "t": ["t"],
             "state": self.states if role != "start" else [],
             "scalar": self.scalars,
-            "local": local,
+            "args": args,
             "input": layout.inputs,
         }
         return {name: (kind, i) for kind, names in groups.items() for i, name in enumerate(names)}
@@ -97,8 +97,8 @@ class Formulas(nn.Module):
 
     def read(self, point: Point, kind: str, position: int) -> Tensor:
         match kind:
-            case "local":
-                return point.local[:, position]
+            case "args":
+                return point.args[:, position]
             case "input":
                 return self.layout.input_value(point, position)
             case "cell":

@@ -32,7 +32,7 @@ class Layout:
         return len(self.own) + len(self.covariates)
 
     @property
-    def local_width(self) -> int:
+    def args_width(self) -> int:
         return self.first_initial + len(self.initial) + len(self.firsts)
 
     @property
@@ -52,5 +52,5 @@ class Layout:
 
     def drivers(self, point: Point) -> list[Tensor]:
         """The inputs and then the covariates, a column each."""
-        covariates = [point.local[:, len(self.own) + i] for i in range(len(self.covariates))]
+        covariates = [point.args[:, len(self.own) + i] for i in range(len(self.covariates))]
         return [*(self.input_value(point, i) for i in range(len(self.inputs))), *covariates]

@@ -93,7 +93,7 @@ class Model:
             has_inputs,
         )
 
-    def local_values(self, trajectory: Trajectory) -> Floats:
+    def args_of(self, trajectory: Trajectory) -> Floats:
         """One that was not trained on takes the training mean of each per-trajectory parameter."""
         layout, learned = self.layout, self.learned.get(trajectory.id, {})
         own = [learned[i] if i in learned else self.mean_of(i) for i in range(len(self.own))]

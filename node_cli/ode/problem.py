@@ -66,18 +66,18 @@ class Schedule:
         landings = np.flatnonzero(lands)
         return self.time[landings[np.searchsorted(landings, np.arange(len(lands)))]]
 
-    def select(self, members: Ints) -> Schedule:
-        counts = np.diff(self.offsets)[members]
-        marks, offsets = ranges(self.offsets[members], counts), np.concatenate([[0], np.cumsum(counts)])
-        own = self.repeated(members)
+    def select(self, indices: Ints) -> Schedule:
+        counts = np.diff(self.offsets)[indices]
+        marks, offsets = ranges(self.offsets[indices], counts), np.concatenate([[0], np.cumsum(counts)])
+        own = self.repeated(indices)
         return replace(
             own, offsets=offsets, time=self.time[marks], kind=self.kind[marks], row=self.row[marks]
         )
 
-    def repeated(self, members: Ints) -> Schedule:
+    def repeated(self, indices: Ints) -> Schedule:
         """These trajectories' beginnings, with the marks left as they are: for replaying recorded moves."""
         each = ("names", "origin", "start", "first_row", "resumed")
-        return replace(self, **{name: getattr(self, name)[members] for name in each})
+        return replace(self, **{name: getattr(self, name)[indices] for name in each})
 
 
 def ranges(starts: Ints, counts: Ints) -> Ints:

@@ -34,7 +34,7 @@ def status_name(status: int, events: Sequence[Event]) -> str:
 
 @dataclass(frozen=True)
 class Firing:
-    member: int
+    index: int
     event: int
     t: float
 
@@ -47,8 +47,10 @@ class Solution:
     counts: Ints  # (members, 3): status, accepted steps, rejected steps.
     end: Floats
     firings: Sequence[Firing] = ()
-    by_weights: Tensor | None = None  # A gradient (weights,), or a Jacobian (samples, outputs, weights).
-    by_local: Tensor | None = None  # A gradient (members, local), or a Jacobian (samples, outputs, local).
+    grad_weights: Tensor | None = None  # A gradient (weights,), or a Jacobian (samples, outputs, weights).
+    grad_parameters: Tensor | None = (
+        None  # A gradient (members, local), or a Jacobian (samples, outputs, local).
+    )
     findings: Sequence[Diagnostic] = ()
 
     @property
@@ -70,33 +72,33 @@ class Solution:
 
 def contracted(solution: Solution, schedule: Schedule, cotangent: Tensor | None) -> Solution:
     """Turn a solution's Jacobians into gradients."""
-    assert solution.by_weights is not None and solution.by_local is not None
+    assert solution.grad_weights is not None and solution.grad_parameters is not None
     factor = 1.0 if cotangent is None else cotangent[..., None]
-    by_sample = (solution.by_local * factor).sum(1)
+    by_sample = (solution.grad_parameters * factor).sum(1)
     owners = torch.from_numpy(schedule.sample_owner).to(by_sample.device)
-    solution.by_local = by_sample.new_zeros((len(schedule), by_sample.shape[1])).index_add(
+    solution.grad_parameters = by_sample.new_zeros((len(schedule), by_sample.shape[1])).index_add(
         0, owners, by_sample
     )
-    solution.by_weights = (solution.by_weights * factor).sum((0, 1))
+    solution.grad_weights = (solution.grad_weights * factor).sum((0, 1))
     return solution
 
 
 class Solver(Protocol):
     """An engine bound to one problem and method. `local` has a row for each trajectory of the schedule."""
 
-    def solve(self, weights: Tensor, local: Tensor, log_events: bool = False) -> Solution: ...
+    def solve(self, weights: Tensor, args: Tensor, log_events: bool = False) -> Solution: ...
 
     def gradient(
-        self, weights: Tensor, local: Tensor, members: Ints | None = None, cotangent: Tensor | None = None
+        self, weights: Tensor, args: Tensor, indices: Ints | None = None, cotangent: Tensor | None = None
     ) -> Solution:
         """Of the sum of the members' outputs, each times its cotangent (by default 1)."""
 
-    def jacobian(self, weights: Tensor, local: Tensor) -> Solution: ...
+    def jacobian(self, weights: Tensor, args: Tensor) -> Solution: ...
 
 
 class Engine(Protocol):
     name: str
 
-    def objections(self, problem: Problem, method: Method, local: Tensor) -> list[Diagnostic]: ...
+    def refusals(self, problem: Problem, method: Method, args: Tensor) -> list[Diagnostic]: ...
 
-    def bind(self, problem: Problem, method: Method, local: Tensor) -> Solver: ...
+    def bind(self, problem: Problem, method: Method, args: Tensor) -> Solver: ...

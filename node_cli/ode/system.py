@@ -18,7 +18,7 @@ class Point(NamedTuple):
     since: Tensor  # Time since the knot of the inputs' polynomial, which float32 could not get from `t`.
     dt: Tensor  # The length of the last step.
     y: Tensor  # (rows, states)
-    local: Tensor  # (rows, any): constant along a trajectory, and differentiated.
+    args: Tensor  # (rows, any): constant along a trajectory, and differentiated.
     row: Tensor  # (rows, any): the data row in force, never differentiated.
 
 

@@ -32,7 +32,7 @@ class Samples:
     """The rows of one simulation, which may be of some of the dataset's trajectories only."""
 
     simulation: Simulation
-    members: Ints  # Their positions in the dataset.
+    indices: Ints  # Their positions in the dataset.
 
     @property
     def timeline(self) -> Timeline:
@@ -40,7 +40,7 @@ class Samples:
 
     @cached_property
     def owner(self) -> Ints:
-        return self.members[self.timeline.owner]
+        return self.indices[self.timeline.owner]
 
     @cached_property
     def t(self) -> Floats:
@@ -77,7 +77,7 @@ class Curves:
         groups = [np.flatnonzero(last == split) for split in range(len(SPLITS))]
         if len(last) > MOST_CURVES:  # Files are often sorted, so their first trajectories are not typical.
             groups = [np.random.default_rng(0).permutation(group)[:MOST_CURVES] for group in groups]
-        mixed = [member for each in zip_longest(*groups) for member in each if member is not None]
+        mixed = [index for each in zip_longest(*groups) for index in each if index is not None]
         return np.array(mixed[:MOST_CURVES])
 
     @cached_property
@@ -91,15 +91,15 @@ class Curves:
     @cached_property
     def smooth(self) -> Samples:
         """The data's own rows where more would cost much, or would give another solution."""
-        members, best = np.sort(self.shown), self.rows
-        original = self.view.simulation.states[np.isin(self.rows.owner, members)]
-        for grid in grids(self.view, members, self.log_time, self.events):
-            pairs = zip(members, grid, strict=True)
-            refined = [with_empty_rows(self.dataset.trajectories[member], t) for member, t in pairs]
+        indices, best = np.sort(self.shown), self.rows
+        original = self.view.simulation.states[np.isin(self.rows.owner, indices)]
+        for grid in grids(self.view, indices, self.log_time, self.events):
+            pairs = zip(indices, grid, strict=True)
+            refined = [with_empty_rows(self.dataset.trajectories[index], t) for index, t in pairs]
             if (kept := np.concatenate([own for _, own in refined])).all():
                 break
             dataset = replace(self.dataset, trajectories=[each for each, _ in refined])
-            dense = Samples(simulate(self.model, dataset, self.view.backend), members)
+            dense = Samples(simulate(self.model, dataset, self.view.backend), indices)
             if _agree(drawable(dense.simulation.states), kept, drawable(original)):
                 return dense
             best = best if self.measured else dense  # A scenario's single row would draw nothing.
@@ -117,8 +117,8 @@ class Curves:
         for index, event in enumerate(self.model.system.events if solution else ()):
             fired = [f for f in solution.firings if f.event == index] if solution else []
             if fired and event.trigger != Trigger.EVERY_STEP:
-                members = np.array([firing.member for firing in fired])
-                marks[event.name] = members, np.array([f.t for f in fired]) + self.timeline.origin[members]
+                indices = np.array([firing.index for firing in fired])
+                marks[event.name] = indices, np.array([f.t for f in fired]) + self.timeline.origin[indices]
         return marks
 
     @property

@@ -58,11 +58,11 @@ def duration(seconds: float) -> str:
 
 def families(result: Result) -> dict[str, list[str]]:
     """The parameters written `name[ID]`, by name."""
-    members = defaultdict(list)
+    indices = defaultdict(list)
     for name in result.parameters:
         if name.endswith("]"):
-            members[name.partition("[")[0]].append(name)
-    return dict(members)
+            indices[name.partition("[")[0]].append(name)
+    return dict(indices)
 
 
 def parameter_table(result: Result, names: list[str]) -> Table:

@@ -18,21 +18,21 @@ _POINTS_IN_ALL, _FEWEST_POINTS = 6000, 160
 _SHORT_SOLVE, _LONG_TRAINING = 300, 20
 
 
-def grids(view: View, members: Ints, logarithmic: bool, firings: Firings) -> Iterator[list[Floats]]:
+def grids(view: View, indices: Ints, logarithmic: bool, firings: Firings) -> Iterator[list[Floats]]:
     """Times for each member, finest first. They shorten fixed steps, so the solver's own grid comes last."""
     timeline, solution, method = view.simulation.timeline, view.simulation.solution, view.backend.method
     if solution is None:
         return
-    engine, steps = view.backend.engine.name, int(solution.counts[members, 1:].sum(1).max())
+    engine, steps = view.backend.engine.name, int(solution.counts[indices, 1:].sum(1).max())
     dear = engine != "native" and steps > _SHORT_SOLVE and view.result.steps < _LONG_TRAINING
     if dear and timeline.dataset.measured:
         return
-    points = _POINTS_IN_ALL // len(members)
+    points = _POINTS_IN_ALL // len(indices)
     points = max(_FEWEST_POINTS, points if engine == "native" else min(points, steps))
-    chosen = [timeline.trajectories[member] for member in members]
+    chosen = [timeline.trajectories[index] for index in indices]
     if method.adaptive or not timeline.model.system.triggered_by(Trigger.EVERY_STEP):
-        fired = [[t[owners == member][:points] for owners, t in firings.values()] for member in members]
-        parts = zip(chosen, solution.end[members], fired, strict=True)
+        fired = [[t[owners == index][:points] for owners, t in firings.values()] for index in indices]
+        parts = zip(chosen, solution.end[indices], fired, strict=True)
         yield [_fine(each, each.start + end, points, logarithmic, own) for each, end, own in parts]
     if not method.adaptive:
         yield [_solver_grid(each, method.fixed_step, points) for each in chosen]

@@ -87,9 +87,9 @@ def time_panel(canvas: Canvas, curves: Curves, name: str, title: str = "") -> Ax
     return axes
 
 
-def event_marks(canvas: Canvas, axes: Axes, curves: Curves, members: Ints) -> None:
+def event_marks(canvas: Canvas, axes: Axes, curves: Curves, indices: Ints) -> None:
     for (name, (owners, t)), (marker, colour) in zip(curves.events.items(), _EVENT_STYLES, strict=False):
-        if len(own := t[np.isin(owners, members)]):
+        if len(own := t[np.isin(owners, indices)]):
             along = axes.get_xaxis_transform()
             style = {"marker": marker, "color": colour, "markersize": 5, "linestyle": "", "zorder": 3}
             mark = Line2D(own, np.full(len(own), 0.015), transform=along, **style)  # type: ignore[arg-type]

@@ -12,7 +12,6 @@ from matplotlib.patches import Polygon
 
 from node_cli.data.dataset import TRAIN, Floats
 from node_cli.diagnostic import DiagnosticError
-from node_cli.engines.eager.caller import to_host
 from node_cli.models.black_box import NetworkField
 from node_cli.models.config import EquationsConfig, HamiltonianConfig
 from node_cli.models.network import Network
@@ -21,6 +20,7 @@ from node_cli.report import marks
 from node_cli.report.canvas import COLOURS, GREY, Canvas, Plot
 from node_cli.report.curves import Curves, drawable
 from node_cli.report.series_plots import omitted
+from node_cli.tensors import to_host
 from node_cli.training.backend import Placement
 from node_cli.training.simulation import Simulation, row_points
 from node_cli.training.timeline import Flags

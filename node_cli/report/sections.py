@@ -7,7 +7,7 @@ import numpy as np
 import yaml
 
 from node_cli.checks.render import render
-from node_cli.checks.sheet import SEVERITIES
+from node_cli.checks.summary import SEVERITIES
 from node_cli.config.stored import to_plain
 from node_cli.data.dataset import SPLITS
 from node_cli.models.config import EquationsConfig, ParameterConfig

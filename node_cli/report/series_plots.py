@@ -22,43 +22,43 @@ def omitted(shown: int, total: int, what: str) -> str:
 def fit(curves: Curves) -> Iterator[Plot]:
     """A panel for each column and trajectory. A long record has a close view beside it."""
     names, trajectories = list(curves.measured)[:MOST_PANELS], curves.dataset.trajectories
-    crowded = max(len(trajectories[member]) for member in curves.shown[:3]) > _CROWDED and len(names) <= 4
+    crowded = max(len(trajectories[index]) for index in curves.shown[:3]) > _CROWDED and len(names) <= 4
     most = max(1, 4 // len(names)) if crowded else MOST_PANELS // len(names)
-    members = np.sort(curves.shown[: most if len(names) == 1 else min(most, 4)])
-    canvas = _fit_canvas(len(names), len(members), crowded)
+    indices = np.sort(curves.shown[: most if len(names) == 1 else min(most, 4)])
+    canvas = _fit_canvas(len(names), len(indices), crowded)
     for name in names:
-        for member in members:
-            title = f"trajectory {trajectories[member].id}" if len(trajectories) > 1 else ""
+        for index in indices:
+            title = f"trajectory {trajectories[index].id}" if len(trajectories) > 1 else ""
             axes = marks.time_panel(canvas, curves, name, title)
-            _data_and_model(canvas, axes, curves, name, member, (-np.inf, np.inf))
-            marks.event_marks(canvas, axes, curves, np.array([member]))
+            _data_and_model(canvas, axes, curves, name, index, (-np.inf, np.inf))
+            marks.event_marks(canvas, axes, curves, np.array([index]))
             if crowded:
-                t = trajectories[member].t
+                t = trajectories[index].t
                 first = max(0, (9 * len(t)) // 10 - _DETAIL)
                 window = t[first], t[min(first + _DETAIL, len(t) - 1)]
                 axes.axvspan(*window, color=GREY, alpha=0.35, linewidth=0.5, zorder=0)
                 _data_and_model(
-                    canvas, canvas.panel(curves.time_name, name, "close view"), curves, name, member, window
+                    canvas, canvas.panel(curves.time_name, name, "close view"), curves, name, index, window
                 )
     canvas.drop_repeated_labels()
     caption = "The data, and the model simulated from the start of each trajectory."
-    caption += omitted(len(members), len(trajectories), "trajectories")
+    caption += omitted(len(indices), len(trajectories), "trajectories")
     yield canvas.finish("fit", caption + omitted(len(names), len(curves.measured), "columns"))
 
 
-def _fit_canvas(names: int, members: int, crowded: bool) -> Canvas:
+def _fit_canvas(names: int, indices: int, crowded: bool) -> Canvas:
     if crowded:
-        return Canvas(2 * names * members, 2, (5, 2.8))
-    if names > 1 and members > 1:
-        return Canvas(names * members, members, (max(2.7, 9 / members), 2.4))
-    return Canvas(members, 4, (2.6, 2.2)) if members > 9 else Canvas.for_series(names * members)
+        return Canvas(2 * names * indices, 2, (5, 2.8))
+    if names > 1 and indices > 1:
+        return Canvas(names * indices, indices, (max(2.7, 9 / indices), 2.4))
+    return Canvas(indices, 4, (2.6, 2.2)) if indices > 9 else Canvas.for_series(names * indices)
 
 
 def _data_and_model(
-    canvas: Canvas, axes: Axes, curves: Curves, name: str, member: int, window: tuple[float, float]
+    canvas: Canvas, axes: Axes, curves: Curves, name: str, index: int, window: tuple[float, float]
 ) -> None:
     timeline, smooth, data = curves.timeline, curves.readings, curves.measured[name]
-    rows = (timeline.owner == member) & (timeline.t >= window[0]) & (timeline.t <= window[1])
+    rows = (timeline.owner == index) & (timeline.t >= window[0]) & (timeline.t <= window[1])
     scored, skipped = np.flatnonzero(rows & ~timeline.skipped), rows & timeline.skipped
     scored = scored[marks.envelope(data[scored])]
     marks.dots(axes, timeline.t[scored], data[scored], layer=2.5 if rows.sum() < 100 else 1.5)
@@ -66,7 +66,7 @@ def _data_and_model(
     if skipped.any():
         marks.dots(axes, timeline.t[skipped], data[skipped], GREY, int(rows.sum()))
         canvas.keys["not scored"] = marks.dot_key(GREY)
-    own = (smooth.owner == member) & (smooth.t >= window[0]) & (smooth.t <= window[1])
+    own = (smooth.owner == index) & (smooth.t >= window[0]) & (smooth.t <= window[1])
     marks.model_lines(canvas, axes, smooth, smooth.t, smooth.observables[name], own)
     marks.keep_data_in_view(axes, data[rows])
 
@@ -102,17 +102,17 @@ def unmeasured(curves: Curves) -> Iterator[Plot]:
     names, inputs = list(hidden)[: MOST_PANELS - 3], curves.dataset.inputs[:3]
     if not names and not inputs:
         return
-    canvas, members = Canvas.for_series(len(names) + len(inputs)), curves.shown
+    canvas, indices = Canvas.for_series(len(names) + len(inputs)), curves.shown
     for name in names:
         axes, (samples, y) = marks.time_panel(canvas, curves, name), hidden[name]
-        marks.model_lines(canvas, axes, samples, samples.t, y, np.isin(samples.owner, members))
-        if len(members) <= 3:
-            marks.event_marks(canvas, axes, curves, members)
+        marks.model_lines(canvas, axes, samples, samples.t, y, np.isin(samples.owner, indices))
+        if len(indices) <= 3:
+            marks.event_marks(canvas, axes, curves, indices)
     for name in inputs:
         _input(canvas, marks.time_panel(canvas, curves, name), curves, name)
     parts = ["the model's unmeasured states and observables"] * bool(names) + ["the inputs"] * bool(inputs)
     caption = f"Over time: {', and '.join(parts)}." + omitted(len(names), len(hidden), "of the model's")
-    caption += omitted(len(members), len(curves.dataset.trajectories), "trajectories")
+    caption += omitted(len(indices), len(curves.dataset.trajectories), "trajectories")
     yield canvas.finish("states" if curves.measured else "fit", caption)
 
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
-from node_cli.checks.frames import short_path
 from node_cli.checks.render import printable, render
+from node_cli.checks.stack import short_path
 from node_cli.diagnostic import Diagnostic
 from node_cli.report import digest
 from node_cli.report.progress import Bar, Course, Lines

@@ -84,9 +84,9 @@ def parameters(curves: Curves) -> Iterator[Plot]:
     names = list(groups)[:MOST_PANELS]
     canvas = Canvas.for_series(len(names))
     for name in names:
-        entries = [result.parameters[member] for member in groups[name]]
+        entries = [result.parameters[index] for index in groups[name]]
         values, errors = (drawable(np.array([e[key] for e in entries], float)) for key in ("value", "stderr"))
-        ids = [member[len(name) + 1 : -1] for member in groups[name]]
+        ids = [index[len(name) + 1 : -1] for index in groups[name]]
         named = sum(len(each) + 1 for each in ids) <= 10 * (canvas.size[0] - 0.1)
         axes = canvas.panel("trajectory" if named else "trajectory, by position", name)
         places = np.arange(len(ids), dtype=np.float64)

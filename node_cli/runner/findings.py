@@ -3,7 +3,7 @@
 import traceback
 from collections.abc import Iterable
 
-from node_cli.checks.user_errors import explain
+from node_cli.checks.rules.user_errors import explain
 from node_cli.diagnostic import Code, Diagnostic
 from node_cli.runner.session import Session
 

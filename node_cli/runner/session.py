@@ -11,8 +11,8 @@ from dataclasses import asdict
 from typing import Any
 
 from node_cli import interrupt
-from node_cli.checks.sheet import write_diagnostics
-from node_cli.checks.user_errors import explain
+from node_cli.checks.rules.user_errors import explain
+from node_cli.checks.summary import write_diagnostics
 from node_cli.config.job import Job
 from node_cli.diagnostic import Diagnostic, DiagnosticError
 from node_cli.report.terminal import Terminal

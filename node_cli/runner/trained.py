@@ -17,14 +17,14 @@ from node_cli.models.config import EquationsConfig
 from node_cli.models.model import Model
 from node_cli.ode.method import Method, build_method
 from node_cli.ode.solution import Engine
-from node_cli.runner.assembly import build_model, choose_engine, user_module
-from node_cli.runner.bundle import PYTHON, Bundle, read_bundle
-from node_cli.runner.changes import Changes, GivenStart, trained_values
-from node_cli.runner.devices import choose_placement, torch_settings
-from node_cli.runner.field import TrajectoryField
-from node_cli.runner.grid import Sampling, longest_gap, resample, usual_gap
-from node_cli.runner.new_data import read_new_data
-from node_cli.runner.prediction import Prediction, as_prediction, solve_at
+from node_cli.runner.build.assembly import build_model, choose_engine, user_module
+from node_cli.runner.build.devices import choose_placement, torch_settings
+from node_cli.runner.inference.changes import Changes, GivenStart, trained_values
+from node_cli.runner.inference.field import TrajectoryField
+from node_cli.runner.inference.grid import Sampling, longest_gap, resample, usual_gap
+from node_cli.runner.inference.new_data import read_new_data
+from node_cli.runner.inference.prediction import Prediction, as_prediction, solve_at
+from node_cli.runner.saved_model import PYTHON, SavedModel, read_saved_model
 from node_cli.runs.checkpoint import read_checkpoint
 from node_cli.training.backend import Backend
 from node_cli.training.simulation import simulation_problem
@@ -38,10 +38,10 @@ class TrainedModel:
     """What `node_cli.load` returns: a run's best checkpoint, with its own solver settings."""
 
     def __init__(self, run: Path, device: str = "cpu") -> None:
-        job, bundle = read_job(run), read_bundle(run)
-        self.folder, self.dataset = job.folder, bundle.dataset
+        job, saved = read_job(run), read_saved_model(run)
+        self.folder, self.dataset = job.folder, saved.dataset
         self.config_files = {file for file, _ in job.places.values()}
-        self.config = config = _for_device(job.config, bundle, device)
+        self.config = config = _for_device(job.config, saved, device)
         self.placement = choose_placement(config, rehearsing=False)
         self.method = build_method(config.solver, config.sensitivity.name, self.placement.dtype)
         checkpoint, self.findings = read_checkpoint(self.folder, "best")
@@ -130,12 +130,12 @@ class TrainedModel:
             dataset = self.dataset if data is None else self._read(data, changes)
             dataset = changes.in_data(_chosen(dataset, trajectories))
             model, method = self._changed(changes), self.method if data is None else self.bounded_method
-            local = changes.in_local(np.stack([*map(self._local, dataset.trajectories)]), model, dataset)
+            args = changes.in_args(np.stack([*map(self._args, dataset.trajectories)]), model, dataset)
             grid, sampled = resample(dataset, sampling, method, usual_gap(self.dataset.trajectories))
             timeline = Timeline(model, grid)
             backend = Backend(self.placement, self._engine_for(timeline), method)
             with changes.in_weights(model):
-                simulation = solve_at(timeline, sampled, local, backend)
+                simulation = solve_at(timeline, sampled, args, backend)
         return as_prediction(simulation, dataset, self._notes(dataset, sampling, data is not None))
 
     @property
@@ -151,9 +151,9 @@ class TrainedModel:
             data.to_csv(path := Path(folder, "DataFrame.csv"), index=False)
             return read_new_data(str(path), self.config, self.dataset, self.model, changes, own_file=True)
 
-    def _local(self, trajectory: Trajectory) -> Floats:
+    def _args(self, trajectory: Trajectory) -> Floats:
         """An estimated start belongs to the record that it was fitted to, not to others of the same id."""
-        model, values = self.model, self.model.local_values(trajectory)
+        model, values = self.model, self.model.args_of(trajectory)
         for column in model.unknown_starts(trajectory):
             name = model.layout.initial[column - model.layout.first_initial]
             fitted = [each.columns[name] for each in self.dataset.trajectories if each.id == trajectory.id]
@@ -186,8 +186,8 @@ class TrainedModel:
     def _engine_for(self, timeline: Timeline) -> Engine:
         """Kept from call to call, since it holds the compiled model."""
         if self._engine is not None and timeline.model.dynamics is not None:
-            problem, local = simulation_problem(timeline, self.placement)
-            if not self._engine.objections(problem, self.method, local):
+            problem, args = simulation_problem(timeline, self.placement)
+            if not self._engine.refusals(problem, self.method, args):
                 return self._engine
         self._engine, _ = choose_engine(self.config.engine, timeline, self.placement, self.method)
         return self._engine
@@ -207,11 +207,11 @@ class TrainedModel:
         return notes
 
 
-def _for_device(config: Config, bundle: Bundle, device: str) -> Config:
+def _for_device(config: Config, saved: SavedModel, device: str) -> Config:
     """The run's own dtype and engine, so that it takes the same steps; but native only where it can be."""
     placed = replace(config.device, name=device, rehearse=False, index=None)
-    engine = "auto" if bundle.engine == "native" else bundle.engine
-    return replace(config, device=placed, dtype=bundle.dtype, engine=engine)
+    engine = "auto" if saved.engine == "native" else saved.engine
+    return replace(config, device=placed, dtype=saved.dtype, engine=engine)
 
 
 def _chosen(dataset: Dataset, ids: Sequence[str | int] | None) -> Dataset:

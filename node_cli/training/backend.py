@@ -31,11 +31,6 @@ class Placement:
         module.to(dtype=self.dtype).to(self.device)
 
 
-def widened(tensor: Tensor) -> Tensor:
-    """In float64, on the CPU if the device has none."""
-    return (tensor.cpu() if tensor.device.type == "mps" else tensor).double()
-
-
 @dataclass(frozen=True)
 class Ranks:
     """The processes that share the trajectories. Each holds all parameters, and takes the same steps."""
@@ -77,5 +72,5 @@ class Backend:
         finally:
             torch.set_num_threads(threads)
 
-    def bind(self, problem: Problem, local: Tensor) -> Solver:
-        return self.engine.bind(problem, self.method, local)
+    def bind(self, problem: Problem, args: Tensor) -> Solver:
+        return self.engine.bind(problem, self.method, args)

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from node_cli.ode.problem import Ints
-from node_cli.training.backend import Ranks, widened
+from node_cli.tensors import widened
+from node_cli.training.backend import Ranks
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from node_cli import interrupt
 from node_cli.data.dataset import TRAIN, VALIDATION
 from node_cli.diagnostic import Diagnostic
 from node_cli.ode.problem import Ints
-from node_cli.training.backend import widened
+from node_cli.tensors import widened
 from node_cli.training.config import TrainConfig
 from node_cli.training.optimizers.optimizer import Optimizer, Stuck
 from node_cli.training.stages import Stage

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from node_cli.data.dataset import Dataset, Floats
-from node_cli.engines.eager.caller import to_host
-from node_cli.engines.per_row import state_jacobian
+from node_cli.engines.jacobians import state_jacobian
 from node_cli.models.model import Model
 from node_cli.ode.system import Point
+from node_cli.tensors import to_host
 from node_cli.training.backend import Backend
 from node_cli.training.simulation import row_points, simulate
 from node_cli.training.timeline import Flags, Timeline

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from node_cli.data.dataset import Dataset, Floats
 from node_cli.diagnostic import Code, Diagnostic
-from node_cli.engines.eager.caller import to_host
 from node_cli.models.model import Model
 from node_cli.models.observation import Differences
 from node_cli.ode.problem import Problem, Schedule
 from node_cli.ode.solution import Solution, Status, status_name
 from node_cli.ode.system import Point
+from node_cli.tensors import to_host
 from node_cli.training.backend import Backend, Placement
 from node_cli.training.timeline import Timeline
 
@@ -66,7 +66,7 @@ def simulation_problem(timeline: Timeline, placement: Placement) -> tuple[Proble
     schedule, _ = timeline.schedule(np.ones(len(timeline), bool), land_on_all=False)
     readout = model.readout("everything", lambda: Everything(observation.channels))
     table, width = placement.tensor(timeline.table()), len(model.states) + observation.width
-    return Problem(model.system, schedule, table, readout, width), placement.tensor(timeline.local())
+    return Problem(model.system, schedule, table, readout, width), placement.tensor(timeline.args())
 
 
 def simulate(model: Model, dataset: Dataset, backend: Backend, log_events: bool = False) -> Simulation:
@@ -75,9 +75,9 @@ def simulate(model: Model, dataset: Dataset, backend: Backend, log_events: bool 
         with torch.no_grad():
             values = to_host(observation.channels(row_points(timeline, backend.placement)))
         return Simulation(timeline, values[:, :0], values)
-    problem, local = simulation_problem(timeline, backend.placement)
-    weights = model.weights.flatten(model.weights.tensors, local)
-    solution = backend.bind(problem, local).solve(weights, local, log_events)
+    problem, args = simulation_problem(timeline, backend.placement)
+    weights = model.weights.flatten(model.weights.tensors, args)
+    solution = backend.bind(problem, args).solve(weights, args, log_events)
     states, channels = solution.outputs.tensor_split([len(model.states)], 1)
     if observation.combine is not None:
         times = np.split(timeline.time, timeline.offsets[1:-1])
@@ -88,10 +88,10 @@ def simulate(model: Model, dataset: Dataset, backend: Backend, log_events: bool 
 def row_points(timeline: Timeline, placement: Placement, states: Floats | None = None) -> Point:
     """A point at each data row."""
     zero, y = placement.tensor(0.0), np.zeros((len(timeline), 0)) if states is None else states
-    t, y_, local, row = map(
-        placement.tensor, (timeline.t, y, timeline.local()[timeline.owner], timeline.table()[: len(y)])
+    t, y_, args, row = map(
+        placement.tensor, (timeline.t, y, timeline.args()[timeline.owner], timeline.table()[: len(y)])
     )
-    return Point(t, zero, zero, y_, local, row)
+    return Point(t, zero, zero, y_, args, row)
 
 
 def failure_finding(solution: Solution, schedule: Schedule) -> Diagnostic:

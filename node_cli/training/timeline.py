@@ -63,8 +63,8 @@ class Timeline:
         ]
         return np.column_stack([np.zeros((len(self), 0)), *parts])
 
-    def local(self) -> Floats:
-        return np.stack([self.model.local_values(trajectory) for trajectory in self.trajectories])
+    def args(self) -> Floats:
+        return np.stack([self.model.args_of(trajectory) for trajectory in self.trajectories])
 
     def schedule(self, sampled: Flags, land_on_all: bool) -> tuple[Schedule, Ints]:
         """Runs each trajectory that has samples as far as its last one. Also gives which those are."""
@@ -75,21 +75,21 @@ class Timeline:
         lands = self.input_changes() | (~sampled & land_on_all)
         due = np.column_stack([lands, *(self.fires(index) for index in events), sampled])
         rows, which = np.nonzero(due & (np.arange(len(self)) <= last[self.owner])[:, None])
-        members = np.flatnonzero(last >= 0)
-        first = self.offsets[members]
+        indices = np.flatnonzero(last >= 0)
+        first = self.offsets[indices]
         schedule = Schedule(
-            names=np.array([self.trajectories[member].id for member in members], np.str_),
-            origin=self.origin[members],
-            start=np.zeros(len(members)),
-            first_row=np.where(self.time[first] > 0, len(self) + members, first),
-            resumed=np.zeros(len(members), np.int64),
+            names=np.array([self.trajectories[index].id for index in indices], np.str_),
+            origin=self.origin[indices],
+            start=np.zeros(len(indices)),
+            first_row=np.where(self.time[first] > 0, len(self) + indices, first),
+            resumed=np.zeros(len(indices), np.int64),
             offsets=np.append(np.searchsorted(rows, first), len(rows)),
             time=self.time[rows],
             kind=np.array([INPUT, *events, SAMPLE])[which],
             row=rows,
             knot=np.concatenate([self.time, np.zeros(len(self.trajectories))]),
         )
-        return schedule, members
+        return schedule, indices
 
     def input_changes(self) -> Flags:
         if not self.model.layout.inputs or self.model.layout.hold != "previous":

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from node_cli.engines.eager.caller import to_host
-from node_cli.training.backend import widened
+from node_cli.tensors import to_host, widened
 from node_cli.training.least_squares import NormalEquations
 from node_cli.training.tasks.task import Task
 from node_cli.training.timeline import Flags

@@ -18,7 +18,7 @@ from node_cli.training.backend import Placement
 
 
 @dataclass(frozen=True)
-class Space:
+class ParameterSpace:
     """What an optimiser knows of each variable."""
 
     low: Floats
@@ -37,15 +37,15 @@ class Space:
     def bounded(self) -> bool:
         return bool(np.isfinite(self.low).any() or np.isfinite(self.high).any())
 
-    def extended(self, scale: Floats, group: Ints) -> Space:
+    def extended(self, scale: Floats, group: Ints) -> ParameterSpace:
         """With more variables, unbounded and unpenalised."""
         ones = np.ones(len(scale))
         more = (-np.inf * ones, np.inf * ones, scale, 0 * ones, ones > 0, group)
-        return Space(*(np.concatenate(pair) for pair in zip(vars(self).values(), more, strict=True)))  # type: ignore[arg-type]
+        return ParameterSpace(*(np.concatenate(pair) for pair in zip(vars(self).values(), more, strict=True)))  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
-class Own:
+class TrajectoryVariable:
     trajectory: str
     group: int
     column: int  # Of the local values.
@@ -62,7 +62,7 @@ class Variables:
         self.index = {(own.trajectory, own.column): self.shared + i for i, own in enumerate(self.own)}
         self.size = self.shared + len(self.own)
 
-    def _own_of(self, dataset: Dataset, group: int) -> list[Own]:
+    def _own_of(self, dataset: Dataset, group: int) -> list[TrajectoryVariable]:
         model, trajectory = self.model, dataset.trajectories[group]
         if trajectory.split[0] != TRAIN:
             return []
@@ -71,7 +71,7 @@ class Variables:
         ]
         starts = model.unknown_starts(trajectory)
         scalars += [(column, Scalar("", model.first_value(trajectory, column))) for column in starts]
-        return [Own(trajectory.id, group, column, scalar) for column, scalar in scalars]
+        return [TrajectoryVariable(trajectory.id, group, column, scalar) for column, scalar in scalars]
 
     @property
     def listed(self) -> dict[str, int]:
@@ -79,7 +79,7 @@ class Variables:
         return {scalar.name: position for position, scalar in self.scalars.items() if scalar.name}
 
     @cached_property
-    def space(self) -> Space:
+    def space(self) -> ParameterSpace:
         size = self.size
         low, high, scale, named = (
             np.full(size, -np.inf),
@@ -92,7 +92,7 @@ class Variables:
             low[i], high[i], named[i] = scalar.low, scalar.high, True
             scale[i] = abs(scalar.init) or (width if math.isfinite(width) else 1.0)
         group = np.array([*[-1] * self.shared, *(own.group for own in self.own)], np.int64)
-        return Space(low, high, scale, self._ridge(), named, group)
+        return ParameterSpace(low, high, scale, self._ridge(), named, group)
 
     def _ridge(self) -> Floats:
         penalties = {
@@ -111,7 +111,7 @@ class Variables:
         values = self.placement.tensor(np.array(own, np.float64))
         return torch.cat([model.weights.flatten(model.weights.tensors, values), values])
 
-    def _default(self, own: Own) -> float:
+    def _default(self, own: TrajectoryVariable) -> float:
         return self.model.mean_of(own.column) if own.column < len(self.model.own) else own.scalar.init
 
     def write(self, x: Tensor) -> None:

@@ -81,7 +81,7 @@ class Bench:
         return self.run(jobs.check, file, overrides)
 
     def train(self, file, *overrides):
-        with mock.patch("node_cli.runner.train.write_report"):  # Plots are most of a small run's time.
+        with mock.patch("node_cli.runner.train.run.write_report"):  # Plots are most of a small run's time.
             return self.run(jobs.train, file, overrides)
 
     def experiment(self, kind, model, data=None):

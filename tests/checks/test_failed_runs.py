@@ -4,8 +4,8 @@ import re
 import numpy as np
 import pytest
 
-from node_cli.checks import replay
-from node_cli.runner import preparation
+from node_cli.checks.rules import replay
+from node_cli.runner.build import preparation
 from tests.checks.jobs import BROKEN, QUICK, source
 
 K = {"k": {"init": 1}}

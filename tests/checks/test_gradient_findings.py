@@ -163,9 +163,9 @@ def test_noise_in_the_field_raises_no_alarm(bench):
 
 
 def test_a_sensitivity_whose_error_does_not_shrink_with_the_step_is_wrong(bench, monkeypatch):
-    def doubled(*arguments, right=Tape.pull_back):
-        by_weights, *rest = right(*arguments)
-        return 2 * by_weights, *rest
+    def doubled(*arguments, right=Tape.vjp):
+        grad_weights, *rest = right(*arguments)
+        return 2 * grad_weights, *rest
 
     monkeypatch.setattr(Tape, "pull_back", doubled)
     file = bench.module("return -self.k * y")

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from node_cli.checks.non_finite import NonFiniteWatch
+from node_cli.checks.rules.non_finite import NonFiniteWatch
 from node_cli.ode.site import at_key, calling
 from tests.checks.planted import OUR_FILE, load, step
 

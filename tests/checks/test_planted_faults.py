@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from node_cli.checks.inventory import misplaced
-from node_cli.checks.non_finite import NonFiniteWatch
-from node_cli.checks.rehearsal import Rehearsal
+from node_cli.checks.rehearsal.inventory import misplaced
+from node_cli.checks.rehearsal.rehearse import Rehearsal
 from node_cli.checks.render import render
+from node_cli.checks.rules.non_finite import NonFiniteWatch
 from tests.checks.planted import fields_of, load, marks_of, midpoint, odeint, odeint_adjoint, step
 
 FAULTY = fields_of(load("faulty_fields"))

@@ -16,9 +16,9 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.checkpoint import checkpoint
 
-from node_cli.checks.frames import register_model
-from node_cli.checks.mps_support import missing_on_mps
-from node_cli.checks.rehearsal import Rehearsal
+from node_cli.checks.rehearsal.mps_support import missing_on_mps
+from node_cli.checks.rehearsal.rehearse import Rehearsal
+from node_cli.checks.stack import register_model
 from node_cli.diagnostic import Code, DiagnosticError
 from node_cli.ode import site
 from tests.checks.planted import OUR_FILE, load, marks_of, run_as, step
@@ -166,10 +166,10 @@ def transforms(device):
         shift = torch.tensor([1.0, 2.0]).to(row.device) + row.new_ones(2)
         return torch.func.functional_call(model, weights, (row * shift,)).tanh()
 
-    value, pull_back = torch.func.vjp(lambda row: field(weights, row), rows[0])
+    value, vjp = torch.func.vjp(lambda row: field(weights, row), rows[0])
     return [
         value,
-        *torch.func.vmap(pull_back)(torch.eye(2, device=device)),
+        *torch.func.vmap(vjp)(torch.eye(2, device=device)),
         *torch.func.vmap(torch.func.grad(lambda w, row: field(w, row).sum()), (None, 0))(
             weights, rows
         ).values(),
@@ -416,8 +416,8 @@ def test_an_unknown_device_is_refused():
 def test_the_checks_do_not_import_dynamo():
     script = """
 import sys, torch
-from node_cli.checks.non_finite import NonFiniteWatch
-from node_cli.checks.rehearsal import Rehearsal
+from node_cli.checks.rules.non_finite import NonFiniteWatch
+from node_cli.checks.rehearsal.rehearse import Rehearsal
 with Rehearsal("mps"), NonFiniteWatch():
     torch.nn.Linear(2, 2).to("mps")(torch.ones(2, device="mps")).sum().backward()
 sys.exit("torch._dynamo" in sys.modules)

@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from node_cli.diagnostic import Code
-from node_cli.runner import check, one_step, train
-from node_cli.runner.devices import is_present
+from node_cli.runner.build.devices import is_present
+from node_cli.runner.check import one_step
+from node_cli.runner.check import run as check
+from node_cli.runner.train import run as train
 from node_cli.training.backend import Placement
 from tests.checks.jobs import QUICK, source
 
@@ -190,7 +192,7 @@ def test_the_checks_leave_a_run_bit_for_bit_as_it_would_be_without_them(bench, m
     )
     checked = bench.train(file, *QUICK, "train.steps=3")
     monkeypatch.setattr(train, "before_training", lambda *arguments: None)
-    monkeypatch.setattr("node_cli.runner.preparation._try_module", lambda *arguments: [])
+    monkeypatch.setattr("node_cli.runner.build.preparation._try_module", lambda *arguments: [])
     plain = bench.train(file, *QUICK, "train.steps=3")
     assert "no-gradient" in checked.codes and "no-gradient" not in plain.codes
     assert checked.result.parameters == plain.result.parameters

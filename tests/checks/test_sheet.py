@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from node_cli.checks.render import render
-from node_cli.checks.sheet import write_diagnostics
+from node_cli.checks.summary import write_diagnostics
 from node_cli.diagnostic import Code, Diagnostic
 
 TENSORS = [{"name": "a|b", "device": "cpu", "dtype": "float32", "shape": [2]}]

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torchdiffeq
 
-from node_cli.checks.user_errors import explain
+from node_cli.checks.rules.user_errors import explain
 from node_cli.diagnostic import Code, bad_data
 from tests.checks.planted import OUR_FILE, run_as
 

@@ -33,7 +33,7 @@ class ScriptedRunner:
 def runner(monkeypatch):
     scripted = ScriptedRunner()
     for name in ("train", "check"):
-        monkeypatch.setitem(sys.modules, f"node_cli.runner.{name}", SimpleNamespace(run=scripted.run))
+        monkeypatch.setitem(sys.modules, f"node_cli.runner.{name}.run", SimpleNamespace(run=scripted.run))
     return scripted
 
 

@@ -46,8 +46,8 @@ def assert_lanes_match_autograd(function, kernel, tolerance=1e-11, label=""):
     leaves = [y, *function.weights]
     expected = torch.autograd.grad((wanted * seed).sum() + sum(0 * leaf.sum() for leaf in leaves), leaves)
     weights = torch.cat([like.new_zeros(0), *(w.detach().flatten() for w in function.weights)])
-    value, (_, by_y, by_weights) = kernel.evaluate(weights, [t, y.T], seed.T.contiguous())
-    found = torch.cat([value.view(-1, kernel.lanes).T.flatten(), by_y.T.flatten(), by_weights])
+    value, (_, by_y, grad_weights) = kernel.evaluate(weights, [t, y.T], seed.T.contiguous())
+    found = torch.cat([value.view(-1, kernel.lanes).T.flatten(), by_y.T.flatten(), grad_weights])
     theirs = torch.cat([part.detach().flatten() for part in (wanted, *expected)])
     limit = tolerance * (1 + float(theirs.abs().max()))
     torch.testing.assert_close(found, theirs, rtol=0, atol=limit, msg=lambda text: f"{label}: {text}")

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from node_cli.compiler.kernel import build_kernels
-from node_cli.compiler.objection import Objection
 from node_cli.compiler.trace import trace
+from node_cli.compiler.unsupported import Unsupported
 from tests.compiler.harness import assert_lanes_match_autograd, function_of
 from tests.compiler.test_operations import POINTWISE, STRUCTURAL
 
@@ -38,5 +38,5 @@ def test_a_network_of_odd_widths_matches_autograd_in_each_lane(dtype, tolerance)
 
 
 def test_a_matrix_for_each_row_is_an_objection():
-    with pytest.raises(Objection, match="differs from row to row"):
+    with pytest.raises(Unsupported, match="differs from row to row"):
         build_kernels([trace(function_of(lambda t, y: STRUCTURAL["bmm"](y), 18))], in_lanes=True)

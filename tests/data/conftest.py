@@ -2,7 +2,7 @@ import pytest
 
 from node_cli.data.config import TableConfig
 from node_cli.data.dataset import Wanted
-from node_cli.data.table import load_table
+from node_cli.data.table.load import load_table
 from node_cli.diagnostic import DiagnosticError
 
 

@@ -9,8 +9,9 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from node_cli.data import body, files
-from node_cli.data.frame import to_frame
+from node_cli.data.table import files
+from node_cli.data.table import rows as body
+from node_cli.data.tabulate import to_frame
 from node_cli.diagnostic import DiagnosticError
 
 CLEAN = "t,x,y\n0,1234.5,0.25\n0.5,-2,\n2,3,4\n"
@@ -262,5 +263,5 @@ def test_a_damaged_file_loads_or_is_refused_but_never_crashes(load):
 
 
 def test_reading_a_table_does_not_import_torch():
-    code = "import sys, node_cli.data.table, node_cli.data.image; sys.exit('torch' in sys.modules)"
+    code = "import sys, node_cli.data.table.load, node_cli.data.image; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from node_cli.data.dataset import TEST, VALIDATION
-from node_cli.data.frame import fingerprint, to_frame
+from node_cli.data.tabulate import fingerprint, to_frame
 
 DOSES = "ID,TIME,WT,AMT,EVID,DV\n10,0,,5,1,0\n10,1,70,,0,3\n2,1,60,,0,4\n2,1,60,2,1,dose\n2,0,60,6,1,0\n"
 
@@ -190,7 +190,7 @@ def test_a_test_file_takes_the_training_records_names(load, refusal, write):
 
 
 def test_a_file_shared_with_the_test_record_is_read_once(load, monkeypatch):
-    from node_cli.data import table
+    from node_cli.data.table import load as table
 
     reads, read = [], table.read_sheet
     monkeypatch.setattr(table, "read_sheet", lambda *args: reads.append(args) or read(*args))

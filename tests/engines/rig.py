@@ -41,10 +41,8 @@ class Rig:
     def backend(self, engine, **method):
         return backend(self.engines[engine], self.dtype, **method)
 
-    def objections(self, engine, **method):
-        return self.engines[engine].objections(
-            self.problem, self.backend(engine, **method).method, self.local
-        )
+    def refusals(self, engine, **method):
+        return self.engines[engine].refusals(self.problem, self.backend(engine, **method).method, self.local)
 
     def solver(self, engine, **method):
         return self.backend(engine, **method).bind(self.problem, self.local)
@@ -63,7 +61,7 @@ class Rig:
         cotangent[sample, output] = 1
         solution = self.gradient(engine, sensitivity, cotangent, **method)
         assert not solution.failed and not solution.findings
-        return solution.by_weights.numpy()
+        return solution.grad_weights.numpy()
 
     def blank(self):
         return self.local.new_zeros((int(self.problem.schedule.samples_before[-1]), self.problem.outputs))
@@ -91,7 +89,7 @@ def central_differences(function, x, step=1e-5):
 
 
 def whole_gradient(solution):
-    return torch.cat([solution.by_weights, solution.by_local.flatten()]).numpy()
+    return torch.cat([solution.grad_weights, solution.grad_parameters.flatten()]).numpy()
 
 
 def firing_times(solution):

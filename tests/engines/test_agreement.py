@@ -77,8 +77,8 @@ def test_native_and_torch_take_the_same_steps_to_the_same_numbers(name):
 
 def test_native_and_torch_log_the_same_events():
     native, eager = (everything().solve(engine, name="rk4", step=0.2) for engine in ("native", "torch"))
-    eager.firings = sorted(eager.firings, key=lambda firing: firing.member)
-    assert [(f.member, f.event) for f in native.firings] == [(f.member, f.event) for f in eager.firings]
+    eager.firings = sorted(eager.firings, key=lambda firing: firing.index)
+    assert [(f.index, f.event) for f in native.firings] == [(f.index, f.event) for f in eager.firings]
     assert {firing.event for firing in native.firings} == set(range(len(EVENTS)))
     assert_close(firing_times(native), firing_times(eager), 1e-13)
 
@@ -90,7 +90,7 @@ def test_float32_is_close_to_float64(engine, name):
     single, double = everything(torch.float32, events), everything(torch.float64, events)
     wanted = double.solver("native", name=name, step=0.1).gradient(single.weights.double(), double.local)
     found = single.gradient(engine, "backprop", name=name, step=0.1, rtol=1e-5, atol=1e-6)
-    assert found.outputs.dtype == found.by_weights.dtype == torch.float32
+    assert found.outputs.dtype == found.grad_weights.dtype == torch.float32
     assert_close(found.outputs, wanted.outputs, 3e-4)
     assert_close(whole_gradient(found), whole_gradient(wanted), 2e-3)
 
@@ -117,16 +117,16 @@ def test_all_events_at_once_match_finite_differences_on_the_recorded_grid(engine
 @all_ways
 def test_a_minibatch_in_any_order_gives_its_members_share(engine, sensitivity):
     rig, method = smooth() if engine == "torchdiffeq" else everything(), {"name": "rk4", "step": 0.25}
-    solver, members = rig.solver(engine, sensitivity=sensitivity, **method), np.array([2, 1])
+    solver, indices = rig.solver(engine, sensitivity=sensitivity, **method), np.array([2, 1])
     owner, cotangent = rig.problem.schedule.sample_owner, rig.cotangent()
-    samples = np.concatenate([np.flatnonzero(owner == member) for member in members])
+    samples = np.concatenate([np.flatnonzero(owner == index) for index in indices])
     cotangent[owner == 0] = 0
     whole = solver.gradient(rig.weights, rig.local, None, cotangent)
-    part = solver.gradient(rig.weights, rig.local, members, cotangent[samples])
-    assert part.counts.tolist() == whole.counts[members].tolist()
+    part = solver.gradient(rig.weights, rig.local, indices, cotangent[samples])
+    assert part.counts.tolist() == whole.counts[indices].tolist()
     assert_close(part.outputs, whole.outputs[samples], 1e-12)
-    assert_close(part.by_weights, whole.by_weights, 1e-11)
-    assert_close(part.by_local, whole.by_local[members], 1e-11)
+    assert_close(part.grad_weights, whole.grad_weights, 1e-11)
+    assert_close(part.grad_parameters, whole.grad_parameters[indices], 1e-11)
 
 
 @all_engines
@@ -135,10 +135,10 @@ def test_a_jacobian_matches_finite_differences_of_every_output(engine):
     solver = rig.solver(engine, name="rk4", step=0.25)
     found = solver.jacobian(rig.weights, rig.local)
     direction, wanted = directional(lambda weights: solver.solve(weights, rig.local).outputs, rig.weights)
-    assert_close(found.by_weights @ direction, wanted, 1e-7)
+    assert_close(found.grad_weights @ direction, wanted, 1e-7)
     direction, wanted = directional(lambda local: solver.solve(rig.weights, local).outputs, rig.local)
     own = direction[rig.problem.schedule.sample_owner]
-    assert_close((found.by_local * own[:, None]).sum(2), wanted, 1e-7)
+    assert_close((found.grad_parameters * own[:, None]).sum(2), wanted, 1e-7)
 
 
 @both_engines

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from node_cli.engines.native.bundles import BundledSolver
+from node_cli.engines.native.lanes import LaneSolver
 from tests.problems import backend, dataset, equations, tasks, trajectory
 
 T = np.array([1, 1.5, 1.5, 2.25, 3])
@@ -31,29 +31,29 @@ def both(data, sensitivity="backprop"):
     return *found, x + 0.1 * torch.linspace(0, 1, len(x), dtype=x.dtype)
 
 
-def is_bundled(task):
-    return all(isinstance(solver, BundledSolver) for solver in task.solvers.values())
+def uses_lanes(task):
+    return all(isinstance(solver, LaneSolver) for solver in task.solvers.values())
 
 
 @pytest.mark.parametrize("sensitivity", ["backprop", "checkpoint"])
 def test_bundles_with_spare_lanes_agree_with_the_torch_engine(sensitivity):
     native, reference, x = both(batch(np.linspace(1, 2, 19)), sensitivity)
-    for members in (None, np.array([2, 17])):
-        ours, theirs = native.gradient(x, members), reference.gradient(x, members)
+    for indices in (None, np.array([2, 17])):
+        ours, theirs = native.gradient(x, indices), reference.gradient(x, indices)
         assert (ours.loss, ours.accepted) == (pytest.approx(theirs.loss, rel=1e-12), theirs.accepted)
         torch.testing.assert_close(ours.gradient, theirs.gradient, rtol=1e-9, atol=1e-12)
     torch.testing.assert_close(native.value(x).errors, reference.value(x).errors, rtol=1e-10, atol=1e-12)
-    assert is_bundled(native)
+    assert uses_lanes(native)
 
 
 def test_a_failure_in_one_lane_is_named_by_its_own_trajectory():
     native, reference, x = both(batch([1, 1, 1, 1, 1, 3, 1, 1, 1]))
     assert native.gradient(x).failure == reference.gradient(x).failure
     assert native.value(x).failure.trajectory == "5"
-    assert is_bundled(native)
+    assert uses_lanes(native)
 
 
 def test_trajectories_on_different_grids_are_not_bundled():
     native, reference, x = both(batch([1] * 9, lambda i: T + 0.01 * (i == 4)))
     assert native.value(x).loss == pytest.approx(reference.value(x).loss, rel=1e-12)
-    assert not is_bundled(native)
+    assert not uses_lanes(native)

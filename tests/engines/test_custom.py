@@ -79,7 +79,7 @@ def assert_is_gaussian(solution):
     spent = np.concatenate([(np.square(t) - t[0] ** 2) / 2 for t in GRIDS])[:, None]
     y = np.repeat(STARTS, list(map(len, GRIDS)))[:, None] * [1, 2] * np.exp(-0.7 * spent)
     assert_close(solution.outputs[:, :2], y, 1e-5)
-    assert_close(solution.by_weights, [-2 * (spent * y).sum()], 2e-5)
+    assert_close(solution.grad_weights, [-2 * (spent * y).sum()], 2e-5)
 
 
 @pytest.mark.parametrize("name", [*COMPILED, *INTERPRETED])
@@ -108,15 +108,15 @@ def test_a_frozen_parameter_and_one_used_through_exp(engine, sensitivity):
     solution, rate = custom(module).gradient(engine, sensitivity, rtol=1e-9), 0.5 * np.exp(0.7)
     spent = np.concatenate([np.array(t) - t[0] for t in GRIDS])
     total = 6 * np.repeat(STARTS, list(map(len, GRIDS))) * np.exp(-rate * spent)
-    assert_close(solution.by_weights, [-(rate * spent * total).sum()], 1e-6)
+    assert_close(solution.grad_weights, [-(rate * spent * total).sum()], 1e-6)
 
 
 @pytest.mark.parametrize(("engine", "sensitivity"), WAYS)
 def test_a_module_with_nothing_to_train_still_has_a_gradient_by_its_start(engine, sensitivity):
     rig = custom(Field(lambda self, t, y: torch.ones_like(y)).requires_grad_(False))
     solution = rig.gradient(engine, sensitivity)
-    assert solution.by_weights.shape == (0,)
-    assert_close(solution.by_local, [[2 * len(t)] * 2 for t in GRIDS], 1e-12)
+    assert solution.grad_weights.shape == (0,)
+    assert_close(solution.grad_parameters, [[2 * len(t)] * 2 for t in GRIDS], 1e-12)
 
 
 class Driven(Field):

@@ -124,7 +124,9 @@ def relative_error(solver, sensitivity, kind, engine):
     assert rig.statuses(solution) == ["event" if kind == "stop" else "reached_end"] * 2
     assert not solution.findings
     np.testing.assert_allclose(solution.outputs, outputs, rtol=1e-6)
-    return np.abs(torch.cat([solution.by_weights, solution.by_local[:, 0]]).numpy() / wanted - 1).max()
+    return np.abs(
+        torch.cat([solution.grad_weights, solution.grad_parameters[:, 0]]).numpy() / wanted - 1
+    ).max()
 
 
 def is_offered(solver, sensitivity, kind, engine):

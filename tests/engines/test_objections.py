@@ -92,14 +92,14 @@ def numpy_round_trip(self, t, y):
 )
 def test_an_objection_names_its_cause_and_line(function, reason):
     rig = custom(Field(function, calls=0, total=torch.zeros((), dtype=torch.float64)))
-    (finding,) = rig.objections("native")
+    (finding,) = rig.refusals("native")
     lines, first = inspect.getsourcelines(function)
     assert finding.code == "engine-fallback" and reason in finding.message
     assert (finding.file, finding.line) == (
         __file__,
         first + ["# here" in line for line in lines].index(True),
     )
-    assert torch.equal(rig.model.module.k.detach(), rig.weights[0]) and not rig.objections("torch")
+    assert torch.equal(rig.model.module.k.detach(), rig.weights[0]) and not rig.refusals("torch")
 
 
 def plain():
@@ -111,7 +111,7 @@ def test_a_counter_of_calls_that_changes_no_result_is_no_objection():
         self.calls += 1
         return -self.k * y
 
-    assert custom(Field(counted, calls=0)).objections("native") == []
+    assert custom(Field(counted, calls=0)).refusals("native") == []
 
 
 def test_binding_a_model_that_cannot_be_compiled_raises_its_finding():
@@ -123,14 +123,14 @@ def test_binding_a_model_that_cannot_be_compiled_raises_its_finding():
     ("method", "reason"), [({"sensitivity": "adjoint"}, "sensitivity=adjoint"), ({"name": "tsit"}, "tsit5")]
 )
 def test_a_method_that_it_lacks_is_an_objection(method, reason):
-    assert reason in str(plain().objections("native", **method)[0])
+    assert reason in str(plain().refusals("native", **method)[0])
 
 
 def test_no_compiler_is_an_objection(monkeypatch, tmp_path):
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setitem(sys.modules, "ziglang", None)
-    (finding,) = plain().objections("native")
+    (finding,) = plain().refusals("native")
     assert finding.message == "there is no C compiler" and "zig" in finding.fix
 
 
@@ -147,7 +147,7 @@ def test_no_compiler_is_an_objection(monkeypatch, tmp_path):
 def test_a_broken_cc_is_an_objection_each_time(monkeypatch, command, reason):
     monkeypatch.setenv("CC", command)
     rig = plain()
-    assert all(reason in rig.objections("native")[0].message for _ in range(2))
+    assert all(reason in rig.refusals("native")[0].message for _ in range(2))
 
 
 def test_a_cache_entry_is_used_again_and_a_damaged_one_is_rebuilt(monkeypatch, tmp_path):

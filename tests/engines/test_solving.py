@@ -88,8 +88,8 @@ def test_different_grids_in_one_batch_each_equal_their_solo_run(engine, method):
 def test_every_replicate_is_read_and_differentiated(engine, sensitivity, t):
     solution, y = riccati().on(starts(1.0, t=t)).gradient(engine, sensitivity, **TIGHT), riccati_solution(t)
     assert_close(solution.outputs[:, 0], y, 1e-8)
-    assert_close(solution.by_weights[0], ((np.array(t) - t[0]) * y**2).sum(), 1e-7)
-    assert_close(solution.by_local[0, 0], (y**2).sum(), 1e-7)
+    assert_close(solution.grad_weights[0], ((np.array(t) - t[0]) * y**2).sum(), 1e-7)
+    assert_close(solution.grad_parameters[0, 0], (y**2).sum(), 1e-7)
 
 
 @all_engines
@@ -100,7 +100,7 @@ def test_times_near_1_7e9_in_float32_give_the_result_of_times_from_zero(engine):
         rig.on(dataset(trajectory(t + origin))).gradient(engine, "backprop", rtol=1e-5, atol=1e-7)
         for origin in (0, 1.7e9)
     )
-    assert torch.equal(near.outputs, far.outputs) and torch.equal(near.by_weights, far.by_weights)
+    assert torch.equal(near.outputs, far.outputs) and torch.equal(near.grad_weights, far.grad_weights)
     assert_close(far.outputs[:, 0], np.exp(-0.8 * t), 1e-4)
 
 
@@ -186,7 +186,7 @@ def test_robertson_has_its_published_state_and_sensitivity(engine, sensitivity):
     cotangent[-1, 0] = 1
     solution = robertson().gradient(engine, sensitivity, cotangent, name="stiff")
     np.testing.assert_allclose(solution.outputs[-1], [0.7158271, 9.185535e-6, 0.2841637], rtol=1e-5)
-    assert float(solution.by_weights[0]) == pytest.approx(-4.24756, rel=1e-5)
+    assert float(solution.grad_weights[0]) == pytest.approx(-4.24756, rel=1e-5)
     assert solution.counts[0, 1:].sum() < 200
 
 
@@ -211,7 +211,7 @@ def relaxation():
 def test_an_unstable_backward_solve_is_right_or_says_that_it_drifted(engine, method):
     cotangent = torch.tensor([[0], [1.0]]).double()
     solution = relaxation().gradient(engine, "adjoint", cotangent, **method)
-    right = float(solution.by_weights) == pytest.approx(RELAXATION_BY_K, rel=1e-4)
+    right = float(solution.grad_weights) == pytest.approx(RELAXATION_BY_K, rel=1e-4)
     assert right or [finding.code for finding in solution.findings] == ["adjoint-drift"]
 
 

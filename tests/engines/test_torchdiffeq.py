@@ -27,7 +27,7 @@ def test_every_method_solves_and_differentiates(name):
         solution = decay(0.3).gradient("torchdiffeq", sensitivity, **method)
         y, tolerance = np.exp(-0.3 * TIMES), 1e-2 if name == "euler" else 2e-4
         assert_close(solution.outputs[:, 0], y, tolerance)
-        assert_close(solution.by_weights, [-(0.3 * TIMES * y).sum()], 5 * tolerance)
+        assert_close(solution.grad_weights, [-(0.3 * TIMES * y).sum()], 5 * tolerance)
         assert not solution.findings
 
 
@@ -71,12 +71,12 @@ def test_a_backward_solve_that_gives_up_is_an_error_with_the_way_out():
     ],
 )
 def test_a_method_that_it_lacks_is_an_objection(method, reason):
-    (finding,) = decay(1).objections("torchdiffeq", **method)
+    (finding,) = decay(1).refusals("torchdiffeq", **method)
     assert reason in finding.message
 
 
 def test_events_and_inputs_are_objections():
     data = dataset(trajectory([0, 1], u=1), inputs=("u",))
     rig = Rig.of(data, states={"y": 1}, equations={"y": "u"}, events={"end": {"when": "y", "stop": True}})
-    reasons = [finding.message for finding in rig.objections("torchdiffeq")]
+    reasons = [finding.message for finding in rig.refusals("torchdiffeq")]
     assert reasons == ["it has no events", "it has no inputs from data columns"]

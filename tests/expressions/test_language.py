@@ -215,7 +215,7 @@ def test_the_branch_that_is_not_taken_never_spoils_a_gradient(engine, y0):
         equations={"y": 0, "z": " + ".join(BRANCHES)},
     )
     found, solver = (
-        rig.gradient(engine, "backprop", name="euler").by_weights,
+        rig.gradient(engine, "backprop", name="euler").grad_weights,
         rig.solver("native", name="euler"),
     )
     wanted = central_differences(lambda x: float(solver.solve(x, rig.local).outputs.sum()), rig.weights)

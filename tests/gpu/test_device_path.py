@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import node_cli
-from node_cli.checks.rehearsal import Rehearsal
+from node_cli.checks.rehearsal.rehearse import Rehearsal
 from node_cli.config.compose import make_plan
-from node_cli.runner import check
-from node_cli.runner.assembly import assemble, build_model, load_dataset
-from node_cli.runner.devices import choose_placement, is_present, torch_settings
+from node_cli.runner.build.assembly import assemble, build_model, load_dataset
+from node_cli.runner.build.devices import choose_placement, is_present, torch_settings
+from node_cli.runner.check import run as check
 from node_cli.training.backend import Ranks
 from tests.checks.jobs import Bench
 

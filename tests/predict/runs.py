@@ -172,7 +172,7 @@ def scratch():
 
 
 def train(file, folder, *overrides):
-    with patch("node_cli.runner.train.write_report"), redirect_stdout(io.StringIO()):
+    with patch("node_cli.runner.train.run.write_report"), redirect_stdout(io.StringIO()):
         result = node_cli.train(file, [f"hydra.run.dir={folder}", *overrides])
     assert result.status == "completed", result.reason
     return result

@@ -50,8 +50,8 @@ def test_a_scenario_is_drawn_from_its_start_to_its_stop(view_of):
         report=True,
     )
     smooth = Curves(view).smooth
-    for member, height in enumerate([1, 4]):
-        t, h = (each[smooth.owner == member] for each in (smooth.t, smooth.states["h"]))
+    for index, height in enumerate([1, 4]):
+        t, h = (each[smooth.owner == index] for each in (smooth.t, smooth.states["h"]))
         assert len(t) > 100
         assert (t[0], t[-1]) == pytest.approx((0, height**0.5))
         assert h == pytest.approx(height - t**2, abs=1e-6)

@@ -11,7 +11,7 @@ from tests.runs import problems
 @pytest.fixture(autouse=True)
 def no_plots(monkeypatch):
     """They would take most of the time here."""
-    monkeypatch.setattr("node_cli.runner.train.write_report", lambda view: None)
+    monkeypatch.setattr("node_cli.runner.train.run.write_report", lambda view: None)
 
 
 @pytest.fixture
@@ -54,7 +54,7 @@ class Evaluations:
 
 @pytest.fixture
 def evaluations(monkeypatch):
-    from node_cli.runner import train
+    from node_cli.runner.train import run as train
 
     counter, penalised, take_steps = Evaluations(), Task._penalised, train.take_steps
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import node_cli
 from node_cli.diagnostic import DiagnosticError
-from node_cli.runner import train
+from node_cli.runner.train import run as train
 
 train.write_report = lambda view: None
 jobs, rank = Path(sys.argv[1]), os.environ["RANK"]

@@ -12,7 +12,7 @@ from tests.runs import problems
 def source(tmp_path_factory):
     folder = tmp_path_factory.mktemp("source")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("node_cli.runner.train.write_report", lambda view: None)
+        patch.setattr("node_cli.runner.train.run.write_report", lambda view: None)
         overrides = [f"hydra.run.dir={folder / 'run'}", "optimizer=lm", "train.steps=5"]
         return node_cli.train(problems.spring(folder), overrides)
 

@@ -13,12 +13,12 @@ from node_cli.training.loop import Trainer
 from node_cli.training.optimizers.optimizer import Stuck
 from node_cli.training.stages import Stage
 from node_cli.training.tasks.task import Evaluation, Task
-from node_cli.training.variables import Space
+from node_cli.training.variables import ParameterSpace
 from tests.problems import backend
 from tests.runs import problems
 
 BACKEND = backend("torch")
-SPACE = Space(*map(np.array, ([-np.inf], [np.inf], [1.0], [0.0], [True], [-1])))
+SPACE = ParameterSpace(*map(np.array, ([-np.inf], [np.inf], [1.0], [0.0], [True], [-1])))
 
 
 class Curve(Task):
@@ -31,8 +31,8 @@ class Curve(Task):
     def _value(self, x):
         return Evaluation(self.function(x.item()))
 
-    def _gradient(self, x, members):
-        self.batches.append(members)
+    def _gradient(self, x, indices):
+        self.batches.append(indices)
         slope = (self.function(x.item() + 1e-6) - self.function(x.item() - 1e-6)) / 2e-6
         return Evaluation(self.function(x.item()), x.new_tensor([slope]))
 

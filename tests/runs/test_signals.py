@@ -133,7 +133,7 @@ def test_unbroken_code_runs_to_its_end_and_the_handlers_are_put_back():
 # Each replaces a function so that the process kills itself at its nth call.
 KILLER = """
 import os, sys
-import node_cli.runner.train as train
+import node_cli.runner.train.run as train
 from node_cli.cli.train import main
 
 owner, name, calls = {"os": os, "train": train}[sys.argv[1]], sys.argv[2], [int(sys.argv[3])]

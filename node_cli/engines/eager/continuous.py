@@ -13,13 +13,13 @@ from torch import Tensor
 
 from node_cli.diagnostic import Diagnostic
 from node_cli.engines.drift import drift_finding, drift_limit
-from node_cli.engines.eager.backward_flow import BackwardFlow, Span
-from node_cli.engines.eager.caller import to_host
-from node_cli.engines.eager.journal import Inside, Journal
-from node_cli.engines.eager.motion import Lags, Motion
-from node_cli.engines.eager.moves import NONE, Move, Reading, Step
+from node_cli.engines.eager.adjoint_equation import BackwardFlow, Span
+from node_cli.engines.eager.entries import NONE, Move, Reading, Step
+from node_cli.engines.eager.recorder import Inside, Journal
 from node_cli.engines.eager.reverse import Gradient, samples_total
-from node_cli.engines.eager.stages import Stages
+from node_cli.engines.eager.stepper import Stages
+from node_cli.engines.eager.transitions import Lags, Motion
+from node_cli.tensors import to_host
 
 _STEPS_BETWEEN_CHECKPOINTS = 16  # At first. A long solve spaces them as the square root of its steps.
 
@@ -34,7 +34,7 @@ class _Discrete:
 class Tape(Journal):
     def __init__(self, motion: Motion) -> None:
         super().__init__()
-        self.motion, self.caller = motion, motion.caller
+        self.motion, self.evaluator = motion, motion.evaluator
         self.interpolating = motion.method.sensitivity == "interpolating"
         self.entries: list[_Discrete | Span] = []
         self.sample_count = self.step_count = 0
@@ -65,26 +65,26 @@ class Tape(Journal):
             slopes = torch.stack(stages.slopes, 1) if self.interpolating else None
             self.entries.append(Span(step, before, after, slopes, samples))
 
-    def pull_back(self, final: Tensor, cotangent: Tensor | None) -> tuple[Tensor, Tensor, list[Diagnostic]]:
-        gradient, caller = Gradient(self.caller), self.caller
+    def vjp(self, final: Tensor, cotangent: Tensor | None) -> tuple[Tensor, Tensor, list[Diagnostic]]:
+        gradient, evaluator = Gradient(self.evaluator), self.evaluator
         with torch.enable_grad():
             states = torch.cat(self.states).requires_grad_()
             (jumps,) = gradient.add(samples_total(self.motion, self, cotangent, states), states)
-        flow, adjoint = BackwardFlow(self.motion, gradient, caller.y_of(jumps)), torch.zeros_like(final)
+        flow, adjoint = BackwardFlow(self.motion, gradient, evaluator.y_of(jumps)), torch.zeros_like(final)
         findings: list[Diagnostic] = []
         while self.entries:
             entry = self.entries.pop()
             if isinstance(entry, _Discrete) and isinstance(entry.move, Reading):
                 own = jumps[entry.first_sample : entry.first_sample + len(entry.move)]
-                adjoint = adjoint.index_add(0, caller.tensor(entry.move.members), own)
+                adjoint = adjoint.index_add(0, evaluator.tensor(entry.move.indices), own)
                 continue
-            members = (entry.step if isinstance(entry, Span) else entry.move).members
-            after = caller.take(adjoint, members)
+            indices = (entry.step if isinstance(entry, Span) else entry.move).indices
+            after = evaluator.take(adjoint, indices)
             if isinstance(entry, Span):
                 before = self.through_span(entry, after, flow, findings)
             else:
                 before = self.through_move(entry, after, gradient)
-            adjoint = caller.put(adjoint, members, before)
+            adjoint = evaluator.put(adjoint, indices, before)
         gradient.add_start(adjoint)
         return *gradient.result(), findings
 
@@ -96,25 +96,27 @@ class Tape(Journal):
     def through_span(
         self, span: Span, adjoint: Tensor, flow: BackwardFlow, findings: list[Diagnostic]
     ) -> Tensor:
-        step, caller = span.step, self.caller
-        by_clock = torch.zeros_like(adjoint[:, caller.states :])
-        if caller.timed and (step.live.any() or (step.root != NONE).any() or (step.target != NONE).any()):
+        step, evaluator = span.step, self.evaluator
+        by_clock = torch.zeros_like(adjoint[:, evaluator.states :])
+        if evaluator.timed and (step.live.any() or (step.root != NONE).any() or (step.target != NONE).any()):
             adjoint, by_clock = self.through_end(span, adjoint, flow.gradient)
-        adjoint, y = flow.solve(span, caller.y_of(adjoint))
+        adjoint, y = flow.solve(span, evaluator.y_of(adjoint))
         if y is not None and not findings:
             findings += self.drift(span, y)
         if step.live.any():  # A later start leaves less time to flow.
-            slope = caller.field(caller.frame(step.members, step.row), step.t, caller.y_of(span.before))
-            by_start = torch.where(caller.tensor(step.live != 0), -(adjoint * slope).sum(1), 0)
+            slope = evaluator.field(
+                evaluator.frame(step.indices, step.row), step.t, evaluator.y_of(span.before)
+            )
+            by_start = torch.where(evaluator.tensor(step.live != 0), -(adjoint * slope).sum(1), 0)
             by_clock = by_clock + torch.stack([by_start, torch.zeros_like(by_start)], 1)
         return torch.cat([adjoint, by_clock], 1)
 
     def through_end(self, span: Span, adjoint: Tensor, gradient: Gradient) -> list[Tensor]:
         """From the state at a moving end to the state at that fixed time, and to the clock at the start."""
-        step, caller, motion = span.step, self.caller, self.motion
-        y = caller.y_of(span.after).detach().requires_grad_()
+        step, evaluator, motion = span.step, self.evaluator, self.motion
+        y = evaluator.y_of(span.after).detach().requires_grad_()
         before = span.before.detach().requires_grad_()
-        slope = caller.field(caller.frame(step.members, step.row), step.end, y).detach()
+        slope = evaluator.field(evaluator.frame(step.indices, step.row), step.end, y).detach()
         with torch.enable_grad():
             lags = motion.lags(step, before) or Lags(*y.new_zeros((2, len(y))))
             lag = motion.end_lag(step, lags)
@@ -122,19 +124,19 @@ class Tape(Journal):
                 step, before, *motion.follow_root(step, y + slope * lag[:, None], slope, lag), lags
             )
             by_y, by_before = gradient.add((after * adjoint).sum(), y, before)
-        return [by_y, by_before[:, caller.states :]]
+        return [by_y, by_before[:, evaluator.states :]]
 
     def drift(self, span: Span, found: Tensor) -> list[Diagnostic]:
-        method, y = self.motion.method, self.caller.y_of(span.before)
-        size = torch.maximum(y.abs().amax(1), self.caller.y_of(span.after).abs().amax(1))
+        method, y = self.motion.method, self.evaluator.y_of(span.before)
+        size = torch.maximum(y.abs().amax(1), self.evaluator.y_of(span.after).abs().amax(1))
         distance, size = to_host(torch.stack([(found - y).abs().amax(1), size]))
         drifted = np.flatnonzero(~(distance <= drift_limit(method, size)))
-        schedule, step = self.caller.schedule, span.step
+        schedule, step = self.evaluator.schedule, span.step
         return [
             drift_finding(
                 distance[row],
-                step.t[row] + schedule.origin[step.members[row]],
-                schedule.names[step.members[row]],
+                step.t[row] + schedule.origin[step.indices[row]],
+                schedule.names[step.indices[row]],
             )
             for row in drifted[:1]
         ]
@@ -143,5 +145,5 @@ class Tape(Journal):
 def _continues(span: Span, step: Step) -> bool:
     last = span.step
     plain = not (last.live.any() or (last.root != NONE).any() or (last.target != NONE).any())
-    same = np.array_equal(last.members, step.members) and np.array_equal(last.row, step.row)
+    same = np.array_equal(last.indices, step.indices) and np.array_equal(last.row, step.row)
     return plain and same

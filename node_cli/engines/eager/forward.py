@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from node_cli import interrupt
-from node_cli.engines.eager.caller import Caller, Tap
-from node_cli.engines.eager.journal import Inside, Journal
-from node_cli.engines.eager.motion import Motion
-from node_cli.engines.eager.moves import NONE, Action, Move, Reading, Step
-from node_cli.engines.eager.stages import Stages
-from node_cli.engines.per_row import row_jacobians, weight_jacobian
+from node_cli.engines.eager.entries import NONE, Action, Move, Reading, Step
+from node_cli.engines.eager.recorder import Inside, Journal
+from node_cli.engines.eager.stepper import Stages
+from node_cli.engines.eager.transitions import Motion
+from node_cli.engines.evaluator import Evaluator, Tap
+from node_cli.engines.jacobians import row_jacobians, weight_jacobian
 from node_cli.ode.problem import Ints
 
 _BATCH_NUMBERS, _BATCH_ROWS = 2**22, 2048
@@ -33,12 +33,12 @@ class Sensitivities(Journal):
 
     def __init__(self, motion: Motion) -> None:
         super().__init__()
-        self.motion, self.caller = motion, motion.caller
-        caller, members = motion.caller, np.arange(len(motion.caller.schedule))
-        blank = caller.zero.new_zeros((len(members), 0))
-        self.tangents = linearise(caller, members, blank, lambda own, _: own.start(members)[0])[1]
-        samples = int(caller.schedule.samples_before[-1])
-        self.jacobian = caller.zero.new_zeros((samples, caller.problem.outputs, self.tangents.shape[2]))
+        self.motion, self.evaluator = motion, motion.evaluator
+        evaluator, indices = motion.evaluator, np.arange(len(motion.evaluator.schedule))
+        blank = evaluator.zero.new_zeros((len(indices), 0))
+        self.tangents = linearise(evaluator, indices, blank, lambda own, _: own.start(indices)[0])[1]
+        samples = int(evaluator.schedule.samples_before[-1])
+        self.jacobian = evaluator.zero.new_zeros((samples, evaluator.problem.outputs, self.tangents.shape[2]))
         self.batch_rows = max(1, min(_BATCH_ROWS, _BATCH_NUMBERS // max(1, self.tangents[0].numel())))
         self.entries: list[_Entry] = []
         self.waiting = 0
@@ -52,7 +52,9 @@ class Sensitivities(Journal):
         if inside is None:
             return self.add(_Entry(step, before))
         rows, reading, states = inside
-        to_samples = _Entry(step.select(rows).cut_at(reading.t), self.caller.take(before, rows), aside=True)
+        to_samples = _Entry(
+            step.select(rows).cut_at(reading.t), self.evaluator.take(before, rows), aside=True
+        )
         return self.add(to_samples, _Entry(reading, states, aside=True), _Entry(step, before))
 
     def add(self, *entries: _Entry) -> None:
@@ -62,17 +64,19 @@ class Sensitivities(Journal):
             self.catch_up()
 
     def catch_up(self) -> None:
-        caller, aside = self.caller, self.tangents
+        evaluator, aside = self.evaluator, self.tangents
         for entry, (by_state, direct) in zip(self.entries, self.linearise_all(), strict=True):
             move, reads = entry.move, isinstance(entry.move, Reading)
-            before = aside if entry.aside and reads else caller.take(self.tangents, move.members)
+            before = aside if entry.aside and reads else evaluator.take(self.tangents, move.indices)
             after = torch.baddbmm(direct, by_state, before)
             if isinstance(move, Reading):
-                self.jacobian.index_copy_(0, caller.tensor(caller.schedule.samples_before[move.mark]), after)
+                self.jacobian.index_copy_(
+                    0, evaluator.tensor(evaluator.schedule.samples_before[move.mark]), after
+                )
             elif entry.aside:
                 aside = after
             else:
-                self.tangents = caller.put(self.tangents, move.members, after)
+                self.tangents = evaluator.put(self.tangents, move.indices, after)
         self.entries, self.waiting = [], 0
 
     def linearise_all(self) -> list[Linear]:
@@ -92,10 +96,12 @@ class Sensitivities(Journal):
 
     def linearise_move(self, move: Move, before: Tensor) -> Linear:
         pieces = list(self.pieces(move))
-        parts = [self.linearise_piece(move.select(rows), self.caller.take(before, rows)) for rows in pieces]
+        parts = [
+            self.linearise_piece(move.select(rows), self.evaluator.take(before, rows)) for rows in pieces
+        ]
         order = np.argsort(np.concatenate(pieces))
         by_state, direct = (
-            self.caller.take(torch.cat(jacobians), order) for jacobians in zip(*parts, strict=True)
+            self.evaluator.take(torch.cat(jacobians), order) for jacobians in zip(*parts, strict=True)
         )
         return by_state, direct
 
@@ -106,29 +112,33 @@ class Sensitivities(Journal):
             yield from (rows[i : i + 2 * self.batch_rows] for i in range(0, len(rows), 2 * self.batch_rows))
 
     def linearise_piece(self, move: Move, before: Tensor) -> Linear:
-        apart = replace(move, members=np.arange(len(move)))
+        apart = replace(move, indices=np.arange(len(move)))
         method = self.motion.method
         return linearise(
-            self.caller, move.members, before, lambda own, state: Motion(own, method).apply(apart, state)
+            self.evaluator, move.indices, before, lambda own, state: Motion(own, method).apply(apart, state)
         )
 
 
 def linearise(
-    caller: Caller, members: Ints, before: Tensor, apply: Callable[[Caller, Tensor], Tensor]
+    evaluator: Evaluator, indices: Ints, before: Tensor, apply: Callable[[Evaluator, Tensor], Tensor]
 ) -> Linear:
     """Each row becomes a trajectory of its own, so that it has its own copy of the local values."""
     interrupt.poll()
-    problem, weights = caller.problem, caller.system.weights
-    local = caller.take(caller.local, members).detach().requires_grad_()
-    own = Caller(replace(problem, schedule=problem.schedule.repeated(members)), local)
+    problem, weights = evaluator.problem, evaluator.system.weights
+    args = evaluator.take(evaluator.args, indices).detach().requires_grad_()
+    own = Evaluator(replace(problem, schedule=problem.schedule.repeated(indices)), args)
     taps: list[Tap] = []
     own.taps = taps
     with torch.enable_grad():
         state = before.detach().requires_grad_()
         after = apply(own, state)
-        by_state, by_local, *by_calls = row_jacobians(after, [state, local, *(tap.output for tap in taps)])
-    by_weights = after.new_zeros((*after.shape, weights.size))
+        by_state, grad_parameters, *by_calls = row_jacobians(
+            after, [state, args, *(tap.output for tap in taps)]
+        )
+    grad_weights = after.new_zeros((*after.shape, weights.size))
     for tap, by_call in zip(taps, by_calls, strict=True):
         if by_call.any():
-            by_weights.baddbmm_(by_call, weight_jacobian(tap.module, tap.point, weights, tap.output.shape[1]))
-    return by_state, torch.cat([by_weights, by_local], 2)
+            grad_weights.baddbmm_(
+                by_call, weight_jacobian(tap.module, tap.point, weights, tap.output.shape[1])
+            )
+    return by_state, torch.cat([grad_weights, grad_parameters], 2)

@@ -4,19 +4,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from node_cli.engines.eager.caller import Caller
-from node_cli.engines.eager.journal import Journal
-from node_cli.engines.eager.motion import Motion
-from node_cli.engines.eager.walk import BLOCK, Options, Walk
-from node_cli.engines.per_row import gradients
+from node_cli.engines.eager.integrator import BLOCK, Options, Walk
+from node_cli.engines.eager.recorder import Journal
+from node_cli.engines.eager.transitions import Motion
+from node_cli.engines.evaluator import Evaluator
+from node_cli.engines.jacobians import gradients
 
 
 class Gradient:
     """Sums pullbacks to the weights and the local values, and passes on those to the states."""
 
-    def __init__(self, caller: Caller) -> None:
-        self.caller = caller
-        self.leaves = [*self.caller.system.weights.tensors, self.caller.local]
+    def __init__(self, evaluator: Evaluator) -> None:
+        self.evaluator = evaluator
+        self.leaves = [*self.evaluator.system.weights.tensors, self.evaluator.args]
         self.sums = [torch.zeros_like(leaf) for leaf in self.leaves]
 
     def add(self, total: Tensor, *states: Tensor) -> list[Tensor]:
@@ -28,10 +28,10 @@ class Gradient:
 
     def add_start(self, cotangent: Tensor) -> None:
         with torch.enable_grad():
-            self.add((self.caller.start(np.arange(len(cotangent)))[0] * cotangent).sum())
+            self.add((self.evaluator.start(np.arange(len(cotangent)))[0] * cotangent).sum())
 
     def result(self) -> tuple[Tensor, Tensor]:
-        return self.caller.system.weights.flatten(self.sums[:-1], self.caller.zero), self.sums[-1]
+        return self.evaluator.system.weights.flatten(self.sums[:-1], self.evaluator.zero), self.sums[-1]
 
 
 def weighted(outputs: Tensor, cotangent: Tensor | None) -> Tensor:
@@ -40,8 +40,12 @@ def weighted(outputs: Tensor, cotangent: Tensor | None) -> Tensor:
 
 def samples_total(motion: Motion, journal: Journal, cotangent: Tensor | None, states: Tensor) -> Tensor:
     """The share of the loss that a journal's samples have, at these states."""
-    reading, caller = journal.samples()[0], motion.caller
-    mine = None if cotangent is None else caller.take(cotangent, caller.schedule.samples_before[reading.mark])
+    reading, evaluator = journal.samples()[0], motion.evaluator
+    mine = (
+        None
+        if cotangent is None
+        else evaluator.take(cotangent, evaluator.schedule.samples_before[reading.mark])
+    )
     return weighted(motion.read(reading, states), mine)
 
 
@@ -60,8 +64,8 @@ class Checkpoints:
                 if len(self.snapshots) > 8 * self.spacing:  # A snapshot is far smaller than a step's graph.
                     self.snapshots, self.spacing = self.snapshots[::2], 2 * self.spacing
 
-    def pull_back(self, cotangent: Tensor | None) -> tuple[Tensor, Tensor]:
-        gradient, adjoint = Gradient(self.motion.caller), torch.zeros_like(self.walk.state)
+    def vjp(self, cotangent: Tensor | None) -> tuple[Tensor, Tensor]:
+        gradient, adjoint = Gradient(self.motion.evaluator), torch.zeros_like(self.walk.state)
         while self.snapshots:
             adjoint = self.through_block(self.snapshots.pop(), adjoint, cotangent, gradient)
         gradient.add_start(adjoint)

@@ -68,7 +68,7 @@ class Call(Structure):
 def loop_source() -> str:
     """The parts as one unit, so that they inline into each other, with the constants that Python owns."""
     constants: dict[str, float] = {name: getattr(rules, name) for name in (*_RULES, *_COUNTS)}
-    constants |= {member.name: member.value for member in (*Status, *Trigger)} | {
+    constants |= {index.name: index.value for index in (*Status, *Trigger)} | {
         "SAMPLE": SAMPLE,
         "INPUT": INPUT,
     }

@@ -1,7 +1,7 @@
 """Where torch's own matrix products overtake the compiled ones. The scaling benchmark checks it."""
 
 from node_cli.diagnostic import Code, Diagnostic
-from node_cli.engines.native.bundles import can_bundle
+from node_cli.engines.native.lanes import can_use_lanes
 from node_cli.ode.method import Method
 from node_cli.ode.problem import Problem
 
@@ -13,7 +13,7 @@ _FEWEST_ROWS, _BYTES_ALONE, _BYTES_BUNDLED = 32, 1e6, 6e6
 def torch_is_faster(problem: Problem, method: Method, batch_size: int | None) -> list[Diagnostic]:
     count, weights = len(problem.schedule), problem.system.weights.size
     rows = min(count, batch_size or count)
-    limit = _BYTES_BUNDLED if rows == count and can_bundle(problem, method) else _BYTES_ALONE
+    limit = _BYTES_BUNDLED if rows == count and can_use_lanes(problem, method) else _BYTES_ALONE
     if rows < _FEWEST_ROWS or weights * problem.table.element_size() < limit:
         return []
     message = (

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from node_cli.compiler.kernel import Kernel, build_kernels
-from node_cli.compiler.objection import Objection
 from node_cli.compiler.toolchain import ToolchainError
 from node_cli.compiler.trace import Trace, trace
+from node_cli.compiler.unsupported import Unsupported
 from node_cli.compiler.verify import verify
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
 from node_cli.engines.eager.engine import TorchEngine
 from node_cli.engines.native.abi import load_loop
-from node_cli.engines.native.bundles import BundledSolver, bundled_problem, can_bundle
 from node_cli.engines.native.examples import as_function, definition_of, example_point
 from node_cli.engines.native.job import Job
+from node_cli.engines.native.lanes import LaneSolver, bundled_problem, can_use_lanes
 from node_cli.engines.native.solver import NativeSolver
 from node_cli.ode.method import Method
 from node_cli.ode.problem import Problem
@@ -37,8 +37,8 @@ class NativeEngine:
         self.lane_kernels: dict[nn.Module, Kernel] = {}
         self.loops: dict[int, ctypes.CDLL] = {}
 
-    def objections(self, problem: Problem, method: Method, local: Tensor) -> list[Diagnostic]:
-        if unknown := TorchEngine().objections(problem, method, local):
+    def refusals(self, problem: Problem, method: Method, args: Tensor) -> list[Diagnostic]:
+        if unknown := TorchEngine().refusals(problem, method, args):
             return unknown
         if problem.table.device.type != "cpu":
             return [Diagnostic(Code.BAD_CONFIG, "it runs on the CPU only", "Use engine=torch.", key="engine")]
@@ -48,25 +48,25 @@ class NativeEngine:
                 Diagnostic(Code.BAD_CONFIG, f"it has no sensitivity={method.sensitivity}", fix, key="engine")
             ]
         try:
-            self.compile(problem, local)
-        except Objection as objection:
+            self.compile(problem, args)
+        except Unsupported as objection:
             return [_finding(objection)]
         return []
 
-    def bind(self, problem: Problem, method: Method, local: Tensor) -> NativeSolver | BundledSolver:
+    def bind(self, problem: Problem, method: Method, args: Tensor) -> NativeSolver | LaneSolver:
         try:
-            self.compile(problem, local)
-        except Objection as objection:
+            self.compile(problem, args)
+        except Unsupported as objection:
             raise DiagnosticError(_finding(objection)) from None
         kernels = [None if module is None else self.kernels[module] for module in _modules(problem)]
-        loop, width = self.loops[8 * local.element_size()], local.shape[1]
+        loop, width = self.loops[8 * args.element_size()], args.shape[1]
         single = NativeSolver(loop, Job(problem, method, kernels, width), problem, method, self.threads)
-        if not can_bundle(problem, method) or not (wide := self.in_lanes(_modules(problem))):
+        if not can_use_lanes(problem, method) or not (wide := self.in_lanes(_modules(problem))):
             return single
         lanes = wide[0].lanes
         bundles = bundled_problem(problem, lanes)
         job = Job(bundles, method, [*wide, None], width * lanes)
-        return BundledSolver(single, NativeSolver(loop, job, bundles, method, self.threads), lanes)
+        return LaneSolver(single, NativeSolver(loop, job, bundles, method, self.threads), lanes)
 
     def in_lanes(self, modules: list[nn.Module | None]) -> list[Kernel]:
         """None, if a module multiplies by a matrix that differs between trajectories."""
@@ -78,16 +78,16 @@ class NativeEngine:
             )
         except ToolchainError as error:
             raise DiagnosticError(_finding(error)) from None
-        except Objection:
+        except Unsupported:
             return []
         self.lane_kernels.update(zip(missing, kernels, strict=True))
         return [self.lane_kernels[module] for module in present]
 
-    def compile(self, problem: Problem, local: Tensor) -> None:
+    def compile(self, problem: Problem, args: Tensor) -> None:
         missing = [m for m in dict.fromkeys(_modules(problem)) if m is not None and m not in self.kernels]
         if not missing:
             return
-        bits, point = 8 * local.element_size(), example_point(problem, local)
+        bits, point = 8 * args.element_size(), example_point(problem, args)
         functions = {module: as_function(module, point, problem.system.weights) for module in missing}
         # The readout is a library of its own, since a run has several for one model.
         groups = [
@@ -112,7 +112,7 @@ class NativeEngine:
                     self.kernels[module] = kernel
 
 
-def _finding(objection: Objection) -> Diagnostic:
+def _finding(objection: Unsupported) -> Diagnostic:
     if isinstance(objection, ToolchainError):
         fix = "Install gcc or clang, or this package's `zig` extra, and leave $CC unset or correct."
         return Diagnostic(Code.ENGINE_FALLBACK, objection.reason, fix)
@@ -138,9 +138,9 @@ def _blaming(module: nn.Module) -> Iterator[None]:
     """Every failure here is an objection. If the model itself is at fault, another engine will show how."""
     try:
         yield
-    except Objection as objection:
+    except Unsupported as objection:
         objection.place = objection.place or definition_of(module)
         raise
     except Exception as error:
         reason = f"tracing it on one row raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
-        raise Objection(reason, definition_of(module)) from error
+        raise Unsupported(reason, definition_of(module)) from error

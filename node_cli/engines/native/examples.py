@@ -13,18 +13,18 @@ from node_cli.ode.system import Point, Weights
 _ROWS = 4
 
 
-def example_point(problem: Problem, local: Tensor) -> Point:
+def example_point(problem: Problem, args: Tensor) -> Point:
     """Distinct rows near the initial states, which keeps them in the model's domain."""
     schedule, states = problem.schedule, problem.system.states
-    members = np.linspace(0, len(schedule) - 1, _ROWS).astype(np.int64)
+    indices = np.linspace(0, len(schedule) - 1, _ROWS).astype(np.int64)
     marks = np.linspace(0, len(schedule.row) - 1, _ROWS).astype(np.int64)
     span = schedule.end[0] - schedule.start[0]
     t, step = (
-        local.new_tensor(schedule.origin[0] + schedule.start[0] + 0.37 * span),
-        local.new_tensor(1e-3 * span),
+        args.new_tensor(schedule.origin[0] + schedule.start[0] + 0.37 * span),
+        args.new_tensor(1e-3 * span),
     )
     point = Point(
-        t, step, step, local.new_zeros((_ROWS, states)), local[members], problem.table[schedule.row[marks]]
+        t, step, step, args.new_zeros((_ROWS, states)), args[indices], problem.table[schedule.row[marks]]
     )
     with torch.no_grad():
         y = problem.system.start(point)[:, :states].nan_to_num(0, 0, 0)

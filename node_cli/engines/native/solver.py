@@ -38,57 +38,57 @@ class NativeSolver:
         self.addresses = ctypes.addressof(self.workers), ctypes.addressof(self.call)
         weakref.finalize(self, _free, loop, self.workers)
 
-    def solve(self, weights: Tensor, local: Tensor, log_events: bool = False) -> Solution:
+    def solve(self, weights: Tensor, args: Tensor, log_events: bool = False) -> Solution:
         if not (log_events and self.problem.system.events):
-            return self._run(Mode.SOLVE, weights, local)
+            return self._run(Mode.SOLVE, weights, args)
         call, counts = self.call, np.zeros(len(self.schedule), np.int64)
         try:  # Once to count the firings, and once to write them down.
             call.firings = counts.ctypes.data
-            self._run(Mode.SOLVE, weights, local)
+            self._run(Mode.SOLVE, weights, args)
             positions, log = np.cumsum(counts) - counts, np.zeros((counts.sum(), 2))
             call.firing_positions, call.firing_log = positions.ctypes.data, log.ctypes.data
-            solution = self._run(Mode.SOLVE, weights, local)
+            solution = self._run(Mode.SOLVE, weights, args)
         finally:
             call.firings = call.firing_positions = call.firing_log = None
-        members = np.repeat(np.arange(len(counts)), counts).tolist()
+        indices = np.repeat(np.arange(len(counts)), counts).tolist()
         solution.firings = [
-            Firing(m, int(event), t) for m, (event, t) in zip(members, log.tolist(), strict=True)
+            Firing(m, int(event), t) for m, (event, t) in zip(indices, log.tolist(), strict=True)
         ]
         return solution
 
     def gradient(
-        self, weights: Tensor, local: Tensor, members: Ints | None = None, cotangent: Tensor | None = None
+        self, weights: Tensor, args: Tensor, indices: Ints | None = None, cotangent: Tensor | None = None
     ) -> Solution:
         if self.sensitivity == "forward":
-            schedule = self.schedule if members is None else self.schedule.select(members)
-            return contracted(self._run(Mode.JACOBIAN, weights, local, members), schedule, cotangent)
-        return self._run(self.reverse, weights, local, members, cotangent)
+            schedule = self.schedule if indices is None else self.schedule.select(indices)
+            return contracted(self._run(Mode.JACOBIAN, weights, args, indices), schedule, cotangent)
+        return self._run(self.reverse, weights, args, indices, cotangent)
 
-    def jacobian(self, weights: Tensor, local: Tensor) -> Solution:
-        return self._run(Mode.JACOBIAN, weights, local)
+    def jacobian(self, weights: Tensor, args: Tensor) -> Solution:
+        return self._run(Mode.JACOBIAN, weights, args)
 
     def _run(
         self,
         mode: Mode,
         weights: Tensor,
-        local: Tensor,
-        members: Ints | None = None,
+        args: Tensor,
+        indices: Ints | None = None,
         cotangent: Tensor | None = None,
     ) -> Solution:
         call, count, samples, dtype = self.call, len(self.schedule), self.samples, self.dtype
-        weights, local = weights.contiguous(), local.contiguous()
-        assert weights.dtype == local.dtype == dtype and weights.numel() >= self.weights
-        assert local.shape == (count, self.locals)
-        if members is not None:
-            members = np.ascontiguousarray(members, np.int64)
-            count, samples = len(members), int(self.schedule.sample_counts[members].sum())
+        weights, args = weights.contiguous(), args.contiguous()
+        assert weights.dtype == args.dtype == dtype and weights.numel() >= self.weights
+        assert args.shape == (count, self.locals)
+        if indices is not None:
+            indices = np.ascontiguousarray(indices, np.int64)
+            count, samples = len(indices), int(self.schedule.sample_counts[indices].sum())
         outputs = torch.empty(samples, self.problem.outputs, dtype=dtype)
         if cotangent is not None:
             cotangent = cotangent.to(dtype).expand_as(outputs).contiguous()
         solution = Solution(outputs, np.empty((count, 3), np.int64), np.empty(count))
         self._give_room_for_derivatives(mode, solution, count)
-        call.mode, call.count, call.weights, call.local = mode, count, weights.data_ptr(), local.data_ptr()
-        call.members = None if members is None else members.ctypes.data
+        call.mode, call.count, call.weights, call.args = mode, count, weights.data_ptr(), args.data_ptr()
+        call.indices = None if indices is None else indices.ctypes.data
         call.cotangent = None if cotangent is None else cotangent.data_ptr()
         call.outputs, call.counts, call.end = (
             outputs.data_ptr(),
@@ -106,15 +106,18 @@ class NativeSolver:
 
     def _give_room_for_derivatives(self, mode: Mode, solution: Solution, count: int) -> None:
         call = self.call
-        call.by_weights = call.by_local = None
+        call.grad_weights = call.grad_parameters = None
         if mode == Mode.JACOBIAN:
             whole = torch.empty(*solution.outputs.shape, self.weights + self.locals, dtype=self.dtype)
-            solution.by_weights, solution.by_local = whole.tensor_split([self.weights], 2)
-            call.by_weights = whole.data_ptr()
+            solution.grad_weights, solution.grad_parameters = whole.tensor_split([self.weights], 2)
+            call.grad_weights = whole.data_ptr()
         elif mode != Mode.SOLVE:
-            solution.by_weights = torch.empty(self.weights, dtype=self.dtype)
-            solution.by_local = torch.empty(count, self.locals, dtype=self.dtype)
-            call.by_weights, call.by_local = solution.by_weights.data_ptr(), solution.by_local.data_ptr()
+            solution.grad_weights = torch.empty(self.weights, dtype=self.dtype)
+            solution.grad_parameters = torch.empty(count, self.locals, dtype=self.dtype)
+            call.grad_weights, call.grad_parameters = (
+                solution.grad_weights.data_ptr(),
+                solution.grad_parameters.data_ptr(),
+            )
 
     def _share_out(self, count: int) -> None:
         chunks = threads = min(count, self.most_chunks)

@@ -32,9 +32,9 @@ class FirstOrder(Optimizer):
             yield from (torch.lerp(self.previous, self.x, 0.5**k) for k in range(1, _HALVINGS))
             yield self.previous
 
-    def step(self, members: Ints | None) -> Progress:
+    def step(self, indices: Ints | None) -> Progress:
         for refused, x in enumerate(self.retreats()):
-            evaluation = self.task.gradient(x, members)
+            evaluation = self.task.gradient(x, indices)
             gradient = evaluation.gradient
             assert gradient is not None
             norm = math.sqrt(gradient.dot(gradient).item())
@@ -42,7 +42,7 @@ class FirstOrder(Optimizer):
                 self.steps, self.refused = self.steps + 1, self.refused + bool(refused)
                 self.previous, self.x = x, self.project(self.update(x, gradient, bool(refused)))
                 return Progress(evaluation, norm)
-        raise Stuck(self.task, x, evaluation, members)
+        raise Stuck(self.task, x, evaluation, indices)
 
     def final(self) -> Tensor:
         return next((x for x in self.retreats() if self.task.value(x).finite), self.x)

@@ -25,7 +25,7 @@ class Lbfgs(Optimizer):
         self.changes: list[Tensor] = []  # Of the gradient, over those moves.
         self.here: Evaluation | None = None
 
-    def step(self, members: Ints | None) -> Progress:
+    def step(self, indices: Ints | None) -> Progress:
         here = self.here or self.task.gradient(self.x)
         assert here.gradient is not None
         norm = here.gradient.norm().item()

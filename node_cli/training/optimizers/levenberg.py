@@ -9,7 +9,7 @@ from torch import Tensor
 
 from node_cli import interrupt
 from node_cli.ode.problem import Ints
-from node_cli.training.backend import widened
+from node_cli.tensors import widened
 from node_cli.training.least_squares import Linearisation, linearisation
 from node_cli.training.optimizers.optimizer import Optimizer, Progress, Stuck
 from node_cli.training.tasks.task import Task
@@ -41,7 +41,7 @@ class LevenbergMarquardt(Optimizer):
         arrays = (space.named, space.scale, space.ridge, space.low, space.high)
         self.named, self.scale, self.ridge, *self.bounds = (torch.from_numpy(a).to(device) for a in arrays)
 
-    def step(self, members: Ints | None) -> Progress:
+    def step(self, indices: Ints | None) -> Progress:
         here = self.task.jacobian(self.x)
         if here.jacobian is None:
             raise Stuck(self.task, self.x, here)

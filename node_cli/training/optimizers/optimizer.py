@@ -22,9 +22,9 @@ class Progress:
 class Stuck(Exception):
     """The loss or its gradient is not finite at a point that there is no way back from."""
 
-    def __init__(self, task: Task, x: Tensor, evaluation: Evaluation, members: Ints | None = None) -> None:
+    def __init__(self, task: Task, x: Tensor, evaluation: Evaluation, indices: Ints | None = None) -> None:
         super().__init__("the loss or its gradient is not finite")
-        self.task, self.x, self.evaluation, self.members = task, x, evaluation, members
+        self.task, self.x, self.evaluation, self.indices = task, x, evaluation, indices
 
 
 class Optimizer(ABC):
@@ -41,7 +41,7 @@ class Optimizer(ABC):
         self.bounded, self.low, self.high = space.bounded, tensor(space.low), tensor(space.high)
 
     @abstractmethod
-    def step(self, members: Ints | None) -> Progress:
+    def step(self, indices: Ints | None) -> Progress:
         """Must leave the state as it was if an evaluation raises."""
 
     def final(self) -> Tensor:

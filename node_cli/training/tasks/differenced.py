@@ -6,15 +6,15 @@ from torch import Tensor
 
 from node_cli.data.dataset import TRAIN
 from node_cli.diagnostic import bad_config
-from node_cli.engines.per_row import gradients, state_jacobian
+from node_cli.engines.jacobians import gradients, state_jacobian
 from node_cli.models.observation import Differences
 from node_cli.ode.problem import SAMPLE, Ints
 from node_cli.ode.solution import Solver
 from node_cli.training.backend import Backend
 from node_cli.training.config import LossConfig
 from node_cli.training.losses import build_loss, plain_residuals, residuals
-from node_cli.training.tasks.fit import scored_targets, terms_by_member, weighted_jacobian
-from node_cli.training.tasks.solving import SolvingTask, whole_course
+from node_cli.training.tasks.fit import scored_targets, terms_by_trajectory, weighted_jacobian
+from node_cli.training.tasks.solving import SolvingTask, whole_trajectories
 from node_cli.training.tasks.task import Evaluation
 from node_cli.training.timeline import Timeline
 from node_cli.training.variables import Variables
@@ -36,15 +36,21 @@ class DifferencedFit(SolvingTask):
         self.observation, self.loss = variables.model.observation, build_loss(config)
         targets = scored_targets(config, timeline, split)
         sampled = np.isin(timeline.owner, timeline.owner[targets.scored.any(1)])
-        schedule, members = timeline.schedule(sampled, land_on_all=False)
-        course, terms = (
-            whole_course(timeline, variables, schedule, members),
-            terms_by_member(schedule, self.loss.counts(targets.scored)),
+        schedule, indices = timeline.schedule(sampled, land_on_all=False)
+        trajectories, terms = (
+            whole_trajectories(timeline, variables, schedule, indices),
+            terms_by_trajectory(schedule, self.loss.counts(targets.scored)),
         )
         super().__init__(
-            variables, backend, variables.space, course, timeline.table(), terms, training=split == TRAIN
+            variables,
+            backend,
+            variables.space,
+            trajectories,
+            timeline.table(),
+            terms,
+            training=split == TRAIN,
         )
-        schedule = self.course.schedule
+        schedule = self.trajectories.schedule
         rows = schedule.row[schedule.kind == SAMPLE]
         times = np.split(timeline.time[rows], np.cumsum(schedule.sample_counts)[:-1])
         self.differences = Differences(self.observation.orders, times, self.base)
@@ -67,35 +73,35 @@ class DifferencedFit(SolvingTask):
         return self.loss.cost(self.errors(self.differences(channels))).sum(1)
 
     def _value(self, x: Tensor) -> Evaluation:
-        solution = self.channels.solve(x, self.local(x))
+        solution = self.channels.solve(x, self.args(x))
         errors = self.errors(self.differences(solution.outputs))
         evaluation = self.evaluation(solution, self.loss.cost(errors).sum(), self.terms, x)
         evaluation.errors = plain_residuals(errors, self.loss, self.used, self.terms)
         return evaluation
 
-    def _gradient(self, x: Tensor, members: Ints | None) -> Evaluation:
-        local, mine, schedule = self.local(x), self.mine(members), self.course.schedule
+    def _gradient(self, x: Tensor, indices: Ints | None) -> Evaluation:
+        args, mine, schedule = self.args(x), self.mine(indices), self.trajectories.schedule
         chosen = self.backend.placement.tensor(
             np.isin(schedule.sample_owner, np.arange(len(schedule)) if mine is None else mine)
         )
         with torch.enable_grad():
-            channels = self.channels.solve(x, local).outputs.requires_grad_()
+            channels = self.channels.solve(x, args).outputs.requires_grad_()
             total = torch.where(chosen, self.costs(channels), 0).sum()
             (cotangent,) = gradients(total, [channels])
-        terms = self.terms if members is None else float(self.terms_of[members].sum())
+        terms = self.terms if indices is None else float(self.terms_of[indices].sum())
         return self.evaluation(
-            self.channels.gradient(x, local, None, cotangent), total.detach(), terms, x, with_gradient=True
+            self.channels.gradient(x, args, None, cotangent), total.detach(), terms, x, with_gradient=True
         )
 
     def _jacobian(self, x: Tensor) -> Evaluation:
-        solution = self.channels.jacobian(x, self.local(x))
+        solution = self.channels.jacobian(x, self.args(x))
         evaluation = self.evaluation(solution, self.costs(solution.outputs).sum(), self.terms, x)
         if evaluation.finite:
-            assert solution.by_weights is not None and solution.by_local is not None
+            assert solution.grad_weights is not None and solution.grad_parameters is not None
             differenced = self.differences(solution.outputs)
             outer = state_jacobian(self.errors, differenced)
-            solution.by_weights, solution.by_local = (
-                outer @ self.differences(by) for by in (solution.by_weights, solution.by_local)
+            solution.grad_weights, solution.grad_parameters = (
+                outer @ self.differences(by) for by in (solution.grad_weights, solution.grad_parameters)
             )
             solution.outputs = self.errors(differenced)
             evaluation.jacobian = weighted_jacobian(self, solution, self.loss, self.used, self.used.shape[1])

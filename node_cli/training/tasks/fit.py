@@ -28,7 +28,7 @@ from node_cli.training.losses import (
 )
 from node_cli.training.simulation import simulate
 from node_cli.training.tasks.shooting import SegmentStart, segments_of
-from node_cli.training.tasks.solving import SolvingTask, whole_course
+from node_cli.training.tasks.solving import SolvingTask, whole_trajectories
 from node_cli.training.tasks.task import Evaluation
 from node_cli.training.timeline import Flags, Timeline
 from node_cli.training.variables import Variables
@@ -53,7 +53,7 @@ class Residuals(nn.Module):
         errors = residuals(self.channels(point), values, weights, self.logarithmic)
         if not self.jumps:
             return errors
-        return torch.cat([errors, (point.y - point.local[:, -self.jumps :]) * jump_weights], 1)
+        return torch.cat([errors, (point.y - point.args[:, -self.jumps :]) * jump_weights], 1)
 
 
 class Cost(nn.Module):
@@ -73,7 +73,7 @@ class Cost(nn.Module):
         return self.of(self.errors(point))
 
 
-def terms_by_member(schedule: Schedule, counts: Floats) -> Floats:
+def terms_by_trajectory(schedule: Schedule, counts: Floats) -> Floats:
     each = counts[schedule.row[schedule.kind == SAMPLE]]
     return np.bincount(schedule.sample_owner, each, len(schedule)).astype(np.float64)
 
@@ -91,16 +91,18 @@ class Fit(SolvingTask):
         model, self.timeline, self.loss = variables.model, timeline, build_loss(config)
         targets = scored_targets(config, timeline, split)
         self.sampled = np.asarray(targets.scored.any(1))
-        schedule, members = timeline.schedule(self.sampled, not backend.method.adaptive)
-        course, space = whole_course(timeline, variables, schedule, members), variables.space
-        self.segments = segments = segments_of(course, members, timeline, space, segment) if segment else None
+        schedule, indices = timeline.schedule(self.sampled, not backend.method.adaptive)
+        trajectories, space = whole_trajectories(timeline, variables, schedule, indices), variables.space
+        self.segments = segments = (
+            segments_of(trajectories, indices, timeline, space, segment) if segment else None
+        )
         jump_weights = (
             segments.jump_weights if segments and len(segments.rows) else np.zeros((len(timeline), 0))
         )
-        course, space = (segments.course, segments.space) if segments else (course, space)
-        terms = terms_by_member(course.schedule, self.loss.counts(targets.scored))
+        trajectories, space = (segments.trajectories, segments.space) if segments else (trajectories, space)
+        terms = terms_by_trajectory(trajectories.schedule, self.loss.counts(targets.scored))
         table = timeline.table(targets.values, targets.weights, jump_weights)
-        super().__init__(variables, backend, space, course, table, terms, training=split == TRAIN)
+        super().__init__(variables, backend, space, trajectories, table, terms, training=split == TRAIN)
         jumps = bool(jump_weights.size)
         self.cost = model.readout(
             ("cost", config.name, config.delta, jumps),
@@ -108,7 +110,7 @@ class Fit(SolvingTask):
         )
         used = np.column_stack([targets.scored, jump_weights != 0])
         self.used, self.residuals = (
-            used[self.course.schedule.row[self.course.schedule.kind == SAMPLE]],
+            used[self.trajectories.schedule.row[self.trajectories.schedule.kind == SAMPLE]],
             int(used.sum()),
         )
 
@@ -117,7 +119,7 @@ class Fit(SolvingTask):
         if self.segments is None:
             return problem
         start = model.readout(
-            "segment", lambda: SegmentStart(model.system.start, model.layout.local_width, len(model.states))
+            "segment", lambda: SegmentStart(model.system.start, model.layout.args_width, len(model.states))
         )
         return replace(problem, system=replace(problem.system, start=start))
 
@@ -138,16 +140,16 @@ class Fit(SolvingTask):
         return torch.cat([values, self.backend.placement.tensor(starts)])
 
     def _value(self, x: Tensor) -> Evaluation:
-        solution = self.solver(self.cost.errors, self.used.shape[1]).solve(x, self.local(x))
+        solution = self.solver(self.cost.errors, self.used.shape[1]).solve(x, self.args(x))
         evaluation = self.evaluation(solution, self.cost.of(solution.outputs).sum(), self.terms, x)
         evaluation.errors = plain_residuals(solution.outputs, self.loss, self.used, self.terms)
         return evaluation
 
-    def _gradient(self, x: Tensor, members: Ints | None) -> Evaluation:
-        return self.summed_gradient(self.solver(self.cost, 1), x, members)
+    def _gradient(self, x: Tensor, indices: Ints | None) -> Evaluation:
+        return self.summed_gradient(self.solver(self.cost, 1), x, indices)
 
     def _jacobian(self, x: Tensor) -> Evaluation:
-        solution = self.solver(self.cost.errors, self.used.shape[1]).jacobian(x, self.local(x))
+        solution = self.solver(self.cost.errors, self.used.shape[1]).jacobian(x, self.args(x))
         evaluation = self.evaluation(solution, self.cost.of(solution.outputs).sum(), self.terms, x)
         if evaluation.finite:
             evaluation.jacobian = weighted_jacobian(
@@ -184,21 +186,21 @@ def scored_targets(config: LossConfig, timeline: Timeline, split: int) -> Target
 def weighted_jacobian(
     task: SolvingTask, solution: Solution, loss: Loss, used: Flags, observed: int
 ) -> Jacobian:
-    assert solution.by_weights is not None and solution.by_local is not None
+    assert solution.grad_weights is not None and solution.grad_parameters is not None
     factor = root_weights(solution.outputs, loss, observed, task.terms)
     samples, outputs = np.nonzero(used)
-    columns = np.flatnonzero((task.course.positions >= 0).any(0))
+    columns = np.flatnonzero((task.trajectories.positions >= 0).any(0))
     rows = task.backend.placement.tensor(samples * used.shape[1] + outputs)
 
     def chosen(values: Tensor) -> Tensor:
         values = values.flatten(0, 1)
         return values if used.all() else values.index_select(0, rows)
 
-    factor, own = chosen(factor)[:, None], chosen(solution.by_local)[:, torch.from_numpy(columns)]
-    positions = task.course.positions[task.course.schedule.sample_owner[samples]][:, columns]
+    factor, own = chosen(factor)[:, None], chosen(solution.grad_parameters)[:, torch.from_numpy(columns)]
+    positions = task.trajectories.positions[task.trajectories.schedule.sample_owner[samples]][:, columns]
     return Jacobian(
         chosen(solution.outputs) * factor[:, 0],
-        chosen(solution.by_weights).mul_(factor),
+        chosen(solution.grad_weights).mul_(factor),
         own * factor,
         positions,
     )

@@ -8,7 +8,7 @@ from node_cli.diagnostic import bad_config
 from node_cli.ode.problem import Ints
 from node_cli.training.backend import Backend
 from node_cli.training.config import LossConfig
-from node_cli.training.tasks.solving import SolvingTask, whole_course
+from node_cli.training.tasks.solving import SolvingTask, whole_trajectories
 from node_cli.training.tasks.task import Evaluation
 from node_cli.training.timeline import Timeline
 from node_cli.training.variables import Variables
@@ -42,21 +42,21 @@ class Objective(SolvingTask):
         )
         ends = (np.diff(timeline.owner, append=-1) != 0) | (np.diff(timeline.split, append=-1) != 0)
         final = ends & (timeline.split == split)
-        schedule, members = timeline.schedule(final, not backend.method.adaptive)
-        course = whole_course(timeline, variables, schedule, members)
+        schedule, indices = timeline.schedule(final, not backend.method.adaptive)
+        trajectories = whole_trajectories(timeline, variables, schedule, indices)
         super().__init__(
             variables,
             backend,
             variables.space,
-            course,
+            trajectories,
             timeline.table(),
-            np.ones(len(members)),
+            np.ones(len(indices)),
             split == TRAIN,
         )
 
     def _value(self, x: Tensor) -> Evaluation:
-        solution = self.solver(self.readout, 1).solve(x, self.local(x))
+        solution = self.solver(self.readout, 1).solve(x, self.args(x))
         return self.evaluation(solution, solution.outputs.sum(), self.terms, x)
 
-    def _gradient(self, x: Tensor, members: Ints | None) -> Evaluation:
-        return self.summed_gradient(self.solver(self.readout, 1), x, members)
+    def _gradient(self, x: Tensor, indices: Ints | None) -> Evaluation:
+        return self.summed_gradient(self.solver(self.readout, 1), x, indices)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from node_cli.data.dataset import TRAIN
 from node_cli.diagnostic import bad_config, bad_data
-from node_cli.engines.per_row import gradients, weight_jacobian
+from node_cli.engines.jacobians import gradients, weight_jacobian
 from node_cli.ode.problem import Ints
 from node_cli.ode.site import calling
 from node_cli.ode.system import Point
@@ -62,11 +62,11 @@ class Regression(Task):
             np.array([each.id for each in timeline.trajectories])[timeline.owner[rows]],
         )
 
-    def errors_at(self, x: Tensor, members: Ints | None = None) -> Tensor:
+    def errors_at(self, x: Tensor, indices: Ints | None = None) -> Tensor:
         self.weights.load(x)
-        rows = slice(None) if members is None else members
+        rows = slice(None) if indices is None else indices
         points = (
-            self.points if members is None else _select(self.points, self.backend.placement.tensor(members))
+            self.points if indices is None else _select(self.points, self.backend.placement.tensor(indices))
         )
         with calling("observe", self.t[rows], self.names[rows]) as call:
             call.result = errors = self.errors(points)
@@ -81,10 +81,10 @@ class Regression(Task):
         plain = plain_residuals(errors, self.loss, self.used, self.terms)
         return self.across_ranks(Evaluation(self.loss_of(errors), errors=plain), x)
 
-    def _gradient(self, x: Tensor, members: Ints | None) -> Evaluation:
-        terms = self.terms if members is None else float(self.terms_of[members].sum())
+    def _gradient(self, x: Tensor, indices: Ints | None) -> Evaluation:
+        terms = self.terms if indices is None else float(self.terms_of[indices].sum())
         with torch.enable_grad():
-            loss = self.loss.cost(self.errors_at(x, self.mine(members))).sum() / terms
+            loss = self.loss.cost(self.errors_at(x, self.mine(indices))).sum() / terms
             gradient = self.weights.flatten(gradients(loss, self.weights.tensors), x)
         return self.across_ranks(Evaluation(loss.item(), gradient), x)
 

@@ -13,15 +13,17 @@ from torch import Tensor, nn
 from node_cli.data.dataset import Floats
 from node_cli.ode.problem import SAMPLE, Ints
 from node_cli.ode.system import Point
-from node_cli.training.tasks.solving import Course
+from node_cli.training.tasks.solving import TrajectorySet
 from node_cli.training.timeline import Timeline, cut
-from node_cli.training.variables import Space
+from node_cli.training.variables import ParameterSpace
 
 
 @dataclass(frozen=True)
 class Segments:
-    course: Course  # Its local values end with: whether it resumes, its start, and the next one's start.
-    space: Space
+    trajectories: (
+        TrajectorySet  # Its local values end with: whether it resumes, its start, and the next one's start.
+    )
+    space: ParameterSpace
     rows: Ints  # For each new variable, the data row
     states: Ints  # and the state that it stands for.
     jump_weights: Floats  # (data rows, states)
@@ -35,8 +37,8 @@ class SegmentStart(nn.Module):
     def forward(self, point: Point) -> Tensor:
         usual, width = self.start(point), self.width
         resumes, given = (
-            point.local[:, width : width + 1],
-            point.local[:, width + 1 : width + 1 + self.states],
+            point.args[:, width : width + 1],
+            point.args[:, width + 1 : width + 1 + self.states],
         )
         return torch.cat(
             [torch.where(resumes != 0, given, usual[:, : self.states]), usual[:, self.states :]], 1
@@ -44,10 +46,10 @@ class SegmentStart(nn.Module):
 
 
 def segments_of(
-    course: Course, members: Ints, timeline: Timeline, space: Space, length: int
+    trajectories: TrajectorySet, indices: Ints, timeline: Timeline, space: ParameterSpace, length: int
 ) -> Segments | None:
     """Neighbours share a sample. None if no trajectory is longer than one segment."""
-    whole, model = course.schedule, timeline.model
+    whole, model = trajectories.schedule, timeline.model
     marks, owner = np.flatnonzero(whole.kind == SAMPLE), whole.sample_owner
     number = np.arange(len(marks)) - whole.samples_before[whole.offsets[owner]]
     after = marks[(number > 0) & (number % (length - 1) == 0) & (number < whole.sample_counts[owner] - 1)]
@@ -65,9 +67,11 @@ def segments_of(
     sizes, rows = np.array(model.state_sizes)[state], schedule.first_row[segment]
     jump_weights = np.zeros((len(timeline), len(model.states)))
     jump_weights[rows, state] = 1 / sizes
-    base = np.column_stack([course.base[parents], resumes, np.nan_to_num(starts), np.zeros_like(starts)])
-    positions = np.column_stack(
-        [course.positions[parents], np.full(len(starts), -1), positions, np.roll(positions, -1, 0)]
+    base = np.column_stack(
+        [trajectories.base[parents], resumes, np.nan_to_num(starts), np.zeros_like(starts)]
     )
-    pieces = replace(course, schedule=schedule, base=base, positions=positions)
-    return Segments(pieces, space.extended(sizes, members[parents[segment]]), rows, state, jump_weights)
+    positions = np.column_stack(
+        [trajectories.positions[parents], np.full(len(starts), -1), positions, np.roll(positions, -1, 0)]
+    )
+    pieces = replace(trajectories, schedule=schedule, base=base, positions=positions)
+    return Segments(pieces, space.extended(sizes, indices[parents[segment]]), rows, state, jump_weights)

@@ -16,27 +16,29 @@ from node_cli.training.backend import Backend
 from node_cli.training.simulation import failure_finding
 from node_cli.training.tasks.task import Evaluation, Task
 from node_cli.training.timeline import Timeline
-from node_cli.training.variables import Space, Variables
+from node_cli.training.variables import ParameterSpace, Variables
 
 
 @dataclass(frozen=True)
-class Course:
+class TrajectorySet:
     """The trajectories or segments of a task. A local value is x[position], or its base where that is -1."""
 
     schedule: Schedule
     base: Floats
     positions: Ints
 
-    def select(self, members: Ints) -> Course:
-        return Course(self.schedule.select(members), self.base[members], self.positions[members])
+    def select(self, indices: Ints) -> TrajectorySet:
+        return TrajectorySet(self.schedule.select(indices), self.base[indices], self.positions[indices])
 
 
-def whole_course(timeline: Timeline, variables: Variables, schedule: Schedule, members: Ints) -> Course:
-    base = timeline.local()[members]
+def whole_trajectories(
+    timeline: Timeline, variables: Variables, schedule: Schedule, indices: Ints
+) -> TrajectorySet:
+    base = timeline.args()[indices]
     positions = [
         [variables.index.get((name, j), -1) for j in range(base.shape[1])] for name in schedule.names.tolist()
     ]
-    return Course(schedule, base, np.array(positions, np.int64).reshape(base.shape))
+    return TrajectorySet(schedule, base, np.array(positions, np.int64).reshape(base.shape))
 
 
 class SolvingTask(Task):
@@ -46,26 +48,26 @@ class SolvingTask(Task):
         self,
         variables: Variables,
         backend: Backend,
-        space: Space,
-        course: Course,
+        space: ParameterSpace,
+        trajectories: TrajectorySet,
         table: Floats,
         terms: Floats,
         training: bool,
     ) -> None:
         """`terms` has each member's number. Only training is penalised, and shared among ranks."""
         super().__init__(variables, backend, space, training)
-        self.units, self.terms_of, self.terms = len(course.schedule), terms, int(terms.sum())
+        self.units, self.terms_of, self.terms = len(trajectories.schedule), terms, int(terms.sum())
         if training and self.units >= backend.ranks.count:
             self.ranks = backend.ranks
-        self.course = course = (
-            course if self.ranks.count == 1 else course.select(self.ranks.share(self.units))
+        self.trajectories = trajectories = (
+            trajectories if self.ranks.count == 1 else trajectories.select(self.ranks.share(self.units))
         )
         tensor = backend.placement.tensor
-        self.table, self.base = tensor(table), tensor(course.base)
-        self.trained = bool((course.positions >= 0).any())
+        self.table, self.base = tensor(table), tensor(trajectories.base)
+        self.trained = bool((trajectories.positions >= 0).any())
         self.is_trained, self.positions = (
-            tensor(course.positions >= 0),
-            tensor(np.maximum(course.positions, 0)),
+            tensor(trajectories.positions >= 0),
+            tensor(np.maximum(trajectories.positions, 0)),
         )
         # A held-out trajectory's own parameters are the training means.
         own = [
@@ -73,31 +75,33 @@ class SolvingTask(Task):
             for j in range(len(variables.model.own))
         ]
         self.averaged = (
-            tensor(np.array(own, np.int64)) if own and (course.positions[:, : len(own)] < 0).any() else None
+            tensor(np.array(own, np.int64))
+            if own and (trajectories.positions[:, : len(own)] < 0).any()
+            else None
         )
         self.solvers: dict[nn.Module, Solver] = {}
 
     def problem(self, readout: nn.Module, outputs: int) -> Problem:
-        return Problem(self.variables.model.system, self.course.schedule, self.table, readout, outputs)
+        return Problem(self.variables.model.system, self.trajectories.schedule, self.table, readout, outputs)
 
     def solver(self, readout: nn.Module, outputs: int) -> Solver:
         if readout not in self.solvers:
             self.solvers[readout] = self.backend.bind(self.problem(readout, outputs), self.base)
         return self.solvers[readout]
 
-    def local(self, x: Tensor) -> Tensor:
+    def args(self, x: Tensor) -> Tensor:
         base = self.base
         if self.averaged is not None:
             means = x[self.averaged].mean(1)
             base = torch.cat([means.expand(len(base), -1), base[:, len(means) :]], 1)
         return torch.where(self.is_trained, x[self.positions], base) if self.trained else base
 
-    def summed_gradient(self, solver: Solver, x: Tensor, members: Ints | None) -> Evaluation:
-        mine = self.mine(members)
+    def summed_gradient(self, solver: Solver, x: Tensor, indices: Ints | None) -> Evaluation:
+        mine = self.mine(indices)
         if mine is not None and not len(mine):
             return self.across_ranks(Evaluation(0.0, torch.zeros_like(x)), x)
-        solution = solver.gradient(x, self.local(x), mine)
-        terms = self.terms if members is None else float(self.terms_of[members].sum())
+        solution = solver.gradient(x, self.args(x), mine)
+        terms = self.terms if indices is None else float(self.terms_of[indices].sum())
         return self.evaluation(solution, solution.outputs.sum(), terms, x, mine, with_gradient=True)
 
     def evaluation(
@@ -106,28 +110,31 @@ class SolvingTask(Task):
         total: Tensor,
         terms: float,
         x: Tensor,
-        members: Ints | None = None,
+        indices: Ints | None = None,
         with_gradient: bool = False,
     ) -> Evaluation:
         failed, accepted, rejected = solution.totals()
         result = Evaluation(math.inf, None, None, accepted, rejected, None, solution.findings)
         if failed:
             result.failure = failure_finding(
-                solution, self.course.schedule if members is None else self.course.schedule.repeated(members)
+                solution,
+                self.trajectories.schedule
+                if indices is None
+                else self.trajectories.schedule.repeated(indices),
             )
         else:
             result.loss = total.item() / terms
         if with_gradient:
             result.gradient = (
-                torch.zeros_like(x) if failed else self.flat_gradient(solution, x, members).mul_(1 / terms)
+                torch.zeros_like(x) if failed else self.flat_gradient(solution, x, indices).mul_(1 / terms)
             )
         return result if self.ranks.count == 1 else self.across_ranks(result, x)
 
-    def flat_gradient(self, solution: Solution, x: Tensor, members: Ints | None) -> Tensor:
-        assert solution.by_weights is not None and solution.by_local is not None
+    def flat_gradient(self, solution: Solution, x: Tensor, indices: Ints | None) -> Tensor:
+        assert solution.grad_weights is not None and solution.grad_parameters is not None
         if len(self.space) == self.variables.shared:
-            return solution.by_weights
-        rows = slice(None) if members is None else torch.from_numpy(members)
-        by_local = torch.where(self.is_trained[rows], solution.by_local, 0)
-        gradient = torch.nn.functional.pad(solution.by_weights, (0, len(x) - self.variables.shared))
-        return gradient.index_add_(0, self.positions[rows].flatten(), by_local.flatten())
+            return solution.grad_weights
+        rows = slice(None) if indices is None else torch.from_numpy(indices)
+        grad_parameters = torch.where(self.is_trained[rows], solution.grad_parameters, 0)
+        gradient = torch.nn.functional.pad(solution.grad_weights, (0, len(x) - self.variables.shared))
+        return gradient.index_add_(0, self.positions[rows].flatten(), grad_parameters.flatten())

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from node_cli.diagnostic import Diagnostic
 from node_cli.ode.problem import Ints
-from node_cli.training.backend import Backend, Ranks, widened
+from node_cli.tensors import widened
+from node_cli.training.backend import Backend, Ranks
 from node_cli.training.least_squares import Jacobian
-from node_cli.training.variables import Space, Variables
+from node_cli.training.variables import ParameterSpace, Variables
 
 
 @dataclass(slots=True)
@@ -41,7 +42,9 @@ class Task(ABC):
     terms: int  # How many the loss is the mean of.
     residuals = 0  # How many rows its Jacobian has; none if it is not least squares.
 
-    def __init__(self, variables: Variables, backend: Backend, space: Space, penalised: bool) -> None:
+    def __init__(
+        self, variables: Variables, backend: Backend, space: ParameterSpace, penalised: bool
+    ) -> None:
         self.variables, self.backend, self.space = variables, backend, space
         self.ranks = Ranks()  # Those that share this task's work.
         self.ridge = backend.placement.tensor(space.ridge) if penalised and space.ridge.any() else None
@@ -52,17 +55,17 @@ class Task(ABC):
     def value(self, x: Tensor) -> Evaluation:
         return self._penalised(self._value(x), x)
 
-    def gradient(self, x: Tensor, members: Ints | None = None) -> Evaluation:
-        return self._penalised(self._gradient(x, members), x)
+    def gradient(self, x: Tensor, indices: Ints | None = None) -> Evaluation:
+        return self._penalised(self._gradient(x, indices), x)
 
     def jacobian(self, x: Tensor) -> Evaluation:
         return self._penalised(self._jacobian(x), x)
 
-    def mine(self, members: Ints | None) -> Ints | None:
+    def mine(self, indices: Ints | None) -> Ints | None:
         """This rank's part of a minibatch."""
-        if members is None or self.ranks.count == 1:
-            return members
-        mine: Ints = members[members % self.ranks.count == self.ranks.rank] // self.ranks.count
+        if indices is None or self.ranks.count == 1:
+            return indices
+        mine: Ints = indices[indices % self.ranks.count == self.ranks.rank] // self.ranks.count
         return mine
 
     def across_ranks(self, part: Evaluation, x: Tensor) -> Evaluation:
@@ -88,7 +91,7 @@ class Task(ABC):
     def _value(self, x: Tensor) -> Evaluation: ...
 
     @abstractmethod
-    def _gradient(self, x: Tensor, members: Ints | None) -> Evaluation: ...
+    def _gradient(self, x: Tensor, indices: Ints | None) -> Evaluation: ...
 
     def _jacobian(self, x: Tensor) -> Evaluation:
         raise TypeError(f"{type(self).__name__} has no residuals")

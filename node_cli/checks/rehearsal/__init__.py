@@ -1,0 +1,1 @@
+"""Runs torch code on the CPU under the rules of another device."""

@@ -1,0 +1,59 @@
+"""The findings of one rehearsal, each entered once, and the state that its two modes share."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+
+from node_cli.checks.rehearsal.backward import current_phase, in_backward
+from node_cli.checks.rehearsal.tags import ANYWHERE, Origin, tag_of
+from node_cli.checks.stack import Place
+from node_cli.checks.tensor_names import Held, assignment_of
+from node_cli.diagnostic import Diagnostic
+from node_cli.ode.site import current_call
+
+
+class DiagnosticLog:
+    def __init__(self, device: str) -> None:
+        self.device = device
+        self.findings: list[Diagnostic] = []
+        self.python_mode: TorchFunctionMode | None = None
+        self.placing = False  # The Python mode will tag the result of the running call itself.
+        self.unplaced = False  # The running call made a tensor that is tagged ANYWHERE.
+        self.token = object()  # Marks what has been reported, without keeping this ledger alive.
+        self._seen: set[Hashable] = set()
+
+    def on_device(self, tensor: Tensor) -> bool:
+        return self.device != "cpu" and tag_of(tensor) in (self.device, ANYWHERE)
+
+    def inside_torch_call(self) -> bool:
+        """A function mode is off the stack while it handles a call."""
+        return self.python_mode not in _get_current_function_mode_stack()
+
+    def inside_derivative(self) -> bool:
+        """Whether one of torch's own backward formulas is running, and no Python code."""
+        return in_backward() and not self.inside_torch_call()
+
+    def is_new(self, *identity: Hashable) -> bool:
+        known = identity in self._seen
+        self._seen.add(identity)
+        return not known
+
+    def add(self, finding: Diagnostic, place: Place) -> None:
+        call = current_call()
+        t = float(call.t.flat[0]) if call is not None and call.t.size else finding.t
+        file, line, key = place
+        self.findings.append(replace(finding, file=file, line=line, key=key, phase=current_phase(), t=t))
+
+
+def creation_of(tensor: Tensor, held: Held | None) -> str | None:
+    tag = tag_of(tensor)
+    place = (tag.place if isinstance(tag, Origin) else None) or (assignment_of(held) if held else None)
+    return str(place) if place else None
+
+
+def dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")

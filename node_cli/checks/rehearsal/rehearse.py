@@ -1,0 +1,107 @@
+"""Run torch code on the CPU under the rules of another device, and collect all that would go wrong there."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from node_cli.checks.rehearsal.backward import around_backward, replacing
+from node_cli.checks.rehearsal.device_mismatch import DeviceMismatch
+from node_cli.checks.rehearsal.diagnostic_log import DiagnosticLog
+from node_cli.checks.rehearsal.host_sync import HostSync
+from node_cli.checks.rehearsal.operation_mode import OperationMode
+from node_cli.checks.rehearsal.python_mode import PythonMode
+from node_cli.checks.rehearsal.tags import ANYWHERE, new_origin
+from node_cli.checks.rehearsal.unsupported_dtype import UnsupportedDtype
+from node_cli.diagnostic import Diagnostic, bad_config, suggest
+from node_cli.ode import site
+
+DEVICES = ("cpu", "cuda", "mps")
+
+
+class Rehearsal:
+    """A context in which `device` seems to exist, on the thread that enters it.
+
+    It may be entered again, or inside itself: findings add up, and tensors stay where they were put.
+    Import the user's file inside it, so that the tensors of its globals know where they were made.
+    """
+
+    def __init__(self, device: str) -> None:
+        if device not in DEVICES:
+            raise bad_config("device", f"'{device}' cannot be rehearsed.", suggest(device, DEVICES))
+        self._log = log = DiagnosticLog(device)
+        self._devices = DeviceMismatch(log)
+        self._dtypes, self._syncs = UnsupportedDtype(log), HostSync(log)
+        rules = (log, self._devices, self._dtypes, self._syncs)
+        self._python_mode = log.python_mode = PythonMode(*rules)
+        self._operation_mode = OperationMode(*rules)
+        self._entries: list[ExitStack] = []
+        self._saved_from_device = False
+
+    @property
+    def findings(self) -> list[Diagnostic]:
+        return list(self._log.findings)
+
+    @property
+    def host_syncs(self) -> int:
+        """How often code outside the model's functions has waited for the device."""
+        return self._syncs.outside_models
+
+    def device_of(self, tensor: Tensor) -> torch.device:
+        """Where the tensor would be; it answers outside the context too."""
+        return self._python_mode.device if self._log.on_device(tensor) else tensor.device
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            if not self._entries:
+                stack.enter_context(around_backward(self._run_backward))
+                stack.enter_context(replacing(torch.serialization, "location_tag", self._location_tag))
+                stack.enter_context(replacing(torch.serialization, "_get_restore_location", self._restorer))
+                stack.enter_context(self._python_mode)
+                stack.enter_context(self._operation_mode)
+                site.observers.append(self._finish_call)
+                stack.callback(site.observers.remove, self._finish_call)
+            self._entries.append(stack.pop_all())
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._entries.pop().close()
+
+    def _finish_call(self, call: site.Call) -> None:
+        self._syncs.finish_call(call)
+        self._dtypes.finish_call(call)
+
+    def _run_backward(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The Python mode is off while it handles `backward()`, yet an adjoint solve runs in there."""
+        for output, gradient in zip(args[0], args[1], strict=False):
+            self._devices.gradient(output, gradient)
+        if not self._log.inside_torch_call():
+            return run(*args, **kwargs)
+        with self._python_mode:
+            return run(*args, **kwargs)
+
+    def _location_tag(self, original: Callable[[Any], str], storage: Any) -> str:
+        """Files say "cpu", so that they load on the machine that wrote them."""
+        self._saved_from_device |= getattr(storage, "rehearsal_tag", None) == self._log.device
+        return original(storage)
+
+    def _restorer(self, original: Callable[[Any], Any], map_location: Any) -> Callable[[Any, str], Any]:
+        if callable(map_location):
+            restore: Callable[[Any, str], Any] = original(map_location)
+            return restore
+
+        def tag_storage(storage: Any, saved_on: str) -> Any:
+            mapped = map_location.get(saved_on) if isinstance(map_location, dict) else map_location
+            if self._python_mode.wants_device(mapped or saved_on, "load"):
+                storage.rehearsal_tag = self._log.device
+            elif mapped is None and self._saved_from_device:
+                storage.rehearsal_tag = ANYWHERE  # The file's "cpu" may stand for the device.
+            else:
+                storage.rehearsal_tag = new_origin()
+            return storage
+
+        return tag_storage

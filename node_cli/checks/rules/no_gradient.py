@@ -1,0 +1,155 @@
+"""no-gradient: trained values that can never move, because they are detached, unused or stuck at zero.
+
+A healthy model costs one gradient. Every evaluation is the run's own task at values that all ranks share.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterator
+from enum import Enum
+
+import numpy as np
+import torch
+
+from node_cli.checks.groups import (
+    Group,
+    inward,
+    is_custom,
+    listing,
+    only,
+    place_of_group,
+    random_move,
+)
+from node_cli.checks.probing import is_sound, same_random_numbers
+from node_cli.checks.rehearsal.first_call import FirstCall
+from node_cli.checks.rules.gradient_cuts import Cut, find_cuts, wrong_function
+from node_cli.data.dataset import Dataset, Floats
+from node_cli.diagnostic import Code, Diagnostic, Severity
+from node_cli.models.model import Model
+from node_cli.tensors import to_host
+from node_cli.training.tasks.task import Task
+
+_NUDGE, _MOST_LAYERS = 0.01, 12
+
+
+class Cause(Enum):
+    DETACHED = (
+        "The loss depends on {names}, but no gradient gets there",
+        "Keep it a tensor that autograd follows: no .detach(), .item(), NumPy or torch.tensor(...). "
+        "A threshold or a switching time needs an event.",
+    )
+    UNUSED = (
+        "The loss does not depend on {names} near the start, so training cannot change that",
+        "Use it in the model or make it a constant; or start where its branch or event is reached.",
+    )
+    STUCK = (
+        "The start is a dead point for {names}: the gradient is zero, and stays zero as the rest learns",
+        "Start from values that are not zero, such as small random weights.",
+    )
+
+
+def unpenalised(task: Task) -> Task:
+    """A penalty would give even an unused weight a gradient."""
+    twin = copy.copy(task)
+    twin.ridge = None
+    return twin
+
+
+class _Probe:
+    def __init__(self, task: Task, x: Floats, batch_size: int | None) -> None:
+        self.task, self.variables, self.size = unpenalised(task), task.variables, task.variables.size
+        self.x, self.rest = x[: self.size], x[self.size :]
+        every = np.arange(task.units)
+        self.batches = np.split(every, every[batch_size::batch_size]) if batch_size else [None]
+        self.move = _NUDGE * random_move(self.variables, self.x, seed=0)
+
+    def loss(self, x: Floats) -> float:
+        with same_random_numbers(self.variables.placement):
+            return self.task.value(self.variables.placement.tensor(np.append(x, self.rest))).loss
+
+    def pull(self, x: Floats) -> Floats:
+        """The size of each value's gradient; NaN, which accuses none, where that cannot be found."""
+        whole, total = self.variables.placement.tensor(np.append(x, self.rest)), np.zeros(self.size)
+        for indices in self.batches:
+            evaluation = self.task.gradient(whole, indices)
+            if evaluation.gradient is None or not is_sound(evaluation):
+                return total + np.nan
+            total += np.abs(to_host(evaluation.gradient)[: self.size])
+        return total
+
+    def asleep(self, suspects: list[Group]) -> list[Group]:
+        """Move all that can learn, again and again: a layer may be waiting for the next to leave zero."""
+        awake = np.zeros(self.size, bool)
+        for _ in range(_MOST_LAYERS):
+            woken = (self.pull(inward(self.variables, self.x, self.move * awake)) != 0) & ~awake
+            awake |= woken
+            suspects = [group for group in suspects if not awake[group.positions].any()]
+            if not suspects or not woken.any():
+                break
+        return suspects
+
+    def causes(self, groups: list[Group]) -> Iterator[tuple[Group, Cause]]:
+        elsewhere = inward(self.variables, self.x, self.move)
+        pull, here, there = self.pull(elsewhere), self.loss(self.x), self.loss(elsewhere)
+        rounding = 16 * torch.finfo(self.variables.placement.dtype).eps
+        for group in groups:
+            move = only(group.positions, self.move)
+            if not pull[group.positions].any():
+                further = inward(self.variables, elsewhere, 10 * move)
+                changed = rounding * abs(there) < abs(self.loss(further) - there) < np.inf
+                # With a gradient there, it has only crossed into a branch that uses it.
+                detached = changed and not self.pull(further)[group.positions].any()
+                yield group, Cause.DETACHED if detached else Cause.UNUSED
+            elif here != 0 and not all(
+                self.loss(inward(self.variables, self.x, way)) > here for way in (move, -move)
+            ):
+                yield group, Cause.STUCK  # Where the loss rises both ways, it has started at its optimum.
+
+
+def without_gradient(groups: list[Group], gradient: Floats) -> list[Group]:
+    return [group for group in groups if len(group.positions) and not gradient[group.positions].any()]
+
+
+def dead_groups(task: Task, x: Floats, batch_size: int | None, suspects: list[Group]) -> dict[Group, Cause]:
+    probe = _Probe(task, x, batch_size)
+    asleep = probe.asleep(suspects)
+    return dict(probe.causes(asleep)) if asleep else {}
+
+
+def _harmful(dead: dict[Group, Cause], model: Model) -> dict[Group, Cause]:
+    """The last bias of an energy drops out of its gradient, and harms nothing."""
+    live = set(model.weights.named) - {group.tensor for group in dead}
+    spare = {name.removesuffix("weight") + "bias" for name in live}
+    return {g: cause for g, cause in dead.items() if not (cause is Cause.UNUSED and g.tensor in spare)}
+
+
+def explain_dead(
+    task: Task, dataset: Dataset, dead: dict[Group, Cause], detached: Severity
+) -> list[Diagnostic]:
+    """One finding for each cause and place."""
+    model, cuts = task.variables.model, []
+    if is_custom(model) and Cause.DETACHED in dead.values():
+        cuts = find_cuts(call := FirstCall(model, dataset, task.backend.placement))
+        if function := wrong_function(call):
+            cuts.append(
+                Cut(function[1], f"{function[0]}.backward", frozenset(map(id, model.weights.tensors)))
+            )
+    together: dict[tuple[Cause, object], list[tuple[Group, Cut | None]]] = defaultdict(list)
+    for group, cause in _harmful(dead, model).items():
+        leaf = id(model.weights.named.get(group.tensor, group))
+        cut = next((cut for cut in cuts if leaf in cut.leaves and cause is Cause.DETACHED), None)
+        place = None if cause is Cause.STUCK else cut.place if cut else place_of_group(model, group)
+        together[cause, place].append((group, cut))
+    findings = []
+    for (cause, _), indices in together.items():
+        (first, cut), (message, fix) = indices[0], cause.value
+        file, line, key = cut.place if cut else place_of_group(model, first)
+        message = message.format(names=listing([group for group, _ in indices]))
+        message += f": {cut.operation} cuts it off." if cut else "."
+        severity = detached if cause is Cause.DETACHED else "warning"
+        findings.append(
+            Diagnostic(Code.NO_GRADIENT, message, fix, severity, file, line, key, tensor=first.name)
+        )
+    return findings

@@ -1,0 +1,177 @@
+"""non-finite: the operation that first made a NaN or an infinity which went on to matter.
+
+Each such value is traced: the storage that holds it names its culprit, and hands that on to the results that
+it spoils. A culprit is reported once it reaches a model function's result, a loss or a gradient, so one that
+`where` or a mask discards never is.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from node_cli.checks.rehearsal.backward import around_backward, current_phase
+from node_cli.checks.rehearsal.operation_mode import EagerDispatchMode
+from node_cli.checks.rehearsal.operations import Operation, describe
+from node_cli.checks.rehearsal.tags import has_values, storage_of, tensors_in, unwrap
+from node_cli.checks.rules.culprit import Culprit, Site, explain_culprit, saved_operands, value_at
+from node_cli.checks.stack import blamed_frame, outward, place_of
+from node_cli.diagnostic import Diagnostic
+from node_cli.ode import site
+
+_UNINITIALISED = ("empty", "new_empty")
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
+        yield
+
+
+def _is_spoilt(tensor: Tensor) -> bool:
+    if not (tensor.is_floating_point() or tensor.is_complex()) or not has_values(tensor):
+        return False
+    values = tensor.detach()
+    # A sum is the quicker test, but it can overflow by itself.
+    return not math.isfinite(abs(values.sum().item())) and not bool(values.isfinite().all())
+
+
+def _culprit_of(tensor: Tensor) -> Culprit | None:
+    return getattr(storage_of(tensor), "non_finite_culprit", None)
+
+
+class NonFiniteWatch(EagerDispatchMode):
+    """Slow, and so for replaying a step that failed.
+
+    An adaptive solver's rejected trials may overflow harmlessly, so `findings` holds the first culprit and
+    the last distinct one.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.findings: list[Diagnostic] = []
+        self._sites: dict[int, Site] = {}  # By the sequence number of the autograd node made there.
+        self._entries: list[ExitStack] = []
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            stack.enter_context(around_backward(self._run_backward))
+            site.observers.append(self._finish_call)
+            stack.callback(site.observers.remove, self._finish_call)
+            super().__enter__()  # type: ignore[no-untyped-call]
+            self._entries.append(stack.pop_all())
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)  # type: ignore[no-untyped-call]
+        self._entries.pop().close()
+        if not self._entries:
+            self._sites.clear()
+
+    def blame(self, *results: Any, call: site.Call | None = None) -> None:
+        """Report what spoilt these tensors, such as a loss that is never differentiated."""
+        with unobserved():
+            for tensor in map(unwrap, tensors_in(results)):
+                if _is_spoilt(tensor) and (culprit := _culprit_of(tensor)) and not culprit.reported:
+                    culprit.reported = True
+                    self._keep(explain_culprit(culprit.seen_in(tensor, call)))
+
+    def _keep(self, finding: Diagnostic) -> None:
+        if not self.findings:
+            self.findings.append(finding)
+        elif (finding.place, finding.operation) != (self.findings[0].place, self.findings[0].operation):
+            self.findings[1:] = [finding]
+
+    def _finish_call(self, call: site.Call) -> None:
+        self.blame(call.result, call=call)
+
+    def _run_backward(self, run: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
+        outermost = site.current_call() is None  # A model's own gradient matters only through its result.
+        if outermost:
+            self.blame(roots)
+        gradients = run(roots, *args, **kwargs)
+        if outermost:
+            self.blame(gradients)
+        return gradients
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        operation, kwargs = describe(func), kwargs or {}
+        node = torch._C._current_autograd_node()
+        if node is not None and node.name().endswith("AccumulateGrad"):
+            self.blame(args)
+        self._note_site(operation, node)
+        with torch._C.DisableTorchFunction():
+            if operation.is_view or operation.name.startswith(_UNINITIALISED):
+                return operation.run(*args, **kwargs)
+            operands = list(args)
+            if operation.writes_first and isinstance(args[0], Tensor):
+                operands[0] = self._snapshot(args[0])
+            result = operation.run(*args, **kwargs)
+        with unobserved():
+            for tensor in filter(_is_spoilt, tensors_in((result,))):
+                storage_of(tensor).non_finite_culprit = self._trace(operation, operands, tensor, node)
+        return result
+
+    def _snapshot(self, tensor: Tensor) -> Tensor:
+        with unobserved():
+            copy = tensor.detach().clone()
+            storage_of(copy).non_finite_culprit = _culprit_of(tensor)
+            return copy
+
+    def _note_site(self, operation: Operation, node: Any) -> None:
+        """Autograd has just made this operation's node, if it needs one."""
+        number = torch._C._autograd._get_sequence_nr() - 1
+        if number not in self._sites:
+            self._sites[number] = self._site(operation, node)
+
+    def _site(self, operation: Operation, node: Any) -> Site:
+        """Where an operation is written; a derivative is written where its forward operation is."""
+        frame = blamed_frame()
+        forward = self._sites.get(node._sequence_nr()) if node is not None else None
+        if forward and _called_by_autograd(frame):
+            return replace(forward, derivative=True)
+        call = site.current_call()
+        if call is None and forward:  # The `backward` of a custom Function, or a hook.
+            return replace(forward, place=place_of(frame), operation=operation.name)
+        times, names = (call.t.reshape(-1), call.trajectories) if call else (None, ())
+        return Site(place_of(frame), operation.name, times, names)
+
+    def _trace(self, operation: Operation, operands: list[Any], result: Tensor, node: Any) -> Culprit | None:
+        """The culprit of a spoilt result: this operation, unless an operand was spoilt already."""
+        if operation.name in ("copy", "fill"):
+            operands = operands[1:]
+        element = tuple((~result.isfinite()).nonzero()[0].tolist())
+        if operation.name == "where":
+            operands = [operands[1] if value_at(operands[0], result, element) else operands[2]]
+        tensors = tensors_in(operands)
+        if operation.is_pointwise:
+            spoilt = [x for x in tensors if not math.isfinite(abs(value_at(x, result, element)))]
+        else:
+            spoilt = list(filter(_is_spoilt, tensors))
+        if spoilt:
+            inherited = next(filter(None, map(_culprit_of, spoilt)), None)
+            return inherited.revived() if inherited and node is not None else inherited
+        if not tensors or any(isinstance(x, float) and not math.isfinite(x) for x in operands):
+            return None  # The infinity was asked for.
+        where = self._site(operation, node)
+        values = saved_operands(node) if where.derivative else dict(enumerate(operands))
+        return Culprit.of(where, current_phase(), values, result, element, operation.is_pointwise)
+
+
+def _called_by_autograd(blamed: Any) -> bool:
+    """Whether autograd's engine is nearer to the running operation than any code of the user's or ours."""
+    for frame in outward(sys._getframe()):
+        if frame is blamed:
+            return False
+        if frame.f_code.co_name == "_engine_run_backward":
+            return True
+    return False

@@ -1,0 +1,180 @@
+"""Text files: CSV, TSV and text in columns.
+
+Rows are cut here and not by pandas.read_csv, which neither tells a row's line nor shows that it was short.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import islice
+
+from node_cli.data.table.cells import SPREADSHEET_ERROR, is_number
+from node_cli.data.table.files import MAX_CELLS, decode, too_large
+from node_cli.data.table.layout import HEAD_ROWS, TAIL_ROWS, Layout, Shape, find_layout, find_shape
+from node_cli.data.table.raw import Reading, Row, Sheet, on_lines
+from node_cli.data.table.rows import gather
+from node_cli.data.table.separators import (
+    SEPARATORS,
+    SPACE,
+    guess_separator,
+    spaced_cells,
+    spaced_names,
+    split,
+)
+from node_cli.diagnostic import bad_data
+
+_COMMENT = re.compile(rf"\s*(?!{SPREADSHEET_ERROR})(?:#+|%+|//+|```) ?")
+_REMARK = re.compile(rf"(?<=[ \t])(?!{SPREADSHEET_ERROR})#")
+_SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
+_CLOSED_QUOTES = re.compile(r'(?:^|(?<=[,;|\t])) *"(?:[^"]|"")*"(?!")')
+_OPENING_QUOTE = re.compile(r'(?:^|[,;|\t]) *"')
+_LONGEST_CELL = 50  # In lines.
+
+
+def read_text(content: bytes, reading: Reading, file: str) -> Sheet:
+    text, notes = decode(content, reading.encoding, file)
+    if text.count("\n") > MAX_CELLS:
+        raise too_large(file, f"{MAX_CELLS:,} cells")
+    source = _Lines(text.split("\n"), file)
+    del text
+    notes += source.join_quoted_lines()
+    source.separator = source.find_separator(reading)
+    layout = source.find_layout(replace(reading, separator=source.separator))
+    if reading.separator is None and reading.header is None:
+        _refuse_split_decimals(source, layout)
+    sheet = gather(source.body(layout), layout, file)
+    if source.comments:
+        notes.append(f"skipped {on_lines(source.comments)} (comments)")
+    names = {separator: f"{name}s" for name, separator in SEPARATORS.items()}
+    form = f"separated by {names.get(source.separator, repr(source.separator))}, "
+    form += f"header on line {layout.header.line}" if layout.header else "no header"
+    return replace(sheet, notes=[form, *sheet.notes, *notes], separator=source.separator)
+
+
+class _Lines:
+    """A file's lines, numbered from 1."""
+
+    def __init__(self, lines: list[str], file: str) -> None:
+        self.lines = ["", *lines]
+        self.file = file
+        self.separator = SPACE
+        self.comments: list[int] = []
+        self.joined: set[int] = set()
+        self.unclosed: set[int] = set()
+
+    def join_quoted_lines(self) -> list[str]:
+        """Bring a quoted cell that runs over several lines onto its first."""
+        odd = [line for line, text in enumerate(self.lines) if '"' in text and text.count('"') % 2]
+        starts = []
+        for line, end in zip(odd, [*odd[1:], None], strict=False):
+            text = self.lines[line]
+            if _COMMENT.match(text) or not _OPENING_QUOTE.search(_CLOSED_QUOTES.sub("", text)):
+                continue
+            if end is None or end - line > _LONGEST_CELL:
+                self.unclosed.add(line)
+                continue
+            self.lines[line : end + 1] = [" ".join(self.lines[line : end + 1]), *[""] * (end - line)]
+            self.joined.update(range(line + 1, end + 1))
+            starts.append(line)
+        return [f"a quoted cell runs on from {on_lines(starts)}"] if starts else []
+
+    def find_separator(self, reading: Reading) -> str:
+        if stated := _SEPARATOR_LINE.fullmatch(self.lines[1]):
+            self.lines[1] = ""
+            return reading.separator or stated[1]
+        sample = [self.lines[line] for line in self._head(reading) if not _COMMENT.match(self.lines[line])]
+        return reading.separator or guess_separator(sample, reading.decimal)
+
+    def find_layout(self, reading: Reading) -> Layout:
+        head = self._rows(self._head(reading))
+        backwards = (line for line in reversed(range(len(self.lines))) if self.lines[line].strip(" \t,;"))
+        tail = self._rows(sorted(islice(backwards, TAIL_ROWS)))
+        shape = find_shape(head, reading, self.file)
+        head = [self._as_names(row, shape, head[-1]) if shape.is_text(row) else row for row in head]
+        layout = find_layout(head, tail or head, shape, reading, self.file)
+        self.comments = [row.line for row in layout.above if row.comment and row is not layout.header]
+        return layout
+
+    def body(self, layout: Layout) -> Iterator[tuple[int, list[str]]]:
+        width = len(layout.header.cells) if layout.header else layout.shape.width
+        spaced = self.separator == SPACE
+        lines = range(layout.first, layout.last + 1)
+        full = (
+            next((line for line in lines if len(self._cells(line)) == width), layout.first) if spaced else 0
+        )
+        headings = {self.lines[row.line]: row.cells for row in layout.above if spaced and layout.header}
+        for line in lines:
+            text = self.lines[line]
+            if not text or text.isspace():
+                yield from [] if line in self.joined else [(line, [])]
+            elif _COMMENT.match(text):
+                self.comments.append(line)
+            elif line in self.unclosed:
+                raise bad_data("A quote opens here and never closes.", "Close or remove it.", self.file, line)
+            elif len(cells := self._cells(line)) == width or not spaced:
+                full = line
+                yield line, cells
+            else:
+                yield line, headings.get(text) or self._aligned(line, full, width)
+
+    def _head(self, reading: Reading) -> list[int]:
+        lines: list[int] = []
+        rows = 0
+        for line in range(reading.header or 1, len(self.lines)):
+            if self.lines[line].strip():
+                lines.append(line)
+                rows += not _COMMENT.match(self.lines[line])
+                if rows == HEAD_ROWS:
+                    break
+        return lines
+
+    def _rows(self, lines: Iterable[int]) -> list[Row]:
+        rows = []
+        for line in lines:
+            marker = _COMMENT.match(self.lines[line])
+            cells = split(self.lines[line][marker.end() :], self.separator) if marker else self._cells(line)
+            if "".join(cells).strip() or self.lines[line] == '""':
+                rows.append(Row(line, cells, comment=marker is not None))
+        return rows
+
+    def _cells(self, line: int) -> list[str]:
+        text = self.lines[line]
+        if "#" in text and (remark := _REMARK.search(text)):
+            before = split(text[: remark.start()], self.separator)
+            if before and is_number(
+                before[-1].strip()
+            ):  # After text, as in `Run #3`, it is part of the cell.
+                return before
+        return split(text, self.separator)
+
+    def _as_names(self, row: Row, shape: Shape, sample: Row) -> Row:
+        text = self.lines[row.line]
+        cells = row.cells
+        if len(cells) == shape.width - 1 and text[0] == '"' and re.match(r'"\d+"', self.lines[sample.line]):
+            cells = ["", *cells]  # R's write.table leaves its row names out of the header.
+        elif self.separator == SPACE:
+            cells = spaced_names(_COMMENT.sub("", text, count=1) if row.comment else text, shape.width)
+        return row._replace(cells=cells)
+
+    def _aligned(self, line: int, full: int, width: int) -> list[str]:
+        cells = spaced_cells(self.lines[line], self.lines[full], width)
+        if cells is None:
+            message = (
+                f"This row has {len(self._cells(line))} cells between spaces for {width} columns, "
+                "and they do not line up with the other rows."
+            )
+            raise bad_data(
+                message, "Write NA for a missing cell, and quote text with spaces.", self.file, line
+            )
+        return cells
+
+
+def _refuse_split_decimals(source: _Lines, layout: Layout) -> None:
+    """One name over rows such as 20,5 may be a title over two columns, or a header over one."""
+    titled = layout.header is None and any(not row.comment for row in layout.above)
+    rows = source.lines[layout.first : min(layout.last + 1, layout.first + HEAD_ROWS)]
+    if titled and source.separator == "," and all(re.fullmatch(r"(-?\d+(,\d+)?)?", row) for row in rows):
+        message = f"'{rows[0]}' may be one number with a decimal comma, or two cells."
+        raise bad_data(
+            message, "Set dataset.decimal=comma or dataset.separator=comma.", source.file, layout.first
+        )

@@ -1,0 +1,152 @@
+"""Telling a file's format from its content, and reading Excel workbooks and Parquet files."""
+
+import datetime
+import importlib
+import io
+import math
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from node_cli.data.table.delimited import read_text
+from node_cli.data.table.files import MAX_BYTES, MAX_CELLS, read_bytes, too_large
+from node_cli.data.table.layout import HEAD_ROWS, TAIL_ROWS, find_layout, find_shape
+from node_cli.data.table.names import fold, tidy
+from node_cli.data.table.numbers import evident_mark
+from node_cli.data.table.raw import Reading, Row, Sheet, listed, quoted
+from node_cli.data.table.rows import gather
+from node_cli.diagnostic import DiagnosticError, bad_config, bad_data, suggest
+
+
+def read_sheet(file: str, reading: Reading) -> Sheet:
+    content = read_bytes(file)
+    if content.startswith(b"\xd0\xcf\x11\xe0"):
+        message = "This is an old Excel workbook (.xls), or one with a password."
+        raise bad_data(message, "Save it as .xlsx with no password, or as CSV.", file)
+    readers = {b"PK\x03\x04": _read_workbook, b"PAR1": _read_parquet}
+    parquet_lookalike = content.startswith(b"PAR1") and b"\0" not in content[:4096]
+    sheet = (read_text if parquet_lookalike else readers.get(content[:4], read_text))(content, reading, file)
+    if not len(sheet):
+        raise bad_data("The file has no rows of data.", "Check that the export finished.", file)
+    return sheet
+
+
+def _read_workbook(content: bytes, reading: Reading, file: str) -> Sheet:
+    _need("openpyxl", "excel", file)
+    with _reading("an Excel workbook (.xlsx)", file):
+        if sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(content)).infolist()) > MAX_BYTES:
+            raise too_large(file, f"{MAX_BYTES // 10**6} MB, once unpacked")
+        with pd.ExcelFile(io.BytesIO(content), engine="openpyxl") as book:
+            name = _sheet_name(book, reading.sheet, file)
+            cells = _worksheet(book, name)
+    # Numbers are written out with the mark that the cells typed as text use, so that both read alike.
+    typed = "\n".join(cell.strip() for row in cells for cell in row if isinstance(cell, str))
+    mark = reading.decimal or evident_mark(typed) or (None if re.search(r"\d,\d{3}", typed) else ".")
+    rows = [Row(line, [_text(cell, mark or ".") for cell in row]) for line, row in enumerate(cells, 1)]
+    rows = [row._replace(comment=bool(re.match(r"#+ ", row.cells[0]))) for row in rows]
+    filled = [row for row in rows if any(row.cells) and row.line >= (reading.header or 0)]
+    head = filled[:HEAD_ROWS]
+    shape = find_shape(head, reading, file)
+    layout = find_layout(head, filled[-TAIL_ROWS:], shape, replace(reading, separator=None), file)
+    body = rows[layout.first - 1 : layout.last]
+    sheet = gather(
+        ((row.line, row.cells if any(row.cells) else []) for row in body if not row.comment), layout, file
+    )
+    form = f"sheet {quoted(name)}, " + (
+        f"header in row {layout.header.line}" if layout.header else "no header"
+    )
+    comments = sum(row.comment for row in body)
+    notes = [form, *sheet.notes, *([f"comment rows skipped: {comments}"] if comments else [])]
+    return replace(sheet, notes=notes, decimal=mark)
+
+
+def _worksheet(book: pd.ExcelFile, name: str, rows: int | None = None) -> list[list[Any]]:
+    frame = pd.read_excel(book, sheet_name=name, header=None, dtype=object, na_filter=False, nrows=rows)
+    return list(frame.to_numpy().tolist())
+
+
+def _sheet_name(book: pd.ExcelFile, wanted: str | int | None, file: str) -> str:
+    names = [str(name) for name in book.sheet_names]
+    if wanted is None:
+        tables = [
+            name for name in names if len(names) == 1 or _has_numbers(_worksheet(book, name, HEAD_ROWS))
+        ]
+        if len(tables) > 1:
+            message = f"The workbook has several sheets with numbers: {listed([*map(quoted, tables)])}."
+            raise bad_data(message, "Choose one with dataset.sheet.", file)
+        return (tables or names)[0]
+    if isinstance(wanted, int) and 0 <= wanted < len(names):
+        return names[wanted]
+    if matches := [name for name in names if fold(name) == fold(str(wanted))]:
+        return str(wanted) if wanted in matches else matches[0]
+    raise bad_config("dataset.sheet", f"{file} has no sheet {wanted!r}.", suggest(str(wanted), names))
+
+
+def _has_numbers(cells: list[list[Any]]) -> bool:
+    """In two rows or more, which a cover sheet with a date does not."""
+    return sum(any(re.fullmatch(r"[-+\d.,eE]*\d", _text(cell, ".")) for cell in row) for row in cells) > 1
+
+
+def _text(cell: Any, mark: str) -> str:
+    if isinstance(cell, float):
+        # pandas gives NaN for every error value, and "" for an empty cell.
+        return "#ERROR!" if math.isnan(cell) else repr(cell).replace(".", mark)
+    if isinstance(cell, datetime.timedelta) and cell >= datetime.timedelta(0):
+        minutes, seconds = divmod(cell.days * 86400 + cell.seconds, 60)
+        return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}.{cell.microseconds:06}"
+    return str(cell).replace("\n", " ").strip()
+
+
+def _read_parquet(content: bytes, reading: Reading, file: str) -> Sheet:
+    parquet = _need("pyarrow.parquet", "parquet", file)
+    with _reading("Parquet", file):
+        metadata = parquet.read_metadata(io.BytesIO(content))
+        if metadata.num_rows * metadata.num_columns > MAX_CELLS:
+            raise too_large(file, f"{MAX_CELLS:,} cells")
+        frame = pd.read_parquet(io.BytesIO(content), engine="pyarrow")
+        if any(frame.index.names) or isinstance(frame.index, pd.DatetimeIndex | pd.TimedeltaIndex):
+            frame = frame.reset_index(allow_duplicates=True)
+    mark = reading.decimal or "."
+    texts = [_parquet_text(column, mark) for _, column in frame.items()]
+    lines = np.arange(1, len(frame) + 1, dtype=np.int64)
+    return Sheet(file, [tidy(str(name)) for name in frame.columns], texts, lines, ["Parquet"], decimal=mark)
+
+
+def _parquet_text(column: "pd.Series[Any]", mark: str) -> str:
+    if column.dtype.kind == "m":
+        column = column.dt.total_seconds()
+    if isinstance(column.dtype, pd.DatetimeTZDtype):
+        column = column.dt.tz_convert(None)
+    cells = column.astype(str).where(column.notna(), "").tolist()
+    text = "\n".join(cell.replace("\n", " ").strip() for cell in cells)
+    return text.replace(".", mark) if column.dtype.kind == "f" else text
+
+
+def _need(module: str, extra: str, file: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        message = f"Reading this file needs the `{extra}` extra, which is not installed."
+        raise bad_data(message, f"Run: pip install 'node-train[{extra}]'. Or save it as CSV.", file) from None
+
+
+@contextmanager
+def _reading(form: str, file: str) -> Iterator[None]:
+    """A damaged file makes these libraries raise nearly anything: zip, XML, key, type and Arrow errors."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # About styles and extensions, not values.
+            yield
+    except (DiagnosticError, MemoryError):
+        raise
+    except Exception as error:
+        message = f"This cannot be read as {form}: {quoted(str(error))}."
+        raise bad_data(message, "Save it again in that form, or as CSV.", file) from None

@@ -1,0 +1,99 @@
+"""Matching the names in a config with a file's columns, forgiving case, spaces and a trailing unit."""
+
+from collections.abc import Callable, Mapping
+
+from node_cli.data.config import Column
+from node_cli.data.table.names import fold, tidy, without_unit
+from node_cli.data.table.raw import Sheet, listed, quoted
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_data, suggest
+
+# How a name and a header are each reduced before they are compared, the strictest first.
+_LIKENESSES: tuple[tuple[Callable[[str], str], Callable[[str], str]], ...] = (
+    (tidy, str),
+    (tidy, without_unit),
+    (fold, fold),
+    (fold, lambda header: fold(without_unit(header))),
+)
+
+
+class Headers:
+    """A sheet's columns under their current names: the file's, until `rename` is called."""
+
+    def __init__(self, sheet: Sheet) -> None:
+        self.sheet = sheet
+        self.names = [(sheet.title(column), column) for column in range(len(sheet.headers))]
+        self.renamed: dict[int, str] = {}
+
+    def rename(self, columns: Mapping[str, Column], key: str) -> None:
+        new = [(str(name), self.find(header, f"{key}.{name}")) for name, header in columns.items()]
+        self.renamed = {column: name for name, column in reversed(new)}
+        taken = {name for name, _ in new}
+        self.names = new + [
+            pair for pair in self.names if pair[1] not in self.renamed and pair[0] not in taken
+        ]
+
+    def find(self, reference: Column, key: str | None) -> int:
+        found = self.match([reference]) or self.positions([reference])
+        if reference not in found:
+            raise self.absent(reference, key)
+        return found[reference]
+
+    def match(self, references: list[Column], barred: frozenset[int] = frozenset()) -> dict[Column, int]:
+        """Those that have a column. A looser match never takes a column that a closer one has."""
+        width = len(self.sheet.headers)
+        found: dict[Column, int] = {
+            ref: ref for ref in references if isinstance(ref, int) and 0 <= ref < width
+        }
+        taken: set[int] = set()
+        for reduce_name, reduce_header in _LIKENESSES:
+            columns: dict[str, list[int]] = {}
+            for name, column in self.names:
+                if column not in taken:
+                    columns.setdefault(reduce_header(name), []).append(column)
+            pending = [ref for ref in dict.fromkeys(references) if ref not in found]
+            matches = {ref: columns[form] for ref in pending if (form := reduce_name(str(ref))) in columns}
+            self._refuse_ambiguity(matches, exact=reduce_header is str)
+            found |= {ref: column for ref, (column, *_) in matches.items()}
+            taken |= barred | {column for column, *_ in matches.values()}
+        return found
+
+    def positions(self, references: list[Column]) -> dict[Column, int]:
+        """Digits that are no header stand for a position."""
+        digits = [ref for ref in references if str(ref).isascii() and str(ref).isdigit()]
+        return {ref: int(ref) for ref in digits if int(ref) < len(self.sheet.headers)}
+
+    def absent(self, reference: Column, key: str | None) -> DiagnosticError:
+        width, name = len(self.sheet.headers), str(reference)
+        message = f"The table has no column {quoted(name)}."
+        new = [new for column, new in self.renamed.items() if fold(self.sheet.title(column)) == fold(name)]
+        if name.lstrip("-").isdigit():
+            fix = f"Positions run from 0 to {width - 1}."
+        elif new:
+            fix = f"dataset.columns renames it first: write {quoted(new[0])}."
+        elif self.sheet.no_header:
+            fix = self.by_position(name)
+        else:
+            known = [name for name, _ in self.names]
+            fix = f"{suggest(name, known)} To read it from another header, set dataset.columns."
+        return DiagnosticError(Diagnostic(Code.BAD_DATA, message, fix, file=self.sheet.file, key=key))
+
+    def by_position(self, name: str) -> str:
+        last = len(self.sheet.headers) - 1
+        return (
+            f"{self.sheet.no_header} Name the columns by position, from 0 to {last}, "
+            f"as in dataset.columns={{{name}: {last}}}."
+        )
+
+    def _refuse_ambiguity(self, matches: dict[Column, list[int]], exact: bool) -> None:
+        owners: dict[int, Column] = {}
+        for reference, columns in matches.items():
+            if len(set(columns)) > 1:
+                choices = listed([f"{quoted(self.sheet.title(column))} at {column}" for column in columns])
+                fix = f"Give its position, as in dataset.columns={{{reference}: {columns[0]}}}."
+                raise bad_data(
+                    f"{quoted(str(reference))} fits several columns: {choices}.", fix, self.sheet.file
+                )
+            if (owner := owners.setdefault(columns[0], reference)) != reference and not exact:
+                header = quoted(self.sheet.title(columns[0]))
+                message = f"Column {header} fits both {quoted(str(owner))} and {quoted(str(reference))}."
+                raise bad_data(message, "Say which it is under dataset.columns.", self.sheet.file)

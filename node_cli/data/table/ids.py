@@ -1,0 +1,77 @@
+"""Trajectories' ids: as the user wrote them, unique, and in an order that owes nothing to the rows'."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from node_cli.data.dataset import Trajectory
+from node_cli.data.table.files import natural_order
+from node_cli.data.table.raw import Indices, Sheet
+
+ONLY_ID = "0"
+_NUMBER = re.compile(r"[+-]?\d{1,15}(?:[.,]\d+)?(?:[eE][+-]\d{1,3})?", re.ASCII)
+
+
+def group_rows(sheet: Sheet, column: int | None, rows: Indices) -> dict[str, Indices]:
+    """The given rows by id, each group in file order."""
+    if column is None:
+        return {ONLY_ID: rows}
+    cells = np.array(sheet.cells(column), dtype=object)[rows]
+    if len(blank := np.flatnonzero(cells == "")):
+        fix = "Give every row its trajectory's id."
+        raise sheet.bad_cell(int(rows[blank[0]]), column, "so this row belongs to no trajectory", fix)
+    codes, written = pd.factorize(cells)
+    merged, ids = pd.factorize(np.array(_plain_ids(list(written)), dtype=object))
+    codes = merged[codes]
+    parts = np.split(rows[np.argsort(codes, kind="stable")], np.cumsum(np.bincount(codes))[:-1])
+    return dict(zip(ids, parts, strict=True))
+
+
+def name_by_file(files: dict[str, list[Trajectory]], has_ids: bool) -> list[Trajectory]:
+    """The trajectories of all files in order, named after their files where they need it."""
+    trajectories = [one for group in files.values() for one in group]
+    if len(files) > 1 and (not has_ids or len({one.id for one in trajectories}) < len(trajectories)):
+        labels = _file_labels(list(files))
+        trajectories = [
+            replace(one, id=f"{labels[file]}/{one.id}" if has_ids else labels[file])
+            for file, group in files.items()
+            for one in group
+        ]
+    if all(_NUMBER.fullmatch(one.id) for one in trajectories):
+        return sorted(trajectories, key=lambda one: (_value(one.id), one.id))
+    return sorted(trajectories, key=lambda one: natural_order(one.id))
+
+
+def set_apart(test: list[Trajectory], training: list[Trajectory]) -> list[Trajectory]:
+    taken = {one.id for one in training}
+    while any(one.id in taken for one in test):
+        test = [replace(one, id=f"test-{one.id}") for one in test]
+    return test
+
+
+def _plain_ids(written: list[str]) -> list[str]:
+    """A program that saved 1 as 1.0 or 1E+00 did not rename it; 007 and 1.10 stay as they are."""
+    if not all(map(_NUMBER.fullmatch, written)) or any(
+        re.fullmatch(r"[1-9]\d*,\d{3}", one) for one in written
+    ):
+        return written
+    if all(_value(one).is_integer() for one in written):
+        return [one if one.isdigit() else str(int(_value(one))) for one in written]
+    return [one.replace(",", ".") for one in written]
+
+
+def _value(number: str) -> float:
+    return float(number.replace(",", "."))
+
+
+def _file_labels(files: list[str]) -> dict[str, str]:
+    """The shortest of the stem, the name and the last parts of the path that tells all of them apart."""
+    paths = [Path(file) for file in files]
+    labels, depth = [path.stem for path in paths], 0
+    while len(set(labels)) < len(labels):
+        depth += 1
+        labels = [Path(*path.parts[-depth:]).as_posix() for path in paths]
+    return dict(zip(files, labels, strict=True))

@@ -1,0 +1,147 @@
+"""`dataset=table`: users' own files as a dataset."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from node_cli.data.config import Column, TableConfig
+from node_cli.data.dataset import TEST, Dataset, Trajectory, Wanted
+from node_cli.data.splits import check_share, hold_out
+from node_cli.data.table.files import find_files
+from node_cli.data.table.formats import read_sheet
+from node_cli.data.table.ids import name_by_file, set_apart
+from node_cli.data.table.names import fold
+from node_cli.data.table.raw import Reading, Sheet, counted, listed, quoted
+from node_cli.data.table.record import FileRecord, read_record
+from node_cli.data.table.roles import Request
+from node_cli.data.table.settings import check_settings, inherit_for_test, reading_of
+from node_cli.diagnostic import bad_data
+
+Reader = Callable[[str, Reading], Sheet]
+
+
+def load_table(config: TableConfig, wanted: Wanted) -> Dataset:
+    check_settings(config, "dataset")
+    check_share(config.validation)
+    test = inherit_for_test(config)
+    read = lru_cache(maxsize=None if test else 0)(read_sheet)  # A test record may be in the same file.
+    expected = _expected_names(config, wanted)
+    reserved = tuple(test.columns.values()) if test and test.path == config.path else ()
+    request = Request(config, "dataset", wanted, _conditions(config, "dataset"), reserved=reserved)
+    training = _load(request, read, expected)
+    _refuse_empty_columns(training)
+    training = replace(training, trajectories=hold_out(training.trajectories, config.validation))
+    return _with_test(training, test, wanted, read, expected) if test else training
+
+
+def _with_test(
+    training: Dataset, config: TableConfig, wanted: Wanted, read: Reader, expected: frozenset[str]
+) -> Dataset:
+    same = Wanted(wanted.required, tuple(training.measured))
+    conditions = _conditions(config, "dataset.test")
+    request = Request(config, "dataset.test", same, conditions, training.inputs, training.covariates)
+    test = _load(request, read, expected)
+    scored = [name for name in training.measured if name in test.columns and _has_values(test, name)]
+    if training.measured and not scored:
+        message = f"The test record has no values for {listed([*map(quoted, training.measured)])}."
+        raise bad_data(message, "Name its columns under dataset.test.columns.", test.trajectories[0].file)
+    notes = list(test.notes)
+    if unscored := [quoted(name) for name in training.measured if name not in scored]:
+        notes.append(f"no values for {listed(unscored)}")
+    trajectories = [
+        replace(_with_columns(one, training.columns), split=np.full(len(one), TEST, np.int8))
+        for one in set_apart(test.trajectories, training.trajectories)
+    ]
+    return replace(
+        training,
+        trajectories=training.trajectories + trajectories,
+        notes=(*training.notes, *(f"test: {note}" for note in notes if note not in training.notes)),
+    )
+
+
+def _load(request: Request, read: Reader, expected: frozenset[str]) -> Dataset:
+    config = request.config
+    records: dict[str, FileRecord] = {}
+    names: dict[str, None] = {}
+    for file in find_files(config.path, f"{request.key}.path"):
+        record = records[file] = read_record(read(file, reading_of(config, expected)), request)
+        names |= dict.fromkeys(record.roles.columns)
+        # Later files answer to the names that the first ones settled, however they spell them.
+        wanted = replace(request.wanted, optional=tuple(dict.fromkeys([*request.wanted.optional, *names])))
+        request = replace(
+            request, wanted=wanted, inputs=record.roles.inputs, covariates=record.roles.covariates
+        )
+    for record in records.values():
+        if absent := [quoted(name) for name in names if name not in record.roles.columns]:
+            record.notes.append(f"no column {listed(absent)}, so those cells count as missing")
+    groups = {file: record.trajectories for file, record in records.items()}
+    columns = list(names)
+    trajectories = [
+        _with_columns(one, columns) for one in name_by_file(groups, config.trajectory is not None)
+    ]
+    dataset = Dataset(trajectories, request.inputs or (), config.hold, request.covariates or ())
+    if request.wanted.everything and not dataset.measured:
+        fix = "Check the columns' cells, or name the ones to fit under dataset.columns."
+        raise bad_data("The table has no column of numbers left to fit.", fix, trajectories[0].file)
+    return replace(dataset, notes=(_summary(dataset, list(records)), *_merged_notes(records)))
+
+
+def _conditions(config: TableConfig, key: str) -> dict[Column, list[str]]:
+    if not config.ignore:
+        return {}
+    from node_cli.expressions.columns import names_in  # Imports torch, which few tables need.
+
+    return {
+        column: [name for name in names_in(str(text), f"{key}.ignore.{column}") if name != "t"]
+        for column, text in config.ignore.items()
+    }
+
+
+def _expected_names(config: TableConfig, wanted: Wanted) -> frozenset[str]:
+    named = [config.time, config.trajectory, *config.columns.values(), *config.inputs, *config.covariates]
+    return frozenset(
+        fold(name) for name in (*named, *wanted.required, *wanted.optional) if isinstance(name, str)
+    )
+
+
+def _with_columns(trajectory: Trajectory, names: list[str]) -> Trajectory:
+    own = trajectory.columns
+    columns = {name: own[name] if name in own else np.full(len(trajectory), np.nan) for name in names}
+    return replace(trajectory, columns=columns)
+
+
+def _has_values(dataset: Dataset, name: str) -> bool:
+    return any(not np.isnan(one.columns[name]).all() for one in dataset.trajectories)
+
+
+def _refuse_empty_columns(dataset: Dataset) -> None:
+    for name in dataset.measured:
+        if not _has_values(dataset, name):
+            fix = "Fill it in or remove the column; check dataset.rows, dataset.ignore and dataset.missing."
+            raise bad_data(f"Column {quoted(name)} has no values.", fix, dataset.trajectories[0].file)
+
+
+def _summary(dataset: Dataset, files: list[str]) -> str:
+    trajectories = dataset.trajectories
+    source = Path(files[0]).name if len(files) == 1 else counted(len(files), "file")
+    rows = counted(sum(map(len, trajectories)), "row")
+    size = f"{rows} in {counted(len(trajectories), 'trajectory', 'trajectories')}"
+    first, last = min(one.t[0] for one in trajectories), max(one.t[-1] for one in trajectories)
+    span = f"t from {first:.10g} to {last:.10g}"
+    gaps = sum(int(np.isnan(dataset.stacked(name)).sum()) for name in dataset.columns)
+    missing = f", {counted(gaps, 'missing cell')}" if gaps else ""
+    return f"{source}: {size}, {span}; columns {listed(dataset.columns) or 'none'}{missing}"
+
+
+def _merged_notes(records: dict[str, FileRecord]) -> list[str]:
+    """Each note once, with the files that it concerns unless that is all of them."""
+    files: dict[str, list[str]] = {}
+    for file, record in records.items():
+        for note in record.notes:
+            files.setdefault(note, []).append(Path(file).name)
+    return [
+        note if len(names) == len(records) else f"{listed(names, 2)}: {note}" for note, names in files.items()
+    ]

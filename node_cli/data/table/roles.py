@@ -1,0 +1,203 @@
+"""Which column of a file plays which part, and under what name."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from node_cli.data.config import Column, TableConfig
+from node_cli.data.dataset import Wanted
+from node_cli.data.table.headers import Headers
+from node_cli.data.table.names import CALENDAR_WORD, PLAINEST, fold, time_rank, without_unit
+from node_cli.data.table.numbers import NumberReader
+from node_cli.data.table.raw import listed, quoted
+from node_cli.data.table.times import holds_stamps
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config
+
+_ROW_LABEL = re.compile(r"|rownames?|row(?:id|no|num(?:ber)?)?|index|idx|unnamed:0|#|n[or]\.?|\.{3}1")
+
+
+@dataclass(frozen=True)
+class Request:
+    """A record's settings, and what is asked of its files."""
+
+    config: TableConfig
+    key: str  # `dataset` or `dataset.test`.
+    wanted: Wanted
+    conditions: dict[Column, list[str]]  # The names in each condition of `ignore`.
+    inputs: tuple[str, ...] | None = None  # The names that an earlier file settled, in order.
+    covariates: tuple[str, ...] | None = None
+    reserved: tuple[Column, ...] = ()  # Columns of the same file that belong to the test record.
+
+
+@dataclass
+class Roles:
+    time: int | None
+    trajectory: int | None
+    columns: dict[str, int] = field(default_factory=dict)  # Every column in use, by its name in the dataset.
+    inputs: tuple[str, ...] = ()
+    covariates: tuple[str, ...] = ()
+    ignore: dict[str, Column] = field(default_factory=dict)  # Name -> its key under `ignore`.
+
+
+def assign_roles(numbers: NumberReader, request: Request) -> Roles:
+    config, wanted = request.config, request.wanted
+    headers = Headers(numbers.sheet)
+    reserved = set(headers.match(list(request.reserved)).values())
+    headers.rename(config.columns, f"{request.key}.columns")
+    required = _required(request)
+    # One match for all, so that a loose name cannot take the column that another has exactly.
+    axes = [axis for axis in (config.time, config.trajectory) if axis is not None]
+    guessed = _guess_time(headers, numbers, request, [*required, *wanted.optional])
+    optional = [name for name in wanted.optional if name not in required]
+    found = headers.match(
+        [*axes, *required, *optional], barred=frozenset([] if guessed is None else [guessed])
+    )
+    found |= headers.positions([reference for reference in (*axes, *required) if reference not in found])
+    for axis, key in ((config.time, "time"), (config.trajectory, "trajectory")):
+        if axis is not None and axis not in found:
+            found[axis] = headers.find(axis, f"{request.key}.{key}")
+    for reference, key in required.items():
+        if reference not in found:
+            raise headers.absent(reference, key)
+    time = guessed if config.time is None else found[config.time]
+    roles = Roles(time, None if config.trajectory is None else found[config.trajectory])
+    named = [name for name in wanted.required if name in found]
+    named += [name for names in request.conditions.values() for name in names]
+    named += [name for name in optional if name in found and found[name] not in (time, roles.trajectory)]
+    roles.columns = {name: found[name] for name in named}
+    _add_listed(roles, headers, found, request)
+    if wanted.everything:
+        _add_numeric(roles, headers, numbers, reserved)
+        roles.columns = _as_states(roles.columns, list(config.columns))
+    elif numbers.sheet.no_header and wanted.optional and not roles.columns:
+        raise headers.absent(wanted.optional[0], f"{request.key}.columns")
+    return roles
+
+
+def _as_states(columns: dict[str, int], renamed: list[str]) -> dict[str, int]:
+    """A module reads y[:, 0] by position: the file's order, but the renamed columns in the order written."""
+    written = iter([name for name in renamed if name in columns])
+    names = [next(written) if name in renamed else name for name in sorted(columns, key=columns.__getitem__)]
+    return {name: columns[name] for name in names}
+
+
+def _required(request: Request) -> dict[Column, str]:
+    config, key = request.config, request.key
+    required: dict[Column, str] = {}
+    for column, names in request.conditions.items():
+        required |= dict.fromkeys([column, *names], f"{key}.ignore.{column}")
+    required |= dict.fromkeys(config.covariates, f"{key}.covariates")
+    required |= dict.fromkeys(config.inputs, f"{key}.inputs")
+    # A name that an earlier file's input or covariate has may stand here at a position.
+    settled = (*(request.inputs or ()), *(request.covariates or ()))
+    return required | {name: place for name, place in request.wanted.required.items() if name not in settled}
+
+
+def _add_listed(roles: Roles, headers: Headers, found: dict[Column, int], request: Request) -> None:
+    def name_of(reference: Column) -> str:
+        column = found[reference]
+        if isinstance(reference, str) and not (reference.isdigit() and int(reference) == column):
+            return reference
+        known = [name for name, other in roles.columns.items() if other == column]
+        return known[0] if known else _default_names(headers)[column]
+
+    def add(references: list[Column], settled: tuple[str, ...] | None, key: str) -> tuple[str, ...]:
+        names = [name_of(reference) for reference in references]
+        if settled is not None and len(settled) != len(names):
+            message = f"This lists {len(names)} columns, but the training record has {len(settled)}."
+            raise bad_config(f"{request.key}.{key}", message, "List the same ones, in the same order.")
+        if settled is not None and set(names) != set(settled):
+            names = list(settled)
+        if len(set(names)) < len(names):
+            raise bad_config(f"{request.key}.{key}", "A column is listed twice.", "List each once.")
+        roles.columns.update(zip(names, (found[reference] for reference in references), strict=True))
+        return settled or tuple(names)
+
+    roles.inputs = add(request.config.inputs, request.inputs, "inputs")
+    roles.covariates = add(request.config.covariates, request.covariates, "covariates")
+    if both := set(roles.inputs) & set(roles.covariates):
+        message = f"{quoted(min(both))} is both an input and a covariate."
+        raise bad_config(
+            f"{request.key}.covariates", message, "An input varies in time; a covariate does not."
+        )
+    for reference in request.conditions:
+        roles.ignore[name_of(reference)] = reference
+        roles.columns.setdefault(name_of(reference), found[reference])
+
+
+def _default_names(headers: Headers) -> list[str]:
+    """Each header less its unit, so that `x (m)` and `x` give one dataset, unless names would clash."""
+    titles = [headers.sheet.title(column) for column in range(len(headers.sheet.headers))]
+    titles = [headers.renamed.get(column, title) for column, title in enumerate(titles)]
+    bare, whole = Counter(map(without_unit, titles)), Counter(titles)
+    names = [without_unit(title) if bare[without_unit(title)] == 1 else title for title in titles]
+    return [
+        headers.renamed.get(column) or (name if whole[titles[column]] == 1 else f"{name}_{column}")
+        for column, name in enumerate(names)
+    ]
+
+
+def _add_numeric(roles: Roles, headers: Headers, numbers: NumberReader, reserved: set[int]) -> None:
+    used = {roles.time, roles.trajectory, *roles.columns.values()}
+    for column, name in enumerate(_default_names(headers)):
+        if column in used or name in roles.columns:
+            continue
+        spare = column in reserved or time_rank(name) in (PLAINEST, CALENDAR_WORD)
+        if column in headers.renamed or (
+            not spare and numbers.is_numeric(column) and not _numbers_the_rows(numbers, column)
+        ):
+            roles.columns[name] = column
+
+
+def _numbers_the_rows(numbers: NumberReader, column: int) -> bool:
+    """Distinct whole numbers under a name like `index`, or a long unbroken count with no name."""
+    if re.search(r"[.,]0*[1-9]\d*$", numbers.whole.texts[column][:1000].rpartition("\n")[0], re.MULTILINE):
+        return False  # A fraction near the top spares reading the column twice.
+    parsed = NumberReader(numbers.whole, numbers.whole, numbers.decimal or ".", (), []).parse(column)
+    values = np.sort(parsed.values)
+    if not ((values % 1 == 0).all() and (np.diff(values) > 0).all()):
+        return False
+    sheet = numbers.sheet
+    labelled = not sheet.no_header and _ROW_LABEL.fullmatch(fold(sheet.headers[column]))
+    counts = len(values) >= 10 and values[0] in (0, 1) and values[-1] - values[0] < len(values)
+    return bool(labelled or (counts and sheet.no_header))
+
+
+def _guess_time(
+    headers: Headers, numbers: NumberReader, request: Request, others: list[Column]
+) -> int | None:
+    config, sheet = request.config, numbers.sheet
+    if config.time is not None or config.dt is not None:
+        return None
+    # A state called T or a covariate called day is not the time.
+    claimed = {str(name) for name in (*others, config.trajectory)}
+    ranks: dict[int, list[int]] = {}
+    for name, column in headers.names:
+        rank = time_rank(name)
+        if rank == PLAINEST or (rank is not None and not {name, without_unit(name), str(column)} & claimed):
+            ranks.setdefault(-1 if rank == PLAINEST and column in headers.renamed else rank, []).append(
+                column
+            )
+    if ranks:
+        columns = ranks[min(ranks)]
+    else:
+        columns = [column for column in range(len(sheet.headers)) if holds_stamps(numbers, column)]
+        if sheet.no_header and len(columns) == 2 and columns[0] + 1 == columns[1]:
+            columns = columns[1:] if ":" not in sheet.texts[columns[0]] else columns  # A date, then its time.
+    if len(columns) != 1:
+        raise _no_time(headers, columns, request.key)
+    return columns[0]
+
+
+def _no_time(headers: Headers, candidates: list[int], key: str) -> DiagnosticError:
+    sheet = headers.sheet
+    titles = listed([quoted(sheet.title(column)) for column in candidates or sheet.present()])
+    message = (
+        f"Several columns could be the time: {titles}." if candidates else "No column is plainly the time."
+    )
+    fix = f"Set {key}.time to its name or its position from 0, or {key}.dt to the time between rows."
+    if not candidates:
+        fix += f" {headers.by_position('x')}" if sheet.no_header else f" The columns are {titles}."
+    return DiagnosticError(Diagnostic(Code.BAD_DATA, message, fix, file=sheet.file, key=f"{key}.time"))

@@ -1,0 +1,118 @@
+"""Checking a table's keys, and deriving those of its test record."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from node_cli.data.config import TableConfig
+from node_cli.data.table.raw import Reading
+from node_cli.data.table.separators import SEPARATORS
+from node_cli.diagnostic import bad_config, suggest
+
+DECIMAL_MARKS = {"point": ".", ".": ".", "comma": ",", ",": ","}
+_SEPARATOR_NAMES = {**SEPARATORS, "\\t": "\t"}
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and value >= 0
+
+
+def _is_finite(value: Any) -> bool:
+    return type(value) in (int, float) and math.isfinite(value)
+
+
+def _is_column(value: Any) -> bool:
+    return isinstance(value, str) or _is_count(value)
+
+
+def _is_list_of(value: Any, check: Callable[[Any], bool]) -> bool:
+    return isinstance(value, list) and all(map(check, value))
+
+
+def _is_range(value: Any) -> bool:
+    if not _is_list_of(value, lambda end: end is None or _is_count(end)) or len(value) != 2:
+        return False
+    return bool(value[1] is None or (value[0] or 0) < value[1])
+
+
+def _is_separator(value: Any) -> bool:
+    single = isinstance(value, str) and len(value) == 1 and not value.isalnum() and value not in '".-+\n\r\0'
+    return single or str(value) in _SEPARATOR_NAMES
+
+
+def _is_encoding(value: Any) -> bool:
+    try:
+        "a".encode(value)
+    except (LookupError, TypeError, ValueError):
+        return False
+    return True
+
+
+_COLUMN = "a header, or a position from 0"
+# The keys that a test record may have. Types are checked too, because no schema covers `test`.
+_RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "path": (
+        lambda v: isinstance(v, str) or _is_list_of(v, lambda p: isinstance(p, str)),
+        "a file or a list",
+    ),
+    "time": (_is_column, _COLUMN),
+    "dt": (lambda v: _is_finite(v) and v > 0, "a positive number"),
+    "start": (_is_finite, "a number"),
+    "trajectory": (_is_column, _COLUMN),
+    "columns": (lambda v: isinstance(v, dict) and all(map(_is_column, v.values())), "{name: header, ...}"),
+    "inputs": (lambda v: _is_list_of(v, _is_column), "a list of headers or positions from 0"),
+    "hold": (lambda v: v in ("previous", "linear", "cubic"), "previous, linear or cubic"),
+    "covariates": (lambda v: _is_list_of(v, _is_column), "a list of headers or positions from 0"),
+    "rows": (_is_range, "[first, end], counted from 0, with first less than end"),
+    "skip": (_is_count, "a whole number from 0"),
+    "ignore": (lambda v: isinstance(v, dict) and all(map(_is_column, v)), "{column: condition, ...}"),
+    "separator": (_is_separator, f"one character, or one of {', '.join(SEPARATORS)}"),
+    "decimal": (lambda v: str(v) in DECIMAL_MARKS, "point or comma"),
+    "day_first": (lambda v: isinstance(v, bool), "true or false"),
+    "clock": (lambda v: v in ("hours", "minutes"), "hours or minutes"),
+    "encoding": (_is_encoding, "an encoding's name, such as utf-8, cp1252 or shift_jis"),
+    "sheet": (_is_column, "a sheet's name, or its position from 0"),
+    "header": (_is_count, "the header's line from 1, or 0 for none"),
+    "missing": (lambda v: isinstance(v, list), "a list of words or numbers"),
+}
+
+
+def check_settings(config: TableConfig, key: str) -> None:
+    defaults = TableConfig()
+    for name, (holds, form) in _RULES.items():
+        value = getattr(config, name)
+        if value != getattr(defaults, name) and not holds(value):
+            raise bad_config(f"{key}.{name}", f"{value!r} is not a valid `{name}`.", f"Give {form}.")
+    if config.time is not None and config.dt is not None:
+        raise bad_config(f"{key}.dt", "Both `time` and `dt` are set.", "Keep the one that gives the times.")
+
+
+def inherit_for_test(config: TableConfig) -> TableConfig | None:
+    if config.test is None:
+        return None
+    own: dict[str, Any] = dict(config.test) if isinstance(config.test, dict) else {"path": config.test}
+    for name in own:
+        if name not in _RULES:
+            raise bad_config(
+                f"dataset.test.{name}", f"A test record has no key '{name}'.", suggest(str(name), _RULES)
+            )
+    if own.get("hold", config.hold) != config.hold:
+        raise bad_config(
+            "dataset.test.hold", "The test record must hold inputs as training does.", "Remove it."
+        )
+    if isinstance(own.get("columns"), dict):
+        own["columns"] = config.columns | own["columns"]
+    reset: dict[str, Any] = {"rows": None, "skip": 0, "start": None, "validation": 0.0, "test": None}
+    if own.get("time") is not None or own.get("dt") is not None:
+        reset |= {"time": None, "dt": None}
+    test = replace(config, **(reset | own))
+    check_settings(test, "dataset.test")
+    return test
+
+
+def reading_of(config: TableConfig, expected: frozenset[str]) -> Reading:
+    separator = _SEPARATOR_NAMES.get(config.separator or "", config.separator)
+    decimal = DECIMAL_MARKS.get(config.decimal or "")
+    missing = frozenset(str(word).strip().lower() for word in config.missing)
+    return Reading(separator, decimal, config.encoding, config.sheet, config.header, missing, expected)

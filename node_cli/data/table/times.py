@@ -1,0 +1,188 @@
+"""The time column: plain numbers, or timestamps and clock times as seconds."""
+
+import re
+from array import array
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from node_cli.data.config import TableConfig
+from node_cli.data.dataset import Floats
+from node_cli.data.table.cells import STAMP, is_stamp, plain
+from node_cli.data.table.dates import day_numbers
+from node_cli.data.table.numbers import NumberReader
+from node_cli.data.table.raw import Indices, Sheet, quoted
+from node_cli.diagnostic import DiagnosticError
+
+DAY = 86400
+_DATE_HEADER = re.compile(r"(?<![a-z])(?:date|datum|fecha)", re.IGNORECASE)
+_SERIAL_DAYS = (25569, 73051)  # A spreadsheet's day numbers for 1970 and 2100.
+
+
+@dataclass(frozen=True)
+class Times:
+    values: Floats  # NaN where the cell is empty.
+    nanoseconds: Floats | None = None  # Of timestamps, whose `values` are then whole seconds.
+    wraps: bool = False  # Times of day with no date.
+
+    def of(self, rows: Indices, notes: list[str]) -> Floats:
+        """The times of one trajectory, whose rows are given in file order."""
+        if self.nanoseconds is None:
+            return self.values[rows]
+        seconds = _past_midnight(self.values[rows], notes) if self.wraps else self.values[rows]
+        ticks = (seconds - seconds.min()) * 1e9 + self.nanoseconds[rows]  # Whole, so that 0.1 s is 0.1.
+        return np.asarray((ticks - ticks.min()) / 1e9)
+
+
+def read_times(numbers: NumberReader, column: int, config: TableConfig) -> tuple[Times, int | None]:
+    """The times, and the column of dates that went with them if they are times of day."""
+    sheet, notes = numbers.sheet, numbers.notes
+    if not holds_stamps(numbers, column):
+        parsed = numbers.parse(column, placeholders=False)
+        numbers.refuse_bad(column, parsed)
+        return _from_numbers(parsed.values, numbers, column, config), None
+    cells = plain(sheet.texts[column]).split("\n")
+    dates = _date_column(numbers, column)
+    if dates is not None:
+        days = (re.sub(r"[T ]00:00:00$", "", day) for day in sheet.cells(dates))  # As Excel has them.
+        cells = [f"{day} {cell}".strip() if cell else "" for day, cell in zip(days, cells, strict=True)]
+        notes.append(f"dates are taken from column {quoted(sheet.title(dates))}")
+    return _Stamps(numbers, column, config).read(cells), dates
+
+
+def holds_stamps(numbers: NumberReader, column: int) -> bool:
+    cells = numbers.sheet.texts[column][:20000].split("\n")
+    sample = [cell for cell in cells if cell.lower() not in numbers.gaps]
+    return 2 * sum(map(is_stamp, sample)) > len(sample)
+
+
+def _date_column(numbers: NumberReader, clock: int) -> int | None:
+    def first(column: int) -> re.Match[str] | None:
+        return next(filter(None, map(STAMP.fullmatch, filter(None, numbers.sheet.cells(column)))), None)
+
+    def has_date(column: int) -> bool:
+        return bool((stamp := first(column)) and stamp["date"])
+
+    if has_date(clock):
+        return None
+    headers = numbers.sheet.headers
+    named = [index for index, name in enumerate(headers) if _DATE_HEADER.match(name) or name.lower() == "day"]
+    beside = [clock - 1] if clock and not headers[clock - 1] else []
+    return next((index for index in named + beside if holds_stamps(numbers, index) and has_date(index)), None)
+
+
+def _from_numbers(values: Floats, numbers: NumberReader, column: int, config: TableConfig) -> Times:
+    known = values[~np.isnan(values)]
+    dated = bool(_DATE_HEADER.search(numbers.sheet.headers[column]))
+    if dated and len(known) and ((known % 1 == 0) & (known > 10_000_000) & (known < 30_000_000)).all():
+        cells = [re.sub(r"^(\d{4})(\d\d)(\d\d).*", r"\1-\2-\3", str(value)) for value in values.tolist()]
+        return _Stamps(numbers, column, config).read(cells)
+    if len(known) and _SERIAL_DAYS[0] <= known.min() and known.max() < _SERIAL_DAYS[1]:
+        if dated:
+            numbers.notes.append("spreadsheet day numbers become seconds since each trajectory's first row")
+            seconds, milliseconds = np.divmod(np.round(values * DAY * 1000), 1000)
+            return Times(seconds, milliseconds * 1e6)
+        numbers.notes.append("times are used as written: if they are spreadsheet dates, their unit is days")
+    return Times(values)
+
+
+class _Stamps:
+    def __init__(self, numbers: NumberReader, column: int, config: TableConfig) -> None:
+        self.sheet: Sheet = numbers.sheet
+        self.numbers, self.column, self.config = numbers, column, config
+        self.forms: dict[tuple[bool, str], int] = {}  # Whether dated, and the kind of zone -> first row.
+        self.short: dict[bool, int] = {}  # Times like 12:30, by whether they pass 23:59 -> first row.
+
+    def read(self, cells: list[str]) -> Times:
+        dates: dict[str, int] = {"": 0}
+        codes, seconds, nanoseconds = array("q"), array("d"), array("d")
+        for row, cell in enumerate(cells):
+            date, second, nanosecond = self._parts(row, cell)
+            codes.append(dates.setdefault(date, len(dates)))
+            seconds.append(second)
+            nanoseconds.append(nanosecond)
+        self._refuse_mixed_forms()
+        self._settle_short_times()
+        values = self._days([*dates][1:], cells)[np.array(codes)] * DAY + np.array(seconds)
+        self.numbers.notes.append("timestamps become seconds since each trajectory's first row")
+        of_day = len(dates) == 1 and self.config.clock != "minutes" and not (values >= DAY).any()
+        return Times(values, np.array(nanoseconds), of_day)
+
+    def _parts(self, row: int, cell: str) -> tuple[str, float, float]:
+        stamp = STAMP.fullmatch(cell) if cell else None
+        if stamp is None:
+            if cell.lower() in self.numbers.gaps:
+                return "", np.nan, 0.0
+            fix = "Correct it; a full form is 2024-01-31 14:05:09."
+            raise self.sheet.bad_cell(row, self.column, "which is not a date or a time", fix)
+        date, hour, minute, second, fraction, half, zone = stamp.groups("")
+        zone_kind, offset = _zone(zone)
+        self.forms.setdefault((bool(date), zone_kind), row)
+        if not hour:
+            return date, 0.0, 0.0
+        if not (second or date or half):
+            if fraction or self.config.clock == "minutes":
+                hour, minute, second = "0", hour, minute
+            else:
+                self.short.setdefault(int(hour) > 24, row)
+        hours = int(hour) % 12 + 12 * (half in "pP") if half else int(hour)
+        if date and hours > 24:
+            raise self.sheet.bad_cell(
+                row, self.column, "whose hour is past the end of the day", "Correct it."
+            )
+        whole = hours * 3600 + int(minute) * 60 + int(second or 0) - offset
+        return date, whole, int(fraction[:9].ljust(9, "0")) if fraction else 0
+
+    def _refuse_mixed_forms(self) -> None:
+        if len(self.forms) > 1:
+            first, second, *_ = self.forms.values()
+            problem = (
+                f"which differs from line {self.sheet.lines[first]} in having a date or in its time zone"
+            )
+            fix = "Give every row a date or none, and an offset such as +01:00 or none."
+            raise self.sheet.bad_cell(second, self.column, problem, fix)
+
+    def _settle_short_times(self) -> None:
+        if self.config.clock is None and True in self.short:
+            problem = "which may be hours and minutes, or minutes and seconds"
+            raise self.sheet.bad_cell(
+                self.short[True], self.column, problem, "Set dataset.clock to hours or minutes."
+            )
+        if self.config.clock is None and self.short:
+            self.numbers.notes.append(
+                "times like 12:30 are hours and minutes (else set dataset.clock=minutes)"
+            )
+
+    def _days(self, dates: list[str], cells: list[str]) -> Floats:
+        """The day of each code."""
+
+        def refuse(date: str, problem: str, fix: str) -> DiagnosticError:
+            row = next((row for row, cell in enumerate(cells) if cell.startswith(date)), 0)
+            return self.sheet.bad_cell(row, self.column, problem, fix)
+
+        days, order = day_numbers(dates, self.config.day_first, refuse)
+        if order and len(dates) > 1:
+            self.numbers.notes.append(f"dates are read {order}")
+        return np.array([0, *days], dtype=np.float64)
+
+
+@cache
+def _zone(zone: str) -> tuple[str, int]:
+    """The kind of zone, and its offset in seconds. A name such as CET is only good if all rows share it."""
+    if offset := re.search(r"([+-])(\d\d):?(\d\d)?", zone):
+        return "offset", int(f"{offset[1]}1") * (int(offset[2]) * 3600 + int(offset[3] or 0) * 60)
+    return ("offset" if zone.upper() in ("Z", "UTC", "GMT") else zone.upper()), 0
+
+
+def _past_midnight(seconds: Floats, notes: list[str]) -> Floats:
+    """A log that runs one way round the clock, in steps of at most half a day, passes midnight."""
+    steps = np.diff(seconds)
+    for direction in (1, -1):
+        onward = direction * steps
+        if (steps < 0).any() and (onward < 0).any() and (onward % DAY <= DAY / 2).all():
+            notes.append("the clock passes midnight, and the count of seconds carries on")
+            return np.asarray(seconds + direction * DAY * np.concatenate([[0], np.cumsum(onward < 0)]))
+    if (steps < 0).any() and (steps > 0).any():
+        notes.append("times of day are out of order and have no date, so all are taken to be on one day")
+    return seconds

@@ -1,0 +1,123 @@
+"""Calls model functions for any subset of the trajectories. Control stays on the host, in NumPy."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from node_cli.ode.problem import Floats, Ints, Problem
+from node_cli.ode.rules import PRECISIONS
+from node_cli.ode.site import calling
+from node_cli.ode.system import Point
+
+
+@dataclass(frozen=True)
+class Frame:
+    """What stays the same for some trajectories during one step."""
+
+    indices: Ints
+    rows: Ints
+    args: Tensor
+    row: Tensor
+    names: NDArray[np.str_]
+    origin: Floats
+    knot: Floats
+
+
+@dataclass(frozen=True)
+class Tap:
+    """One differentiable call, for finding each row's own share of the weights' gradient."""
+
+    module: nn.Module
+    point: Point
+    output: Tensor
+
+
+class Evaluator:
+    def __init__(self, problem: Problem, args: Tensor) -> None:
+        self.problem, self.system, self.schedule, self.args = (
+            problem,
+            problem.system,
+            problem.schedule,
+            args,
+        )
+        self.states = self.system.states
+        self.precision = PRECISIONS[problem.table.dtype]
+        # With events whose times move, the state has two more columns. Their values are zero, and
+        # their derivatives are those of the current time and of the last step's length.
+        self.timed = self.system.timed
+        self.taps: list[Tap] | None = None
+        self.zero = problem.table.new_zeros(())
+        self._last: Frame | None = None
+
+    def tensor(self, values: NDArray[Any]) -> Tensor:
+        dtype = self.zero.dtype if values.dtype.kind == "f" else None
+        return torch.tensor(values, dtype=dtype).to(self.zero.device, non_blocking=self.zero.is_cuda)
+
+    def per_row(self, values: Floats) -> Tensor:
+        """0-dim where all rows agree, which is what a field written for a scalar `t` needs."""
+        if len(values) == 1 or (values == values[0]).all():
+            return self.zero.new_full((), values[0])
+        return self.tensor(values)
+
+    def take(self, tensor: Tensor, rows: Ints) -> Tensor:
+        whole = len(rows) == len(tensor) and (len(rows) == 1 or (np.diff(rows) == 1).all())
+        return tensor if whole else tensor.index_select(0, self.tensor(rows))
+
+    def put(self, tensor: Tensor, rows: Ints, values: Tensor) -> Tensor:
+        """`rows` are distinct and in order."""
+        return values if len(rows) == len(tensor) else tensor.index_copy(0, self.tensor(rows), values)
+
+    def frame(self, indices: Ints, rows: Ints) -> Frame:
+        last, schedule = self._last, self.schedule
+        if last is not None and np.array_equal(last.indices, indices) and np.array_equal(last.rows, rows):
+            return last
+        with torch.enable_grad():  # The frame may be used again where gradients are on.
+            args, row = self.take(self.args, indices), self.take(self.problem.table, rows)
+        names, origin = schedule.names[indices], schedule.origin[indices]
+        self._last = Frame(indices, rows, args, row, names, origin, schedule.knot[rows])
+        return self._last
+
+    def forget_frame(self) -> None:
+        self._last = None
+
+    def call(
+        self, module: nn.Module, role: str, frame: Frame, t: Floats, y: Tensor,
+        lag: Tensor | None = None, dt: Tensor | None = None, input_time: Floats | None = None,
+    ) -> Tensor:  # fmt: skip
+        absolute = t + frame.origin
+        now, since = self.per_row(absolute), self.zero
+        if self.system.has_inputs:
+            since = self.per_row((t if input_time is None else input_time) - frame.knot)
+        if lag is not None:
+            now, since = now + lag, since + lag
+        point = Point(now, since, self.zero if dt is None else dt, y, frame.args, frame.row)
+        with calling(role, absolute, frame.names) as call:
+            call.result = output = module(point)
+        if self.taps is not None and torch.is_grad_enabled() and output.requires_grad:
+            output = output.clone()  # It could be one of its own inputs.
+            self.taps.append(Tap(module, point, output))
+        return output  # type: ignore[no-any-return]
+
+    def field(self, frame: Frame, t: Floats, y: Tensor, lag: Tensor | None = None) -> Tensor:
+        return self.call(self.system.field, "field", frame, t, y, lag)
+
+    def conditions(self, frame: Frame, t: Floats, y: Tensor, lag: Tensor | None = None) -> Tensor:
+        assert self.system.conditions is not None
+        return self.call(self.system.conditions, "event", frame, t, y, lag)
+
+    def start(self, indices: Ints) -> tuple[Tensor, Tensor]:
+        """The initial state, and the times of the `at` events."""
+        frame = self.frame(indices, self.schedule.first_row[indices])
+        blank = self.zero.new_zeros((len(indices), self.states))
+        values = self.call(self.system.start, "start", frame, self.schedule.start[indices], blank)
+        y = values[:, : self.states]
+        return torch.nn.functional.pad(y, (0, 2)) if self.timed else y, values[:, self.states :]
+
+    def y_of(self, state: Tensor) -> Tensor:
+        return state[:, : self.states] if self.timed else state

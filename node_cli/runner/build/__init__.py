@@ -1,0 +1,1 @@
+"""From a config to a dataset, a model and an engine on a device."""

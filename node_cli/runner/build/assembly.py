@@ -1,0 +1,174 @@
+"""From a config to a dataset, a model and the engine that solves it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from torch import nn
+
+from node_cli.checks.stack import register_model
+from node_cli.config.schema import Config
+from node_cli.data.config import ImageConfig, ScenariosConfig, TableConfig
+from node_cli.data.dataset import Dataset, Wanted
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config
+from node_cli.engines.diffeq import TorchdiffeqEngine
+from node_cli.engines.eager.engine import TorchEngine
+from node_cli.engines.native.crossover import torch_is_faster
+from node_cli.engines.native.engine import NativeEngine
+from node_cli.expressions.columns import names_in
+from node_cli.models.black_box import build_black_box
+from node_cli.models.config import CoordinateMlpConfig, CustomConfig, EquationsConfig
+from node_cli.models.coordinates import build_coordinates, wanted_coordinates
+from node_cli.models.custom import build_custom, dose_columns
+from node_cli.models.equations import build_equations
+from node_cli.models.importing import instantiate
+from node_cli.models.model import Model
+from node_cli.models.names import wanted_columns
+from node_cli.ode.method import Method, build_method
+from node_cli.ode.solution import Engine
+from node_cli.training.backend import Backend, Placement, Ranks
+from node_cli.training.simulation import simulation_problem
+from node_cli.training.tasks.factory import Tasks
+from node_cli.training.timeline import Timeline
+from node_cli.training.variables import Variables
+
+ENGINES: dict[str, type[NativeEngine | TorchEngine | TorchdiffeqEngine]] = {
+    engine.name: engine for engine in (NativeEngine, TorchEngine, TorchdiffeqEngine)
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: Config
+    dataset: Dataset
+    model: Model
+    backend: Backend
+    tasks: Tasks
+    findings: list[Diagnostic]  # From choosing the engine.
+
+    @property
+    def variables(self) -> Variables:
+        return self.tasks.variables
+
+
+def user_module(config: Config, module_path: Sequence[Path]) -> nn.Module | None:
+    """Built before the data are read, since its events may name columns."""
+    if not isinstance(config.model, CustomConfig):
+        return None
+    module = instantiate(config.model, module_path)
+    register_model(module)
+    return module
+
+
+def load_dataset(config: Config, module: nn.Module | None) -> Dataset:
+    """Each reader is imported only when it is needed."""
+    source = config.dataset
+    if isinstance(source, TableConfig):
+        from node_cli.data.table.load import load_table
+
+        return load_table(source, wanted(config, module))
+    if isinstance(source, ScenariosConfig):
+        from node_cli.data.scenarios import load_scenarios
+
+        return load_scenarios(source, config.seed)
+    if isinstance(source, ImageConfig):
+        from node_cli.data.image import load_image
+
+        return load_image(source, config.seed)
+    from node_cli.runner.build.simulated import simulate_dataset
+
+    return simulate_dataset(source, config.seed)
+
+
+def wanted(config: Config, module: nn.Module | None) -> Wanted:
+    if isinstance(config.model, EquationsConfig):
+        columns = wanted_columns(config.model)
+    elif isinstance(config.model, CoordinateMlpConfig):
+        columns = wanted_coordinates(config.model)
+    else:
+        chosen = config.dataset.states if isinstance(config.dataset, TableConfig) else []
+        doses = dict.fromkeys(dose_columns(module) if module else (), "model")
+        columns = Wanted(dict.fromkeys(chosen, "dataset.states") | doses, everything=not chosen)
+    return replace(columns, required=_named_in(config.loss.sigma, "loss.sigma") | columns.required)
+
+
+def _named_in(texts: dict[str, object] | dict[str | int, object], key: str) -> dict[str, str]:
+    return {
+        n: f"{key}.{name}"
+        for name, text in texts.items()
+        for n in names_in(text, f"{key}.{name}")
+        if n != "t"
+    }
+
+
+def state_columns(config: Config, dataset: Dataset) -> list[str]:
+    """For a black box: those that the user lists, else all that are measured and only measured."""
+    table = config.dataset if isinstance(config.dataset, TableConfig) else TableConfig()
+    helpers = {*_named_in(config.loss.sigma, "loss.sigma"), *_named_in(table.ignore, "dataset.ignore")}
+    helpers -= {*config.loss.sigma, *table.ignore}
+    return table.states or [name for name in dataset.measured if name not in helpers]
+
+
+def build_model(config: Config, dataset: Dataset, module: nn.Module | None, placement: Placement) -> Model:
+    spec = config.model
+    black_box = not isinstance(spec, EquationsConfig | CoordinateMlpConfig)
+    if isinstance(config.dataset, TableConfig) and config.dataset.states and not black_box:
+        raise bad_config("dataset.states", "This model names its own columns.", "Remove dataset.states.")
+    if isinstance(spec, EquationsConfig):
+        model = build_equations(spec, dataset)
+    elif isinstance(spec, CoordinateMlpConfig):
+        model = build_coordinates(spec, dataset)
+    elif isinstance(spec, CustomConfig):
+        assert module is not None
+        model = build_custom(module, dataset, state_columns(config, dataset))
+    else:
+        model = build_black_box(spec, dataset, state_columns(config, dataset))
+    placement.module(model.module)
+    return model
+
+
+def choose_engine(
+    name: str, timeline: Timeline, placement: Placement, method: Method, batch_size: int | None = None
+) -> tuple[Engine, list[Diagnostic]]:
+    """`auto` takes native if it can, by rules that depend on the problem alone, never on timing."""
+    if timeline.model.dynamics is None:
+        if name not in ("auto", "torch"):
+            raise _refusal(
+                name, Diagnostic(Code.BAD_CONFIG, "this model has nothing to solve", "Use engine=auto.")
+            )
+        return TorchEngine(), []
+    problem, args = simulation_problem(timeline, placement)
+    engine, findings = ENGINES["torch" if name == "auto" else name](), []
+    if name == "auto" and placement.device.type == "cpu" and not engine.refusals(problem, method, args):
+        if advice := torch_is_faster(problem, method, batch_size):
+            return engine, advice
+        native = NativeEngine()
+        if not (findings := native.refusals(problem, method, args)):
+            return native, []
+    for objection in engine.refusals(problem, method, args):
+        raise _refusal(engine.name, objection)
+    return engine, [_fallback(objection) for objection in findings]
+
+
+def _refusal(engine: str, objection: Diagnostic) -> DiagnosticError:
+    message = f"The {engine} engine cannot do this job: {objection.message}."
+    return DiagnosticError(
+        replace(objection, code=Code.BAD_CONFIG, message=message, key=objection.key or "engine")
+    )
+
+
+def _fallback(objection: Diagnostic) -> Diagnostic:
+    message = (
+        f"The torch engine runs this job, since the much faster native engine cannot: {objection.message}."
+    )
+    severity = "warning" if objection.code == Code.ENGINE_FALLBACK else "advice"
+    return replace(objection, code=Code.ENGINE_FALLBACK, message=message, severity=severity, key=None)  # type: ignore[arg-type]
+
+
+def assemble(config: Config, dataset: Dataset, model: Model, placement: Placement, ranks: Ranks) -> Setup:
+    method = build_method(config.solver, config.sensitivity.name, placement.dtype)
+    timeline = Timeline(model, dataset)
+    engine, findings = choose_engine(config.engine, timeline, placement, method, config.train.batch_size)
+    backend = Backend(placement, engine, method, ranks)
+    tasks = Tasks(Variables(model, dataset, placement), dataset, backend, config.loss)
+    return Setup(config, dataset, model, backend, tasks, findings)

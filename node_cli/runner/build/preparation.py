@@ -1,0 +1,137 @@
+"""The part of a job that comes before its first step."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import replace
+
+from node_cli.checks.groups import is_custom
+from node_cli.checks.probing import observing
+from node_cli.checks.rehearsal.first_call import FirstCall, watching_dtypes
+from node_cli.checks.rehearsal.inventory import misplaced, unconfirmed
+from node_cli.checks.rehearsal.rehearse import Rehearsal
+from node_cli.checks.tensor_list import tensor_rows
+from node_cli.data.dataset import Dataset
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
+from node_cli.models.model import Model
+from node_cli.ode.method import Method
+from node_cli.runner.build.assembly import Setup, assemble, build_model, load_dataset, user_module
+from node_cli.runner.build.devices import choose_placement, torch_settings
+from node_cli.runner.findings import errors, logged, report
+from node_cli.runner.session import Session
+from node_cli.training.backend import Placement, Ranks
+
+
+def prepare(session: Session, ranks: Ranks) -> Setup:
+    config = session.config
+    placement = choose_placement(config, config.device.rehearse)
+    rehearsing = config.device.rehearse and placement.device.type != "cpu"
+    note_device(session, placement, "cpu" if rehearsing else placement.device.type, rehearsing)
+    session.stack.enter_context(torch_settings(config, placement))
+    rehearsal = Rehearsal(placement.device.type) if rehearsing else None
+    with rehearsal or nullcontext():
+        module = user_module(config, session.job.module_path)
+    dataset = load_dataset(config, module)  # Outside the rehearsal: it is meant to be float64 on the CPU.
+    for note in dataset.notes:
+        session.say(note)
+    if rehearsal:
+        session.stack.enter_context(rehearsal)
+    model = build_model(config, dataset, module, placement)
+    session.tensors = tensor_rows(model, dataset, placement)
+    # Before the module is traced, which would take a fault in it for a reason to fall back.
+    suspected = _try_module(session, model, dataset, placement, rehearsal) if is_custom(model) else []
+    if rehearsal:
+        session.stack.callback(lambda: report(session, unconfirmed(suspected, rehearsal.findings)))
+        session.stack.enter_context(_failing_early(session, rehearsal))
+    setup = assemble(config, dataset, model, placement, ranks)
+    session.report(setup.findings)
+    announce(session, setup, "a rehearsal of " * rehearsing + str(placement.device))
+    return setup
+
+
+def note_device(session: Session, placement: Placement, used: str, rehearsed: bool) -> None:
+    session.device |= {"used": used, "rehearsed": rehearsed}
+    session.result.device, session.result.dtype = used, str(placement.dtype).removeprefix("torch.")
+
+
+def announce(session: Session, setup: Setup, where: str) -> None:
+    session.result.engine = engine = setup.backend.engine.name
+    parts = [f"{engine} engine on {where}", str(session.result.dtype)]
+    if setup.model.dynamics is not None:
+        session.result.solver = setup.config.solver.name
+        parts.append(describe(setup.backend.method, engine))
+    session.say(f"{setup.variables.size} trained values; {', '.join(parts)}.")
+
+
+def _try_module(
+    session: Session, model: Model, dataset: Dataset, placement: Placement, rehearsal: Rehearsal | None
+) -> list[Diagnostic]:
+    """One watched call of a user's module, in which an error ends the run. Gives what its source suggests."""
+    suspected = misplaced(model.module, placement.device, placement.dtype)
+    call, raised = FirstCall(model, dataset, placement), None
+    watch: AbstractContextManager[list[Diagnostic]] = nullcontext([]) if rehearsal else watching_dtypes()
+    with watch as observed:
+        try:
+            call.derivatives()
+            if rehearsal:
+                call.along_data()
+        except Exception as error:
+            raised = logged(session, error)
+    if rehearsal:
+        observed = rehearsal.findings
+    elif raised and raised.code == Code.DEVICE_MISMATCH:
+        again = _rehearsed_again(session, dataset, placement)
+        if any(finding.severity == "error" for finding in again):
+            observed, raised = again, None
+    # A layer that never trains may be meant as a constant, so it stops no run.
+    suspected = [replace(f, severity="warning") if f.code == Code.NO_GRADIENT else f for f in suspected]
+    session.report(observed)
+    report(session, [raised])
+    suspected = unconfirmed(suspected, observed)
+    # The rest of a rehearsal may yet confirm a warning, at the line where it matters.
+    report(session, (f for f in suspected if not rehearsal or errors(session) or f.severity == "error"))
+    for finding in errors(session):
+        raise DiagnosticError(finding)
+    return suspected
+
+
+def _rehearsed_again(session: Session, dataset: Dataset, placement: Placement) -> list[Diagnostic]:
+    """Torch's error names no tensor, and stops at the first."""
+    with Rehearsal(placement.device.type) as rehearsal, suppress(Exception):
+        module = user_module(session.config, session.job.module_path)
+        FirstCall(build_model(session.config, dataset, module, placement), dataset, placement).derivatives()
+    return rehearsal.findings
+
+
+@contextmanager
+def _failing_early(session: Session, rehearsal: Rehearsal) -> Iterator[None]:
+    """Report each finding as it comes, and end the run at an error, as the device would."""
+    known = len(rehearsal.findings)
+
+    def catch_up(*_: object) -> None:
+        nonlocal known
+        new = rehearsal.findings[known:]
+        known += len(new)
+        session.report(new)
+        for finding in (finding for finding in new if finding.severity == "error"):
+            raise DiagnosticError(finding)
+
+    try:
+        with observing(catch_up):
+            yield
+    except Exception:
+        session.report(rehearsal.findings)
+        raise
+    catch_up()
+
+
+def describe(method: Method, engine: str) -> str:
+    rule = {"torchdiffeq": " (the 3/8 rule)"}.get(engine, " (classical)") if method.name == "rk4" else ""
+    if method.adaptive:
+        unused = (
+            "; it chooses its own steps, so solver.step is not used" if method.step < float("inf") else ""
+        )
+        return f"{method.name} at rtol {method.rtol:g} and atol {method.atol:g}{unused}"
+    longest = method.fixed_step
+    return f"{method.name}{rule} " + (
+        f"in steps of at most {longest:g}" if longest < float("inf") else "in one step a sample"
+    )

@@ -1,0 +1,1 @@
+"""`node-check`, and the same checks before and after training."""

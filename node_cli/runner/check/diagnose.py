@@ -1,0 +1,132 @@
+"""The checks around a run: before its first step, when it is stuck, and after its last.
+
+They run on every rank. The run's own tasks are evaluated alike on all, and anything else on one rank alone.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor
+
+from node_cli.checks.groups import Group, groups_of
+from node_cli.checks.probing import is_sound, preserved, tasks_on, with_method
+from node_cli.checks.rules import coarse_step, replay, stiff
+from node_cli.checks.rules.no_gradient import dead_groups, explain_dead, unpenalised, without_gradient
+from node_cli.checks.rules.settings import tolerance_too_fine, too_small_for_gpu
+from node_cli.data.dataset import TRAIN
+from node_cli.diagnostic import Code, Diagnostic, Severity
+from node_cli.ode.solution import Status
+from node_cli.runner.build.assembly import Setup
+from node_cli.runner.findings import report
+from node_cli.runner.session import Session
+from node_cli.runner.train.conclusion import Conclusion
+from node_cli.tensors import to_host
+from node_cli.training.loop import Trainer
+from node_cli.training.optimizers.optimizer import Stuck
+from node_cli.training.simulation import Simulation
+from node_cli.training.stages import Stage
+from node_cli.training.tasks.solving import SolvingTask
+
+
+def before_training(session: Session, setup: Setup, trainer: Trainer) -> None:
+    check_settings(session, setup, trainer.stages)
+    check_start(session, setup, trainer, detached="warning")
+
+
+def check_settings(session: Session, setup: Setup, stages: list[Stage]) -> None:
+    task = setup.tasks.get(TRAIN, stages[-1].segment)
+    report(session, [tolerance_too_fine(task), too_small_for_gpu(task, stages[-1])])
+
+
+def check_start(session: Session, setup: Setup, trainer: Trainer, detached: Severity) -> list[Group]:
+    """One gradient, and more only if that shows something amiss. Gives the groups that cannot learn."""
+    task, x, indices = trainer.optimizer.task, trainer.optimizer.x, trainer.minibatch()
+    if not setup.variables.size:
+        return []
+    with preserved(setup.model, setup.backend.placement):
+        evaluation = unpenalised(task).gradient(x, indices)
+        if evaluation.gradient is None or not is_sound(evaluation):
+            return []  # Training may find a way round that, and explains it if not.
+        if indices is None and setup.model.dynamics is not None:
+            setup.variables.write(x)
+            steps = evaluation.accepted + evaluation.rejected
+            report(session, [stiff.when_slow(setup.tasks, setup.dataset.training(), steps)])
+        suspects = without_gradient(groups_of(setup.variables), to_host(evaluation.gradient))
+        dead = dead_groups(task, to_host(x), trainer.stage.batch_size, suspects) if suspects else {}
+        if dead and task is not (last := setup.tasks.get(TRAIN, trainer.stages[-1].segment)):
+            # Short segments may all miss an event that whole trajectories meet.
+            dead = dead_groups(last, to_host(last.start_from(trainer.values)), None, list(dead))
+        report(session, explain_dead(task, setup.dataset, dead, detached))
+    return list(dead)
+
+
+def explain_stuck(session: Session, setup: Setup, stuck: Stuck) -> None:
+    with preserved(setup.model, setup.backend.placement):
+        session.fail(*_reasons(session, setup, stuck))
+
+
+def _reasons(session: Session, setup: Setup, stuck: Stuck) -> list[Diagnostic]:
+    segment, failure = setup.tasks.segment_of(stuck.task), stuck.evaluation.failure
+    if stuck.task.ranks.count > 1:  # The trajectory that failed may be another rank's.
+        alone = tasks_on(setup.tasks, with_method(setup.backend)).get(TRAIN, segment)
+        failure = alone.gradient(stuck.x, stuck.indices).failure
+    if failure and _ended_with(failure, Status.EVENTS_PILED_UP):
+        return [failure]
+    if failure and _ended_with(failure, Status.STEP_BUDGET):
+        return _spent_budget(setup, stuck, failure)
+    if drifts := [each for each in stuck.evaluation.findings if each.code == Code.ADJOINT_DRIFT]:
+        return [replace(drifts[0], severity="error")]
+    replayed = replay.replay(setup.tasks, segment, stuck.x, stuck.indices, failure)
+    if not replayed.finished:
+        session.say(f"The replay of the failing step was given up after {replay.SECONDS:g} s.")
+    if replayed.finding or not failure:
+        fix = "Run node-check on this job, or shorten the data with dataset.rows, to find the operation."
+        return [
+            replayed.finding or Diagnostic(Code.NON_FINITE, "The loss or its gradient is not finite.", fix)
+        ]
+    setup.variables.write(stuck.x)
+    unstable = None if setup.backend.method.adaptive else stiff.after_unstable_steps(setup.tasks, failure)
+    return [failure, *filter(None, [unstable])]
+
+
+def _ended_with(failure: Diagnostic, status: Status) -> bool:
+    return f"ended with {status.name.lower()} " in failure.message
+
+
+def _spent_budget(setup: Setup, stuck: Stuck, failure: Diagnostic) -> list[Diagnostic]:
+    assert isinstance(stuck.task, SolvingTask)
+    setup.variables.write(stuck.x)
+    budget = setup.backend.method.budget(stuck.task.trajectories.schedule)
+    if advice := stiff.after_spent_budget(setup.tasks, failure, budget):
+        return [replace(failure, fix=advice.fix), advice]
+    looser = "loosen solver.rtol" if setup.backend.method.adaptive else "lengthen solver.step"
+    return [replace(failure, fix=f"Raise solver.max_steps above {budget}, or {looser}.")]
+
+
+def after_training(session: Session, setup: Setup, trainer: Trainer, conclusion: Conclusion) -> None:
+    report(session, conclusion.findings)
+    if refused := trainer.at.refused + trainer.optimizer.refused:
+        points = "1 trial point was" if refused == 1 else f"{refused} trial points were"
+        session.say(f"{points} refused, since the solve failed or the loss was not finite there.")
+    if failed := trainer.at.failed_starts:
+        session.say(
+            f"{failed} of {setup.config.train.starts} starts failed, and the best of the rest is kept."
+        )
+    if conclusion.stuck is None:
+        check_solution(session, setup, conclusion.x, conclusion.simulation, trainer.stages[-1].segment)
+
+
+def check_solution(
+    session: Session, setup: Setup, x: Tensor, simulation: Simulation, segment: int | None
+) -> None:
+    """`simulation` is of the whole dataset at `x`."""
+    solution = simulation.solution
+    if solution is None:
+        return
+    with preserved(setup.model, setup.backend.placement):
+        setup.variables.write(x)
+        if coarse_step.applies(setup.tasks):
+            report(session, [coarse_step.coarse_step(setup.tasks, simulation, segment)])
+        elif not solution.failed and not any(each.code == Code.STIFF for each in session.findings):
+            steps = float(np.sum(solution.counts[:, 1:]))
+            report(session, [stiff.when_slow(setup.tasks, setup.dataset, steps)])

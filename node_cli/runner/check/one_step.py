@@ -1,0 +1,120 @@
+"""One whole step of training on the beginning of the data: under a device's rules, or on the device."""
+
+import tempfile
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from node_cli.checks.excerpt import coverage, excerpt
+from node_cli.checks.groups import is_custom
+from node_cli.checks.probing import tasks_on
+from node_cli.checks.rehearsal.first_call import FirstCall
+from node_cli.checks.rehearsal.inventory import misplaced, unconfirmed
+from node_cli.checks.rehearsal.rehearse import Rehearsal
+from node_cli.checks.tensor_list import tensor_rows
+from node_cli.data.dataset import Dataset
+from node_cli.runner.build.assembly import Setup, assemble, build_model, user_module
+from node_cli.runner.build.devices import choose_placement
+from node_cli.runner.build.preparation import announce, note_device
+from node_cli.runner.check.diagnose import check_settings
+from node_cli.runner.findings import report
+from node_cli.runner.session import Session
+from node_cli.runner.train.transfer import take_weights
+from node_cli.runs.checkpoint import read_checkpoint, write_checkpoints
+from node_cli.training.backend import Placement, Ranks
+from node_cli.training.loop import Trainer
+from node_cli.training.optimizers.optimizer import Stuck
+from node_cli.training.scaling import calibrate
+from node_cli.training.stages import plan_stages
+
+_STEPS, _TRAJECTORIES = 24, 32  # Further solver steps and trajectories would repeat the same operations.
+
+
+def fresh_setup(session: Session, dataset: Dataset, placement: Placement, like: Setup | None = None) -> Setup:
+    """Imports the user's file again, so that nothing is left of an earlier device or dtype."""
+    config = session.config
+    if like is not None:  # The default tolerances follow the dtype.
+        method = like.backend.method
+        config = replace(config, solver=replace(config.solver, rtol=method.rtol, atol=method.atol))
+    torch.manual_seed(config.seed)
+    model = build_model(config, dataset, user_module(config, session.job.module_path), placement)
+    return assemble(config, dataset, model, placement, Ranks())
+
+
+def begin_training(session: Session, setup: Setup) -> Trainer:
+    config = setup.config
+    calibrate(setup.model, setup.dataset, setup.backend)
+    if config.train.init_from:
+        take_weights(session, setup, config.train.init_from)
+    stages, train = (
+        plan_stages(config.optimizer, config.train, setup.tasks),
+        replace(config.train, steps=None),
+    )
+    return Trainer(
+        setup.tasks, stages, replace(train, starts=1), config.seed, config.optimizer.name == "auto"
+    )
+
+
+def rehearse_step(
+    session: Session, rehearsal: Rehearsal, module: nn.Module | None, dataset: Dataset, placement: Placement
+) -> None:
+    """If the model raises, what was seen until then is reported, and what its source shows of the rest."""
+    config, kind, suspected = session.config, placement.device.type, []
+    if kind == "cpu" and config.engine != "torchdiffeq":  # Compiled code has no operations to watch.
+        config = replace(config, engine="torch")
+    try:
+        with rehearsal:
+            model = build_model(config, dataset, module, placement)
+            session.tensors = tensor_rows(model, dataset, placement)
+            suspected = misplaced(model.module, placement.device, placement.dtype)
+            if is_custom(model):
+                call = FirstCall(model, dataset, placement)
+                call.derivatives()
+                call.along_data()
+            setup = assemble(config, dataset, model, placement, Ranks())
+            if kind != "cpu":
+                announce(session, setup, f"a rehearsal of {kind}")
+            part = _take_step(session, setup)
+    finally:
+        session.report(rehearsal.findings)
+        report(session, unconfirmed(suspected, rehearsal.findings))
+    session.say(f"Took one step under the rules of {kind}, on {part}.")
+
+
+def real_step(session: Session, dataset: Dataset) -> None:
+    placement = choose_placement(session.config, rehearsing=False)
+    note_device(session, placement, placement.device.type, rehearsed=True)
+    part = _take_step(session, fresh_setup(session, dataset, placement))
+    session.say(f"Took one step on {placement.device} itself, on {part}.")
+
+
+def _take_step(session: Session, whole: Setup) -> str:
+    """A step of each kind of stage that the whole data would get. Says how much data that was on."""
+    config, part = whole.config, excerpt(whole.model, whole.dataset, whole.backend, _STEPS, _TRAJECTORIES)
+    calibrate(whole.model, part, whole.backend)
+    stages, tasks = (
+        plan_stages(config.optimizer, config.train, whole.tasks),
+        tasks_on(whole.tasks, whole.backend, part),
+    )
+    check_settings(session, whole, stages)
+    kinds = {(stage.optimizer, bool(stage.segment)): stage for stage in reversed(stages)}
+    for stage in kinds.values():
+        trainer = Trainer(tasks, [replace(stage, warm_up=False)], config.train, config.seed, False)
+        with suppress(Stuck):  # The check of all the data explains that.
+            if whole.variables.size:
+                trainer.step()
+            tasks.get().gradient(trainer.values)  # Levenberg-Marquardt has no backward pass; its report does.
+        _save_and_load(whole, trainer)
+    return coverage(part, whole.dataset)
+
+
+def _save_and_load(setup: Setup, trainer: Trainer) -> None:
+    state = setup.model.state()
+    with tempfile.TemporaryDirectory() as folder:
+        write_checkpoints(Path(folder), {"step": trainer.at.step, "trainer": trainer.state()}, state, state)
+        checkpoint, _ = read_checkpoint(Path(folder), "last")
+    setup.model.load_state(checkpoint["model"])
+    trainer.load_state(checkpoint["trainer"])

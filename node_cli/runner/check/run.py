@@ -1,0 +1,163 @@
+"""`node-check`: rehearse one step for the device, solve the start, check the gradient. It trains nothing."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+
+import torch
+
+from node_cli.checks.excerpt import coverage, excerpt
+from node_cli.checks.groups import Group, groups_of, listing
+from node_cli.checks.probing import is_sound, tasks_on
+from node_cli.checks.rehearsal.rehearse import Rehearsal
+from node_cli.checks.rules.wrong_gradient import GradientCheck, explain_mismatches
+from node_cli.config.job import Job
+from node_cli.data.dataset import Dataset
+from node_cli.diagnostic import BAD_INPUT, Code, Diagnostic, DiagnosticError
+from node_cli.runner.build.assembly import Setup, load_dataset, user_module
+from node_cli.runner.build.devices import (
+    choose_placement,
+    default_dtype,
+    device_name,
+    is_present,
+    torch_settings,
+)
+from node_cli.runner.build.preparation import announce, note_device
+from node_cli.runner.check.diagnose import check_solution, check_start, explain_stuck
+from node_cli.runner.check.one_step import begin_training, fresh_setup, real_step, rehearse_step
+from node_cli.runner.findings import errors, logged, report
+from node_cli.runner.session import Session
+from node_cli.runner.train.side_effects import seeded_globals
+from node_cli.runs.result import Result
+from node_cli.tensors import to_host
+from node_cli.training.backend import Placement
+from node_cli.training.optimizers.optimizer import Stuck
+from node_cli.training.simulation import simulate
+
+_CPU = torch.device("cpu")
+_EXCERPTS = ((150, 32), (3000, 1024))  # Solver steps of each trajectory, and trajectories.
+
+
+def run(job: Job) -> Result:
+    return Session(job).run(_check)
+
+
+def _check(session: Session) -> None:
+    config, placement = session.config, _placement(session)
+    kind = placement.device.type
+    note_device(session, placement, "cpu", rehearsed=kind != "cpu")
+    session.stack.enter_context(torch_settings(config, placement))
+    session.stack.enter_context(seeded_globals(config.seed))
+    with (rehearsal := Rehearsal(kind)):
+        module = user_module(config, session.job.module_path)
+    dataset = load_dataset(config, module)  # Outside the rehearsal: it is meant to be float64 on the CPU.
+    for note in dataset.notes:
+        session.say(note)
+    if _finishes(session, lambda: rehearse_step(session, rehearsal, module, dataset, placement)):
+        if kind != "cpu" and is_present(kind) and not config.device.rehearse and not errors(session):
+            _finishes(session, lambda: real_step(session, dataset))
+        _finishes(session, lambda: _examine_somewhere(session, dataset, placement))
+    if kind != "cpu" and session.device["used"] == "cpu":
+        session.say(f"This was a rehearsal, not a run on {kind}. diagnostics.md lists what it cannot see.")
+    if found := errors(session):
+        session.fail(*found)
+    else:
+        session.say("The check found no error.")
+
+
+def _placement(session: Session) -> Placement:
+    config = session.config
+    if device_name(config.device) == "mps" and config.dtype == "float64":
+        message, fix = "mps has no float64.", "Use dtype=float32, or device=cpu."
+        session.report([Diagnostic(Code.UNSUPPORTED_DTYPE, message, fix, key="dtype")])
+        config = replace(config, dtype="float32")  # So that the other faults show in this pass too.
+    return choose_placement(config, rehearsing=True)
+
+
+def _finishes(session: Session, part: Callable[[], None]) -> bool:
+    """An exception is one more finding, unless it says that the job itself is bad."""
+    try:
+        part()
+    except Exception as error:
+        if isinstance(error, DiagnosticError) and error.diagnostic.code in BAD_INPUT:
+            raise
+        report(session, [logged(session, error)])
+        return False
+    return True
+
+
+def _examine_somewhere(session: Session, dataset: Dataset, placement: Placement) -> None:
+    """Numbers do not depend on the device, and the CPU has the fast engine."""
+    try:
+        _examine(session, dataset, Placement(_CPU, placement.dtype), nullcontext())
+    except Exception as error:
+        if placement.device.type == "cpu" or isinstance(error, DiagnosticError):
+            raise
+        # The model may name its device, which is no fault. Any other error comes again.
+        _examine(session, dataset, placement, Rehearsal(placement.device.type))
+
+
+def _examine(
+    session: Session, dataset: Dataset, placement: Placement, rules: AbstractContextManager[object]
+) -> None:
+    """All the data at the starting point, the first step as training takes it, and the gradient."""
+    with rules:
+        setup = fresh_setup(session, dataset, placement)
+        trainer = begin_training(session, setup)
+        if device_name(session.config.device) == "cpu":
+            announce(session, setup, "cpu")
+        task, x = trainer.outcome()
+        evaluation = task.gradient(x)
+        if device_name(session.config.device) == "cpu":
+            report(session, setup.findings)
+        if not is_sound(evaluation):
+            return explain_stuck(session, setup, Stuck(task, x, evaluation))
+        session.result.loss = evaluation.loss
+        report(session, evaluation.findings)
+        dead = check_start(session, setup, trainer, detached="error")
+        setup.variables.write(x)
+        simulation = simulate(setup.model, dataset, setup.backend)
+        check_solution(session, setup, x, simulation, trainer.stages[-1].segment)
+        _check_gradient(session, setup, dead)
+        try:
+            next(trainer.run(), None)
+        except Stuck as stuck:
+            explain_stuck(session, setup, stuck)
+        return None
+
+
+def _check_gradient(session: Session, setup: Setup, dead: list[Group]) -> None:
+    """In float64, where differences are sharp, unless the model insists on another dtype."""
+    if setup.backend.placement == Placement(_CPU, torch.float32):
+        try:
+            with default_dtype(torch.float64):
+                wide = fresh_setup(session, setup.dataset, Placement(_CPU, torch.float64), like=setup)
+                wide.model.load_state(setup.model.state())
+                return _compare(session, wide, dead)
+        except RuntimeError as error:
+            logged(session, error)
+    return _compare(session, setup, dead)
+
+
+def _compare(session: Session, setup: Setup, dead: list[Group]) -> None:
+    names, model, start = {group.name for group in dead}, setup.model, to_host(setup.variables.read())
+    everything = [group for group in groups_of(setup.variables) if group.positions.size]
+    groups = [group for group in everything if group.name not in names]
+    if not groups:
+        return
+    # A parameter may act only at an event, or late. Then more of the data is needed.
+    for steps, trajectories in _EXCERPTS:
+        part = excerpt(model, setup.dataset, setup.backend, steps, trajectories)
+        check = GradientCheck(tasks := tasks_on(setup.tasks, setup.backend, part), start)
+        if all(map(check.reaches, groups)):
+            break
+    verdict = check.against_differences([group for group in groups if check.reaches(group)])
+    report(session, [explain_mismatches(tasks, verdict.wrong)] if verdict.wrong else check.against_backprop())
+    if verdict.agreed:
+        which = "all trained values" if len(verdict.agreed) == len(everything) else listing(verdict.agreed)
+        where = coverage(part, setup.dataset)
+        session.say(f"The gradient agrees with finite differences for {which}, on {where}.")
+    if verdict.undecided:
+        session.say(f"The loss is too rough for finite differences to judge {listing(verdict.undecided)}.")
+    if unreached := [group for group in groups if not check.reaches(group)]:
+        session.say(f"Not compared, having no effect on those rows: {listing(unreached)}.")

@@ -1,0 +1,165 @@
+"""`node-distill`: from a trained model to equations with a short formula in place of each network."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from node_cli.config.schema import Config, DeviceConfig
+from node_cli.data.dataset import SPLITS, TRAIN, Dataset
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config
+from node_cli.distill.as_equations import as_equations, started_at
+from node_cli.distill.library import Library, Term
+from node_cli.distill.refit import Candidate, Refitter
+from node_cli.distill.search import Evidence, Front, Search, independent_samples, nearly_as_good
+from node_cli.distill.summary import Distilled, Errors
+from node_cli.distill.visits import imitation, visited_arguments
+from node_cli.models.config import EquationsConfig
+from node_cli.ode.config import SensitivityConfig
+from node_cli.ode.tableaus import TABLEAUS
+from node_cli.runner.build.assembly import Setup, assemble, build_model
+from node_cli.runner.build.devices import torch_settings
+from node_cli.runner.inference.grid import Sampling, resample
+from node_cli.runner.tables import error_metrics
+from node_cli.runner.trained import TrainedModel
+from node_cli.training.backend import Ranks
+from node_cli.training.config import OptimizerConfig, TrainConfig
+from node_cli.training.simulation import simulate
+from node_cli.training.tasks.task import Task
+
+_FEWEST_VISITS, _MOST_TERMS_EACH = 300, 8
+
+
+def distill(
+    trained: TrainedModel,
+    degree: int | None,
+    extra: Sequence[str],
+    size: int | None,
+    tell: Callable[[str], None],
+) -> Distilled:
+    config, dataset = _plain(trained.config), trained.dataset
+    spec = as_equations(config.model, trained.model)
+    library = Library(spec, config.loss.minimize, dataset.columns, degree, extra)
+    with torch_settings(config, trained.placement):
+        original = assemble(config, dataset, trained.model, trained.placement, Ranks())
+        return _Distiller(original, library).result(size, tell)
+
+
+def _plain(config: Config) -> Config:
+    """A few named numbers need none of the care that went into training a network."""
+    ours = config.solver.name in TABLEAUS and (config.engine, config.solver.name) != ("torchdiffeq", "rk4")
+    return replace(
+        config,
+        sensitivity=SensitivityConfig(),
+        device=DeviceConfig(),
+        optimizer=OptimizerConfig(),
+        train=TrainConfig(segment=config.train.segment),
+        dtype="auto" if config.dtype == "float64" else config.dtype,
+        engine="auto" if ours else config.engine,
+        resume=None,
+    )
+
+
+def _with_formulas(config: Config, library: Library, values: dict[Term, float]) -> Config:
+    spec, objective = library.with_formulas(values)
+    return replace(config, model=spec, loss=replace(config.loss, minimize=objective))
+
+
+def _errors(setup: Setup, task: Task, x: Tensor) -> Errors:
+    penalty = 0.0 if task.ridge is None else float(task.ridge @ x.square())
+    loss = task.value(x).loss - penalty
+    setup.variables.write(x)
+    simulation = simulate(setup.model, setup.dataset, setup.backend)
+    metrics = {name: error_metrics(simulation, split) or {"rmse": {}} for split, name in enumerate(SPLITS)}
+    return Errors(loss, {f"{c}, {name}": v for name, m in metrics.items() for c, v in m["rmse"].items()})
+
+
+class _Distiller:
+    def __init__(self, original: Setup, library: Library) -> None:
+        self.library, self.config, self.segment = library, original.config, original.config.train.segment
+        task = original.tasks.get(TRAIN, self.segment)
+        self.before = _errors(original, task, task.start_from(original.variables.read()))
+        everything = _with_formulas(self.config, library, dict.fromkeys(library.terms, 0.0))
+        assert isinstance(everything.model, EquationsConfig)
+        self.terms = [term for term in library.terms if term.coefficient in everything.model.parameters]
+        if not self.terms:
+            raise bad_config("model.networks", "No equation uses a network.", "It is a formula already.")
+        visits = visited_arguments(
+            original.model, _visited(original), original.backend, self.config.loss.minimize
+        )
+        self.imitation = imitation(library, self.terms, original.model, visits)
+        self.setup = self._library_model(original)
+        self.task = self.setup.tasks.get(TRAIN, self.segment)
+        places = [self.setup.variables.listed[term.coefficient] for term in self.terms]
+        self.refitter = Refitter(self.task, places)
+        self.start = self._start(places)
+
+    def _library_model(self, original: Setup) -> Setup:
+        """A coefficient's `init` tells the optimisers its typical size."""
+        typical = dict(zip(self.terms, (1 / self.imitation.norms).tolist(), strict=True))
+        config, placement = _with_formulas(self.config, self.library, typical), original.backend.placement
+        model = build_model(config, original.dataset, None, placement)
+        model.learned, model.state_sizes = original.model.learned, original.model.state_sizes
+        return assemble(config, original.dataset, model, placement, Ranks())
+
+    def _start(self, places: list[int]) -> Tensor:
+        """The run's own values, and the formula that is nearest to its networks."""
+        x = self.setup.variables.read()
+        x[places] = torch.from_numpy(self.imitation.coefficients(frozenset(range(len(places))))).to(x)
+        return self.task.start_from(x)
+
+    def result(self, size: int | None, tell: Callable[[str], None]) -> Distilled:
+        if size is not None and not 0 <= size <= len(self.terms):
+            message = f"The library has {len(self.terms)} terms, so no formula has {size}."
+            raise bad_config("--size", message, "Give fewer, or raise --degree.")
+        usual = min(len(self.terms), _MOST_TERMS_EACH * len({term.output for term in self.terms}))
+        search = Search(self.refitter, self.imitation, self.start)
+        front = search.run(usual, self.choose, tell) if size is None else search.run(size, None, tell)
+        if not front or (size is not None and size not in front):
+            message = "No formula from this library could be solved along the training trajectories."
+            fix = "Try another --degree or --size, or add the terms that you expect with --term."
+            raise DiagnosticError(Diagnostic(Code.SOLVER_FAILED, message, fix))
+        chosen = self.refitter.refitted(self.choose(front) if size is None else front[size], fully=True)
+        return self._distilled(chosen, front | {len(chosen.terms): chosen})
+
+    def choose(self, front: Front) -> Candidate:
+        if not self.task.residuals:
+            return nearly_as_good(front, self.before.loss)
+        best, setup = min(front.values(), key=lambda each: each.loss), self.setup
+        setup.variables.write(best.x)
+        simulation = simulate(setup.model, setup.dataset.training(), setup.backend)
+        others = setup.variables.size - len(self.terms)  # Each of these uses up a sample.
+        samples = independent_samples(simulation, max(1, self.task.terms - others))
+        power = 1 if self.config.loss.name in ("mae", "norm") else 2
+        evidence = Evidence(samples, len(self.terms), power, self._solver_error(best) ** (power / 2))
+        return min(front.values(), key=evidence.cost)
+
+    def _solver_error(self, candidate: Candidate) -> float:
+        """The loss that comes of each coefficient being wrong by about the solver's tolerance."""
+        model = self.refitter.linearised(candidate)
+        effects = 0.0 if model is None else model.norms * self.refitter.coefficients(candidate.x)
+        return float(np.sum(np.square(10 * self.setup.backend.method.rtol * effects)))
+
+    def _distilled(self, chosen: Candidate, front: Front) -> Distilled:
+        imitating = self.refitter.placed(chosen.terms, self.start, self.imitation.coefficients(chosen.terms))
+        errors = partial(_errors, self.setup, self.task)
+        table = {"network": self.before, "formula": errors(imitating.x), "refitted": errors(chosen.x)}
+        values = self.refitter.coefficients(chosen.x).tolist()
+        coefficients = {self.terms[i]: values[i] for i in sorted(chosen.terms)}
+        config = _with_formulas(self.config, self.library, coefficients)
+        assert isinstance(config.model, EquationsConfig)
+        config = replace(config, model=started_at(config.model, self.setup.model))
+        return Distilled(config, self.library, coefficients, {n: c.loss for n, c in front.items()}, table)
+
+
+def _visited(setup: Setup) -> Dataset:
+    """The training rows, with more times between them where they are few."""
+    dataset = setup.dataset.training()
+    count, span = len(dataset.trajectories), max(each.t[-1] - each.start for each in dataset.trajectories)
+    if (dataset.measured and sum(map(len, dataset.trajectories)) >= _FEWEST_VISITS) or not span:
+        return dataset
+    sampling = Sampling(step=span / max(20, _FEWEST_VISITS // count))
+    return resample(dataset, sampling, setup.backend.method, None)[0]

@@ -1,0 +1,44 @@
+"""A trained model's field in the form that torchdiffeq takes."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from node_cli.data.dataset import Dataset, Trajectory
+from node_cli.models.model import Model
+from node_cli.ode.system import Point
+from node_cli.training.backend import Placement
+from node_cli.training.timeline import Timeline
+
+
+class TrajectoryField(nn.Module):
+    """dy/dt as forward(t, y), with one trajectory's inputs, covariates and own parameters, and no events."""
+
+    knots: Tensor
+    table: Tensor
+    args: Tensor
+    y0: Tensor
+
+    def __init__(self, model: Model, dataset: Dataset, trajectory: Trajectory, placement: Placement) -> None:
+        super().__init__()
+        timeline = Timeline(model, replace(dataset, trajectories=[trajectory]))
+        self.tensors, self.function, self.t0 = model.module, model.system.field, trajectory.start
+        # The row for the time before the data comes first here.
+        self.register_buffer("knots", placement.tensor(np.append(trajectory.start, trajectory.t)))
+        self.register_buffer("table", placement.tensor(np.roll(timeline.table(), 1, 0)))
+        self.register_buffer("args", placement.tensor(timeline.args()))
+        with torch.no_grad():
+            start = model.system.start(self.point(self.knots[0], self.args.new_zeros((1, len(model.states)))))
+        self.register_buffer("y0", start[0, : len(model.states)].clone())
+
+    def point(self, t: Tensor, y: Tensor) -> Point:
+        row = (torch.searchsorted(self.knots, t.detach().reshape(1), right=True) - 1).clamp(min=0)
+        args, cells = self.args.expand(len(y), -1), self.table[row].expand(len(y), -1)
+        return Point(t, t - self.knots[row][0], torch.zeros_like(t), y, args, cells)
+
+    def forward(self, t: Tensor | float, y: Tensor) -> Tensor:
+        time = torch.as_tensor(t, dtype=y.dtype, device=y.device)
+        slopes: Tensor = self.function(self.point(time, y.reshape(-1, y.shape[-1])))
+        return slopes.reshape(y.shape)

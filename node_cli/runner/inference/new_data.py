@@ -1,0 +1,184 @@
+"""New data for a trained model: read as the run's own table was, for the columns that a simulation needs."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from node_cli.config.schema import Config
+from node_cli.data.config import Column, ScenariosConfig, SimulatedConfig, TableConfig
+from node_cli.data.dataset import TEST, Dataset, Floats, Trajectory, Wanted
+from node_cli.data.table.load import load_table
+from node_cli.data.table.names import fold
+from node_cli.data.table.raw import quoted
+from node_cli.diagnostic import DiagnosticError, bad_data
+from node_cli.models.config import EquationsConfig
+from node_cli.models.formulas import Formulas
+from node_cli.models.model import Model
+from node_cli.models.names import first_columns
+from node_cli.runner.inference.changes import Changes
+from node_cli.runner.tables import LEADING
+
+_FOR_EVENTS = "the model's events; it may be empty"
+_OWN_FORM = ",".join(LEADING).encode()
+
+
+def read_new_data(
+    path: str, config: Config, trained: Dataset, model: Model, changes: Changes, own_file: bool = False
+) -> Dataset:
+    """It has the trained dataset's columns; those that nothing reads hold zeros. `own_file` is plain CSV."""
+    needed = needed_columns(config, model, changes)
+    table = _settings(path, config, trained, needed)
+    starts_itself = model.dynamics and not (model.layout.initial or model.layout.firsts or changes.initial)
+    if isinstance(config.dataset, SimulatedConfig) and starts_itself:
+        table = replace(table, start=0.0)  # Where the model's own initial values hold.
+    if own_file:
+        table = replace(table, separator=",", decimal="point", encoding="utf-8", sheet=None, header=1)
+    try:
+        dataset = _read(table, needed)
+    except DiagnosticError as error:
+        if table.time is not None or error.diagnostic.key != "dataset.time":
+            raise
+        dataset = _timeless(table, needed, config, model, error)
+    trajectories = [_completed(each, trained) for each in dataset.trajectories]
+    return replace(trained, trajectories=trajectories, notes=dataset.notes, image_shape=None)
+
+
+def needed_columns(config: Config, model: Model, changes: Changes) -> dict[str, str]:
+    """Each with what it is needed for."""
+    layout, spec = model.layout, config.model
+    drivers, started, firsts = [*layout.inputs, *layout.covariates], model.states[: len(layout.initial)], {}
+    if isinstance(spec, EquationsConfig):
+        drivers = [name for name in drivers if name in _names_read(model)]
+        started = [name for name, text in spec.states.items() if text is None]
+        left = {name: text for name, text in spec.states.items() if name not in changes.initial}
+        firsts = first_columns(replace(spec, states=left), "model")
+    events = model.dynamics.row_events.values() if model.dynamics else ()
+    cells = [cell for event in events for cell in (event.column, *event.cells)]
+    return {
+        **(
+            dict.fromkeys(cells, _FOR_EVENTS) if model.dynamics else dict.fromkeys(layout.cells, "the inputs")
+        ),
+        **{
+            column: f"the initial value of {state}; or give --initial {state}=VALUE"
+            for state, column in zip(started, layout.initial, strict=True)
+            if state not in changes.initial
+        },
+        **dict.fromkeys(firsts, "an initial value, which uses its first observation"),
+        **{n: f"the model's inputs; or give --set {n}=VALUE" for n in drivers if n not in changes.values},
+    }
+
+
+def _names_read(model: Model) -> set[str]:
+    system = model.system
+    functions = [system.field, system.start, system.conditions, model.observation.channels]
+    functions += [event.action for event in system.events]
+    return {name for f in functions if isinstance(f, Formulas) for name, _, _ in f.leaves}
+
+
+def _settings(path: str, config: Config, trained: Dataset, needed: dict[str, str]) -> TableConfig:
+    inputs: list[Column] = [name for name in trained.inputs if name in needed]
+    covariates: list[Column] = [name for name in trained.covariates if name in needed]
+    plain = TableConfig(path=path, trajectory="trajectory", inputs=inputs, covariates=covariates)
+    table = config.dataset
+    if not isinstance(table, TableConfig):
+        return replace(plain, start=0.0 if isinstance(table, ScenariosConfig) else None)
+    if _has_own_form(path):
+        return replace(plain, time="t", start=table.start)
+    # An input or a covariate that was listed by position is found there again, under the model's name.
+    listed = zip((*trained.inputs, *trained.covariates), (*table.inputs, *table.covariates), strict=True)
+    placed = {name: at for name, at in listed if name != at and name not in table.columns}
+    ignore = {
+        at: condition
+        for at, condition in table.ignore.items()
+        if str(at).isdigit() or fold(str(at)) in map(fold, needed)
+    }
+    read = {*needed, *(name for text in ignore.values() for name in trained.columns if name in str(text))}
+    columns = {n: at for n, at in (table.columns | placed).items() if n in read or n not in trained.columns}
+    whole = replace(table, rows=None, skip=0, validation=0.0, test=None)
+    return replace(whole, path=path, columns=columns, ignore=ignore, inputs=inputs, covariates=covariates)
+
+
+def _has_own_form(path: str) -> bool:
+    """Whether it is laid out as a run's data.csv is, whatever file that was made from."""
+    try:
+        with Path(path).open("rb") as file:
+            return file.read(len(_OWN_FORM) + 1).rstrip(b",\r\n") == _OWN_FORM
+    except OSError:
+        return False  # A glob, or else the reader will say what is wrong.
+
+
+def _read(table: TableConfig, needed: dict[str, str]) -> Dataset:
+    """Without the id column a file is one trajectory, unless its times show that it holds several."""
+    try:
+        return _load(table, needed)
+    except DiagnosticError as error:
+        key = error.diagnostic.key
+        if key not in ("dataset.trajectory", f"dataset.columns.{table.trajectory}"):
+            raise
+        columns = {name: at for name, at in table.columns.items() if name != table.trajectory}
+        dataset = _load(replace(table, trajectory=None, columns=columns), needed)
+        if any(each.lines is not None and (np.diff(each.lines) < 0).any() for each in dataset.trajectories):
+            raise
+        return dataset
+
+
+def _load(table: TableConfig, needed: dict[str, str]) -> Dataset:
+    try:
+        return load_table(table, Wanted(needed))
+    except DiagnosticError as error:
+        finding = error.diagnostic
+        for name in (name for name, why in needed.items() if why == _FOR_EVENTS):
+            if finding.message == f"Column {quoted(name)} has no values.":  # No doses, which is no fault.
+                dataset = _load(table, {other: why for other, why in needed.items() if other != name})
+                return replace(
+                    dataset, trajectories=[_with_empty(each, name) for each in dataset.trajectories]
+                )
+        purposes = [
+            why
+            for name, why in needed.items()
+            if finding.message.startswith("The table has no column")
+            and (f"'{name}'" in finding.message or finding.key == f"dataset.columns.{name}")
+        ]
+        if purposes:
+            fix = f"Add it: it is needed for {purposes[0]}."
+            raise DiagnosticError(replace(finding, fix=fix, key=None)) from None
+        raise
+
+
+def _with_empty(trajectory: Trajectory, column: str) -> Trajectory:
+    return replace(trajectory, columns=trajectory.columns | {column: np.full(len(trajectory), np.nan)})
+
+
+def _timeless(
+    table: TableConfig, needed: dict[str, str], config: Config, model: Model, error: DiagnosticError
+) -> Dataset:
+    """Scenarios and coordinates need no time column: each row is a case of its own."""
+    rows = replace(table, dt=1.0, trajectory=None, covariates=[], start=None)
+    if isinstance(config.dataset, ScenariosConfig):
+        dataset, until = _load(rows, needed), np.array([config.dataset.until], np.float64)
+        cases = [each.take(slice(i, i + 1)) for each in dataset.trajectories for i in range(len(each))]
+        return replace(
+            dataset, trajectories=[_scenario(str(i), c, until) for i, c in enumerate(cases)], notes=()
+        )
+    uses_time = any(isinstance(m, Formulas) and "t" in m.kinds for m in model.module.modules())
+    if model.dynamics is None and not uses_time:
+        return _load(rows, needed)
+    raise DiagnosticError(replace(error.diagnostic, fix="Give the file one time column, called t.", key=None))
+
+
+def _scenario(name: str, row: Trajectory, until: Floats) -> Trajectory:
+    covariates = {column: float(values[0]) for column, values in row.columns.items()}
+    for column in (column for column, value in covariates.items() if np.isnan(value)):
+        raise bad_data(f"This scenario has no value of '{column}'.", "Fill it in.", row.file, row.line(0))
+    return replace(row, id=name, start=0.0, t=until, covariates=covariates)
+
+
+def _completed(trajectory: Trajectory, trained: Dataset) -> Trajectory:
+    zeros = np.zeros(len(trajectory))
+    return replace(
+        trajectory,
+        split=np.full(len(trajectory), TEST, np.int8),
+        columns={name: trajectory.columns.get(name, zeros) for name in trained.columns},
+        covariates={name: trajectory.covariates.get(name, 0.0) for name in trained.covariates},
+    )

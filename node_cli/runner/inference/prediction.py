@@ -1,0 +1,63 @@
+"""A model solved on a dataset's rows, and read at some of them."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from node_cli.data.dataset import Dataset, Floats
+from node_cli.diagnostic import Diagnostic
+from node_cli.models.observation import Differences
+from node_cli.runner.inference.grid import Flags
+from node_cli.runner.tables import events_frame, predictions_frame
+from node_cli.tensors import to_host
+from node_cli.training.backend import Backend
+from node_cli.training.simulation import Simulation, failure_finding, simulate, simulation_problem
+from node_cli.training.timeline import Timeline
+
+PAST_THE_DATA = "forecast"
+
+
+@dataclass(frozen=True)
+class Prediction:
+    table: pd.DataFrame  # As predictions.csv.
+    events: pd.DataFrame  # As events.csv.
+    outcomes: dict[str, str]  # For each trajectory: reached_end, the event that stopped it, or a failure.
+    failure: Diagnostic | None
+    notes: tuple[str, ...]  # What was read and assumed.
+
+
+def solve_at(timeline: Timeline, sampled: Flags, args: Floats, backend: Backend) -> Simulation:
+    """The other rows still bring their inputs and doses, and fixed steps still land on them."""
+    model, observation = timeline.model, timeline.model.observation
+    masks = np.split(sampled, timeline.offsets[1:-1])
+    kept = [each.take(mask) for each, mask in zip(timeline.trajectories, masks, strict=True)]
+    samples = Timeline(model, replace(timeline.dataset, trajectories=kept))
+    if model.dynamics is None:
+        return simulate(model, samples.dataset, backend)
+    schedule, _ = timeline.schedule(sampled, land_on_all=not backend.method.adaptive)
+    problem = replace(simulation_problem(timeline, backend.placement)[0], schedule=schedule)
+    values = backend.placement.tensor(args)
+    weights = model.weights.flatten(model.weights.tensors, values)
+    solution = backend.bind(problem, values).solve(weights, values, log_events=True)
+    states, channels = solution.outputs.tensor_split([len(model.states)], 1)
+    if observation.combine is not None:
+        times = np.split(samples.time, samples.offsets[1:-1])
+        channels = observation.combine(Differences(observation.orders, times, channels)(channels))
+    return Simulation(samples, to_host(states), to_host(channels), solution, schedule)
+
+
+def as_prediction(simulation: Simulation, data: Dataset, notes: list[str]) -> Prediction:
+    """`data` is the dataset before any rows were added."""
+    table, solution, schedule = predictions_frame(simulation), simulation.solution, simulation.schedule
+    ends = {each.id: each.t[-1] for each in data.trajectories}
+    past = table["t"] > table["trajectory"].map(ends)
+    table.loc[past, "split"] = PAST_THE_DATA
+    if past.any() and data.inputs:
+        notes = [
+            *notes,
+            f"Past the end of the data, inputs are held at their last values: {', '.join(data.inputs)}.",
+        ]
+    failure = failure_finding(solution, schedule) if solution and schedule and solution.failed else None
+    outcomes = dict(zip(ends, simulation.outcomes(), strict=False))
+    return Prediction(table, events_frame(simulation), outcomes, failure, tuple(notes))

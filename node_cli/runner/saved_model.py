@@ -1,0 +1,118 @@
+"""What a run folder needs, beside its config and a checkpoint, to predict wherever it is moved."""
+
+import json
+import sys
+import zipfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from node_cli.config.job import Job
+from node_cli.data.dataset import Dataset, Trajectory
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
+from node_cli.models.config import CustomConfig
+from node_cli.models.importing import source_folder, user_sources
+from node_cli.runner.build.assembly import Setup
+from node_cli.runs.files import replacing
+
+DATASET, PYTHON = Path("model", "dataset.npz"), Path("model", "python")
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    dataset: Dataset
+    dtype: str  # What `dtype: auto` came to on the device that trained,
+    engine: str  # and `engine: auto`.
+
+
+def save_model(job: Job, setup: Setup) -> None:
+    if isinstance(job.config.model, CustomConfig):
+        for name, source in _sources(job.config.model, job.module_path).items():
+            with replacing(job.folder / PYTHON / name, durable=True) as file:
+                file.write(source.read_bytes())
+    dtype = str(setup.backend.placement.dtype).removeprefix("torch.")
+    with replacing(job.folder / DATASET, durable=True) as file:
+        np.savez(file, **_arrays(SavedModel(setup.dataset, dtype, setup.backend.engine.name)))
+
+
+def _sources(model: CustomConfig, folders: Sequence[Path]) -> dict[Path, Path]:
+    """If a script imported the model before it trained it, any of the script's modules may be the model's."""
+    sources, target = user_sources(folders), sys.modules.get(model.target.rpartition(".")[0])
+    if target is None or not source_folder(target, folders) or Path(str(target.__file__)) in sources.values():
+        return sources
+    loaded = [module for module in list(sys.modules.values()) if isinstance(module, ModuleType)]
+    own = [(Path(str(m.__file__)), folder) for m in loaded if (folder := source_folder(m, folders))]
+    return {file.relative_to(folder): file for file, folder in own if file.suffix == ".py"}
+
+
+def read_saved_model(folder: Path) -> SavedModel:
+    path = folder / DATASET
+    if not path.is_file():
+        message = f"{folder} holds no trained model: it has no {DATASET}."
+        raise _bad_run(
+            message, "Name the folder of a run that node-train started to train, and copy it whole."
+        )
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            arrays = dict(archive)
+        header = json.loads(arrays["header"].tobytes())
+        if header["format"] != _FORMAT:
+            message = f"{path} has format {header['format']}, and this version reads format {_FORMAT}."
+            raise _bad_run(message, "Upgrade node-train.")
+        return SavedModel(_dataset(header, arrays), header["dtype"], header.get("engine", "auto"))
+    except (OSError, EOFError, ValueError, LookupError, TypeError, zipfile.BadZipFile) as error:
+        fix = f"Copy the run folder again, or write the file anew with: node-train resume={folder}"
+        raise _bad_run(f"{path} is damaged: {error}.", fix) from error
+
+
+def _bad_run(message: str, fix: str) -> DiagnosticError:
+    return DiagnosticError(Diagnostic(Code.BAD_RUN, message, fix))
+
+
+def _arrays(saved: SavedModel) -> dict[str, Any]:
+    """Numbers as arrays, and names as JSON: neither needs pickle, and both come back exactly."""
+    dataset, trajectories = saved.dataset, saved.dataset.trajectories
+    header = {
+        "format": _FORMAT,
+        "dtype": saved.dtype,
+        "engine": saved.engine,
+        "columns": dataset.columns,
+        "inputs": dataset.inputs,
+        "hold": dataset.hold,
+        "covariates": dataset.covariates,
+        "image_shape": dataset.image_shape,
+        "trajectories": [
+            {"id": each.id, "start": float(each.start), "skip": each.skip, "covariates": each.covariates}
+            for each in trajectories
+        ],
+    }
+    return {
+        "header": np.frombuffer(json.dumps(header).encode(), np.uint8),
+        "offsets": np.cumsum([0, *map(len, trajectories)]),
+        "t": np.concatenate([each.t for each in trajectories]),
+        "split": np.concatenate([each.split for each in trajectories]),
+        "values": np.array([dataset.stacked(name) for name in dataset.columns], np.float64),
+    }
+
+
+def _dataset(header: dict[str, Any], arrays: dict[str, Any]) -> Dataset:
+    columns = dict(zip(header["columns"], arrays["values"], strict=True))
+    trajectories = [
+        Trajectory(
+            t=arrays["t"][first:end],
+            split=arrays["split"][first:end],
+            columns={name: values[first:end] for name, values in columns.items()},
+            **own,
+        )
+        for own, (first, end) in zip(header["trajectories"], pairwise(arrays["offsets"]), strict=True)
+    ]
+    shape = header["image_shape"] and tuple(header["image_shape"])
+    return Dataset(
+        trajectories, tuple(header["inputs"]), header["hold"], tuple(header["covariates"]), (), shape
+    )

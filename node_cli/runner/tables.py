@@ -1,0 +1,77 @@
+"""A simulation as the tables of a run folder."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from node_cli.data.dataset import SPLITS, Floats
+from node_cli.models.model import Model
+from node_cli.ode.solution import Status
+from node_cli.training.simulation import Simulation
+
+LEADING = ("trajectory", "split", "t")
+
+
+def column_positions(model: Model) -> dict[str, int]:
+    """Among the states and then the observables. A state gives way to any other column of its name."""
+    observables = {name: len(model.states) + i for i, name in enumerate(model.observation.names)}
+    states = {}
+    for index, name in enumerate(model.states):
+        clashes = name in LEADING or (name in observables and model.observation.states.get(index) != name)
+        states[f"{name} (state)" if clashes else name] = index
+    return states | {f"{name} (observed)" if name in LEADING else name: i for name, i in observables.items()}
+
+
+def predicted_columns(simulation: Simulation) -> dict[str, Floats]:
+    """Every state and observable."""
+    values = [*simulation.states.T, *simulation.observables.T]
+    return {name: values[i] for name, i in column_positions(simulation.timeline.model).items()}
+
+
+def predictions_frame(simulation: Simulation) -> pd.DataFrame:
+    """A trajectory that stops ends with a row at that time; one that fails has no rows after that."""
+    timeline, solution = simulation.timeline, simulation.solution
+    t, keep = timeline.t, np.ones(len(timeline), bool)
+    if solution is not None:
+        end, status = solution.end[timeline.owner], solution.status[timeline.owner]
+        past = (timeline.time > end) & (status != Status.REACHED_END)
+        before = np.roll(timeline.time, 1)
+        first_past = past & ((before < end) | (np.diff(timeline.owner, prepend=-1) != 0))
+        keep = ~past | (first_past & (status >= Status.STOPPED))
+        t = np.where(past, end + timeline.origin[timeline.owner], t)
+    ids = np.array([trajectory.id for trajectory in timeline.trajectories], object)
+    leading = (ids[timeline.owner], np.array(SPLITS, object)[timeline.split], t)
+    frame = pd.DataFrame(dict(zip(LEADING, leading, strict=True)) | predicted_columns(simulation))
+    return frame[keep].reset_index(drop=True)
+
+
+def events_frame(simulation: Simulation) -> pd.DataFrame:
+    timeline, firings = simulation.timeline, simulation.solution.firings if simulation.solution else ()
+    rows = [
+        (
+            timeline.trajectories[f.index].id,
+            timeline.model.system.events[f.event].name,
+            f.t + timeline.origin[f.index],
+        )
+        for f in sorted(firings, key=lambda firing: firing.index)
+    ]
+    return pd.DataFrame(rows, columns=["trajectory", "event", "t"])
+
+
+def error_metrics(simulation: Simulation, split: int) -> dict[str, Any] | None:
+    """In the data's units. Where a trajectory failed they are NaN, which the files write as null."""
+    timeline, names = simulation.timeline, simulation.timeline.model.observation.names
+    rows = (timeline.split == split) & ~timeline.skipped
+    if not rows.any():
+        return None
+    measured = timeline.columns(names)[rows]
+    present = ~np.isnan(measured)
+    with np.errstate(over="ignore"):
+        squares = np.where(present, simulation.observables[rows] - measured, 0) ** 2
+    columns = zip(names, squares.sum(0), present.sum(0), strict=True)
+    rmse = {name: float(np.sqrt(total / count)) for name, total, count in columns if count}
+    metrics: dict[str, Any] = {"sse": float(squares.sum()) if present.any() else None, "rmse": rmse}
+    if timeline.dataset.image_shape:
+        metrics["psnr"] = float(-10 * np.log10(max(squares.mean(), 1e-30)))
+    return metrics

@@ -1,0 +1,173 @@
+"""The processes that torchrun starts for one job: how they meet, and how they all end when one does."""
+
+import itertools
+import json
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
+from torch.distributed.rendezvous import rendezvous
+
+from node_cli import interrupt
+from node_cli.checks.rules.user_errors import explain
+from node_cli.config.schema import Config
+from node_cli.config.stored import to_plain
+from node_cli.data.tabulate import NO_FILE, fingerprint
+from node_cli.diagnostic import Diagnostic, DiagnosticError, bad_config
+from node_cli.runner.build.assembly import Setup
+from node_cli.runner.build.devices import choose_placement, device_name, is_present
+from node_cli.runs.folder import has_other_ranks, is_first_rank
+from node_cli.training.backend import Ranks
+
+Value = TypeVar("Value")
+
+_ENDING, _SECONDS_BETWEEN_LOOKS = "ending", 0.1
+_LAUNCH = "torchrun --nproc-per-node 2 -m node_cli.cli.train FILE.yaml"
+_OWN_KEYS = ("dataset", "device", "threads", "resume")  # These may differ from machine to machine.
+_jobs = itertools.count()  # A process may train several times, and each job has keys of its own.
+
+
+@dataclass(frozen=True)
+class _Connected(Ranks):
+    def sum(self, *tensors: Tensor) -> list[Tensor]:
+        with _talking():
+            return super().sum(*tensors)
+
+
+class _RankLost(interrupt.Interrupted):
+    """It stops this rank as the SIGTERM does that torchrun is about to send."""
+
+    def __str__(self) -> str:
+        return f"the loss of another rank ({' '.join(str(self.__cause__).split())[:200]})"
+
+
+@contextmanager
+def _talking() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        interrupt.poll()
+        raise _RankLost(signal.SIGTERM) from error
+
+
+def gather(ranks: Ranks, value: Value) -> list[Value]:
+    """Each rank's value. It returns only when every rank has got this far."""
+    values = [value] * ranks.count
+    if ranks.count > 1:
+        with _talking():
+            dist.all_gather_object(values, value)
+    return values
+
+
+def agree(setup: Setup, step: int | None) -> None:
+    """Sums over ranks that hold different problems would be wrong without a sign.
+
+    Starting values may differ in the last bit between machines, so all take the first rank's.
+    """
+    ranks = setup.backend.ranks
+    if ranks.count == 1:
+        return
+    config = {key: value for key, value in to_plain(setup.config).items() if key not in _OWN_KEYS}
+    config["train"] |= {"init_from": bool(setup.config.train.init_from)}
+    data = {name: digest for name, digest in fingerprint(setup.dataset).items() if name != NO_FILE}
+    facts = {"config": config, "data": data, "checkpoint": step}
+    first, *others = gather(ranks, facts)
+    for rank, theirs in enumerate(others, start=1):
+        for name in (name for name in first if theirs[name] != first[name]):
+            fix = "Give every machine the same command, the same files and, to resume, the same run folder."
+            raise bad_config(None, f"Ranks 0 and {rank} differ in their {name}.", fix)
+    setup.model.load_state(gather(ranks, setup.model.state() if ranks.rank == 0 else {})[0])
+
+
+@contextmanager
+def joined(config: Config) -> Iterator[Ranks]:
+    """This process among its peers. Whatever ends one of them early is raised in all."""
+    if not has_other_ranks():
+        yield Ranks()
+        return
+    on_gpus = not config.device.rehearse and device_name(config.device) == "cuda" and is_present("cuda")
+    store, rank, count = _connect("cpu:gloo,cuda:nccl" if on_gpus else "gloo")
+    try:
+        with _watching(store):
+            if on_gpus:
+                torch.cuda.set_device(choose_placement(config, rehearsing=False).device)
+            yield _Connected(rank, count)
+    except BaseException as error:
+        cause = _first_ending(store, rank, error)
+        if not on_gpus:  # This wakes the others. NCCL would wait here for a sum that never comes.
+            dist.destroy_process_group()
+        if cause is error:
+            raise
+        raise cause from error
+    dist.destroy_process_group()
+
+
+def _connect(backend: str) -> tuple[Store, int, int]:
+    try:
+        shared, rank, count = _rendezvous()
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        store = PrefixStore(f"node-train/{attempt}/{next(_jobs)}", shared)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=count)
+    except (ValueError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0]
+        message = f"RANK and WORLD_SIZE are set, but the other processes cannot be joined: {reason}"
+        refusal = bad_config(None, message, f"Unset them, or start the job with: {_LAUNCH}")
+        if not is_first_rank():  # It has no way to tell the rank that prints.
+            print(refusal.diagnostic, file=sys.stderr)
+        raise refusal from error
+    return store, rank, count
+
+
+@cache
+def _rendezvous() -> tuple[Store, int, int]:
+    return next(rendezvous("env://"))  # type: ignore[no-any-return]
+
+
+@contextmanager
+def _watching(store: Store) -> Iterator[None]:
+    """Stops this rank, as a signal would, once another has ended: it may be far from its next sum."""
+    done = threading.Event()
+
+    def watch() -> None:
+        with suppress(RuntimeError):  # The store has gone with its host, and the next sum will say so.
+            while not done.wait(_SECONDS_BETWEEN_LOOKS):
+                if store.check([_ENDING]):
+                    interrupt.requested.value = interrupt.requested.value or signal.SIGTERM
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        done.set()
+        watcher.join()
+
+
+def _first_ending(store: Store, rank: int, error: BaseException) -> BaseException:
+    """Tell the others why this rank ends, unless one of them has ended first."""
+    ending: dict[str, Any] = {"rank": rank}
+    if isinstance(error, interrupt.Interrupted):
+        ending["signal"] = error.exit_status - 128
+    else:
+        ending |= {"finding": explain(error).as_json(), "trace": "".join(traceback.format_exception(error))}
+    with suppress(RuntimeError):
+        ending = json.loads(store.compare_set(_ENDING, "", json.dumps(ending)))
+    if ending["rank"] == rank or not isinstance(error, interrupt.Interrupted):
+        return error
+    if "signal" in ending:
+        return interrupt.Interrupted(ending["signal"])
+    finding = Diagnostic.from_json(ending["finding"])
+    theirs = DiagnosticError(replace(finding, message=f"On rank {ending['rank']}: {finding.message}"))
+    theirs.add_note(ending["trace"])  # For the log, which only the first rank keeps.
+    return theirs

@@ -1,0 +1,112 @@
+"""Carrying on from a checkpoint: what must be as it was, and what may have changed."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from node_cli.config.stored import to_plain
+from node_cli.data.dataset import Dataset
+from node_cli.data.tabulate import NO_FILE, fingerprint
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config, bad_data
+from node_cli.models.config import CustomConfig
+from node_cli.runner.build.assembly import Setup, load_dataset
+from node_cli.runner.session import Session
+from node_cli.runner.train.transfer import names_of
+from node_cli.runs.checkpoint import Checkpoint, has_checkpoint, read_checkpoint
+from node_cli.training.loop import Trainer
+
+_MOST_NAMES = 5
+
+
+def identity(setup: Setup) -> dict[str, Any]:
+    """The parts of a checkpoint that say which problem it belongs to."""
+    return {"data": fingerprint(setup.dataset), "settings": _settings(setup), "names": names_of(setup)}
+
+
+def _settings(setup: Setup) -> dict[str, Any]:
+    """Those that decide the loss and its gradient at a given point, and where the run began."""
+    config = to_plain(setup.config)
+    settings = {key: config[key] for key in ("loss", "solver", "sensitivity")}
+    settings |= {"dtype": str(setup.backend.placement.dtype), "init_from": setup.config.train.init_from}
+    return json.loads(json.dumps(settings))  # type: ignore[no-any-return]
+
+
+def find_checkpoint(session: Session) -> Checkpoint | None:
+    """None if the run is to start at its beginning."""
+    folder = session.job.folder
+    if not session.job.resuming:
+        return None
+    if not has_checkpoint(folder):
+        if session.earlier.completed:
+            message = f"{folder} holds a finished run, but its checkpoints are gone."
+            fix = "Restore its checkpoints folder, or train a new run."
+            raise DiagnosticError(Diagnostic(Code.BAD_RUN, message, fix))
+        session.say("The run stopped before its first checkpoint, so it starts from its beginning.")
+        return None
+    checkpoint, findings = read_checkpoint(folder, "last")
+    session.report(findings)
+    session.result.steps = checkpoint["step"]
+    session.began -= max(0.0, checkpoint["seconds"] - session.earlier.seconds)
+    return checkpoint
+
+
+def restore_model(setup: Setup, checkpoint: Checkpoint, now: dict[str, Any]) -> None:
+    """`now` is this job's identity."""
+    _check_data(setup, checkpoint, now["data"])
+    if now["settings"]["init_from"] not in (None, checkpoint["settings"]["init_from"]):
+        fix = "Leave it out, or leave out `resume` to start a new run."
+        raise bad_config("train.init_from", "A resumed run carries on from its own weights.", fix)
+    before, after = (
+        {name: (tuple(tensor.shape), name in names["trained"]) for name, tensor in state["tensors"].items()}
+        for state, names in ((checkpoint["model"], checkpoint["names"]), (setup.model.state(), now["names"]))
+    )
+    if changed := [name for name in before | after if before.get(name) != after.get(name)]:
+        message = f"The model's tensors are not those of the checkpoint: {_listing(changed)}."
+        fix = "Undo the change to the model's code, or start a new run."
+        raise DiagnosticError(Diagnostic(Code.BAD_RUN, message, fix, key="model"))
+    setup.model.load_state(checkpoint["model"])
+
+
+def restore_trainer(session: Session, trainer: Trainer, checkpoint: Checkpoint, now: dict[str, Any]) -> None:
+    before, after = checkpoint["settings"], now["settings"]
+    changed = [key for key in after if key != "init_from" and after[key] != before[key]]
+    session.say(f"Resuming after step {checkpoint['step']}.")
+    if changed:
+        session.say(f"Changed since then: {', '.join(changed)}. Earlier losses may not be comparable.")
+    notes = trainer.load_state(checkpoint["trainer"], same_loss=not changed)
+    if notes and trainer.out_of_steps():
+        notes = [f"All {session.config.train.steps} steps are taken: raise train.steps to train further."]
+    for note in notes:
+        session.say(note)
+    if trainer.effects is not None and trainer.at.step:
+        # The first calls of a module try out ways of calling it, and would draw more than the others.
+        trainer.optimizer.task.gradient(trainer.optimizer.x)
+
+
+def _check_data(setup: Setup, checkpoint: Checkpoint, now: dict[str, str]) -> None:
+    """Data from no file follow from the config, and may round differently on another machine."""
+    before, sigma = checkpoint["data"], checkpoint["settings"]["loss"]["sigma"]
+    if before != now and sigma != setup.config.loss.sigma:
+        now = fingerprint(_as_read_with(setup, sigma))
+    changes = [
+        f"{name} {'is new' if name not in before else 'has changed' if name in now else 'is missing'}"
+        for name in before | now
+        if name != NO_FILE and before.get(name) != now.get(name)
+    ]
+    if not changes and list(before) != list(now):
+        changes = ["the files come in another order"]
+    if changes:
+        run = setup.config.resume or "RUN"
+        fix = f"Put the data back, or start a new run from these weights with train.init_from={run}"
+        raise bad_data(f"The data are not those that the run was trained on: {_listing(changes)}.", fix)
+
+
+def _as_read_with(setup: Setup, sigma: dict[str, Any]) -> Dataset:
+    """loss.sigma has a say in which columns are read."""
+    config = replace(setup.config, loss=replace(setup.config.loss, sigma=sigma))
+    return load_dataset(config, setup.model.module if isinstance(config.model, CustomConfig) else None)
+
+
+def _listing(items: list[str]) -> str:
+    more = f", and {len(items) - _MOST_NAMES} more" if len(items) > _MOST_NAMES else ""
+    return ", ".join(items[:_MOST_NAMES]) + more

@@ -1,0 +1,161 @@
+"""`node-train`: build the problem, train it, write the run folder."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from node_cli import interrupt
+from node_cli.config.job import Job
+from node_cli.diagnostic import DiagnosticError
+from node_cli.models.config import CustomConfig
+from node_cli.report.page import write_report
+from node_cli.report.view import View
+from node_cli.runner.build.assembly import Setup
+from node_cli.runner.build.preparation import prepare
+from node_cli.runner.check.diagnose import after_training, before_training, explain_stuck
+from node_cli.runner.session import Session
+from node_cli.runner.tables import events_frame, predictions_frame
+from node_cli.runner.train.conclusion import Conclusion, conclude
+from node_cli.runner.train.ranks import agree, gather, joined
+from node_cli.runner.train.resuming import find_checkpoint, restore_model, restore_trainer
+from node_cli.runner.train.saving import Saver
+from node_cli.runner.train.side_effects import ModuleEffects, seeded_globals
+from node_cli.runner.train.transfer import take_weights
+from node_cli.runs.checkpoint import Checkpoint
+from node_cli.runs.result import Result
+from node_cli.runs.tables import write_csv
+from node_cli.training.loop import Trainer
+from node_cli.training.optimizers.optimizer import Stuck
+from node_cli.training.scaling import calibrate
+from node_cli.training.stages import Stage, plan_stages
+from node_cli.training.tasks.task import Task
+
+if TYPE_CHECKING:  # Signals are taken care of first: torch is imported only after `interrupt`.
+    from torch import Tensor
+
+_SECONDS_BETWEEN_UPDATES = 0.25
+
+
+def run(job: Job) -> Result:
+    return Session(job).run(_train)
+
+
+def _train(session: Session) -> None:
+    ranks = session.stack.enter_context(joined(session.config))
+    session.stack.enter_context(seeded_globals(session.config.seed))
+    checkpoint = find_checkpoint(session)
+    setup = prepare(session, ranks)
+    saver = Saver(session, setup)
+    if checkpoint is None:
+        saver.flush()
+    trainer = _ready_trainer(session, setup, saver, checkpoint)
+    saver.open_board(trainer.at.step + 1)
+    before_training(session, setup, trainer)
+    task, x = _optimise(session, setup, trainer, saver)
+    session.report(trainer.findings.values())
+    trainer.prime()
+    conclusion = conclude(setup, task, x, session.result)
+    if conclusion.stuck is not None and session.result.status != "failed":
+        explain_stuck(session, setup, conclusion.stuck)
+    after_training(session, setup, trainer, conclusion)
+    if session.writes:
+        _write_outputs(session, setup, conclusion, trainer.stages)
+    gather(ranks, None)  # torchrun would stop the rank that writes if another left with an error.
+
+
+def _ready_trainer(session: Session, setup: Setup, saver: Saver, checkpoint: Checkpoint | None) -> Trainer:
+    config = session.config
+    calibrate(setup.model, setup.dataset, setup.backend)
+    if checkpoint is not None:
+        restore_model(setup, checkpoint, saver.identity)
+    elif config.train.init_from:
+        take_weights(session, setup, config.train.init_from)
+    agree(setup, None if checkpoint is None else checkpoint["step"])
+    effects = _effects(setup)
+    stages = plan_stages(config.optimizer, config.train, setup.tasks)
+    for number, stage in enumerate(stages, start=1):
+        session.say(f"Stage {number}: {stage}.")
+    trainer = Trainer(setup.tasks, stages, config.train, config.seed, config.optimizer.name == "auto")
+    trainer.effects = effects
+    if checkpoint is not None:
+        restore_trainer(session, trainer, checkpoint, saver.identity)
+        saver.carry_on(trainer.at.step, checkpoint["data"])
+    return trainer
+
+
+def _effects(setup: Setup) -> ModuleEffects | None:
+    """Only a user's module can have any, and not if the compiler has accepted it."""
+    if isinstance(setup.config.model, CustomConfig) and setup.backend.engine.name != "native":
+        return ModuleEffects(setup.model.module, setup.config.seed, setup.backend.placement.device)
+    return None
+
+
+def _optimise(session: Session, setup: Setup, trainer: Trainer, saver: Saver) -> tuple[Task, Tensor]:
+    """The point to report. However this ends, the steps that were taken are saved."""
+    session.save_now = lambda: saver.save_progress(trainer)
+    try:
+        take_steps(session, trainer, saver)
+        task, x = trainer.outcome()
+        saver.save(trainer, x)
+    except Stuck as stuck:
+        saver.save(trainer, stuck.x)
+        explain_stuck(session, setup, stuck)
+        return stuck.task, stuck.x
+    except interrupt.Interrupted:
+        saver.save_progress(trainer)
+        raise
+    except BaseException:
+        _save_after_error(session, trainer, saver)
+        raise
+    return task, x
+
+
+@interrupt.unbroken
+def _save_after_error(session: Session, trainer: Trainer, saver: Saver) -> None:
+    """A run that took no step leaves its folder free for another attempt."""
+    try:
+        if trainer.at.step:
+            saver.save_progress(trainer)
+    except DiagnosticError as error:
+        session.report([error.diagnostic])
+
+
+@interrupt.unbroken
+def take_steps(session: Session, trainer: Trainer, saver: Saver) -> None:
+    train = session.config.train
+    next_update = next_save = 0.0  # A checkpoint after the first step shows at once that saving works.
+    session.terminal.begin(trainer.stages, train.steps, train.starts)
+    rows = trainer.run()
+    try:
+        interrupt.poll()
+        for row in rows:
+            saver.log.add(row, seconds := session.seconds)
+            if seconds >= next_update:
+                saver.flush()
+                session.terminal.progress(row, seconds)
+                next_update = seconds + _SECONDS_BETWEEN_UPDATES
+            if seconds >= next_save:
+                saver.save(trainer)
+                next_save = session.seconds + train.checkpoint_seconds
+            interrupt.poll()
+    finally:
+        rows.close()
+        session.result.steps = trainer.at.step
+        session.terminal.end()
+
+
+def _write_outputs(session: Session, setup: Setup, conclusion: Conclusion, stages: list[Stage]) -> None:
+    write_csv(predictions_frame(conclusion.simulation), session.folder / "predictions.csv")
+    write_csv(events_frame(conclusion.simulation), session.folder / "events.csv")
+    session.result.seconds = session.seconds
+    write_report(
+        View(
+            session.folder,
+            session.config,
+            session.result,
+            session.findings,
+            setup.backend,
+            conclusion.simulation,
+            stages,
+        )
+    )
