@@ -167,7 +167,7 @@ def test_a_sensitivity_whose_error_does_not_shrink_with_the_step_is_wrong(bench,
         grad_weights, *rest = right(*arguments)
         return 2 * grad_weights, *rest
 
-    monkeypatch.setattr(Tape, "pull_back", doubled)
+    monkeypatch.setattr(Tape, "vjp", doubled)
     file = bench.module("return -self.k * y")
     finding = bench.check(file, *QUICK, "sensitivity=interpolating").one("wrong-gradient")
     assert finding.key == "sensitivity"

@@ -60,7 +60,7 @@ class Job(Structure):
 class Call(Structure):
     _fields_ = _fields(
         counts="mode count chunks threads",
-        pointers="members weights local cotangent outputs by_weights by_local counts end "
+        pointers="indices weights args cotangent outputs grad_weights grad_parameters counts end "
         "firings firing_positions firing_log",
     )
 
