@@ -14,7 +14,7 @@ from node_cli.data.dataset import Dataset
 from node_cli.engines.eager.engine import TorchEngine
 from node_cli.models.model import Model
 from node_cli.ode import site
-from node_cli.ode.solution import Engine
+from node_cli.ode.solver import Engine
 from node_cli.ode.tableaus import TABLEAUS
 from node_cli.training.backend import Backend, Placement, Ranks
 from node_cli.training.tasks.factory import Tasks

@@ -21,17 +21,17 @@ _INCLUDES = '#include "linear.h"\n#include "vector_math.h"\n\n'
 
 class _Context(ctypes.Structure):
     _fields_ = (
-        *((name, c_void_p) for name in ("weights", "fixed", "prepared", "scratch", "queue")),
+        *((name, c_void_p) for name in ("weights", "constants", "prepared", "scratch", "queue")),
         ("queued", c_int),
     )
 
 
 class _Table(ctypes.Structure):
     _fields_ = (
-        *((name, c_int) for name in ("prepared", "frame", "scratch", "queue")),
+        *((name, c_int) for name in ("prepared", "saved", "scratch", "queue")),
         ("prepare", CFUNCTYPE(None, c_void_p)),
         ("forward", CFUNCTYPE(None, *[c_void_p] * 4)),
-        ("backward", CFUNCTYPE(None, *[c_void_p] * 5)),
+        ("vjp", CFUNCTYPE(None, *[c_void_p] * 5)),
         ("flush", CFUNCTYPE(None, c_void_p, c_void_p)),
     )
 
@@ -49,20 +49,20 @@ class Kernel:
         return ctypes.addressof(self.table)
 
     def evaluate(
-        self, weights: Tensor, inputs: Sequence[Tensor], seed: Tensor
+        self, weights: Tensor, inputs: Sequence[Tensor], cotangent: Tensor
     ) -> tuple[Tensor, list[Tensor]]:
-        """One call's output, and the seed's pullback to each input and then to the flat weights."""
+        """One call's output, and its VJP by each input and then by the flat weights."""
         table, inputs = self.table, [tensor.detach().contiguous() for tensor in inputs]
-        sizes = (table.prepared, table.scratch, table.queue, table.frame + PAD, seed.numel())
-        *buffers, frame, output = (weights.new_zeros(size) for size in sizes)
-        fixed = self.trace.fixed_values()
-        context = _Context(*(tensor.data_ptr() for tensor in (weights, fixed, *buffers)))
+        sizes = (table.prepared, table.scratch, table.queue, table.saved + PAD, cotangent.numel())
+        *buffers, saved, output = (weights.new_zeros(size) for size in sizes)
+        constants = self.trace.constant_values()
+        context = _Context(*(tensor.data_ptr() for tensor in (weights, constants, *buffers)))
         gradients = [torch.zeros_like(tensor) for tensor in (*inputs, weights)]
         this = ctypes.byref(context)
         table.prepare(this)
-        table.forward(this, _pointers(inputs), output.data_ptr(), frame.data_ptr())
-        table.backward(
-            this, frame.data_ptr(), seed.data_ptr(), _pointers(gradients), gradients[-1].data_ptr()
+        table.forward(this, _pointers(inputs), output.data_ptr(), saved.data_ptr())
+        table.vjp(
+            this, saved.data_ptr(), cotangent.data_ptr(), _pointers(gradients), gradients[-1].data_ptr()
         )
         table.flush(this, gradients[-1].data_ptr())
         return output, gradients

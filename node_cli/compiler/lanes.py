@@ -33,15 +33,15 @@ def render_lanes(trace: Trace, name: str) -> str:
         f"#define {name}_at{i + 1} ({f'{name}_at{i} + ' * bool(i)}{size})\n" for i, size in enumerate(sizes)
     )
     sums = [(term, f"(sums + {name}_at{i + 1})") for i, term in enumerate(plan.additions)]
-    forward = "const real *const *inputs, real *outputs, real *saved"
-    backward = "const real *saved, const real *seeds, real *const *by_inputs, real *gradient"
-    lengths = (plan.frame.size, plan.scratch.size, f"{name}_at{len(sizes)}")
+    forward = "const real *const *inputs, real *outputs, real *saved_values"
+    vjp = "const real *saved_values, const real *cotangents, real *const *grad_inputs, real *gradient"
+    lengths = (plan.saved.size, plan.scratch.size, f"{name}_at{len(sizes)}")
     return "\n".join([
         starts,
         c_function(f"{name}_prepare", "", Writer(plan).compute(plan.prepare)),
         c_function(f"{name}_forward", forward, _forward(plan, trace), _UNPACK),
         c_function(f"{name}_flush", "real *gradient", _flush(sums), _UNPACK),
-        c_function(f"{name}_backward", backward, _backward(plan, sums), _UNPACK),
+        c_function(f"{name}_vjp", vjp, _vjp(plan, sums), _UNPACK),
         kernel_table(name, plan, *(f"PADDED({length} * LANES)" for length in lengths)),
     ])  # fmt: skip
 
@@ -62,19 +62,19 @@ def _forward(plan: Plan, trace: Trace) -> Iterator[str]:
         f"splat(inputs[{i}][0])" if shared else "splat(0)" for i, shared in enumerate(trace.shared)
     )
     yield f"const wide shared[] = {{{', '.join(shared_values)}}}, *const in[] = {{{', '.join(inputs)}}};"
-    yield "wide *const out = (wide *)outputs, *const frame = (wide *)saved;"
-    yield "(void)shared, (void)in, (void)out, (void)frame;"
+    yield "wide *const out = (wide *)outputs, *const saved = (wide *)saved_values;"
+    yield "(void)shared, (void)in, (void)out, (void)saved;"
     yield from forward_body(plan, _LaneWriter(plan))
 
 
-def _backward(plan: Plan, sums: Sums) -> Iterator[str]:
+def _vjp(plan: Plan, sums: Sums) -> Iterator[str]:
     writer = _LaneWriter(plan, inputs_saved=True)
-    yield "const wide *const frame = (const wide *)saved, *const seed = (const wide *)seeds;"
-    yield "(void)frame, (void)seed;"
-    yield from writer.compute(plan.backward)
+    yield "const wide *const saved = (const wide *)saved_values, *const cotangent = (const wide *)cotangents;"
+    yield "(void)saved, (void)cotangent;"
+    yield from writer.compute(plan.vjp)
     for position, slots in enumerate(plan.grad_inputs):
         used = np.flatnonzero(slots != ZERO)
-        yield from writer.copy(f"((wide *)by_inputs[{position}])", "+=", used, slots[used])
+        yield from writer.copy(f"((wide *)grad_inputs[{position}])", "+=", used, slots[used])
     yield "if (!gradient) return;"
     for term, place in sums:
         if isinstance(term, Addition):

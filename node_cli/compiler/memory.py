@@ -12,7 +12,7 @@ from node_cli.compiler.unsupported import Unsupported
 class Memory:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.fixed: list[Tensor] = []  # Buffers, frozen parameters and globals: passed in, never compiled in.
+        self.constants: list[Tensor] = []  # Buffers, frozen parameters and globals: passed in, never compiled in.
         self._slots: dict[int, Slots] = {}
         self._outside: set[int] = set()
         self._alive: list[Tensor] = []  # A freed storage's identity could be used again.
@@ -49,9 +49,9 @@ class Memory:
         if not tensor.is_floating_point():
             self.provide(whole, self.graph.literals(whole.numpy()))
             return
-        offset = sum(map(len, self.fixed))
-        self.fixed.append(whole)
-        self.provide(whole, self.graph.source("fixed", len(whole), static=True, offset=offset))
+        offset = sum(map(len, self.constants))
+        self.constants.append(whole)
+        self.provide(whole, self.graph.source("constants", len(whole), static=True, offset=offset))
 
     def _view(self, tensor: Tensor) -> Slots:
         slots = self._slots[identity(tensor)][int(tensor.storage_offset()) :]

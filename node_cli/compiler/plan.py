@@ -66,10 +66,10 @@ class Plan:
         self.prepare = [node for node in everything if node.static and _is_computed(node)]
         self.forward = [node for node in forward if not node.static and _is_computed(node)]
         done = {*self.prepare, *self.forward}
-        self.backward = [node for node in everything if node not in done and _is_computed(node)]
+        self.vjp = [node for node in everything if node not in done and _is_computed(node)]
 
         late = np.concatenate(
-            [self.output[:0], *results, *(arg for node in self.backward for arg in node.args)]
+            [self.output[:0], *results, *(arg for node in self.vjp for arg in node.args)]
         )
         needed = {graph.nodes[index] for index in np.unique(graph.owners(late))}
         # Only as much of an input as is read is saved, so the code does not depend on the input's width.
@@ -78,12 +78,12 @@ class Plan:
             for node in sorted(needed, key=lambda node: node.start)
             if node.op == "source" and node.detail[0].startswith("in")
         }
-        saved = [*(node for node in self.forward if node in needed), *self.saved_inputs]
+        kept = [*(node for node in self.forward if node in needed), *self.saved_inputs]
         self.prepared = Region(self.prepare, {})
-        self.frame = Region(saved, self.saved_inputs, padding)
-        temporary = (*self.forward, *self.backward)
+        self.saved = Region(kept, self.saved_inputs, padding)
+        temporary = (*self.forward, *self.vjp)
         self.scratch = Region(
-            (node for node in temporary if node.array and node not in self.frame.offsets), {}, padding
+            (node for node in temporary if node.array and node not in self.saved.offsets), {}, padding
         )
 
     def ancestors(self, roots: list[Slots]) -> list[Node]:

@@ -17,24 +17,24 @@ def render(plan: Plan, name: str) -> str:
     outers = [addition for addition in plan.additions if isinstance(addition, OuterAddition)]
     starts = np.cumsum([0, *(QUEUE * (padded(len(o.left)) + padded(len(o.right))) for o in outers)]).tolist()
     queued = list(zip(outers, starts, strict=False))
-    seeded = "const real *frame, const real *seed, real *const *by_input, real *gradient"
+    signature = "const real *saved, const real *cotangent, real *const *grad_in, real *gradient"
     functions = [
         c_function(f"{name}_prepare", "", Writer(plan).compute(plan.prepare)),
         c_function(
             f"{name}_forward",
-            "const real *const *in, real *out, real *frame",
+            "const real *const *in, real *out, real *saved",
             forward_body(plan, Writer(plan)),
         ),
         c_function(f"{name}_flush", "real *gradient", _flush(queued)),
-        c_function(f"{name}_backward", seeded, _backward(plan, queued, name)),
+        c_function(f"{name}_vjp", signature, _vjp(plan, queued, name)),
     ]
     return "\n".join(
-        [*functions, kernel_table(name, plan, plan.frame.size, plan.scratch.size + PAD, starts[-1])]
+        [*functions, kernel_table(name, plan, plan.saved.size, plan.scratch.size + PAD, starts[-1])]
     )
 
 
 def kernel_table(name: str, plan: Plan, *sizes: int | str) -> str:
-    functions = (f"{name}_{part}" for part in ("prepare", "forward", "backward", "flush"))
+    functions = (f"{name}_{part}" for part in ("prepare", "forward", "vjp", "flush"))
     return (
         f"const Kernel {name} = {{{', '.join(map(str, (plan.prepared.size + PAD, *sizes, *functions)))}}};\n"
     )
@@ -49,20 +49,20 @@ def c_function(name: str, parameters: str, body: Iterable[str], unpack: str = "U
 
 def forward_body(plan: Plan, writer: "Writer") -> Iterator[str]:
     for node, length in plan.saved_inputs.items():
-        yield f"memcpy(frame + {plan.frame.offsets[node]}, {node.detail[0]}, {length} * sizeof *frame);"
+        yield f"memcpy(saved + {plan.saved.offsets[node]}, {node.detail[0]}, {length} * sizeof *saved);"
     yield from writer.compute(plan.forward)
-    for node, offset in plan.frame.offsets.items():
+    for node, offset in plan.saved.offsets.items():
         if not node.array:
-            yield f"frame[{offset}] = {writer.variables[node]};"
+            yield f"saved[{offset}] = {writer.variables[node]};"
     yield from writer.copy("out", "=", np.arange(len(plan.output)), plan.output)
 
 
-def _backward(plan: Plan, queued: list[tuple[OuterAddition, int]], name: str) -> Iterator[str]:
+def _vjp(plan: Plan, queued: list[tuple[OuterAddition, int]], name: str) -> Iterator[str]:
     writer = Writer(plan, inputs_saved=True)
-    yield from writer.compute(plan.backward)
+    yield from writer.compute(plan.vjp)
     for position, slots in enumerate(plan.grad_inputs):
         used = np.flatnonzero(slots != ZERO)
-        yield from writer.copy(f"by_input[{position}]", "+=", used, slots[used])
+        yield from writer.copy(f"grad_in[{position}]", "+=", used, slots[used])
     yield "if (!gradient) return;"
     for addition in plan.additions:
         if isinstance(addition, Addition):
@@ -102,7 +102,7 @@ class Writer:
         element = int(slot) - node.start
         if node.op == "source" and not (self.inputs_saved and node in self.plan.saved_inputs):
             return node.detail[0], node.detail[2] + element
-        regions = {"prepared": self.plan.prepared, "frame": self.plan.frame, "scratch": self.plan.scratch}
+        regions = {"prepared": self.plan.prepared, "saved": self.plan.saved, "scratch": self.plan.scratch}
         return next((name, r.offsets[node] + element) for name, r in regions.items() if node in r.offsets)
 
     def pointer(self, slots: Slots) -> str:

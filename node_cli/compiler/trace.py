@@ -28,13 +28,13 @@ class Function:
             x.detach().clone(memory_format=torch.contiguous_format).requires_grad_(flag) for x, flag in pairs
         ]
 
-    def vjp(self, inputs: Sequence[Tensor], output: Tensor, seed: Tensor) -> list[Tensor | None]:
+    def vjp(self, inputs: Sequence[Tensor], output: Tensor, cotangent: Tensor) -> list[Tensor | None]:
         """Autograd's gradients for each input, then each weight: of the module, never of its graph."""
         everything = [*inputs, *self.weights]
         wanted = [tensor for tensor in everything if tensor.requires_grad]
         if not (output.requires_grad and wanted):
             return [None] * len(everything)
-        found = iter(torch.autograd.grad((output * seed).sum(), wanted, allow_unused=True))
+        found = iter(torch.autograd.grad((output * cotangent).sum(), wanted, allow_unused=True))
         return [next(found) if tensor.requires_grad else None for tensor in everything]
 
 
@@ -44,14 +44,14 @@ class Trace:
     output: Slots
     grad_inputs: list[Slots]  # Flat; zero where there is no gradient.
     grad_weights: Slots
-    fixed: list[Tensor]  # Flat views of the other tensors that the function read.
+    constants: list[Tensor]  # Flat views of the other tensors that the function read.
     dtype: torch.dtype
     shared: list[bool]  # Which inputs are 0-dim.
 
-    def fixed_values(self) -> Tensor:
+    def constant_values(self) -> Tensor:
         """Those tensors as they are now, end to end."""
         return torch.cat(
-            [torch.zeros(0, dtype=self.dtype), *(tensor.to(self.dtype) for tensor in self.fixed)]
+            [torch.zeros(0, dtype=self.dtype), *(tensor.to(self.dtype) for tensor in self.constants)]
         )
 
 
@@ -60,7 +60,7 @@ def row_of(inputs: Sequence[Tensor], row: int) -> list[Tensor]:
 
 
 def call_traced(function: Function, inputs: Sequence[Tensor]) -> Tensor:
-    return function.call(*inputs)  # traced_line() looks no further out than this frame.
+    return function.call(*inputs)  # traced_line() looks no further out than this saved.
 
 
 def trace(function: Function) -> Trace:
@@ -72,10 +72,10 @@ def trace(function: Function) -> Trace:
             output = call_traced(function, inputs)
         if output.dtype != dtype:
             raise Unsupported(f"it returns {output.dtype} in a {dtype} run")
-        seed = torch.ones_like(output)
-        memory.provide(seed, graph.source("seed", seed.numel(), static=False))
+        cotangent = torch.ones_like(output)
+        memory.provide(cotangent, graph.source("cotangent", cotangent.numel(), static=False))
         with Recorder(memory, dtype):
-            gradients = function.vjp(inputs, output, seed)
+            gradients = function.vjp(inputs, output, cotangent)
     flat = [
         np.zeros(tensor.numel(), np.int64) if gradient is None else memory.read(gradient).flatten()
         for tensor, gradient in zip([*inputs, *function.weights], gradients, strict=True)
@@ -86,7 +86,7 @@ def trace(function: Function) -> Trace:
         memory.read(output).flatten(),
         flat[: len(inputs)],
         grad_weights,
-        memory.fixed,
+        memory.constants,
         dtype,
         [not tensor.dim() for tensor in inputs],
     )

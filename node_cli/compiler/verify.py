@@ -21,12 +21,12 @@ def verify(function: Function, kernel: Kernel) -> None:
     inputs = function.leaves([x if x.dim() else x * 1.01 + 0.003 for x in function.examples])
     with _perturbed(function.weights, generator), torch.enable_grad():
         output = function.call(*inputs)
-        seed = torch.randn(output.shape, generator=generator, dtype=output.dtype)
-        gradients = function.vjp(inputs, output, seed)
+        cotangent = torch.randn(output.shape, generator=generator, dtype=output.dtype)
+        gradients = function.vjp(inputs, output, cotangent)
         weights = torch.cat(
             [output.new_zeros(0), *(tensor.detach().flatten() for tensor in function.weights)]
         )
-    rows = [kernel.evaluate(weights, row_of(inputs, row), seed[row]) for row in range(len(output))]
+    rows = [kernel.evaluate(weights, row_of(inputs, row), cotangent[row]) for row in range(len(output))]
     if not _agree(torch.stack([value for value, _ in rows]), output.detach()):
         raise _disagreement(function)
     tensors = [*inputs, *function.weights]
@@ -36,7 +36,7 @@ def verify(function: Function, kernel: Kernel) -> None:
     ]
     grad_weights = torch.cat([weights[:0], *(gradient.flatten() for gradient in expected[len(inputs) :])])
     for position, wanted in enumerate([*expected[: len(inputs)], grad_weights]):
-        parts = torch.stack([by[position] for _, by in rows])
+        parts = torch.stack([grads[position] for _, grads in rows])
         shared = position == len(inputs) or not wanted.dim()
         if not _agree(parts.sum(0) if shared else parts[:, 0], wanted, parts.abs()):
             raise Unsupported("its compiled derivative differs from autograd's")

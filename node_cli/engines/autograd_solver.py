@@ -1,35 +1,81 @@
-"""What the two solvers that run on torch's autograd have in common."""
+"""What the two solvers that run on torch's autograd have in common.
 
-from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+Both call the model's own modules, which hold one set of weights at a time. So every call, a VJP included,
+takes the weights' lock and loads its own values first.
+"""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from node_cli.engines.evaluator import Evaluator
 from node_cli.ode.method import Method
 from node_cli.ode.problem import Ints, Problem
-from node_cli.ode.solution import Solution, contracted
+from node_cli.ode.solution import Gradient
+from node_cli.ode.solution import Solution
+from node_cli.ode.solution import Tape
+from node_cli.ode.solver import Solver
+from node_cli.ode.system import Weights
+
+
+@contextmanager
+def _loaded(weights: Weights, values: Tensor) -> Iterator[None]:
+    with weights.lock, torch.no_grad():
+        weights.load(values)
+        yield
 
 
 @dataclass(frozen=True)
-class AutogradSolver(ABC):
+class _TapeAtWeights:
+    tape: Tape
+    weights: Weights
+    values: Tensor
+
+    def vjp(self, cotangent: Tensor | None = None) -> Gradient:
+        with _loaded(self.weights, self.values):
+            return self.tape.vjp(cotangent)
+
+
+@dataclass(frozen=True)
+class AutogradSolver(Solver):
     problem: Problem
     method: Method
 
-    def gradient(
-        self, weights: Tensor, args: Tensor, indices: Ints | None = None, cotangent: Tensor | None = None
-    ) -> Solution:
-        if indices is not None:
-            problem = replace(self.problem, schedule=self.problem.schedule.select(indices))
-            part = replace(self, problem=problem)
-            return part.gradient(weights, args[torch.from_numpy(indices)], None, cotangent)
-        if self.method.sensitivity == "forward":
-            return contracted(self.jacobian(weights, args), self.problem.schedule, cotangent)
-        return self._reverse(weights, args.detach().requires_grad_(), cotangent)
+    def solve(self, weights: Tensor, parameters: Tensor, log_events: bool = False) -> Solution:
+        with _loaded(self.problem.system.weights, weights):
+            return self._solve(self._evaluator(parameters, None), log_events)
+
+    def jacobian(self, weights: Tensor, parameters: Tensor, indices: Ints | None = None) -> Solution:
+        with _loaded(shared := self.problem.system.weights, weights):
+            solution, whole = self._jacobian(self._evaluator(parameters, indices))
+        solution.grad_weights, solution.grad_parameters = whole.tensor_split([shared.size], 2)
+        return solution
+
+    def _record_for_reverse(self, weights: Tensor, parameters: Tensor, indices: Ints | None) -> Solution:
+        with _loaded(shared := self.problem.system.weights, weights):
+            evaluator = self._evaluator(parameters, indices)
+            evaluator.args.requires_grad_(bool(self.problem.parameter_columns))
+            solution, tape = self._record(evaluator)
+        solution.outputs = solution.outputs.detach()
+        solution.tape = None if solution.failed else _TapeAtWeights(tape, shared, weights.detach().clone())
+        return solution
+
+    def _evaluator(self, parameters: Tensor, indices: Ints | None) -> Evaluator:
+        args = self.problem.args_with(parameters).detach()
+        if indices is None:
+            return Evaluator(self.problem, args)
+        return Evaluator(self.problem.select(indices), args[torch.from_numpy(indices)])
 
     @abstractmethod
-    def jacobian(self, weights: Tensor, args: Tensor) -> Solution: ...
+    def _solve(self, evaluator: Evaluator, log_events: bool) -> Solution: ...
 
     @abstractmethod
-    def _reverse(self, weights: Tensor, args: Tensor, cotangent: Tensor | None) -> Solution:
-        """The gradient over all trajectories, by a sensitivity that runs backward."""
+    def _jacobian(self, evaluator: Evaluator) -> tuple[Solution, Tensor]:
+        """The Jacobian is (samples, outputs, weights and then parameters)."""
+
+    @abstractmethod
+    def _record(self, evaluator: Evaluator) -> tuple[Solution, Tape]: ...

@@ -1,4 +1,4 @@
-"""The torchdiffeq engine: a thin wrapper, for smooth problems, with that library's traps closed."""
+"""The torchdiffeq engine: a wrapper for problems with no events or inputs."""
 
 from __future__ import annotations
 
@@ -13,31 +13,34 @@ from torch import Tensor
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, suggest
 from node_cli.engines.autograd_solver import AutogradSolver
 from node_cli.engines.diffeq_group import GaveUp, Group, named_failures
-from node_cli.engines.eager.entries import Reading
+from node_cli.engines.eager.entries import Samples
 from node_cli.engines.eager.forward import linearise
-from node_cli.engines.eager.reverse import Gradient, weighted
-from node_cli.engines.eager.transitions import Motion
+from node_cli.engines.eager.reverse import AutogradTape
+from node_cli.engines.eager.stepper import Stepper
 from node_cli.engines.evaluator import Evaluator
-from node_cli.ode.method import Method
+from node_cli.ode.method import Method, Sensitivity
 from node_cli.ode.problem import SAMPLE, Ints, Problem, Schedule, ranges
+from node_cli.ode.solution import Gradient
 from node_cli.ode.solution import Solution
+from node_cli.ode.solution import Tape
+from node_cli.ode.solver import Capabilities, Engine
 
 _ADAPTIVE = ("dopri5", "dopri8", "bosh3", "fehlberg2", "adaptive_heun")
 _FIXED = ("rk4", "heun", "heun2", "heun3", "midpoint", "euler", "explicit_adams", "implicit_adams")
 METHODS = _ADAPTIVE + _FIXED
-_SENSITIVITIES = ("backprop", "adjoint", "forward")
 
 
-class TorchdiffeqEngine:
+class TorchdiffeqEngine(Engine):
     name = "torchdiffeq"
+    capabilities = Capabilities((Sensitivity.BACKPROP, Sensitivity.ADJOINT, Sensitivity.FORWARD), reference_steps=False)
 
     def __init__(self, land_on_samples: bool = False) -> None:
         self.land_on_samples = land_on_samples
 
-    def refusals(self, problem: Problem, method: Method, args: Tensor) -> list[Diagnostic]:
+    def refusals(self, problem: Problem, method: Method) -> list[Diagnostic]:
         reasons = [
             (method.name not in METHODS, f"solver '{method.name}'", suggest(method.name, METHODS)),
-            (method.sensitivity not in _SENSITIVITIES, f"sensitivity={method.sensitivity}", ""),
+            (method.sensitivity not in self.capabilities.sensitivities, f"sensitivity={method.sensitivity}", ""),
             (bool(problem.system.events), "events", ""),
             (problem.system.has_inputs, "inputs from data columns", ""),
         ]
@@ -47,7 +50,7 @@ class TorchdiffeqEngine:
             if applies
         ]
 
-    def bind(self, problem: Problem, method: Method, args: Tensor) -> TorchdiffeqSolver:
+    def bind(self, problem: Problem, method: Method) -> TorchdiffeqSolver:
         return TorchdiffeqSolver(problem, method, self.land_on_samples)
 
 
@@ -55,34 +58,22 @@ class TorchdiffeqEngine:
 class TorchdiffeqSolver(AutogradSolver):
     land_on_samples: bool = False  # With dopri5 too: the other methods always do.
 
-    def solve(self, weights: Tensor, args: Tensor, log_events: bool = False) -> Solution:
-        with torch.no_grad():
-            return self._solve(self._caller(weights, args))[0]
+    def _solve(self, evaluator: Evaluator, log_events: bool) -> Solution:
+        return self._integrate(evaluator)[0]
 
-    def jacobian(self, weights: Tensor, args: Tensor) -> Solution:
-        with torch.no_grad():
-            return self._solve(self._caller(weights, args), tangents=True)[0]
+    def _jacobian(self, evaluator: Evaluator) -> tuple[Solution, Tensor]:
+        solution, states, _ = self._integrate(evaluator, tangents=True)
+        samples = _samples(evaluator.schedule)
+        apart = replace(samples, indices=np.arange(len(samples)))
+        by_state, direct = linearise(
+            evaluator, samples.indices, states[..., 0], lambda rows, y: Stepper(rows, self.method).read(apart, y)
+        )
+        return solution, torch.baddbmm(direct, by_state, states[..., 1:])
 
-    def _reverse(self, weights: Tensor, args: Tensor, cotangent: Tensor | None) -> Solution:
-        evaluator = self._caller(weights, args)
+    def _record(self, evaluator: Evaluator) -> tuple[Solution, Tape]:
         with torch.enable_grad():
-            solution, groups = self._solve(evaluator)
-            if not solution.failed:
-                gradient = Gradient(evaluator)
-                try:
-                    with named_failures():
-                        gradient.add(weighted(solution.outputs, cotangent))
-                except GaveUp as failure:  # The backward solve ran away.
-                    raise DiagnosticError(_runaway(groups)) from failure
-                solution.grad_weights, solution.grad_parameters = gradient.result()
-        solution.outputs = solution.outputs.detach()
-        if self.method.sensitivity == "adjoint" and not solution.failed:
-            solution.findings = [finding for group in groups for finding in group.drift()][:1]
-        return solution
-
-    def _caller(self, weights: Tensor, args: Tensor) -> Evaluator:
-        self.problem.system.weights.load(weights)
-        return Evaluator(self.problem, args)
+            solution, _, groups = self._integrate(evaluator)
+        return solution, _TorchdiffeqTape(AutogradTape(evaluator, solution.outputs), groups, self.method)
 
     def _groups(self, evaluator: Evaluator, tangents: bool) -> Iterator[Group]:
         for indices in _sharing_a_grid(evaluator.schedule):
@@ -93,35 +84,42 @@ class TorchdiffeqSolver(AutogradSolver):
                 for alone in indices[:, None]:
                     yield Group(evaluator, self.method, alone, tangents, self.land_on_samples)
 
-    def _solve(self, evaluator: Evaluator, tangents: bool = False) -> tuple[Solution, list[Group]]:
+    def _integrate(self, evaluator: Evaluator, tangents: bool = False) -> tuple[Solution, Tensor, list[Group]]:
+        """Also gives the states at the samples: (samples, states, 1 + tangents)."""
         schedule, groups = evaluator.schedule, list(self._groups(evaluator, tangents))
-        states = torch.cat([group.samples() for group in groups])
         order = np.concatenate([group.indices for group in groups])
         counts, end = np.zeros((len(schedule), 3), np.int64), schedule.end.copy()
         for group in groups:
             counts[group.indices] = group.counts
-            end[group.indices] = np.where(
-                group.counts[:, 0] < 0, group.start + group.reached, end[group.indices]
-            )
+            end[group.indices] = np.where(group.counts[:, 0] < 0, group.start + group.reached, end[group.indices])
         positions = ranges(schedule.samples_before[schedule.offsets[order]], schedule.sample_counts[order])
-        states, marks = evaluator.take(states, np.argsort(positions)), np.flatnonzero(schedule.kind == SAMPLE)
-        reading = Reading(schedule.sample_owner, schedule.row[marks], schedule.time[marks], marks)
-        return self._read(evaluator, reading, states, Solution(states, counts, end), tangents), groups
+        states = evaluator.take(torch.cat([group.samples() for group in groups]), np.argsort(positions))
+        outputs = Stepper(evaluator, self.method).read(_samples(schedule), states[..., 0])
+        return Solution(outputs, counts, end), states, groups
 
-    def _read(
-        self, evaluator: Evaluator, reading: Reading, states: Tensor, solution: Solution, tangents: bool
-    ) -> Solution:
-        def read(own: Evaluator, y: Tensor) -> Tensor:
-            return Motion(own, self.method).read(replace(reading, indices=np.arange(len(reading))), y)
 
-        solution.outputs = Motion(evaluator, self.method).read(reading, states[..., 0])
-        if tangents:
-            by_state, direct = linearise(evaluator, reading.indices, states[..., 0], read)
-            whole = torch.baddbmm(direct, by_state, states[..., 1:])
-            solution.grad_weights, solution.grad_parameters = whole.tensor_split(
-                [evaluator.system.weights.size], 2
-            )
-        return solution
+@dataclass(frozen=True)
+class _TorchdiffeqTape:
+    graph: AutogradTape
+    groups: list[Group]
+    method: Method
+
+    def vjp(self, cotangent: Tensor | None = None) -> Gradient:
+        for group in self.groups:
+            group.tried_back = 0
+        try:
+            with named_failures():
+                gradient = self.graph.vjp(cotangent)
+        except GaveUp as failure:  # The backward solve diverged.
+            raise DiagnosticError(_runaway(self.groups)) from failure
+        if self.method.sensitivity != Sensitivity.ADJOINT:
+            return gradient
+        return gradient._replace(findings=[each for group in self.groups for each in group.drift()][:1])
+
+
+def _samples(schedule: Schedule) -> Samples:
+    points = np.flatnonzero(schedule.kind == SAMPLE)
+    return Samples(schedule.sample_owner, schedule.row[points], schedule.time[points], points)
 
 
 def _runaway(groups: list[Group]) -> Diagnostic:
@@ -133,8 +131,8 @@ def _runaway(groups: list[Group]) -> Diagnostic:
 def _sharing_a_grid(schedule: Schedule) -> list[Ints]:
     groups: dict[bytes, list[int]] = defaultdict(list)
     for index in range(len(schedule)):
-        marks = slice(*schedule.offsets[index : index + 2])
+        points = slice(*schedule.offsets[index : index + 2])
         groups[
-            (schedule.time[marks] - schedule.start[index]).tobytes() + schedule.kind[marks].tobytes()
+            (schedule.time[points] - schedule.start[index]).tobytes() + schedule.kind[points].tobytes()
         ].append(index)
     return [np.array(indices) for indices in groups.values()]

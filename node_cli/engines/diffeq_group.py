@@ -14,7 +14,7 @@ from node_cli.diagnostic import Diagnostic
 from node_cli.engines.drift import drift_finding, drift_limit
 from node_cli.engines.eager.forward import linearise
 from node_cli.engines.evaluator import Evaluator
-from node_cli.ode.method import Method
+from node_cli.ode.method import Method, Sensitivity
 from node_cli.ode.problem import SAMPLE, Floats, Ints
 from node_cli.ode.rules import SLIVER
 from node_cli.ode.solution import Status
@@ -48,17 +48,21 @@ class Group:
     ) -> None:
         self.evaluator, self.method, self.indices, self.lands = evaluator, method, indices, lands
         schedule = evaluator.schedule
-        marks = slice(*schedule.offsets[indices[0] : indices[0] + 2])
+        points = slice(*schedule.offsets[indices[0] : indices[0] + 2])
         self.start, self.rows = schedule.start[indices], schedule.first_row[indices]
-        self.times, index = np.unique(np.append(0, schedule.time[marks] - self.start[0]), return_inverse=True)
-        self.sampled = index[1:][schedule.kind[marks] == SAMPLE]
+        self.times, index = np.unique(
+            np.append(0, schedule.time[points] - self.start[0]), return_inverse=True
+        )
+        self.sampled = index[1:][schedule.kind[points] == SAMPLE]
         self.budget, self.apart = method.budget(schedule), np.arange(len(indices))
         self.tried = self.rejected = self.tried_back = 0
         self.now, self.gave_up = 0.0, False
         self.counts, self.reached = np.zeros((len(indices), 3), np.int64), np.zeros(len(indices))
         y = evaluator.start(indices)[0][..., None]
         if tangents:
-            by_start = linearise(evaluator, indices, y[:, :0, 0], lambda own, _: own.start(self.apart)[0])[1]
+            by_start = linearise(evaluator, indices, y[:, :0, 0], lambda rows, _: rows.start(self.apart)[0])[
+                1
+            ]
             y = torch.cat([y, by_start], 2)
         self.path = self.solve(y)
 
@@ -68,9 +72,9 @@ class Group:
     def __call__(self, t: Tensor, y: Tensor) -> Tensor:
         # The choice of a first step can look past the last time, where the model may not be defined.
         now, evaluator = self.start + min(max(float(t.detach()), 0.0), self.times[-1]), self.evaluator
-        if self.method.sensitivity == "adjoint":  # It differentiates each call by itself.
-            evaluator.forget_frame()
-        self.slope = slope = evaluator.field(evaluator.frame(self.indices, self.rows), now, y[..., 0])[
+        if self.method.sensitivity == Sensitivity.ADJOINT:  # It differentiates each call by itself.
+            evaluator.forget_context()
+        self.slope = slope = evaluator.field(evaluator.context(self.indices, self.rows), now, y[..., 0])[
             ..., None
         ]
         if y.shape[2] == 1:  # The adjoint insists on a derivative, even of a constant.
@@ -79,7 +83,7 @@ class Group:
             evaluator,
             self.indices,
             y[..., 0],
-            lambda own, y: own.field(own.frame(self.apart, self.rows), now, y),
+            lambda rows, y: rows.field(rows.context(self.apart, self.rows), now, y),
         )
         return torch.cat([slope, torch.baddbmm(direct, by_state, y[..., 1:])], 2)
 
@@ -110,9 +114,9 @@ class Group:
             self.gave_up, self.counts[:, 0], self.reached[:] = True, status, self.now
             path = y.detach().expand(len(self.times), *y.shape) * torch.nan
         else:
-            broken = to_host(path[..., 0].isfinite().all(2)) == 0
-            self.counts[broken.any(0), 0] = Status.NON_FINITE
-            self.reached = self.times[np.maximum(broken.argmax(0) - 1, 0)]
+            non_finite = to_host(path[..., 0].isfinite().all(2)) == 0
+            self.counts[non_finite.any(0), 0] = Status.NON_FINITE
+            self.reached = self.times[np.maximum(non_finite.argmax(0) - 1, 0)]
         self.counts[:, 1:] = self.tried - self.rejected, self.rejected
         return path
 
@@ -127,11 +131,11 @@ class Group:
         method, t, solve = self.method, self.grid(times), torchdiffeq.odeint
         name, options = "heun2" if method.name == "heun" else method.name, self.options(t)
         settings = {"rtol": method.rtol, "atol": method.atol, "method": name, "options": options}
-        if method.sensitivity == "adjoint" and torch.is_grad_enabled():
+        if method.sensitivity == Sensitivity.ADJOINT and torch.is_grad_enabled():
             # Every leaf is listed once: it gives a tensor that is only in a closure no gradient, silently.
             leaves = [*self.evaluator.system.weights.tensors, self.evaluator.args]
             backward = {key: value for key, value in options.items() if key != "norm"}
-            settings |= {"adjoint_params": [x for x in leaves if x.numel()], "adjoint_options": backward}
+            settings |= {"adjoint_params": [x for x in leaves if x.numel() and x.requires_grad], "adjoint_options": backward}
             solve = torchdiffeq.odeint_adjoint
         path: Tensor = solve(self, y, t, **settings)
         return path
@@ -141,7 +145,7 @@ class Group:
             step = self.method.fixed_step
             return {"grid_constructor": lambda field, y, t: self.grid(_subdivided(to_host(t), step))}
         options = {"dtype": t.dtype, "norm": _worst_trajectory, "max_step": self.method.max_step}
-        # Only the interpolant of dopri5 is as accurate as its steps.
+        # Only the dense output of dopri5 is as accurate as its steps.
         return options | {"step_t": t if self.lands or self.method.name != "dopri5" else t[[0, -1]]}
 
     def drift(self) -> list[Diagnostic]:

@@ -17,7 +17,7 @@ from node_cli.ode.system import Point
 
 
 @dataclass(frozen=True)
-class Frame:
+class CallContext:
     """What stays the same for some trajectories during one step."""
 
     indices: Ints
@@ -30,8 +30,8 @@ class Frame:
 
 
 @dataclass(frozen=True)
-class Tap:
-    """One differentiable call, for finding each row's own share of the weights' gradient."""
+class LoggedCall:
+    """A differentiable call. Autograd sums the weights' gradient over rows, so a Jacobian repeats it by row."""
 
     module: nn.Module
     point: Point
@@ -40,20 +40,16 @@ class Tap:
 
 class Evaluator:
     def __init__(self, problem: Problem, args: Tensor) -> None:
-        self.problem, self.system, self.schedule, self.args = (
-            problem,
-            problem.system,
-            problem.schedule,
-            args,
-        )
+        self.problem, self.args = problem, args
+        self.system, self.schedule = problem.system, problem.schedule
         self.states = self.system.states
         self.precision = PRECISIONS[problem.table.dtype]
-        # With events whose times move, the state has two more columns. Their values are zero, and
-        # their derivatives are those of the current time and of the last step's length.
-        self.timed = self.system.timed
-        self.taps: list[Tap] | None = None
+        # With events whose times move, the state has two more columns: the tangents of the current
+        # time and of the last step's length. Their values are zero.
+        self.moving_times = self.system.moving_times
+        self.calls: list[LoggedCall] | None = None
         self.zero = problem.table.new_zeros(())
-        self._last: Frame | None = None
+        self._last: CallContext | None = None
 
     def tensor(self, values: NDArray[Any]) -> Tensor:
         dtype = self.zero.dtype if values.dtype.kind == "f" else None
@@ -73,51 +69,51 @@ class Evaluator:
         """`rows` are distinct and in order."""
         return values if len(rows) == len(tensor) else tensor.index_copy(0, self.tensor(rows), values)
 
-    def frame(self, indices: Ints, rows: Ints) -> Frame:
+    def context(self, indices: Ints, rows: Ints) -> CallContext:
         last, schedule = self._last, self.schedule
         if last is not None and np.array_equal(last.indices, indices) and np.array_equal(last.rows, rows):
             return last
-        with torch.enable_grad():  # The frame may be used again where gradients are on.
+        with torch.enable_grad():  # The context may be used again where gradients are on.
             args, row = self.take(self.args, indices), self.take(self.problem.table, rows)
         names, origin = schedule.names[indices], schedule.origin[indices]
-        self._last = Frame(indices, rows, args, row, names, origin, schedule.knot[rows])
+        self._last = CallContext(indices, rows, args, row, names, origin, schedule.knot[rows])
         return self._last
 
-    def forget_frame(self) -> None:
+    def forget_context(self) -> None:
         self._last = None
 
     def call(
-        self, module: nn.Module, role: str, frame: Frame, t: Floats, y: Tensor,
-        lag: Tensor | None = None, dt: Tensor | None = None, input_time: Floats | None = None,
+        self, module: nn.Module, role: str, context: CallContext, t: Floats, y: Tensor,
+        tangent: Tensor | None = None, dt: Tensor | None = None, input_time: Floats | None = None,
     ) -> Tensor:  # fmt: skip
-        absolute = t + frame.origin
+        absolute = t + context.origin
         now, since = self.per_row(absolute), self.zero
         if self.system.has_inputs:
-            since = self.per_row((t if input_time is None else input_time) - frame.knot)
-        if lag is not None:
-            now, since = now + lag, since + lag
-        point = Point(now, since, self.zero if dt is None else dt, y, frame.args, frame.row)
-        with calling(role, absolute, frame.names) as call:
+            since = self.per_row((t if input_time is None else input_time) - context.knot)
+        if tangent is not None:
+            now, since = now + tangent, since + tangent
+        point = Point(now, since, self.zero if dt is None else dt, y, context.args, context.row)
+        with calling(role, absolute, context.names) as call:
             call.result = output = module(point)
-        if self.taps is not None and torch.is_grad_enabled() and output.requires_grad:
+        if self.calls is not None and torch.is_grad_enabled() and output.requires_grad:
             output = output.clone()  # It could be one of its own inputs.
-            self.taps.append(Tap(module, point, output))
+            self.calls.append(LoggedCall(module, point, output))
         return output  # type: ignore[no-any-return]
 
-    def field(self, frame: Frame, t: Floats, y: Tensor, lag: Tensor | None = None) -> Tensor:
-        return self.call(self.system.field, "field", frame, t, y, lag)
+    def field(self, context: CallContext, t: Floats, y: Tensor, tangent: Tensor | None = None) -> Tensor:
+        return self.call(self.system.field, "field", context, t, y, tangent)
 
-    def conditions(self, frame: Frame, t: Floats, y: Tensor, lag: Tensor | None = None) -> Tensor:
+    def conditions(self, context: CallContext, t: Floats, y: Tensor, tangent: Tensor | None = None) -> Tensor:
         assert self.system.conditions is not None
-        return self.call(self.system.conditions, "event", frame, t, y, lag)
+        return self.call(self.system.conditions, "event", context, t, y, tangent)
 
     def start(self, indices: Ints) -> tuple[Tensor, Tensor]:
         """The initial state, and the times of the `at` events."""
-        frame = self.frame(indices, self.schedule.first_row[indices])
+        context = self.context(indices, self.schedule.first_row[indices])
         blank = self.zero.new_zeros((len(indices), self.states))
-        values = self.call(self.system.start, "start", frame, self.schedule.start[indices], blank)
+        values = self.call(self.system.start, "start", context, self.schedule.start[indices], blank)
         y = values[:, : self.states]
-        return torch.nn.functional.pad(y, (0, 2)) if self.timed else y, values[:, self.states :]
+        return torch.nn.functional.pad(y, (0, 2)) if self.moving_times else y, values[:, self.states :]
 
     def y_of(self, state: Tensor) -> Tensor:
-        return state[:, : self.states] if self.timed else state
+        return state[:, : self.states] if self.moving_times else state

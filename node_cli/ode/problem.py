@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
@@ -14,13 +15,13 @@ from node_cli.ode.system import System
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 
-# What a mark asks for. A kind from 0 up is the index of a `rows` event.
+# The kinds of schedule point. A kind from 0 up is the index of a `rows` event.
 SAMPLE, INPUT = -1, -2
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """What happens at known times: each trajectory's marks, in order, end to end in flat arrays.
+    """What happens at known times: each trajectory's points, in order, end to end in flat arrays.
 
     A multiple-shooting segment is a trajectory here. Times are float64 on the host and count from
     the trajectory's origin, so that neither float32 nor a far origin costs precision.
@@ -31,7 +32,7 @@ class Schedule:
     start: Floats
     first_row: Ints  # The table row whose inputs hold at the start.
     resumed: Ints  # 1 for a later segment: events at its very start have already happened.
-    offsets: Ints  # Trajectory i has marks offsets[i] to offsets[i + 1], and at least one.
+    offsets: Ints  # Trajectory i has the points from offsets[i] to offsets[i + 1], and at least one.
     time: Floats
     kind: Ints
     row: Ints
@@ -46,7 +47,7 @@ class Schedule:
 
     @cached_property
     def samples_before(self) -> Ints:
-        """For each mark, and one past the last, how many samples precede it."""
+        """For each point, and one past the last, how many samples precede it."""
         return np.concatenate([[0], np.cumsum(self.kind == SAMPLE)])
 
     @cached_property
@@ -57,25 +58,38 @@ class Schedule:
     def sample_owner(self) -> Ints:
         return np.repeat(np.arange(len(self)), self.sample_counts)
 
-    def stops(self, adaptive: bool) -> Floats:
-        """For each mark, the next time on which a step must land. Adaptive methods pass over samples."""
+    @cached_property
+    def previous_time(self) -> Floats:
+        """For each point, the time of the one before it, or its trajectory's start."""
+        previous = np.roll(self.time, 1)
+        previous[self.offsets[:-1]] = self.start
+        return previous
+
+    def tstops(self, adaptive: bool) -> Floats:
+        """For each point, the first time from there on at which a step must end.
+
+        Adaptive methods step over samples, and read them from the dense output.
+        """
         if not adaptive:
             return self.time
-        lands = self.kind != SAMPLE
-        lands[self.offsets[1:] - 1] = True
-        landings = np.flatnonzero(lands)
-        return self.time[landings[np.searchsorted(landings, np.arange(len(lands)))]]
+        ends_step = self.kind != SAMPLE
+        ends_step[self.offsets[1:] - 1] = True
+        ends = np.flatnonzero(ends_step)
+        return self.time[ends[np.searchsorted(ends, np.arange(len(ends_step)))]]
 
     def select(self, indices: Ints) -> Schedule:
         counts = np.diff(self.offsets)[indices]
-        marks, offsets = ranges(self.offsets[indices], counts), np.concatenate([[0], np.cumsum(counts)])
-        own = self.repeated(indices)
+        points, offsets = ranges(self.offsets[indices], counts), np.concatenate([[0], np.cumsum(counts)])
         return replace(
-            own, offsets=offsets, time=self.time[marks], kind=self.kind[marks], row=self.row[marks]
+            self.repeated(indices),
+            offsets=offsets,
+            time=self.time[points],
+            kind=self.kind[points],
+            row=self.row[points],
         )
 
     def repeated(self, indices: Ints) -> Schedule:
-        """These trajectories' beginnings, with the marks left as they are: for replaying recorded moves."""
+        """These trajectories' names and starts, with the points left as they are: for replaying a tape."""
         each = ("names", "origin", "start", "first_row", "resumed")
         return replace(self, **{name: getattr(self, name)[indices] for name in each})
 
@@ -88,8 +102,32 @@ def ranges(starts: Ints, counts: Ints) -> Ints:
 
 @dataclass(frozen=True)
 class Problem:
+    """All that stays the same from one solve to the next. Nothing here is differentiated."""
+
     system: System
     schedule: Schedule
     table: Tensor  # A row of numbers for each data row; it also fixes the dtype and the device.
+    args: Tensor  # A row for each trajectory, which the model's functions get as Point.args.
     readout: nn.Module  # What each sample gives.
     outputs: int  # How many numbers that is.
+    # The args that each solve is given anew as `parameters`, and can be differentiated by.
+    parameter_columns: tuple[int, ...] = ()
+
+    @cached_property
+    def _columns(self) -> Tensor:
+        return torch.tensor(self.parameter_columns, dtype=torch.int64).to(self.args.device)
+
+    @property
+    def parameters(self) -> Tensor:
+        """The parameters that leave `args` as they are."""
+        return self.parameters_of(self.args)
+
+    def parameters_of(self, like_args: Tensor) -> Tensor:
+        """The parameters' part of args, or of a derivative by them."""
+        return like_args.index_select(-1, self._columns)
+
+    def args_with(self, parameters: Tensor) -> Tensor:
+        return self.args.index_copy(1, self._columns, parameters) if self.parameter_columns else self.args
+
+    def select(self, indices: Ints) -> Problem:
+        return replace(self, schedule=self.schedule.select(indices), args=self.args[torch.from_numpy(indices)])

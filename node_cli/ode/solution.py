@@ -1,26 +1,25 @@
-"""What an engine returns, and what every engine offers."""
+"""What a solve returns."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from node_cli.diagnostic import Diagnostic
-from node_cli.ode.method import Method
-from node_cli.ode.problem import Floats, Ints, Problem, Schedule
+from node_cli.ode.problem import Floats, Ints, Schedule
 from node_cli.ode.system import Event
 
 
 class Status(IntEnum):
     """How a trajectory ended. Failures are negative; STOPPED + i is a stop by event i."""
 
-    EVENTS_PILED_UP = -4
+    EVENTS_PILED_UP = -4  # Zeno behaviour.
     NON_FINITE = -3
     STEP_BUDGET = -2
     STEP_UNDERFLOW = -1
@@ -34,23 +33,39 @@ def status_name(status: int, events: Sequence[Event]) -> str:
 
 @dataclass(frozen=True)
 class Firing:
-    index: int
+    index: int  # Of the trajectory.
     event: int
     t: float
 
 
+class Gradient(NamedTuple):
+    weights: Tensor
+    parameters: Tensor  # (trajectories, parameters)
+    findings: Sequence[Diagnostic] = ()
+
+
+class Tape(Protocol):
+    """What a solve keeps for its derivative. Later solves do not change it."""
+
+    def vjp(self, cotangent: Tensor | None = None) -> Gradient:
+        """The gradient of the sum of the outputs, each times its cotangent (by default 1).
+
+        It may be called any number of times.
+        """
+
+
 @dataclass(slots=True)
 class Solution:
-    """Arrays follow the order of the members solved. Times count from each trajectory's origin."""
+    """Arrays follow the order of the trajectories solved. Times count from each trajectory's origin."""
 
     outputs: Tensor  # (samples, outputs). After a stop, samples read the final state; after a failure, NaN.
-    counts: Ints  # (members, 3): status, accepted steps, rejected steps.
+    counts: Ints  # (trajectories, 3): status, accepted steps, rejected steps.
     end: Floats
     firings: Sequence[Firing] = ()
-    grad_weights: Tensor | None = None  # A gradient (weights,), or a Jacobian (samples, outputs, weights).
-    grad_parameters: Tensor | None = (
-        None  # A gradient (members, local), or a Jacobian (samples, outputs, local).
-    )
+    tape: Tape | None = None  # Where it was asked for, and no trajectory failed.
+    # A gradient, or a Jacobian with two more leading axes: (samples, outputs, weights or parameters).
+    grad_weights: Tensor | None = None
+    grad_parameters: Tensor | None = None
     findings: Sequence[Diagnostic] = ()
 
     @property
@@ -70,35 +85,17 @@ class Solution:
         return bool(np.min(self.status, initial=0) < 0)
 
 
-def contracted(solution: Solution, schedule: Schedule, cotangent: Tensor | None) -> Solution:
-    """Turn a solution's Jacobians into gradients."""
-    assert solution.grad_weights is not None and solution.grad_parameters is not None
-    factor = 1.0 if cotangent is None else cotangent[..., None]
-    by_sample = (solution.grad_parameters * factor).sum(1)
-    owners = torch.from_numpy(schedule.sample_owner).to(by_sample.device)
-    solution.grad_parameters = by_sample.new_zeros((len(schedule), by_sample.shape[1])).index_add(
-        0, owners, by_sample
-    )
-    solution.grad_weights = (solution.grad_weights * factor).sum((0, 1))
-    return solution
+@dataclass(frozen=True)
+class JacobianTape:
+    """The tape of `sensitivity=forward`: a VJP is a product with the Jacobian."""
 
+    by_weights: Tensor
+    by_parameters: Tensor
+    schedule: Schedule
 
-class Solver(Protocol):
-    """An engine bound to one problem and method. `local` has a row for each trajectory of the schedule."""
-
-    def solve(self, weights: Tensor, args: Tensor, log_events: bool = False) -> Solution: ...
-
-    def gradient(
-        self, weights: Tensor, args: Tensor, indices: Ints | None = None, cotangent: Tensor | None = None
-    ) -> Solution:
-        """Of the sum of the members' outputs, each times its cotangent (by default 1)."""
-
-    def jacobian(self, weights: Tensor, args: Tensor) -> Solution: ...
-
-
-class Engine(Protocol):
-    name: str
-
-    def refusals(self, problem: Problem, method: Method, args: Tensor) -> list[Diagnostic]: ...
-
-    def bind(self, problem: Problem, method: Method, args: Tensor) -> Solver: ...
+    def vjp(self, cotangent: Tensor | None = None) -> Gradient:
+        factor = 1.0 if cotangent is None else cotangent[..., None]
+        by_sample = (self.by_parameters * factor).sum(1)
+        owners = torch.from_numpy(self.schedule.sample_owner).to(by_sample.device)
+        summed = by_sample.new_zeros((len(self.schedule), by_sample.shape[1])).index_add(0, owners, by_sample)
+        return Gradient((self.by_weights * factor).sum((0, 1)), summed)

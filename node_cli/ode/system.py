@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
@@ -18,7 +19,7 @@ class Point(NamedTuple):
     since: Tensor  # Time since the knot of the inputs' polynomial, which float32 could not get from `t`.
     dt: Tensor  # The length of the last step.
     y: Tensor  # (rows, states)
-    args: Tensor  # (rows, any): constant along a trajectory, and differentiated.
+    args: Tensor  # (rows, any): constant along a trajectory: its parameters, covariates and first values.
     row: Tensor  # (rows, any): the data row in force, never differentiated.
 
 
@@ -51,6 +52,7 @@ class Weights:
         self.tensors: list[Tensor] = list(self.named.values())
         self.sizes = [tensor.numel() for tensor in self.tensors]
         self.size = sum(self.sizes)
+        self.lock = threading.RLock()  # Held by whoever loads values into the tensors and computes with them.
 
     def spans(self) -> Iterator[tuple[str, slice]]:
         start = 0
@@ -65,9 +67,9 @@ class Weights:
         return torch.cat(flat) if flat else like.new_zeros(0)
 
     def load(self, flat: Tensor) -> None:
-        with torch.no_grad():
-            for tensor, part in zip(self.tensors, flat[: self.size].split(self.sizes), strict=False):
-                tensor.copy_(part.view(tensor.shape))
+        """Through `.data`, so that an autograd graph is valid again once its own weights are loaded back."""
+        for tensor, part in zip(self.tensors, flat.detach()[: self.size].split(self.sizes), strict=False):
+            tensor.data.copy_(part.view(tensor.shape))
 
 
 @dataclass(frozen=True)
@@ -81,13 +83,13 @@ class System:
     has_inputs: bool = False
 
     @property
-    def timed(self) -> bool:
+    def moving_times(self) -> bool:
         """Whether any event's time can move with the parameters."""
         return any(event.moving or event.trigger == Trigger.WHEN for event in self.events)
 
     def triggered_by(self, trigger: Trigger) -> list[int]:
         return [index for index, event in enumerate(self.events) if event.trigger == trigger]
 
-    def timed_events(self) -> list[int]:
+    def event_of_time(self) -> list[int]:
         """The event of each event time."""
         return [index for index, event in enumerate(self.events) for _ in range(event.times)]

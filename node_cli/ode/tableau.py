@@ -18,11 +18,11 @@ class Tableau:
     order: int
     a: Floats  # Lower triangular; a diagonal that is not zero makes the stage implicit.
     b: Floats
-    dense: Floats  # The weight of stage i at a fraction x of the step is sum_j dense[i, j] x^(j+1).
+    dense: Floats  # Dense output: stage i's weight at a fraction x of the step is sum_j dense[i, j] x^(j+1).
     dense_order: int
     error: Floats | None = None  # b minus the embedded weights.
     error_order: int = 0  # The estimate shrinks as the step to this power.
-    coarse_error: Floats | None = None  # A second estimate, of lower order, that tempers the first.
+    coarse_error: Floats | None = None  # A second estimate, of lower order, that DOP853 blends with the first.
 
     def __post_init__(self) -> None:
         sums = [
@@ -47,15 +47,17 @@ class Tableau:
         return bool(self.a.diagonal().any())
 
     @cached_property
-    def carried(self) -> int:
-        """The stage that is also the next step's first, or -1."""
+    def fsal(self) -> int:
+        """First same as last (FSAL): the stage that is also the next step's first, or -1."""
         same = [i for i in range(self.stages) if np.array_equal(self.a[i], self.b)]
         return same[0] if same and not self.implicit else -1
 
     def weights_at(self, fraction: Floats) -> Floats:
+        """The slopes' weights in the dense output."""
         return (fraction[:, None] ** np.arange(1, self.dense.shape[1] + 1)) @ self.dense.T
 
-    def slopes_at(self, fraction: Floats) -> Floats:
+    def rate_weights_at(self, fraction: Floats) -> Floats:
+        """The slopes' weights in the time derivative of the dense output."""
         powers = np.arange(self.dense.shape[1])
         slopes: Floats = ((powers + 1) * fraction[:, None] ** powers) @ self.dense.T
         return slopes

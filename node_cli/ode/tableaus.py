@@ -29,14 +29,14 @@ def _rk4() -> Tableau:
 
 
 def _bosh3() -> Tableau:
-    """Bogacki and Shampine (1989), with the cubic Hermite interpolant."""
+    """Bogacki and Shampine (1989), with the cubic Hermite dense output."""
     a = square([[1/2], [0, 3/4], [2/9, 1/3, 4/9]])
     dense = np.array([[1, -4/3, 5/9], [0, 1, -2/3], [0, 4/3, -8/9], [0, -1, 1]])
     return Tableau("bosh3", 3, a, a[-1], dense, 3, a[-1] - [7/24, 1/4, 1/3, 1/8], 3)
 
 
 def _dopri5() -> Tableau:
-    """Dormand and Prince (1980), with Shampine's (1986) interpolant."""
+    """Dormand and Prince (1980), with Shampine's (1986) dense output."""
     a = square([
         [1/5],
         [3/40, 9/40],
@@ -86,7 +86,7 @@ def _tsit5() -> Tableau:
 
 
 def _stiff() -> Tableau:
-    """The implicit half of Kennedy and Carpenter's (2003) ARK4(3)6L[2]SA: L-stable and stiffly accurate."""
+    """The ESDIRK of Kennedy and Carpenter's (2003) ARK4(3)6L[2]SA: L-stable and stiffly accurate."""
     a = square([
         [1/4, 1/4],
         [8611/62500, -1743/31250, 1/4],
@@ -112,7 +112,7 @@ def _stiff() -> Tableau:
 
 
 def _dopri8() -> Tableau:
-    """Hairer's DOP853, from SciPy's table. Its three stages for the interpolant are always taken."""
+    """Hairer's DOP853, from SciPy's table. Its three stages for the dense output are always taken."""
     from scipy.integrate import DOP853
 
     a = square([*DOP853.A[1:], DOP853.B, *DOP853.A_EXTRA])

@@ -16,7 +16,7 @@ from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config, s
 from node_cli.models.config import EquationsConfig
 from node_cli.models.model import Model
 from node_cli.ode.method import Method, build_method
-from node_cli.ode.solution import Engine
+from node_cli.ode.solver import Engine
 from node_cli.runner.build.assembly import build_model, choose_engine, user_module
 from node_cli.runner.build.devices import choose_placement, torch_settings
 from node_cli.runner.inference.changes import Changes, GivenStart, trained_values
@@ -186,8 +186,7 @@ class TrainedModel:
     def _engine_for(self, timeline: Timeline) -> Engine:
         """Kept from call to call, since it holds the compiled model."""
         if self._engine is not None and timeline.model.dynamics is not None:
-            problem, args = simulation_problem(timeline, self.placement)
-            if not self._engine.refusals(problem, self.method, args):
+            if not self._engine.refusals(simulation_problem(timeline, self.placement), self.method):
                 return self._engine
         self._engine, _ = choose_engine(self.config.engine, timeline, self.placement, self.method)
         return self._engine

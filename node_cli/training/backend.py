@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from node_cli.ode.method import Method
 from node_cli.ode.problem import Problem
-from node_cli.ode.solution import Engine, Solver
+from node_cli.ode.solver import Engine
+from node_cli.ode.solver import Solver
 
 
 @dataclass(frozen=True)
@@ -66,11 +67,11 @@ class Backend:
         So an optimiser whose own arithmetic is light does it on one thread.
         """
         threads = torch.get_num_threads()
-        torch.set_num_threads(1 if light and self.engine.name == "native" else threads)
+        torch.set_num_threads(1 if light and self.engine.capabilities.compiled else threads)
         try:
             yield
         finally:
             torch.set_num_threads(threads)
 
-    def bind(self, problem: Problem, args: Tensor) -> Solver:
-        return self.engine.bind(problem, self.method, args)
+    def bind(self, problem: Problem) -> Solver:
+        return self.engine.bind(problem, self.method)

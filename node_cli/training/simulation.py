@@ -61,12 +61,12 @@ class Simulation:
         return [status_name(status, self.timeline.model.system.events) for status in statuses]
 
 
-def simulation_problem(timeline: Timeline, placement: Placement) -> tuple[Problem, Tensor]:
+def simulation_problem(timeline: Timeline, placement: Placement) -> Problem:
     model, observation = timeline.model, timeline.model.observation
     schedule, _ = timeline.schedule(np.ones(len(timeline), bool), land_on_all=False)
     readout = model.readout("everything", lambda: Everything(observation.channels))
     table, width = placement.tensor(timeline.table()), len(model.states) + observation.width
-    return Problem(model.system, schedule, table, readout, width), placement.tensor(timeline.args())
+    return Problem(model.system, schedule, table, placement.tensor(timeline.args()), readout, width)
 
 
 def simulate(model: Model, dataset: Dataset, backend: Backend, log_events: bool = False) -> Simulation:
@@ -75,9 +75,14 @@ def simulate(model: Model, dataset: Dataset, backend: Backend, log_events: bool 
         with torch.no_grad():
             values = to_host(observation.channels(row_points(timeline, backend.placement)))
         return Simulation(timeline, values[:, :0], values)
-    problem, args = simulation_problem(timeline, backend.placement)
-    weights = model.weights.flatten(model.weights.tensors, args)
-    solution = backend.bind(problem, args).solve(weights, args, log_events)
+    return solve_simulation(simulation_problem(timeline, backend.placement), timeline, backend, log_events)
+
+
+def solve_simulation(problem: Problem, timeline: Timeline, backend: Backend, log_events: bool) -> Simulation:
+    """`timeline` has a row for each sample of the problem."""
+    model, observation = timeline.model, timeline.model.observation
+    weights = model.weights.flatten(model.weights.tensors, problem.args)
+    solution = backend.bind(problem).solve(weights, problem.parameters, log_events)
     states, channels = solution.outputs.tensor_split([len(model.states)], 1)
     if observation.combine is not None:
         times = np.split(timeline.time, timeline.offsets[1:-1])
@@ -95,7 +100,7 @@ def row_points(timeline: Timeline, placement: Placement, states: Floats | None =
 
 
 def failure_finding(solution: Solution, schedule: Schedule) -> Diagnostic:
-    """About the first trajectory that failed. The schedule is that of the members solved."""
+    """About the first trajectory that failed. The schedule is that of the trajectories solved."""
     failed = np.flatnonzero(solution.status < 0)
     status, t = (
         Status(solution.status[failed[0]]),

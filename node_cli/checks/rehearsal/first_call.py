@@ -29,7 +29,7 @@ class FirstCall:
     def __init__(self, model: Model, dataset: Dataset, placement: Placement) -> None:
         self.model, self.placement = model, placement
         self.timeline = Timeline(model, dataset)
-        self.problem, self.args = simulation_problem(self.timeline, placement)
+        self.problem = simulation_problem(self.timeline, placement)
 
     def total(self, moved: bool = False) -> tuple[Tensor, list[Tensor]]:
         """A weighted sum of all results, and its leaves: the state, then the weights.
@@ -37,7 +37,7 @@ class FirstCall:
         `moved` goes a little way from the start, where a state of zero can hide a whole term.
         """
         evaluator, schedule, system = (
-            Evaluator(self.problem, self.args),
+            Evaluator(self.problem, self.problem.args),
             self.problem.schedule,
             self.problem.system,
         )
@@ -45,13 +45,13 @@ class FirstCall:
         start, times = evaluator.start(indices)
         y = evaluator.y_of(start).detach()
         y = (1.1 * y + 0.1 if moved else y.clone()).requires_grad_()
-        frame, t = evaluator.frame(indices, schedule.first_row[indices]), schedule.start[indices]
-        results = [times, evaluator.field(frame, t, y)]
+        context, t = evaluator.context(indices, schedule.first_row[indices]), schedule.start[indices]
+        results = [times, evaluator.field(context, t, y)]
         if system.conditions is not None:
-            results.append(evaluator.conditions(frame, t, y))
+            results.append(evaluator.conditions(context, t, y))
         for action in (event.action for event in system.events if event.action is not None):
             with suppress(Exception):  # It may refuse a state in which it would never fire.
-                results.append(evaluator.call(action, "event", frame, t, y))
+                results.append(evaluator.call(action, "event", context, t, y))
         flat = torch.cat([result.flatten() for result in results])
         factors = self.placement.tensor(np.random.default_rng(0).uniform(0.5, 1.5, len(flat)))
         return (flat * factors).sum(), [y, *system.weights.tensors]
@@ -62,13 +62,13 @@ class FirstCall:
 
     def along_data(self) -> None:
         """The field at measured states from first to last, for the branches that only later times take."""
-        timeline, evaluator = self.timeline, Evaluator(self.problem, self.args)
+        timeline, evaluator = self.timeline, Evaluator(self.problem, self.problem.args)
         states = timeline.columns(self.model.states)
         whole = np.flatnonzero(np.isfinite(states).all(1) & (timeline.split == TRAIN))
         with preserved(self.model, self.placement), torch.enable_grad():
             for rows in whole[:: 1 + len(whole) // _LATER_CALLS, None]:
                 y = self.placement.tensor(states[rows]).requires_grad_()
-                slope = evaluator.field(evaluator.frame(timeline.owner[rows], rows), timeline.time[rows], y)
+                slope = evaluator.field(evaluator.context(timeline.owner[rows], rows), timeline.time[rows], y)
                 gradients(slope.sum(), [y, *self.model.weights.tensors])
 
 

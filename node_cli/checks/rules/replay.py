@@ -63,17 +63,15 @@ class _Record:
         return next(iter(watch.findings), None)
 
 
-class _Recorder:
+class _Recorder(TorchEngine):
     """An engine whose model functions note their calls."""
-
-    name, refusals = TorchEngine.name, TorchEngine().refusals
 
     def __init__(self) -> None:
         self.first: _Record | None = None  # Of the field.
         self.recent: deque[_Record] = deque(maxlen=_RECENT_CALLS)  # Those with a finite state.
         self.differentiated: list[_Record] = []  # Those with a finite cotangent, in the backward order.
 
-    def bind(self, problem: Problem, method: Method, args: Tensor) -> TorchSolver:
+    def bind(self, problem: Problem, method: Method) -> TorchSolver:
         system = problem.system
         events = tuple(replace(e, action=e.action and _Noting(e.action, self)) for e in system.events)
         system = replace(

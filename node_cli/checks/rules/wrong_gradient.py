@@ -31,6 +31,7 @@ from node_cli.engines.eager.engine import TorchEngine, TorchSolver
 from node_cli.ode.method import Method
 from node_cli.ode.problem import Ints, Problem
 from node_cli.ode.solution import Solution
+from node_cli.ode.solver import Solver
 from node_cli.tensors import to_host
 from node_cli.training.tasks.factory import Tasks
 from node_cli.training.tasks.task import Task
@@ -42,38 +43,33 @@ _DIRECTIONS = 2
 _METHODS_MAY_DIFFER, _REFINEMENT = 0.02, 4
 
 
-class _HeldEngine:
-    name, refusals = TorchEngine.name, TorchEngine().refusals
-
-    def bind(self, problem: Problem, method: Method, args: Tensor) -> _HeldSolver:
+class _HeldEngine(TorchEngine):
+    def bind(self, problem: Problem, method: Method) -> _HeldSolver:
         return _HeldSolver(TorchSolver(problem, method))
 
 
-@dataclass
-class _HeldSolver:
+class _HeldSolver(Solver):
     """Keeps to the steps of its first solve."""
 
-    solver: TorchSolver
-    recorded: bool = False
+    def __init__(self, solver: TorchSolver) -> None:
+        self.solver, self.problem, self.method, self.recorded = solver, solver.problem, solver.method, False
 
-    def held(self, weights: Tensor, args: Tensor) -> TorchSolver:
+    def held(self, weights: Tensor, parameters: Tensor) -> TorchSolver:
         if not self.recorded and self.solver.method.adaptive:
-            solver = self.solver.on_recorded_grid(weights, args)
+            solver = self.solver.on_recorded_grid(weights, parameters)
             # Now the tolerances only end implicit stages, which are differentiated as if they were exact.
             tight = replace(solver.method, rtol=solver.method.rtol / 1e3, atol=solver.method.atol / 1e3)
             self.solver, self.recorded = replace(solver, method=tight), True
         return self.solver
 
-    def solve(self, weights: Tensor, args: Tensor, log_events: bool = False) -> Solution:
-        return self.held(weights, args).solve(weights, args, log_events)
+    def solve(self, weights: Tensor, parameters: Tensor, log_events: bool = False) -> Solution:
+        return self.held(weights, parameters).solve(weights, parameters, log_events)
 
-    def gradient(
-        self, weights: Tensor, args: Tensor, indices: Ints | None = None, cotangent: Tensor | None = None
-    ) -> Solution:
-        return self.held(weights, args).gradient(weights, args, indices, cotangent)
+    def jacobian(self, weights: Tensor, parameters: Tensor, indices: Ints | None = None) -> Solution:
+        return self.held(weights, parameters).jacobian(weights, parameters, indices)
 
-    def jacobian(self, weights: Tensor, args: Tensor) -> Solution:
-        return self.held(weights, args).jacobian(weights, args)
+    def _record_for_reverse(self, weights: Tensor, parameters: Tensor, indices: Ints | None) -> Solution:
+        return self.held(weights, parameters).record(weights, parameters, indices)
 
 
 @dataclass(frozen=True)

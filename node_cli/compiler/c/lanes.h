@@ -11,10 +11,10 @@ typedef real wide __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(real)
 const int lanes = LANES;
 
 #define UNPACK_WIDE(context)                                                                       \
-    const real *const weights = (context)->weights, *const fixed = (context)->fixed;               \
+    const real *const weights = (context)->weights, *const constants = (context)->constants;         \
     const real *const prepared = (context)->prepared;                                              \
     wide *const scratch = (wide *)(context)->scratch, *const sums = (wide *)(context)->queue;      \
-    (void)weights, (void)fixed, (void)prepared, (void)scratch, (void)sums
+    (void)weights, (void)constants, (void)prepared, (void)scratch, (void)sums
 
 /* For an operation that has no vector form: `expression` may use the index `lane`. */
 #define BY_LANE(expression)                                                                        \

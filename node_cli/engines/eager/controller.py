@@ -1,86 +1,117 @@
-"""Controllers decide where each trajectory's next step ends, and whether it stands."""
+"""The step size controller: where each trajectory's next step ends, and whether a step is accepted.
+
+It sees error estimates, but no model and no stages. See "Step control" in docs/numerics.md.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from node_cli.ode.method import Method
 from node_cli.ode.problem import Floats, Ints
-from node_cli.ode.rules import MOST_GROWTH, MOST_SHRINK, SAFETY, SLIVER, UNDERFLOW
+from node_cli.ode.rules import MAX_FACTOR, MIN_FACTOR, SAFETY, SLIVER, UNDERFLOW_RATIO
 from node_cli.tensors import to_host
 
 
-class Adaptive:
+def tolerance_at(method: Method, y: Tensor, y_next: Tensor | None = None) -> Tensor:
+    size = y.abs() if y_next is None else torch.maximum(y.abs(), y_next.abs())
+    return method.atol + method.rtol * size.detach()
+
+
+def scaled_mean_square(x: Tensor, tolerance: Tensor) -> Tensor:
+    return (x / tolerance).square().mean(1)
+
+
+def error_norm(estimates: list[Tensor], tolerance: Tensor, y_next: Tensor, converged: Tensor | None) -> Floats:
+    """In units of the tolerance. NaN where the step is not finite, and inf where Newton's method failed."""
+    error, *coarse = (scaled_mean_square(estimate, tolerance) for estimate in estimates)
+    if coarse:  # DOP853's blend of its fifth- and third-order estimates.
+        both = error + 0.01 * coarse[0]
+        error = torch.where(both > 0, error * (error / both), both)
+    error = torch.where(y_next.isfinite().all(1), error.sqrt(), torch.nan)
+    return to_host(error if converged is None else torch.where(converged | error.isnan(), error, torch.inf))
+
+
+class Controller:
+    """An integral controller, with a step size for each trajectory."""
+
     def __init__(self, method: Method, count: int) -> None:
         self.exponent, self.max_step = -1 / method.tableau.error_order, method.max_step
         self.h = np.full(count, np.nan)  # NaN until a first step is chosen.
         self.after_rejection = np.zeros(count, bool)
 
-    def length(self, indices: Ints, room: Floats) -> Floats:
+    def step_size(self, indices: Ints, to_tstop: Floats) -> Floats:
         h = np.minimum(self.h[indices], self.max_step)
-        return np.where(h * (1 + SLIVER) >= room, room, h)
+        return np.where(h * (1 + SLIVER) >= to_tstop, to_tstop, h)
 
-    def judge(self, indices: Ints, h: Floats, error: Floats) -> NDArray[np.bool_]:
+    def accept_step(self, indices: Ints, h: Floats, error: Floats) -> NDArray[np.bool_]:
         accepted = error <= 1
         with np.errstate(divide="ignore"):
             factor = np.nan_to_num(SAFETY * error**self.exponent, nan=0.0)
-        growth = np.where(self.after_rejection[indices], 1.0, MOST_GROWTH)
-        proposed = h * np.clip(factor, MOST_SHRINK, growth)
-        # A step that was cut short to land on a stop says nothing against the longer one.
+        growth = np.where(self.after_rejection[indices], 1.0, MAX_FACTOR)
+        proposed = h * np.clip(factor, MIN_FACTOR, growth)
+        # A step that was shortened to reach a tstop is no reason to shorten the next.
         keep = accepted & (factor >= 1) & (h < self.h[indices])
         self.h[indices] = np.where(keep, np.maximum(proposed, self.h[indices]), proposed)
         self.after_rejection[indices] = ~accepted
         return accepted
 
-    def note_cut(self, indices: Ints, fraction: Floats) -> None:
-        """A step far longer than the gaps between events would bury them in its own rounding."""
-        self.h[indices] *= np.clip(MOST_GROWTH * fraction, MOST_SHRINK / MOST_GROWTH, 1)
+    def shorten_after_event(self, indices: Ints, theta: Floats) -> None:
+        """After an event at a fraction theta of a step, the next is at most MAX_FACTOR times what was taken.
 
-    def underflowed(self, indices: Ints, t: Floats, span: Floats) -> NDArray[np.bool_]:
-        return ~(self.h[indices] > UNDERFLOW * np.maximum(np.abs(t), 1e-20 * span))
+        A root is only found to the rounding of the step that holds it.
+        """
+        self.h[indices] *= np.clip(MAX_FACTOR * theta, MIN_FACTOR / MAX_FACTOR, 1)
+
+    def step_underflows(self, indices: Ints, t: Floats, span: Floats) -> NDArray[np.bool_]:
+        return ~(self.h[indices] > UNDERFLOW_RATIO * np.maximum(np.abs(t), 1e-20 * span))
 
 
-def first_length(
-    method: Method, y: Tensor, slope: Tensor, scale: Tensor, room: Floats, probe: Callable[[Floats], Tensor]
+def initial_step_size(
+    method: Method, y: Tensor, slope: Tensor, to_tstop: Floats, slope_after: Callable[[Floats], Tensor]
 ) -> Floats:
-    """Hairer, Nørsett and Wanner's rule. `probe` gives the slope after an Euler step within the room."""
+    """The starting step of Hairer, Nørsett and Wanner (section II.4).
+
+    `slope_after` takes an Euler step. That ends by the next tstop, past which the model may be undefined.
+    """
+    tolerance = tolerance_at(method, y)
 
     def norm(values: Tensor) -> Floats:
-        return to_host((values / scale).square().mean(1).sqrt())
+        return to_host(scaled_mean_square(values, tolerance).sqrt())
 
     with np.errstate(all="ignore"):
-        size, speed = norm(y), norm(slope)
-        trial = np.where(
-            (size > 1e-5) & (speed > 1e-5) & np.isfinite(speed), 0.01 * size / speed, 1e-6 * room
-        )
-        trial = np.minimum(trial, room)
-        change = np.maximum(speed, norm(probe(trial) - slope) / trial)
-        h = np.minimum(100 * trial, (0.01 / change) ** (1 / method.tableau.error_order))
+        y_norm, slope_norm = norm(y), norm(slope)
+        usable = (y_norm > 1e-5) & (slope_norm > 1e-5) & np.isfinite(slope_norm)
+        trial = np.minimum(np.where(usable, 0.01 * y_norm / slope_norm, 1e-6 * to_tstop), to_tstop)
+        rate = np.maximum(slope_norm, norm(slope_after(trial) - slope) / trial)
+        h = np.minimum(100 * trial, (0.01 / rate) ** (1 / method.tableau.error_order))
     return np.where(h > 0, h, trial)
 
 
-def next_grid_time(t: Floats, first: Floats, last: Floats, step: float) -> Floats:
-    """The next point of the even grid from one mark to the next. Events cut that grid, and never move it."""
+def fixed_t_next(step: float, first: Floats, last: Floats, t: Floats, tstop: Floats) -> Floats:
+    """The next point of the even grid from `first` to `last`. A tstop cuts a step in two, and moves no other."""
     count = np.maximum(np.ceil((last - first) / step * (1 - SLIVER)), 1)
     h = (last - first) / count
     index = np.floor((t - first) / h + 1e3 * SLIVER) + 1
-    return np.where(index >= count, last, first + index * h)
+    t_next = np.where(index >= count, last, first + index * h)
+    return np.where(tstop - t_next <= SLIVER * (t_next - t), tstop, t_next)
 
 
 class RecordedGrid:
-    """The goals of the accepted steps of a solve, so that finite differences can take the same steps."""
+    """Where the accepted steps of a solve aimed, so that finite differences can take the same steps."""
 
     def __init__(self, count: int) -> None:
-        self.goals: list[list[float]] = [[] for _ in range(count)]
+        self.times: list[list[float]] = [[] for _ in range(count)]
 
-    def record(self, indices: Ints, goals: Floats) -> None:
-        for index, goal in zip(indices.tolist(), goals.tolist(), strict=True):
-            self.goals[index].append(goal)
+    def record(self, indices: Ints, t_next: Floats) -> None:
+        for index, time in zip(indices.tolist(), t_next.tolist(), strict=True):
+            self.times[index].append(time)
 
-    def goal(self, indices: Ints, taken: Ints) -> Floats:
-        pairs = zip(indices.tolist(), taken.tolist(), strict=True)
-        return np.array([self.goals[m][k] if k < len(self.goals[m]) else np.inf for m, k in pairs])
+    def t_next(self, indices: Ints, steps_taken: Ints) -> Floats:
+        pairs = zip(indices.tolist(), steps_taken.tolist(), strict=True)
+        return np.array([self.times[i][k] if k < len(self.times[i]) else np.inf for i, k in pairs])

@@ -1,6 +1,6 @@
-"""The record of a solve: steps, actions and readings, each for some trajectories.
+"""The entries of a tape: steps, actions and samples, each for some of the trajectories.
 
-Step times are constants. Only an event's time, and the lengths that follow from it, have derivatives.
+Step times are constants. Only an event's time, and the step sizes that follow from it, have derivatives.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ NONE = -1
 
 
 @dataclass(frozen=True, slots=True)
-class Move:
-    """Every field is an array with an entry for each trajectory that makes the move."""
+class TapeEntry:
+    """Every field is an array with an element for each of its trajectories."""
 
     indices: Ints
     row: Ints
@@ -31,44 +31,48 @@ class Move:
         return type(self)(*(getattr(self, field.name)[which] for field in fields(self)))
 
     @classmethod
-    def join(cls, moves: Sequence[Self]) -> Self:
-        return cls(*(np.concatenate([getattr(move, field.name) for move in moves]) for field in fields(cls)))
+    def join(cls, entries: Sequence[Self]) -> Self:
+        return cls(*(np.concatenate([getattr(each, field.name) for each in entries]) for field in fields(cls)))
 
 
 @dataclass(frozen=True, slots=True)
-class Step(Move):
-    """A step of no length changes only which event the current time moves with."""
+class Step(TapeEntry):
+    """From t toward t_next. With t_next = t, it only changes what the current time depends on."""
 
-    goal: Floats
-    live: Ints  # 1 where `t` is an event's time.
-    target: Ints  # The event time that `goal` is, or NONE.
-    root: Ints  # The condition whose zero cuts the step short, or NONE.
-    fraction: Floats  # How much of the step is taken.
-    end: Floats
+    t_next: Floats
+    t_moves: Ints  # 1 where `t` is an event's time, and so has a derivative.
+    event_time: Ints  # The event time that `t_next` is, or NONE.
+    root: Ints  # The condition whose zero ends the step at `t_end`, or NONE.
+    theta: Floats  # The fraction of the step up to `t_end`.
+    t_end: Floats
 
     @classmethod
-    def toward(cls, indices: Ints, row: Ints, t: Floats, goal: Floats, live: Ints, target: Ints) -> Step:
-        return cls(
-            indices, row, t, goal, live, target, np.full(len(t), NONE), (goal > t).astype(np.float64), goal
-        )
+    def toward(cls, indices: Ints, row: Ints, t: Floats, t_next: Floats, t_moves: Ints, event_time: Ints) -> Step:
+        root, theta = np.full(len(t), NONE), (t_next > t).astype(np.float64)
+        return cls(indices, row, t, t_next, t_moves, event_time, root, theta, t_next)
 
-    def time_at(self, fraction: float | Floats) -> Floats:
-        if isinstance(fraction, float):
-            return self.goal if fraction == 1 else self.t + fraction * (self.goal - self.t)
-        return np.where(fraction == 1, self.goal, self.t + fraction * (self.goal - self.t))
+    @property
+    def ends_move(self) -> bool:
+        """Whether the first or the last time of any row has a derivative."""
+        return bool(self.t_moves.any() or (self.root != NONE).any() or (self.event_time != NONE).any())
+
+    def time_at(self, theta: float | Floats) -> Floats:
+        if isinstance(theta, float):
+            return self.t_next if theta == 1 else self.t + theta * (self.t_next - self.t)
+        return np.where(theta == 1, self.t_next, self.t + theta * (self.t_next - self.t))
 
     def cut_at(self, times: Floats) -> Step:
-        """The same step, ending at fixed times inside it."""
-        fraction = (times - self.t) / (self.goal - self.t)
-        return replace(self, root=np.full(len(times), NONE), fraction=fraction, end=times)
+        """The same step, ending at constant times inside it."""
+        theta = (times - self.t) / (self.t_next - self.t)
+        return replace(self, root=np.full(len(times), NONE), theta=theta, t_end=times)
 
 
 @dataclass(frozen=True, slots=True)
-class Action(Move):
-    dt: Floats
+class Action(TapeEntry):
+    last_dt: Floats
     event: Ints
 
 
 @dataclass(frozen=True, slots=True)
-class Reading(Move):
-    mark: Ints
+class Samples(TapeEntry):
+    point: Ints  # In the schedule.

@@ -9,95 +9,93 @@ import torch
 from torch import Tensor
 
 from node_cli import interrupt
-from node_cli.engines.eager.entries import NONE, Action, Move, Reading, Step
-from node_cli.engines.eager.recorder import Inside, Journal
-from node_cli.engines.eager.stepper import Stages
-from node_cli.engines.eager.transitions import Motion
-from node_cli.engines.evaluator import Evaluator, Tap
+from node_cli.engines.eager.entries import NONE, Action, TapeEntry, Samples, Step
+from node_cli.engines.eager.recorder import Inside, Recorder
+from node_cli.engines.eager.runge_kutta import Stages
+from node_cli.engines.eager.stepper import Stepper
+from node_cli.engines.evaluator import Evaluator, LoggedCall
 from node_cli.engines.jacobians import row_jacobians, weight_jacobian
 from node_cli.ode.problem import Ints
 
 _BATCH_NUMBERS, _BATCH_ROWS = 2**22, 2048
-Linear = tuple[Tensor, Tensor]  # A move's Jacobians: by the state, and by the weights and local values.
+Linear = tuple[Tensor, Tensor]  # An entry's Jacobians: by the state, and by the weights and parameters.
 
 
 @dataclass(frozen=True)
-class _Entry:
-    move: Move
+class _Pending:
+    entry: TapeEntry
     before: Tensor
-    aside: bool = False  # It leads to samples inside a step, and leaves the trajectory where it is.
+    branch: bool = False  # It leads to samples inside a step, and does not advance the trajectory.
 
 
-class Sensitivities(Journal):
-    """Carries d state / d (weights, local) along a walk, a batch of moves behind it."""
+class TangentRecorder(Recorder):
+    """Carries d state / d (weights, parameters) along a solve, up to a batch of entries behind it."""
 
-    def __init__(self, motion: Motion) -> None:
+    def __init__(self, stepper: Stepper) -> None:
         super().__init__()
-        self.motion, self.evaluator = motion, motion.evaluator
-        evaluator, indices = motion.evaluator, np.arange(len(motion.evaluator.schedule))
+        self.stepper, self.evaluator = stepper, stepper.evaluator
+        evaluator, indices = stepper.evaluator, np.arange(len(stepper.evaluator.schedule))
         blank = evaluator.zero.new_zeros((len(indices), 0))
-        self.tangents = linearise(evaluator, indices, blank, lambda own, _: own.start(indices)[0])[1]
+        self.tangents = linearise(evaluator, indices, blank, lambda rows, _: rows.start(indices)[0])[1]
         samples = int(evaluator.schedule.samples_before[-1])
         self.jacobian = evaluator.zero.new_zeros((samples, evaluator.problem.outputs, self.tangents.shape[2]))
         self.batch_rows = max(1, min(_BATCH_ROWS, _BATCH_NUMBERS // max(1, self.tangents[0].numel())))
-        self.entries: list[_Entry] = []
+        self.pending: list[_Pending] = []
         self.waiting = 0
 
-    def move(self, move: Move, before: Tensor) -> None:
-        super().move(move, before)
-        self.add(_Entry(move, before))
+    def entry(self, entry: TapeEntry, before: Tensor) -> None:
+        super().entry(entry, before)
+        self.add(_Pending(entry, before))
 
     def step(self, step: Step, before: Tensor, after: Tensor, stages: Stages, inside: Inside | None) -> None:
         super().step(step, before, after, stages, inside)
         if inside is None:
-            return self.add(_Entry(step, before))
-        rows, reading, states = inside
-        to_samples = _Entry(
-            step.select(rows).cut_at(reading.t), self.evaluator.take(before, rows), aside=True
+            return self.add(_Pending(step, before))
+        rows, samples, states = inside
+        to_samples = _Pending(
+            step.select(rows).cut_at(samples.t), self.evaluator.take(before, rows), branch=True
         )
-        return self.add(to_samples, _Entry(reading, states, aside=True), _Entry(step, before))
+        return self.add(to_samples, _Pending(samples, states, branch=True), _Pending(step, before))
 
-    def add(self, *entries: _Entry) -> None:
-        self.entries += entries
-        self.waiting += sum(len(entry.move) for entry in entries)
+    def add(self, *pending: _Pending) -> None:
+        self.pending += pending
+        self.waiting += sum(len(each.entry) for each in pending)
         if self.waiting >= self.batch_rows:
-            self.catch_up()
+            self.propagate()
 
-    def catch_up(self) -> None:
-        evaluator, aside = self.evaluator, self.tangents
-        for entry, (by_state, direct) in zip(self.entries, self.linearise_all(), strict=True):
-            move, reads = entry.move, isinstance(entry.move, Reading)
-            before = aside if entry.aside and reads else evaluator.take(self.tangents, move.indices)
-            after = torch.baddbmm(direct, by_state, before)
-            if isinstance(move, Reading):
-                self.jacobian.index_copy_(
-                    0, evaluator.tensor(evaluator.schedule.samples_before[move.mark]), after
-                )
-            elif entry.aside:
-                aside = after
+    def propagate(self) -> None:
+        """The chain rule through the pending entries, in order."""
+        evaluator, branch = self.evaluator, self.tangents
+        for pending, (by_state, direct) in zip(self.pending, self.linearise_pending(), strict=True):
+            entry = pending.entry
+            on_branch = pending.branch and isinstance(entry, Samples)
+            after = torch.baddbmm(direct, by_state, branch if on_branch else evaluator.take(self.tangents, entry.indices))
+            if isinstance(entry, Samples):
+                self.jacobian.index_copy_(0, evaluator.tensor(evaluator.schedule.samples_before[entry.point]), after)
+            elif pending.branch:
+                branch = after
             else:
-                self.tangents = evaluator.put(self.tangents, move.indices, after)
-        self.entries, self.waiting = [], 0
+                self.tangents = evaluator.put(self.tangents, entry.indices, after)
+        self.pending, self.waiting = [], 0
 
-    def linearise_all(self) -> list[Linear]:
-        groups: dict[int | type[Move], list[int]] = defaultdict(list)
-        for position, entry in enumerate(self.entries):
-            move = entry.move
-            groups[int(move.event[0]) if isinstance(move, Action) else type(move)].append(position)
+    def linearise_pending(self) -> list[Linear]:
+        """All steps go as one batch, as do all samples, and each event's actions."""
+        groups: dict[int | type[TapeEntry], list[int]] = defaultdict(list)
+        for position, entry in enumerate(each.entry for each in self.pending):
+            groups[int(entry.event[0]) if isinstance(entry, Action) else type(entry)].append(position)
         found: dict[int, Linear] = {}
         for positions in groups.values():
-            moves = [self.entries[position].move for position in positions]
-            whole = self.linearise_move(
-                moves[0].join(moves), torch.cat([self.entries[p].before for p in positions])
-            )
-            parts = (jacobian.split([len(move) for move in moves]) for jacobian in whole)
+            entries = [self.pending[position].entry for position in positions]
+            before = torch.cat([self.pending[position].before for position in positions])
+            whole = self.linearise_entry(entries[0].join(entries), before)
+            parts = (jacobian.split([len(entry) for entry in entries]) for jacobian in whole)
             found.update(zip(positions, zip(*parts, strict=True), strict=True))
-        return [found[position] for position in range(len(self.entries))]
+        return [found[position] for position in range(len(self.pending))]
 
-    def linearise_move(self, move: Move, before: Tensor) -> Linear:
-        pieces = list(self.pieces(move))
+    def linearise_entry(self, entry: TapeEntry, before: Tensor) -> Linear:
+        pieces = list(self.pieces(entry))
         parts = [
-            self.linearise_piece(move.select(rows), self.evaluator.take(before, rows)) for rows in pieces
+            self.linearise_piece(entry.select(rows), self.evaluator.take(before, rows)) for rows in pieces
         ]
         order = np.argsort(np.concatenate(pieces))
         by_state, direct = (
@@ -105,40 +103,35 @@ class Sensitivities(Journal):
         )
         return by_state, direct
 
-    def pieces(self, move: Move) -> Iterator[Ints]:
+    def pieces(self, entry: TapeEntry) -> Iterator[Ints]:
         """Rows that all make the same calls, in batches of a bounded size."""
-        rooted = move.root != NONE if isinstance(move, Step) else np.zeros(len(move), bool)
+        rooted = entry.root != NONE if isinstance(entry, Step) else np.zeros(len(entry), bool)
         for rows in (np.flatnonzero(rooted), np.flatnonzero(~rooted)):
             yield from (rows[i : i + 2 * self.batch_rows] for i in range(0, len(rows), 2 * self.batch_rows))
 
-    def linearise_piece(self, move: Move, before: Tensor) -> Linear:
-        apart = replace(move, indices=np.arange(len(move)))
-        method = self.motion.method
+    def linearise_piece(self, entry: TapeEntry, before: Tensor) -> Linear:
+        apart, method = replace(entry, indices=np.arange(len(entry))), self.stepper.method
         return linearise(
-            self.evaluator, move.indices, before, lambda own, state: Motion(own, method).apply(apart, state)
+            self.evaluator, entry.indices, before, lambda rows, state: Stepper(rows, method).apply(apart, state)
         )
 
 
 def linearise(
     evaluator: Evaluator, indices: Ints, before: Tensor, apply: Callable[[Evaluator, Tensor], Tensor]
 ) -> Linear:
-    """Each row becomes a trajectory of its own, so that it has its own copy of the local values."""
+    """`apply` gets an evaluator in which each row is a trajectory, with a separate copy of its args."""
     interrupt.poll()
     problem, weights = evaluator.problem, evaluator.system.weights
-    args = evaluator.take(evaluator.args, indices).detach().requires_grad_()
-    own = Evaluator(replace(problem, schedule=problem.schedule.repeated(indices)), args)
-    taps: list[Tap] = []
-    own.taps = taps
+    args = evaluator.take(evaluator.args, indices).detach().requires_grad_(bool(problem.parameter_columns))
+    rows = Evaluator(replace(problem, schedule=problem.schedule.repeated(indices)), args)
+    calls: list[LoggedCall] = []
+    rows.calls = calls
     with torch.enable_grad():
         state = before.detach().requires_grad_()
-        after = apply(own, state)
-        by_state, grad_parameters, *by_calls = row_jacobians(
-            after, [state, args, *(tap.output for tap in taps)]
-        )
-    grad_weights = after.new_zeros((*after.shape, weights.size))
-    for tap, by_call in zip(taps, by_calls, strict=True):
+        after = apply(rows, state)
+        by_state, by_args, *by_calls = row_jacobians(after, [state, args, *(call.output for call in calls)])
+    by_weights = after.new_zeros((*after.shape, weights.size))
+    for call, by_call in zip(calls, by_calls, strict=True):
         if by_call.any():
-            grad_weights.baddbmm_(
-                by_call, weight_jacobian(tap.module, tap.point, weights, tap.output.shape[1])
-            )
-    return by_state, torch.cat([grad_weights, grad_parameters], 2)
+            by_weights.baddbmm_(by_call, weight_jacobian(call.module, call.point, weights, call.output.shape[1]))
+    return by_state, torch.cat([by_weights, problem.parameters_of(by_args)], 2)

@@ -1,28 +1,30 @@
-"""The discrete adjoint, by autograd: of the whole walk at once, or a block at a time."""
+"""The discrete adjoint, by autograd: of a whole solve at once, or of a block of steps at a time."""
+
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from node_cli.engines.eager.integrator import BLOCK, Options, Walk
-from node_cli.engines.eager.recorder import Journal
-from node_cli.engines.eager.transitions import Motion
+from node_cli.engines.eager.integrator import BLOCK, Integrator, Options
+from node_cli.engines.eager.recorder import Recorder
+from node_cli.engines.eager.stepper import Stepper
 from node_cli.engines.evaluator import Evaluator
 from node_cli.engines.jacobians import gradients
+from node_cli.ode.solution import Gradient
 
 
-class Gradient:
-    """Sums pullbacks to the weights and the local values, and passes on those to the states."""
+class GradientSum:
+    """Adds up VJPs by the weights and the args, and hands back those by the states."""
 
     def __init__(self, evaluator: Evaluator) -> None:
         self.evaluator = evaluator
-        self.leaves = [*self.evaluator.system.weights.tensors, self.evaluator.args]
+        self.leaves = [*evaluator.system.weights.tensors, evaluator.args]
         self.sums = [torch.zeros_like(leaf) for leaf in self.leaves]
 
     def add(self, total: Tensor, *states: Tensor) -> list[Tensor]:
-        found = gradients(
-            total, [*states, *self.leaves], retain=True
-        )  # Cached frames share nodes between calls.
+        """The graph is retained: a tape serves many VJPs, and calls share their context's nodes."""
+        found = gradients(total, [*states, *self.leaves], retain=True)
         self.sums = [a + b for a, b in zip(self.sums, found[len(states) :], strict=True)]
         return found[: len(states)]
 
@@ -30,55 +32,66 @@ class Gradient:
         with torch.enable_grad():
             self.add((self.evaluator.start(np.arange(len(cotangent)))[0] * cotangent).sum())
 
-    def result(self) -> tuple[Tensor, Tensor]:
-        return self.evaluator.system.weights.flatten(self.sums[:-1], self.evaluator.zero), self.sums[-1]
+    def result(self) -> Gradient:
+        evaluator = self.evaluator
+        by_weights = evaluator.system.weights.flatten(self.sums[:-1], evaluator.zero)
+        return Gradient(by_weights, evaluator.problem.parameters_of(self.sums[-1]))
 
 
 def weighted(outputs: Tensor, cotangent: Tensor | None) -> Tensor:
     return outputs.sum() if cotangent is None else (outputs * cotangent).sum()
 
 
-def samples_total(motion: Motion, journal: Journal, cotangent: Tensor | None, states: Tensor) -> Tensor:
-    """The share of the loss that a journal's samples have, at these states."""
-    reading, evaluator = journal.samples()[0], motion.evaluator
-    mine = (
-        None
-        if cotangent is None
-        else evaluator.take(cotangent, evaluator.schedule.samples_before[reading.mark])
-    )
-    return weighted(motion.read(reading, states), mine)
+def samples_total(stepper: Stepper, recorder: Recorder, cotangent: Tensor | None, states: Tensor) -> Tensor:
+    """The weighted sum of the outputs of a recorder's samples, at these states."""
+    samples, evaluator = recorder.samples()[0], stepper.evaluator
+    positions = evaluator.schedule.samples_before[samples.point]
+    return weighted(stepper.read(samples, states), None if cotangent is None else evaluator.take(cotangent, positions))
 
 
-class Checkpoints:
-    """Snapshots of a walk, thinned as it grows: their number and spacing both go as its square root."""
+@dataclass(frozen=True)
+class AutogradTape:
+    """The tape of `sensitivity=backprop` is the graph behind the outputs."""
 
-    def __init__(self, motion: Motion, options: Options) -> None:
-        self.motion, self.spacing = motion, BLOCK
-        self.snapshots: list[Walk] = []
-        with torch.no_grad():
-            self.walk = walk = Walk(motion, Journal(), options)
-            while walk.agenda.running.any():
-                if walk.rounds % self.spacing == 0:
-                    self.snapshots.append(walk.snapshot())
-                walk.run(BLOCK)
-                if len(self.snapshots) > 8 * self.spacing:  # A snapshot is far smaller than a step's graph.
-                    self.snapshots, self.spacing = self.snapshots[::2], 2 * self.spacing
+    evaluator: Evaluator
+    outputs: Tensor
 
-    def vjp(self, cotangent: Tensor | None) -> tuple[Tensor, Tensor]:
-        gradient, adjoint = Gradient(self.motion.evaluator), torch.zeros_like(self.walk.state)
-        while self.snapshots:
-            adjoint = self.through_block(self.snapshots.pop(), adjoint, cotangent, gradient)
+    def vjp(self, cotangent: Tensor | None = None) -> Gradient:
+        gradient = GradientSum(self.evaluator)
+        with torch.enable_grad():
+            gradient.add(weighted(self.outputs, cotangent))
+        return gradient.result()
+
+
+class CheckpointTape:
+    """Every second checkpoint is dropped as a solve grows, so number and spacing go as the root of its steps."""
+
+    def __init__(self, stepper: Stepper, options: Options) -> None:
+        self.stepper, self.spacing = stepper, BLOCK
+        self.checkpoints: list[Integrator] = []
+        self.integrator = integrator = Integrator(stepper, Recorder(), options)
+        while integrator.progress.running.any():
+            if integrator.passes % self.spacing == 0:
+                self.checkpoints.append(integrator.checkpoint())
+            integrator.integrate(BLOCK)
+            if len(self.checkpoints) > 8 * self.spacing:  # A checkpoint is far smaller than a step's graph.
+                self.checkpoints, self.spacing = self.checkpoints[::2], 2 * self.spacing
+
+    def vjp(self, cotangent: Tensor | None = None) -> Gradient:
+        gradient, adjoint = GradientSum(self.stepper.evaluator), torch.zeros_like(self.integrator.state)
+        for checkpoint in reversed(self.checkpoints):
+            adjoint = self.block_vjp(checkpoint.checkpoint(), adjoint, cotangent, gradient)
         gradient.add_start(adjoint)
         return gradient.result()
 
-    def through_block(
-        self, walk: Walk, adjoint: Tensor, cotangent: Tensor | None, gradient: Gradient
+    def block_vjp(
+        self, integrator: Integrator, adjoint: Tensor, cotangent: Tensor | None, gradient: GradientSum
     ) -> Tensor:
-        walk.journal = journal = Journal()
-        walk.state = start = walk.state.detach().requires_grad_()
+        integrator.recorder = recorder = Recorder()
+        integrator.state = start = integrator.state.detach().requires_grad_()
         with torch.enable_grad():
-            walk.run(self.spacing)
-            total = (walk.state * adjoint).sum()
-            if journal.readings:
-                total = total + samples_total(self.motion, journal, cotangent, torch.cat(journal.states))
+            integrator.integrate(self.spacing)
+            total = (integrator.state * adjoint).sum()
+            if recorder.states:
+                total = total + samples_total(self.stepper, recorder, cotangent, torch.cat(recorder.states))
             return gradient.add(total, start)[0]

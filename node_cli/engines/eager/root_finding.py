@@ -1,7 +1,7 @@
-"""Finds the first zero of each condition inside a step.
+"""Event location: the first zero of each condition on a step's dense output.
 
-A polynomial through samples of the condition only says where else to look: its turning points.
-Every decision rests on the condition's own values.
+A change of sign is looked for among the nodes and the extrema of the polynomial through them, always in the
+condition's own values. See "Finding events" in docs/numerics.md.
 """
 
 from collections.abc import Callable
@@ -19,27 +19,30 @@ Conditions = Callable[[Ints, Floats], Floats]
 
 
 @dataclass(frozen=True)
-class Crossings:
-    fraction: Floats  # (rows, conditions); inf where there is none.
-    swing: Floats  # Each condition's largest magnitude in the step.
-    rest: Floats  # As given, but zero where the trajectory has left the surface.
-    departure: Floats  # From its surface: 1 or -1 if steady, else 0. NaN if it was not on it.
+class Roots:
+    theta: Floats  # (rows, conditions); inf where there is none.
+    amplitude: Floats  # Each condition's largest magnitude in the step.
+    surface_band: Floats  # As given, but zero where the trajectory has left the surface.
+    departure: Floats  # From its surface: 1 or -1 if monotonic, else 0. NaN if it was not on it.
 
 
-def find_crossings(conditions: Conditions, directions: Ints, rest: Floats, precision: Precision) -> Crossings:
-    """A condition that starts within `rest` of zero is on its surface, and has not crossed it by leaving."""
-    count, width = rest.shape
+def find_roots(conditions: Conditions, directions: Ints, surface_band: Floats, precision: Precision) -> Roots:
+    """A condition that starts on its surface is measured from its starting value, so leaving is no crossing."""
+    count, width = surface_band.shape
     samples = conditions(np.repeat(np.arange(count), len(NODES)), np.tile(NODES, count))
     samples = samples.reshape(count, len(NODES), width).transpose(0, 2, 1)
-    resting = np.abs(samples[..., 0]) <= rest
-    level = np.where(resting, samples[..., 0], 0.0)
+    on_surface = np.abs(samples[..., 0]) <= surface_band
+    level = np.where(on_surface, samples[..., 0], 0.0)
     samples = samples - level[..., None]
-    swing = np.abs(samples).max(-1)
-    samples[..., -1] = np.where(np.abs(samples[..., -1]) <= precision.near * swing, 0.0, samples[..., -1])
+    amplitude = np.abs(samples).max(-1)
+    samples[..., -1] = np.where(
+        np.abs(samples[..., -1]) <= precision.same_time * amplitude, 0.0, samples[..., -1]
+    )
     series = samples @ TO_CHEBYSHEV.T
+    # A Chebyshev series has no zero if its constant term outweighs the rest; 1.5 allows for its own error.
     may_cross = np.abs(series[..., 0]) <= 1.5 * np.abs(series[..., 1:]).sum(-1)
-    fraction = np.full((count, width), np.inf)
-    rows, which = np.nonzero(may_cross & (swing > 0) & np.isfinite(swing))
+    theta = np.full((count, width), np.inf)
+    rows, which = np.nonzero(may_cross & (amplitude > 0) & np.isfinite(amplitude))
     if len(rows):
 
         def value(pairs: Ints, at: Floats) -> Floats:
@@ -47,14 +50,14 @@ def find_crossings(conditions: Conditions, directions: Ints, rest: Floats, preci
             return all_conditions[np.arange(len(pairs)), which[pairs]] - level[rows[pairs], which[pairs]]
 
         brackets = _brackets(value, samples[rows, which], series[rows, which], directions[which])
-        fraction[rows, which] = _refine(value, brackets, precision)
+        theta[rows, which] = _refine_roots(value, brackets, precision)
     changes = np.diff(samples)
     departure = 1.0 * (changes >= 0).all(-1) - (changes <= 0).all(-1)
-    departure = np.where(resting, departure, np.nan)
-    return Crossings(fraction, swing, np.where(resting, rest, 0.0), departure)
+    departure = np.where(on_surface, departure, np.nan)
+    return Roots(theta, amplitude, np.where(on_surface, surface_band, 0.0), departure)
 
 
-def _turning_points(series: Floats) -> Floats:
+def _extrema(series: Floats) -> Floats:
     slope = chebyshev.chebder(series)
     roots = chebyshev.chebroots(chebyshev.chebtrim(slope, 1e-13 * np.abs(slope).max()))
     real = (roots.real[roots.imag == 0] + 1) / 2
@@ -63,7 +66,7 @@ def _turning_points(series: Floats) -> Floats:
 
 def _brackets(value: Conditions, samples: Floats, series: Floats, directions: Ints) -> Floats:
     """For each pair: fractions a and b around its first crossing, and the values there. Else infinities."""
-    turns = [_turning_points(coefficients) for coefficients in series]
+    turns = [_extrema(coefficients) for coefficients in series]
     owners = np.repeat(np.arange(len(turns)), [len(points) for points in turns])
     at_turns = value(owners, np.concatenate(turns)) if len(owners) else np.zeros(0)
     brackets = np.full((len(turns), 4), np.inf)
@@ -76,8 +79,8 @@ def _brackets(value: Conditions, samples: Floats, series: Floats, directions: In
     return brackets
 
 
-def _refine(value: Conditions, brackets: Floats, precision: Precision) -> Floats:
-    """The Illinois method. It returns the far side of the bracket, where the crossing has happened."""
+def _refine_roots(value: Conditions, brackets: Floats, precision: Precision) -> Floats:
+    """The Illinois method. It returns the later end of the bracket, where the sign has already changed."""
     a, b, at_a, at_b = brackets.T
     side = np.zeros(len(a))
     for _ in range(ROOT_ITERATIONS):

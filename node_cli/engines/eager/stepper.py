@@ -1,155 +1,165 @@
-"""The stages of one Runge-Kutta step, explicit or diagonally implicit, for any right-hand side."""
+"""The stepper: what each tape entry does to the state, as functions that autograd can differentiate.
 
-from __future__ import annotations
+It does not choose a step, nor say whether it is accepted. Times stay on the host as constants, and their
+derivatives are carried by tangents: tensors whose value is zero. See "The derivative of an event's time" in
+docs/numerics.md.
+"""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from node_cli.engines.jacobians import state_jacobian
-from node_cli.ode.problem import Floats
-from node_cli.ode.rules import NEWTON_ITERATIONS
+from node_cli.engines.eager.controller import tolerance_at
+from node_cli.engines.eager.entries import NONE, Action, Samples, Step, TapeEntry
+from node_cli.engines.eager.runge_kutta import Newton, Stages, StepSize, take_step
+from node_cli.engines.evaluator import CallContext, Evaluator
+from node_cli.engines.jacobians import gradients
+from node_cli.ode.method import Method
+from node_cli.ode.problem import Floats, Ints
 from node_cli.ode.tableau import Tableau
-
-Rate = Callable[[float, Tensor], Tensor]  # Of a fraction of the step, and a state.
-Length = float | Tensor  # One for all rows, or a column.
 
 
 @dataclass(frozen=True)
-class Newton:
-    scale: Tensor  # The iteration has converged when its correction is below this, in the mean square.
-    jacobian: Rate | None = None  # By default, autograd's.
+class TimeTangents:
+    t: Tensor
+    t_next: Tensor
+
+    def at(self, theta: float) -> Tensor:
+        if theta in (0, 1):  # df/dt may be infinite at an end, as for sqrt(t), and zero times that is NaN.
+            return self.t_next if theta else self.t
+        return torch.lerp(self.t, self.t_next, theta)
 
 
-@dataclass
-class Stages:
-    tableau: Tableau
-    start: Tensor
-    h: Length
-    slopes: list[Tensor]
-    states: list[Tensor]
-    converged: Tensor | None = None
-    end: Tensor = field(init=False)
+class Stepper:
+    def __init__(self, evaluator: Evaluator, method: Method) -> None:
+        self.evaluator, self.method = evaluator, method
 
-    def advance(self, weights: Floats) -> Tensor:
-        change = _combination(weights, self.slopes)
-        if change is None:
-            return self.start
-        if isinstance(self.h, Tensor):
-            return torch.addcmul(self.start, change[0], self.h, value=change[1])
-        return torch.add(self.start, change[0], alpha=self.h * change[1])
+    @cached_property
+    def tableau(self) -> Tableau:
+        return self.method.tableau
 
-    def error(self, scale: Tensor) -> Tensor:
-        """Each row's error as a share of the tolerance; NaN if the step is not finite, inf if unsolved."""
-        assert self.tableau.error is not None
-        error = self._mean_square(self.tableau.error, scale)
-        if self.tableau.coarse_error is not None:
-            both = error + 0.01 * self._mean_square(self.tableau.coarse_error, scale)
-            error = torch.where(both > 0, error * (error / both), both)
-        error = torch.where(self.end.isfinite().all(1), error.sqrt(), torch.nan)
-        return (
-            error if self.converged is None else torch.where(self.converged | error.isnan(), error, torch.inf)
-        )
+    def time_tangents(self, step: Step, state: Tensor) -> TimeTangents | None:
+        """None where neither end of the step has a derivative."""
+        evaluator, to_event = self.evaluator, step.event_time != NONE
+        if not (evaluator.moving_times and torch.is_grad_enabled() and (step.t_moves.any() or to_event.any())):
+            return None
+        start = torch.where(evaluator.tensor(step.t_moves != 0), state[:, evaluator.states], 0)
+        if not to_event.any():
+            return TimeTangents(start, torch.zeros_like(start))
+        times = _column(evaluator, evaluator.start(step.indices)[1], step.event_time)
+        return TimeTangents(start, torch.where(evaluator.tensor(to_event), times - times.detach(), 0))
 
-    def _mean_square(self, weights: Floats, scale: Tensor) -> Tensor:
-        total, factor = _combination(weights, self.slopes) or (self.slopes[0], 0.0)
-        return (total * (self.h * factor) / scale).square().mean(1)
+    def step_size(self, h: Floats) -> StepSize:
+        return float(h[0]) if len(h) == 1 or (h == h[0]).all() else self.evaluator.tensor(h[:, None])
 
-    def select(self, take: Callable[[Tensor], Tensor]) -> Stages:
-        h = take(self.h) if isinstance(self.h, Tensor) else self.h
-        chosen = Stages(self.tableau, take(self.start), h, [take(slope) for slope in self.slopes], [])
-        chosen.end = take(self.end)
-        return chosen
+    def newton(self, tolerance: Tensor) -> Newton:
+        return Newton(tolerance * self.evaluator.precision.newton_tolerance(self.method.rtol))
 
-    def weighted(self, weights: Tensor) -> Tensor:
-        """The slopes summed with each row's own weights."""
-        return (torch.stack(self.slopes, 1) * weights[:, :, None]).sum(1)
+    def take_step(self, step: Step, state: Tensor, tangents: TimeTangents | None, fsal: Tensor | None = None) -> Stages:
+        evaluator, h = self.evaluator, self.step_size(step.t_next - step.t)
+        context, y = evaluator.context(step.indices, step.row), evaluator.y_of(state)
+        if tangents is not None:
+            h = h + (tangents.t_next - tangents.t)[:, None]
+
+        def rate(theta: float, y: Tensor) -> Tensor:
+            return evaluator.field(context, step.time_at(theta), y, tangents.at(theta) if tangents else None)
+
+        newton = self.newton(tolerance_at(self.method, y)) if self.tableau.implicit else None
+        return take_step(self.tableau, rate, y, h, fsal, newton)
+
+    def apply(self, entry: TapeEntry, state: Tensor) -> Tensor:
+        if isinstance(entry, Step):
+            tangents = self.time_tangents(entry, state)
+            return self.end_state(entry, state, self.take_step(entry, state, tangents), tangents)
+        if isinstance(entry, Action):
+            return self.act(entry, state)
+        assert isinstance(entry, Samples)
+        return self.read(entry, state)
+
+    def dense_output(self, stages: Stages, theta: Floats) -> Tensor:
+        tensor, at_end = self.evaluator.tensor, theta == 1
+        inside = stages.y + stages.h * stages.weighted(tensor(self.tableau.weights_at(theta)))
+        return torch.where(tensor(at_end[:, None]), stages.y_next, inside) if at_end.any() else inside
+
+    def dense_rate(self, stages: Stages, theta: Floats) -> Tensor:
+        return stages.weighted(self.evaluator.tensor(self.tableau.rate_weights_at(theta)))
+
+    def end_state(self, step: Step, state: Tensor, stages: Stages, tangents: TimeTangents | None) -> Tensor:
+        """The state at t_end, which may be short of t_next."""
+        evaluator, whole = self.evaluator, bool(((step.t_end == step.t_next) & (step.root == NONE)).all())
+        y = stages.y_next if whole else self.dense_output(stages, step.theta)
+        if not (evaluator.moving_times and torch.is_grad_enabled() and (tangents or (step.root != NONE).any())):
+            return self.with_clock(step, state, y, None, None)
+        tangents = tangents or TimeTangents(*y.new_zeros((2, len(y))))
+        end = self.end_tangent(step, tangents)
+        if whole:
+            return self.with_clock(step, state, y, end, tangents)
+        slope = self.dense_rate(stages, step.theta).detach()
+        # y was read at a constant theta, whose time moves with the step's ends. The slope undoes that.
+        at_theta = tangents.t + evaluator.tensor(step.theta) * (tangents.t_next - tangents.t)
+        y, end = self.follow_root(step, y + slope * (end - at_theta)[:, None], slope, end)
+        return self.with_clock(step, state, y, end, tangents)
+
+    def end_tangent(self, step: Step, tangents: TimeTangents) -> Tensor:
+        """A root starts from the tangent of `t`, which it keeps if it only grazes its surface."""
+        at_t_next = torch.where(self.evaluator.tensor(step.t_end == step.t_next), tangents.t_next, 0)
+        return torch.where(self.evaluator.tensor(step.root != NONE), tangents.t, at_t_next)
+
+    def follow_root(self, step: Step, y: Tensor, slope: Tensor, tangent: Tensor) -> tuple[Tensor, Tensor]:
+        """The implicit function theorem for g(t_end, y) = 0: t_end shifts by -dg / (dg/dt), and y with it."""
+        evaluator, rooted = self.evaluator, np.flatnonzero(step.root != NONE)
+        if not len(rooted):
+            return y, tangent
+        if evaluator.calls is not None:  # A logged call has every row, so then all rows have a root or none.
+            assert len(rooted) == len(step)
+        cut = step.select(rooted)
+        context, here = evaluator.context(cut.indices, cut.row), evaluator.take(y, rooted)
+        rate = self.condition_rate(cut, context, here, evaluator.take(slope, rooted))
+        values = evaluator.conditions(context, cut.t_end, here, evaluator.take(tangent, rooted))
+        value = _column(evaluator, values, cut.root)
+        shift = (value.detach() - value) * torch.where(rate == 0, 0, 1 / rate)
+        shift = evaluator.put(torch.zeros_like(tangent), rooted, shift)
+        return y + slope * shift[:, None], tangent + shift
+
+    def condition_rate(self, step: Step, context: CallContext, y: Tensor, slope: Tensor) -> Tensor:
+        """The time derivative, at t_end, of each row's `root` condition."""
+        shift = y.new_zeros(len(y)).requires_grad_()
+        values = self.evaluator.conditions(context, step.t_end, y.detach() + slope * shift[:, None], shift)
+        return gradients(_column(self.evaluator, values, step.root).sum(), [shift], retain=True)[0]
+
+    def with_clock(
+        self, step: Step, before: Tensor, y: Tensor, end: Tensor | None, tangents: TimeTangents | None
+    ) -> Tensor:
+        """Appends the tangents of the time and of the last step's length, where the state has them."""
+        if not self.evaluator.moving_times:
+            return y
+        end = y.new_zeros(len(y)) if end is None else end
+        last_dt = end if tangents is None else end - tangents.t
+        if (zero_length := step.t_next == step.t).any():
+            last_dt = torch.where(self.evaluator.tensor(zero_length), before[:, -1], last_dt)
+        return torch.cat([y, end[:, None], last_dt[:, None]], 1)
+
+    def act(self, action: Action, state: Tensor) -> Tensor:
+        evaluator = self.evaluator
+        module = evaluator.system.events[action.event[0]].action
+        assert module is not None
+        context, dt = evaluator.context(action.indices, action.row), evaluator.per_row(action.last_dt)
+        if not evaluator.moving_times:
+            return evaluator.call(module, "event", context, action.t, state, None, dt)
+        y, clock = evaluator.y_of(state), state[:, evaluator.states :]
+        y = evaluator.call(module, "event", context, action.t, y, clock[:, 0], dt + clock[:, 1])
+        return torch.cat([y, clock], 1)
+
+    def read(self, samples: Samples, state: Tensor) -> Tensor:
+        evaluator, readout = self.evaluator, self.evaluator.problem.readout
+        context, sampled = evaluator.context(samples.indices, samples.row), evaluator.schedule.time[samples.point]
+        tangent = state[:, evaluator.states] if evaluator.moving_times else None
+        return evaluator.call(readout, "observe", context, samples.t, evaluator.y_of(state), tangent, None, sampled)
 
 
-def _combination(weights: Floats, slopes: Sequence[Tensor]) -> tuple[Tensor, float] | None:
-    """The weighted sum, as a tensor and a factor still to be applied: that saves an operation."""
-    terms = [(slope, weight) for slope, weight in zip(slopes, weights.tolist(), strict=False) if weight]
-    if not terms:
-        return None
-    total, factor = terms[0]
-    for slope, weight in terms[1:]:
-        total = torch.add(total, slope, alpha=weight / factor)
-    return total, factor
-
-
-def take_stages(
-    tableau: Tableau,
-    rate: Rate,
-    y: Tensor,
-    h: Length,
-    first: Tensor | None = None,
-    newton: Newton | None = None,
-) -> Stages:
-    stages = Stages(tableau, y, h, [rate(0.0, y) if first is None else first], [y])
-    if tableau.implicit:
-        assert newton is not None
-        _ImplicitStages(stages, rate, newton).solve()
-    else:
-        for weights, fraction in zip(tableau.a[1:], tableau.c[1:].tolist(), strict=True):
-            stages.states.append(stages.advance(weights))
-            stages.slopes.append(rate(fraction, stages.states[-1]))
-    stages.end = stages.states[tableau.carried] if tableau.carried >= 0 else stages.advance(tableau.b)
-    return stages
-
-
-class _ImplicitStages:
-    """Solves k = f(base + h gamma k) for each stage, with the Jacobian of the step's start."""
-
-    def __init__(self, stages: Stages, rate: Rate, newton: Newton) -> None:
-        self.stages, self.rate, self.newton = stages, rate, newton
-        like = stages.start
-        h = stages.h if isinstance(stages.h, Tensor) else like.new_full((len(like), 1), stages.h)
-        self.reach = h * float(stages.tableau.a[1, 1])
-        self.identity = torch.eye(like.shape[1], dtype=like.dtype, device=like.device)
-
-    def solve(self) -> None:
-        stages, tableau = self.stages, self.stages.tableau
-        inverse = self.inverse(0.0, stages.start)
-        for weights, fraction in zip(np.tril(tableau.a, -1)[1:], tableau.c[1:].tolist(), strict=True):
-            base = stages.advance(weights)
-            with torch.no_grad():
-                slope, converged = self.iterate(fraction, base, inverse)
-            if torch.is_grad_enabled():
-                slope = self.with_derivative(fraction, base, slope)
-            stages.converged = converged if stages.converged is None else stages.converged & converged
-            stages.slopes.append(slope)
-            stages.states.append(base + self.reach * slope)
-
-    def inverse(self, fraction: float, y: Tensor) -> Tensor:
-        with torch.no_grad():
-            given = self.newton.jacobian
-            jacobian = given(fraction, y) if given else state_jacobian(lambda y: self.rate(fraction, y), y)
-            matrix = self.identity - self.reach[:, :, None] * jacobian
-            inverse: Tensor = torch.linalg.solve_ex(matrix, self.identity.expand_as(matrix))[0]
-            return inverse
-
-    def iterate(self, fraction: float, base: Tensor, inverse: Tensor) -> tuple[Tensor, Tensor]:
-        stages, reach = self.stages, self.reach
-        slope = torch.where(reach == 0, stages.slopes[-1], (stages.states[-1] - base) / reach)
-        converged = torch.zeros_like(base[:, 0], dtype=torch.bool)
-        for _ in range(NEWTON_ITERATIONS):
-            correction = _times(inverse, self.rate(fraction, base + reach * slope) - slope)
-            slope = torch.where(converged[:, None], slope, slope + correction)
-            size = (reach * correction / self.newton.scale).square().mean(1)
-            converged = converged | (size <= 1)
-            if (converged | ~size.isfinite()).all():
-                break
-        return slope, converged
-
-    def with_derivative(self, fraction: float, base: Tensor, slope: Tensor) -> Tensor:
-        """The same value, with the derivative that the implicit function theorem gives it."""
-        state = base + self.reach * slope
-        rate = self.rate(fraction, state)
-        return slope + _times(self.inverse(fraction, state), rate - rate.detach())
-
-
-def _times(matrix: Tensor, vector: Tensor) -> Tensor:
-    return (matrix * vector[:, None, :]).sum(2)
+def _column(evaluator: Evaluator, values: Tensor, columns: Ints) -> Tensor:
+    """values[i, columns[i]]"""
+    return values.gather(1, evaluator.tensor(np.maximum(columns, 0)[:, None]))[:, 0]

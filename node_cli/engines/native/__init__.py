@@ -1,1 +1,1 @@
-"""The native engine: a hand-written C step loop around compiled model functions."""
+"""The native engine: the C solver core, on threads, around compiled model functions."""

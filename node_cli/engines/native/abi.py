@@ -1,4 +1,4 @@
-"""The compiled step loop, and the mirror of the structures in c/job.h."""
+"""The compiled driver, and the mirror of the structures in batch.c and runtime/core/problem.h."""
 
 import ctypes
 from ctypes import Structure, c_double, c_int64, c_void_p
@@ -6,21 +6,21 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
-from node_cli.compiler.toolchain import build
-from node_cli.ode import rules
-from node_cli.ode.problem import INPUT, SAMPLE
-from node_cli.ode.solution import Status
-from node_cli.ode.system import Trigger
+import numpy as np
 
-SOURCES = Path(__file__).parent / "c"
-_PARTS = ("memory", "stages", "control", "crossing", "walk", "pullback", "sensitivity", "batch")
-_RULES = ("SAFETY", "MOST_SHRINK", "MOST_GROWTH", "UNDERFLOW", "SLIVER")
-_COUNTS = ("NEWTON_ITERATIONS", "CROSSING_NODES", "ROOT_ITERATIONS")
+from node_cli.compiler.toolchain import build
+from node_cli.runtime import CORE, PLATFORM, rules_header
+
+INCLUDES = (CORE, PLATFORM, Path(__file__).parent)
 MAX_THREADS = 64
+SCHEDULE_POINT = np.dtype(
+    [(name, np.float64) for name in ("time", "tstop", "grid_start", "grid_end")]
+    + [(name, np.int64) for name in ("kind", "row", "sample")]
+)
 
 
 class Mode(IntEnum):
-    SOLVE, BACKPROP, CHECKPOINT, JACOBIAN = range(4)
+    SOLVE, RECORD, VJP, GRADIENT, JACOBIAN = range(5)
 
 
 class Outcome(IntEnum):
@@ -32,57 +32,80 @@ def _fields(counts: str = "", numbers: str = "", pointers: str = "") -> list[tup
     return [(name, kind) for names, kind in groups for name in names.split()]
 
 
-class Model(Structure):
+class _Closed(Structure):
+    """A misspelt field would otherwise become an attribute, and leave C a null pointer."""
+
+    __slots__ = ()
+
+
+class Model(_Closed):
+    __slots__ = ()
     _fields_ = _fields(
-        counts="states weights locals row_width outputs functions events conditions times timed",
-        pointers="function event event_of_time time_moves event_of_condition",
+        counts="states weights args parameters row_width outputs functions events conditions event_times "
+        "moving_times",
+        pointers="event event_of_time time_moves event_of_condition parameter_columns",
     )
 
 
-class Schedule(Structure):
-    _fields_ = _fields(
-        pointers="origin start time knot stops first_row resumed offsets kind row samples_before table"
+class Tableau(_Closed):
+    __slots__ = ()
+    _fields_ = _fields(counts="stages implicit dense_terms fsal", pointers="a b error coarse_error c dense")
+
+
+class StepControl(_Closed):
+    __slots__ = ()
+    _fields_ = _fields(counts="adaptive error_order max_steps", numbers="rtol atol max_step")
+
+
+class Method(_Closed):
+    __slots__ = ()
+    _fields_ = (
+        ("tableau", Tableau),
+        ("control", StepControl),
+        *_fields(numbers="newton_tolerance epsilon same_time zeno_ratio"),
     )
 
 
-class Method(Structure):
-    _fields_ = _fields(
-        counts="stages carried implicit adaptive dense_terms error_order budget",
-        numbers="rtol atol step max_step newton_tolerance epsilon near pile_up",
-        pointers="a b error coarse_error c dense nodes to_chebyshev to_powers",
+class Schedule(_Closed):
+    __slots__ = ()
+    _fields_ = _fields(pointers="origin start knots first_row resumed offsets sample_counts points table")
+
+
+class Job(_Closed):
+    __slots__ = ()
+    _fields_ = (
+        ("model", Model),
+        ("method", Method),
+        ("schedule", Schedule),
+        *_fields(pointers="functions interrupt"),
     )
 
 
-class Job(Structure):
-    _fields_ = (("model", Model), ("schedule", Schedule), ("method", Method), ("interrupt", c_void_p))
-
-
-class Call(Structure):
+class Call(_Closed):
+    __slots__ = ()
     _fields_ = _fields(
-        counts="mode count chunks threads",
-        pointers="indices weights args cotangent outputs grad_weights grad_parameters counts end "
-        "firings firing_positions firing_log",
+        counts="mode checkpoints count chunks threads",
+        pointers="indices weights args cotangent outputs grad_weights grad_parameters jacobian counts end "
+        "tapes firings event_log_offsets event_log",
     )
 
 
-def loop_source() -> str:
-    """The parts as one unit, so that they inline into each other, with the constants that Python owns."""
-    constants: dict[str, float] = {name: getattr(rules, name) for name in (*_RULES, *_COUNTS)}
-    constants |= {index.name: index.value for index in (*Status, *Trigger)} | {
-        "SAMPLE": SAMPLE,
-        "INPUT": INPUT,
-    }
-    defines = "".join(f"#define {name} ({value!r})\n" for name, value in constants.items())
-    return defines + "".join(f'#include "{part}.c"\n' for part in _PARTS)
+class Tape(_Closed):
+    __slots__ = ()
+    _fields_ = _fields(pointers="data allocation") + _fields(counts="used capacity last_size spacing")
 
 
-def load_loop(bits: int) -> ctypes.CDLL:
+def driver_source() -> str:
+    return rules_header() + '#include "batch.c"\n'
+
+
+def load_driver(bits: int) -> ctypes.CDLL:
     """It knows no model and no tableau, so it is compiled once for each dtype."""
-    library = build(loop_source(), bits, [SOURCES])
-    assert list((ctypes.c_size_t * 2).in_dll(library, "structure_sizes")) == list(
-        map(ctypes.sizeof, (Job, Call))
-    )
+    library = build(driver_source(), bits, INCLUDES)
+    sizes = [*map(ctypes.sizeof, (Job, Call, Tape)), SCHEDULE_POINT.itemsize]
+    assert list((ctypes.c_size_t * len(sizes)).in_dll(library, "structure_sizes")) == sizes
     library.worker_new.argtypes, library.worker_new.restype = [c_void_p], c_void_p
     library.worker_free.argtypes, library.worker_free.restype = [c_void_p], None
-    library.solve_batch.argtypes = [c_void_p, c_void_p]
+    library.tapes_free.argtypes, library.tapes_free.restype = [c_void_p, c_int64], None
+    library.run_batch.argtypes = [c_void_p, c_void_p, c_void_p]
     return library

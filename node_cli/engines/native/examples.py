@@ -4,7 +4,7 @@ import inspect
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from node_cli.compiler.trace import Function
 from node_cli.ode.problem import Problem
@@ -13,18 +13,18 @@ from node_cli.ode.system import Point, Weights
 _ROWS = 4
 
 
-def example_point(problem: Problem, args: Tensor) -> Point:
+def example_point(problem: Problem) -> Point:
     """Distinct rows near the initial states, which keeps them in the model's domain."""
-    schedule, states = problem.schedule, problem.system.states
+    schedule, states, args = problem.schedule, problem.system.states, problem.args
     indices = np.linspace(0, len(schedule) - 1, _ROWS).astype(np.int64)
-    marks = np.linspace(0, len(schedule.row) - 1, _ROWS).astype(np.int64)
+    points = np.linspace(0, len(schedule.row) - 1, _ROWS).astype(np.int64)
     span = schedule.end[0] - schedule.start[0]
     t, step = (
         args.new_tensor(schedule.origin[0] + schedule.start[0] + 0.37 * span),
         args.new_tensor(1e-3 * span),
     )
     point = Point(
-        t, step, step, args.new_zeros((_ROWS, states)), args[indices], problem.table[schedule.row[marks]]
+        t, step, step, args.new_zeros((_ROWS, states)), args[indices], problem.table[schedule.row[points]]
     )
     with torch.no_grad():
         y = problem.system.start(point)[:, :states].nan_to_num(0, 0, 0)

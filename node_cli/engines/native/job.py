@@ -1,4 +1,4 @@
-"""A problem and a method in the form that the C loop reads."""
+"""A problem and a method in the form that the C driver reads."""
 
 import ctypes
 from collections.abc import Sequence
@@ -10,27 +10,21 @@ from numpy.typing import DTypeLike, NDArray
 from node_cli import interrupt
 from node_cli.compiler.kernel import Kernel
 from node_cli.engines.native import abi
-from node_cli.ode import rules
 from node_cli.ode.method import Method
-from node_cli.ode.problem import Problem
-from node_cli.ode.system import Trigger
-
-_FIRST_ACTION = 4
+from node_cli.ode.problem import Problem, Schedule
+from node_cli.runtime import description
 
 
 class Job:
     """Owns every array that the structure points to. Kernels: field, start, readout, conditions, actions."""
 
-    def __init__(
-        self, problem: Problem, method: Method, kernels: Sequence[Kernel | None], locals_: int
-    ) -> None:
+    def __init__(self, problem: Problem, method: Method, kernels: Sequence[Kernel | None]) -> None:
         self.kernels = kernels
         self.arrays: list[NDArray[Any]] = []
         self.real = problem.table.numpy().dtype
-        model, schedule = self.model(problem, locals_), self.schedule(problem, method)
-        self.structure = abi.Job(
-            model, schedule, self.method(problem, method), ctypes.addressof(interrupt.requested)
-        )
+        parts = self.model(problem), self.method(problem, method), self.schedule(problem, method)
+        self.structure = abi.Job(*parts, self.functions(), ctypes.addressof(interrupt.requested))
+        self.address = ctypes.addressof(self.structure)
 
     def pointer(self, values: Any, dtype: DTypeLike = np.int64) -> int | None:
         if values is None:
@@ -38,58 +32,58 @@ class Job:
         self.arrays.append(np.ascontiguousarray(values, dtype))
         return int(self.arrays[-1].ctypes.data)
 
-    def model(self, problem: Problem, locals_: int) -> abi.Model:
+    def pointers(self, dtype: DTypeLike, **arrays: Any) -> dict[str, int | None]:
+        return {name: self.pointer(values, dtype) for name, values in arrays.items()}
+
+    def functions(self) -> int | None:
+        sources = [
+            (each.address, self.pointer(each.trace.constant_values().numpy(), self.real)) if each else (0, 0)
+            for each in self.kernels
+        ]
+        return self.pointer(sources, np.uintp)
+
+    def model(self, problem: Problem) -> abi.Model:
         system = problem.system
-        crossers, timed = system.triggered_by(Trigger.WHEN), system.timed_events()
-        functions = [
-            (kernel.address, self.pointer(kernel.trace.fixed_values().numpy(), self.real))
-            if kernel
-            else (0, 0)
-            for kernel in self.kernels
-        ]
-        events = [
-            (
-                event.trigger,
-                event.stop,
-                event.direction,
-                crossers.index(i) if i in crossers else -1,
-                -1 if event.action is None else _FIRST_ACTION + i,
-            )
-            for i, event in enumerate(system.events)
-        ]
-        moves = [system.events[event].moving for event in timed]
-        sizes = (system.states, system.weights.size, locals_, problem.table.shape[1], problem.outputs)
-        counts = (len(functions), len(events), len(crossers), len(timed), system.timed)
-        tables = (self.pointer(table) for table in (events, timed, moves, crossers))
-        return abi.Model(*sizes, *counts, self.pointer(functions, np.uintp), *tables)
+        return abi.Model(
+            states=system.states,
+            weights=system.weights.size,
+            args=problem.args.shape[1],
+            parameters=len(problem.parameter_columns),
+            row_width=problem.table.shape[1],
+            outputs=problem.outputs,
+            functions=len(self.kernels),
+            moving_times=system.moving_times,
+            parameter_columns=self.pointer(problem.parameter_columns),
+            **description.event_counts(system.events),
+            **self.pointers(np.int64, **description.event_tables(system.events)),
+        )
+
+    def method(self, problem: Problem, method: Method) -> abi.Method:
+        t = method.tableau
+        tableau = abi.Tableau(
+            **description.tableau_counts(t),
+            **self.pointers(self.real, a=t.a, b=t.b, error=t.error, coarse_error=t.coarse_error),
+            **self.pointers(np.float64, c=t.c, dense=t.dense),
+        )
+        counts = method.adaptive, t.error_order, method.budget(problem.schedule)
+        control = abi.StepControl(*counts, method.rtol, method.atol, method.longest_step)
+        return abi.Method(tableau, control, **description.precision_fields(method, problem.table.dtype))
 
     def schedule(self, problem: Problem, method: Method) -> abi.Schedule:
         s = problem.schedule
-        times = (
-            self.pointer(x, np.float64) for x in (s.origin, s.start, s.time, s.knot, s.stops(method.adaptive))
+        return abi.Schedule(
+            **self.pointers(np.float64, origin=s.origin, start=s.start, knots=s.knot),
+            **self.pointers(np.int64, first_row=s.first_row, resumed=s.resumed, offsets=s.offsets),
+            sample_counts=self.pointer(s.sample_counts),
+            points=self.pointer(_points(s, method.adaptive), abi.SCHEDULE_POINT),
+            table=self.pointer(problem.table.numpy(), self.real),
         )
-        indices = (
-            self.pointer(x) for x in (s.first_row, s.resumed, s.offsets, s.kind, s.row, s.samples_before)
-        )
-        return abi.Schedule(*times, *indices, self.pointer(problem.table.numpy(), self.real))
 
-    def method(self, problem: Problem, method: Method) -> abi.Method:
-        tableau, precision = method.tableau, rules.PRECISIONS[problem.table.dtype]
-        return abi.Method(
-            *(tableau.stages, tableau.carried, tableau.implicit, method.adaptive, tableau.dense.shape[1]),
-            *(tableau.error_order, method.budget(problem.schedule)),
-            *(
-                method.rtol,
-                method.atol,
-                method.fixed_step,
-                method.max_step,
-                precision.newton_tolerance(method.rtol),
-            ),
-            *(precision.epsilon, precision.near, precision.pile_up),
-            *(
-                self.pointer(x, self.real)
-                for x in (tableau.a, tableau.b, tableau.error, tableau.coarse_error)
-            ),
-            *(self.pointer(x, np.float64) for x in (tableau.c, tableau.dense)),
-            *(self.pointer(x, np.float64) for x in (rules.NODES, rules.TO_CHEBYSHEV, rules.TO_POWERS)),
-        )
+
+def _points(schedule: Schedule, adaptive: bool) -> NDArray[np.void]:
+    points, before = np.empty(len(schedule.time), abi.SCHEDULE_POINT), schedule.samples_before
+    points["time"], points["tstop"] = schedule.time, schedule.tstops(adaptive)
+    points["grid_start"], points["grid_end"] = schedule.previous_time, schedule.time
+    points["kind"], points["row"] = schedule.kind, schedule.row
+    points["sample"] = before[:-1] - np.repeat(before[schedule.offsets[:-1]], np.diff(schedule.offsets))
+    return points

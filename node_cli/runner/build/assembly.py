@@ -25,14 +25,14 @@ from node_cli.models.importing import instantiate
 from node_cli.models.model import Model
 from node_cli.models.names import wanted_columns
 from node_cli.ode.method import Method, build_method
-from node_cli.ode.solution import Engine
+from node_cli.ode.solver import Engine
 from node_cli.training.backend import Backend, Placement, Ranks
 from node_cli.training.simulation import simulation_problem
 from node_cli.training.tasks.factory import Tasks
 from node_cli.training.timeline import Timeline
 from node_cli.training.variables import Variables
 
-ENGINES: dict[str, type[NativeEngine | TorchEngine | TorchdiffeqEngine]] = {
+ENGINES: dict[str, type[Engine]] = {
     engine.name: engine for engine in (NativeEngine, TorchEngine, TorchdiffeqEngine)
 }
 
@@ -133,36 +133,36 @@ def choose_engine(
     """`auto` takes native if it can, by rules that depend on the problem alone, never on timing."""
     if timeline.model.dynamics is None:
         if name not in ("auto", "torch"):
-            raise _refusal(
+            raise _refused(
                 name, Diagnostic(Code.BAD_CONFIG, "this model has nothing to solve", "Use engine=auto.")
             )
         return TorchEngine(), []
-    problem, args = simulation_problem(timeline, placement)
+    problem = simulation_problem(timeline, placement)
     engine, findings = ENGINES["torch" if name == "auto" else name](), []
-    if name == "auto" and placement.device.type == "cpu" and not engine.refusals(problem, method, args):
+    if name == "auto" and placement.device.type == "cpu" and not engine.refusals(problem, method):
         if advice := torch_is_faster(problem, method, batch_size):
             return engine, advice
         native = NativeEngine()
-        if not (findings := native.refusals(problem, method, args)):
+        if not (findings := native.refusals(problem, method)):
             return native, []
-    for objection in engine.refusals(problem, method, args):
-        raise _refusal(engine.name, objection)
-    return engine, [_fallback(objection) for objection in findings]
+    for refusal in engine.refusals(problem, method):
+        raise _refused(engine.name, refusal)
+    return engine, [_fallback(refusal) for refusal in findings]
 
 
-def _refusal(engine: str, objection: Diagnostic) -> DiagnosticError:
-    message = f"The {engine} engine cannot do this job: {objection.message}."
+def _refused(engine: str, refusal: Diagnostic) -> DiagnosticError:
+    message = f"The {engine} engine cannot do this job: {refusal.message}."
     return DiagnosticError(
-        replace(objection, code=Code.BAD_CONFIG, message=message, key=objection.key or "engine")
+        replace(refusal, code=Code.BAD_CONFIG, message=message, key=refusal.key or "engine")
     )
 
 
-def _fallback(objection: Diagnostic) -> Diagnostic:
+def _fallback(refusal: Diagnostic) -> Diagnostic:
     message = (
-        f"The torch engine runs this job, since the much faster native engine cannot: {objection.message}."
+        f"The torch engine runs this job, since the much faster native engine cannot: {refusal.message}."
     )
-    severity = "warning" if objection.code == Code.ENGINE_FALLBACK else "advice"
-    return replace(objection, code=Code.ENGINE_FALLBACK, message=message, severity=severity, key=None)  # type: ignore[arg-type]
+    severity = "warning" if refusal.code == Code.ENGINE_FALLBACK else "advice"
+    return replace(refusal, code=Code.ENGINE_FALLBACK, message=message, severity=severity, key=None)  # type: ignore[arg-type]
 
 
 def assemble(config: Config, dataset: Dataset, model: Model, placement: Placement, ranks: Ranks) -> Setup:

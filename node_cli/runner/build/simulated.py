@@ -24,7 +24,7 @@ from node_cli.expressions.parser import NAME
 from node_cli.models.config import EquationsConfig, EventConfig
 from node_cli.models.equations import build_equations
 from node_cli.ode.method import Method
-from node_cli.ode.solution import Engine
+from node_cli.ode.solver import Engine
 from node_cli.runner.build.devices import default_dtype
 from node_cli.runs.files import replacing
 from node_cli.training.backend import Backend, Placement
@@ -163,10 +163,10 @@ def _truth(config: SimulatedConfig, blank: Dataset, names: list[str]) -> Floats:
         model.function_of([(text, "dataset.plane") for text in config.plane])
     name = "rk4" if config.step else "stiff" if config.stiff else "dopri8"
     method = Method(name, rtol=_TOLERANCE, atol=_TOLERANCE / 100, step=config.step or math.inf)
-    problem, args = simulation_problem(Timeline(model, blank), placement)
+    problem = simulation_problem(Timeline(model, blank), placement)
     engines: list[Engine] = [TorchdiffeqEngine(land_on_samples=True)] if name == "dopri8" else []
     engine = next(
-        e for e in (*engines, NativeEngine(), TorchEngine()) if not e.refusals(problem, method, args)
+        e for e in (*engines, NativeEngine(), TorchEngine()) if not e.refusals(problem, method)
     )
     simulation = simulate(model, blank, Backend(placement, engine, method))
     if simulation.solution is not None and simulation.solution.failed:

@@ -12,7 +12,7 @@ from node_cli.runner.inference.grid import Flags
 from node_cli.runner.tables import events_frame, predictions_frame
 from node_cli.tensors import to_host
 from node_cli.training.backend import Backend
-from node_cli.training.simulation import Simulation, failure_finding, simulate, simulation_problem
+from node_cli.training.simulation import Simulation, failure_finding, simulate, simulation_problem, solve_simulation
 from node_cli.training.timeline import Timeline
 
 PAST_THE_DATA = "forecast"
@@ -29,22 +29,16 @@ class Prediction:
 
 def solve_at(timeline: Timeline, sampled: Flags, args: Floats, backend: Backend) -> Simulation:
     """The other rows still bring their inputs and doses, and fixed steps still land on them."""
-    model, observation = timeline.model, timeline.model.observation
+    model = timeline.model
     masks = np.split(sampled, timeline.offsets[1:-1])
     kept = [each.take(mask) for each, mask in zip(timeline.trajectories, masks, strict=True)]
     samples = Timeline(model, replace(timeline.dataset, trajectories=kept))
     if model.dynamics is None:
         return simulate(model, samples.dataset, backend)
     schedule, _ = timeline.schedule(sampled, land_on_all=not backend.method.adaptive)
-    problem = replace(simulation_problem(timeline, backend.placement)[0], schedule=schedule)
-    values = backend.placement.tensor(args)
-    weights = model.weights.flatten(model.weights.tensors, values)
-    solution = backend.bind(problem, values).solve(weights, values, log_events=True)
-    states, channels = solution.outputs.tensor_split([len(model.states)], 1)
-    if observation.combine is not None:
-        times = np.split(samples.time, samples.offsets[1:-1])
-        channels = observation.combine(Differences(observation.orders, times, channels)(channels))
-    return Simulation(samples, to_host(states), to_host(channels), solution, schedule)
+    problem = simulation_problem(timeline, backend.placement)
+    problem = replace(problem, schedule=schedule, args=backend.placement.tensor(args))
+    return solve_simulation(problem, samples, backend, log_events=True)
 
 
 def as_prediction(simulation: Simulation, data: Dataset, notes: list[str]) -> Prediction:

@@ -9,7 +9,7 @@ from node_cli.diagnostic import bad_config
 from node_cli.engines.jacobians import gradients, state_jacobian
 from node_cli.models.observation import Differences
 from node_cli.ode.problem import SAMPLE, Ints
-from node_cli.ode.solution import Solver
+from node_cli.ode.solver import Solver
 from node_cli.training.backend import Backend
 from node_cli.training.config import LossConfig
 from node_cli.training.losses import build_loss, plain_residuals, residuals
@@ -73,28 +73,28 @@ class DifferencedFit(SolvingTask):
         return self.loss.cost(self.errors(self.differences(channels))).sum(1)
 
     def _value(self, x: Tensor) -> Evaluation:
-        solution = self.channels.solve(x, self.args(x))
+        solution = self.channels.solve(x, self.parameters(x))
         errors = self.errors(self.differences(solution.outputs))
         evaluation = self.evaluation(solution, self.loss.cost(errors).sum(), self.terms, x)
         evaluation.errors = plain_residuals(errors, self.loss, self.used, self.terms)
         return evaluation
 
     def _gradient(self, x: Tensor, indices: Ints | None) -> Evaluation:
-        args, mine, schedule = self.args(x), self.mine(indices), self.trajectories.schedule
+        parameters, mine, schedule = self.parameters(x), self.mine(indices), self.trajectories.schedule
         chosen = self.backend.placement.tensor(
             np.isin(schedule.sample_owner, np.arange(len(schedule)) if mine is None else mine)
         )
         with torch.enable_grad():
-            channels = self.channels.solve(x, args).outputs.requires_grad_()
+            channels = self.channels.solve(x, parameters).outputs.requires_grad_()
             total = torch.where(chosen, self.costs(channels), 0).sum()
             (cotangent,) = gradients(total, [channels])
         terms = self.terms if indices is None else float(self.terms_of[indices].sum())
         return self.evaluation(
-            self.channels.gradient(x, args, None, cotangent), total.detach(), terms, x, with_gradient=True
+            self.channels.gradient(x, parameters, None, cotangent), total.detach(), terms, x, with_gradient=True
         )
 
     def _jacobian(self, x: Tensor) -> Evaluation:
-        solution = self.channels.jacobian(x, self.args(x))
+        solution = self.channels.jacobian(x, self.parameters(x))
         evaluation = self.evaluation(solution, self.costs(solution.outputs).sum(), self.terms, x)
         if evaluation.finite:
             assert solution.grad_weights is not None and solution.grad_parameters is not None

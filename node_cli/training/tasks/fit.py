@@ -140,7 +140,7 @@ class Fit(SolvingTask):
         return torch.cat([values, self.backend.placement.tensor(starts)])
 
     def _value(self, x: Tensor) -> Evaluation:
-        solution = self.solver(self.cost.errors, self.used.shape[1]).solve(x, self.args(x))
+        solution = self.solver(self.cost.errors, self.used.shape[1]).solve(x, self.parameters(x))
         evaluation = self.evaluation(solution, self.cost.of(solution.outputs).sum(), self.terms, x)
         evaluation.errors = plain_residuals(solution.outputs, self.loss, self.used, self.terms)
         return evaluation
@@ -149,7 +149,7 @@ class Fit(SolvingTask):
         return self.summed_gradient(self.solver(self.cost, 1), x, indices)
 
     def _jacobian(self, x: Tensor) -> Evaluation:
-        solution = self.solver(self.cost.errors, self.used.shape[1]).jacobian(x, self.args(x))
+        solution = self.solver(self.cost.errors, self.used.shape[1]).jacobian(x, self.parameters(x))
         evaluation = self.evaluation(solution, self.cost.of(solution.outputs).sum(), self.terms, x)
         if evaluation.finite:
             evaluation.jacobian = weighted_jacobian(
@@ -189,15 +189,14 @@ def weighted_jacobian(
     assert solution.grad_weights is not None and solution.grad_parameters is not None
     factor = root_weights(solution.outputs, loss, observed, task.terms)
     samples, outputs = np.nonzero(used)
-    columns = np.flatnonzero((task.trajectories.positions >= 0).any(0))
     rows = task.backend.placement.tensor(samples * used.shape[1] + outputs)
 
     def chosen(values: Tensor) -> Tensor:
         values = values.flatten(0, 1)
         return values if used.all() else values.index_select(0, rows)
 
-    factor, own = chosen(factor)[:, None], chosen(solution.grad_parameters)[:, torch.from_numpy(columns)]
-    positions = task.trajectories.positions[task.trajectories.schedule.sample_owner[samples]][:, columns]
+    factor, own = chosen(factor)[:, None], chosen(solution.grad_parameters)
+    positions = task.trajectories.positions[task.trajectories.schedule.sample_owner[samples]][:, task.columns]
     return Jacobian(
         chosen(solution.outputs) * factor[:, 0],
         chosen(solution.grad_weights).mul_(factor),

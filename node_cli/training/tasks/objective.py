@@ -55,7 +55,7 @@ class Objective(SolvingTask):
         )
 
     def _value(self, x: Tensor) -> Evaluation:
-        solution = self.solver(self.readout, 1).solve(x, self.args(x))
+        solution = self.solver(self.readout, 1).solve(x, self.parameters(x))
         return self.evaluation(solution, solution.outputs.sum(), self.terms, x)
 
     def _gradient(self, x: Tensor, indices: Ints | None) -> Evaluation:

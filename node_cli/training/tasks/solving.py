@@ -1,4 +1,4 @@
-"""What the tasks that solve trajectories have in common: local values, minibatches and ranks."""
+"""What the tasks that solve trajectories have in common: parameters, minibatches and ranks."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from node_cli.data.dataset import Floats
 from node_cli.ode.problem import Ints, Problem, Schedule
-from node_cli.ode.solution import Solution, Solver
+from node_cli.ode.solution import Solution
+from node_cli.ode.solver import Solver
 from node_cli.training.backend import Backend
 from node_cli.training.simulation import failure_finding
 from node_cli.training.tasks.task import Evaluation, Task
@@ -21,7 +22,7 @@ from node_cli.training.variables import ParameterSpace, Variables
 
 @dataclass(frozen=True)
 class TrajectorySet:
-    """The trajectories or segments of a task. A local value is x[position], or its base where that is -1."""
+    """The trajectories or segments of a task. An arg is x[position], or its base where that is -1."""
 
     schedule: Schedule
     base: Floats
@@ -54,7 +55,7 @@ class SolvingTask(Task):
         terms: Floats,
         training: bool,
     ) -> None:
-        """`terms` has each member's number. Only training is penalised, and shared among ranks."""
+        """`terms` has each trajectory's number. Only training is penalised, and shared among ranks."""
         super().__init__(variables, backend, space, training)
         self.units, self.terms_of, self.terms = len(trajectories.schedule), terms, int(terms.sum())
         if training and self.units >= backend.ranks.count:
@@ -64,43 +65,41 @@ class SolvingTask(Task):
         )
         tensor = backend.placement.tensor
         self.table, self.base = tensor(table), tensor(trajectories.base)
-        self.trained = bool((trajectories.positions >= 0).any())
-        self.is_trained, self.positions = (
-            tensor(trajectories.positions >= 0),
-            tensor(np.maximum(trajectories.positions, 0)),
-        )
-        # A held-out trajectory's own parameters are the training means.
-        own = [
-            [each for (_, column), each in variables.index.items() if column == j]
-            for j in range(len(variables.model.own))
-        ]
-        self.averaged = (
-            tensor(np.array(own, np.int64))
-            if own and (trajectories.positions[:, : len(own)] < 0).any()
-            else None
-        )
+        # A held-out trajectory's parameters are the means over the training trajectories.
+        count = len(variables.model.trajectory_parameters)
+        sources = [[i for (_, column), i in variables.index.items() if column == j] for j in range(count)]
+        averages = bool((trajectories.positions[:, :count] < 0).any())
+        self.averaged = tensor(np.array(sources, np.int64)) if averages else None
+        self.columns = np.union1d(np.arange(count), np.flatnonzero((trajectories.positions >= 0).any(0)))
+        positions = trajectories.positions[:, self.columns]
+        self.is_trained, self.positions = tensor(positions >= 0), tensor(np.maximum(positions, 0))
+        self.untrained = tensor(trajectories.base[:, self.columns])
         self.solvers: dict[nn.Module, Solver] = {}
 
     def problem(self, readout: nn.Module, outputs: int) -> Problem:
-        return Problem(self.variables.model.system, self.trajectories.schedule, self.table, readout, outputs)
+        system, schedule = self.variables.model.system, self.trajectories.schedule
+        return Problem(system, schedule, self.table, self.base, readout, outputs, tuple(self.columns.tolist()))
 
     def solver(self, readout: nn.Module, outputs: int) -> Solver:
         if readout not in self.solvers:
-            self.solvers[readout] = self.backend.bind(self.problem(readout, outputs), self.base)
+            self.solvers[readout] = self.backend.bind(self.problem(readout, outputs))
         return self.solvers[readout]
 
-    def args(self, x: Tensor) -> Tensor:
-        base = self.base
+    def parameters(self, x: Tensor) -> Tensor:
+        """The columns of the args that depend on the variables."""
+        untrained = self.untrained
+        if not len(self.columns):
+            return untrained
         if self.averaged is not None:
             means = x[self.averaged].mean(1)
-            base = torch.cat([means.expand(len(base), -1), base[:, len(means) :]], 1)
-        return torch.where(self.is_trained, x[self.positions], base) if self.trained else base
+            untrained = torch.cat([means.expand(len(untrained), -1), untrained[:, len(means) :]], 1)
+        return torch.where(self.is_trained, x[self.positions], untrained)
 
     def summed_gradient(self, solver: Solver, x: Tensor, indices: Ints | None) -> Evaluation:
         mine = self.mine(indices)
         if mine is not None and not len(mine):
             return self.across_ranks(Evaluation(0.0, torch.zeros_like(x)), x)
-        solution = solver.gradient(x, self.args(x), mine)
+        solution = solver.gradient(x, self.parameters(x), mine)
         terms = self.terms if indices is None else float(self.terms_of[indices].sum())
         return self.evaluation(solution, solution.outputs.sum(), terms, x, mine, with_gradient=True)
 

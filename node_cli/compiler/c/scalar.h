@@ -1,16 +1,19 @@
-/* What the generated functions call, in plain C99: each "vector" is one number. */
-#ifndef NODE_SCALAR_H
-#define NODE_SCALAR_H
+/* Stands in for the vector headers where there is no SIMD: each "vector" is one number. */
+#ifndef SCALAR_H
+#define SCALAR_H
 
 #include "kernel.h"
 
+typedef real vec;
 typedef int mask;
 
+#define LANES 1
 #define EACH_VECTOR(i, n) for (int i = 0; i < (n); i++)
 
 static inline real load(const real *from) { return *from; }
 static inline void store(real *to, real x) { *to = x; }
 static inline real splat(real x) { return x; }
+static inline real sum_of_lanes(real x) { return x; }
 static inline real v_select(mask m, real a, real b) { return m ? a : b; }
 static inline real v_truth(mask m) { return (real)m; }
 
@@ -24,7 +27,10 @@ static inline real v_truth(mask m) { return (real)m; }
 #define v_sin(x) sin(x)
 #define v_cos(x) cos(x)
 
-static inline void copy_run(real *to, const real *from, int n) { memcpy(to, from, (size_t)n * sizeof(real)); }
+static inline void copy(real *to, const real *from, long long n) { memcpy(to, from, (size_t)n * sizeof(real)); }
+static inline void clear_padded(real *x, long long n) { memset(x, 0, (size_t)n * sizeof(real)); }
+#define copy_run copy
+#define copy_state copy
 
 static inline void add_run(real *to, const real *from, int n) {
     for (int i = 0; i < n; i++) to[i] += from[i];
@@ -52,6 +58,17 @@ static inline void matvec(real *out, const real *matrix, const real *x, const re
 static inline void outer(real *out, const real *left, int rows, const real *right, int columns) {
     for (int i = 0; i < rows; i++)
         for (int j = 0; j < columns; j++) out[i * columns + j] = left[i] * right[j];
+}
+
+static inline void enqueue(real *queue, int position, const real *left, int rows, const real *right, int columns) {
+    real *entry = queue + position * (rows + columns);
+    copy(entry, left, rows), copy(entry + rows, right, columns);
+}
+
+static inline void add_outers(real *to, int down, int across, const real *queue, int count, int rows, int columns) {
+    for (const real *entry = queue; count--; entry += rows + columns)
+        for (int i = 0; i < rows; i++)
+            for (int j = 0; j < columns; j++) to[i * down + j * across] += entry[i] * entry[rows + j];
 }
 
 #endif

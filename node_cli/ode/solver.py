@@ -1,0 +1,80 @@
+"""What every engine offers. docs/architecture.md shows how to call it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from torch import Tensor
+
+from node_cli.diagnostic import Diagnostic
+from node_cli.ode.method import Method, Sensitivity
+from node_cli.ode.problem import Ints, Problem
+from node_cli.ode.solution import JacobianTape, Solution
+
+
+class Solver(ABC):
+    """An engine bound to one problem and method. It is re-entrant: no call disturbs another, or its tape.
+
+    `weights` is the flat vector that all trajectories share; numbers after the system's own are ignored.
+    `parameters` has a row for each trajectory of the schedule, and the problem's parameter columns.
+    `indices` picks some of the trajectories.
+    """
+
+    problem: Problem
+    method: Method
+
+    @abstractmethod
+    def solve(self, weights: Tensor, parameters: Tensor, log_events: bool = False) -> Solution: ...
+
+    @abstractmethod
+    def jacobian(self, weights: Tensor, parameters: Tensor, indices: Ints | None = None) -> Solution:
+        """A solve with the derivative of every output, carried forward whatever the method's sensitivity."""
+
+    def record(self, weights: Tensor, parameters: Tensor, indices: Ints | None = None) -> Solution:
+        """A solve with a tape, from which vector-Jacobian products are taken."""
+        if self.method.sensitivity != Sensitivity.FORWARD:
+            return self._record_for_reverse(weights, parameters, indices)
+        found, schedule = self.jacobian(weights, parameters, indices), self.problem.schedule
+        assert found.grad_weights is not None and found.grad_parameters is not None
+        schedule = schedule if indices is None else schedule.select(indices)
+        tape = None if found.failed else JacobianTape(found.grad_weights, found.grad_parameters, schedule)
+        return replace(found, tape=tape, grad_weights=None, grad_parameters=None)
+
+    def gradient(
+        self, weights: Tensor, parameters: Tensor, indices: Ints | None = None, cotangent: Tensor | None = None
+    ) -> Solution:
+        """`record` and one VJP, for a cotangent that is known beforehand. An engine may fuse the two."""
+        solution = self.record(weights, parameters, indices)
+        if solution.tape is not None:
+            solution.grad_weights, solution.grad_parameters, solution.findings = solution.tape.vjp(cotangent)
+            solution.tape = None
+        return solution
+
+    @abstractmethod
+    def _record_for_reverse(self, weights: Tensor, parameters: Tensor, indices: Ints | None) -> Solution: ...
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What callers may need to know of an engine, so that none has to test its name."""
+
+    sensitivities: tuple[Sensitivity, ...]
+    # It runs generated code on threads of its own: the model's Python is not called, and has no side effects.
+    compiled: bool = False
+    # It takes the steps that ode/tableaus.py and ode/rules.py define, implicit ones included.
+    reference_steps: bool = True
+
+
+class Engine(ABC):
+    name: ClassVar[str]
+    capabilities: ClassVar[Capabilities]
+
+    @abstractmethod
+    def refusals(self, problem: Problem, method: Method) -> list[Diagnostic]:
+        """Why it cannot solve this problem by this method; none if it can."""
+
+    @abstractmethod
+    def bind(self, problem: Problem, method: Method) -> Solver:
+        """It compiles nothing again for a new schedule, table or args."""

@@ -1,0 +1,29 @@
+"""The solver core in C, and a header for each platform that runs it. See core/problem.h."""
+
+from pathlib import Path
+
+import numpy as np
+
+from node_cli.ode import rules
+from node_cli.ode.problem import INPUT, SAMPLE
+from node_cli.ode.solution import Status
+from node_cli.ode.system import Trigger
+
+CORE, PLATFORM = (Path(__file__).parent / name for name in ("core", "platform"))
+_NUMBERS = ("SAFETY", "MIN_FACTOR", "MAX_FACTOR", "UNDERFLOW_RATIO", "SLIVER")
+_COUNTS = ("NEWTON_ITERATIONS", "CROSSING_NODES", "ROOT_ITERATIONS")
+_TABLES = ("NODES", "TO_CHEBYSHEV", "TO_POWERS")
+
+
+def rules_header() -> str:
+    """The constants that the core shares with the torch engine, as C. They must come before the core."""
+    constants = {name: getattr(rules, name) for name in (*_NUMBERS, *_COUNTS)}
+    constants |= {each.name: each.value for each in (*Status, *Trigger)} | {"SAMPLE": SAMPLE, "INPUT": INPUT}
+    tables = {name: ", ".join(map(repr, np.ravel(getattr(rules, name)).tolist())) for name in _TABLES}
+    lines = [
+        "/* The constants of step control and event location. */\n#ifndef CORE_RULES_H\n#define CORE_RULES_H\n",
+        *(f"#define {name} ({value!r})" for name, value in constants.items()),
+        *(f"static const double {name}[] = {{{values}}};" for name, values in tables.items()),
+        "\n#endif\n",
+    ]
+    return "\n".join(lines)

@@ -1,0 +1,72 @@
+/* What the solver core is given. engines/native/abi.py mirrors these structures, field for field.
+
+   The core is valid C99 and C++, and uses no heap, threads, C library or function pointers. A header from
+   platform/ comes first: it defines `real`, `vec`, the mathematical functions and the hooks in workspace.h.
+   So do the constants of ode/rules.py, as runtime.rules_header() writes them.
+   Times are doubles in every precision, and count from the trajectory's origin. */
+#ifndef CORE_PROBLEM_H
+#define CORE_PROBLEM_H
+
+typedef long long count_t;
+
+#define NONE (-1)
+#define MAX_STAGES 16
+#define EACH(i, n) for (count_t i = 0; i < (n); i++)
+
+enum { FIELD, START, READOUT, CONDITIONS, FIRST_ACTION }; /* the model's functions */
+
+typedef struct {
+    count_t trigger, stop, direction;
+    count_t condition, action; /* its column of CONDITIONS and its function, or NONE */
+} Event;
+
+typedef struct {
+    count_t states, weights, args, parameters, row_width, outputs, functions, events, conditions, event_times;
+    count_t moving_times; /* whether any event's time depends on what is differentiated */
+    const Event *event;
+    const count_t *event_of_time, *time_moves, *event_of_condition;
+    const count_t *parameter_columns; /* the args that are differentiated */
+} Model;
+
+/* A Butcher tableau. Dense output weighs stage i, at a fraction x of the step, by sum_j dense[i][j] x^(j+1). */
+typedef struct {
+    count_t stages, implicit, dense_terms;
+    count_t fsal; /* the stage that is also the next step's first, or NONE */
+    const real *a, *b, *error, *coarse_error; /* the last may be NULL */
+    const double *c, *dense;
+} Tableau;
+
+typedef struct {
+    count_t adaptive, error_order, max_steps;
+    double rtol, atol;
+    double max_step; /* with fixed steps, the longest step of the grid */
+} StepControl;
+
+typedef struct {
+    Tableau tableau;
+    StepControl control;
+    double newton_tolerance, epsilon, same_time, zeno_ratio; /* see ode/rules.py */
+} Method;
+
+/* Something that happens at a known time: a SAMPLE, new INPUT values, or from 0 up a `rows` event. */
+typedef struct {
+    double time;
+    double tstop;                /* the first time from here on at which a step must end */
+    double grid_start, grid_end; /* fixed steps up to this point divide this interval evenly */
+    count_t kind, row;
+    count_t sample; /* how many samples precede it */
+} SchedulePoint;
+
+typedef struct {
+    double origin, start;
+    count_t first_row, point_count;
+    count_t resumed; /* a later shooting segment: the events at its very start have already happened */
+    const SchedulePoint *points;
+    const double *knots; /* for each row of the table, the time from which its inputs' polynomials count */
+    const real *table, *args;
+    const real *cotangent; /* of the outputs; NULL stands for ones */
+    real *outputs, *jacobian;
+    double *event_log; /* NULL, or room for the event and the time of each firing */
+} Trajectory;
+
+#endif

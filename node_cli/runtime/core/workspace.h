@@ -1,0 +1,230 @@
+/* The memory in which one thread solves one trajectory at a time, and the tape that it writes. */
+#ifndef CORE_WORKSPACE_H
+#define CORE_WORKSPACE_H
+
+#include "controller.h"
+#include "linear_solver.h"
+
+enum { DONE, INTERRUPTED, OUT_OF_MEMORY }; /* how a call ends, whatever became of its trajectories */
+
+/* What the current time depends on: nothing, an event time (from 0 up), or the root of a condition. */
+enum { CONSTANT_TIME = -1 };
+#define ROOT_SOURCE(condition) (-2 - (condition)) /* its own inverse */
+
+typedef struct {
+    double last_firing, gap, longest_gap, shrinking_gaps; /* for the Zeno test */
+    double surface_band; /* within this of zero, it has not yet left the surface that it fired on */
+    double far_side;     /* the sign that it was heading for then; 0 once it cannot pass through unseen */
+} ConditionState;
+
+/* The state, event times, ConditionStates and pending flags follow it in memory: one copy is a checkpoint. */
+typedef struct {
+    double t, last_dt;
+    Controller controller;
+    count_t cursor;             /* the next schedule point */
+    count_t row, last_step_row; /* the table rows whose inputs hold now, and held during the last step */
+    count_t time_source, status, accepted, rejected, firings;
+    bool running;
+} IntegratorState;
+
+enum { STEP, ACTION, SAMPLES };
+
+/* The state before it follows, and for a step each stage's slope and then each stage's saved values. */
+typedef struct {
+    count_t kind, row, event;
+    count_t first_point, point_count; /* the samples among these are read from this entry */
+    count_t t_moves;                  /* whether t is an event's time, and so has a derivative */
+    count_t event_time;               /* the event time that t_next is, or NONE */
+    count_t root;                     /* the condition whose zero ends the step at t_end, or NONE */
+    double t, t_next, t_end, theta;   /* theta is the fraction of the step up to t_end */
+    double last_dt;
+    size_t size, previous_size;
+} TapeEntry;
+
+/* TapeEntries end to end or, if `spacing` is not 0, a checkpoint for each `spacing` passes of the loop. */
+typedef struct {
+    unsigned char *data;
+    void *allocation; /* for the platform */
+    size_t used, capacity, last_size;
+    count_t spacing;
+} Tape;
+
+typedef struct Function Function; /* a compiled model function, as the platform holds it */
+
+typedef struct {
+    Model model;
+    Method method;
+    Trajectory trajectory;
+    Function *functions;
+    const volatile int *interrupt;
+    count_t stride, saved_size; /* of a slope and of the field's saved values, in whole vectors */
+    size_t step_bytes, entry_bytes, state_bytes;
+    int outcome;
+
+    IntegratorState *state;
+    real *y;
+    double *event_times;
+    ConditionState *conditions;
+    bool *pending;
+
+    Tape *tape, scratch_tape;
+    bool recording, fsal_valid;
+    real *fsal; /* the slope at the current state, then its saved values */
+    real *saved, *stage, *y_next, *base, *values, *newton_scale;
+    LinearSolver *linear;              /* one for each stage */
+    const TapeEntry *factorised_entry; /* the step whose transposed stage matrices they hold */
+    double *node_values, *roots, *amplitudes;
+
+    real *adjoint; /* by the state, the time, the last step's length and the event times */
+    real *grad_slopes, *grad_start, *grad_stage, *cotangent;
+    real *grad_weights, *grad_args, *discarded;
+} Workspace;
+
+/* The platform's hooks. `saved` receives what the function's vector-Jacobian product (VJP) needs. */
+static inline void function_forward(Workspace *w, count_t function, const real *const *in, real *out,
+                                    real *saved);
+static inline void function_vjp(Workspace *w, count_t function, const real *saved, const real *cotangent,
+                                real *const *grad_in, real *grad_weights);
+static inline void flush_gradient(Workspace *w); /* grad_weights is complete only after this */
+static inline bool grow(Tape *tape, size_t bytes);
+
+#define ALIGNED(bytes) (((bytes) + 63) / 64 * 64)
+#define OVERREAD (PAD * sizeof(real)) /* kernels may read one vector past an array */
+
+/* Hands out consecutive parts of a zeroed block. With no block, it only adds up their sizes. */
+typedef struct {
+    unsigned char *block;
+    size_t used;
+} Arena;
+
+static void *take_bytes(Arena *arena, size_t bytes) {
+    unsigned char *part = arena->block ? arena->block + arena->used : NULL;
+    arena->used += ALIGNED(bytes + OVERREAD) + RED_ZONE;
+    if (part) POISON(arena->block + arena->used - RED_ZONE);
+    return part;
+}
+
+#define TAKE(arena, type, n) ((type *)take_bytes(arena, (size_t)(n) * sizeof(type)))
+
+static real *take_reals(Arena *arena, count_t n) { return TAKE(arena, real, PADDED(n)); }
+static inline count_t largest(count_t a, count_t b) { return a > b ? a : b; }
+static inline count_t adjoint_size(const Model *m) { return m->states + 2 + m->event_times; }
+
+static void lay_out_state(Workspace *w, Arena *arena) {
+    const Model *m = &w->model;
+    const size_t y = ALIGNED(sizeof(IntegratorState));
+    const size_t times = y + ALIGNED((size_t)w->stride * sizeof(real));
+    const size_t conditions = times + (size_t)m->event_times * sizeof(double);
+    const size_t pending = conditions + (size_t)m->conditions * sizeof(ConditionState);
+    w->state_bytes = ALIGNED(pending + (size_t)m->events * sizeof(bool));
+    unsigned char *block = TAKE(arena, unsigned char, w->state_bytes);
+    if (!block) return;
+    w->state = (IntegratorState *)block, w->y = (real *)(block + y);
+    w->event_times = (double *)(block + times), w->conditions = (ConditionState *)(block + conditions);
+    w->pending = (bool *)(block + pending);
+}
+
+static void lay_out_linear_solvers(Workspace *w, Arena *arena) {
+    const count_t n = w->model.states, count = w->method.tableau.implicit ? w->method.tableau.stages : 0;
+    w->linear = TAKE(arena, LinearSolver, count);
+    EACH(i, count) {
+        const LinearSolver solver = {n, take_reals(arena, n * n), TAKE(arena, count_t, n)};
+        if (w->linear) w->linear[i] = solver;
+    }
+}
+
+/* The model, the method and saved_size must be set. `most_saved` is the longest of any function's. */
+static void lay_out_workspace(Workspace *w, Arena *arena, count_t most_saved) {
+    const Model *m = &w->model;
+    const count_t n = m->states, stages = w->method.tableau.stages;
+    const count_t widest = largest(largest(n + m->event_times, m->outputs), m->conditions);
+    real **const states[] = {&w->stage, &w->y_next, &w->base, &w->newton_scale, &w->grad_start, &w->grad_stage};
+    w->stride = PADDED(n);
+    w->entry_bytes = ALIGNED(sizeof(TapeEntry)) + ALIGNED((size_t)w->stride * sizeof(real));
+    w->step_bytes = w->entry_bytes + ALIGNED((size_t)(stages * (w->stride + w->saved_size)) * sizeof(real));
+    lay_out_state(w, arena), lay_out_linear_solvers(w, arena);
+    EACH(i, 6) *states[i] = take_reals(arena, n);
+    w->values = take_reals(arena, widest), w->cotangent = take_reals(arena, widest);
+    w->saved = take_reals(arena, most_saved), w->fsal = take_reals(arena, w->stride + w->saved_size);
+    w->grad_args = take_reals(arena, m->args), w->discarded = take_reals(arena, m->args);
+    w->grad_slopes = take_reals(arena, stages * w->stride), w->adjoint = take_reals(arena, adjoint_size(m));
+    w->node_values = TAKE(arena, double, m->conditions * CROSSING_NODES);
+    w->roots = TAKE(arena, double, m->conditions), w->amplitudes = TAKE(arena, double, m->conditions);
+}
+
+static inline real *state_of(const TapeEntry *e) {
+    return (real *)((unsigned char *)e + ALIGNED(sizeof(TapeEntry)));
+}
+
+static inline real *slope_of(const Workspace *w, const TapeEntry *e, count_t stage) {
+    return state_of(e) + (1 + stage) * w->stride;
+}
+
+static inline real *saved_of(const Workspace *w, const TapeEntry *e, count_t stage) {
+    return slope_of(w, e, w->method.tableau.stages) + stage * w->saved_size;
+}
+
+static inline double time_at(const TapeEntry *e, double theta) {
+    return theta == 1 ? e->t_next : e->t + theta * (e->t_next - e->t);
+}
+
+static bool reserve(Workspace *w, Tape *tape, size_t bytes) {
+    const size_t needed = tape->used + bytes + OVERREAD;
+    if (needed <= tape->capacity || grow(tape, needed)) return true;
+    w->outcome = OUT_OF_MEMORY;
+    return false;
+}
+
+/* The next entry, or NULL if there is no room. The one after overwrites it unless it is committed. */
+static TapeEntry *draft_entry(Workspace *w, count_t kind) {
+    const size_t size = kind == STEP ? w->step_bytes : w->entry_bytes;
+    if (!reserve(w, w->tape, size)) return NULL;
+    TapeEntry *e = (TapeEntry *)(w->tape->data + w->tape->used);
+    const IntegratorState *s = w->state;
+    e->kind = kind, e->size = size, e->previous_size = w->tape->last_size;
+    e->row = s->row, e->t_moves = s->time_source != CONSTANT_TIME;
+    e->first_point = s->cursor, e->point_count = 0;
+    e->event = e->event_time = e->root = NONE;
+    e->t = e->t_next = e->t_end = s->t, e->last_dt = s->last_dt, e->theta = 0;
+    copy_state(state_of(e), w->y, w->model.states);
+    return e;
+}
+
+static void commit_entry(Workspace *w, const TapeEntry *e) {
+    if (w->recording) w->tape->used += e->size, w->tape->last_size = e->size;
+}
+
+static void use_tape(Workspace *w, Tape *tape, bool recording) {
+    w->tape = tape, w->recording = recording, w->fsal_valid = false;
+    tape->used = tape->last_size = 0, tape->spacing = 0;
+}
+
+/* Calls a model function. The inputs' polynomials are evaluated at input_time. */
+static inline void evaluate_at(Workspace *w, count_t function, double t, double input_time, double dt,
+                               count_t row, const real *y, real *out, real *saved) {
+    const Trajectory *path = &w->trajectory;
+    const real clock[] = {(real)(t + path->origin), (real)(input_time - path->knots[row]), (real)dt};
+    const real *const in[] = {clock, clock + 1, clock + 2, y, path->args, path->table + row * w->model.row_width};
+    function_forward(w, function, in, out, saved);
+}
+
+static inline void evaluate(Workspace *w, count_t function, double t, count_t row, const real *y, real *out,
+                            real *saved) {
+    evaluate_at(w, function, t, t, 0, row, y, out, saved);
+}
+
+typedef struct {
+    real t, dt;
+} ClockGradient;
+
+/* Adds a function's VJP to grad_y and, if with_parameters, to grad_weights and grad_args. */
+static inline ClockGradient evaluate_vjp(Workspace *w, count_t function, const real *saved,
+                                         const real *cotangent, real *grad_y, bool with_parameters) {
+    real clock[3] = {0, 0, 0}, *grad_args = with_parameters ? w->grad_args : w->discarded;
+    real *const grad_in[] = {clock, clock + 1, clock + 2, grad_y, grad_args, NULL};
+    function_vjp(w, function, saved, cotangent, grad_in, with_parameters ? w->grad_weights : NULL);
+    const ClockGradient gradient = {clock[0] + clock[1], clock[2]};
+    return gradient;
+}
+
+#endif

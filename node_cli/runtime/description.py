@@ -1,0 +1,59 @@
+"""A system and a method as the fields of the core's structures, by the names in core/problem.h."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from node_cli.ode.method import Method
+from node_cli.ode.rules import PRECISIONS
+from node_cli.ode.system import Event, Trigger
+from node_cli.ode.tableau import Tableau
+
+NONE, FIRST_ACTION = -1, 4
+Fields = dict[str, Any]
+
+
+def event_tables(events: Sequence[Event]) -> Fields:
+    """The arrays of a Model that describe its events."""
+    with_roots = [i for i, event in enumerate(events) if event.trigger == Trigger.WHEN]
+    event_of_time = [i for i, event in enumerate(events) for _ in range(event.times)]
+    rows = [
+        [
+            int(event.trigger),
+            int(event.stop),
+            event.direction,
+            with_roots.index(i) if i in with_roots else NONE,
+            NONE if event.action is None else FIRST_ACTION + i,
+        ]
+        for i, event in enumerate(events)
+    ]
+    return {
+        "event": rows,
+        "event_of_time": event_of_time,
+        "time_moves": [int(events[i].moving) for i in event_of_time],
+        "event_of_condition": with_roots,
+    }
+
+
+def event_counts(events: Sequence[Event]) -> Fields:
+    return {
+        "events": len(events),
+        "conditions": sum(event.trigger == Trigger.WHEN for event in events),
+        "event_times": sum(event.times for event in events),
+    }
+
+
+def tableau_counts(tableau: Tableau) -> Fields:
+    terms = tableau.dense.shape[1]
+    return {"stages": tableau.stages, "implicit": int(tableau.implicit), "dense_terms": terms, "fsal": tableau.fsal}
+
+
+def precision_fields(method: Method, dtype: torch.dtype) -> Fields:
+    precision = PRECISIONS[dtype]
+    return {
+        "newton_tolerance": precision.newton_tolerance(method.rtol),
+        "epsilon": precision.epsilon,
+        "same_time": precision.same_time,
+        "zeno_ratio": precision.zeno_ratio,
+    }

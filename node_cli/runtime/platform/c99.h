@@ -1,0 +1,9 @@
+/* The exported model's platform: any C99 compiler. */
+#ifndef PLATFORM_C99_H
+#define PLATFORM_C99_H
+
+#include "scalar.h"
+
+#include "hosted.h"
+
+#endif
