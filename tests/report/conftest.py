@@ -3,7 +3,7 @@ import json
 import pytest
 
 import node_cli
-from node_cli.runner import train as runner
+from node_cli.runner.train import run as runner
 
 
 @pytest.fixture
