@@ -30,7 +30,7 @@ forced = ctypes.c_bool(False)  # `Interrupted` was raised in code that may turn 
 
 # Seconds: between looks at the request, and after it until raising, rescuing, and leaving without a save.
 _TICK, _RAISE_AFTER, _RESCUE_AFTER, _GIVE_UP_AFTER = 0.05, 0.2, 0.8, 30.0
-_marks: dict[str, bool] = {}  # A package, module or function -> whether it may be broken off.
+_breakable_by_name: dict[str, bool] = {}  # A package, module or function -> whether it may be broken off.
 _watching = threading.Lock()
 
 
@@ -49,38 +49,38 @@ def poll() -> None:
 
 def breakable(function: Function) -> Function:
     """It, and what it calls, may be stopped at any point. The innermost mark on the stack holds."""
-    _marks[f"{function.__module__}.{function.__qualname__}"] = True
+    _breakable_by_name[f"{function.__module__}.{function.__qualname__}"] = True
     return function
 
 
 def unbroken(function: Function) -> Function:
     """It stops only where it polls or calls something breakable. A mark costs nothing at run time."""
-    _marks[f"{function.__module__}.{function.__qualname__}"] = False
+    _breakable_by_name[f"{function.__module__}.{function.__qualname__}"] = False
     return function
 
 
 def breakable_modules(*names: str) -> None:
-    _marks.update(dict.fromkeys(names, True))
+    _breakable_by_name.update(dict.fromkeys(names, True))
 
 
-def _outward(frame: FrameType | None) -> Iterator[FrameType]:
+def _walk_stack(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
 
 
 def _may_break(innermost: FrameType | None) -> bool:
-    for frame in _outward(innermost):
+    for frame in _walk_stack(innermost):
         name = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}"
-        while name and name not in _marks:
+        while name and name not in _breakable_by_name:
             name = name.rpartition(".")[0]
         if name:
-            return _marks[name]
+            return _breakable_by_name[name]
     return False
 
 
 def _is_importing(innermost: FrameType | None) -> bool:
-    return any(frame.f_code.co_filename.startswith("<frozen importlib") for frame in _outward(innermost))
+    return any(frame.f_code.co_filename.startswith("<frozen importlib") for frame in _walk_stack(innermost))
 
 
 def _is_the_command() -> bool:
@@ -90,7 +90,7 @@ def _is_the_command() -> bool:
     return inspect.isfunction(main) and Path(main.__code__.co_filename).resolve() == command
 
 
-class _Watch:
+class _Watchdog:
     """The handler, and the thread that sees to it that a request is answered."""
 
     def __init__(self, rescue: Rescue | None) -> None:
@@ -116,9 +116,9 @@ class _Watch:
             with suppress(TimeoutError):
                 if (received := reader.recv(1)) and received[0] in SIGNALS:
                     requested.value = received[0]
-        self.insist(requested.value)
+        self.escalate(requested.value)
 
-    def insist(self, number: int) -> None:
+    def escalate(self, number: int) -> None:
         began = time.monotonic()
         if self.rescue and number:
             deadline = threading.Timer(_GIVE_UP_AFTER, lambda: self.closed.is_set() or os._exit(128 + number))
@@ -127,12 +127,12 @@ class _Watch:
         while not self.closed.wait(_TICK):
             waited = time.monotonic() - began
             if self.rescue and waited >= _RESCUE_AFTER:
-                self.take_over(self.rescue, number)
+                self.rescue_and_exit(self.rescue, number)
             if waited >= _RAISE_AFTER:
                 self.overdue = True
                 signal.pthread_kill(self.main, number)  # A real signal also ends a sleep or a wait.
 
-    def take_over(self, rescue: Rescue, number: int) -> None:
+    def rescue_and_exit(self, rescue: Rescue, number: int) -> None:
         self.parked = True  # Should its call return, the main thread waits in the handler.
         _thread.interrupt_main(signal.Signals(number))
         if _may_break(sys._current_frames().get(self.main)):
@@ -151,19 +151,19 @@ def deferred(rescue: Rescue | None = None) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread() or _watching.locked():
         yield
         return
-    watch = _Watch(rescue if _is_the_command() else None)
+    watchdog = _Watchdog(rescue if _is_the_command() else None)
     reader, writer = socket.socketpair()
     writer.setblocking(False)
-    listener = threading.Thread(target=watch.listen, args=(reader,), daemon=True)
+    listener = threading.Thread(target=watchdog.listen, args=(reader,), daemon=True)
     with _watching, reader, writer:
-        handlers = [signal.signal(number, watch.handle) for number in SIGNALS]
+        handlers = [signal.signal(number, watchdog.handle) for number in SIGNALS]
         wakeup = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
         listener.start()
         try:
             yield
         finally:
             signal.set_wakeup_fd(wakeup)
-            watch.closed.set()
+            watchdog.closed.set()
             writer.shutdown(socket.SHUT_WR)
             listener.join()
             for number, handler in zip(SIGNALS, handlers, strict=True):

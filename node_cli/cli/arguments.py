@@ -39,23 +39,23 @@ class Parser(argparse.ArgumentParser):
         raise bad_config(None, f"{message[0].upper()}{message[1:]}.", f"See {self.prog} --help.")
 
     def read(self, argv: Sequence[str]) -> Arguments:
-        flags, words = self.parse_known_args(argv)
-        words = [word for word in words if word != "--"]
-        for word in words:
-            if word.startswith("-"):
-                raise bad_config(None, f"There is no option {word}.", self._instead(word))
-        files = [word for word in words if _is_file(word)]
+        flags, tokens = self.parse_known_args(argv)
+        tokens = [token for token in tokens if token != "--"]
+        for token in tokens:
+            if token.startswith("-"):
+                raise bad_config(None, f"There is no option {token}.", self._suggest_flag(token))
+        files = [token for token in tokens if _is_file(token)]
         if len(files) > 1:
             fix = "Give one file, and write each override as key=value with no space around =."
             raise bad_config(None, f"Both '{files[0]}' and '{files[1]}' are read as FILE.yaml.", fix)
         for folder in flags.config_dir:
             if not Path(folder).is_dir():
                 raise bad_config(None, f"--config-dir {folder} is not a folder.", "Check the path.")
-        overrides = [word for word in words if word not in files]
+        overrides = [token for token in tokens if token not in files]
         return Arguments(next(iter(files), None), overrides, [*map(Path, flags.config_dir)], flags)
 
-    def _instead(self, word: str) -> str:
-        name, _, value = word.partition("=")
+    def _suggest_flag(self, token: str) -> str:
+        name, _, value = token.partition("=")
         if name in ("--config-name", "-cn", "--config-path", "-cp"):
             return f"The root config is fixed. Name your own file directly: {self.prog} FILE.yaml"
         nearest = suggest(name, [flag for flag in self._option_string_actions if flag.startswith("--")])
@@ -64,7 +64,7 @@ class Parser(argparse.ArgumentParser):
         return f"A key takes no dashes: {name.lstrip('-')}={value or 'VALUE'}. See {self.prog} --help."
 
 
-def _is_file(word: str) -> bool:
-    if "=" in word:  # A folder's name may hold one, as in lr=0.1/model.yaml.
-        return word.endswith((".yaml", ".yml")) and Path(word).is_file()
-    return not word.startswith(("~", "+")) or "/" in word
+def _is_file(token: str) -> bool:
+    if "=" in token:  # A folder's name may hold one, as in lr=0.1/model.yaml.
+        return token.endswith((".yaml", ".yml")) and Path(token).is_file()
+    return not token.startswith(("~", "+")) or "/" in token

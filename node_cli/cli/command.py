@@ -12,7 +12,7 @@ from hydra.types import HydraContext
 
 from node_cli.cli import jobs
 from node_cli.cli.arguments import Arguments, Parser
-from node_cli.cli.process import collect_less
+from node_cli.cli.process import reduce_gc
 from node_cli.config.compose import Plan, make_plan
 from node_cli.config.interpolation import escaped
 from node_cli.config.job import Job
@@ -33,7 +33,7 @@ class Command:
 
     def main(self, argv: Sequence[str] | None = None) -> int:
         if argv is None:
-            collect_less()
+            reduce_gc()
         parser = Parser(self.program, self.description)
         try:
             with hydra_state():

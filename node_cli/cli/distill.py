@@ -23,7 +23,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _now_and_then() -> Callable[[str], None]:
+def _throttled_progress() -> Callable[[str], None]:
     """Progress, for searches that are long enough to need it."""
     last = time.monotonic()
 
@@ -48,7 +48,7 @@ def _distill(options: argparse.Namespace) -> int:
     check_file(options.out, "--out", trained.config_files)
     for finding in trained.findings:
         say(finding)
-    result = distill(trained, options.degree, options.term, options.size, _now_and_then())
+    result = distill(trained, options.degree, options.term, options.size, _throttled_progress())
     write_file(options.out, experiment_text(result.config))
     print(printable(str(result)), flush=True)
     for path in data_files(result.config):

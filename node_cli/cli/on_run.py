@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from importlib import metadata
 from pathlib import Path
 
-from node_cli.cli.process import collect_less
+from node_cli.cli.process import reduce_gc
 from node_cli.diagnostic import Code, DiagnosticError
 
 INTERRUPTED = 130
@@ -34,7 +34,7 @@ def run_command(
     parser: argparse.ArgumentParser, action: Callable[[argparse.Namespace], int], argv: Sequence[str] | None
 ) -> int:
     if argv is None:
-        collect_less()
+        reduce_gc()
     try:
         return action(parser.parse_args(argv))
     except SystemExit as leaving:

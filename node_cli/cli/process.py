@@ -4,7 +4,7 @@ import atexit
 import gc
 
 
-def collect_less() -> None:
+def reduce_gc() -> None:
     """Importing torch makes a million lasting objects, which would be searched for garbage over and over."""
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)

@@ -14,7 +14,7 @@ from node_cli.config import yaml_text
 from node_cli.config.compose import find_file, make_plan, sort_overrides
 from node_cli.config.layers import GROUPS
 from node_cli.config.loader import Loader
-from node_cli.config.sources import BUILT_IN, EXPERIMENTS, ROOT, FolderSource, own_sources
+from node_cli.config.sources import BUILT_IN, EXPERIMENTS, ROOT, FolderSource, config_sources
 from node_cli.config.stored import to_plain
 from node_cli.diagnostic import bad_config, suggest
 
@@ -29,7 +29,7 @@ _EXAMPLES = """examples:
 
 
 def help_page(parser: Parser, arguments: Arguments) -> str:
-    sources = own_sources(None, arguments.conf)
+    sources = config_sources(None, arguments.conf)
     root = yaml_text.read(BUILT_IN / f"{ROOT}.yaml").data["defaults"]
     first = {group: name for entry in root if isinstance(entry, dict) for group, name in entry.items()}
     groups = {group: ", ".join(dict.fromkeys([first[group], *_files(sources, group)])) for group in GROUPS}
@@ -44,7 +44,7 @@ def help_page(parser: Parser, arguments: Arguments) -> str:
 
 
 def hydra_help_page(arguments: Arguments) -> str:
-    loader = Loader(own_sources(None, arguments.conf))
+    loader = Loader(config_sources(None, arguments.conf))
     groups = [f"hydra/{name}" for name in loader.repository.get_group_options("hydra", ObjectType.GROUP)]
     rows = [(group, ", ".join(loader.repository.get_group_options(group))) for group in groups]
     return _section("Hydra's groups, chosen with GROUP=OPTION (--cfg hydra shows their keys):", rows)
@@ -71,7 +71,7 @@ def config_text(arguments: Arguments) -> str:
 def print_info(arguments: Arguments) -> None:
     """Hydra's own pages, on the files that were chosen, and then our composed config."""
     plan = make_plan(arguments.file, arguments.overrides, arguments.conf)
-    loader = Loader(own_sources(find_file(arguments.file), arguments.conf))
+    loader = Loader(config_sources(find_file(arguments.file), arguments.conf))
     chosen = loader.arguments(sort_overrides(loader, arguments.overrides)[0])
     files = ["searchpath", "defaults-tree", "defaults"]
     topics = {"all": ["plugins", *files], "config": files}

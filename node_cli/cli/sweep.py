@@ -19,13 +19,13 @@ from node_cli.cli.arguments import Arguments
 from node_cli.cli.jobs import Runner
 from node_cli.cli.sweep_job import StopFile, Task
 from node_cli.cli.sweep_launcher import PreparedLoader, Supervisor, SweepStopped
-from node_cli.cli.sweep_space import Space, is_swept
+from node_cli.cli.sweep_space import SearchSpace, is_swept
 from node_cli.cli.sweep_summary import Row, print_summary
 from node_cli.config.compose import Plan, find_file, folder_setting, sort_overrides
 from node_cli.config.interpolation import escaped
 from node_cli.config.loader import make_callbacks
 from node_cli.config.overrides import Override
-from node_cli.config.sources import ROOT, own_sources
+from node_cli.config.sources import ROOT, config_sources
 from node_cli.config.yaml_text import join
 from node_cli.diagnostic import DiagnosticError, bad_config
 from node_cli.runs import folder as folders
@@ -39,9 +39,9 @@ def run_sweep(arguments: Arguments, compose: Compose, runner: Runner) -> int:
             None, "A sweep cannot run under torchrun.", "Use hydra/launcher= to spread its jobs."
         )
     typed = [Override.parse(each) for each in arguments.overrides]
-    loader = PreparedLoader(own_sources(find_file(arguments.file), arguments.conf))
+    loader = PreparedLoader(config_sources(find_file(arguments.file), arguments.conf))
     master = _master(loader, compose, [str(each) for each in typed if not is_swept(each)])
-    space = Space(typed, _take_params(master.hydra.sweeper))
+    space = SearchSpace(typed, _take_params(master.hydra.sweeper))
     wanted, from_clock = folder_setting(master, "hydra.sweep.dir")
     is_new = from_clock or not wanted.exists()
     folder = folders.claim_fresh(wanted) if from_clock else folders.claim(wanted)

@@ -127,10 +127,10 @@ class Task:
             traceback.print_exc()
             return Result("failed", str(folder), 1, f"{type(error).__name__}: {error}")
         if result.status == "interrupted":
-            self._pass_on(result.exit_status - 128)
+            self._stop_sweep(result.exit_status - 128)
         return result
 
-    def _pass_on(self, number: int) -> None:
+    def _stop_sweep(self, number: int) -> None:
         """A signal to the sweep's own process is for the whole sweep, though a job caught it."""
         if number > 0 and self.sweep_process == _this_process():
             self.stop.request(number)
@@ -141,7 +141,7 @@ class Task:
 
         def watch() -> None:
             while not done.wait(_POLL_SECONDS):
-                self._pass_on(interrupt.requested.value)
+                self._stop_sweep(interrupt.requested.value)
                 if number := self.stop.signal() or (preempted and preempted.is_set() and signal.SIGTERM):
                     interrupt.requested.value = number
 
@@ -152,7 +152,7 @@ class Task:
         finally:
             done.set()
             watcher.join()
-            self._pass_on(interrupt.requested.value)
+            self._stop_sweep(interrupt.requested.value)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from hydra.core.utils import JobReturn, JobStatus
 from omegaconf import DictConfig
 
 from node_cli.cli.sweep_job import Progress, StopFile
-from node_cli.cli.sweep_space import Space
+from node_cli.cli.sweep_space import SearchSpace
 from node_cli.cli.sweep_summary import Row, write_summary
 from node_cli.config import interpolation, stored
 from node_cli.config.compose import Plan, check_files, folder_setting, open_job
@@ -45,7 +45,7 @@ class PreparedLoader(Loader):
 @dataclass
 class Supervisor:
     launcher: Any
-    space: Space
+    space: SearchSpace
     compose: Callable[[Sequence[str]], Plan]
     master: DictConfig
     folder: Path
@@ -56,7 +56,7 @@ class Supervisor:
         rows = [self._row(initial_job_idx + index, each) for index, each in enumerate(job_overrides)]
         plans = [self._plan(row) for row in rows]
         if not self.rows:
-            self._refuse_if_hopeless(plans)
+            self._raise_command_errors(plans)
         threads = self._threads(sum(isinstance(plan, Plan) for plan in plans))
         for row, plan in zip(rows, plans, strict=True):
             self._prepare(row, plan, threads)
@@ -86,7 +86,7 @@ class Supervisor:
             return error
         return plan
 
-    def _refuse_if_hopeless(self, plans: list[Plan | DiagnosticError]) -> None:
+    def _raise_command_errors(self, plans: list[Plan | DiagnosticError]) -> None:
         """A fault that no swept value causes is in the command, not in a job."""
         errors = [plan for plan in plans if isinstance(plan, DiagnosticError)]
         if len(errors) < len(plans):

@@ -36,7 +36,7 @@ def is_swept(override: Override) -> bool:
         raise command_line_error(override.key, f"'{text}' is not a valid sweep: {reason}") from None
 
 
-class Space:
+class SearchSpace:
     """The sweeper sees only the swept overrides. The others never pass through its grammar."""
 
     def __init__(self, typed: Sequence[Override], params: Mapping[Any, Any]) -> None:
@@ -44,11 +44,11 @@ class Space:
         written = [Override.parse(f"{key}={value}") for key, value in params.items()]
         last = {each.key: each for each in (*written, *typed)}
         self.overrides = [each for each in (*written, *typed) if last[each.key] is each or not is_swept(each)]
-        self.swept = {_legal_key(each): each for each in self.overrides if is_swept(each)}
+        self.swept = {_hydra_key(each): each for each in self.overrides if is_swept(each)}
         self._values: dict[str, str] = {}  # A choice as the sweeper hands it back -> as it was typed.
 
     def arguments(self) -> list[str]:
-        return [f"{key}={self._legal_values(each.text or '')}" for key, each in self.swept.items()]
+        return [f"{key}={self._hydra_values(each.text or '')}" for key, each in self.swept.items()]
 
     def point(self, assignments: Sequence[str]) -> list[Override]:
         """The swept overrides of one job, from what the sweeper chose."""
@@ -65,29 +65,29 @@ class Space:
         merged = [chosen.pop(each.key) if each in self.swept.values() else each for each in self.overrides]
         return [str(each) for each in (*merged, *chosen.values())]
 
-    def _legal_values(self, text: str) -> str:
+    def _hydra_values(self, text: str) -> str:
         text = text.strip()
         if listed := re.fullmatch(r"choice\s*\((.*)\)", text):
             text = listed[1]
         elif len(choices(text)) == 1:
             return text
-        return f"choice({','.join(map(self._legal_value, choices(text)))})"
+        return f"choice({','.join(map(self._hydra_value, choices(text)))})"
 
-    def _legal_value(self, text: str) -> str:
-        if _PLAIN_VALUE.fullmatch(text) or _survives_as_number(text):
+    def _hydra_value(self, text: str) -> str:
+        if _PLAIN_VALUE.fullmatch(text) or _round_trips_as_number(text):
             return text
         self._values[escape_special_characters(text)] = text
         return quote(text)
 
 
-def _survives_as_number(text: str) -> bool:
+def _round_trips_as_number(text: str) -> bool:
     try:
         return text in (str(float(text)), str(int(float(text))))
     except (ValueError, OverflowError):
         return False
 
 
-def _legal_key(override: Override) -> str:
+def _hydra_key(override: Override) -> str:
     """Hydra's keys are ASCII, but may hold `$`: χ goes as `$3c7$`."""
     if _PLAIN_KEY.fullmatch(override.key):
         return override.prefix + override.key

@@ -15,7 +15,7 @@ from node_cli.config.loader import Layer, Loader, hydra_state
 from node_cli.config.overrides import Override, command_line_error
 from node_cli.config.resume import check_same_problem
 from node_cli.config.schema import Config
-from node_cli.config.sources import BUILT_IN, EXPERIMENTS, own_sources
+from node_cli.config.sources import BUILT_IN, EXPERIMENTS, config_sources
 from node_cli.config.tree import Tree
 from node_cli.diagnostic import Code, DiagnosticError, bad_config
 from node_cli.runs import folder as folders
@@ -46,7 +46,7 @@ def make_plan(file: str | Path | None, overrides: Sequence[str], conf: Sequence[
     """`conf` has further folders of experiments and options."""
     path = find_file(file)
     with hydra_state():
-        loader = Loader(own_sources(path, conf))
+        loader = Loader(config_sources(path, conf))
         for_hydra, values = sort_overrides(loader, overrides)
         root, layers = loader.load(for_hydra)
         typed = [each.key for each in for_hydra]

@@ -77,11 +77,11 @@ def child_hint(hint: Any, node: Any, name: Any, key: str) -> Any:
     if hint is Any:
         return Any
     if key == TEST_RECORD:
-        return _named(test_record_hints(), name, key)
+        return _lookup(test_record_hints(), name, key)
     if schema := schema_of(hint, node, key):
         if schema is CustomConfig:
             return field_hints(schema).get(name, Any)
-        return _named(field_hints(schema), name, key, _other_kinds(hint, name, key))
+        return _lookup(field_hints(schema), name, key, _other_kinds(hint, name, key))
     if mapping := member(hint, dict):
         return typing.get_args(mapping)[1]
     if (items := member(hint, list)) and str(name).isdecimal():
@@ -111,11 +111,11 @@ def plain(value: Any) -> Any:
     return [plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _named(hints: dict[str, Any], name: Any, key: str, other_fix: str = "") -> Any:
+def _lookup(hints: dict[str, Any], name: Any, key: str, other_fix: str = "") -> Any:
     if name in hints:
         return hints[name]
     valid = [each for each in hints if each != KIND] + ([] if key else ["experiment", "hydra"])
-    fix = other_fix or _elsewhere(str(name), key, valid)
+    fix = other_fix or _suggest_key(str(name), key, valid)
     raise unknown_key(join(key, name), f"There is no key '{join(key, name)}'.", fix)
 
 
@@ -129,16 +129,16 @@ def _other_kinds(hint: Any, name: Any, key: str) -> str:
     )
 
 
-def _elsewhere(name: str, key: str, valid: Iterable[str]) -> str:
+def _suggest_key(name: str, key: str, valid: Iterable[str]) -> str:
     """The nearest valid name here, unless the very name is a key of another section."""
     if "." in name:
         return "In a file, write each part of a dotted key on its own line, indented under the one before."
     nearest = suggest(name, valid)
     sections = field_hints(Config)
-    homes = [name] if name in sections else []
+    matches = [name] if name in sections else []
     for section, hint in sections.items():
         schemas = [each for each in members(hint) if dataclasses.is_dataclass(each)]
-        homes += [join(section, name) for schema in schemas if name in field_hints(schema)]
-    if homes and not (key and nearest.startswith("Did you")):
-        return f"Did you mean '{homes[0]}'?"
+        matches += [join(section, name) for schema in schemas if name in field_hints(schema)]
+    if matches and not (key and nearest.startswith("Did you")):
+        return f"Did you mean '{matches[0]}'?"
     return nearest

@@ -17,25 +17,29 @@ GROUPS = {name: hint for name, hint in hints.field_hints(Config).items() if (BUI
 def merge_layers(layers: Sequence[Layer], options: Mapping[str, Any], typed: Sequence[str]) -> Tree:
     """`options` has each group's final option, and `typed` the groups chosen on the command line."""
     tree = Tree()
-    own = {group: _option(group, options.get(group), layers) for group in GROUPS}
-    for group, option in own.items():
+    option_trees = {group: _option(group, options.get(group), layers) for group in GROUPS}
+    for group, option in option_trees.items():
         tree.merge(option.data, option.places)
         if group in typed:
             tree.places[group] = tree.places[join(group, _tag(group))] = COMMAND_LINE
     others = [layer for layer in layers if not _is_option(layer)]
-    meant: dict[str, str] = {}  # The option that the files so far have chosen, and wrote their keys for.
+    written_for: dict[
+        str, str
+    ] = {}  # The option that the files so far have chosen, and wrote their keys for.
     for index, layer in enumerate(others):
         data, places = _embedded(layer)
-        meant |= layer.choices()
+        written_for |= layer.choices()
         chosen_later = {*typed, *(group for later in others[index + 1 :] for group in later.choices())}
         for group in GROUPS:
             keys = data.get(group)
             if not isinstance(keys, dict):
                 continue
             if _tag(group) in keys:
-                meant[group] = str(keys[_tag(group)])
-            if group in chosen_later and meant.get(group) != options.get(group):
-                data[group] = _still_meant(group, keys, meant.get(group), own[group].data[group])
+                written_for[group] = str(keys[_tag(group)])
+            if group in chosen_later and written_for.get(group) != options.get(group):
+                data[group] = _surviving_keys(
+                    group, keys, written_for.get(group), option_trees[group].data[group]
+                )
             elif hints.KIND in keys and hints.kinds(GROUPS[group]):
                 tree.discard(group)  # A file that states the kind describes the whole model or dataset.
         tree.merge(data, places)
@@ -67,15 +71,17 @@ def _option(group: str, name: Any, layers: Sequence[Layer]) -> Tree:
 
 
 def _embedded(layer: Layer) -> tuple[dict[Any, Any], Places]:
-    hydras = ("defaults",) if layer.package else ("defaults", "hydra")
-    data = {key: value for key, value in layer.document.data.items() if key not in hydras}
+    hydra_keys = ("defaults",) if layer.package else ("defaults", "hydra")
+    data = {key: value for key, value in layer.document.data.items() if key not in hydra_keys}
     for name in reversed(layer.package.split(".") if layer.package else []):
         data = {name: data}
     places = layer.document.places.items()
     return data, {join(layer.package, key): place for key, place in places}
 
 
-def _still_meant(group: str, keys: dict[Any, Any], old: str | None, option: dict[str, Any]) -> dict[Any, Any]:
+def _surviving_keys(
+    group: str, keys: dict[Any, Any], old: str | None, option: dict[str, Any]
+) -> dict[Any, Any]:
     """Those of a file's keys that hold after its option `old` (None: the default) was replaced."""
     kinds = hints.kinds(GROUPS[group])
     if not kinds:
@@ -83,8 +89,8 @@ def _still_meant(group: str, keys: dict[Any, Any], old: str | None, option: dict
     new_hints = hints.field_hints(hints.schema_of(GROUPS[group], option, group))
     if old is None:
         default = hints.field_hints(type(getattr(Config(), group)))
-        is_free = option[hints.KIND] == "custom"
-        return {k: v for k, v in keys.items() if is_free or k in new_hints or k not in default}
+        takes_any_key = option[hints.KIND] == "custom"
+        return {k: v for k, v in keys.items() if takes_any_key or k in new_hints or k not in default}
     old_hints = hints.field_hints(kinds[old]) if old in kinds and old != option[hints.KIND] else {}
     shared = {name for name, hint in old_hints.items() if new_hints.get(name) == hint} - {hints.KIND}
     return {name: value for name, value in keys.items() if name in shared}

@@ -95,7 +95,7 @@ class Loader(ConfigLoaderImpl):
     def __init__(self, sources: Sequence[FolderSource]) -> None:
         self.config_search_path = create_config_search_path(None)
         self.repository = Repository(sources, self.config_search_path)
-        self.own = sources
+        self.folder_sources = sources
         self.layers: list[Layer] = []
 
     def is_group_choice(self, override: Override) -> bool:
@@ -115,7 +115,7 @@ class Loader(ConfigLoaderImpl):
 
     def arguments(self, overrides: Sequence[Override]) -> list[str]:
         """The overrides in Hydra's grammar, then the user's file."""
-        has_file = any(isinstance(source, UserFileSource) for source in self.own)
+        has_file = any(isinstance(source, UserFileSource) for source in self.folder_sources)
         file = [f"+{EXPERIMENTS}@_global_={USER_FILE}"] if has_file else []
         return [str(_in_hydras_grammar(each)) for each in overrides] + file
 
@@ -176,7 +176,7 @@ class Loader(ConfigLoaderImpl):
         blamed = re.findall(r"^In '?([^':]+)", str(error))
         chosen = [f"{EXPERIMENTS}/{USER_FILE}", *(f"{each.key}/{each.text}" for each in overrides)]
         names = [name for name in (*blamed, *chosen) if name != ROOT]
-        paths = [path for name in names for source in self.own if (path := source.find(name))]
+        paths = [path for name in names for source in self.folder_sources if (path := source.find(name))]
         for path in paths:
             for number, line in enumerate(yaml_text.read(path).text.splitlines(), 1):
                 if re.search(rf"(?<!\w){re.escape(word)}(?!\w)", line.partition("#")[0]):

@@ -16,18 +16,18 @@ _WILDCARDS = frozenset("*?[")
 
 def make_absolute(tree: Tree, file: Path | None, *, interpolated: bool) -> None:
     """Called before interpolation too, so that `${dataset.path}` is the same file wherever it is used."""
-    for holder, name, key in _paths(tree):
-        text = holder[name]
+    for container, name, key in _paths(tree):
+        text = container[name]
         if interpolated or "${" not in text:
             candidates = [_joined(folder, text) for folder in _folders(tree, key, file)]
-            holder[name] = next(filter(_exists, candidates), candidates[0])
+            container[name] = next(filter(_exists, candidates), candidates[0])
 
 
 def check_present(tree: Tree) -> None:
-    for holder, name, key in _paths(tree):
-        if not _exists(holder[name]):
+    for container, name, key in _paths(tree):
+        if not _exists(container[name]):
             code = Code.BAD_DATA if key.startswith("dataset.") else Code.BAD_RUN
-            raise missing_file(Path(holder[name]), code, key)
+            raise missing_file(Path(container[name]), code, key)
 
 
 def missing_file(path: Path, code: Code, key: str | None = None) -> DiagnosticError:
@@ -51,12 +51,12 @@ def _paths(tree: Tree) -> Iterator[tuple[Any, Any, str]]:
     """Each path's container, its name there, and its key."""
     for key in PATH_KEYS:
         *parents, name = key.split(".")
-        holder: Any = tree.data
+        container: Any = tree.data
         for parent in parents:
-            holder = holder.get(parent) if isinstance(holder, dict) else None
-        value = holder.get(name) if isinstance(holder, dict) else None
+            container = container.get(parent) if isinstance(container, dict) else None
+        value = container.get(name) if isinstance(container, dict) else None
         if isinstance(value, str):
-            yield holder, name, key
+            yield container, name, key
         elif isinstance(value, list):
             yield from ((value, i, join(key, i)) for i, item in enumerate(value) if isinstance(item, str))
 

@@ -102,8 +102,8 @@ class UserFileSource(FolderSource):
 class Repository(ConfigRepository):
     """Our sources first. They are not registered with Hydra, whose state belongs to the caller."""
 
-    def __init__(self, own: Sequence[FolderSource], search_path: ConfigSearchPath) -> None:
-        self.own = list(own)
+    def __init__(self, folder_sources: Sequence[FolderSource], search_path: ConfigSearchPath) -> None:
+        self.folder_sources = list(folder_sources)
         Plugins.instance()  # Registers Hydra's own kinds of source.
         super().__init__(search_path)
 
@@ -112,10 +112,10 @@ class Repository(ConfigRepository):
 
     def initialize_sources(self, config_search_path: ConfigSearchPath) -> None:
         super().initialize_sources(config_search_path)
-        self.sources = [*self.own, *map(_with_our_reader, self.sources)]
+        self.sources = [*self.folder_sources, *map(_with_our_reader, self.sources)]
 
 
-def own_sources(file: Path | None, folders: Sequence[Path] = ()) -> list[FolderSource]:
+def config_sources(file: Path | None, folders: Sequence[Path] = ()) -> list[FolderSource]:
     """In the order of search: FILE.yaml, --config-dir, the user's conf/, the built-in files."""
     user = [folder.resolve() for folder in (*folders, Path("conf")) if folder.is_dir()]
     sources = [FolderSource("user", folder) for folder in user if folder != BUILT_IN]

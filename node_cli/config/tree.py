@@ -138,9 +138,11 @@ class Tree:
         key = join(section, name)
         word = re.compile(rf"(?<!\w){re.escape(name)}(?!\w)")
         # A model does not see the dataset's own parameters, nor the other way round.
-        blind = {"model.parameters": "dataset.", "dataset.parameters": "model."}.get(section, key + ".")
+        out_of_scope = {"model.parameters": "dataset.", "dataset.parameters": "model."}.get(
+            section, key + "."
+        )
         for other, value in leaves(self.data):
-            is_visible = not _within(other, key) and not other.startswith((blind, *PATH_KEYS))
+            is_visible = not _within(other, key) and not other.startswith((out_of_scope, *PATH_KEYS))
             if f"${{{key}}}" in str(value) or (
                 is_visible and word.search(f"{other.split('.')[2:3]} {value}")
             ):

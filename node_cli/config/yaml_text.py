@@ -12,7 +12,7 @@ from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
 
 Places = dict[str, tuple[str, int]]  # Dotted key -> file and line.
 
-_WORDS = {
+_KEYWORDS = {
     spelling: value
     for word, value in {"true": True, "false": False, "null": None, "~": None, "": None}.items()
     for spelling in (word, word.title(), word.upper())
@@ -38,8 +38,8 @@ class Document:
 
 def scalar(text: str) -> Any:
     """The value of unquoted text. Unlike YAML 1.1, `NO` and `1:30` are text and `010` is ten."""
-    if text in _WORDS:
-        return _WORDS[text]
+    if text in _KEYWORDS:
+        return _KEYWORDS[text]
     if _INTEGER.fullmatch(text):
         return int(text)
     if _FLOAT.fullmatch(text):

@@ -18,8 +18,8 @@ _REFUSALS = {
 }
 
 
-def fresh_name(wish: str, taken: Collection[str]) -> str:
-    stem = re.sub(r"[\W_]+", "_", wish).strip("_")
+def fresh_name(preferred: str, taken: Collection[str]) -> str:
+    stem = re.sub(r"[\W_]+", "_", preferred).strip("_")
     stem = stem if NAME.fullmatch(stem) else f"x_{stem}"
     names = (stem if n == 1 else f"{stem}_{n}" for n in count(1))
     return next(name for name in names if name not in taken and name not in RESERVED)
@@ -41,11 +41,11 @@ def started_at(spec: EquationsConfig, model: Model) -> EquationsConfig:
     values = {s.name: model.module.get_parameter(s.tensor).tolist()[s.element] for s in model.scalars}
     values |= {scalar.name: model.mean_of(column) for column, scalar in enumerate(model.own)}
     return replace(
-        spec, parameters={name: _moved(p, values.get(name)) for name, p in spec.parameters.items()}
+        spec, parameters={name: _with_init(p, values.get(name)) for name, p in spec.parameters.items()}
     )
 
 
-def _moved(parameter: float | ParameterConfig, value: float | None) -> float | ParameterConfig:
+def _with_init(parameter: float | ParameterConfig, value: float | None) -> float | ParameterConfig:
     if value is None or not isinstance(parameter, ParameterConfig):
         return parameter
     # Rounding may have carried it just past a bound.

@@ -19,8 +19,8 @@ def experiment_text(config: Config) -> str:
         "solver": solver,
         "loss": config.loss.name,
     }
-    data = {each.name: _changes(getattr(config, each.name)) for each in fields(config)}
-    data = {name: value for name, value in data.items() if value != _changes(getattr(Config(), name))}
+    data = {each.name: _non_default(getattr(config, each.name)) for each in fields(config)}
+    data = {name: value for name, value in data.items() if value != _non_default(getattr(Config(), name))}
     for group, option in options.items():
         data[group] = {
             k: v for k, v in data.get(group, {}).items() if k not in ("name", "kind") or v != option
@@ -30,14 +30,16 @@ def experiment_text(config: Config) -> str:
     return _HEADING + "\n".join(map(yaml_text.dump, sections))
 
 
-def _changes(value: Any) -> Any:
+def _non_default(value: Any) -> Any:
     if is_dataclass(value):
-        usual = {
+        defaults = {
             f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in fields(value)
         }
         return {
-            n: _changes(getattr(value, n)) for n, default in usual.items() if getattr(value, n) != default
+            n: _non_default(getattr(value, n))
+            for n, default in defaults.items()
+            if getattr(value, n) != default
         }
     if isinstance(value, dict):
-        return {name: _changes(item) for name, item in value.items()}
-    return [_changes(item) for item in value] if isinstance(value, list) else value
+        return {name: _non_default(item) for name, item in value.items()}
+    return [_non_default(item) for item in value] if isinstance(value, list) else value

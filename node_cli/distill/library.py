@@ -14,14 +14,18 @@ from node_cli.expressions.parser import Node, parse
 from node_cli.models.config import EquationsConfig, ParameterConfig
 from node_cli.models.names import declared
 
-_USUAL_DEGREE, _USUAL_TERMS, _MOST_TERMS = 3, 40, 150  # For each output; expressions have a limited depth.
+_DEFAULT_DEGREE, _DEFAULT_MOST_TERMS, _MOST_TERMS = (
+    3,
+    40,
+    150,
+)  # For each output; expressions have a limited depth.
 Output = tuple[str, int]  # A network, and one of its outputs.
 
 
 @dataclass(frozen=True)
 class Term:
     output: Output
-    shape: Node  # Of the network's arguments, which are named by their positions.
+    basis: Node  # Of the network's arguments, which are named by their positions.
     coefficient: str
 
 
@@ -47,40 +51,40 @@ class Library:
             for name, network in spec.networks.items()
         }
         self.degrees = {name: _degree(len(inputs), degree) for name, inputs in self.inputs.items()}
-        shapes = self._shapes(extra)
+        bases = self._bases(extra)
         outputs = [(name, i) for name, network in spec.networks.items() for i in range(network.outputs)]
         self.names = {output: self._new_name(self._label(output)) for output in outputs}
-        self.terms = [self._term(output, shape) for output in outputs for shape in shapes[output[0]]]
+        self.terms = [self._term(output, basis) for output in outputs for basis in bases[output[0]]]
 
-    def _shapes(self, extra: Sequence[str]) -> dict[str, list[Node]]:
-        shapes = {name: list(_monomials(len(self.inputs[name]), n)) for name, n in self.degrees.items()}
+    def _bases(self, extra: Sequence[str]) -> dict[str, list[Node]]:
+        bases = {name: list(_monomials(len(self.inputs[name]), n)) for name, n in self.degrees.items()}
         for text in extra:
             if not (found := dict(self._in_arguments(parse(text, "--term")))):
                 known = "; ".join(f"{n}: {', '.join(map(trees.text, i))}" for n, i in self.inputs.items())
                 fix = f"Write it in the inputs of one network ({known})."
                 raise bad_config("--term", f"`{text}` is not a function of a network's inputs.", fix)
-            for name, shape in found.items():
-                shapes[name] += [shape] * (shape not in shapes[name])
-        return shapes
+            for name, basis in found.items():
+                bases[name] += [basis] * (basis not in bases[name])
+        return bases
 
     def _in_arguments(self, term: Node) -> Iterator[tuple[str, Node]]:
         constants = {n: p for n, p in self.spec.parameters.items() if not isinstance(p, ParameterConfig)}
         for name, inputs in self.inputs.items():
-            shape = trees.substituted(term, {node: argument(i) for i, node in enumerate(inputs)})
-            if all(leaf.isdigit() or leaf in constants or leaf == "pi" for leaf in shape.names()):
-                yield name, shape
+            basis = trees.substituted(term, {node: argument(i) for i, node in enumerate(inputs)})
+            if all(leaf.isdigit() or leaf in constants or leaf == "pi" for leaf in basis.names()):
+                yield name, basis
 
     def _label(self, output: Output) -> str:
         return output[0] if self.spec.networks[output[0]].outputs == 1 else f"{output[0]}_{output[1]}"
 
-    def _new_name(self, wish: str) -> str:
-        name = fresh_name(wish, self.taken)
+    def _new_name(self, preferred: str) -> str:
+        name = fresh_name(preferred, self.taken)
         self.taken.add(name)
         return name
 
-    def _term(self, output: Output, shape: Node) -> Term:
-        written = trees.text(_applied(shape, self.inputs[output[0]])).replace("^", "")
-        return Term(output, shape, self._new_name(f"{self.names[output]}_{written}"))
+    def _term(self, output: Output, basis: Node) -> Term:
+        written = trees.text(_applied(basis, self.inputs[output[0]])).replace("^", "")
+        return Term(output, basis, self._new_name(f"{self.names[output]}_{written}"))
 
     def with_formulas(self, values: Mapping[Term, float]) -> tuple[EquationsConfig, Any]:
         """The equations and the objective with these terms alone, each with a trained coefficient."""
@@ -102,18 +106,20 @@ class Library:
         self, output: Output, coefficients: Mapping[Term, Node], arguments: Sequence[Node] = ()
     ) -> Node:
         given = arguments or self.inputs[output[0]]
-        mine = [term for term in self.terms if term.output == output and term in coefficients]
-        return trees.total([trees.product([coefficients[t], _applied(t.shape, given)]) for t in mine])
+        chosen = [term for term in self.terms if term.output == output and term in coefficients]
+        return trees.total([trees.product([coefficients[t], _applied(t.basis, given)]) for t in chosen])
 
 
-def _applied(shape: Node, arguments: Sequence[Node]) -> Node:
-    return trees.substituted(shape, {argument(i): node for i, node in enumerate(arguments)})
+def _applied(basis: Node, arguments: Sequence[Node]) -> Node:
+    return trees.substituted(basis, {argument(i): node for i, node in enumerate(arguments)})
 
 
 def _degree(inputs: int, asked: int | None) -> int:
     """By default the highest, up to cubic, that leaves the library small."""
-    usual = max(n for n in range(1, _USUAL_DEGREE + 1) if n == 1 or math.comb(inputs + n, n) <= _USUAL_TERMS)
-    degree = usual if asked is None else asked
+    default = max(
+        n for n in range(1, _DEFAULT_DEGREE + 1) if n == 1 or math.comb(inputs + n, n) <= _DEFAULT_MOST_TERMS
+    )
+    degree = default if asked is None else asked
     if degree < 0 or math.comb(inputs + degree, degree) > _MOST_TERMS:
         message = f"Degree {degree} in {inputs} inputs does not make a library of 1 to {_MOST_TERMS} terms."
         raise bad_config("--degree", message, "Give a low degree, and add single terms with --term.")

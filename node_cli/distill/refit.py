@@ -33,9 +33,9 @@ class Candidate:
 class _Restricted(Task):
     """Has no slope along the variables that are held, so that no optimiser moves them."""
 
-    def __init__(self, task: Task, held: list[int]) -> None:
+    def __init__(self, task: Task, frozen: list[int]) -> None:
         super().__init__(task.variables, task.backend, task.space, penalised=False)
-        self.task, self.held = task, held
+        self.task, self.frozen = task, frozen
         self.units, self.terms, self.residuals = task.units, task.terms, task.residuals
 
     def _value(self, x: Tensor) -> Evaluation:
@@ -44,28 +44,28 @@ class _Restricted(Task):
     def _gradient(self, x: Tensor, indices: Ints | None) -> Evaluation:
         evaluation = self.task.gradient(x, indices)
         if evaluation.gradient is not None:
-            evaluation.gradient[self.held] = 0
+            evaluation.gradient[self.frozen] = 0
         return evaluation
 
     def _jacobian(self, x: Tensor) -> Evaluation:
         evaluation = self.task.jacobian(x)
         if evaluation.jacobian is not None:
-            evaluation.jacobian.shared[:, self.held] = 0
+            evaluation.jacobian.shared[:, self.frozen] = 0
         return evaluation
 
 
 class Refitter:
     """`places` has the position of each term's coefficient among the task's variables."""
 
-    def __init__(self, task: Task, places: list[int]) -> None:
-        self.task, self.places = task, places
+    def __init__(self, task: Task, positions: list[int]) -> None:
+        self.task, self.positions = task, positions
 
     def coefficients(self, x: Tensor) -> Floats:
-        return x[self.places].double().numpy()
+        return x[self.positions].double().numpy()
 
     def placed(self, terms: Subset, x: Tensor, coefficients: Floats) -> Candidate:
         x = x.clone()
-        x[self.places] = torch.from_numpy(coefficients).to(x)
+        x[self.positions] = torch.from_numpy(coefficients).to(x)
         return self._scored(terms, x)
 
     def _scored(self, terms: Subset, x: Tensor) -> Candidate:
@@ -73,12 +73,12 @@ class Refitter:
         return Candidate(terms, x, loss if math.isfinite(loss) else math.inf)
 
     def refitted(self, start: Candidate, fully: bool = False) -> Candidate:
-        held = [place for term, place in enumerate(self.places) if term not in start.terms]
-        if len(held) == len(start.x) or math.isinf(start.loss):
+        frozen = [position for term, position in enumerate(self.positions) if term not in start.terms]
+        if len(frozen) == len(start.x) or math.isinf(start.loss):
             return start
         steps = _FULL_STEPS if fully else _QUICK_STEPS
         stage = Stage("lm" if self.task.residuals else "lbfgs", steps, warm_up=not fully)
-        optimizer = stage.build(_Restricted(self.task, held), start.x)
+        optimizer = stage.build(_Restricted(self.task, frozen), start.x)
         try:
             while (steps := steps - 1) >= 0 and not optimizer.converged:
                 optimizer.step(None)
@@ -92,13 +92,13 @@ class Refitter:
         if jacobian is None or not (jacobian.shared.isfinite().all() and jacobian.own.isfinite().all()):
             return None
         shared, residuals = jacobian.shared.double().numpy(), jacobian.residuals.double().numpy()
-        target = shared[:, self.places] @ self.coefficients(candidate.x) - residuals
+        target = shared[:, self.positions] @ self.coefficients(candidate.x) - residuals
         free = _beyond_own(jacobian, np.column_stack([shared, target]))
-        others, mine = np.delete(free[:, :-1], self.places, 1), free[:, [*self.places, -1]]
+        others, of_terms = np.delete(free[:, :-1], self.positions, 1), free[:, [*self.positions, -1]]
         others = others / np.maximum(np.linalg.norm(others, axis=0), np.finfo(float).tiny)
-        rest = mine - others @ np.linalg.lstsq(others, mine, rcond=1e-10)[0]
+        rest = of_terms - others @ np.linalg.lstsq(others, of_terms, rcond=1e-10)[0]
         # A term that only repeats another parameter's effect leaves nothing but rounding.
-        rest[:, :-1] *= np.linalg.norm(rest[:, :-1], axis=0) > 1e-8 * np.linalg.norm(mine[:, :-1], axis=0)
+        rest[:, :-1] *= np.linalg.norm(rest[:, :-1], axis=0) > 1e-8 * np.linalg.norm(of_terms[:, :-1], axis=0)
         return Regression(rest[:, :-1], rest[:, -1])
 
 

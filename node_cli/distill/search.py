@@ -11,7 +11,7 @@ from node_cli.distill.refit import Candidate, Refitter
 from node_cli.distill.subsets import Regression, Subset
 from node_cli.training.simulation import Simulation
 
-_CLEARLY_BETTER, _IMITATED, _SIZES_AHEAD = 0.999, 1e-3, 3
+_IMPROVEMENT_RATIO, _IMITATION_TOLERANCE, _SIZES_AHEAD = 0.999, 1e-3, 3
 _FEWEST_INDEPENDENT, _LEAST_ODDS, _SHARE_OF_GAIN = 30, 20, 0.01
 Front = dict[int, Candidate]  # By the number of terms.
 Chooser = Callable[[Front], Candidate]
@@ -35,21 +35,23 @@ class Search:
             self.unexplored |= {size - 1} & set(self.front)
             while self.unexplored:
                 self.explore(self.front[min(self.unexplored)], size)
-            imitated = self.imitation.error(subset) <= _IMITATED * self.imitation.error(frozenset())
+            imitated = self.imitation.error(subset) <= _IMITATION_TOLERANCE * self.imitation.error(
+                frozenset()
+            )
             if choose and self.front and imitated and size >= len(choose(self.front).terms) + _SIZES_AHEAD:
                 break
-            subset = self.imitation.exchanged(self.imitation.grown(subset))
+            subset = self.imitation.swap_while_better(self.imitation.add_best(subset))
         return dict(sorted(self.front.items()))
 
-    def explore(self, here: Candidate, largest: int) -> None:
-        self.unexplored.discard(len(here.terms))
-        if (model := self.refitter.linearised(here)) is None:
+    def explore(self, current: Candidate, largest: int) -> None:
+        self.unexplored.discard(len(current.terms))
+        if (model := self.refitter.linearised(current)) is None:
             return
-        near = [here.terms, *([model.shrunk(here.terms)] if here.terms else [])]
-        near += [model.grown(here.terms)] if len(here.terms) < largest else []
-        for subset in dict.fromkeys([*near[1:], *map(model.exchanged, near)]):
-            if subset != here.terms:
-                self.consider(subset, self.refitter.placed(subset, here.x, model.coefficients(subset)))
+        neighbours = [current.terms, *([model.drop_worst(current.terms)] if current.terms else [])]
+        neighbours += [model.add_best(current.terms)] if len(current.terms) < largest else []
+        for subset in dict.fromkeys([*neighbours[1:], *map(model.swap_while_better, neighbours)]):
+            if subset != current.terms:
+                self.consider(subset, self.refitter.placed(subset, current.x, model.coefficients(subset)))
 
     def consider(self, subset: Subset, *others: Candidate) -> None:
         imitating = self.refitter.placed(subset, self.trained, self.imitation.coefficients(subset))
@@ -58,7 +60,7 @@ class Search:
             return
         fitted, known = self.refitter.refitted(start), self.front.get(len(subset))
         self.tried[subset] = fitted.loss
-        if known is None or fitted.loss < known.loss - (1 - _CLEARLY_BETTER) * abs(known.loss):
+        if known is None or fitted.loss < known.loss - (1 - _IMPROVEMENT_RATIO) * abs(known.loss):
             self.front[len(subset)] = fitted
             self.unexplored.add(len(subset))
 

@@ -9,7 +9,7 @@ import numpy as np
 from node_cli.data.dataset import Floats
 
 Subset = frozenset[int]
-_INDEPENDENT, _TIE = 1e-9, 1e-9
+_RANK_TOLERANCE, _TIE_TOLERANCE = 1e-9, 1e-9
 
 
 class Regression:
@@ -21,29 +21,29 @@ class Regression:
 
     def coefficients(self, subset: Subset) -> Floats:
         chosen, values = sorted(subset), np.zeros(len(self.norms))
-        values[chosen] = np.linalg.lstsq(self.columns[:, chosen], self.target, rcond=_INDEPENDENT)[0]
+        values[chosen] = np.linalg.lstsq(self.columns[:, chosen], self.target, rcond=_RANK_TOLERANCE)[0]
         scaled: Floats = values / self.norms
         return scaled
 
     def error(self, subset: Subset) -> float:
         return float(np.sum((self.columns @ (self.coefficients(subset) * self.norms) - self.target) ** 2))
 
-    def grown(self, subset: Subset) -> Subset:
+    def add_best(self, subset: Subset) -> Subset:
         """With the column that helps most; of equals, the first, which is the simplest term."""
         basis = np.linalg.qr(self.columns[:, sorted(subset)])[0]
         rest = self.columns - basis @ (basis.T @ self.columns)
         lengths = np.linalg.norm(rest, axis=0)
-        gains = np.abs(self.target @ rest) / np.where(lengths > _INDEPENDENT, lengths, np.inf)
+        gains = np.abs(self.target @ rest) / np.where(lengths > _RANK_TOLERANCE, lengths, np.inf)
         gains[sorted(subset)] = -1
-        return subset | {int(np.argmax(gains >= gains.max() * (1 - _TIE)))}
+        return subset | {int(np.argmax(gains >= gains.max() * (1 - _TIE_TOLERANCE)))}
 
-    def shrunk(self, subset: Subset) -> Subset:
+    def drop_worst(self, subset: Subset) -> Subset:
         return min((subset - {column} for column in sorted(subset, reverse=True)), key=self.error)
 
-    def exchanged(self, subset: Subset) -> Subset:
+    def swap_while_better(self, subset: Subset) -> Subset:
         while subset:
-            best = min((self.grown(subset - {column}) for column in sorted(subset)), key=self.error)
-            if not self.error(best) < self.error(subset) * (1 - _TIE):
+            best = min((self.add_best(subset - {column}) for column in sorted(subset)), key=self.error)
+            if not self.error(best) < self.error(subset) * (1 - _TIE_TOLERANCE):
                 break
             subset = best
         return subset

@@ -49,7 +49,7 @@ def visited_arguments(model: Model, dataset: Dataset, backend: Backend, objectiv
             model.function_of([(objective, "loss.minimize")])(_rows(points, timeline.offsets[1:] - 1))
     _record_actions(model, dataset, backend, calls)
     blank = [network.centre.new_zeros((0, len(network.centre))) for network in model.networks.values()]
-    joined = [torch.cat([none, *own]) for none, own in zip(blank, calls, strict=True)]
+    joined = [torch.cat([none, *recorded]) for none, recorded in zip(blank, calls, strict=True)]
     return [rows[rows.isfinite().all(1)] for rows in joined]
 
 
@@ -59,12 +59,12 @@ def _rows(points: Point, rows: Any) -> Point:
 
 @contextmanager
 def _recording(model: Model, calls: Calls) -> Iterator[None]:
-    def note(own: list[Tensor], module: nn.Module, arguments: tuple[Tensor]) -> None:
-        own.append(arguments[0].detach().clone())
+    def note(recorded: list[Tensor], module: nn.Module, arguments: tuple[Tensor]) -> None:
+        recorded.append(arguments[0].detach().clone())
 
     with ExitStack() as stack:
-        for network, own in zip(model.networks.values(), calls, strict=True):
-            stack.enter_context(network.register_forward_pre_hook(partial(note, own)))
+        for network, recorded in zip(model.networks.values(), calls, strict=True):
+            stack.enter_context(network.register_forward_pre_hook(partial(note, recorded)))
         yield
 
 
@@ -93,11 +93,13 @@ def imitation(library: Library, terms: list[Term], model: Model, arguments: list
         with torch.no_grad():
             values = network(points).double().numpy()
         for index, scale in enumerate(network.scale.tolist() if len(points) else ()):
-            mine = [i for i, term in enumerate(terms) if term.output == (name, index)]
-            own = np.column_stack([_values(library, [terms[i] for i in mine], points), values[:, index]])
-            factor = np.linalg.qr(own / (scale * len(points) ** 0.5), mode="r")
+            indices = [i for i, term in enumerate(terms) if term.output == (name, index)]
+            augmented = np.column_stack(
+                [_values(library, [terms[i] for i in indices], points), values[:, index]]
+            )
+            factor = np.linalg.qr(augmented / (scale * len(points) ** 0.5), mode="r")
             blocks.append(np.zeros((len(factor), len(terms) + 1)))
-            blocks[-1][:, [*mine, -1]] = factor
+            blocks[-1][:, [*indices, -1]] = factor
     whole = np.concatenate([np.zeros((1, len(terms) + 1)), *blocks])
     return Regression(whole[:, :-1], whole[:, -1])
 
@@ -106,7 +108,7 @@ def _values(library: Library, terms: list[Term], points: Tensor) -> Floats:
     leaves = {str(i): column for i, column in enumerate(points.double().unbind(1))}
     fixed = {n: p for n, p in library.spec.parameters.items() if not isinstance(p, ParameterConfig)}
     scope = Scope(leaves, {name: (trees.number(value), name) for name, value in fixed.items()})
-    values = evaluate(Program([(term.shape, "--term") for term in terms], scope), leaves, points.double(), {})
+    values = evaluate(Program([(term.basis, "--term") for term in terms], scope), leaves, points.double(), {})
     for term in (term for term, column in zip(terms, values.T, strict=True) if not column.isfinite().all()):
         written = trees.text(library.formula(term.output, {term: trees.ONE}))
         message = f"`{written}` is not finite at some of the states that the run visited."

@@ -30,13 +30,13 @@ def evaluate(program: Program, leaves: Mapping[str, Tensor], like: Tensor, netwo
             elif step.op == "output":
                 values[slot] = values[step.args[0]][step.detail]
             elif step.op == "network":
-                inputs = _side_by_side([values[arg] for arg in step.args], like)
+                inputs = _stack_columns([values[arg] for arg in step.args], like)
                 values[slot] = networks[step.detail](inputs).unbind(-1)
             else:
                 values[slot] = _as_tensor(values[step.args[0]], like)
     finally:
         now.key = outer
-    return _side_by_side([values[slot] for slot in program.results], like)
+    return _stack_columns([values[slot] for slot in program.results], like)
 
 
 def _in_range(constant: float, like: Tensor) -> float:
@@ -48,7 +48,7 @@ def _as_tensor(value: Value, like: Tensor) -> Tensor:
     return value.to(like.dtype) if isinstance(value, Tensor) else like.new_full((), value)
 
 
-def _side_by_side(values: list[Value], like: Tensor) -> Tensor:
+def _stack_columns(values: list[Value], like: Tensor) -> Tensor:
     rows = like.shape[0]
     if not values:
         return like.new_zeros((rows, 0))

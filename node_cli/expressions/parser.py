@@ -67,7 +67,7 @@ def parse(text: object, key: str) -> Node:
         return Node("number", value=float(text))
     if not isinstance(text, str) or not text.strip():
         raise bad_config(key, f"Expected an expression, not {text!r}.", "Write a number or a formula.")
-    return _Parser(text, key).whole()
+    return _Parser(text, key).parse()
 
 
 def _tokens(text: str) -> Iterator[_Token]:
@@ -95,7 +95,7 @@ class _Parser:
     def next(self) -> _Token:
         return self.tokens[-1]
 
-    def whole(self) -> Node:
+    def parse(self) -> Node:
         node = self.expression(0)
         if self.next.kind != "end":
             raise self.unexpected("an operator")
@@ -103,12 +103,12 @@ class _Parser:
             raise self.too_deep(MAX_DEPTH)
         return node
 
-    def expression(self, floor: int) -> Node:
+    def expression(self, min_binding: int) -> Node:
         self.nesting += 1
         if self.nesting > MAX_NESTING:
             raise self.too_deep(MAX_NESTING)
         left = self.operand()
-        while _BINDING.get(self.next.text, 0) > floor:
+        while _BINDING.get(self.next.text, 0) > min_binding:
             left = self.comparison(left) if self.next.text in COMPARISONS else self.binary(left)
         self.nesting -= 1
         return left

@@ -13,10 +13,10 @@ import torch
 from node_cli.diagnostic import bad_config, suggest
 from node_cli.expressions.operations import ALIASES, ARITY, OPERATIONS
 from node_cli.expressions.parser import Node
-from node_cli.expressions.recursion import Work, each, finished
+from node_cli.expressions.trampoline import Call, gather, run_trampoline
 
 Keyed = tuple[Node, str]  # An expression and the config key that it was written under.
-_CONFINED = {"first": "an initial value", "diff": "`observe`", "diff2": "`observe`"}
+_ONLY_ALLOWED_IN = {"first": "an initial value", "diff": "`observe`", "diff2": "`observe`"}
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Scope:
     leaves: Collection[str]
     defines: Mapping[str, Keyed] = field(default_factory=dict)
     networks: Mapping[str, Signature] = field(default_factory=dict)
-    elsewhere: Mapping[str, str] = field(default_factory=dict)  # Names that exist, and why not here.
+    out_of_scope: Mapping[str, str] = field(default_factory=dict)  # Names that exist, and why not here.
 
 
 @dataclass(frozen=True)
@@ -61,12 +61,12 @@ class Builder:
         self.gated: dict[tuple[int, int], int] = {}
         self.keys: list[str] = []  # The expressions being expanded, outermost first.
 
-    def add(self, node: Node, key: str) -> Work[int]:
+    def add(self, node: Node, key: str) -> Call[int]:
         if key in self.keys:
             cycle = " -> ".join([*self.keys[self.keys.index(key) :], key])
             raise bad_config(key, f"This depends on itself: {cycle}.", "Break the circle.")
         self.keys.append(key)
-        slot = self.number((yield self.visit(node)))
+        slot = self.as_number((yield self.visit(node)))
         self.keys.pop()
         return slot
 
@@ -90,7 +90,7 @@ class Builder:
         instruction = self.instructions[slot]
         return float(instruction.detail) if instruction.op == "constant" else None
 
-    def visit(self, node: Node) -> Work[int]:
+    def visit(self, node: Node) -> Call[int]:
         match node.op:
             case "number":
                 return self.emit("constant", detail=node.value)
@@ -102,13 +102,13 @@ class Builder:
                 return (yield from self.output(node.args[0], int(node.value)))
         return self.apply(node.op, *(yield from self.arguments(node)))
 
-    def arguments(self, node: Node) -> Work[list[int]]:
+    def arguments(self, node: Node) -> Call[list[int]]:
         for argument in node.args:
             if id(argument) not in self.visited:
                 self.visited[id(argument)] = argument, (yield self.visit(argument))
         return [self.visited[id(argument)][1] for argument in node.args]
 
-    def name(self, name: str) -> Work[int]:
+    def name(self, name: str) -> Call[int]:
         if name in self.scope.leaves:
             return self.emit("leaf", detail=name)
         if name in self.scope.defines:
@@ -119,12 +119,12 @@ class Builder:
             return (yield from self.output(Node("name", name=name), None))
         if name == "pi":
             return self.emit("constant", detail=math.pi)
-        if name in self.scope.elsewhere:
-            raise bad_config(self.keys[0], f"'{name}' cannot be used here.", self.scope.elsewhere[name])
+        if name in self.scope.out_of_scope:
+            raise bad_config(self.keys[0], f"'{name}' cannot be used here.", self.scope.out_of_scope[name])
         known = [*self.scope.leaves, *self.scope.defines, *self.scope.networks, "pi"]
         raise bad_config(self.keys[-1], f"Unknown name '{name}'.", suggest(name, known))
 
-    def call(self, node: Node) -> Work[int]:
+    def call(self, node: Node) -> Call[int]:
         if node.name in self.scope.networks:
             return (yield from self.output(node, None))
         name, column = ALIASES.get(node.name, node.name), node.args[0].name
@@ -141,8 +141,8 @@ class Builder:
 
     def check_function(self, name: str, count: int) -> None:
         key = self.keys[-1]
-        if name in _CONFINED:
-            fix = f"Use it in {_CONFINED[name]}, on one argument, and not inside itself."
+        if name in _ONLY_ALLOWED_IN:
+            fix = f"Use it in {_ONLY_ALLOWED_IN[name]}, on one argument, and not inside itself."
             raise bad_config(key, f"{name}() cannot be used here.", fix)
         if name not in ARITY:
             fix = suggest(name, [*ARITY, *self.scope.networks])
@@ -155,7 +155,7 @@ class Builder:
             message = f"{name}() takes {ARITY[name] or 'two or more'} argument(s), not {count}."
             raise bad_config(key, message, "Correct the call.")
 
-    def output(self, target: Node, index: int | None) -> Work[int]:
+    def output(self, target: Node, index: int | None) -> Call[int]:
         name, key = target.name, self.keys[-1]
         if name not in self.scope.networks:
             yield self.visit(target)
@@ -169,8 +169,8 @@ class Builder:
             message = f"The network '{name}' takes {len(signature.inputs)} input(s), not {len(target.args)}."
             raise bad_config(key, message, "Give one argument for each of its `inputs`.")
         given = yield from self.arguments(target)
-        inputs = given or (yield from each(self.add(*declared) for declared in signature.inputs))
-        network = self.emit("network", tuple(self.tensor(self.number(slot)) for slot in inputs), name)
+        inputs = given or (yield from gather(self.add(*declared) for declared in signature.inputs))
+        network = self.emit("network", tuple(self.tensor(self.as_number(slot)) for slot in inputs), name)
         return self.emit("output", (network,), index or 0)
 
     def apply(self, op: str, *slots: int) -> int:
@@ -181,20 +181,20 @@ class Builder:
         if None not in constants:
             return self.emit("constant", detail=_fold(op, constants))
         count = OPERATIONS[op].logical_operands
-        args = [*map(self.truth, slots[:count]), *map(self.number, slots[count:])]
+        args = [*map(self.as_logical, slots[:count]), *map(self.as_number, slots[count:])]
         return self.emit(op, tuple(map(self.tensor, args) if op == "atan2" else args))
 
-    def where(self, condition: int, a: int, b: int) -> Work[int]:
+    def where(self, condition: int, a: int, b: int) -> Call[int]:
         if (fixed := self.constant(condition)) is not None:
             return condition if math.isnan(fixed) else a if fixed else b
-        taken, a, b = self.truth(condition), self.number(a), self.number(b)
+        taken, a, b = self.as_logical(condition), self.as_number(a), self.as_number(b)
         if self.instructions[a].singular:
-            a = yield self.confine(a, taken)
+            a = yield self.gate_branch(a, taken)
         if self.instructions[b].singular:
-            b = yield self.confine(b, self.emit("not", (taken,)))
+            b = yield self.gate_branch(b, self.emit("not", (taken,)))
         return self.apply("where", taken, self.tensor(a) if self.constant(b) is not None else a, b)
 
-    def confine(self, slot: int, taken: int) -> Work[int]:
+    def gate_branch(self, slot: int, taken: int) -> Call[int]:
         """Rebuild a branch so that its infinite slopes reach nothing outside it where it is not taken."""
         old, new = self.instructions[slot], slot
         if old.logical or old.op == "constant":
@@ -202,7 +202,7 @@ class Builder:
         if (slot, taken) not in self.gated:
             self.keys.append(old.key)
             if old.singular:
-                args = yield from each(self.confine(arg, taken) for arg in old.args)
+                args = yield from gather(self.gate_branch(arg, taken) for arg in old.args)
                 if old.op == "network":  # A NaN input would spoil the gradient of the weights.
                     args = [
                         self.emit("where", (taken, arg, self.emit("constant", detail=0.0))) for arg in args
@@ -213,12 +213,12 @@ class Builder:
             self.keys.pop()
         return self.gated[slot, taken]
 
-    def truth(self, slot: int) -> int:
+    def as_logical(self, slot: int) -> int:
         if self.instructions[slot].logical:
             return slot
         return self.emit("!=", (self.tensor(slot), self.emit("constant", detail=0.0)))
 
-    def number(self, slot: int) -> int:
+    def as_number(self, slot: int) -> int:
         return self.emit("tensor", (slot,)) if self.instructions[slot].logical else slot
 
     def tensor(self, slot: int) -> int:
@@ -236,7 +236,7 @@ class Program:
 
     def __init__(self, expressions: Iterable[Keyed], scope: Scope) -> None:
         builder = Builder(scope)
-        self.results = [finished(builder.add(node, key)) for node, key in expressions]
+        self.results = [run_trampoline(builder.add(node, key)) for node, key in expressions]
         self.instructions = builder.instructions
         self.check_constants()
         self.live = [(slot, self.instructions[slot]) for slot in self.needed(self.results)]

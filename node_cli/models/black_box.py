@@ -13,7 +13,7 @@ from node_cli.models.observation import Observation
 from node_cli.ode.system import Point
 
 
-class Leading(nn.Module):
+class LeadingStates(nn.Module):
     def __init__(self, count: int) -> None:
         super().__init__()
         self.count = count
@@ -22,7 +22,7 @@ class Leading(nn.Module):
         return point.y[:, : self.count]
 
 
-class FromData(nn.Module):
+class InitialFromData(nn.Module):
     """The first observations, then a trained start for any hidden states."""
 
     def __init__(self, layout: Layout, hidden: int = 0) -> None:
@@ -64,9 +64,9 @@ class HamiltonianField(NetworkField):
     """The network is an energy. The first half of the states are positions, the rest their momenta."""
 
     def forward(self, point: Point) -> Tensor:
-        slope = torch.func.grad(lambda y: self.network(self.features(point._replace(y=y))).sum())(point.y)
-        by_position, by_momentum = slope.chunk(2, 1)
-        return torch.cat([by_momentum, -by_position], 1)
+        gradient = torch.func.grad(lambda y: self.network(self.features(point._replace(y=y))).sum())(point.y)
+        grad_q, grad_p = gradient.chunk(2, 1)
+        return torch.cat([grad_p, -grad_q], 1)
 
     def output_scale(self, rates: Tensor) -> Tensor:
         partners = self.network.gain[: len(rates)].roll(len(rates) // 2)
@@ -81,7 +81,7 @@ def data_layout(dataset: Dataset, columns: list[str], cells: tuple[str, ...] = (
 
 
 def direct_observation(columns: list[str]) -> Observation:
-    return Observation(columns, Leading(len(columns)), dict(enumerate(columns)))
+    return Observation(columns, LeadingStates(len(columns)), dict(enumerate(columns)))
 
 
 def build_black_box(config: MlpConfig | HamiltonianConfig, dataset: Dataset, columns: list[str]) -> Model:
@@ -99,7 +99,10 @@ def build_black_box(config: MlpConfig | HamiltonianConfig, dataset: Dataset, col
         1 if energy else len(states),
     ]
     network = Network(sizes, config.activation, config.penalty, "model")
-    field, start = (HamiltonianField if energy else NetworkField)(network, layout), FromData(layout, latent)
+    field, start = (
+        (HamiltonianField if energy else NetworkField)(network, layout),
+        InitialFromData(layout, latent),
+    )
     module = nn.ModuleDict({"field": field, "start": start})
     model = Model(module, states, layout, direct_observation(columns), Dynamics(field, start))
     model.networks, model.calibrate = {"energy" if energy else "field": network}, field.calibrate

@@ -4,18 +4,18 @@ import torch
 from torch import Tensor, nn
 
 from node_cli.models.config import EquationsConfig
-from node_cli.models.formulas import Vocabulary
+from node_cli.models.formulas import SymbolTable
 from node_cli.models.network import Network
 from node_cli.ode.system import Point
 
 
 def calibrate_networks(
-    config: EquationsConfig, words: Vocabulary, field: nn.Module, points: Point, rates: Tensor | None
+    config: EquationsConfig, symbols: SymbolTable, field: nn.Module, points: Point, rates: Tensor | None
 ) -> None:
-    for (name, signature), network in zip(words.networks.items(), words.learned.networks, strict=True):
+    for (name, signature), network in zip(symbols.networks.items(), symbols.learned.networks, strict=True):
         assert isinstance(network, Network)
         with torch.no_grad():
-            network.fit_inputs(words.function(signature.inputs, "any")(points))
+            network.fit_inputs(symbols.function(signature.inputs, "any")(points))
         network.scale.fill_(config.networks[name].scale or 1.0)
         if rates is not None and not config.networks[name].scale:
             network.scale.copy_(_output_scale(network, field, points, rates))
@@ -23,14 +23,17 @@ def calibrate_networks(
 
 def _output_scale(network: Network, field: nn.Module, points: Point, rates: Tensor) -> Tensor:
     """The size at which each output first changes some state's rate by as much as that rate itself."""
-    nudge = points.y.new_zeros((len(points.y), len(network.scale))).requires_grad_()
-    with network.register_forward_hook(lambda module, inputs, output: output + nudge), torch.enable_grad():
+    perturbation = points.y.new_zeros((len(points.y), len(network.scale))).requires_grad_()
+    with (
+        network.register_forward_hook(lambda module, inputs, output: output + perturbation),
+        torch.enable_grad(),
+    ):
         slopes = field(points)
         scale = torch.full_like(network.scale, torch.inf)
         for state, rate in enumerate(rates if slopes.requires_grad else ()):
-            (effect,) = torch.autograd.grad(
-                slopes[:, state].sum(), nudge, retain_graph=True, allow_unused=True
+            (sensitivity,) = torch.autograd.grad(
+                slopes[:, state].sum(), perturbation, retain_graph=True, allow_unused=True
             )
-            if effect is not None:
-                scale = torch.fmin(scale, rate / effect.nan_to_num(0, 0, 0).square().mean(0).sqrt())
+            if sensitivity is not None:
+                scale = torch.fmin(scale, rate / sensitivity.nan_to_num(0, 0, 0).square().mean(0).sqrt())
     return torch.where(scale.isfinite() & (scale > 0), scale, 1)

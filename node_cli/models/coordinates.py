@@ -10,7 +10,7 @@ from node_cli.diagnostic import bad_config, suggest
 from node_cli.expressions.columns import names_in
 from node_cli.expressions.parser import parse
 from node_cli.models.config import CoordinateMlpConfig
-from node_cli.models.formulas import Learned, Vocabulary
+from node_cli.models.formulas import Learned, SymbolTable
 from node_cli.models.layout import Layout
 from node_cli.models.model import Model
 from node_cli.models.network import Network
@@ -26,8 +26,8 @@ class CoordinateNetwork(nn.Module):
 
     def __init__(self, config: CoordinateMlpConfig, layout: Layout) -> None:
         super().__init__()
-        words = Vocabulary(Learned([], []), layout, [], [], {}, {})
-        self.inputs = words.function(
+        symbols = SymbolTable(Learned([], []), layout, [], [], {}, {})
+        self.inputs = symbols.function(
             [(parse(text, "model.inputs"), "model.inputs") for text in config.inputs], "rows"
         )
         sizes = [2 * config.fourier_features or len(config.inputs), *config.hidden, len(config.outputs)]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from node_cli.data.dataset import Dataset
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config, suggest
-from node_cli.models.black_box import FromData, data_layout, direct_observation
+from node_cli.models.black_box import InitialFromData, data_layout, direct_observation
 from node_cli.models.config import EventConfig
 from node_cli.models.layout import Layout
 from node_cli.models.model import Dynamics, Model, RowEvent, Scalar
@@ -61,7 +61,7 @@ class UserFunction(nn.Module):
         return DiagnosticError(Diagnostic(Code.USER_EXCEPTION, message, fix, file=file, line=line))
 
 
-class SideBySide(nn.ModuleList):
+class Concatenate(nn.ModuleList):
     def forward(self, point: Point) -> Tensor:
         return torch.cat([part(point) for part in self], 1)
 
@@ -132,7 +132,7 @@ def build_custom(module: nn.Module, dataset: Dataset, columns: list[str]) -> Mod
 
 
 def _dynamics(module: nn.Module, layout: Layout) -> Dynamics:
-    events, conditions, start, row_events = [], SideBySide(), SideBySide([FromData(layout)]), {}
+    events, conditions, start, row_events = [], Concatenate(), Concatenate([InitialFromData(layout)]), {}
     for index, (name, spec) in enumerate(declared_events(module).items()):
         trigger, times = trigger_of(spec, f"model.events.{name}"), torch.zeros(0)
         if trigger == Trigger.WHEN:
@@ -164,22 +164,27 @@ def _drivers(module: nn.Module, layout: Layout) -> Extra:
 def _action(module: nn.Module, name: str, spec: EventConfig, layout: Layout) -> UserFunction | None:
     if not spec.set:
         return None
-    own: dict[str, Callable[[Point], Tensor]] = {"dt": lambda point: point.dt} if spec.every_step else {}
+    trigger_args: dict[str, Callable[[Point], Tensor]] = (
+        {"dt": lambda point: point.dt} if spec.every_step else {}
+    )
     if spec.rows is not None:
         column = layout.first_cell + layout.cells.index(str(spec.rows))
-        own["amount"] = lambda point: point.row[:, column : column + 1]
-    return UserFunction(module, spec.set, _event_extra(name, spec.set, own, layout))
+        trigger_args["amount"] = lambda point: point.row[:, column : column + 1]
+    return UserFunction(module, spec.set, _event_extra(name, spec.set, trigger_args, layout))
 
 
 def _event_extra(
-    name: str, function: Any, own: dict[str, Callable[[Point], Tensor]], layout: Layout
+    name: str, function: Any, trigger_args: dict[str, Callable[[Point], Tensor]], layout: Layout
 ) -> Extra:
     """After t and y come the trigger's own argument, and then `u` if the function needs one more."""
-    names = ["t", "y", *own]
+    names = ["t", "y", *trigger_args]
     if _accepts(function, len(names)):
-        return lambda point: [read(point) for read in own.values()]
+        return lambda point: [read(point) for read in trigger_args.values()]
     if (layout.inputs or layout.covariates) and _accepts(function, len(names) + 1):
-        return lambda point: [*(read(point) for read in own.values()), torch.stack(layout.drivers(point), 1)]
+        return lambda point: [
+            *(read(point) for read in trigger_args.values()),
+            torch.stack(layout.drivers(point), 1),
+        ]
     fix = f"Give a function of ({', '.join(names)}). Where the data has inputs or covariates, `u` may follow."
     raise bad_config("model", f"A function of the event '{name}' takes the wrong arguments.", fix)
 

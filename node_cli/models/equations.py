@@ -9,7 +9,7 @@ from node_cli.expressions.parser import Node, parse
 from node_cli.expressions.program import Keyed, Signature
 from node_cli.models.calibration import calibrate_networks
 from node_cli.models.config import EquationsConfig, EventConfig, ParameterConfig
-from node_cli.models.formulas import Formulas, Learned, Vocabulary, initial_leaf
+from node_cli.models.formulas import Formulas, Learned, SymbolTable, initial_leaf
 from node_cli.models.layout import Layout
 from node_cli.models.model import Dynamics, Model, RowEvent, Scalar
 from node_cli.models.names import bounds, check_equations, check_states, first_columns, row_names
@@ -33,30 +33,38 @@ class _Builder:
     def __init__(self, config: EquationsConfig, dataset: Dataset, root: str) -> None:
         self.config, self.dataset, self.root = config, dataset, root
         trained = {name: p for name, p in config.parameters.items() if isinstance(p, ParameterConfig)}
-        self.own = [Scalar(name, p.init, *bounds(p)) for name, p in trained.items() if p.per_trajectory]
+        self.per_trajectory = [
+            Scalar(name, p.init, *bounds(p)) for name, p in trained.items() if p.per_trajectory
+        ]
         shared = [(name, p) for name, p in trained.items() if not p.per_trajectory]
         self.scalars = [Scalar(name, p.init, *bounds(p), "scalars", i) for i, (name, p) in enumerate(shared)]
         self.observed = observed_expressions(config, dataset, root)
         self.networks = {name: self.network(name) for name in config.networks}
         learned = Learned([scalar.init for scalar in self.scalars], self.networks.values())
         names = [scalar.name for scalar in self.scalars]
-        self.words = Vocabulary(
+        self.symbols = SymbolTable(
             learned, self.layout(), list(config.states), names, self.defines(), self.signatures()
         )
 
     def model(self) -> Model:
-        words, dynamics = self.words, self.dynamics()
-        inputs = [keyed for signature in words.networks.values() for keyed in signature.inputs]
-        words.function(
-            [*words.defines.values(), *inputs], "any"
+        symbols, dynamics = self.symbols, self.dynamics()
+        inputs = [keyed for signature in symbols.networks.values() for keyed in signature.inputs]
+        symbols.function(
+            [*symbols.defines.values(), *inputs], "any"
         )  # A misspelt name is an error even where unused.
-        observation = build_observation(self.observed, words)
+        observation = build_observation(self.observed, symbols)
         model = Model(
-            words.learned, words.states, words.layout, observation, dynamics, self.scalars, self.own
+            symbols.learned,
+            symbols.states,
+            symbols.layout,
+            observation,
+            dynamics,
+            self.scalars,
+            self.per_trajectory,
         )
         model.networks = self.networks
-        model.function_of = lambda texts: words.function([_keyed(*pair) for pair in texts])
-        model.calibrate = partial(calibrate_networks, self.config, words, dynamics.field)
+        model.function_of = lambda texts: symbols.function([_keyed(*pair) for pair in texts])
+        model.calibrate = partial(calibrate_networks, self.config, symbols, dynamics.field)
         return model
 
     def network(self, name: str) -> Network:
@@ -89,9 +97,15 @@ class _Builder:
             self.require(column, key)
         initial = [self.start_column(name) for name, text in config.states.items() if text is None]
         cells = [name for name in row_names(config, self.root) if name in dataset.measured]
-        own = tuple(scalar.name for scalar in self.own)
+        names = tuple(scalar.name for scalar in self.per_trajectory)
         return Layout(
-            own, dataset.covariates, tuple(initial), tuple(firsts), dataset.inputs, dataset.hold, tuple(cells)
+            names,
+            dataset.covariates,
+            tuple(initial),
+            tuple(firsts),
+            dataset.inputs,
+            dataset.hold,
+            tuple(cells),
         )
 
     def require(self, column: str, key: str) -> str:
@@ -112,8 +126,8 @@ class _Builder:
         return column
 
     def dynamics(self) -> Dynamics:
-        config, root, words = self.config, self.root, self.words
-        field = words.function(
+        config, root, symbols = self.config, self.root, self.symbols
+        field = symbols.function(
             _keyed(config.equations[name], f"{root}.equations.{name}") for name in config.states
         )
         start = [self.initial_value(name) for name in config.states]
@@ -130,7 +144,7 @@ class _Builder:
                     spec.stop,
                     DIRECTIONS[spec.direction],
                     len(times),
-                    self.moves(times),
+                    self.depends_on_trained(times),
                 )
             )
             start += times
@@ -139,8 +153,8 @@ class _Builder:
             if trigger == Trigger.ROWS:
                 cells = [name for name, kind, _ in (action.leaves if action else []) if kind == "cell"]
                 row_events[index] = RowEvent(self.require(str(spec.rows), f"{key}.rows"), tuple(cells))
-        crossing = words.function(conditions) if conditions else None
-        return Dynamics(field, words.function(start, "start"), tuple(events), crossing, row_events)
+        crossing = symbols.function(conditions) if conditions else None
+        return Dynamics(field, symbols.function(start, "start"), tuple(events), crossing, row_events)
 
     def initial_value(self, state: str) -> Keyed:
         text, key = self.config.states[state], f"{self.root}.states.{state}"
@@ -155,13 +169,13 @@ class _Builder:
             return None
         check_states(spec.set, self.config, f"{key}.set")
         new_state = [_keyed(spec.set.get(name, name), f"{key}.set.{name}") for name in self.config.states]
-        return self.words.function(
+        return self.symbols.function(
             new_state, {Trigger.ROWS: "rows", Trigger.EVERY_STEP: "every_step"}.get(trigger, "flow")
         )
 
-    def moves(self, times: list[Keyed]) -> bool:
-        program = self.words.function(times, "start").program
-        trained = {scalar.name for scalar in (*self.scalars, *self.own)}
+    def depends_on_trained(self, times: list[Keyed]) -> bool:
+        program = self.symbols.function(times, "start").program
+        trained = {scalar.name for scalar in (*self.scalars, *self.per_trajectory)}
         return bool(program.uses("network") or trained.intersection(program.uses("leaf")))
 
 

@@ -33,7 +33,7 @@ def initial_leaf(column: str) -> str:
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class SymbolTable:
     learned: Learned
     layout: Layout
     states: list[str]
@@ -60,7 +60,7 @@ class Vocabulary:
 
     def function(self, expressions: Iterable[Keyed], role: str = "flow") -> Formulas:
         sources = self.sources(role)
-        elsewhere = {
+        out_of_scope = {
             "dt": "It is the length of the step, in the actions of an `every_step` event.",
             **dict.fromkeys(
                 self.layout.cells, "List that column under dataset.inputs or dataset.covariates."
@@ -70,17 +70,17 @@ class Vocabulary:
             ),
         }
         return Formulas(
-            Program(expressions, Scope(sources, self.defines, self.networks, elsewhere)), sources, self
+            Program(expressions, Scope(sources, self.defines, self.networks, out_of_scope)), sources, self
         )
 
 
 class Formulas(nn.Module):
-    def __init__(self, program: Program, sources: dict[str, Source], vocabulary: Vocabulary) -> None:
+    def __init__(self, program: Program, sources: dict[str, Source], symbols: SymbolTable) -> None:
         super().__init__()
-        self.program, self.layout, self.learned = program, vocabulary.layout, vocabulary.learned
+        self.program, self.layout, self.learned = program, symbols.layout, symbols.learned
         self.leaves = [(name, *sources[name]) for name in program.uses("leaf")]
         self.kinds = {kind for _, kind, _ in self.leaves}
-        self.networks = dict(zip(vocabulary.networks, vocabulary.learned.networks, strict=True))
+        self.networks = dict(zip(symbols.networks, symbols.learned.networks, strict=True))
 
     def forward(self, point: Point) -> Tensor:
         states = point.y.unbind(1) if "state" in self.kinds else ()

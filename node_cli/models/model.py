@@ -96,10 +96,10 @@ class Model:
     def args_of(self, trajectory: Trajectory) -> Floats:
         """One that was not trained on takes the training mean of each per-trajectory parameter."""
         layout, learned = self.layout, self.learned.get(trajectory.id, {})
-        own = [learned[i] if i in learned else self.mean_of(i) for i in range(len(self.own))]
+        parameters = [learned[i] if i in learned else self.mean_of(i) for i in range(len(self.own))]
         covariates = [trajectory.covariates[name] for name in layout.covariates]
         values = np.array(
-            [*own, *covariates, *(_first(trajectory, c) for c in (*layout.initial, *layout.firsts))]
+            [*parameters, *covariates, *(_first(trajectory, c) for c in (*layout.initial, *layout.firsts))]
         )
         for column in self.unknown_starts(trajectory):
             values[column] = learned.get(column, values[column])
@@ -108,9 +108,9 @@ class Model:
     def first_value(self, trajectory: Trajectory, column: int) -> float:
         return _first(trajectory, self.layout.initial[column - self.layout.first_initial])
 
-    def mean_of(self, own: int) -> float:
-        values = [learned[own] for learned in self.learned.values()]
-        return float(np.mean(values)) if values else self.own[own].init
+    def mean_of(self, column: int) -> float:
+        values = [learned[column] for learned in self.learned.values()]
+        return float(np.mean(values)) if values else self.own[column].init
 
     def unknown_starts(self, trajectory: Trajectory) -> list[int]:
         """The local columns of the states whose cell is empty at the first time."""

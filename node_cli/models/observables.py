@@ -9,7 +9,7 @@ from node_cli.expressions.evaluate import evaluate
 from node_cli.expressions.parser import Node, parse
 from node_cli.expressions.program import Keyed, Program, Scope
 from node_cli.models.config import EquationsConfig
-from node_cli.models.formulas import Vocabulary
+from node_cli.models.formulas import SymbolTable
 from node_cli.models.observation import Observation
 
 _ORDERS = {"diff": 1, "diff2": 2}
@@ -40,36 +40,39 @@ def state_columns(observed: dict[str, Keyed], states: list[str]) -> dict[int, st
     return {states.index(name): column for column, name in reversed(plain) if name in states}
 
 
-def build_observation(observed: dict[str, Keyed], words: Vocabulary) -> Observation:
-    names, states = list(observed), state_columns(observed, words.states)
-    if not any(_has_difference(node, words) for node, _ in observed.values()):
-        return Observation(names, words.function(observed.values()), states)
+def build_observation(observed: dict[str, Keyed], symbols: SymbolTable) -> Observation:
+    names, states = list(observed), state_columns(observed, symbols.states)
+    if not any(_has_difference(node, symbols) for node, _ in observed.values()):
+        return Observation(names, symbols.function(observed.values()), states)
     channels: list[tuple[Keyed, int]] = []
-    outer = [(_split(node, key, words, channels), key) for node, key in observed.values()]
+    outer = [(_split(node, key, symbols, channels), key) for node, key in observed.values()]
     leaves = [str(position) for position in range(len(channels))]
     combine = Combination(Program(outer, Scope(leaves)))
-    inner = words.function(keyed for keyed, _ in channels)
+    inner = symbols.function(keyed for keyed, _ in channels)
     return Observation(names, inner, states, [order for _, order in channels], combine)
 
 
-def _is_difference(node: Node, words: Vocabulary) -> bool:
+def _is_difference(node: Node, symbols: SymbolTable) -> bool:
     return (
-        node.op == "call" and node.name in _ORDERS and node.name not in words.networks and len(node.args) == 1
+        node.op == "call"
+        and node.name in _ORDERS
+        and node.name not in symbols.networks
+        and len(node.args) == 1
     )
 
 
-def _has_difference(node: Node, words: Vocabulary) -> bool:
-    return any(_is_difference(part, words) for part in node.walk())
+def _has_difference(node: Node, symbols: SymbolTable) -> bool:
+    return any(_is_difference(part, symbols) for part in node.walk())
 
 
-def _split(node: Node, key: str, words: Vocabulary, channels: list[tuple[Keyed, int]]) -> Node:
+def _split(node: Node, key: str, symbols: SymbolTable, channels: list[tuple[Keyed, int]]) -> Node:
     """Replace each finite difference, and each part that has none, by a numbered channel."""
     if node.op == "number":
         return node
-    if _is_difference(node, words):
+    if _is_difference(node, symbols):
         channels.append(((node.args[0], key), _ORDERS[node.name]))
-    elif node.op == "index" or node.name in words.networks or not _has_difference(node, words):
+    elif node.op == "index" or node.name in symbols.networks or not _has_difference(node, symbols):
         channels.append(((node, key), 0))
     else:
-        return replace(node, args=tuple(_split(argument, key, words, channels) for argument in node.args))
+        return replace(node, args=tuple(_split(argument, key, symbols, channels) for argument in node.args))
     return Node("name", name=str(len(channels) - 1))

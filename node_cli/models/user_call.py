@@ -34,7 +34,7 @@ class ScalarTimeCall:
 
     def __init__(self, function: Callable[..., Tensor]) -> None:
         self.function = function
-        self.uses_time, self.maps, self.differentiates = False, True, False
+        self.uses_time, self.can_vmap, self.needs_autograd = False, True, False
 
     def __call__(self, *arguments: Tensor) -> Tensor:
         """A 1-dim argument is a time for each row, and a 2-dim one has the rows."""
@@ -47,13 +47,13 @@ class ScalarTimeCall:
                 return self.call(*(_UNUSED if a.dim() == 1 else a for a in arguments))
             except _TimeWasUsed:
                 self.uses_time = True
-        if self.maps:
+        if self.can_vmap:
             try:
-                along = tuple(0 if a.dim() else None for a in arguments)
-                mapped: Tensor = torch.func.vmap(self.one_row, along)(*arguments)
+                in_dims = tuple(0 if a.dim() else None for a in arguments)
+                mapped: Tensor = torch.func.vmap(self.one_row, in_dims)(*arguments)
                 return mapped
             except (RuntimeError, TypeError, ValueError):  # If the function is at fault, it will raise again.
-                self.maps = False
+                self.can_vmap = False
         rows = range(len(arguments[1]))
         return torch.stack([self.one_row(*(a[i] if a.dim() else a for a in arguments)) for i in rows])
 
@@ -63,14 +63,14 @@ class ScalarTimeCall:
     def call(self, *arguments: Tensor) -> Tensor:
         """With copies, as the function may write to its arguments and then be called again."""
         copies = [argument if argument is _UNUSED else argument.clone() for argument in arguments]
-        if self.differentiates:
+        if self.needs_autograd:
             return self.with_autograd(*copies)
         try:
             return self.function(*copies)
         except RuntimeError as error:
             if "does not require grad" not in str(error):
                 raise
-        self.differentiates = True
+        self.needs_autograd = True
         return self.call(*arguments)
 
     def with_autograd(self, t: Tensor, y: Tensor, *others: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from matplotlib.ticker import FixedFormatter, FixedLocator, LogLocator, MaxNLoca
 from matplotlib.transforms import ScaledTranslation
 from PIL import Image
 
-from node_cli.report.lettering import decades, families, label
+from node_cli.report.labels import font_families, label, log_tick_labels
 
 INK, GREY = "#22262b", "#8a929c"
 # Okabe and Ito's colours, which colour-blind readers can tell apart. The first three are the splits'.
@@ -68,7 +68,7 @@ def house_style() -> Iterator[None]:
     """A Python caller's own settings neither apply nor change. Reading `backend` would import pyplot."""
     now, usual = matplotlib.rcParams, matplotlib.rcParamsDefault
     changed = {key: usual[key] for key in usual if key != "backend" and now[key] != usual[key]}
-    settings: Any = changed | _STYLE | {"font.family": list(families()), "interactive": False}
+    settings: Any = changed | _STYLE | {"font.family": list(font_families()), "interactive": False}
     with matplotlib.rc_context(settings), np.errstate(all="ignore"):
         yield
 
@@ -81,19 +81,19 @@ def png_of(image: Image.Image) -> bytes:
 
 class Canvas:
     def __init__(
-        self, panels: int, columns: int, size: tuple[float, float], bars: bool = False, framed: bool = True
+        self, panels: int, columns: int, size: tuple[float, float], bars: bool = False, with_axes: bool = True
     ) -> None:
         """`size` is that of one panel with its margins; `bars` leaves room for a colour bar beside each.
 
         Panels that are not framed hold pictures, and have room for one bar after the last.
         """
-        self.columns, self.size, self.framed = min(columns, panels), size, framed
-        self.margins = (_LEFT, _RIGHT + _BAR * bars, _BOTTOM) if framed else (0.1, 0.1, 0.2)
-        self.width = self.columns * size[0] + (0 if framed else _BAR + 0.1)
+        self.columns, self.size, self.with_axes = min(columns, panels), size, with_axes
+        self.margins = (_LEFT, _RIGHT + _BAR * bars, _BOTTOM) if with_axes else (0.1, 0.1, 0.2)
+        self.width = self.columns * size[0] + (0 if with_axes else _BAR + 0.1)
         self.height = math.ceil(panels / columns) * size[1] + _LEGEND
         self.figure = Figure((self.width, self.height), DPI)
         self.panels: list[Axes] = []
-        self.keys: dict[str, Artist] = {}  # The legend.
+        self.legend: dict[str, Artist] = {}  # The legend.
 
     @classmethod
     def for_series(cls, panels: int) -> Canvas:
@@ -107,7 +107,7 @@ class Canvas:
         corner = column * width + left, self.height - _LEGEND - (row + 1) * height + below
         inner = width - left - right, height - _TOP - below
         axes = self.figure.add_axes(self._box(*corner, *inner))
-        axes.axison = self.framed
+        axes.axison = self.with_axes
         axes.set_xlabel(label(x, round(13 * width)))
         axes.set_ylabel(label(y, round(12 * height)))
         axes.set_title(label(title, round(11 * width)))
@@ -131,13 +131,13 @@ class Canvas:
     def finish(self, name: str, caption: str) -> Plot:
         for axes in self.panels:
             if axes.axison:
-                self._dress(axes)
-        if self.keys:  # The space keeps a name that starts with an underscore from being left out.
-            keys = dict(sorted(self.keys.items(), key=lambda pair: pair[0].startswith("event")))
-            names = [f" {label(name, 28)}" for name in keys]
+                self._format_axes(axes)
+        if self.legend:  # The space keeps a name that starts with an underscore from being left out.
+            handles = dict(sorted(self.legend.items(), key=lambda pair: pair[0].startswith("event")))
+            names = [f" {label(name, 28)}" for name in handles]
             across = max(2, int(self.width // (0.42 + _DIGIT * np.mean([len(name) for name in names]))))
             style: Any = {"handletextpad": 0.3, "columnspacing": 1.4, "borderaxespad": 0.2, "ncols": across}
-            self.figure.legend(list(keys.values()), names, loc="upper center", **style)
+            self.figure.legend(list(handles.values()), names, loc="upper center", **style)
         surface = FigureCanvasAgg(self.figure)
         surface.draw()  # type: ignore[no-untyped-call]
         pixels = np.asarray(surface.buffer_rgba())  # type: ignore[no-untyped-call]
@@ -148,7 +148,7 @@ class Canvas:
     ) -> tuple[float, float, float, float]:
         return left / self.width, bottom / self.height, width / self.width, height / self.height
 
-    def _dress(self, axes: Axes) -> None:
+    def _format_axes(self, axes: Axes) -> None:
         """Few ticks, and labels at known places: ticks and their extents are most of a plot's cost."""
         if axes.get_aspect() != "auto":
             axes.apply_aspect()
@@ -172,8 +172,8 @@ def _set_ticks(axis: Axis, most: int) -> int:
         locator: Any = LogLocator(subs=(1,) if high > 100 * low else (1, 2, 5), numticks=most + 2)
     else:
         locator = MaxNLocator(most, steps=[1, 2, 5, 10], min_n_ticks=3)
-    places = [float(x) for x in locator.tick_values(low, high) if low <= x <= high]
-    axis.set_major_locator(FixedLocator(places))
+    ticks = [float(x) for x in locator.tick_values(low, high) if low <= x <= high]
+    axis.set_major_locator(FixedLocator(ticks))
     if logarithmic:
-        axis.set_major_formatter(FixedFormatter(decades(places)))
-    return max(map(len, axis.get_major_formatter().format_ticks(places)), default=0)
+        axis.set_major_formatter(FixedFormatter(log_tick_labels(ticks)))
+    return max(map(len, axis.get_major_formatter().format_ticks(ticks)), default=0)

@@ -96,7 +96,7 @@ class Curves:
         for grid in grids(self.view, indices, self.log_time, self.events):
             pairs = zip(indices, grid, strict=True)
             refined = [with_empty_rows(self.dataset.trajectories[index], t) for index, t in pairs]
-            if (kept := np.concatenate([own for _, own in refined])).all():
+            if (kept := np.concatenate([is_original for _, is_original in refined])).all():
                 break
             dataset = replace(self.dataset, trajectories=[each for each, _ in refined])
             dense = Samples(simulate(self.model, dataset, self.view.backend), indices)
@@ -106,20 +106,20 @@ class Curves:
         return best
 
     @property
-    def readings(self) -> Samples:
+    def observable_samples(self) -> Samples:
         """For the observables. Those made of finite differences exist on the data's own samples alone."""
         return self.smooth if self.model.observation.combine is None else self.rows
 
     @cached_property
     def events(self) -> Firings:
         """The trajectory and the time of each firing, but for those of every step."""
-        solution, marks = self.view.simulation.solution, {}
+        solution, firings = self.view.simulation.solution, {}
         for index, event in enumerate(self.model.system.events if solution else ()):
             fired = [f for f in solution.firings if f.event == index] if solution else []
             if fired and event.trigger != Trigger.EVERY_STEP:
                 indices = np.array([firing.index for firing in fired])
-                marks[event.name] = indices, np.array([f.t for f in fired]) + self.timeline.origin[indices]
-        return marks
+                firings[event.name] = indices, np.array([f.t for f in fired]) + self.timeline.origin[indices]
+        return firings
 
     @property
     def time_name(self) -> str:

@@ -56,7 +56,7 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
 
 
-def families(result: Result) -> dict[str, list[str]]:
+def indexed_parameters(result: Result) -> dict[str, list[str]]:
     """The parameters written `name[ID]`, by name."""
     indices = defaultdict(list)
     for name in result.parameters:
@@ -74,7 +74,7 @@ def parameter_table(result: Result, names: list[str]) -> Table:
 def parameter_tables(result: Result) -> list[Table]:
     """Where they are many, those with a value for each trajectory are summarised in a second table."""
     many = len(result.parameters) > _MOST_LISTED_IN_FULL
-    summarised = {name: each for name, each in families(result).items() if many and len(each) > 3}
+    summarised = {name: each for name, each in indexed_parameters(result).items() if many and len(each) > 3}
     hidden = {name for each in summarised.values() for name in each}
     listed = parameter_table(result, [name for name in result.parameters if name not in hidden])
     head = ["parameter", "values", "median", "least", "greatest", "median std. error"]
@@ -109,5 +109,7 @@ def outcomes(result: Result) -> str:
 
 
 def losses(result: Result) -> str:
-    held = "" if result.validation_loss is None else f", validation loss {number(result.validation_loss, 6)}"
-    return f"loss {number(result.loss, 6)}{held}"
+    validation = (
+        "" if result.validation_loss is None else f", validation loss {number(result.validation_loss, 6)}"
+    )
+    return f"loss {number(result.loss, 6)}{validation}"

@@ -24,8 +24,8 @@ def grids(view: View, indices: Ints, logarithmic: bool, firings: Firings) -> Ite
     if solution is None:
         return
     engine, steps = view.backend.engine.name, int(solution.counts[indices, 1:].sum(1).max())
-    dear = engine != "native" and steps > _SHORT_SOLVE and view.result.steps < _LONG_TRAINING
-    if dear and timeline.dataset.measured:
+    expensive = engine != "native" and steps > _SHORT_SOLVE and view.result.steps < _LONG_TRAINING
+    if expensive and timeline.dataset.measured:
         return
     points = _POINTS_IN_ALL // len(indices)
     points = max(_FEWEST_POINTS, points if engine == "native" else min(points, steps))
@@ -33,7 +33,10 @@ def grids(view: View, indices: Ints, logarithmic: bool, firings: Firings) -> Ite
     if method.adaptive or not timeline.model.system.triggered_by(Trigger.EVERY_STEP):
         fired = [[t[owners == index][:points] for owners, t in firings.values()] for index in indices]
         parts = zip(chosen, solution.end[indices], fired, strict=True)
-        yield [_fine(each, each.start + end, points, logarithmic, own) for each, end, own in parts]
+        yield [
+            _fine(each, each.start + end, points, logarithmic, event_times)
+            for each, end, event_times in parts
+        ]
     if not method.adaptive:
         yield [_solver_grid(each, method.fixed_step, points) for each in chosen]
 
@@ -68,5 +71,5 @@ def with_empty_rows(each: Trajectory, times: Floats) -> tuple[Trajectory, Flags]
     before = np.searchsorted(each.t, extra)
     columns = {name: np.insert(values, before, np.nan) for name, values in each.columns.items()}
     t, split = np.insert(each.t, before, extra), np.insert(each.split, before, each.split[before])
-    own = np.insert(np.ones(len(each), bool), before, False)
-    return replace(each, t=t, split=split, columns=columns, lines=None, skip=0), own
+    is_original = np.insert(np.ones(len(each), bool), before, False)
+    return replace(each, t=t, split=split, columns=columns, lines=None, skip=0), is_original

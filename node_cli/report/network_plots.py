@@ -16,7 +16,7 @@ from node_cli.models.black_box import NetworkField
 from node_cli.models.config import EquationsConfig, HamiltonianConfig
 from node_cli.models.network import Network
 from node_cli.ode.system import Point
-from node_cli.report import marks
+from node_cli.report import artists
 from node_cli.report.canvas import COLOURS, GREY, Canvas, Plot
 from node_cli.report.curves import Curves, drawable
 from node_cli.report.series_plots import omitted
@@ -126,7 +126,7 @@ def _maps(learned: Learned) -> tuple[Canvas, str]:
     x, y = np.meshgrid(learned.sweep(0, _GRID, 0.08), learned.sweep(1, _GRID, 0.08))
     grid = np.tile(np.median(visited, axis=0), (x.size, 1))
     grid[:, 0], grid[:, 1] = x.ravel(), y.ravel()
-    outline, near = _surroundings(grid[:, :2], visited[:, :2])
+    outline, near = _padded_hull(grid[:, :2], visited[:, :2])
     values = np.where(near[:, None], learned.at(grid), np.nan)
     canvas = Canvas(len(names), 2, (5.2, 4) if len(names) > 1 else (6.2, 4.6), bars=True)
     for name, heights in zip(names, values.T, strict=False):
@@ -141,13 +141,13 @@ def _maps(learned: Learned) -> tuple[Canvas, str]:
     return canvas, caption + omitted(len(names), len(learned.outputs), "outputs")
 
 
-def _surroundings(grid: Floats, visited: Floats) -> tuple[Floats, Flags]:
+def _padded_hull(grid: Floats, visited: Floats) -> tuple[Floats, Flags]:
     """The visited points' convex hull with a margin, and the grid points that it takes to fill it."""
     angles, size = np.linspace(0, 2 * np.pi, 96, endpoint=False), np.ptp(grid, axis=0)
     directions = np.array([np.cos(angles), np.sin(angles)])
-    reach = (visited / size) @ directions
-    near: Flags = ((grid / size) @ directions <= reach.max(0) + 0.07).all(1)
-    return visited[reach.argmax(0)] + 0.045 * directions.T * size, near
+    projections = (visited / size) @ directions
+    near: Flags = ((grid / size) @ directions <= projections.max(0) + 0.07).all(1)
+    return visited[projections.argmax(0)] + 0.045 * directions.T * size, near
 
 
 def _slices(learned: Learned) -> tuple[Canvas, str]:
@@ -161,9 +161,9 @@ def _slices(learned: Learned) -> tuple[Canvas, str]:
     for output, name in enumerate(names):
         for index in strongest:
             axes = canvas.panel(learned.inputs[index], name)
-            marks.dots(axes, visited[:, index], values[:, output], GREY)
+            artists.dots(axes, visited[:, index], values[:, output], GREY)
             axes.plot(sweeps[index], slices[index, :, output], color=COLOURS[0])
-    canvas.keys["at visited inputs"] = marks.dot_key(GREY)
-    canvas.keys["others at their medians"] = Line2D([], [], color=COLOURS[0])
+    canvas.legend["at visited inputs"] = artists.dot_handle(GREY)
+    canvas.legend["others at their medians"] = Line2D([], [], color=COLOURS[0])
     caption = ", one input at a time." + omitted(len(strongest), len(sweeps), "inputs, with the most effect")
     return canvas, caption + omitted(len(names), len(learned.outputs), "outputs")

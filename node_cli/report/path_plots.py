@@ -15,7 +15,7 @@ from node_cli.diagnostic import bad_config
 from node_cli.expressions.evaluate import evaluate
 from node_cli.expressions.parser import parse
 from node_cli.expressions.program import Program, Scope
-from node_cli.report import marks
+from node_cli.report import artists
 from node_cli.report.canvas import COLOURS, INK, Canvas, Plot
 from node_cli.report.curves import Curves, Samples, drawable
 from node_cli.report.series_plots import omitted
@@ -36,7 +36,7 @@ def phase(curves: Curves) -> Iterator[Plot]:
         _paths(canvas, axes, curves, smooth.states[x], smooth.states[y])
         for values, across in zip(data, (True, False), strict=True):
             if values is not None:
-                marks.keep_data_in_view(axes, values, across)
+                artists.keep_data_in_view(axes, values, across)
     total = len(curves.dataset.trajectories)
     yield canvas.finish("phase", "The phase portrait." + omitted(len(curves.shown), total, "trajectories"))
 
@@ -51,19 +51,19 @@ def _moving_states(curves: Curves) -> list[str]:
 def _data(canvas: Canvas, axes: Axes, curves: Curves, x: Floats | None, y: Floats | None) -> None:
     if x is not None and y is not None:
         rows = np.isin(curves.rows.owner, curves.shown)
-        marks.dots(axes, x[rows], y[rows], layer=2.5 if rows.sum() < 1000 else 1.5)
-        canvas.keys["data"] = marks.dot_key(INK)
+        artists.dots(axes, x[rows], y[rows], zorder=2.5 if rows.sum() < 1000 else 1.5)
+        canvas.legend["data"] = artists.dot_handle(INK)
 
 
 def _paths(canvas: Canvas, axes: Axes, curves: Curves, x: Floats, y: Floats) -> None:
     smooth = curves.smooth
-    marks.model_lines(canvas, axes, smooth, x, y, np.isin(smooth.owner, curves.shown))
+    artists.model_lines(canvas, axes, smooth, x, y, np.isin(smooth.owner, curves.shown))
     offsets, shown = smooth.timeline.offsets, np.isin(smooth.indices, curves.shown)
     first, last = offsets[:-1][shown], offsets[1:][shown] - 1
     ring = {"markerfacecolor": "none", "markeredgewidth": 1, "markersize": 8 if len(first) < 12 else 4}
-    (canvas.keys["start"],) = axes.plot(x[first], y[first], "o", color=COLOURS[3], zorder=3, **ring)  # type: ignore[arg-type]
+    (canvas.legend["start"],) = axes.plot(x[first], y[first], "o", color=COLOURS[3], zorder=3, **ring)  # type: ignore[arg-type]
     if not curves.measured:
-        (canvas.keys["end"],) = axes.plot(x[last], y[last], "o", color=INK, markersize=3.5, zorder=3)
+        (canvas.legend["end"],) = axes.plot(x[last], y[last], "o", color=INK, markersize=3.5, zorder=3)
 
 
 def plane(curves: Curves) -> Iterator[Plot]:
@@ -71,7 +71,7 @@ def plane(curves: Curves) -> Iterator[Plot]:
     if not isinstance(source, SimulatedConfig) or source.plane is None:
         return
     program = _plane_program(source, curves)
-    observed = curves.smooth.observables if curves.readings is curves.smooth else {}
+    observed = curves.smooth.observables if curves.observable_samples is curves.smooth else {}
     model = _in_plane(program, _given(curves.smooth) | observed | curves.smooth.states)
     data = _in_plane(program, _given(curves.rows) | curves.measured)
     if model is None and data is None:
@@ -124,7 +124,7 @@ def ends(curves: Curves) -> Iterator[Plot]:
     canvas, split = Canvas(len(finals) + (len(names) == 2), 4, (3.5, 3.3)), timeline.split[last]
     if len(names) == 2:
         axes = canvas.panel(*(f"final {name}" for name in names))
-        marks.dots_by_split(canvas, axes, rows.states[names[0]][last], rows.states[names[1]][last], split)
+        artists.dots_by_split(canvas, axes, rows.states[names[0]][last], rows.states[names[1]][last], split)
     for name, values in finals:
         _histogram(canvas, canvas.panel(f"final {name}", "trajectories"), values[last], split)
     yield canvas.finish("ends", "Where and when every trajectory ends.")
@@ -139,5 +139,5 @@ def _histogram(canvas: Canvas, axes: Axes, values: Floats, split: NDArray[np.int
     for index, name in enumerate(SPLITS):
         if (counts := np.histogram(values[known & (split == index)], edges)[0]).any():
             axes.stairs(below + counts, edges, baseline=below, fill=True, color=COLOURS[index])
-            canvas.keys.setdefault(name, Patch(color=COLOURS[index]))
+            canvas.legend.setdefault(name, Patch(color=COLOURS[index]))
             below = below + counts

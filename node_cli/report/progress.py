@@ -14,25 +14,25 @@ _SHORTEST_GAP, _LONGEST_GAP, _GAP_SHARE = 5.0, 300.0, 0.1
 
 
 @dataclass
-class Course:
+class TrainingProgress:
     """The plan, and what is known of the place in it from the rows that were shown."""
 
     stages: Sequence[Stage]
     steps: int | None
     starts: int
-    place: tuple[int, int] = (1, 1)  # The start and the stage.
+    position: tuple[int, int] = (1, 1)  # The start and the stage.
     first_step: int = 0  # Of that stage,
     first_of_start: int = 0  # and of that start.
     validation_loss: float | None = None
 
-    def note(self, row: Row) -> None:
-        if (row.start, row.stage) != self.place:
-            self.first_of_start = self.first_of_start if row.start == self.place[0] else row.step - 1
-            self.place, self.first_step = (row.start, row.stage), row.step - 1
+    def update(self, row: Row) -> None:
+        if (row.start, row.stage) != self.position:
+            self.first_of_start = self.first_of_start if row.start == self.position[0] else row.step - 1
+            self.position, self.first_step = (row.start, row.stage), row.step - 1
         if row.validation_loss is not None:
             self.validation_loss = row.validation_loss
 
-    def share_done(self, row: Row) -> float:
+    def fraction_done(self, row: Row) -> float:
         """A lower bound, since a stage may converge early."""
         if self.steps:
             within = (row.step - self.first_of_start) / self.steps
@@ -48,23 +48,23 @@ class Course:
         return f"{start}{stage}{self.stages[row.stage - 1].optimizer}"
 
     def figures(self, row: Row) -> str:
-        held = "" if self.validation_loss is None else f"  validation {number(self.validation_loss)}"
-        return f"step {row.step}  loss {number(row.loss)}{held}"
+        validation = "" if self.validation_loss is None else f"  validation {number(self.validation_loss)}"
+        return f"step {row.step}  loss {number(row.loss)}{validation}"
 
 
 class Lines:
     """A line when the stage changes, and others at gaps that widen, so that a long run's log stays short."""
 
-    def __init__(self, course: Course, say: Callable[[str], None]) -> None:
-        self.course, self.say = course, say
+    def __init__(self, tracker: TrainingProgress, say: Callable[[str], None]) -> None:
+        self.tracker, self.say = tracker, say
         self.shown: tuple[int, int] | None = None
         self.due = 0.0
 
     def show(self, row: Row, seconds: float) -> None:
-        self.course.note(row)
-        if self.course.place != self.shown or seconds >= self.due:
-            self.say(f"{self.course.title(row)}: {self.course.figures(row)}  ({duration(seconds)})")
-            self.shown = self.course.place
+        self.tracker.update(row)
+        if self.tracker.position != self.shown or seconds >= self.due:
+            self.say(f"{self.tracker.title(row)}: {self.tracker.figures(row)}  ({duration(seconds)})")
+            self.shown = self.tracker.position
             self.due = seconds + min(max(_SHORTEST_GAP, _GAP_SHARE * seconds), _LONGEST_GAP)
 
     def close(self) -> None:
@@ -74,14 +74,14 @@ class Lines:
 class Bar:
     """One line that is redrawn in place. Whatever is printed meanwhile appears above it."""
 
-    def __init__(self, course: Course) -> None:
+    def __init__(self, tracker: TrainingProgress) -> None:
         from rich import progress
         from rich.console import Console
         from rich.constrain import Constrain
         from rich.live import Live
 
         console = Console(file=cast(IO[str], Stream(sys.stdout)), markup=False, emoji=False, highlight=False)
-        self.course = course
+        self.tracker = tracker
         self.display = progress.Progress(
             progress.SpinnerColumn("dots" if console.encoding.startswith("utf") else "line"),
             progress.TextColumn("{task.description}", style="bold", markup=False),
@@ -102,11 +102,11 @@ class Bar:
         self.live.start()
 
     def show(self, row: Row, seconds: float) -> None:
-        course = self.course
-        course.note(row)
-        done = min(course.share_done(row), 0.999)  # At 1, rich would stop the clock.
+        tracker = self.tracker
+        tracker.update(row)
+        done = min(tracker.fraction_done(row), 0.999)  # At 1, rich would stop the clock.
         self.display.update(
-            self.task, description=course.title(row), completed=done, figures=course.figures(row)
+            self.task, description=tracker.title(row), completed=done, figures=tracker.figures(row)
         )
 
     def close(self) -> None:

@@ -13,7 +13,7 @@ from node_cli.data.dataset import SPLITS, TRAIN, Floats
 from node_cli.data.image import CHANNELS
 from node_cli.expressions.columns import evaluate
 from node_cli.models.config import CoordinateMlpConfig
-from node_cli.report import marks
+from node_cli.report import artists
 from node_cli.report.canvas import COLOURS, INK, Canvas, Plot, png_of
 from node_cli.report.curves import Curves, drawable
 from node_cli.report.series_plots import omitted
@@ -38,11 +38,13 @@ def regression(curves: Curves) -> Iterator[Plot]:
             _data(canvas, axes, x, curves.measured[name], timeline.split)
             if alone:
                 order = np.argsort(x)
-                order = order[marks.envelope(model[order])]
+                order = order[artists.envelope(model[order])]
                 axes.plot(x[order], model[order], color=COLOURS[0], linewidth=1.2)
             else:
-                marks.dots(axes, x, model, COLOURS[0], layer=2)
-            canvas.keys["model"] = Line2D([], [], color=COLOURS[0]) if alone else marks.dot_key(COLOURS[0])
+                artists.dots(axes, x, model, COLOURS[0], zorder=2)
+            canvas.legend["model"] = (
+                Line2D([], [], color=COLOURS[0]) if alone else artists.dot_handle(COLOURS[0])
+            )
     caption = "The outputs against the inputs." + omitted(len(inputs), len(spec.inputs), "inputs")
     yield canvas.finish("fit", caption + omitted(len(names), len(curves.measured), "outputs"))
 
@@ -50,8 +52,8 @@ def regression(curves: Curves) -> Iterator[Plot]:
 def _data(canvas: Canvas, axes: Axes, x: Floats, y: Floats, split: NDArray[np.int8]) -> None:
     for index in np.unique(split):
         colour = INK if index == TRAIN else COLOURS[index]
-        marks.dots(axes, x[split == index], y[split == index], colour, len(x))
-        canvas.keys[f"data, {SPLITS[index]}" if split.any() else "data"] = marks.dot_key(colour)
+        artists.dots(axes, x[split == index], y[split == index], colour, len(x))
+        canvas.legend[f"data, {SPLITS[index]}" if split.any() else "data"] = artists.dot_handle(colour)
 
 
 def picture(curves: Curves) -> Iterator[Plot]:
@@ -63,7 +65,7 @@ def picture(curves: Curves) -> Iterator[Plot]:
     error = np.linalg.norm(data - model, axis=-1)
     stride = math.ceil(max(shape) / _MOST_PIXELS_ACROSS)
     height = float(np.clip(2.9 * shape[0] / shape[1], 0.8, 4.5))
-    canvas = Canvas(3, 3, (3.1, height + 0.5), framed=False)
+    canvas = Canvas(3, 3, (3.1, height + 0.5), with_axes=False)
     for title, pixels in (("data", data), ("model", learned), ("length of the error", error)):
         axes = canvas.panel(title=title)
         drawn = axes.imshow(pixels[::stride, ::stride], cmap="magma", vmin=0)
@@ -82,11 +84,11 @@ def pixel_residuals(curves: Curves) -> Iterator[Plot]:
     errors = np.column_stack([data - curves.rows.observables[name] for name, data in curves.measured.items()])
     if not (known := np.isfinite(errors)).any():
         return
-    reach = np.quantile(np.abs(errors[known]), 0.998) or 1.0
-    canvas, edges = Canvas(1, 1, (6, 3.2)), np.linspace(-reach, reach, 82)
+    limit = np.quantile(np.abs(errors[known]), 0.998) or 1.0
+    canvas, edges = Canvas(1, 1, (6, 3.2)), np.linspace(-limit, limit, 82)
     axes = canvas.panel("residual of a colour channel", "density")
     for index, name in enumerate(SPLITS):
-        if len(own := errors[known & (curves.timeline.split == index)[:, None]]):
-            density = np.histogram(own, edges)[0] / (len(own) * (edges[1] - edges[0]))
-            canvas.keys[name] = axes.stairs(density, edges, color=COLOURS[index], linewidth=1.4)
+        if len(in_split := errors[known & (curves.timeline.split == index)[:, None]]):
+            density = np.histogram(in_split, edges)[0] / (len(in_split) * (edges[1] - edges[0]))
+            canvas.legend[name] = axes.stairs(density, edges, color=COLOURS[index], linewidth=1.4)
     yield canvas.finish("residuals", "Data minus model, where a channel runs from 0 to 1.")

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from node_cli.data.dataset import Floats
-from node_cli.report import marks
+from node_cli.report import artists
 from node_cli.report.canvas import GREY, INK, Canvas, Plot
 from node_cli.report.curves import Curves, drawable
 
@@ -29,9 +29,9 @@ def fit(curves: Curves) -> Iterator[Plot]:
     for name in names:
         for index in indices:
             title = f"trajectory {trajectories[index].id}" if len(trajectories) > 1 else ""
-            axes = marks.time_panel(canvas, curves, name, title)
+            axes = artists.time_panel(canvas, curves, name, title)
             _data_and_model(canvas, axes, curves, name, index, (-np.inf, np.inf))
-            marks.event_marks(canvas, axes, curves, np.array([index]))
+            artists.event_markers(canvas, axes, curves, np.array([index]))
             if crowded:
                 t = trajectories[index].t
                 first = max(0, (9 * len(t)) // 10 - _DETAIL)
@@ -57,18 +57,18 @@ def _fit_canvas(names: int, indices: int, crowded: bool) -> Canvas:
 def _data_and_model(
     canvas: Canvas, axes: Axes, curves: Curves, name: str, index: int, window: tuple[float, float]
 ) -> None:
-    timeline, smooth, data = curves.timeline, curves.readings, curves.measured[name]
+    timeline, smooth, data = curves.timeline, curves.observable_samples, curves.measured[name]
     rows = (timeline.owner == index) & (timeline.t >= window[0]) & (timeline.t <= window[1])
     scored, skipped = np.flatnonzero(rows & ~timeline.skipped), rows & timeline.skipped
-    scored = scored[marks.envelope(data[scored])]
-    marks.dots(axes, timeline.t[scored], data[scored], layer=2.5 if rows.sum() < 100 else 1.5)
-    canvas.keys["data"] = marks.dot_key(INK)
+    scored = scored[artists.envelope(data[scored])]
+    artists.dots(axes, timeline.t[scored], data[scored], zorder=2.5 if rows.sum() < 100 else 1.5)
+    canvas.legend["data"] = artists.dot_handle(INK)
     if skipped.any():
-        marks.dots(axes, timeline.t[skipped], data[skipped], GREY, int(rows.sum()))
-        canvas.keys["not scored"] = marks.dot_key(GREY)
-    own = (smooth.owner == index) & (smooth.t >= window[0]) & (smooth.t <= window[1])
-    marks.model_lines(canvas, axes, smooth, smooth.t, smooth.observables[name], own)
-    marks.keep_data_in_view(axes, data[rows])
+        artists.dots(axes, timeline.t[skipped], data[skipped], GREY, int(rows.sum()))
+        canvas.legend["not scored"] = artists.dot_handle(GREY)
+    in_window = (smooth.owner == index) & (smooth.t >= window[0]) & (smooth.t <= window[1])
+    artists.model_lines(canvas, axes, smooth, smooth.t, smooth.observables[name], in_window)
+    artists.keep_data_in_view(axes, data[rows])
 
 
 def residuals(curves: Curves) -> Iterator[Plot]:
@@ -80,36 +80,36 @@ def residuals(curves: Curves) -> Iterator[Plot]:
     for name in names:
         data, model = np.where(timeline.skipped, np.nan, curves.measured[name]), curves.rows.observables[name]
         title = f"residual of {name}"
-        axes = marks.time_panel(canvas, curves, title) if timed else canvas.panel(f"{name}, model", title)
+        axes = artists.time_panel(canvas, curves, title) if timed else canvas.panel(f"{name}, model", title)
         axes.axhline(0, color=GREY, linewidth=0.7, zorder=1)
-        marks.dots_by_split(canvas, axes, timeline.t if timed else model, data - model, timeline.split)
+        artists.dots_by_split(canvas, axes, timeline.t if timed else model, data - model, timeline.split)
         if compared:
             axes = canvas.panel(f"{name}, model", f"{name}, data")
-            marks.dots_by_split(canvas, axes, model, data, timeline.split)
+            artists.dots_by_split(canvas, axes, model, data, timeline.split)
             ends = np.nanmin(curves.measured[name]), np.nanmax(curves.measured[name])
             axes.plot(ends, ends, color=GREY, linewidth=0.7, zorder=1)
     if not timeline.split.any():
-        canvas.keys.clear()
+        canvas.legend.clear()
     caption = "Data minus model, in the data's units. A pattern means that the model leaves something out."
     yield canvas.finish("residuals", caption + omitted(len(names), len(curves.measured), "columns"))
 
 
 def unmeasured(curves: Curves) -> Iterator[Plot]:
     """With no data at all, this is the picture of the fit."""
-    smooth, readings = curves.smooth, curves.readings
+    smooth, observed = curves.smooth, curves.observable_samples
     hidden = {name: (smooth, y) for name, y in smooth.states.items() if curves.state_data(name) is None}
-    hidden |= {name: (readings, y) for name, y in readings.observables.items() if name not in curves.measured}
+    hidden |= {name: (observed, y) for name, y in observed.observables.items() if name not in curves.measured}
     names, inputs = list(hidden)[: MOST_PANELS - 3], curves.dataset.inputs[:3]
     if not names and not inputs:
         return
     canvas, indices = Canvas.for_series(len(names) + len(inputs)), curves.shown
     for name in names:
-        axes, (samples, y) = marks.time_panel(canvas, curves, name), hidden[name]
-        marks.model_lines(canvas, axes, samples, samples.t, y, np.isin(samples.owner, indices))
+        axes, (samples, y) = artists.time_panel(canvas, curves, name), hidden[name]
+        artists.model_lines(canvas, axes, samples, samples.t, y, np.isin(samples.owner, indices))
         if len(indices) <= 3:
-            marks.event_marks(canvas, axes, curves, indices)
+            artists.event_markers(canvas, axes, curves, indices)
     for name in inputs:
-        _input(canvas, marks.time_panel(canvas, curves, name), curves, name)
+        _input(canvas, artists.time_panel(canvas, curves, name), curves, name)
     parts = ["the model's unmeasured states and observables"] * bool(names) + ["the inputs"] * bool(inputs)
     caption = f"Over time: {', and '.join(parts)}." + omitted(len(names), len(hidden), "of the model's")
     caption += omitted(len(indices), len(curves.dataset.trajectories), "trajectories")
@@ -120,8 +120,8 @@ def _input(canvas: Canvas, axes: Axes, curves: Curves, name: str) -> None:
     timeline = curves.timeline
     values: Floats = drawable(timeline.column(name))
     rows = np.flatnonzero(np.isin(timeline.owner, curves.shown) & np.isfinite(values))
-    rows = rows[marks.envelope(values[rows])]
-    path = (marks.broken(each[rows], timeline.owner[rows]) for each in (timeline.t, values))
+    rows = rows[artists.envelope(values[rows])]
+    path = (artists.with_gaps(each[rows], timeline.owner[rows]) for each in (timeline.t, values))
     style = "steps-post" if curves.dataset.hold == "previous" else "default"
     axes.plot(*path, color=INK, linewidth=0.9 if len(rows) < 2000 else 0.4, alpha=0.7, drawstyle=style)
-    canvas.keys["input"] = Line2D([], [], color=INK, alpha=0.7)
+    canvas.legend["input"] = Line2D([], [], color=INK, alpha=0.7)

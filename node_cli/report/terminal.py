@@ -12,7 +12,7 @@ from node_cli.checks.render import printable, render
 from node_cli.checks.stack import short_path
 from node_cli.diagnostic import Diagnostic
 from node_cli.report import digest
-from node_cli.report.progress import Bar, Course, Lines
+from node_cli.report.progress import Bar, Lines, TrainingProgress
 from node_cli.report.streams import Stream
 from node_cli.runs.result import Result
 from node_cli.training.loop import Row
@@ -41,8 +41,8 @@ class Terminal:
         """Training is about to start."""
         self.end()
         if not self.quiet and steps != 0:
-            course = Course(stages, steps, starts)
-            self._display = Bar(course) if _interactive(sys.stdout) else Lines(course, self.say)
+            tracker = TrainingProgress(stages, steps, starts)
+            self._display = Bar(tracker) if _interactive(sys.stdout) else Lines(tracker, self.say)
 
     def progress(self, row: Row, seconds: float) -> None:
         """Called a few times a second, with the latest step."""

@@ -8,11 +8,11 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from node_cli.data.dataset import Floats
-from node_cli.report import marks
+from node_cli.report import artists
 from node_cli.report.canvas import COLOURS, GREY, INK, Canvas, Plot
 from node_cli.report.curves import Curves, drawable
-from node_cli.report.digest import families
-from node_cli.report.lettering import label
+from node_cli.report.digest import indexed_parameters
+from node_cli.report.labels import label
 from node_cli.report.series_plots import MOST_PANELS, omitted
 from node_cli.report.view import View
 
@@ -23,24 +23,24 @@ _STAGE_COLOURS = (COLOURS[0], COLOURS[5], COLOURS[4], COLOURS[3])  # From the la
 def loss(curves: Curves) -> Iterator[Plot]:
     view, canvas = curves.view, Canvas(1, 1, (9, 3.4))
     log = pd.read_csv(view.folder / "loss.csv", usecols=list(_COLUMNS), dtype=float)
-    step, stage, start, train, held = (drawable(log[name].to_numpy()) for name in _COLUMNS)
+    step, stage, start, train, validation = (drawable(log[name].to_numpy()) for name in _COLUMNS)
     step = step - 1  # A row has the loss at the point where its step began.
     axes = canvas.panel("steps taken", f"loss ({view.config.loss.name})")
     for number in np.unique(stage).astype(int):
         colour = _STAGE_COLOURS[int(stage.max() - number) % len(_STAGE_COLOURS)]
         _line(axes, step, np.where(stage == number, train, np.nan), start, colour)
-        canvas.keys[_stage_name(view, number, stage.max() > 1)] = Line2D([], [], color=colour)
-    if np.isfinite(held).any():
-        _line(axes, step, held, start, COLOURS[1])
-        canvas.keys["validation"] = Line2D([], [], color=COLOURS[1])
+        canvas.legend[_stage_name(view, number, stage.max() > 1)] = Line2D([], [], color=colour)
+    if np.isfinite(validation).any():
+        _line(axes, step, validation, start, COLOURS[1])
+        canvas.legend["validation"] = Line2D([], [], color=COLOURS[1])
     if len(restarts := step[1:][np.diff(start) != 0]):
         across = axes.get_xaxis_transform()
         axes.vlines(restarts - 0.5, 0, 1, transform=across, colors=GREY, linewidth=0.7, linestyles=":")
-        canvas.keys["new start"] = Line2D([], [], color=GREY, linestyle=":")
+        canvas.legend["new start"] = Line2D([], [], color=GREY, linestyle=":")
     final = drawable(np.array([view.result.loss], float))
     if np.isfinite(final[0]):
-        (canvas.keys["reported"],) = axes.plot([view.result.steps], final, "*", color=INK, markersize=9)
-    _scale(axes, np.concatenate([train, held, final]), view.result.steps)
+        (canvas.legend["reported"],) = axes.plot([view.result.steps], final, "*", color=INK, markersize=9)
+    _scale(axes, np.concatenate([train, validation, final]), view.result.steps)
     caption = "The loss during training. The star is that of the reported parameters, on all training data."
     yield canvas.finish(
         "loss", caption if len(step) else "The loss at the starting point: no step was taken."
@@ -57,8 +57,8 @@ def _stage_name(view: View, number: int, several: bool) -> str:
 
 def _line(axes: Axes, step: Floats, values: Floats, start: Floats, colour: str) -> None:
     rows = np.flatnonzero(np.isfinite(values))
-    rows = rows[marks.envelope(values[rows])]
-    path = (marks.broken(each[rows], start[rows].astype(np.int64)) for each in (step, values))
+    rows = rows[artists.envelope(values[rows])]
+    path = (artists.with_gaps(each[rows], start[rows].astype(np.int64)) for each in (step, values))
     width, marker = (1.5 if len(rows) < 300 else 0.8), ("o" if len(rows) <= 40 else "")
     axes.plot(*path, color=colour, linewidth=width, marker=marker, markersize=3.5)
 
@@ -78,7 +78,7 @@ def _scale(axes: Axes, losses: Floats, steps: int) -> None:
 
 def parameters(curves: Curves) -> Iterator[Plot]:
     result = curves.view.result
-    groups = {name: each for name, each in families(result).items() if len(each) > 3}
+    groups = {name: each for name, each in indexed_parameters(result).items() if len(each) > 3}
     if not groups or not curves.model.own:
         return
     names = list(groups)[:MOST_PANELS]
@@ -91,8 +91,8 @@ def parameters(curves: Curves) -> Iterator[Plot]:
         axes = canvas.panel("trajectory" if named else "trajectory, by position", name)
         places = np.arange(len(ids), dtype=np.float64)
         axes.vlines(places, values - errors, values + errors, colors=COLOURS[0], linewidth=0.9, alpha=0.6)
-        marks.dots(axes, places, values, COLOURS[0], layer=3)
-        marks.keep_data_in_view(axes, values)
+        artists.dots(axes, places, values, COLOURS[0], zorder=3)
+        artists.keep_data_in_view(axes, values)
         if named:
             axes.set_xticks(places, [label(each) for each in ids], fontsize=7)
     caption = "Each trajectory's own parameters, with one standard error either side where it is defined."

@@ -16,7 +16,7 @@ from node_cli.runs.files import FORMAT, replacing
 
 Checkpoint = dict[str, Any]
 
-_STAND_INS = {"last": ("last", "best", "previous"), "best": ("best", "last", "previous")}
+_FALLBACKS = {"last": ("last", "best", "previous"), "best": ("best", "last", "previous")}
 # torch.load checks no checksum, so ours goes in the zip archive's comment, which it ignores.
 _SEAL, _DIGEST_LENGTH = b"node-train sha256 ", 64
 
@@ -26,14 +26,14 @@ def checkpoint_path(folder: Path, name: str) -> Path:
 
 
 def has_checkpoint(folder: Path) -> bool:
-    return any(checkpoint_path(folder, name).exists() for name in _STAND_INS["last"])
+    return any(checkpoint_path(folder, name).exists() for name in _FALLBACKS["last"])
 
 
 def write_checkpoints(folder: Path, parts: Checkpoint, last: Checkpoint, best: Checkpoint) -> None:
     """`last` and `best` are states of the model. No file is ever newer than last.pt."""
     shared = {"format": FORMAT, **parts, "models": {"last": last, "best": best}}
     path = checkpoint_path(folder, "last")
-    previous = checkpoint_path(folder, "previous") if _is_whole(_contents(path)) else None
+    previous = checkpoint_path(folder, "previous") if _is_intact(_contents(path)) else None
     with replacing(path, durable=True, keep_as=previous) as file:
         file.write(_sealed({**shared, "model": last}))
     with replacing(checkpoint_path(folder, "best"), durable=True) as file:
@@ -43,11 +43,11 @@ def write_checkpoints(folder: Path, parts: Checkpoint, last: Checkpoint, best: C
 def read_checkpoint(folder: Path, name: str) -> tuple[Checkpoint, list[Diagnostic]]:
     """`name` is best or last. The findings say if a damaged file was passed over."""
     damaged: list[Path] = []
-    for path in (checkpoint_path(folder, each) for each in _STAND_INS[name]):
+    for path in (checkpoint_path(folder, each) for each in _FALLBACKS[name]):
         if not path.exists():
             continue
         if (checkpoint := _read(path)) is not None:
-            findings = [_passed_over(each, path, checkpoint["step"]) for each in damaged]
+            findings = [_fallback_warning(each, path, checkpoint["step"]) for each in damaged]
             return {**checkpoint, "model": checkpoint["models"][name]}, findings
         damaged.append(path)
     raise _nothing_usable(folder, damaged)
@@ -65,7 +65,7 @@ def _digest(content: bytes) -> bytes:
     return hashlib.sha256(content).hexdigest().encode()
 
 
-def _is_whole(content: bytes) -> bool:
+def _is_intact(content: bytes) -> bool:
     return _digest(content[:-_DIGEST_LENGTH]) == content[-_DIGEST_LENGTH:]
 
 
@@ -79,8 +79,8 @@ def _contents(path: Path) -> bytes:
 def _read(path: Path) -> Checkpoint | None:
     """None if it is damaged. A later format is recognised even if it has another kind of checksum."""
     content = _contents(path)
-    whole = _is_whole(content)
-    if not whole and content[:-_DIGEST_LENGTH].endswith(_SEAL):
+    intact = _is_intact(content)
+    if not intact and content[:-_DIGEST_LENGTH].endswith(_SEAL):
         return None
     try:
         checkpoint: Checkpoint = torch.load(io.BytesIO(content), weights_only=True, map_location="cpu")
@@ -90,10 +90,10 @@ def _read(path: Path) -> Checkpoint | None:
     if version > FORMAT:
         message = f"{path.name} has format {version}, and this node-train reads formats up to {FORMAT}."
         raise DiagnosticError(Diagnostic(Code.BAD_RUN, message, "Upgrade node-train.", file=str(path)))
-    return checkpoint if whole else None
+    return checkpoint if intact else None
 
 
-def _passed_over(damaged: Path, used: Path, step: int) -> Diagnostic:
+def _fallback_warning(damaged: Path, used: Path, step: int) -> Diagnostic:
     message = f"{damaged.name} is damaged or unreadable, so {used.name}, from step {step}, is used instead."
     fix = "Check the disk, or the copy that brought the folder here. Resuming the run writes it again."
     return Diagnostic(Code.DAMAGED_CHECKPOINT, message, fix, "warning", file=str(damaged))

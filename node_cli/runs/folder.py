@@ -41,7 +41,7 @@ def claim_fresh(folder: Path) -> Path:
             except FileExistsError:
                 continue
             break
-    return _hold(candidate)
+    return _acquire(candidate)
 
 
 def claim(folder: Path) -> Path:
@@ -50,11 +50,11 @@ def claim(folder: Path) -> Path:
     taken = [name for name in _OUTPUTS if (folder / name).exists()]
     if taken and not (folder / SETTINGS).is_dir():
         raise _refusal(f"{folder} holds a {taken[0]} that a run would overwrite.", "Name another folder.")
-    _hold(folder)
+    _acquire(folder)
     if any((folder / name).exists() for name in _SWEEP_OUTPUTS):
         release(folder)
         raise _refusal(f"{folder} already holds a sweep.", "Name another folder.")
-    if _holds_work(folder):
+    if _has_results(folder):
         release(folder)
         fix = f"Name another folder, or carry on with resume={folder}"
         raise _refusal(f"{folder} already holds a run.", fix)
@@ -69,7 +69,7 @@ def claim_again(folder: Path, *, wait: bool = False) -> Path:
     folder = folder.resolve()
     if folder in _held and _held[folder][1] == threading.get_ident():
         release(folder)  # This thread's earlier job there is over, or it would not be asking.
-    return _hold(folder, wait)
+    return _acquire(folder, wait)
 
 
 def release(folder: Path) -> None:
@@ -107,7 +107,7 @@ def _lock(path: Path, wait: bool) -> IO[bytes]:
     return file
 
 
-def _hold(folder: Path, wait: bool = False) -> Path:
+def _acquire(folder: Path, wait: bool = False) -> Path:
     with _reporting(folder):
         (folder / SETTINGS).mkdir(parents=True, exist_ok=True)
         try:
@@ -118,7 +118,7 @@ def _hold(folder: Path, wait: bool = False) -> Path:
     return folder
 
 
-def _holds_work(folder: Path) -> bool:
+def _has_results(folder: Path) -> bool:
     if any(folder.glob("checkpoints/*.pt")):
         return True
     try:

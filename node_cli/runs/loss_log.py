@@ -35,9 +35,9 @@ class LossLog:
     def flush(self, durable: bool = False) -> None:
         """If this fails the rows stay waiting, and the next flush writes over what it left."""
         lines = [
-            f"{step},{stage},{loss!r},{seconds:.6f},{'' if held is None else held},"
+            f"{step},{stage},{loss!r},{seconds:.6f},{'' if validation is None else validation},"
             f"{norm:.6g},{taken},{rejected},{start}\n"
-            for (step, stage, loss, held, norm, taken, rejected, start), seconds in self.waiting
+            for (step, stage, loss, validation, norm, taken, rejected, start), seconds in self.waiting
         ]
         text = (b"" if self.length else _HEADER) + "".join(lines).encode()
         try:

@@ -31,7 +31,7 @@ def test_the_file_may_stand_anywhere_and_have_any_name(runner, cwd):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "words"),
+    ("arguments", "fragment"),
     [
         (["train.stps=1"], "'steps'"),
         (["--multirn"], "'--multirun'"),
@@ -48,10 +48,10 @@ def test_the_file_may_stand_anywhere_and_have_any_name(runner, cwd):
         (["."], "resume=."),
     ],
 )
-def test_bad_arguments_get_a_short_message_and_no_run(runner, cwd, capsys, arguments, words):
+def test_bad_arguments_get_a_short_message_and_no_run(runner, cwd, capsys, arguments, fragment):
     assert train.main(arguments) == 2
     message = capsys.readouterr().err
-    assert words in message and len(message.splitlines()) <= 3
+    assert fragment in message and len(message.splitlines()) <= 3
     assert not runner.jobs and not list(cwd.iterdir())
 
 

@@ -156,12 +156,12 @@ def test_a_file_may_leave_the_option_to_the_command_line(write):
     assert compose_config(write("model: {states: {x: 1}}"), ["model=equations"]).model.states == {"x": 1}
 
 
-def test_a_file_that_states_the_kind_starts_afresh(write):
+def test_a_file_that_states_the_kind_inherits_no_keys(write):
     assert compose_config(write("dataset: {kind: simulated, states: {u: 1}}")).dataset.states == {"u": 1}
 
 
 @pytest.mark.parametrize(
-    ("text", "line", "words"),
+    ("text", "line", "fragment"),
     [
         ("seed: 1\ntrian: {steps: 1}", 2, "'train'"),
         ("train:\n  steps: many", 2, "whole number"),
@@ -185,18 +185,18 @@ def test_a_file_that_states_the_kind_starts_afresh(write):
         ("seed: 1\nhydra:\n  run:\n    dri: x", 4, "dri"),
     ],
 )
-def test_a_fault_in_a_file_is_named_by_line_with_its_fix(write, refusal, text, line, words):
+def test_a_fault_in_a_file_is_named_by_line_with_its_fix(write, refusal, text, line, fragment):
     file = write(text)
     finding = refusal(file)
     assert (finding.file, finding.line) == (str(file), line)
-    assert words in f"{finding.message} {finding.fix}"
+    assert fragment in f"{finding.message} {finding.fix}"
 
 
 def test_a_missing_file_suggests_its_neighbour(decay, refusal):
     assert "'model.yaml'" in refusal(decay.with_name("modle.yaml")).fix
 
 
-def test_a_job_can_place_the_findings_of_other_parts(decay):
+def test_a_job_adds_file_and_line_to_any_finding(decay):
     job = compose_job(decay, ["solver.step=-1"])
     places = [
         job.locate(bad_config(key, "").diagnostic).place for key in ("model.equations.x", "solver.step")

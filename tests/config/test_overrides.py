@@ -49,7 +49,7 @@ def test_a_documented_key_needs_no_plus_and_no_quotes(decay, key, text, value):
 
 
 @pytest.mark.parametrize("prefix", ["", "+", "++"])
-def test_a_plus_is_never_needed_and_never_wrong(prefix):
+def test_a_plus_prefix_is_optional(prefix):
     config = compose_config(None, [f"{prefix}seed=3", f"{prefix}solver=heun"])
     assert (config.seed, config.solver.name) == (3, "heun")
 
@@ -83,7 +83,7 @@ def test_custom_takes_any_arguments():
 
 
 @pytest.mark.parametrize(
-    ("override", "words"),
+    ("override", "fragment"),
     [
         ("train.stps=3", "'steps'"),
         ("+train.epoch=3", "no key 'train.epoch'"),
@@ -131,9 +131,9 @@ def test_custom_takes_any_arguments():
         ("device=cuda:1", "device.index=1"),
     ],
 )
-def test_a_bad_override_is_refused_with_what_to_type(decay, refusal, override, words):
+def test_a_bad_override_is_refused_with_what_to_type(decay, refusal, override, fragment):
     finding = refusal(decay, override)
-    assert words in f"{finding.message} {finding.fix}"
+    assert fragment in f"{finding.message} {finding.fix}"
     assert finding.file == "command line"
 
 

@@ -55,7 +55,7 @@ def test_a_named_folder_may_have_any_characters_and_use_the_config(cwd):
     assert job.folder == cwd / "é, (a) [3]/node-train"
 
 
-def test_a_folder_is_held_until_its_process_is_killed(refusal):
+def test_a_folder_stays_locked_until_its_process_is_killed(refusal):
     with subprocess.Popen(
         [sys.executable, "-c", HOLD], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as other:
@@ -77,7 +77,7 @@ def test_a_killed_runs_checkpoint_is_never_overwritten(refusal, write):
     assert "already holds a run" in refusal(None, "hydra.run.dir=run").message
 
 
-def test_a_run_that_came_to_nothing_gives_way(write):
+def test_a_run_with_no_checkpoint_or_result_is_overwritten(write):
     folders.release(compose_job(None, ["hydra.run.dir=run"]).folder)
     stale = write('{"status": "failed"}', "cwd/run/result.json")
     assert read_config(compose_job(None, ["hydra.run.dir=run", "seed=2"]).folder).seed == 2

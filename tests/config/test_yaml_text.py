@@ -27,7 +27,7 @@ from node_cli.diagnostic import DiagnosticError
         ("!!str 1", "1"),
     ],
 )
-def test_a_value_is_read_as_a_scientist_means_it(write, text, value):
+def test_unquoted_scalars_avoid_the_surprises_of_yaml_1_1(write, text, value):
     read = yaml_text.read(write(f"key: {text}")).data["key"]
     assert (read, type(read)) == (value, type(value))
 
@@ -50,7 +50,7 @@ def test_files_saved_by_windows_editors_are_read(tmp_path, encoding):
 
 
 @pytest.mark.parametrize(
-    ("text", "line", "words"),
+    ("text", "line", "fragment"),
     [
         ("a: 1\nb: 2\na: 3", 3, "first is on line 1"),
         ("a: 1\nb: [max(a, b)]", 2, "needs quotes"),
@@ -70,11 +70,11 @@ def test_files_saved_by_windows_editors_are_read(tmp_path, encoding):
         ("a: &a [*a]", None, "refers to itself"),
     ],
 )
-def test_broken_yaml_is_named_by_line_with_its_fix(write, text, line, words):
+def test_broken_yaml_is_named_by_line_with_its_fix(write, text, line, fragment):
     with pytest.raises(DiagnosticError) as caught:
         yaml_text.read(write(text))
     assert caught.value.diagnostic.line == line
-    assert words in str(caught.value)
+    assert fragment in str(caught.value)
 
 
 def test_a_legacy_encoding_is_named_by_line(tmp_path):

@@ -134,8 +134,10 @@ def test_what_cannot_be_distilled_is_refused(name, options, said, tmp_path, caps
 
 
 def test_the_runs_experiment_file_is_not_overwritten(capsys):
-    (own,) = (file for file in node_cli.load(moved_run("differenced")).config_files if "project" in file)
-    assert main([str(moved_run("differenced")), "--out", own]) == 2
+    (experiment,) = (
+        file for file in node_cli.load(moved_run("differenced")).config_files if "project" in file
+    )
+    assert main([str(moved_run("differenced")), "--out", experiment]) == 2
     assert "in use" in capsys.readouterr().err
 
 
@@ -161,6 +163,6 @@ def test_a_written_expression_parses_to_the_same_tree(text):
 def test_a_decoy_that_the_greedy_choice_takes_is_dropped_later():
     a, b, noise = np.random.default_rng(0).standard_normal((3, 50))
     regression = Regression(np.column_stack([a + b + 0.1 * noise, a, b]), a + b)
-    greedy = regression.grown(regression.grown(frozenset()))
+    greedy = regression.add_best(regression.add_best(frozenset()))
     assert 0 in greedy
-    assert regression.shrunk(regression.grown(greedy)) == {1, 2}
+    assert regression.drop_worst(regression.add_best(greedy)) == {1, 2}

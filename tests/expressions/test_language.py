@@ -71,7 +71,7 @@ def test_random_expressions_mean_what_they_do_in_python():
 
 
 def test_garbage_gives_a_diagnostic_or_a_value_and_nothing_else():
-    words = [
+    tokens = [
         *"+-*/^()[],<>=!&|.'\"\\#$ \n\0",
         "**",
         "==",
@@ -86,7 +86,7 @@ def test_garbage_gives_a_diagnostic_or_a_value_and_nothing_else():
         "1",
         "2.5",
     ]
-    words += [
+    tokens += [
         "1e999",
         "9" * 400,
         "where(",
@@ -104,7 +104,7 @@ def test_garbage_gives_a_diagnostic_or_a_value_and_nothing_else():
     rng, like, refused = random.Random(0), torch.ones(2, dtype=torch.float32), 0
     scope = Scope(["x"], networks={"n": Signature([(parse("x", "in"), "in")], 2)})
     for _ in range(6000):
-        text = "".join(rng.choices(words, k=rng.randrange(1, 7)))
+        text = "".join(rng.choices(tokens, k=rng.randrange(1, 7)))
         try:
             program = Program([(parse(text, "key"), "key")], scope)
         except DiagnosticError as error:
@@ -150,7 +150,7 @@ def test_a_long_chain_of_defines_is_expanded_also_inside_a_branch():
     assert value_of("where(x > 0, d2000, 0)", d0="sqrt(e*2)", **defines) == pytest.approx(2 + 2000 * 0.35)
 
 
-def test_a_circle_of_defines_is_named():
+def test_a_cycle_of_defines_is_named():
     with pytest.raises(DiagnosticError, match="a -> b -> a"):
         value_of("a", a="b + 1", b="2*a")
 
@@ -175,7 +175,7 @@ def test_a_constant_that_is_not_finite_is_refused(text):
 @pytest.mark.parametrize(
     "text", ["where(zero > 0, 1/zero, x)", "where(x < 0, x/zero + log(zero), x)", "x + 1/(1/0)"]
 )
-def test_such_a_constant_does_no_harm_where_it_is_not_used(text):
+def test_an_unused_non_finite_constant_is_accepted(text):
     assert value_of(text, zero=0) == 0.7
 
 

@@ -43,7 +43,7 @@ def test_a_mistake_is_named_by_its_key(change, key, says):
     assert refusal.value.diagnostic.key == key
 
 
-def test_any_other_name_is_the_users():
+def test_names_that_are_not_reserved_can_be_declared():
     names = ["e", "I", "gamma", "lambda", "χ", "NO", "on", "cos", "weights", "forward"]
     parameters = {name: {"init": 0.1} for name in names}
     model = equations(

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from node_cli.report import marks, network_plots, path_plots
+from node_cli.report import artists, network_plots, path_plots
 from node_cli.report.curves import Curves
 
 DECAY = {"states": {"y": 1}, "parameters": {"k": {"init": 1}}, "equations": {"y": "-k*y"}}
@@ -96,6 +96,6 @@ def test_a_network_is_drawn_over_the_arguments_that_it_was_given(view_of):
 def test_a_long_line_keeps_its_spikes_and_its_ends():
     values = np.zeros(130_001)
     values[[777, 99_999, 5]] = 4, -3, np.nan
-    kept = marks.envelope(values)
+    kept = artists.envelope(values)
     assert len(kept) < 4000
     assert {0, 777, 99_999, 130_000} <= set(kept)

@@ -19,7 +19,7 @@ SAMPLES = "t,y\n0,1\n1,0.4\n2,0.1\n3,0.05\n"
 class Page(HTMLParser):
     def __init__(self, view):
         super().__init__()
-        self.tags, self.links, self.words = set(), [], []
+        self.tags, self.links, self.texts = set(), [], []
         self.feed((view.folder / "report.html").read_text(encoding="utf-8"))
 
     def handle_starttag(self, tag, attributes):
@@ -27,7 +27,7 @@ class Page(HTMLParser):
         self.links += [value for name, value in attributes if name in ("src", "href")]
 
     def handle_data(self, data):
-        self.words.append(data)
+        self.texts.append(data)
 
 
 def plots(view):
@@ -46,7 +46,7 @@ def test_the_page_holds_its_plots_and_the_textbook_standard_error(view_of):
     slope = t @ y / (t @ t)
     error = np.sqrt(((y - slope * t) ** 2).sum() / 4 / (t @ t))
     page = Page(view)
-    assert page.words[page.words.index("k") :][:3] == ["k", f"{slope:.3f}", f"{error:.3f}"]
+    assert page.texts[page.texts.index("k") :][:3] == ["k", f"{slope:.3f}", f"{error:.3f}"]
     assert plots(view) == {"fit", "residuals", "loss"}
     inside = {base64.b64decode(link.partition(",")[2]) for link in page.links if not link.startswith("#")}
     assert inside == {path.read_bytes() for path in view.folder.glob("plots/*")}
@@ -66,7 +66,7 @@ def test_users_text_stays_text(view_of):
     view = view_of("engine=torch", table=table, model=model, dataset={"trajectory": "id"}, report=True)
     assert plots(view) == {"fit", "residuals", "loss", "network1"}
     assert not Page(view).tags & {"script", "i"}
-    assert column in Page(view).words
+    assert column in Page(view).texts
 
 
 @pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning:matplotlib")
@@ -76,7 +76,7 @@ def test_a_failed_run_has_its_plots_and_its_reason(view_of, slope):
     view = view_of("engine=torch", "solver=rk4", "solver.step=0.1", table=SAMPLES, model=model, report=True)
     assert view.result.status == "failed"
     assert plots(view) >= {"fit", "residuals", "loss"}
-    assert view.result.reason in " ".join(" ".join(Page(view).words).split())
+    assert view.result.reason in " ".join(" ".join(Page(view).texts).split())
 
 
 @pytest.mark.parametrize("device", ["cuda", "mps"])
@@ -90,7 +90,7 @@ def test_a_rehearsed_run_is_reported_under_the_devices_rules(view_of, device):
     )
     assert [each for each in view.findings if each.severity == "error"] == []
     assert plots(view) == {"fit", "residuals", "phase", "loss", "network1-energy"}
-    assert f"rehearsing the rules of {device}" in "".join(Page(view).words)
+    assert f"rehearsing the rules of {device}" in "".join(Page(view).texts)
 
 
 def test_the_learned_picture_has_the_datas_size_and_the_models_colours(view_of, tmp_path):
@@ -123,7 +123,7 @@ def test_a_plot_that_fails_is_a_warning_and_the_others_are_kept(view_of, monkeyp
     assert view.result.status == "completed"
     assert {path.stem for path in view.folder.glob("plots/*")} == {"fit", "residuals"}
     assert "no ink" in (view.folder / "diagnostics.md").read_text()
-    assert "no ink" in "".join(Page(view).words)
+    assert "no ink" in "".join(Page(view).texts)
 
 
 def test_a_signal_stops_the_drawing(view_of, monkeypatch):

@@ -64,10 +64,12 @@ def test_an_hours_log_is_short_and_shows_each_stage(capsys):
 
 
 def test_many_values_for_each_trajectory_are_summarised(capsys, tmp_path):
-    own = {f"k[{i}]": {"value": float(i), "stderr": 0.5} for i in range(301)}
+    per_trajectory = {f"k[{i}]": {"value": float(i), "stderr": 0.5} for i in range(301)}
     metrics = {"train": {"sse": 8.0, "rmse": {"y": 2.0}}, "test": {"sse": 9.0, "rmse": {"y": 3.0}}}
     shared = {"g": {"value": 9.8123, "stderr": 0.12}}
-    Terminal().summary(Result("completed", str(tmp_path), parameters=shared | own, metrics=metrics))
+    Terminal().summary(
+        Result("completed", str(tmp_path), parameters=shared | per_trajectory, metrics=metrics)
+    )
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert ["g", "9.81", "0.12"] in rows
     assert ["k[...]", "301", "150", "0", "300", "0.5"] in rows

@@ -7,11 +7,11 @@ from collections.abc import Generator, Iterable
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
-Work = Generator[Any, int, Result]
+Call = Generator[Any, int, Result]
 
 
-def finished(work: Work[int]) -> int:
-    stack: list[Work[int]] = [work]
+def run_trampoline(work: Call[int]) -> int:
+    stack: list[Call[int]] = [work]
     result: Any = None
     while stack:
         try:
@@ -23,7 +23,7 @@ def finished(work: Work[int]) -> int:
     return int(result)
 
 
-def each(calls: Iterable[Work[int]]) -> Work[list[int]]:
+def gather(calls: Iterable[Call[int]]) -> Call[list[int]]:
     results = []
     for call in calls:
         results.append((yield call))

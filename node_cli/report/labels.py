@@ -26,7 +26,7 @@ def label(text: str, longest: int = 36) -> str:
     return text if len(text) <= longest else text[: longest - 1] + "…"
 
 
-def decades(values: list[float]) -> list[str]:
+def log_tick_labels(values: list[float]) -> list[str]:
     """The labels of a logarithmic axis, in Unicode: mathtext takes longer to start than a plot to draw."""
     plain = all(1e-3 <= value < 1e5 for value in values)
     return [f"{value:g}" if plain else _power_of_ten(value) for value in values]
@@ -39,12 +39,12 @@ def _power_of_ten(value: float) -> str:
 
 
 @cache
-def families() -> tuple[str, ...]:
+def font_families() -> tuple[str, ...]:
     installed = {font.name for font in font_manager.fontManager.ttflist if font.weight in (400, "normal")}
     return (_BUNDLED, *[name for name in _OTHER_SCRIPTS if name in installed][:1])
 
 
 @cache
 def _glyphs() -> frozenset[int]:
-    paths = (font_manager.findfont(font_manager.FontProperties(family=[name])) for name in families())
+    paths = (font_manager.findfont(font_manager.FontProperties(family=[name])) for name in font_families())
     return frozenset(code for path in paths for code in font_manager.get_font(path).get_charmap())

@@ -17,19 +17,19 @@ _MOST_DOTS, _BINS, _MOST_PATH_POINTS = 10_000, 1500, 20_000
 _EVENT_STYLES = (("^", COLOURS[3]), ("D", COLOURS[4]), ("s", COLOURS[5]), ("v", GREY))
 
 
-def dot_key(colour: str, marker: str = "o") -> Line2D:
+def dot_handle(colour: str, marker: str = "o") -> Line2D:
     return Line2D([], [], linestyle="", marker=marker, markersize=5, color=colour)
 
 
-def dots(axes: Axes, x: Floats, y: Floats, colour: str = INK, crowd: int = 0, layer: float = 1.5) -> None:
+def dots(axes: Axes, x: Floats, y: Floats, colour: str = INK, total: int = 0, zorder: float = 1.5) -> None:
     """They shrink as they, or the `crowd` that they are part of, get more. Too many are sampled."""
     known = np.flatnonzero(np.isfinite(x) & np.isfinite(y))
-    count = max(crowd, len(known), 1)
+    count = max(total, len(known), 1)
     if len(known) > _MOST_DOTS:  # At random, since a stride could beat with the signal.
         extremes = known[[y[known].argmin(), y[known].argmax()]]
         known = np.append(np.random.default_rng(0).choice(known, _MOST_DOTS, replace=False), extremes)
     size, alpha = float(np.clip(7.2 - 1.6 * math.log10(count), 1.5, 4.8)), 0.9 if count < 400 else 0.55
-    axes.plot(x[known], y[known], "o", markersize=size, color=colour, alpha=alpha, zorder=layer)
+    axes.plot(x[known], y[known], "o", markersize=size, color=colour, alpha=alpha, zorder=zorder)
 
 
 def dots_by_split(canvas: Canvas, axes: Axes, x: Floats, y: Floats, split: NDArray[np.int8]) -> None:
@@ -37,7 +37,7 @@ def dots_by_split(canvas: Canvas, axes: Axes, x: Floats, y: Floats, split: NDArr
     for index, name in enumerate(SPLITS):
         if (rows := known & (split == index)).any():
             dots(axes, x[rows], y[rows], COLOURS[index], int(known.sum()))
-            canvas.keys[name] = dot_key(COLOURS[index])
+            canvas.legend[name] = dot_handle(COLOURS[index])
 
 
 def envelope(values: Floats) -> Ints:
@@ -53,7 +53,7 @@ def envelope(values: Floats) -> Ints:
     return np.unique(np.concatenate([[0], starts + least, starts + greatest, tail]))
 
 
-def broken(values: Floats, owner: Ints) -> Floats:
+def with_gaps(values: Floats, owner: Ints) -> Floats:
     """With a gap between trajectories."""
     return np.insert(values, np.flatnonzero(np.diff(owner)) + 1, np.nan)
 
@@ -67,15 +67,17 @@ def model_lines(canvas: Canvas, axes: Axes, samples: Samples, x: Floats, y: Floa
     many = len(np.unique(owner[rows])) > 6
     width = 0.5 if rows.sum() > 10_000 else 0.9 if many else 1.5
     for index, name in enumerate(SPLITS):
-        own = rows & (split == index)
-        if not own.any():
+        in_split = rows & (split == index)
+        if not in_split.any():
             continue
-        own[:-1] |= own[1:] & rows[:-1] & (np.diff(owner) == 0)  # A held-out tail joins what precedes it.
-        kept = np.flatnonzero(own)
+        in_split[:-1] |= (
+            in_split[1:] & rows[:-1] & (np.diff(owner) == 0)
+        )  # A held-out tail joins what precedes it.
+        kept = np.flatnonzero(in_split)
         kept = kept[envelope(y[kept])] if x is samples.t else kept
-        path = broken(x[kept], owner[kept]), broken(y[kept], owner[kept])
+        path = with_gaps(x[kept], owner[kept]), with_gaps(y[kept], owner[kept])
         axes.plot(*path, color=COLOURS[index], linewidth=width, alpha=0.75 if many else 1)
-        canvas.keys[f"model, {name}" if split.any() else "model"] = Line2D([], [], color=COLOURS[index])
+        canvas.legend[f"model, {name}" if split.any() else "model"] = Line2D([], [], color=COLOURS[index])
 
 
 def time_panel(canvas: Canvas, curves: Curves, name: str, title: str = "") -> Axes:
@@ -87,14 +89,14 @@ def time_panel(canvas: Canvas, curves: Curves, name: str, title: str = "") -> Ax
     return axes
 
 
-def event_marks(canvas: Canvas, axes: Axes, curves: Curves, indices: Ints) -> None:
+def event_markers(canvas: Canvas, axes: Axes, curves: Curves, indices: Ints) -> None:
     for (name, (owners, t)), (marker, colour) in zip(curves.events.items(), _EVENT_STYLES, strict=False):
-        if len(own := t[np.isin(owners, indices)]):
+        if len(times := t[np.isin(owners, indices)]):
             along = axes.get_xaxis_transform()
             style = {"marker": marker, "color": colour, "markersize": 5, "linestyle": "", "zorder": 3}
-            mark = Line2D(own, np.full(len(own), 0.015), transform=along, **style)  # type: ignore[arg-type]
-            axes.add_artist(mark)
-            canvas.keys[f"event {name}"] = dot_key(colour, marker)
+            line = Line2D(times, np.full(len(times), 0.015), transform=along, **style)  # type: ignore[arg-type]
+            axes.add_artist(line)
+            canvas.legend[f"event {name}"] = dot_handle(colour, marker)
 
 
 def keep_data_in_view(axes: Axes, data: Floats, across: bool = False) -> None:
