@@ -1,7 +1,7 @@
-"""SIGINT and SIGTERM as a request to stop, answered at the first point where the state is whole.
+"""SIGINT and SIGTERM as a request to stop, honoured where the run's state is consistent and can be saved.
 
 Our own loops, compiled or not, `poll` the request. Code that does not, such as a user's endless loop, has
-`Interrupted` raised in it a moment later. A long call into C cannot be left at all, so there a second
+`Interrupted` raised in it a moment later. Python cannot raise inside a long call into C, so there a watchdog
 thread saves the run and ends the process. Both happen only in code that is marked `breakable`.
 """
 
@@ -26,11 +26,13 @@ Rescue = Callable[["Interrupted"], int]  # Saves what it can, and returns the ex
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 requested = ctypes.c_int(0)  # The signal's number. Compiled code holds its address.
-forced = ctypes.c_bool(False)  # `Interrupted` was raised in code that may turn it into another error.
+# Set when the handler raises `Interrupted`, which the interrupted code may turn into another error.
+forced = ctypes.c_bool(False)
 
-# Seconds: between looks at the request, and after it until raising, rescuing, and leaving without a save.
+# Seconds: the polling period; then the delays from the signal to raising `Interrupted`, to saving from the
+# watchdog thread, and to exiting without a save.
 _TICK, _RAISE_AFTER, _RESCUE_AFTER, _GIVE_UP_AFTER = 0.05, 0.2, 0.8, 30.0
-_breakable_by_name: dict[str, bool] = {}  # A package, module or function -> whether it may be broken off.
+_breakable_by_name: dict[str, bool] = {}  # Keyed by the dotted name of a package, module or function.
 _watching = threading.Lock()
 
 
@@ -48,13 +50,19 @@ def poll() -> None:
 
 
 def breakable(function: Function) -> Function:
-    """It, and what it calls, may be stopped at any point. The innermost mark on the stack holds."""
+    """Allow `Interrupted` anywhere in this function and its callees.
+
+    The innermost `breakable` or `unbroken` function on the stack decides.
+    """
     _breakable_by_name[f"{function.__module__}.{function.__qualname__}"] = True
     return function
 
 
 def unbroken(function: Function) -> Function:
-    """It stops only where it polls or calls something breakable. A mark costs nothing at run time."""
+    """Allow `Interrupted` only where this function polls or calls something breakable.
+
+    Both decorators record a name and add no wrapper, so they cost nothing at run time.
+    """
     _breakable_by_name[f"{function.__module__}.{function.__qualname__}"] = False
     return function
 
@@ -84,14 +92,14 @@ def _is_importing(innermost: FrameType | None) -> bool:
 
 
 def _is_the_command() -> bool:
-    """Whether this process is node-train itself. Someone else's, such as a notebook, is not ours to end."""
+    """Whether this process is the node-train command. A host process, such as a notebook, is never ended."""
     main = getattr(sys.modules.get("__main__"), "main", None)
     command = Path(__file__).resolve().with_name("cli") / "train.py"
     return inspect.isfunction(main) and Path(main.__code__.co_filename).resolve() == command
 
 
 class _Watchdog:
-    """The handler, and the thread that sees to it that a request is answered."""
+    """The signal handler, and the thread that forces a stop when nothing polls the request."""
 
     def __init__(self, rescue: Rescue | None) -> None:
         self.rescue, self.main = rescue, threading.get_ident()
@@ -133,7 +141,7 @@ class _Watchdog:
                 signal.pthread_kill(self.main, number)  # A real signal also ends a sleep or a wait.
 
     def rescue_and_exit(self, rescue: Rescue, number: int) -> None:
-        self.parked = True  # Should its call return, the main thread waits in the handler.
+        self.parked = True  # If its C call returns during the save, the main thread blocks in the handler.
         _thread.interrupt_main(signal.Signals(number))
         if _may_break(sys._current_frames().get(self.main)):
             status = 1
@@ -147,7 +155,7 @@ class _Watchdog:
 
 @contextmanager
 def deferred(rescue: Rescue | None = None) -> Iterator[None]:
-    """Hold signals back until the state is whole and can be saved. Inside another, it does nothing."""
+    """Turn signals into a request that `poll` raises. Does nothing if nested, or off the main thread."""
     if threading.current_thread() is not threading.main_thread() or _watching.locked():
         yield
         return
@@ -172,7 +180,7 @@ def deferred(rescue: Rescue | None = None) -> Iterator[None]:
 
 
 def hurry_exit(status: int) -> None:
-    """After a signal, end without taking torch's modules apart, which takes seconds on a busy machine."""
+    """Exit without the interpreter's teardown, which with torch takes seconds on a busy machine."""
 
     def leave() -> None:
         atexit.unregister(leave)
@@ -181,7 +189,7 @@ def hurry_exit(status: int) -> None:
             sys.stdout.flush()
         os._exit(status)
 
-    if _is_the_command() and not _watching.locked():  # A sweep has a status of its own.
+    if _is_the_command() and not _watching.locked():  # Inside a sweep, the exit status is the sweep's to set.
         atexit.register(leave)
 
 

@@ -86,7 +86,7 @@ def _show(parser: Parser, arguments: Arguments) -> None:
 
 
 def _under_hydra(plan: Plan, callbacks: Callbacks, runner: jobs.Runner, job: Job) -> Result:
-    """Hydra's job wrapper gives effect to its callbacks, logging, `env_set` and `chdir`."""
+    """Run through Hydra's `run_job`, which applies its callbacks, logging, `env_set` and `chdir`."""
     root = plan.root
     root.hydra.run.dir, root.hydra.output_subdir = escaped(str(job.folder)), None
     callbacks.on_run_start(config=root, config_name=ROOT)

@@ -24,7 +24,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _throttled_progress() -> Callable[[str], None]:
-    """Progress, for searches that are long enough to need it."""
+    """Prints at most one message in `_QUIET_SECONDS`, so a short search prints none."""
     last = time.monotonic()
 
     def tell(text: str) -> None:

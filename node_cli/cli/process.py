@@ -1,10 +1,10 @@
-"""Settings for a process that is a command of ours, and so nobody else's to configure."""
+"""Process-wide settings, applied when we run as a command and never when called as a library."""
 
 import atexit
 import gc
 
 
 def reduce_gc() -> None:
-    """Importing torch makes a million lasting objects, which would be searched for garbage over and over."""
+    """Collect garbage less often, and not at exit: each pass would scan torch's million lasting objects."""
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)

@@ -70,7 +70,7 @@ def _master(loader: PreparedLoader, compose: Compose, fixed: list[str]) -> DictC
     master.hydra.output_subdir = None  # We write .hydra/ ourselves, atomically.
     if "max_failure_rate" in master.hydra.sweeper:
         master.hydra.sweeper.max_failure_rate = 1.0
-        # It warns of each failed trial in its own terms. The summary has the reason.
+        # Silence Optuna's warning for each failed trial: the summary gives the reason.
         logging.getLogger("hydra_plugins.hydra_optuna_sweeper").setLevel(logging.ERROR)
     return master
 
@@ -99,7 +99,8 @@ def _sweep(supervisor: Supervisor, context: HydraContext, task: Task) -> None:
         sweeper: Any = Plugins.instance().instantiate_sweeper(
             config=master, hydra_context=context, task_function=task
         )
-        inner = getattr(sweeper, "sweeper", sweeper)  # Plugins keep their work in a lazily imported object.
+        # A plugin's sweeper delegates to an inner one, which holds the launcher.
+        inner = getattr(sweeper, "sweeper", sweeper)
         supervisor.launcher, inner.launcher = inner.launcher, supervisor
         sweeper.sweep(arguments=supervisor.space.arguments())
     except (HydraException, ValueError) as error:

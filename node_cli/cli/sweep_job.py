@@ -74,7 +74,7 @@ class Task:
     sweep_process: tuple[str, int] = field(default_factory=_this_process)
 
     def __call__(self, _: object) -> None:
-        # A job that was launched twice waits here for the first, and then has nothing to do.
+        # If the job was launched twice, the second waits for the lock and then finds the result.
         folder = folders.claim_again(Path(HydraConfig.get().runtime.output_dir), wait=True)
         try:
             progress = Progress.read(folder)
@@ -131,7 +131,7 @@ class Task:
         return result
 
     def _stop_sweep(self, number: int) -> None:
-        """A signal to the sweep's own process is for the whole sweep, though a job caught it."""
+        """Stop the whole sweep if the job that caught the signal runs in the sweep's own process."""
         if number > 0 and self.sweep_process == _this_process():
             self.stop.request(number)
 

@@ -1,4 +1,4 @@
-"""Stands between Hydra's sweeper and its launcher, so that whatever becomes of a job, it is a row."""
+"""Wraps Hydra's launcher, so that every job ends as a row of the summary, even if it fails or crashes."""
 
 import copy
 import os
@@ -33,7 +33,8 @@ class PreparedLoader(Loader):
 
     def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
         if not sweep_overrides or not sweep_overrides[0].startswith(_FOLDER):
-            return master_config  # A sweeper's check that its jobs compose: a bad one is a row instead.
+            # The sweeper is checking that its jobs compose. Pass: a bad config becomes a failed row later.
+            return master_config
         folder = Path(sweep_overrides[0].removeprefix(_FOLDER))
         config = copy.deepcopy(master_config)
         interpolation.attach(interpolation.escaped(stored.read_document(folder).data), config)
@@ -87,7 +88,7 @@ class Supervisor:
         return plan
 
     def _raise_command_errors(self, plans: list[Plan | DiagnosticError]) -> None:
-        """A fault that no swept value causes is in the command, not in a job."""
+        """If every job is invalid, raise a misspelt key or an error that no swept key causes."""
         errors = [plan for plan in plans if isinstance(plan, DiagnosticError)]
         if len(errors) < len(plans):
             return
@@ -99,7 +100,7 @@ class Supervisor:
             raise errors[0]
 
     def _threads(self, jobs: int) -> int | None:
-        """Each job's share of this machine's cores; None where a job has a machine or an allocation."""
+        """Each job's share of the cores under a parallel local launcher; None under any other launcher."""
         settings = self.master.hydra.launcher
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         if settings._target_.endswith("JoblibLauncher"):
@@ -127,7 +128,7 @@ class Supervisor:
             folders.release(row.folder)
 
     def _run(self, rows: list[Row]) -> None:
-        """A worker that dies takes its launcher's other jobs with it. They carry on, one at a time."""
+        """A dead worker aborts the launcher's whole batch, so unfinished jobs are rerun one at a time."""
         if self._launch([row for row in rows if row.result is None]) is None:
             return
         for row in rows:

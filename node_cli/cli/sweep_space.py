@@ -1,4 +1,4 @@
-"""Which overrides are swept, in words that Hydra's sweepers can parse, and each job's overrides back."""
+"""Translates swept overrides into Hydra's grammar, and the sweeper's choices back into overrides."""
 
 import re
 from collections.abc import Mapping, Sequence

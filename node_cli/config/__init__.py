@@ -1,1 +1,1 @@
-"""Hydra composition, and the root schema made of each part's own."""
+"""Hydra composition, and the root schema, which joins the config dataclasses of the other packages."""

@@ -23,7 +23,7 @@ _NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: 
 
 
 def build(schema: type[T], mapping: Any, key: str = "") -> T:
-    """An instance of a config dataclass. `key` is where the mapping stands, for messages."""
+    """An instance of a config dataclass. `key` is the mapping's dotted key, for messages."""
     if not isinstance(mapping, Mapping):
         raise _wrong_type(schema, mapping, key)
     built: T = _convert(schema, mapping, key)

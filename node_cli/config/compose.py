@@ -29,7 +29,8 @@ class Plan:
     tree: Tree
     module_path: tuple[Path, ...]
     overrides: list[str]
-    root: DictConfig  # Hydra's node beside the config's keys, for interpolations from one to the other.
+    # The `hydra` node and the config's keys together, so that `${...}` in one can refer to the other.
+    root: DictConfig
 
 
 def compose_config(file: str | Path | None = None, overrides: Sequence[str] = ()) -> Config:
@@ -38,7 +39,7 @@ def compose_config(file: str | Path | None = None, overrides: Sequence[str] = ()
 
 
 def compose_job(file: str | Path | None = None, overrides: Sequence[str] = ()) -> Job:
-    """The job, in a folder that stays claimed until `runs.folder.release` or the end of the process."""
+    """The job, with its folder locked until `runs.folder.release` or the end of the process."""
     return open_job(make_plan(file, overrides))
 
 
@@ -68,7 +69,7 @@ def make_plan(file: str | Path | None, overrides: Sequence[str], conf: Sequence[
 
 
 def open_job(plan: Plan, folder: Path | None = None) -> Job:
-    """Claim the job's folder and write .hydra/. A sweep names the `folder`, or one to be numbered after."""
+    """Lock the job's folder and write .hydra/. A sweep passes `folder`, which gets a number if it exists."""
     resume = plan.config.resume
     check_files(plan)
     job = Job(plan.config, _claim(plan, folder), plan.module_path, plan.tree.places, bool(resume))
@@ -85,7 +86,7 @@ def open_job(plan: Plan, folder: Path | None = None) -> Job:
 
 
 def check_files(plan: Plan) -> None:
-    """A resumed run may have been moved away from its files; the runner says if it needs them."""
+    """Check that the config's paths exist. Skipped on a resume: the runner reports any file it needs."""
     try:
         if not plan.config.resume:
             paths.check_present(plan.tree)
@@ -110,7 +111,7 @@ def find_file(file: str | Path | None) -> Path | None:
 
 
 def sort_overrides(loader: Loader, arguments: Sequence[str]) -> tuple[list[Override], list[Override]]:
-    """Those that choose options or set Hydra's own keys, and those that set values."""
+    """Split into overrides for Hydra (group options and `hydra.*` keys) and those that set our values."""
     if isinstance(arguments, str):
         raise TypeError("overrides is a list of strings, as in ['train.steps=10', 'seed=1']")
     for_hydra, values = [], []
@@ -124,14 +125,15 @@ def sort_overrides(loader: Loader, arguments: Sequence[str]) -> tuple[list[Overr
         elif override.key in GROUPS and (override.text or "").startswith("["):
             fix = f"To try several, write {override.key}=A,B --multirun"
             raise command_line_error(override.key, f"A run has one {override.key}.", fix)
-        else:  # Hydra wants + just where the root config has no such group.
+        # Hydra requires + for a group that is not in the root's defaults list, and forbids it otherwise.
+        else:
             for_hydra = [each for each in for_hydra if each.key != override.key]
             for_hydra.append(replace(override, prefix="" if override.key in GROUPS else "+"))
     return for_hydra, values
 
 
 def folder_setting(root: DictConfig, key: str) -> tuple[Path, bool]:
-    """The folder that one of Hydra's keys names, and whether the name comes from the clock."""
+    """The folder that one of Hydra's keys names, and whether the name has a `${now:...}` timestamp."""
     _, section, name = key.split(".")
     written: Any = OmegaConf.to_container(root.hydra[section])
     with hydra_state():
@@ -170,7 +172,7 @@ def _stored_layer(run: Path) -> Layer:
 
 
 def _record(root: DictConfig, config: Config, overrides: Sequence[str]) -> None:
-    """Complete Hydra's node, which has seen only some of the overrides."""
+    """Record every override and the final config in `root`: Hydra was not given the value overrides."""
     task = [each for each in map(Override.parse, overrides) if not each.is_for_hydra]
     style = root.hydra.job.config.override_dirname
     named = sorted(str(each) for each in task if each.key not in style.exclude_keys)

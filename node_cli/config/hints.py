@@ -130,7 +130,7 @@ def _other_kinds(hint: Any, name: Any, key: str) -> str:
 
 
 def _suggest_key(name: str, key: str, valid: Iterable[str]) -> str:
-    """The nearest valid name here, unless the very name is a key of another section."""
+    """The fix for an unknown key: a near match in this section, or else the same name in another."""
     if "." in name:
         return "In a file, write each part of a dotted key on its own line, indented under the one before."
     nearest = suggest(name, valid)

@@ -25,7 +25,7 @@ def merge_layers(layers: Sequence[Layer], options: Mapping[str, Any], typed: Seq
     others = [layer for layer in layers if not _is_option(layer)]
     written_for: dict[
         str, str
-    ] = {}  # The option that the files so far have chosen, and wrote their keys for.
+    ] = {}  # Group -> the option that the files so far chose, which their keys were written for.
     for index, layer in enumerate(others):
         data, places = _embedded(layer)
         written_for |= layer.choices()
@@ -55,7 +55,7 @@ def _is_option(layer: Layer) -> bool:
 
 
 def _option(group: str, name: Any, layers: Sequence[Layer]) -> Tree:
-    """The keys of a group's option. A user's file that shadows `rk4` or `table` still is that."""
+    """The keys of a group's option. A user's file named as a built-in option gets its `name` or `kind`."""
     tree, tag = Tree({group: {}}), _tag(group)
     for layer in layers:
         if _is_option(layer) and layer.package == group:
@@ -63,7 +63,7 @@ def _option(group: str, name: Any, layers: Sequence[Layer]) -> Tree:
             if (path := layer.document.path) and not path.is_relative_to(BUILT_IN):
                 tree.places[group] = (str(path), 1)
             elif tag != hints.KIND or name in hints.kinds(GROUPS[group]):
-                tree.places.clear()  # Nothing that a user would look up is in such a file.
+                tree.places.clear()  # Findings should not point into a built-in file.
     if (BUILT_IN / group / f"{name}.yaml").is_file():
         is_simulated = group == "dataset" and name not in hints.kinds(GROUPS[group])
         tree.data[group].setdefault(tag, "simulated" if is_simulated else name)
@@ -82,7 +82,7 @@ def _embedded(layer: Layer) -> tuple[dict[Any, Any], Places]:
 def _surviving_keys(
     group: str, keys: dict[Any, Any], old: str | None, option: dict[str, Any]
 ) -> dict[Any, Any]:
-    """Those of a file's keys that hold after its option `old` (None: the default) was replaced."""
+    """The keys, written for option `old` (None: the default), that still apply under the new `option`."""
     kinds = hints.kinds(GROUPS[group])
     if not kinds:
         return {name: value for name, value in keys.items() if name not in option}

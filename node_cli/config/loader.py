@@ -47,7 +47,7 @@ _STATE_LOCK = threading.RLock()
 
 @dataclass(frozen=True)
 class Layer:
-    """One file's share of the config."""
+    """The keys that one file contributes to the config."""
 
     document: Document
     package: str = ""  # The key under which its keys go.
@@ -172,7 +172,7 @@ class Loader(ConfigLoaderImpl):
         return _error(message, f"Write `- override /{group}: OPTION`, once.", place)
 
     def _place(self, word: str, error: Exception, overrides: Sequence[Override]) -> tuple[str, int]:
-        """The first line with the word, in the file that Hydra blames or else in one that the user chose."""
+        """The first line with the word, in the file that Hydra's error names or in one the user chose."""
         blamed = re.findall(r"^In '?([^':]+)", str(error))
         chosen = [f"{EXPERIMENTS}/{USER_FILE}", *(f"{each.key}/{each.text}" for each in overrides)]
         names = [name for name in (*blamed, *chosen) if name != ROOT]

@@ -73,7 +73,7 @@ def choices(text: str) -> list[str]:
 
 
 def unquote(text: str) -> str:
-    """Hydra's quotes and backslash escapes are still understood."""
+    """Remove Hydra's quotes and backslash escapes, which are optional here."""
     if _QUOTED.fullmatch(text):
         escaped = re.compile(rf"(\\+)({text[0]}|$)")
         return escaped.sub(lambda found: "\\" * (len(found[1]) // 2) + found[2], text[1:-1])
@@ -91,7 +91,7 @@ def _takes_text(hint: Any) -> bool:
 
 
 def read_value(text: str, hint: Any, key: str) -> Any:
-    """The value that the text means for a key of this type: `2024` is a number, or a folder's name."""
+    """Parse the text for a key of this type: `2024` is a number for a seed, but text for a path."""
     if text.isspace():
         return text
     text = text.strip()

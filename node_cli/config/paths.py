@@ -1,4 +1,4 @@
-"""Paths in a config: beside the file that names them, or from the working directory if typed."""
+"""Relative paths start at the file that names them, or at the working directory for an override."""
 
 import glob
 import os
@@ -66,7 +66,7 @@ def _folders(tree: Tree, key: str, file: Path | None) -> list[Path]:
     if place == COMMAND_LINE:
         return [Path.cwd()]
     folder = Path(place[0]).parent
-    # Hydra's habit is that files in conf/ name paths from the working directory.
+    # By Hydra's convention, paths in conf/ files start at the working directory, so try that too.
     return [folder] if file and folder == file.parent else [folder, Path.cwd()]
 
 

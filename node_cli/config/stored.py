@@ -1,4 +1,4 @@
-"""The .hydra/ folder of a run: its config, and how it was asked for."""
+"""The .hydra/ folder of a run: its config, its overrides and Hydra's settings."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -60,7 +60,7 @@ def read_document(folder: Path) -> Document:
 
 
 def write_job(job: Job, hydra: Mapping[str, Any], overrides: Sequence[str]) -> None:
-    """config.yaml comes last: a folder that has it can be resumed."""
+    """config.yaml is written last, so a folder that has it has the other files and can be resumed."""
     places = {key: list(place) for key, place in job.places.items()}
     files = {
         JOB: {"module_path": [str(folder) for folder in job.module_path], "places": places},

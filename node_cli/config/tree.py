@@ -13,7 +13,8 @@ from node_cli.diagnostic import DiagnosticError, bad_config, suggest
 
 PATH_KEYS = ("dataset.path", "dataset.test", "dataset.test.path", "train.init_from", "resume")
 
-# Sections that declare names for expressions. A new name here that nothing else mentions is a slip.
+# Sections that declare names for expressions. A name that an override adds here, and that nothing uses, is
+# reported as misspelt.
 _DECLARATIONS = {"states", "parameters", "networks", "define", "equations", "inputs", "each", "uniform"}
 
 
@@ -178,7 +179,7 @@ def _name_in(node: Any, part: str, key: str) -> Any:
 
 
 def _refuse_sweep(text: str, hint: Any, key: str) -> None:
-    """Only a path or a column's name can hold a bare comma."""
+    """Refuse `a,b` without --multirun. Only a path or a column's name can hold a bare comma."""
     items = hints.member(hint, list)
     is_column = {str, int} <= set(hints.members(hint))
     if len(choices(text)) > 1 and key not in PATH_KEYS and not is_column:

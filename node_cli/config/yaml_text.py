@@ -1,4 +1,4 @@
-"""YAML as users mean it: names stay names, `1e-4` is a number, and every key remembers its line."""
+"""A YAML reader in which `NO` is text and `1e-4` a number, and which records each key's line."""
 
 import re
 from collections.abc import Iterator

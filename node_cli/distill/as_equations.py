@@ -1,4 +1,4 @@
-"""A trained model's config as equations, with its parameters starting where they ended."""
+"""A trained model's config as equations, with each parameter's `init` at its fitted value."""
 
 import re
 from collections.abc import Collection

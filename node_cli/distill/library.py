@@ -18,14 +18,14 @@ _DEFAULT_DEGREE, _DEFAULT_MOST_TERMS, _MOST_TERMS = (
     3,
     40,
     150,
-)  # For each output; expressions have a limited depth.
+)  # Terms for each output. The hard limit keeps their sum within the parser's MAX_DEPTH.
 Output = tuple[str, int]  # A network, and one of its outputs.
 
 
 @dataclass(frozen=True)
 class Term:
     output: Output
-    basis: Node  # Of the network's arguments, which are named by their positions.
+    basis: Node  # A function of the network's arguments, which are named "0", "1", ...
     coefficient: str
 
 
@@ -115,7 +115,7 @@ def _applied(basis: Node, arguments: Sequence[Node]) -> Node:
 
 
 def _degree(inputs: int, asked: int | None) -> int:
-    """By default the highest, up to cubic, that leaves the library small."""
+    """By default the highest degree, from 1 to 3, that gives at most `_DEFAULT_MOST_TERMS` monomials."""
     default = max(
         n for n in range(1, _DEFAULT_DEGREE + 1) if n == 1 or math.comb(inputs + n, n) <= _DEFAULT_MOST_TERMS
     )
@@ -136,7 +136,7 @@ def _monomials(inputs: int, degree: int) -> Iterator[Node]:
 
 
 class _Writer:
-    """An output on its declared inputs gets a name under `define`; any other call is written out."""
+    """Replaces network calls by formulas: a `define` for the declared inputs, inline for other arguments."""
 
     def __init__(
         self, library: Library, coefficients: Mapping[Term, Node], inline: bool, digits: int | None = None

@@ -31,7 +31,7 @@ class Candidate:
 
 
 class _Restricted(Task):
-    """Has no slope along the variables that are held, so that no optimiser moves them."""
+    """The task with zero derivatives for the frozen variables, so that no optimiser moves them."""
 
     def __init__(self, task: Task, frozen: list[int]) -> None:
         super().__init__(task.variables, task.backend, task.space, penalised=False)
@@ -55,7 +55,7 @@ class _Restricted(Task):
 
 
 class Refitter:
-    """`places` has the position of each term's coefficient among the task's variables."""
+    """`positions` has the index of each term's coefficient among the task's variables."""
 
     def __init__(self, task: Task, positions: list[int]) -> None:
         self.task, self.positions = task, positions
@@ -83,11 +83,11 @@ class Refitter:
             while (steps := steps - 1) >= 0 and not optimizer.converged:
                 optimizer.step(None)
         except Stuck:
-            pass  # Its slope is not finite here, and the point itself may still be good.
+            pass  # The gradient is not finite here, but the loss may still be the best so far.
         return min(self._scored(start.terms, optimizer.final()), start, key=lambda each: each.loss)
 
     def linearised(self, candidate: Candidate) -> Regression | None:
-        """The Gauss-Newton model there, in which every other trained value adjusts to the coefficients."""
+        """The Gauss-Newton problem in the coefficients, with every other trained value projected out."""
         jacobian = self.task.jacobian(candidate.x).jacobian if self.task.residuals else None
         if jacobian is None or not (jacobian.shared.isfinite().all() and jacobian.own.isfinite().all()):
             return None
@@ -97,13 +97,13 @@ class Refitter:
         others, of_terms = np.delete(free[:, :-1], self.positions, 1), free[:, [*self.positions, -1]]
         others = others / np.maximum(np.linalg.norm(others, axis=0), np.finfo(float).tiny)
         rest = of_terms - others @ np.linalg.lstsq(others, of_terms, rcond=1e-10)[0]
-        # A term that only repeats another parameter's effect leaves nothing but rounding.
+        # Zero a column that lies in the span of the other parameters': what is left is rounding error.
         rest[:, :-1] *= np.linalg.norm(rest[:, :-1], axis=0) > 1e-8 * np.linalg.norm(of_terms[:, :-1], axis=0)
         return Regression(rest[:, :-1], rest[:, -1])
 
 
 def _beyond_own(jacobian: Jacobian, columns: Floats) -> Floats:
-    """The part of each column that the trajectories' own variables cannot produce."""
+    """Project the columns off the span of the Jacobian's per-trajectory columns."""
     rows, slots = np.nonzero(jacobian.positions >= 0)
     if not len(rows):
         return columns

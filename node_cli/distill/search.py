@@ -1,4 +1,4 @@
-"""The best formulas of each size, as judged through the solver, and the choice among the sizes."""
+"""Finds the formula of least loss for each number of terms, and chooses among those sizes."""
 
 import math
 from collections.abc import Callable
@@ -18,7 +18,11 @@ Chooser = Callable[[Front], Candidate]
 
 
 class Search:
-    """Imitating the networks gives each size a start. From there the data decide which terms come and go."""
+    """Stepwise selection of terms, scored by the loss through the solver.
+
+    Each size starts from the subset that best fits the networks' outputs (`imitation`). Terms are then added,
+    dropped and swapped as the Gauss-Newton model suggests, and a change is kept if its refit lowers the loss.
+    """
 
     def __init__(self, refitter: Refitter, imitation: Regression, trained: Tensor) -> None:
         self.refitter, self.imitation, self.trained = refitter, imitation, trained
@@ -27,7 +31,11 @@ class Search:
         self.unexplored: set[int] = set()
 
     def run(self, largest: int, choose: Chooser | None, tell: Callable[[str], None]) -> Front:
-        """Without a chooser, every size up to the largest. With one, until larger sizes stop being chosen."""
+        """Try each size up to `largest`.
+
+        With `choose`, stop once the subset reproduces the networks and is `_SIZES_AHEAD` terms larger than
+        the chosen formula.
+        """
         subset: Subset = frozenset()
         for size in range(largest + 1):
             tell(f"Fitting formulas of {size} terms, of at most {largest}.")
@@ -67,9 +75,9 @@ class Search:
 
 @dataclass(frozen=True)
 class Evidence:
-    """The Bayesian information criterion, with prior odds for each term of 1 in `library`, or in 20."""
+    """The Bayesian information criterion, with prior odds of 1 in max(`library`, 20) for each term."""
 
-    samples: float  # How many independent ones the residuals amount to.
+    samples: float  # The effective sample size: see `independent_samples`.
     library: int
     power: float  # 2 if the loss is a mean of squares, 1 if of magnitudes.
     floor: float  # A loss below this is the solver's error, which a term gets no credit for fitting.
@@ -80,7 +88,10 @@ class Evidence:
 
 
 def independent_samples(simulation: Simulation, scored: int) -> float:
-    """Residuals that follow each other, as those of a wrong model do, say less than their number."""
+    """The effective sample size n (1 - r) / (1 + r) of residuals with lag-1 autocorrelation r.
+
+    A wrong model has correlated residuals, and counting them as independent would favour too many terms.
+    """
     timeline = simulation.timeline
     errors = simulation.observables - timeline.columns(timeline.model.observation.names)
     correlations = []
@@ -94,7 +105,7 @@ def independent_samples(simulation: Simulation, scored: int) -> float:
 
 
 def nearly_as_good(front: Front, network_loss: float) -> Candidate:
-    """An objective has no noise to judge by: the smallest formula with nearly all of the gain."""
+    """The smallest formula with 99% of the possible improvement. An objective has no likelihood for BIC."""
     losses = [each.loss for each in front.values()]
     best = max(min(losses), network_loss)
     enough = best + _SHARE_OF_GAIN * max(front[min(front)].loss - best, 0)

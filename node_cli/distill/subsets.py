@@ -1,7 +1,7 @@
-"""The few columns that best explain a vector.
+"""Subset selection for linear least squares.
 
-Along one orbit many terms are nearly collinear, so thresholding a full fit keeps the wrong ones.
-Whole subsets are compared instead: a greedy choice, then exchanges for as long as one helps.
+Along one orbit many terms are nearly collinear, so thresholding a full fit keeps the wrong ones. Whole
+subsets are compared instead: forward selection, then swaps for as long as one lowers the error.
 """
 
 import numpy as np
@@ -29,7 +29,7 @@ class Regression:
         return float(np.sum((self.columns @ (self.coefficients(subset) * self.norms) - self.target) ** 2))
 
     def add_best(self, subset: Subset) -> Subset:
-        """With the column that helps most; of equals, the first, which is the simplest term."""
+        """Add the column that lowers the error most. A tie goes to the first, which is the simplest term."""
         basis = np.linalg.qr(self.columns[:, sorted(subset)])[0]
         rest = self.columns - basis @ (basis.T @ self.columns)
         lengths = np.linalg.norm(rest, axis=0)

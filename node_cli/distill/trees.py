@@ -65,7 +65,7 @@ def _tidied(node: Node) -> Node:
 
 
 def _written(node: Node, digits: int | None) -> tuple[str, int]:
-    """Also gives how tightly it binds."""
+    """The text, and the precedence of its outermost operator."""
 
     def operand(position: int, least: int) -> str:
         inner, binding = _written(node.args[position], digits)

@@ -1,4 +1,4 @@
-"""What each network was asked, and answered, along the trained trajectories."""
+"""Each network's inputs along the trained trajectories, and the regression of its outputs on terms."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -30,7 +30,7 @@ Calls = list[list[Tensor]]  # For each network, the arguments of each call.
 
 
 def visited_arguments(model: Model, dataset: Dataset, backend: Backend, objective: Any) -> list[Tensor]:
-    """Wherever in the model it is called. Event actions count only at the states that they acted on."""
+    """Each network's inputs, from every call in the model. An event's action counts only where it fired."""
     simulation, system = simulate(model, dataset, backend), model.system
     timeline, solution = simulation.timeline, simulation.solution
     assert solution is not None and simulation.schedule is not None

@@ -40,7 +40,7 @@ def evaluate(program: Program, leaves: Mapping[str, Tensor], like: Tensor, netwo
 
 
 def _in_range(constant: float, like: Tensor) -> float:
-    """Torch refuses a number that its dtype cannot hold, where arithmetic would give an infinity."""
+    """Infinity for a constant that overflows the dtype, on which torch would raise an error."""
     return constant * math.inf if abs(constant) > torch.finfo(like.dtype).max else constant
 
 

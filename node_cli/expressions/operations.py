@@ -16,7 +16,7 @@ class Operation:
     compute: Callable[..., Any]
     singular: bool = False  # Its value or slope can be infinite at finite arguments.
     logical_operands: int = 0  # How many leading operands are truth values.
-    logical: bool = False  # Whether the result is one.
+    logical: bool = False  # Whether the result is a truth value.
 
 
 def _where(condition: Tensor, a: Value, b: Value) -> Tensor:

@@ -1,4 +1,4 @@
-"""Expressions as a straight line of tensor operations, with shared parts computed once."""
+"""Expressions as straight-line code on tensors, with common subexpressions computed once."""
 
 from __future__ import annotations
 
@@ -32,7 +32,8 @@ class Scope:
     leaves: Collection[str]
     defines: Mapping[str, Keyed] = field(default_factory=dict)
     networks: Mapping[str, Signature] = field(default_factory=dict)
-    out_of_scope: Mapping[str, str] = field(default_factory=dict)  # Names that exist, and why not here.
+    # Name that is declared but not usable here -> the fix to suggest.
+    out_of_scope: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,8 @@ class Instruction:
     detail: Any = None
     key: str = field(default="", compare=False)
     logical: bool = False
-    singular: bool = False  # Whether this or anything beneath it is.
+    # Whether this or any instruction that it depends on can be infinite, or have an infinite slope.
+    singular: bool = False
 
 
 def leaf_of_first(column: str) -> str:
@@ -57,7 +59,8 @@ class Builder:
         self.instructions: list[Instruction] = []
         self.slots: dict[Instruction, int] = {}
         self.expanded: dict[str, int] = {}
-        self.visited: dict[int, tuple[Node, int]] = {}  # By identity, which holding the node keeps unique.
+        # Keyed by id(node). Holding the node stops its id from being reused.
+        self.visited: dict[int, tuple[Node, int]] = {}
         self.gated: dict[tuple[int, int], int] = {}
         self.keys: list[str] = []  # The expressions being expanded, outermost first.
 
@@ -176,7 +179,7 @@ class Builder:
     def apply(self, op: str, *slots: int) -> int:
         constants = [self.constant(slot) for slot in slots]
         undefined = [slot for slot, value in zip(slots, constants, strict=True) if math.isnan(value or 0)]
-        if undefined and op != "where":  # A comparison would hide it.
+        if undefined and op != "where":  # Propagate a NaN constant, which a comparison would turn into false.
             return undefined[0]
         if None not in constants:
             return self.emit("constant", detail=_fold(op, constants))
@@ -195,7 +198,10 @@ class Builder:
         return self.apply("where", taken, self.tensor(a) if self.constant(b) is not None else a, b)
 
     def gate_branch(self, slot: int, taken: int) -> Call[int]:
-        """Rebuild a branch so that its infinite slopes reach nothing outside it where it is not taken."""
+        """Copy a branch of `where`, with its inputs gated so that no gradient leaves it where not `taken`.
+
+        Otherwise the backward pass would multiply a zero by the branch's infinite slope, and give NaN.
+        """
         old, new = self.instructions[slot], slot
         if old.logical or old.op == "constant":
             return slot
@@ -242,7 +248,7 @@ class Program:
         self.live = [(slot, self.instructions[slot]) for slot in self.needed(self.results)]
 
     def check_constants(self) -> None:
-        """Only a branch of `where`, which may never be taken, can hold one that is not finite."""
+        """Refuse a constant that is not finite, except in a branch of `where`, which may never be taken."""
         for step in (self.instructions[slot] for slot in self.needed(self.results, branches=False)):
             if step.op == "constant" and step.singular:
                 message = f"A constant part of this expression comes to {step.detail}."

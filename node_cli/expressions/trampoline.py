@@ -1,4 +1,4 @@
-"""Recursion on the heap, since a chain of `define`s can be longer than Python's stack allows.
+"""A trampoline, since a chain of `define`s can be deeper than Python's recursion limit.
 
 A recursive function is written as a generator: it yields each call, and is sent that call's result.
 """

@@ -61,7 +61,7 @@ class NetworkField(nn.Module):
 
 
 class HamiltonianField(NetworkField):
-    """The network is an energy. The first half of the states are positions, the rest their momenta."""
+    """The network is H(q, p), with q' = dH/dp and p' = -dH/dq. q is the first half of the states."""
 
     def forward(self, point: Point) -> Tensor:
         gradient = torch.func.grad(lambda y: self.network(self.features(point._replace(y=y))).sum())(point.y)

@@ -1,4 +1,4 @@
-"""Scales the networks of an equations model, wherever in the equations they stand."""
+"""Sets the input and output scales of an equations model's networks."""
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +22,10 @@ def calibrate_networks(
 
 
 def _output_scale(network: Network, field: nn.Module, points: Point, rates: Tensor) -> Tensor:
-    """The size at which each output first changes some state's rate by as much as that rate itself."""
+    """For each output, the least over the states of (typical rate) / rms(d rate / d output).
+
+    An output of that size changes some state's rate by about 100%. It is 1 for an output with no effect.
+    """
     perturbation = points.y.new_zeros((len(points.y), len(network.scale))).requires_grad_()
     with (
         network.register_forward_hook(lambda module, inputs, output: output + perturbation),

@@ -49,9 +49,8 @@ class _Builder:
     def model(self) -> Model:
         symbols, dynamics = self.symbols, self.dynamics()
         inputs = [keyed for signature in symbols.networks.values() for keyed in signature.inputs]
-        symbols.function(
-            [*symbols.defines.values(), *inputs], "any"
-        )  # A misspelt name is an error even where unused.
+        # Built only to check names, so that a misspelling in an unused expression is an error too.
+        symbols.function([*symbols.defines.values(), *inputs], "any")
         observation = build_observation(self.observed, symbols)
         model = Model(
             symbols.learned,

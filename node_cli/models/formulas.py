@@ -14,13 +14,12 @@ from node_cli.models.layout import Layout
 from node_cli.models.network import Network
 from node_cli.ode.system import Point
 
-Source = tuple[
-    str, int
-]  # Where a name's value is: state, scalar, local, input, cell, t or dt, and its position.
+# Where a name's value is: its kind (state, scalar, args, input, cell, t or dt), and its position.
+Source = tuple[str, int]
 
 
 class Learned(nn.Module):
-    """The tensors of an equations model. They go by position, since any name is the user's."""
+    """The tensors of an equations model, by position: a user's name could clash with nn.Module's own."""
 
     def __init__(self, scalars: list[float], networks: Iterable[Network]) -> None:
         super().__init__()
@@ -34,6 +33,8 @@ def initial_leaf(column: str) -> str:
 
 @dataclass(frozen=True)
 class SymbolTable:
+    """Resolves a model's names to the parts of a `Point` and to its trained tensors."""
+
     learned: Learned
     layout: Layout
     states: list[str]

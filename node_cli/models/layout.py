@@ -11,12 +11,10 @@ TERMS = {"previous": 1, "linear": 2, "cubic": 4}
 
 @dataclass(frozen=True)
 class Layout:
-    # The columns of Point.local, in this order:
+    # The columns of Point.args, in this order:
     own: tuple[str, ...] = ()  # Per-trajectory parameters.
     covariates: tuple[str, ...] = ()
-    initial: tuple[
-        str, ...
-    ] = ()  # Columns that a state starts from. Estimated where the first row lacks one.
+    initial: tuple[str, ...] = ()  # Columns that a state starts from; fitted if the first row is empty.
     firsts: tuple[str, ...] = ()  # Columns whose first observation is used as it is.
     # The columns of Point.row: each input's polynomial, lowest power first, then cells for `rows` events.
     inputs: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""What every kind of model ends as: plain modules, and the names that go with their numbers."""
+"""The form that every kind of model is built into: torch modules, and the names of their columns."""
 
 from __future__ import annotations
 
@@ -31,7 +31,8 @@ class Scalar:
     init: float
     low: float = -math.inf
     high: float = math.inf
-    tensor: str = ""  # For a shared one: the module's parameter that holds it, and where.
+    # If shared by all trajectories: the name of the tensor that holds it, and its flat index there.
+    tensor: str = ""
     element: int = 0
 
 
@@ -52,7 +53,7 @@ class Dynamics:
 
 @dataclass
 class Model:
-    module: nn.Module  # Holds every tensor. The functions share it, and have none of their own.
+    module: nn.Module  # Holds every tensor. The modules in `dynamics` and `observation` refer to these.
     states: list[str]
     layout: Layout
     observation: Observation
@@ -62,9 +63,10 @@ class Model:
     networks: dict[str, Network] = field(default_factory=dict)
     # Sets the networks' scales from typical points and, where there are data, each state's typical rate.
     calibrate: Callable[[Point, Tensor | None], None] = lambda points, rates: None
-    # Makes a function of a Point from (expression, key) pairs, where the model has names to offer.
+    # Makes a function of a Point from (expression, key) pairs. Only for an equations model.
     function_of: Callable[[list[tuple[Any, str]]], nn.Module] | None = None
-    learned: dict[str, dict[int, float]] = field(default_factory=dict)  # Trajectory -> local column -> value.
+    # Trajectory id -> column of Point.args -> fitted value.
+    learned: dict[str, dict[int, float]] = field(default_factory=dict)
     state_sizes: list[float] = field(default_factory=list)  # How much each state typically varies.
     _readouts: dict[Hashable, Any] = field(default_factory=dict)
 
@@ -94,7 +96,7 @@ class Model:
         )
 
     def args_of(self, trajectory: Trajectory) -> Floats:
-        """One that was not trained on takes the training mean of each per-trajectory parameter."""
+        """Its row of Point.args. An untrained trajectory takes the mean of each per-trajectory parameter."""
         layout, learned = self.layout, self.learned.get(trajectory.id, {})
         parameters = [learned[i] if i in learned else self.mean_of(i) for i in range(len(self.own))]
         covariates = [trajectory.covariates[name] for name in layout.covariates]
@@ -113,7 +115,7 @@ class Model:
         return float(np.mean(values)) if values else self.own[column].init
 
     def unknown_starts(self, trajectory: Trajectory) -> list[int]:
-        """The local columns of the states whose cell is empty at the first time."""
+        """The columns of Point.args for initial values that the first time's rows leave empty."""
         first_time = trajectory.t == trajectory.t[0]
         columns = enumerate(self.layout.initial, start=self.layout.first_initial)
         return [column for column, name in columns if np.isnan(trajectory.columns[name][first_time]).all()]

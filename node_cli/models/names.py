@@ -78,7 +78,7 @@ def _is_first(node: Node) -> bool:
 
 
 def row_names(config: EquationsConfig, root: str) -> list[str]:
-    """Names that can only be columns of the row at which a `rows` event fires."""
+    """Undeclared names that a `rows` event's action may use, which must be columns of the data."""
     events = [(name, event) for name, event in config.events.items() if event.rows is not None]
     texts = {f"{root}.events.{name}.set.{s}": text for name, event in events for s, text in event.set.items()}
     texts |= {f"{root}.define.{name}": text for name, text in config.define.items() if events}

@@ -1,4 +1,4 @@
-"""A multilayer perceptron that scales its own inputs and outputs, so that nobody normalises by hand."""
+"""A multilayer perceptron that standardises its inputs and scales its outputs, so data needs no scaling."""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -24,7 +24,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "rbf": lambda x: torch.exp(-x * x),
     "identity": lambda x: x,
 }
-_LAST_LAYER_GAIN = 0.01  # The model starts as its physics alone, yet every weight has a gradient.
+# Small, so that the known terms dominate at first; not zero, or earlier layers would get no gradient.
+_LAST_LAYER_GAIN = 0.01
 
 
 class Network(nn.Module):
@@ -51,7 +52,8 @@ class Network(nn.Module):
             for layer in self.linear:
                 layer.weight.normal_(0, layer.in_features**-0.5)
                 layer.bias.uniform_(-0.1, 0.1)
-            self.linear[0].bias.uniform_(-1, 1)  # Spreads the first layer's bends over the inputs' range.
+            # Spreads the units' transitions over the range of the standardised inputs.
+            self.linear[0].bias.uniform_(-1, 1)
             self.linear[-1].weight.mul_(_LAST_LAYER_GAIN)
             self.linear[-1].bias.zero_()
 

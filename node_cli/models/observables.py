@@ -17,7 +17,7 @@ _ORDERS = {"diff": 1, "diff2": 2}
 
 @dataclass(frozen=True)
 class Combination:
-    """The observables, from the channels after their finite differences. Its leaves are their positions."""
+    """The observables as a function of the differenced channels, which are named "0", "1", ..."""
 
     program: Program
 

@@ -19,8 +19,9 @@ class Observation:
     names: list[str]
     channels: nn.Module  # Pointwise. Without finite differences, these are the observables themselves.
     states: dict[int, str] = field(default_factory=dict)  # A state that is measured directly -> its column.
-    orders: list[int] = field(default_factory=list)  # With them: the derivative to take of each channel,
-    combine: Callable[[Tensor], Tensor] | None = None  # and the pointwise function of the results.
+    # With finite differences: the order of derivative to take of each channel.
+    orders: list[int] = field(default_factory=list)
+    combine: Callable[[Tensor], Tensor] | None = None  # From those derivatives to the observables.
 
     @property
     def width(self) -> int:

@@ -1,4 +1,4 @@
-"""Calls a function that was written for one 0-dim time, on rows that may each be at their own."""
+"""Calls a function that expects one 0-dim time on a batch whose rows may be at different times."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,7 @@ class _TimeWasUsed(BaseException):
 
 
 class _UnusedTime(Tensor):
-    """Stands in for the time, and says so if anything is done with it.
+    """A placeholder for the time that raises `_TimeWasUsed` in any torch operation.
 
     It needs both hooks: where torch takes a tensor as a plain number, only the dispatcher sees it.
     """
@@ -30,14 +30,18 @@ _UNUSED = Tensor._make_subclass(_UnusedTime, torch.zeros((), device="cpu"))
 
 
 class ScalarTimeCall:
-    """A vector `t` would silently break such a function. It learns the cheapest way that is right."""
+    """Never passes a vector `t`, which would broadcast wrongly with no error.
+
+    It tries one batched call (valid if the function ignores `t`), then vmap, then a loop over the rows, and
+    remembers which of them failed.
+    """
 
     def __init__(self, function: Callable[..., Tensor]) -> None:
         self.function = function
         self.uses_time, self.can_vmap, self.needs_autograd = False, True, False
 
     def __call__(self, *arguments: Tensor) -> Tensor:
-        """A 1-dim argument is a time for each row, and a 2-dim one has the rows."""
+        """A 0-dim argument is shared, a 1-dim one is a time for each row, and a 2-dim one is (rows, any)."""
         if all(argument.dim() != 1 for argument in arguments):
             return self.call(*arguments)
         if len(arguments[1]) == 1:

@@ -22,10 +22,10 @@ def dot_handle(colour: str, marker: str = "o") -> Line2D:
 
 
 def dots(axes: Axes, x: Floats, y: Floats, colour: str = INK, total: int = 0, zorder: float = 1.5) -> None:
-    """They shrink as they, or the `crowd` that they are part of, get more. Too many are sampled."""
+    """A scatter plot whose dots shrink with their number, or with `total` if that is larger."""
     known = np.flatnonzero(np.isfinite(x) & np.isfinite(y))
     count = max(total, len(known), 1)
-    if len(known) > _MOST_DOTS:  # At random, since a stride could beat with the signal.
+    if len(known) > _MOST_DOTS:  # Subsample at random: a fixed stride could alias with a periodic signal.
         extremes = known[[y[known].argmin(), y[known].argmax()]]
         known = np.append(np.random.default_rng(0).choice(known, _MOST_DOTS, replace=False), extremes)
     size, alpha = float(np.clip(7.2 - 1.6 * math.log10(count), 1.5, 4.8)), 0.9 if count < 400 else 0.55
@@ -41,7 +41,7 @@ def dots_by_split(canvas: Canvas, axes: Axes, x: Floats, y: Floats, split: NDArr
 
 
 def envelope(values: Floats) -> Ints:
-    """The rows that a line needs at a plot's resolution: the least and the greatest of each stretch."""
+    """Min-max decimation: the indices of the least and the greatest value in each of about `_BINS` bins."""
     size = len(values) // _BINS
     if size < 5:
         return np.arange(len(values))
@@ -54,12 +54,12 @@ def envelope(values: Floats) -> Ints:
 
 
 def with_gaps(values: Floats, owner: Ints) -> Floats:
-    """With a gap between trajectories."""
+    """With a NaN between trajectories, at which matplotlib breaks the line."""
     return np.insert(values, np.flatnonzero(np.diff(owner)) + 1, np.nan)
 
 
 def model_lines(canvas: Canvas, axes: Axes, samples: Samples, x: Floats, y: Floats, rows: Flags) -> None:
-    """A colour for each split. A very long line keeps its envelope against time, and is else a cloud."""
+    """A colour for each split. A very long line is decimated if x is time, and otherwise drawn as dots."""
     split, owner = samples.timeline.split, samples.owner
     if x is not samples.t and rows.sum() > _MOST_PATH_POINTS:
         dots_by_split(canvas, axes, x[rows], y[rows], split[rows])
@@ -72,7 +72,7 @@ def model_lines(canvas: Canvas, axes: Axes, samples: Samples, x: Floats, y: Floa
             continue
         in_split[:-1] |= (
             in_split[1:] & rows[:-1] & (np.diff(owner) == 0)
-        )  # A held-out tail joins what precedes it.
+        )  # Include the row before each stretch, so that a held-out tail joins the training curve.
         kept = np.flatnonzero(in_split)
         kept = kept[envelope(y[kept])] if x is samples.t else kept
         path = with_gaps(x[kept], owner[kept]), with_gaps(y[kept], owner[kept])
@@ -100,7 +100,7 @@ def event_markers(canvas: Canvas, axes: Axes, curves: Curves, indices: Ints) -> 
 
 
 def keep_data_in_view(axes: Axes, data: Floats, across: bool = False) -> None:
-    """A model that runs away leaves the panel, rather than flattening the data."""
+    """Limit the axis to near the data's range, so that a diverging model does not flatten the data."""
     low, high = axes.dataLim.intervalx if across else axes.dataLim.intervaly
     if len(known := data[np.isfinite(data)]) and 0 < 5 * (span := np.ptp(known)) < high - low:
         low, high = max(low, known.min() - span), min(high, known.max() + span)

@@ -57,7 +57,7 @@ _STYLE = {
 
 @dataclass(frozen=True)
 class Plot:
-    name: str  # Of its file, less the suffix.
+    name: str  # The file's name, without .png.
     caption: str
     png: bytes
     inches: float  # Its width; 0 for one that the page does not show.
@@ -65,7 +65,7 @@ class Plot:
 
 @contextmanager
 def house_style() -> Iterator[None]:
-    """A Python caller's own settings neither apply nor change. Reading `backend` would import pyplot."""
+    """Our style, isolated from a caller's rcParams. It skips `backend`: reading that imports pyplot."""
     now, usual = matplotlib.rcParams, matplotlib.rcParamsDefault
     changed = {key: usual[key] for key in usual if key != "backend" and now[key] != usual[key]}
     settings: Any = changed | _STYLE | {"font.family": list(font_families()), "interactive": False}
@@ -85,7 +85,7 @@ class Canvas:
     ) -> None:
         """`size` is that of one panel with its margins; `bars` leaves room for a colour bar beside each.
 
-        Panels that are not framed hold pictures, and have room for one bar after the last.
+        Panels without axes hold images, and have room for one bar after the last.
         """
         self.columns, self.size, self.with_axes = min(columns, panels), size, with_axes
         self.margins = (_LEFT, _RIGHT + _BAR * bars, _BOTTOM) if with_axes else (0.1, 0.1, 0.2)
@@ -93,11 +93,11 @@ class Canvas:
         self.height = math.ceil(panels / columns) * size[1] + _LEGEND
         self.figure = Figure((self.width, self.height), DPI)
         self.panels: list[Axes] = []
-        self.legend: dict[str, Artist] = {}  # The legend.
+        self.legend: dict[str, Artist] = {}  # Label -> handle.
 
     @classmethod
     def for_series(cls, panels: int) -> Canvas:
-        """As wide as a page, with time across."""
+        """A page-wide grid for plots against time."""
         columns = 1 if panels <= 3 else 2 if panels == 4 else 3
         return cls(panels, columns, (9 / columns, {1: 3.8, 3: 2.1}.get(panels, 2.6)))
 
@@ -149,7 +149,7 @@ class Canvas:
         return left / self.width, bottom / self.height, width / self.width, height / self.height
 
     def _format_axes(self, axes: Axes) -> None:
-        """Few ticks, and labels at known places: ticks and their extents are most of a plot's cost."""
+        """Use few ticks and fixed label positions: laying out ticks is most of a plot's cost."""
         if axes.get_aspect() != "auto":
             axes.apply_aspect()
         width, height = self.size

@@ -72,7 +72,7 @@ class Curves:
 
     @cached_property
     def shown(self) -> Ints:
-        """The trajectories that get curves. Any first few of them have every split."""
+        """The trajectories to draw, with the splits interleaved so that the first few cover them all."""
         last = self.timeline.split[self.timeline.offsets[1:] - 1]
         groups = [np.flatnonzero(last == split) for split in range(len(SPLITS))]
         if len(last) > MOST_CURVES:  # Files are often sorted, so their first trajectories are not typical.
@@ -90,7 +90,7 @@ class Curves:
 
     @cached_property
     def smooth(self) -> Samples:
-        """The data's own rows where more would cost much, or would give another solution."""
+        """A simulation on a denser grid; or `rows`, if that would be slow or would change the solution."""
         indices, best = np.sort(self.shown), self.rows
         original = self.view.simulation.states[np.isin(self.rows.owner, indices)]
         for grid in grids(self.view, indices, self.log_time, self.events):
@@ -107,12 +107,12 @@ class Curves:
 
     @property
     def observable_samples(self) -> Samples:
-        """For the observables. Those made of finite differences exist on the data's own samples alone."""
+        """The samples to draw observables at. Finite differences are defined only on the data's times."""
         return self.smooth if self.model.observation.combine is None else self.rows
 
     @cached_property
     def events(self) -> Firings:
-        """The trajectory and the time of each firing, but for those of every step."""
+        """The trajectory and the time of each firing, for all but `every_step` events."""
         solution, firings = self.view.simulation.solution, {}
         for index, event in enumerate(self.model.system.events if solution else ()):
             fired = [f for f in solution.firings if f.event == index] if solution else []

@@ -28,7 +28,7 @@ def number(value: float | None, digits: int = 4) -> str:
 
 
 def with_error(value: float | None, error: float | None) -> tuple[str, str]:
-    """The error to two digits, and the value to the same place, with 3 to 10 digits of its own."""
+    """The error to two digits, and the value to the same decimal place, with 3 to 10 significant digits."""
     if value is None or not math.isfinite(value) or not error or not math.isfinite(error):
         return number(value, 6), number(error, 2)
     error = float(f"{error:.1e}")
@@ -72,7 +72,7 @@ def parameter_table(result: Result, names: list[str]) -> Table:
 
 
 def parameter_tables(result: Result) -> list[Table]:
-    """Where they are many, those with a value for each trajectory are summarised in a second table."""
+    """The parameters. If there are many, per-trajectory ones are summarised in a second table."""
     many = len(result.parameters) > _MOST_LISTED_IN_FULL
     summarised = {name: each for name, each in indexed_parameters(result).items() if many and len(each) > 3}
     hidden = {name for each in summarised.values() for name in each}

@@ -14,12 +14,16 @@ from node_cli.training.timeline import Flags
 Firings = dict[str, tuple[Ints, Floats]]  # For each event, the trajectories and the times.
 
 _POINTS_IN_ALL, _FEWEST_POINTS = 6000, 160
-# Steps in Python are slow: one more solve must be short, or small beside the training.
+# Off the native engine, a dense solve is skipped if it takes over 300 solver steps and training took under 20
+# optimiser steps: it would be a noticeable part of the run.
 _SHORT_SOLVE, _LONG_TRAINING = 300, 20
 
 
 def grids(view: View, indices: Ints, logarithmic: bool, firings: Firings) -> Iterator[list[Floats]]:
-    """Times for each member, finest first. They shorten fixed steps, so the solver's own grid comes last."""
+    """Candidate grids, finest first, each with an array of times for each trajectory.
+
+    Extra samples shorten fixed steps and may change the solution, so the solver's own grid is the fallback.
+    """
     timeline, solution, method = view.simulation.timeline, view.simulation.solution, view.backend.method
     if solution is None:
         return
@@ -66,7 +70,10 @@ def _divided(knots: Floats, pieces: Floats) -> Floats:
 
 
 def with_empty_rows(each: Trajectory, times: Floats) -> tuple[Trajectory, Flags]:
-    """Also gives which rows are its own. An empty cell changes no input and fires no event."""
+    """The trajectory with NaN rows at `times`, and a mask of its original rows.
+
+    An empty cell changes no input and fires no event.
+    """
     extra = np.setdiff1d(times, each.t)
     before = np.searchsorted(each.t, extra)
     columns = {name: np.insert(values, before, np.nan) for name, values in each.columns.items()}

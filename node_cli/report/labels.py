@@ -1,4 +1,4 @@
-"""Users' names and our numbers as text that matplotlib draws as it is, in glyphs that exist."""
+"""Text for matplotlib that needs no mathtext and only glyphs that the fonts have."""
 
 from functools import cache
 

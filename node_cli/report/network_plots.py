@@ -79,7 +79,7 @@ def _points(simulation: Simulation, placement: Placement) -> Point:
 
 
 def _visited(curves: Curves) -> dict[str, Floats]:
-    """At the data's rows, which cover every trajectory, and between them."""
+    """Each network's inputs at the data's rows, which cover every trajectory, and on the denser grid."""
     model, spec, placement = curves.model, curves.view.config.model, curves.view.backend.placement
     coarse, fine = (_points(each.simulation, placement) for each in (curves.rows, curves.smooth))
     points = Point(*(torch.cat([a, b]) if a.dim() else a for a, b in zip(coarse, fine, strict=True)))
@@ -90,14 +90,14 @@ def _visited(curves: Curves) -> dict[str, Floats]:
             return {}
         seen = _arguments(curves, points)
         for name in [name for name in seen if not seen[name]]:  # Only events or initial values use it.
-            with suppress(DiagnosticError):  # Its inputs exist at an event alone, so it has no plot.
+            with suppress(DiagnosticError):  # Inputs such as a dose exist only in an event: no plot.
                 texts = [(text, f"model.networks.{name}.inputs") for text in spec.networks[name].inputs]
                 seen[name].append(to_host(model.function_of(texts)(points)))
     return {name: np.concatenate(calls) for name, calls in seen.items() if calls}
 
 
 def _arguments(curves: Curves, points: Point) -> dict[str, list[Floats]]:
-    """Watched rather than worked out, since the equations may call a network on other arguments."""
+    """Recorded by hooks, since the equations may call a network on other than its declared inputs."""
     model = curves.model
     seen: dict[str, list[Floats]] = {name: [] for name in model.networks}
     with ExitStack() as hooks:
@@ -142,7 +142,7 @@ def _maps(learned: Learned) -> tuple[Canvas, str]:
 
 
 def _padded_hull(grid: Floats, visited: Floats) -> tuple[Floats, Flags]:
-    """The visited points' convex hull with a margin, and the grid points that it takes to fill it."""
+    """The visited points' convex hull with a margin, and a mask of the grid points that cover it."""
     angles, size = np.linspace(0, 2 * np.pi, 96, endpoint=False), np.ptp(grid, axis=0)
     directions = np.array([np.cos(angles), np.sin(angles)])
     projections = (visited / size) @ directions

@@ -33,7 +33,7 @@ def write_report(view: View) -> None:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Matplotlib makes enough objects to set off full collections, and each walks all of torch's."""
+    """Matplotlib allocates enough to trigger full garbage collections, which scan all of torch's objects."""
     enabled = gc.isenabled()
     gc.disable()
     try:

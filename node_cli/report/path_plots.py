@@ -42,7 +42,7 @@ def phase(curves: Curves) -> Iterator[Plot]:
 
 
 def _moving_states(curves: Curves) -> list[str]:
-    """Measured ones first. A mode, which takes a few values only, has no place in a portrait."""
+    """States with over three distinct values, which rules out on/off flags. Measured ones come first."""
     states = curves.smooth.states
     moving = [name for name, values in states.items() if len(np.unique(values[np.isfinite(values)])) > 3]
     return sorted(moving, key=lambda name: curves.state_data(name) is None)
@@ -117,7 +117,7 @@ def _in_plane(program: Program, columns: dict[str, Floats]) -> tuple[Floats, Flo
 
 
 def ends(curves: Curves) -> Iterator[Plot]:
-    """An objective is a function of the final state, so this is what training moved."""
+    """The final states and times, which are what `loss=objective` depends on."""
     rows, timeline = curves.rows, curves.timeline
     last, names = timeline.offsets[1:] - 1, _moving_states(curves)[:2]
     finals = list((rows.observables | {"t": rows.t}).items())[-3:]

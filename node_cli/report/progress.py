@@ -15,14 +15,14 @@ _SHORTEST_GAP, _LONGEST_GAP, _GAP_SHARE = 5.0, 300.0, 0.1
 
 @dataclass
 class TrainingProgress:
-    """The plan, and what is known of the place in it from the rows that were shown."""
+    """The planned stages, and the position in them as inferred from the rows seen so far."""
 
     stages: Sequence[Stage]
     steps: int | None
     starts: int
     position: tuple[int, int] = (1, 1)  # The start and the stage.
-    first_step: int = 0  # Of that stage,
-    first_of_start: int = 0  # and of that start.
+    first_step: int = 0  # The steps taken before that stage began.
+    first_of_start: int = 0  # The steps taken before that start began.
     validation_loss: float | None = None
 
     def update(self, row: Row) -> None:

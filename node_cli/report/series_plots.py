@@ -72,7 +72,7 @@ def _data_and_model(
 
 
 def residuals(curves: Curves) -> Iterator[Plot]:
-    """Of every trajectory, also those that the fit has no panel for."""
+    """The residuals of every trajectory, including those that `fit` has no panel for."""
     timeline, names = curves.timeline, list(curves.measured)[:MOST_PANELS]
     timed = curves.model.dynamics is not None
     compared = len(curves.dataset.trajectories) > 1 and len(names) == 1
@@ -95,7 +95,7 @@ def residuals(curves: Curves) -> Iterator[Plot]:
 
 
 def unmeasured(curves: Curves) -> Iterator[Plot]:
-    """With no data at all, this is the picture of the fit."""
+    """Unmeasured states and observables, and the inputs. With no measurements, it is saved as fit.png."""
     smooth, observed = curves.smooth, curves.observable_samples
     hidden = {name: (smooth, y) for name, y in smooth.states.items() if curves.state_data(name) is None}
     hidden |= {name: (observed, y) for name, y in observed.observables.items() if name not in curves.measured}

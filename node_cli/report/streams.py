@@ -1,4 +1,4 @@
-"""Standard output and error, where a reader that has gone away does not end the run."""
+"""Standard output and error that survive a closed pipe or terminal."""
 
 import os
 from contextlib import suppress
@@ -36,6 +36,6 @@ class Stream:
 
 
 def _discard(file: TextIO) -> None:
-    """Or Python's own flush at exit would fail too, and change the exit status."""
+    """Redirect to /dev/null, or Python's flush at exit would fail too and change the exit status."""
     with suppress(OSError, ValueError), open(os.devnull, "wb") as nowhere:  # noqa: PTH123
         os.dup2(nowhere.fileno(), file.fileno())

@@ -1,4 +1,4 @@
-"""What a run says as it goes, and when it ends."""
+"""A run's terminal output: messages, progress and the final summary."""
 
 import os
 import shlex

@@ -1,4 +1,4 @@
-"""The loss, step by step, and the parameters that each trajectory has to itself."""
+"""Plots of the loss by step, and of the per-trajectory parameters."""
 
 from collections.abc import Iterator
 

@@ -30,7 +30,7 @@ def has_checkpoint(folder: Path) -> bool:
 
 
 def write_checkpoints(folder: Path, parts: Checkpoint, last: Checkpoint, best: Checkpoint) -> None:
-    """`last` and `best` are states of the model. No file is ever newer than last.pt."""
+    """`last` and `best` are states of the model. last.pt is written first, so it is never the older file."""
     shared = {"format": FORMAT, **parts, "models": {"last": last, "best": best}}
     path = checkpoint_path(folder, "last")
     previous = checkpoint_path(folder, "previous") if _is_intact(_contents(path)) else None

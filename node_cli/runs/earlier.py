@@ -1,4 +1,7 @@
-"""The result.json of a run that is being resumed. A kill must not leave it there, nor a refusal lose it."""
+"""The result.json of a run that is being resumed.
+
+It is moved aside, so that a killed resume leaves no stale result, and put back if the resume is refused.
+"""
 
 import json
 from contextlib import suppress
@@ -25,14 +28,14 @@ class EarlierResult:
             self.completed = result["status"] == "completed"
 
     def put_back(self) -> bool:
-        """False if it is too late for that."""
+        """Restore result.json. False if the resume has already changed the folder."""
         if self.current and self._moved:
             with suppress(OSError):
                 self.aside.replace(self.path)
         return self.current
 
     def discard(self) -> None:
-        """The run has gone on."""
+        """Delete the old result, once a new one is written."""
         self.current = False
         with suppress(OSError):
             self.aside.unlink()

@@ -21,9 +21,9 @@ def write_failed(path: Path, error: OSError) -> DiagnosticError:
 
 @contextmanager
 def replacing(path: Path, durable: bool = False, keep_as: Path | None = None) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is whole; if durable, once it is on the disk.
+    """A temporary file that is renamed to `path` on success; if `durable`, after an fsync.
 
-    The file that it replaces lives on under the name `keep_as`.
+    The file that it replaces is kept as `keep_as`.
     """
     partial = path.with_name(f".{path.name}.partial")
     try:
@@ -46,7 +46,7 @@ def replacing(path: Path, durable: bool = False, keep_as: Path | None = None) ->
 
 
 def _keep(path: Path, name: Path) -> None:
-    """By a link where the file system has them, so that `path` never goes missing."""
+    """By a hard link where the file system has them, so that `path` exists throughout."""
     if path.exists():
         name.unlink(missing_ok=True)
         try:

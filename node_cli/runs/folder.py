@@ -30,7 +30,7 @@ _held: dict[Path, tuple[IO[bytes], int]] = {}  # Each claimed folder's open lock
 
 
 def claim_fresh(folder: Path) -> Path:
-    """A folder that did not exist: this one, or else this one with a number."""
+    """Create and lock a new folder: this one or, if it exists, NAME-2, NAME-3, ..."""
     folder = folder.resolve()
     with _reporting(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -45,7 +45,7 @@ def claim_fresh(folder: Path) -> Path:
 
 
 def claim(folder: Path) -> Path:
-    """The folder that the user named. It may hold other files, or a run that came to nothing."""
+    """Lock the folder that the user named. A run there with no checkpoint is replaced unless it completed."""
     folder = folder.resolve()
     taken = [name for name in _OUTPUTS if (folder / name).exists()]
     if taken and not (folder / SETTINGS).is_dir():
@@ -65,10 +65,10 @@ def claim(folder: Path) -> Path:
 
 
 def claim_again(folder: Path, *, wait: bool = False) -> Path:
-    """The folder of a run that is to carry on."""
+    """Lock the folder of a run that is being resumed."""
     folder = folder.resolve()
     if folder in _held and _held[folder][1] == threading.get_ident():
-        release(folder)  # This thread's earlier job there is over, or it would not be asking.
+        release(folder)  # A thread runs one job at a time, so a lock that it still holds is stale.
     return _acquire(folder, wait)
 
 
@@ -82,12 +82,12 @@ def has_other_ranks() -> bool:
 
 
 def is_first_rank() -> bool:
-    """False in the processes that torchrun starts beside the one that writes."""
+    """True for rank 0, which writes the run folder, and outside torchrun."""
     return not has_other_ranks() or os.environ["RANK"] == "0"
 
 
 def private_folder() -> Path:
-    """A folder that goes with the process."""
+    """A temporary run folder, removed when the process exits."""
     folder = Path(tempfile.mkdtemp(prefix="node-train-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     (folder / SETTINGS).mkdir()
@@ -126,7 +126,7 @@ def _has_results(folder: Path) -> bool:
     except FileNotFoundError:
         return False
     except (OSError, ValueError, LookupError, TypeError):
-        return True  # What cannot be read is not known to be worthless.
+        return True  # It may be a completed run's, so do not overwrite it.
 
 
 def _refusal(message: str, fix: str) -> DiagnosticError:

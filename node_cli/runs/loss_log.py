@@ -33,7 +33,7 @@ class LossLog:
         self.waiting.append((row, seconds))
 
     def flush(self, durable: bool = False) -> None:
-        """If this fails the rows stay waiting, and the next flush writes over what it left."""
+        """If this fails the rows stay in `waiting`, and the next flush overwrites any partial write."""
         lines = [
             f"{step},{stage},{loss!r},{seconds:.6f},{'' if validation is None else validation},"
             f"{norm:.6g},{taken},{rejected},{start}\n"
@@ -53,7 +53,7 @@ class LossLog:
 
 
 def _prefix(path: Path, steps: int) -> tuple[int, int]:
-    """The bytes and the number of the whole, ordered rows up to that step."""
+    """The length in bytes (with the header) and in rows of the file's valid part, up to step `steps`."""
     if not path.is_file():
         return 0, 0
     with path.open("rb") as file:

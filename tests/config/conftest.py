@@ -54,7 +54,7 @@ def decay(write):
 
 @pytest.fixture
 def refusal(cwd):
-    """The finding for which a command is refused, which must be as bad input and leave no folder."""
+    """The finding that refuses a command. Asserts that it counts as bad input and that no folder is left."""
 
     def refusal(file, *overrides):
         before = set(cwd.rglob("*"))

@@ -1,4 +1,4 @@
-"""docs/config.md is held to the dataclasses."""
+"""docs/config.md agrees with the config dataclasses."""
 
 import dataclasses
 import re

@@ -1,4 +1,4 @@
-"""What is drawn is the solution: each curve is held to a closed form."""
+"""Each plotted curve is compared with a closed-form solution."""
 
 import numpy as np
 import pytest

@@ -31,7 +31,7 @@ class Page(HTMLParser):
 
 
 def plots(view):
-    """Their names, once it is known that none was left out for an error."""
+    """The plots' names. Asserts that none failed to draw."""
     assert [each.message for each in view.findings if "could not be drawn" in each.message] == []
     return {path.stem for path in view.folder.glob("plots/*.png")}
 
