@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import cast
 
 import torch
 import torch.nn.functional as functional
@@ -45,7 +46,7 @@ class Network(nn.Module):
 
     @property
     def linear(self) -> list[nn.Linear]:
-        return list(self._modules["layers"]._modules.values())  # type: ignore[union-attr, arg-type]
+        return cast(list[nn.Linear], list(self.layers))
 
     def reset_parameters(self) -> None:
         with torch.no_grad():
