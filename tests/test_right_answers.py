@@ -1,4 +1,4 @@
-"""Experiments that converge in a second or so, and the real-data examples against published figures."""
+"""Experiments that learn in a few seconds, and the real-data examples against published figures."""
 
 from pathlib import Path
 
@@ -13,6 +13,21 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 def example(tmp_path, shared, name, data):
     return train(tmp_path, EXAMPLES / f"{name}.yaml", f"dataset.path={shared / 'data' / data}")
+
+
+def loss_reduction(tmp_path, name, steps, *overrides):
+    """The untrained model's loss over the trained one's, both on all of the training data.
+
+    Each is scored by a run of no steps, since a stage's own loss may be on segments or a minibatch.
+    """
+
+    def run(*more):
+        result = train(tmp_path, None, f"+experiment={name}", *overrides, *more).result
+        assert result.status == "completed", result.reason
+        return result
+
+    trained = run(f"train.steps={steps}")
+    return run("train.steps=0").loss / run("train.steps=0", f"train.init_from={trained.folder}").loss
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
@@ -42,6 +57,24 @@ def test_ball(tmp_path):
 def test_robertson(tmp_path):
     run = train(tmp_path, None, "+experiment=robertson")
     assert (run["k1"], run["k2"]) == pytest.approx((0.04, 3e7), rel=0.01)
+
+
+def test_orbit_learns(tmp_path):
+    assert loss_reduction(tmp_path, "orbit", 24, "dataset.until=4250", "dataset.samples=171") > 1e7
+
+
+def test_kicks_learns(tmp_path):
+    smaller = "dataset.count=4", "dataset.until=32", "dataset.samples=3"
+    assert loss_reduction(tmp_path, "kicks", 60, *smaller) > 50
+
+
+def test_landing_learns(tmp_path):
+    """The objective includes twice the flight time, which no pilot can remove, so it falls only fourfold."""
+    assert loss_reduction(tmp_path, "landing", 150, "dataset.count=40") > 3
+
+
+def test_pendulum_learns(tmp_path):
+    assert loss_reduction(tmp_path, "pendulum", 30, "dataset.count=5") > 1e7
 
 
 def test_lynx_and_hare(tmp_path, shared):
