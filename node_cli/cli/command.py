@@ -12,7 +12,7 @@ from hydra.types import HydraContext
 
 from node_cli.cli import jobs
 from node_cli.cli.arguments import Arguments, Parser
-from node_cli.cli.process import collect_less
+from node_cli.cli.process import reduce_gc
 from node_cli.config.compose import Plan, make_plan
 from node_cli.config.interpolation import escaped
 from node_cli.config.job import Job
@@ -33,7 +33,7 @@ class Command:
 
     def main(self, argv: Sequence[str] | None = None) -> int:
         if argv is None:
-            collect_less()
+            reduce_gc()
         parser = Parser(self.program, self.description)
         try:
             with hydra_state():
@@ -86,7 +86,7 @@ def _show(parser: Parser, arguments: Arguments) -> None:
 
 
 def _under_hydra(plan: Plan, callbacks: Callbacks, runner: jobs.Runner, job: Job) -> Result:
-    """Hydra's job wrapper gives effect to its callbacks, logging, `env_set` and `chdir`."""
+    """Run through Hydra's `run_job`, which applies its callbacks, logging, `env_set` and `chdir`."""
     root = plan.root
     root.hydra.run.dir, root.hydra.output_subdir = escaped(str(job.folder)), None
     callbacks.on_run_start(config=root, config_name=ROOT)

@@ -19,13 +19,13 @@ from node_cli.cli.arguments import Arguments
 from node_cli.cli.jobs import Runner
 from node_cli.cli.sweep_job import StopFile, Task
 from node_cli.cli.sweep_launcher import PreparedLoader, Supervisor, SweepStopped
-from node_cli.cli.sweep_space import Space, is_swept
+from node_cli.cli.sweep_space import SearchSpace, is_swept
 from node_cli.cli.sweep_summary import Row, print_summary
 from node_cli.config.compose import Plan, find_file, folder_setting, sort_overrides
 from node_cli.config.interpolation import escaped
 from node_cli.config.loader import make_callbacks
 from node_cli.config.overrides import Override
-from node_cli.config.sources import ROOT, own_sources
+from node_cli.config.sources import ROOT, config_sources
 from node_cli.config.yaml_text import join
 from node_cli.diagnostic import DiagnosticError, bad_config
 from node_cli.runs import folder as folders
@@ -39,9 +39,9 @@ def run_sweep(arguments: Arguments, compose: Compose, runner: Runner) -> int:
             None, "A sweep cannot run under torchrun.", "Use hydra/launcher= to spread its jobs."
         )
     typed = [Override.parse(each) for each in arguments.overrides]
-    loader = PreparedLoader(own_sources(find_file(arguments.file), arguments.conf))
+    loader = PreparedLoader(config_sources(find_file(arguments.file), arguments.conf))
     master = _master(loader, compose, [str(each) for each in typed if not is_swept(each)])
-    space = Space(typed, _take_params(master.hydra.sweeper))
+    space = SearchSpace(typed, _take_params(master.hydra.sweeper))
     wanted, from_clock = folder_setting(master, "hydra.sweep.dir")
     is_new = from_clock or not wanted.exists()
     folder = folders.claim_fresh(wanted) if from_clock else folders.claim(wanted)
@@ -70,7 +70,7 @@ def _master(loader: PreparedLoader, compose: Compose, fixed: list[str]) -> DictC
     master.hydra.output_subdir = None  # We write .hydra/ ourselves, atomically.
     if "max_failure_rate" in master.hydra.sweeper:
         master.hydra.sweeper.max_failure_rate = 1.0
-        # It warns of each failed trial in its own terms. The summary has the reason.
+        # Silence Optuna's warning for each failed trial: the summary gives the reason.
         logging.getLogger("hydra_plugins.hydra_optuna_sweeper").setLevel(logging.ERROR)
     return master
 
@@ -99,7 +99,8 @@ def _sweep(supervisor: Supervisor, context: HydraContext, task: Task) -> None:
         sweeper: Any = Plugins.instance().instantiate_sweeper(
             config=master, hydra_context=context, task_function=task
         )
-        inner = getattr(sweeper, "sweeper", sweeper)  # Plugins keep their work in a lazily imported object.
+        # A plugin's sweeper delegates to an inner one, which holds the launcher.
+        inner = getattr(sweeper, "sweeper", sweeper)
         supervisor.launcher, inner.launcher = inner.launcher, supervisor
         sweeper.sweep(arguments=supervisor.space.arguments())
     except (HydraException, ValueError) as error:

@@ -74,7 +74,7 @@ class Task:
     sweep_process: tuple[str, int] = field(default_factory=_this_process)
 
     def __call__(self, _: object) -> None:
-        # A job that was launched twice waits here for the first, and then has nothing to do.
+        # If the job was launched twice, the second waits for the lock and then finds the result.
         folder = folders.claim_again(Path(HydraConfig.get().runtime.output_dir), wait=True)
         try:
             progress = Progress.read(folder)
@@ -127,11 +127,11 @@ class Task:
             traceback.print_exc()
             return Result("failed", str(folder), 1, f"{type(error).__name__}: {error}")
         if result.status == "interrupted":
-            self._pass_on(result.exit_status - 128)
+            self._stop_sweep(result.exit_status - 128)
         return result
 
-    def _pass_on(self, number: int) -> None:
-        """A signal to the sweep's own process is for the whole sweep, though a job caught it."""
+    def _stop_sweep(self, number: int) -> None:
+        """Stop the whole sweep if the job that caught the signal runs in the sweep's own process."""
         if number > 0 and self.sweep_process == _this_process():
             self.stop.request(number)
 
@@ -141,7 +141,7 @@ class Task:
 
         def watch() -> None:
             while not done.wait(_POLL_SECONDS):
-                self._pass_on(interrupt.requested.value)
+                self._stop_sweep(interrupt.requested.value)
                 if number := self.stop.signal() or (preempted and preempted.is_set() and signal.SIGTERM):
                     interrupt.requested.value = number
 
@@ -152,7 +152,7 @@ class Task:
         finally:
             done.set()
             watcher.join()
-            self._pass_on(interrupt.requested.value)
+            self._stop_sweep(interrupt.requested.value)
 
 
 @contextmanager

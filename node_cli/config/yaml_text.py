@@ -1,4 +1,4 @@
-"""YAML as users mean it: names stay names, `1e-4` is a number, and every key remembers its line."""
+"""A YAML reader in which `NO` is text and `1e-4` a number, and which records each key's line."""
 
 import re
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
 
 Places = dict[str, tuple[str, int]]  # Dotted key -> file and line.
 
-_WORDS = {
+_KEYWORDS = {
     spelling: value
     for word, value in {"true": True, "false": False, "null": None, "~": None, "": None}.items()
     for spelling in (word, word.title(), word.upper())
@@ -38,8 +38,8 @@ class Document:
 
 def scalar(text: str) -> Any:
     """The value of unquoted text. Unlike YAML 1.1, `NO` and `1:30` are text and `010` is ten."""
-    if text in _WORDS:
-        return _WORDS[text]
+    if text in _KEYWORDS:
+        return _KEYWORDS[text]
     if _INTEGER.fullmatch(text):
         return int(text)
     if _FLOAT.fullmatch(text):

@@ -1,4 +1,4 @@
-"""The best formulas of each size, as judged through the solver, and the choice among the sizes."""
+"""Finds the formula of least loss for each number of terms, and chooses among those sizes."""
 
 import math
 from collections.abc import Callable
@@ -11,14 +11,18 @@ from node_cli.distill.refit import Candidate, Refitter
 from node_cli.distill.subsets import Regression, Subset
 from node_cli.training.simulation import Simulation
 
-_CLEARLY_BETTER, _IMITATED, _SIZES_AHEAD = 0.999, 1e-3, 3
+_IMPROVEMENT_RATIO, _IMITATION_TOLERANCE, _SIZES_AHEAD = 0.999, 1e-3, 3
 _FEWEST_INDEPENDENT, _LEAST_ODDS, _SHARE_OF_GAIN = 30, 20, 0.01
 Front = dict[int, Candidate]  # By the number of terms.
 Chooser = Callable[[Front], Candidate]
 
 
 class Search:
-    """Imitating the networks gives each size a start. From there the data decide which terms come and go."""
+    """Stepwise selection of terms, scored by the loss through the solver.
+
+    Each size starts from the subset that best fits the networks' outputs (`imitation`). Terms are then added,
+    dropped and swapped as the Gauss-Newton model suggests, and a change is kept if its refit lowers the loss.
+    """
 
     def __init__(self, refitter: Refitter, imitation: Regression, trained: Tensor) -> None:
         self.refitter, self.imitation, self.trained = refitter, imitation, trained
@@ -27,7 +31,11 @@ class Search:
         self.unexplored: set[int] = set()
 
     def run(self, largest: int, choose: Chooser | None, tell: Callable[[str], None]) -> Front:
-        """Without a chooser, every size up to the largest. With one, until larger sizes stop being chosen."""
+        """Try each size up to `largest`.
+
+        With `choose`, stop once the subset reproduces the networks and is `_SIZES_AHEAD` terms larger than
+        the chosen formula.
+        """
         subset: Subset = frozenset()
         for size in range(largest + 1):
             tell(f"Fitting formulas of {size} terms, of at most {largest}.")
@@ -35,21 +43,23 @@ class Search:
             self.unexplored |= {size - 1} & set(self.front)
             while self.unexplored:
                 self.explore(self.front[min(self.unexplored)], size)
-            imitated = self.imitation.error(subset) <= _IMITATED * self.imitation.error(frozenset())
+            imitated = self.imitation.error(subset) <= _IMITATION_TOLERANCE * self.imitation.error(
+                frozenset()
+            )
             if choose and self.front and imitated and size >= len(choose(self.front).terms) + _SIZES_AHEAD:
                 break
-            subset = self.imitation.exchanged(self.imitation.grown(subset))
+            subset = self.imitation.swap_while_better(self.imitation.add_best(subset))
         return dict(sorted(self.front.items()))
 
-    def explore(self, here: Candidate, largest: int) -> None:
-        self.unexplored.discard(len(here.terms))
-        if (model := self.refitter.linearised(here)) is None:
+    def explore(self, current: Candidate, largest: int) -> None:
+        self.unexplored.discard(len(current.terms))
+        if (model := self.refitter.linearised(current)) is None:
             return
-        near = [here.terms, *([model.shrunk(here.terms)] if here.terms else [])]
-        near += [model.grown(here.terms)] if len(here.terms) < largest else []
-        for subset in dict.fromkeys([*near[1:], *map(model.exchanged, near)]):
-            if subset != here.terms:
-                self.consider(subset, self.refitter.placed(subset, here.x, model.coefficients(subset)))
+        neighbours = [current.terms, *([model.drop_worst(current.terms)] if current.terms else [])]
+        neighbours += [model.add_best(current.terms)] if len(current.terms) < largest else []
+        for subset in dict.fromkeys([*neighbours[1:], *map(model.swap_while_better, neighbours)]):
+            if subset != current.terms:
+                self.consider(subset, self.refitter.placed(subset, current.x, model.coefficients(subset)))
 
     def consider(self, subset: Subset, *others: Candidate) -> None:
         imitating = self.refitter.placed(subset, self.trained, self.imitation.coefficients(subset))
@@ -58,16 +68,16 @@ class Search:
             return
         fitted, known = self.refitter.refitted(start), self.front.get(len(subset))
         self.tried[subset] = fitted.loss
-        if known is None or fitted.loss < known.loss - (1 - _CLEARLY_BETTER) * abs(known.loss):
+        if known is None or fitted.loss < known.loss - (1 - _IMPROVEMENT_RATIO) * abs(known.loss):
             self.front[len(subset)] = fitted
             self.unexplored.add(len(subset))
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """The Bayesian information criterion, with prior odds for each term of 1 in `library`, or in 20."""
+    """The Bayesian information criterion, with prior odds of 1 in max(`library`, 20) for each term."""
 
-    samples: float  # How many independent ones the residuals amount to.
+    samples: float  # The effective sample size: see `independent_samples`.
     library: int
     power: float  # 2 if the loss is a mean of squares, 1 if of magnitudes.
     floor: float  # A loss below this is the solver's error, which a term gets no credit for fitting.
@@ -78,7 +88,10 @@ class Evidence:
 
 
 def independent_samples(simulation: Simulation, scored: int) -> float:
-    """Residuals that follow each other, as those of a wrong model do, say less than their number."""
+    """The effective sample size n (1 - r) / (1 + r) of residuals with lag-1 autocorrelation r.
+
+    A wrong model has correlated residuals, and counting them as independent would favour too many terms.
+    """
     timeline = simulation.timeline
     errors = simulation.observables - timeline.columns(timeline.model.observation.names)
     correlations = []
@@ -92,7 +105,7 @@ def independent_samples(simulation: Simulation, scored: int) -> float:
 
 
 def nearly_as_good(front: Front, network_loss: float) -> Candidate:
-    """An objective has no noise to judge by: the smallest formula with nearly all of the gain."""
+    """The smallest formula with 99% of the possible improvement. An objective has no likelihood for BIC."""
     losses = [each.loss for each in front.values()]
     best = max(min(losses), network_loss)
     enough = best + _SHARE_OF_GAIN * max(front[min(front)].loss - best, 0)

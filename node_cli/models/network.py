@@ -1,7 +1,8 @@
-"""A multilayer perceptron that scales its own inputs and outputs, so that nobody normalises by hand."""
+"""A multilayer perceptron that standardises its inputs and scales its outputs, so data needs no scaling."""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import cast
 
 import torch
 import torch.nn.functional as functional
@@ -24,7 +25,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "rbf": lambda x: torch.exp(-x * x),
     "identity": lambda x: x,
 }
-_LAST_LAYER_GAIN = 0.01  # The model starts as its physics alone, yet every weight has a gradient.
+# Small, so that the known terms dominate at first; not zero, or earlier layers would get no gradient.
+_LAST_LAYER_GAIN = 0.01
 
 
 class Network(nn.Module):
@@ -44,14 +46,15 @@ class Network(nn.Module):
 
     @property
     def linear(self) -> list[nn.Linear]:
-        return list(self._modules["layers"]._modules.values())  # type: ignore[union-attr, arg-type]
+        return cast(list[nn.Linear], list(self.layers))
 
     def reset_parameters(self) -> None:
         with torch.no_grad():
             for layer in self.linear:
                 layer.weight.normal_(0, layer.in_features**-0.5)
                 layer.bias.uniform_(-0.1, 0.1)
-            self.linear[0].bias.uniform_(-1, 1)  # Spreads the first layer's bends over the inputs' range.
+            # Spreads the units' transitions over the range of the standardised inputs.
+            self.linear[0].bias.uniform_(-1, 1)
             self.linear[-1].weight.mul_(_LAST_LAYER_GAIN)
             self.linear[-1].bias.zero_()
 

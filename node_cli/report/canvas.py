@@ -21,7 +21,7 @@ from matplotlib.ticker import FixedFormatter, FixedLocator, LogLocator, MaxNLoca
 from matplotlib.transforms import ScaledTranslation
 from PIL import Image
 
-from node_cli.report.lettering import decades, families, label
+from node_cli.report.labels import font_families, label, log_tick_labels
 
 INK, GREY = "#22262b", "#8a929c"
 # Okabe and Ito's colours, which colour-blind readers can tell apart. The first three are the splits'.
@@ -57,7 +57,7 @@ _STYLE = {
 
 @dataclass(frozen=True)
 class Plot:
-    name: str  # Of its file, less the suffix.
+    name: str  # The file's name, without .png.
     caption: str
     png: bytes
     inches: float  # Its width; 0 for one that the page does not show.
@@ -65,10 +65,10 @@ class Plot:
 
 @contextmanager
 def house_style() -> Iterator[None]:
-    """A Python caller's own settings neither apply nor change. Reading `backend` would import pyplot."""
+    """Our style, isolated from a caller's rcParams. It skips `backend`: reading that imports pyplot."""
     now, usual = matplotlib.rcParams, matplotlib.rcParamsDefault
     changed = {key: usual[key] for key in usual if key != "backend" and now[key] != usual[key]}
-    settings: Any = changed | _STYLE | {"font.family": list(families()), "interactive": False}
+    settings: Any = changed | _STYLE | {"font.family": list(font_families()), "interactive": False}
     with matplotlib.rc_context(settings), np.errstate(all="ignore"):
         yield
 
@@ -81,23 +81,23 @@ def png_of(image: Image.Image) -> bytes:
 
 class Canvas:
     def __init__(
-        self, panels: int, columns: int, size: tuple[float, float], bars: bool = False, framed: bool = True
+        self, panels: int, columns: int, size: tuple[float, float], bars: bool = False, with_axes: bool = True
     ) -> None:
         """`size` is that of one panel with its margins; `bars` leaves room for a colour bar beside each.
 
-        Panels that are not framed hold pictures, and have room for one bar after the last.
+        Panels without axes hold images, and have room for one bar after the last.
         """
-        self.columns, self.size, self.framed = min(columns, panels), size, framed
-        self.margins = (_LEFT, _RIGHT + _BAR * bars, _BOTTOM) if framed else (0.1, 0.1, 0.2)
-        self.width = self.columns * size[0] + (0 if framed else _BAR + 0.1)
+        self.columns, self.size, self.with_axes = min(columns, panels), size, with_axes
+        self.margins = (_LEFT, _RIGHT + _BAR * bars, _BOTTOM) if with_axes else (0.1, 0.1, 0.2)
+        self.width = self.columns * size[0] + (0 if with_axes else _BAR + 0.1)
         self.height = math.ceil(panels / columns) * size[1] + _LEGEND
         self.figure = Figure((self.width, self.height), DPI)
         self.panels: list[Axes] = []
-        self.keys: dict[str, Artist] = {}  # The legend.
+        self.legend: dict[str, Artist] = {}  # Label -> handle.
 
     @classmethod
     def for_series(cls, panels: int) -> Canvas:
-        """As wide as a page, with time across."""
+        """A page-wide grid for plots against time."""
         columns = 1 if panels <= 3 else 2 if panels == 4 else 3
         return cls(panels, columns, (9 / columns, {1: 3.8, 3: 2.1}.get(panels, 2.6)))
 
@@ -107,7 +107,7 @@ class Canvas:
         corner = column * width + left, self.height - _LEGEND - (row + 1) * height + below
         inner = width - left - right, height - _TOP - below
         axes = self.figure.add_axes(self._box(*corner, *inner))
-        axes.axison = self.framed
+        axes.axison = self.with_axes
         axes.set_xlabel(label(x, round(13 * width)))
         axes.set_ylabel(label(y, round(12 * height)))
         axes.set_title(label(title, round(11 * width)))
@@ -131,13 +131,13 @@ class Canvas:
     def finish(self, name: str, caption: str) -> Plot:
         for axes in self.panels:
             if axes.axison:
-                self._dress(axes)
-        if self.keys:  # The space keeps a name that starts with an underscore from being left out.
-            keys = dict(sorted(self.keys.items(), key=lambda pair: pair[0].startswith("event")))
-            names = [f" {label(name, 28)}" for name in keys]
+                self._format_axes(axes)
+        if self.legend:  # The space keeps a name that starts with an underscore from being left out.
+            handles = dict(sorted(self.legend.items(), key=lambda pair: pair[0].startswith("event")))
+            names = [f" {label(name, 28)}" for name in handles]
             across = max(2, int(self.width // (0.42 + _DIGIT * np.mean([len(name) for name in names]))))
             style: Any = {"handletextpad": 0.3, "columnspacing": 1.4, "borderaxespad": 0.2, "ncols": across}
-            self.figure.legend(list(keys.values()), names, loc="upper center", **style)
+            self.figure.legend(list(handles.values()), names, loc="upper center", **style)
         surface = FigureCanvasAgg(self.figure)
         surface.draw()  # type: ignore[no-untyped-call]
         pixels = np.asarray(surface.buffer_rgba())  # type: ignore[no-untyped-call]
@@ -148,8 +148,8 @@ class Canvas:
     ) -> tuple[float, float, float, float]:
         return left / self.width, bottom / self.height, width / self.width, height / self.height
 
-    def _dress(self, axes: Axes) -> None:
-        """Few ticks, and labels at known places: ticks and their extents are most of a plot's cost."""
+    def _format_axes(self, axes: Axes) -> None:
+        """Use few ticks and fixed label positions: laying out ticks is most of a plot's cost."""
         if axes.get_aspect() != "auto":
             axes.apply_aspect()
         width, height = self.size
@@ -172,8 +172,8 @@ def _set_ticks(axis: Axis, most: int) -> int:
         locator: Any = LogLocator(subs=(1,) if high > 100 * low else (1, 2, 5), numticks=most + 2)
     else:
         locator = MaxNLocator(most, steps=[1, 2, 5, 10], min_n_ticks=3)
-    places = [float(x) for x in locator.tick_values(low, high) if low <= x <= high]
-    axis.set_major_locator(FixedLocator(places))
+    ticks = [float(x) for x in locator.tick_values(low, high) if low <= x <= high]
+    axis.set_major_locator(FixedLocator(ticks))
     if logarithmic:
-        axis.set_major_formatter(FixedFormatter(decades(places)))
-    return max(map(len, axis.get_major_formatter().format_ticks(places)), default=0)
+        axis.set_major_formatter(FixedFormatter(log_tick_labels(ticks)))
+    return max(map(len, axis.get_major_formatter().format_ticks(ticks)), default=0)

@@ -14,18 +14,22 @@ from node_cli.training.timeline import Flags
 Firings = dict[str, tuple[Ints, Floats]]  # For each event, the trajectories and the times.
 
 _POINTS_IN_ALL, _FEWEST_POINTS = 6000, 160
-# Steps in Python are slow: one more solve must be short, or small beside the training.
+# Off the native engine, a dense solve is skipped if it takes over 300 solver steps and training took under 20
+# optimiser steps: it would be a noticeable part of the run.
 _SHORT_SOLVE, _LONG_TRAINING = 300, 20
 
 
 def grids(view: View, indices: Ints, logarithmic: bool, firings: Firings) -> Iterator[list[Floats]]:
-    """Times for each member, finest first. They shorten fixed steps, so the solver's own grid comes last."""
+    """Candidate grids, finest first, each with an array of times for each trajectory.
+
+    Extra samples shorten fixed steps and may change the solution, so the solver's own grid is the fallback.
+    """
     timeline, solution, method = view.simulation.timeline, view.simulation.solution, view.backend.method
     if solution is None:
         return
     engine, steps = view.backend.engine.name, int(solution.counts[indices, 1:].sum(1).max())
-    dear = engine != "native" and steps > _SHORT_SOLVE and view.result.steps < _LONG_TRAINING
-    if dear and timeline.dataset.measured:
+    expensive = engine != "native" and steps > _SHORT_SOLVE and view.result.steps < _LONG_TRAINING
+    if expensive and timeline.dataset.measured:
         return
     points = _POINTS_IN_ALL // len(indices)
     points = max(_FEWEST_POINTS, points if engine == "native" else min(points, steps))
@@ -33,7 +37,10 @@ def grids(view: View, indices: Ints, logarithmic: bool, firings: Firings) -> Ite
     if method.adaptive or not timeline.model.system.triggered_by(Trigger.EVERY_STEP):
         fired = [[t[owners == index][:points] for owners, t in firings.values()] for index in indices]
         parts = zip(chosen, solution.end[indices], fired, strict=True)
-        yield [_fine(each, each.start + end, points, logarithmic, own) for each, end, own in parts]
+        yield [
+            _fine(each, each.start + end, points, logarithmic, event_times)
+            for each, end, event_times in parts
+        ]
     if not method.adaptive:
         yield [_solver_grid(each, method.fixed_step, points) for each in chosen]
 
@@ -63,10 +70,13 @@ def _divided(knots: Floats, pieces: Floats) -> Floats:
 
 
 def with_empty_rows(each: Trajectory, times: Floats) -> tuple[Trajectory, Flags]:
-    """Also gives which rows are its own. An empty cell changes no input and fires no event."""
+    """The trajectory with NaN rows at `times`, and a mask of its original rows.
+
+    An empty cell changes no input and fires no event.
+    """
     extra = np.setdiff1d(times, each.t)
     before = np.searchsorted(each.t, extra)
     columns = {name: np.insert(values, before, np.nan) for name, values in each.columns.items()}
     t, split = np.insert(each.t, before, extra), np.insert(each.split, before, each.split[before])
-    own = np.insert(np.ones(len(each), bool), before, False)
-    return replace(each, t=t, split=split, columns=columns, lines=None, skip=0), own
+    is_original = np.insert(np.ones(len(each), bool), before, False)
+    return replace(each, t=t, split=split, columns=columns, lines=None, skip=0), is_original

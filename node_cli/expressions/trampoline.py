@@ -1,4 +1,4 @@
-"""Recursion on the heap, since a chain of `define`s can be longer than Python's stack allows.
+"""A trampoline, since a chain of `define`s can be deeper than Python's recursion limit.
 
 A recursive function is written as a generator: it yields each call, and is sent that call's result.
 """
@@ -7,11 +7,11 @@ from collections.abc import Generator, Iterable
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
-Work = Generator[Any, int, Result]
+Call = Generator[Any, int, Result]
 
 
-def finished(work: Work[int]) -> int:
-    stack: list[Work[int]] = [work]
+def run_trampoline(work: Call[int]) -> int:
+    stack: list[Call[int]] = [work]
     result: Any = None
     while stack:
         try:
@@ -23,7 +23,7 @@ def finished(work: Work[int]) -> int:
     return int(result)
 
 
-def each(calls: Iterable[Work[int]]) -> Work[list[int]]:
+def gather(calls: Iterable[Call[int]]) -> Call[list[int]]:
     results = []
     for call in calls:
         results.append((yield call))
