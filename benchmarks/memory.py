@@ -51,13 +51,13 @@ def measure(engine_name: str, sensitivity: str, solver: str, steps: int) -> tupl
     torch.manual_seed(0)
     data = Dataset([Trajectory("0", 0.0, np.array([0.0, 1.0]), np.zeros(2, np.int8), {"x": np.zeros(2)})])
     model = build_equations(build(EquationsConfig, MODEL, "model"), data)
-    problem, local = simulation_problem(Timeline(model, data), Placement(torch.device("cpu"), torch.float64))
-    weights = model.weights.flatten(model.weights.tensors, local)
+    problem = simulation_problem(Timeline(model, data), Placement(torch.device("cpu"), torch.float64))
+    weights = model.weights.flatten(model.weights.tensors, problem.args)
     engine = {"native": NativeEngine, "torch": TorchEngine, "torchdiffeq": TorchdiffeqEngine}[engine_name]()
 
     def gradient(count: int) -> None:
         method = Method(solver, sensitivity, step=1 / count)
-        solution = engine.bind(problem, method, local).gradient(weights, local)
+        solution = engine.bind(problem, method).gradient(weights, problem.parameters)
         assert solution.totals() == (False, count, 0) and solution.grad_weights.isfinite().all()
 
     gradient(WARM_UP_STEPS)

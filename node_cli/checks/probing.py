@@ -15,7 +15,6 @@ from node_cli.engines.eager.engine import TorchEngine
 from node_cli.models.model import Model
 from node_cli.ode import site
 from node_cli.ode.solver import Engine
-from node_cli.ode.tableaus import TABLEAUS
 from node_cli.training.backend import Backend, Placement, Ranks
 from node_cli.training.tasks.factory import Tasks
 from node_cli.training.tasks.task import Evaluation
@@ -81,7 +80,7 @@ def preserved(model: Model, placement: Placement) -> Iterator[None]:
 def on_torch(backend: Backend, engine: Engine | None = None, **changes: Any) -> Backend:
     """On the torch engine and this rank alone. A method that only torchdiffeq has gives way to its kin."""
     method = replace(backend.method, **changes)
-    if method.name not in TABLEAUS:
+    if not method.has_tableau:
         method = replace(method, name="dopri5" if method.adaptive else "rk4")
     return Backend(backend.placement, engine or TorchEngine(), method, Ranks())
 

@@ -19,7 +19,7 @@ def tensor_rows(model: Model, dataset: Dataset, placement: Placement) -> list[Ro
     rows = [named for row in list_tensors(model.module, {}) for named in _named(model, row)]
     count, length = len(dataset.trajectories), sum(map(len, dataset.trajectories))
     like = placement.tensor(0.0)  # The data reach the device by this call, and the state is made from them.
-    rows += [_row(scalar.name, "parameter", like, [count]) for scalar in model.own]
+    rows += [_row(scalar.name, "parameter", like, [count]) for scalar in model.trajectory_parameters]
     if model.dynamics is not None:
         rows.append(_row("state", "state", like, [count, len(model.states)]))
     used = [name for name in model.observation.names if name in dataset.columns]

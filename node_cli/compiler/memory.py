@@ -12,7 +12,9 @@ from node_cli.compiler.unsupported import Unsupported
 class Memory:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.constants: list[Tensor] = []  # Buffers, frozen parameters and globals: passed in, never compiled in.
+        self.constants: list[
+            Tensor
+        ] = []  # Buffers, frozen parameters and globals: passed in, never compiled in.
         self._slots: dict[int, Slots] = {}
         self._outside: set[int] = set()
         self._alive: list[Tensor] = []  # A freed storage's identity could be used again.

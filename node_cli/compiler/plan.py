@@ -68,9 +68,7 @@ class Plan:
         done = {*self.prepare, *self.forward}
         self.vjp = [node for node in everything if node not in done and _is_computed(node)]
 
-        late = np.concatenate(
-            [self.output[:0], *results, *(arg for node in self.vjp for arg in node.args)]
-        )
+        late = np.concatenate([self.output[:0], *results, *(arg for node in self.vjp for arg in node.args)])
         needed = {graph.nodes[index] for index in np.unique(graph.owners(late))}
         # Only as much of an input as is read is saved, so the code does not depend on the input's width.
         self.saved_inputs = {

@@ -39,7 +39,9 @@ def as_equations(spec: ModelConfig, model: Model) -> EquationsConfig:
 def started_at(spec: EquationsConfig, model: Model) -> EquationsConfig:
     """A per-trajectory parameter has one `init`, which becomes the mean of its values."""
     values = {s.name: model.module.get_parameter(s.tensor).tolist()[s.element] for s in model.scalars}
-    values |= {scalar.name: model.mean_of(column) for column, scalar in enumerate(model.own)}
+    values |= {
+        scalar.name: model.mean_of(column) for column, scalar in enumerate(model.trajectory_parameters)
+    }
     return replace(
         spec, parameters={name: _with_init(p, values.get(name)) for name, p in spec.parameters.items()}
     )

@@ -15,9 +15,7 @@ from torch import Tensor
 from node_cli.engines.evaluator import Evaluator
 from node_cli.ode.method import Method
 from node_cli.ode.problem import Ints, Problem
-from node_cli.ode.solution import Gradient
-from node_cli.ode.solution import Solution
-from node_cli.ode.solution import Tape
+from node_cli.ode.solution import Gradient, Solution, Tape
 from node_cli.ode.solver import Solver
 from node_cli.ode.system import Weights
 

@@ -20,9 +20,7 @@ from node_cli.engines.eager.stepper import Stepper
 from node_cli.engines.evaluator import Evaluator
 from node_cli.ode.method import Method, Sensitivity
 from node_cli.ode.problem import SAMPLE, Ints, Problem, Schedule, ranges
-from node_cli.ode.solution import Gradient
-from node_cli.ode.solution import Solution
-from node_cli.ode.solution import Tape
+from node_cli.ode.solution import Gradient, Solution, Tape
 from node_cli.ode.solver import Capabilities, Engine
 
 _ADAPTIVE = ("dopri5", "dopri8", "bosh3", "fehlberg2", "adaptive_heun")
@@ -32,7 +30,9 @@ METHODS = _ADAPTIVE + _FIXED
 
 class TorchdiffeqEngine(Engine):
     name = "torchdiffeq"
-    capabilities = Capabilities((Sensitivity.BACKPROP, Sensitivity.ADJOINT, Sensitivity.FORWARD), reference_steps=False)
+    capabilities = Capabilities(
+        (Sensitivity.BACKPROP, Sensitivity.ADJOINT, Sensitivity.FORWARD), implicit=False, classical_rk4=False
+    )
 
     def __init__(self, land_on_samples: bool = False) -> None:
         self.land_on_samples = land_on_samples
@@ -40,7 +40,11 @@ class TorchdiffeqEngine(Engine):
     def refusals(self, problem: Problem, method: Method) -> list[Diagnostic]:
         reasons = [
             (method.name not in METHODS, f"solver '{method.name}'", suggest(method.name, METHODS)),
-            (method.sensitivity not in self.capabilities.sensitivities, f"sensitivity={method.sensitivity}", ""),
+            (
+                method.sensitivity not in self.capabilities.sensitivities,
+                f"sensitivity={method.sensitivity}",
+                "",
+            ),
             (bool(problem.system.events), "events", ""),
             (problem.system.has_inputs, "inputs from data columns", ""),
         ]
@@ -66,7 +70,10 @@ class TorchdiffeqSolver(AutogradSolver):
         samples = _samples(evaluator.schedule)
         apart = replace(samples, indices=np.arange(len(samples)))
         by_state, direct = linearise(
-            evaluator, samples.indices, states[..., 0], lambda rows, y: Stepper(rows, self.method).read(apart, y)
+            evaluator,
+            samples.indices,
+            states[..., 0],
+            lambda rows, y: Stepper(rows, self.method).read(apart, y),
         )
         return solution, torch.baddbmm(direct, by_state, states[..., 1:])
 
@@ -84,14 +91,18 @@ class TorchdiffeqSolver(AutogradSolver):
                 for alone in indices[:, None]:
                     yield Group(evaluator, self.method, alone, tangents, self.land_on_samples)
 
-    def _integrate(self, evaluator: Evaluator, tangents: bool = False) -> tuple[Solution, Tensor, list[Group]]:
+    def _integrate(
+        self, evaluator: Evaluator, tangents: bool = False
+    ) -> tuple[Solution, Tensor, list[Group]]:
         """Also gives the states at the samples: (samples, states, 1 + tangents)."""
         schedule, groups = evaluator.schedule, list(self._groups(evaluator, tangents))
         order = np.concatenate([group.indices for group in groups])
         counts, end = np.zeros((len(schedule), 3), np.int64), schedule.end.copy()
         for group in groups:
             counts[group.indices] = group.counts
-            end[group.indices] = np.where(group.counts[:, 0] < 0, group.start + group.reached, end[group.indices])
+            end[group.indices] = np.where(
+                group.counts[:, 0] < 0, group.start + group.reached, end[group.indices]
+            )
         positions = ranges(schedule.samples_before[schedule.offsets[order]], schedule.sample_counts[order])
         states = evaluator.take(torch.cat([group.samples() for group in groups]), np.argsort(positions))
         outputs = Stepper(evaluator, self.method).read(_samples(schedule), states[..., 0])

@@ -135,7 +135,10 @@ class Group:
             # Every leaf is listed once: it gives a tensor that is only in a closure no gradient, silently.
             leaves = [*self.evaluator.system.weights.tensors, self.evaluator.args]
             backward = {key: value for key, value in options.items() if key != "norm"}
-            settings |= {"adjoint_params": [x for x in leaves if x.numel() and x.requires_grad], "adjoint_options": backward}
+            settings |= {
+                "adjoint_params": [x for x in leaves if x.numel() and x.requires_grad],
+                "adjoint_options": backward,
+            }
             solve = torchdiffeq.odeint_adjoint
         path: Tensor = solve(self, y, t, **settings)
         return path

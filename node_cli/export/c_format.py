@@ -1,50 +1,53 @@
 """`--format c`: the model, its solver and an example, as C99 that needs only the C library."""
 
 from dataclasses import replace
-from importlib.resources import files
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from node_cli.compiler.toolchain import HEADERS
 from node_cli.export import c_text
 from node_cli.export.c_functions import functions_source
 from node_cli.export.readme import c_readme
 from node_cli.export.subject import Files, Subject, cannot_export
-from node_cli.ode import rules
 from node_cli.ode.method import SPARE_STEPS, Method
 from node_cli.ode.system import Event, Trigger
 from node_cli.ode.tableau import Tableau, square
-from node_cli.ode.tableaus import TABLEAUS
 from node_cli.runs.tables import csv_text
-
-_RULES = ("SAFETY", "MOST_SHRINK", "MOST_GROWTH", "UNDERFLOW", "SLIVER")
-_COUNTS = ("NEWTON_ITERATIONS", "CROSSING_NODES", "ROOT_ITERATIONS")
+from node_cli.runtime import CORE, PLATFORM, description, rules_header
 
 
 def c_files(subject: Subject) -> Files:
     if subject.model.dynamics is None:
         subject = replace(subject, method=Method("euler"))  # Never run, but the solver's files need one.
     tableau = _tableau(subject)
-    shipped = [*(files("node_cli.export") / "c").iterdir(), files("node_cli.compiler") / "c" / "kernel.h"]
     return {
-        **{file.name: file.read_text(encoding="utf-8") for file in shipped},
+        **{file.name: file.read_text(encoding="utf-8") for file in _shipped()},
+        "rules.h": rules_header(),
         "sizes.h": _sizes(subject),
-        "method.h": _method_constants(subject, tableau),
-        "method.c": _method_tables(tableau),
+        "method.h": _settings(subject.method, tableau),
+        "method.c": _method(subject, tableau),
         "model.c": _model(subject),
         "example.c": _examples(subject),
         "README.md": c_readme(subject, table_columns(subject)),
     }
 
 
+def _shipped() -> list[Path]:
+    """The core without its derivatives, on the C99 platform."""
+    core = [file for file in CORE.glob("*.h") if file.stem not in ("adjoint", "sensitivity")]
+    platform = [PLATFORM / "c99.h", PLATFORM / "hosted.h", HEADERS / "kernel.h", HEADERS / "scalar.h"]
+    return [*(Path(__file__).parent / "c").iterdir(), *core, *platform]
+
+
 def _tableau(subject: Subject) -> Tableau:
-    name = subject.method.name
-    if name not in TABLEAUS:
-        message = f"The C stepper has no {name}, which is one of torchdiffeq's own methods."
+    if not subject.method.has_tableau:
+        message = f"The C stepper has no {subject.method.name}, which is one of torchdiffeq's own methods."
         raise cannot_export(message, "Use --format torch.")
-    if name == "rk4" and subject.config.engine == "torchdiffeq":  # There the name means the 3/8 rule.
+    if subject.three_eighths_rule:
         b = np.array([1, 3, 3, 1]) / 8
-        return Tableau(name, 4, square([[1 / 3], [-1 / 3, 1], [1, -1, 1]]), b, b[:, None], 1)
+        return Tableau("rk4", 4, square([[1 / 3], [-1 / 3, 1], [1, -1, 1]]), b, b[:, None], 1)
     return subject.method.tableau
 
 
@@ -85,56 +88,61 @@ def _sizes(subject: Subject) -> str:
     return c_text.header("NODE_SIZES_H", "The sizes of this model.", sizes, real)
 
 
-def _method_constants(subject: Subject, tableau: Tableau) -> str:
-    method, precision = subject.method, rules.PRECISIONS[subject.placement.dtype]
-    constants: dict[str, float] = {
+def _settings(method: Method, tableau: Tableau) -> str:
+    settings: dict[str, float] = {
         "RTOL": float(method.rtol),
         "ATOL": float(method.atol),
-        "LONGEST_STEP": float(method.max_step if method.adaptive else method.fixed_step),
+        "LONGEST_STEP": float(method.longest_step),
         "MAX_STEPS": method.max_steps or 0,
         "SPARE_STEPS": SPARE_STEPS,
-        "ADAPTIVE": int(method.adaptive),
-        "IMPLICIT": int(tableau.implicit),
-        "STAGES": tableau.stages,
-        "CARRIED": max(tableau.carried, 0),
-        "DENSE_TERMS": tableau.dense.shape[1],
-        "ERROR_ORDER": tableau.error_order,
-        "NEWTON_TOLERANCE": precision.newton_tolerance(method.rtol),
-        "EPSILON": precision.epsilon,
-        "NEAR": precision.near,
-        "PILE_UP": precision.pile_up,
-        **{name: getattr(rules, name) for name in (*_RULES, *_COUNTS)},
-        **{trigger.name: trigger.value for trigger in Trigger},
-        "EVENT_TIMES": sum(event.times for event in _events(subject)),
-        "WHEN_EVENTS": len(_triggered(subject, Trigger.WHEN)),
     }
-    return c_text.header("NODE_METHOD_H", f"The run's solver, {tableau.name}, and its settings.", constants)
+    return c_text.header("NODE_METHOD_H", f"The settings of the run's solver, {tableau.name}.", settings)
 
 
-def _method_tables(tableau: Tableau) -> str:
+def _method(subject: Subject, tableau: Tableau) -> str:
     reals = {"a": tableau.a, "b": tableau.b, "error": tableau.error, "coarse_error": tableau.coarse_error}
-    doubles = {"c": tableau.c, "dense": tableau.dense, "nodes": rules.NODES}
-    doubles |= {"to_chebyshev": rules.TO_CHEBYSHEV, "to_powers": rules.TO_POWERS}
+    arrays = {name: ("real", values) for name, values in reals.items() if values is not None}
+    arrays |= {"c": ("double", tableau.c), "dense": ("double", tableau.dense)}
+    control = {"adaptive": int(subject.method.adaptive), "error_order": tableau.error_order}
+    fields = {
+        "tableau": description.tableau_counts(tableau) | {name: f"tableau_{name}" for name in arrays},
+        "control": control | {"rtol": "RTOL", "atol": "ATOL", "max_step": "LONGEST_STEP"},
+        **description.precision_fields(subject.method, subject.placement.dtype),
+    }
     return "\n".join(
         [
-            f'/* Coefficients: of {tableau.name}, and for finding crossings. */\n#include "solver.h"\n',
-            *(
-                c_text.array(f"const real node_{n}", 0 * tableau.b if x is None else x)
-                for n, x in reals.items()
-            ),
-            *(c_text.array(f"const double node_{name}", values) for name, values in doubles.items()),
+            f'/* The Butcher tableau of {tableau.name}. */\n#include "solver.h"\n',
+            *(c_text.array(f"static const {kind} tableau_{name}", x) for name, (kind, x) in arrays.items()),
+            c_text.structure("const Method node_method", fields),
         ]
     )
 
 
-def _model(subject: Subject) -> str:
-    model, events, crossers = subject.model, _events(subject), _triggered(subject, Trigger.WHEN)
-    places = {event: place for place, event in enumerate(crossers)}
-    places |= {e: model.layout.row_width + i for i, e in enumerate(_triggered(subject, Trigger.ROWS))}
-    rows = [
-        f"{{{e.trigger.name}, {int(e.stop)}, {e.direction}, {places.get(i, 'NONE')}}}"
-        for i, e in enumerate(events)
+def _description(subject: Subject) -> list[str]:
+    """Defines node_model, and the column of the table in which each `rows` event fires."""
+    events, first = _events(subject), subject.model.layout.row_width
+    tables, on_rows = description.event_tables(events), _triggered(subject, Trigger.ROWS)
+    rows = [f"{{{', '.join(map(str, row))}}}" for row in tables.pop("event")]
+    fields = {
+        "states": "NODE_STATES",
+        "args": "NODE_CONSTANTS",
+        "row_width": "NODE_COLUMNS",
+        "outputs": "NODE_STATES + NODE_CHANNELS",
+        "functions": "COMBINE + 1",
+        **description.event_counts(events),
+        **{name: f"model_{name}" for name in ("event", *tables)},
+    }
+    columns = [first + on_rows.index(i) if i in on_rows else description.NONE for i in range(len(events))]
+    return [
+        c_text.items("static const Event model_event", rows, "{NONE, 0, 0, NONE, NONE}"),
+        *(c_text.array(f"static const count_t model_{name}", values) for name, values in tables.items()),
+        c_text.structure("const Model node_model", fields),
+        c_text.array("const int node_event_columns", columns),
     ]
+
+
+def _model(subject: Subject) -> str:
+    model, events = subject.model, _events(subject)
     names = {"state": model.states, "observable": model.observation.names, "event": [e.name for e in events]}
     weights = model.weights.flatten(model.weights.tensors, subject.placement.tensor(0.0))
     return "\n".join(
@@ -145,11 +153,7 @@ def _model(subject: Subject) -> str:
                 for k, v in names.items()
             ),
             c_text.array("real node_weights", weights.numpy()),
-            c_text.items("const Event node_events", rows, "{NONE, 0, 0, NONE}"),
-            c_text.array(
-                "const int node_event_of_time", [i for i, e in enumerate(events) for _ in range(e.times)]
-            ),
-            c_text.array("const int node_event_of_condition", crossers),
+            *_description(subject),
             c_text.array("const int node_difference_orders", model.observation.orders),
             functions_source(subject),
         ]

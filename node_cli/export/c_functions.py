@@ -17,23 +17,27 @@ from node_cli.engines.native.examples import example_point
 from node_cli.export import c_text
 from node_cli.export.subject import Subject, cannot_export
 from node_cli.ode.system import Point
-from node_cli.training.simulation import row_points, simulation_problem
+from node_cli.training.simulation import Everything, row_points, simulation_problem
 
 Call = Callable[[Point], Tensor]
 
 
 def functions_source(subject: Subject) -> str:
-    """Defines node_functions, in the order of solver.h."""
+    """Defines node_functions, in the order of problem.h, and then COMBINE."""
     sources, entries = [], []
     try:
         for name, call, point, derivative in _functions(subject, _checked_point(subject)):
             if call is not None:
                 sources.append(_source(f"node_{name}_kernel", call, point, derivative, subject))
-            entries.append(f"{{&node_{name}_kernel, node_{name}_kernel_fixed}}" if call else "{NULL, NULL}")
-    except Unsupported as objection:
+            entries.append(
+                f"{{&node_{name}_kernel, node_{name}_kernel_constants}}" if call else "{NULL, NULL}"
+            )
+    except Unsupported as unsupported:
         fix = "Use --format torch, or write it with tensor operations alone (torch.where for an `if`)."
-        raise cannot_export(f"The model cannot become C: {objection.reason}.", fix, objection.place) from None
-    return "\n".join([*sources, c_text.items("const Function node_functions", entries)])
+        raise cannot_export(
+            f"The model cannot become C: {unsupported.reason}.", fix, unsupported.place
+        ) from None
+    return "\n".join([*sources, c_text.items("const FunctionSource node_functions", entries)])
 
 
 def _checked_point(subject: Subject) -> Point:
@@ -41,23 +45,23 @@ def _checked_point(subject: Subject) -> Point:
     if subject.model.dynamics is None:
         rows = row_points(subject.timeline, subject.placement)
         return rows._replace(t=rows.t[0])
-    problem, args = simulation_problem(subject.timeline, subject.placement)
+    problem = simulation_problem(subject.timeline, subject.placement)
     with suppress(ToolchainError):
-        NativeEngine().compile(problem, args)
-    return example_point(problem, args)
+        NativeEngine().compile(problem)
+    return example_point(problem)
 
 
 def _functions(subject: Subject, point: Point) -> Iterator[tuple[str, Call | None, Point, bool]]:
     """Each with an example, and whether the solver differentiates it."""
     parts, observation = subject.model.dynamics, subject.model.observation
     combine, channels = observation.combine, point.y.new_ones((len(point.y), observation.width))
-    yield "field", parts.field if parts else None, point, bool(parts) and subject.method.tableau.implicit
+    yield "field", parts.field if parts else None, point, bool(parts) and subject.method.implicit
     yield "start", parts.start if parts else None, point, False
-    yield "channels", observation.channels, point, False
-    yield "combine", (lambda p: combine(p.y)) if combine else None, point._replace(y=channels), False
+    yield "readout", Everything(observation.channels), point, False
     yield "conditions", parts.conditions if parts else None, point, True
     for index, event in enumerate(parts.events if parts else ()):
         yield f"action{index}", event.action, point, False
+    yield "combine", (lambda p: combine(p.y)) if combine else None, point._replace(y=channels), False
 
 
 def _source(name: str, call: Call, point: Point, derivative: bool, subject: Subject) -> str:
@@ -65,4 +69,6 @@ def _source(name: str, call: Call, point: Point, derivative: bool, subject: Subj
     weights = subject.model.weights.tensors
     traced = trace(Function(lambda *inputs: call(Point(*inputs)), point, differentiated, weights))
     plan = Plan(replace(traced, grad_weights=np.zeros(0, np.int64)), derivative)
-    return c_text.array(f"static const real {name}_fixed", traced.fixed_values().numpy()) + render(plan, name)
+    return c_text.array(f"static const real {name}_constants", traced.constant_values().numpy()) + render(
+        plan, name
+    )

@@ -44,6 +44,18 @@ def items(declaration: str, texts: Iterable[str], empty: str = "0") -> str:
     return f"{declaration}[] = {{\n{lines}}};\n"
 
 
+def structure(declaration: str, fields: dict[str, Any]) -> str:
+    """A value is a number, C source, or the fields of a nested structure."""
+    lines = "".join(f"    {_designated(name, value)},\n" for name, value in fields.items())
+    return f"{declaration} = {{\n{lines}}};\n"
+
+
+def _designated(name: str, value: Any) -> str:
+    if isinstance(value, dict):
+        return f".{name} = {{{', '.join(_designated(*field) for field in value.items())}}}"
+    return f".{name} = {value if isinstance(value, str) else number(value)}"
+
+
 def header(guard: str, comment: str, constants: dict[str, float], rest: str = "") -> str:
     defines = "".join(f"#define {name} {number(value)}\n" for name, value in constants.items())
     return f"/* {comment} */\n#ifndef {guard}\n#define {guard}\n\n{defines}{rest}\n#endif\n"

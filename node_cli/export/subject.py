@@ -7,6 +7,7 @@ from pathlib import Path
 from node_cli.config.schema import Config
 from node_cli.data.dataset import Dataset
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
+from node_cli.engines.registry import capabilities_of
 from node_cli.models.model import Model
 from node_cli.ode.method import Method
 from node_cli.training.backend import Placement
@@ -31,11 +32,15 @@ class Subject:
         return Timeline(self.model, self.dataset)
 
     @property
+    def three_eighths_rule(self) -> bool:
+        return capabilities_of(self.config.engine).takes_three_eighths_rule(self.method)
+
+    @property
     def constants(self) -> list[str]:
         """A name for each number that is constant along a trajectory."""
         layout = self.model.layout
         starts = [*(f"initial({c})" for c in layout.initial), *(f"first({c})" for c in layout.firsts)]
-        return [*layout.own, *layout.covariates, *starts]
+        return [*layout.trajectory_parameters, *layout.covariates, *starts]
 
 
 def cannot_export(message: str, fix: str, place: tuple[str, int] | None = None) -> DiagnosticError:

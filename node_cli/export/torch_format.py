@@ -59,13 +59,13 @@ def _method_remarks(subject: Subject) -> list[str]:
 
 def _names(subject: Subject) -> str:
     model, method = subject.model, subject.method
-    classical = method.name == "rk4" and subject.config.engine != "torchdiffeq"
+    classical = method.name == "rk4" and not subject.three_eighths_rule
     solver = {
         "method": "classical_rk4" if classical else _METHODS.get(method.name, method.name),
         "adaptive": method.adaptive,
         "rtol": method.rtol,
         "atol": method.atol,
-        "longest_step": method.max_step if method.adaptive else method.fixed_step,
+        "longest_step": method.longest_step,
     }
     values = {
         "STATES": model.states,

@@ -45,7 +45,7 @@ class SymbolTable:
     def sources(self, role: str) -> dict[str, Source]:
         """`role` is start, flow, rows, every_step, or any for checking names alone."""
         layout = self.layout
-        args = [*layout.own, *layout.covariates]
+        args = [*layout.trajectory_parameters, *layout.covariates]
         if role in ("start", "any"):
             args += [*map(initial_leaf, layout.initial), *map(leaf_of_first, layout.firsts)]
         groups = {

@@ -12,7 +12,7 @@ TERMS = {"previous": 1, "linear": 2, "cubic": 4}
 @dataclass(frozen=True)
 class Layout:
     # The columns of Point.args, in this order:
-    own: tuple[str, ...] = ()  # Per-trajectory parameters.
+    trajectory_parameters: tuple[str, ...] = ()  # Per-trajectory parameters.
     covariates: tuple[str, ...] = ()
     initial: tuple[str, ...] = ()  # Columns that a state starts from; fitted if the first row is empty.
     firsts: tuple[str, ...] = ()  # Columns whose first observation is used as it is.
@@ -27,7 +27,7 @@ class Layout:
 
     @property
     def first_initial(self) -> int:
-        return len(self.own) + len(self.covariates)
+        return len(self.trajectory_parameters) + len(self.covariates)
 
     @property
     def args_width(self) -> int:
@@ -50,5 +50,5 @@ class Layout:
 
     def drivers(self, point: Point) -> list[Tensor]:
         """The inputs and then the covariates, a column each."""
-        covariates = [point.args[:, len(self.own) + i] for i in range(len(self.covariates))]
+        covariates = [point.args[:, len(self.trajectory_parameters) + i] for i in range(len(self.covariates))]
         return [*(self.input_value(point, i) for i in range(len(self.inputs))), *covariates]

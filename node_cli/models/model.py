@@ -59,7 +59,9 @@ class Model:
     observation: Observation
     dynamics: Dynamics | None  # None where there is nothing to solve.
     scalars: list[Scalar] = field(default_factory=list)
-    own: list[Scalar] = field(default_factory=list)  # Per trajectory, in the layout's order.
+    trajectory_parameters: list[Scalar] = field(
+        default_factory=list
+    )  # Per trajectory, in the layout's order.
     networks: dict[str, Network] = field(default_factory=dict)
     # Sets the networks' scales from typical points and, where there are data, each state's typical rate.
     calibrate: Callable[[Point, Tensor | None], None] = lambda points, rates: None
@@ -98,7 +100,9 @@ class Model:
     def args_of(self, trajectory: Trajectory) -> Floats:
         """Its row of Point.args. An untrained trajectory takes the mean of each per-trajectory parameter."""
         layout, learned = self.layout, self.learned.get(trajectory.id, {})
-        parameters = [learned[i] if i in learned else self.mean_of(i) for i in range(len(self.own))]
+        parameters = [
+            learned[i] if i in learned else self.mean_of(i) for i in range(len(self.trajectory_parameters))
+        ]
         covariates = [trajectory.covariates[name] for name in layout.covariates]
         values = np.array(
             [*parameters, *covariates, *(_first(trajectory, c) for c in (*layout.initial, *layout.firsts))]
@@ -112,7 +116,7 @@ class Model:
 
     def mean_of(self, column: int) -> float:
         values = [learned[column] for learned in self.learned.values()]
-        return float(np.mean(values)) if values else self.own[column].init
+        return float(np.mean(values)) if values else self.trajectory_parameters[column].init
 
     def unknown_starts(self, trajectory: Trajectory) -> list[int]:
         """The columns of Point.args for initial values that the first time's rows leave empty."""

@@ -130,4 +130,6 @@ class Problem:
         return self.args.index_copy(1, self._columns, parameters) if self.parameter_columns else self.args
 
     def select(self, indices: Ints) -> Problem:
-        return replace(self, schedule=self.schedule.select(indices), args=self.args[torch.from_numpy(indices)])
+        return replace(
+            self, schedule=self.schedule.select(indices), args=self.args[torch.from_numpy(indices)]
+        )

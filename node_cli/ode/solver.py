@@ -43,7 +43,11 @@ class Solver(ABC):
         return replace(found, tape=tape, grad_weights=None, grad_parameters=None)
 
     def gradient(
-        self, weights: Tensor, parameters: Tensor, indices: Ints | None = None, cotangent: Tensor | None = None
+        self,
+        weights: Tensor,
+        parameters: Tensor,
+        indices: Ints | None = None,
+        cotangent: Tensor | None = None,
     ) -> Solution:
         """`record` and one VJP, for a cotangent that is known beforehand. An engine may fuse the two."""
         solution = self.record(weights, parameters, indices)
@@ -63,8 +67,12 @@ class Capabilities:
     sensitivities: tuple[Sensitivity, ...]
     # It runs generated code on threads of its own: the model's Python is not called, and has no side effects.
     compiled: bool = False
-    # It takes the steps that ode/tableaus.py and ode/rules.py define, implicit ones included.
-    reference_steps: bool = True
+    reference: bool = False  # Its steps and its backprop are the definition that the others are held to.
+    implicit: bool = True  # It has the stiff method.
+    classical_rk4: bool = True  # Else its rk4 is the 3/8 rule.
+
+    def takes_three_eighths_rule(self, method: Method) -> bool:
+        return method.name == "rk4" and not self.classical_rk4
 
 
 class Engine(ABC):

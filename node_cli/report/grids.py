@@ -27,12 +27,15 @@ def grids(view: View, indices: Ints, logarithmic: bool, firings: Firings) -> Ite
     timeline, solution, method = view.simulation.timeline, view.simulation.solution, view.backend.method
     if solution is None:
         return
-    engine, steps = view.backend.engine.name, int(solution.counts[indices, 1:].sum(1).max())
-    expensive = engine != "native" and steps > _SHORT_SOLVE and view.result.steps < _LONG_TRAINING
+    compiled, steps = (
+        view.backend.engine.capabilities.compiled,
+        int(solution.counts[indices, 1:].sum(1).max()),
+    )
+    expensive = not compiled and steps > _SHORT_SOLVE and view.result.steps < _LONG_TRAINING
     if expensive and timeline.dataset.measured:
         return
     points = _POINTS_IN_ALL // len(indices)
-    points = max(_FEWEST_POINTS, points if engine == "native" else min(points, steps))
+    points = max(_FEWEST_POINTS, points if compiled else min(points, steps))
     chosen = [timeline.trajectories[index] for index in indices]
     if method.adaptive or not timeline.model.system.triggered_by(Trigger.EVERY_STEP):
         fired = [[t[owners == index][:points] for owners, t in firings.values()] for index in indices]

@@ -139,7 +139,7 @@ def _solver(view: View) -> str:
     used = view.backend.method
     if used.adaptive:
         return f"{used.name}, rtol {used.rtol:g}, atol {used.atol:g}"
-    rule = " (the 3/8 rule)" if (used.name, view.backend.engine.name) == ("rk4", "torchdiffeq") else ""
+    rule = " (the 3/8 rule)" if view.backend.engine.capabilities.takes_three_eighths_rule(used) else ""
     steps = f"steps of at most {used.fixed_step:g}" if math.isfinite(used.fixed_step) else "one step a sample"
     return f"{used.name}{rule}, {steps}"
 

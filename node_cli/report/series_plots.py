@@ -46,12 +46,12 @@ def fit(curves: Curves) -> Iterator[Plot]:
     yield canvas.finish("fit", caption + omitted(len(names), len(curves.measured), "columns"))
 
 
-def _fit_canvas(names: int, indices: int, crowded: bool) -> Canvas:
+def _fit_canvas(names: int, count: int, crowded: bool) -> Canvas:
     if crowded:
-        return Canvas(2 * names * indices, 2, (5, 2.8))
-    if names > 1 and indices > 1:
-        return Canvas(names * indices, indices, (max(2.7, 9 / indices), 2.4))
-    return Canvas(indices, 4, (2.6, 2.2)) if indices > 9 else Canvas.for_series(names * indices)
+        return Canvas(2 * names * count, 2, (5, 2.8))
+    if names > 1 and count > 1:
+        return Canvas(names * count, count, (max(2.7, 9 / count), 2.4))
+    return Canvas(count, 4, (2.6, 2.2)) if count > 9 else Canvas.for_series(names * count)
 
 
 def _data_and_model(

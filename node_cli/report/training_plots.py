@@ -79,7 +79,7 @@ def _scale(axes: Axes, losses: Floats, steps: int) -> None:
 def parameters(curves: Curves) -> Iterator[Plot]:
     result = curves.view.result
     groups = {name: each for name, each in indexed_parameters(result).items() if len(each) > 3}
-    if not groups or not curves.model.own:
+    if not groups or not curves.model.trajectory_parameters:
         return
     names = list(groups)[:MOST_PANELS]
     canvas = Canvas.for_series(len(names))

@@ -13,6 +13,7 @@ from node_cli.config.schema import Config
 from node_cli.config.stored import read_job
 from node_cli.data.dataset import Dataset, Floats, Trajectory
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config, suggest
+from node_cli.engines.registry import capabilities_of
 from node_cli.models.config import EquationsConfig
 from node_cli.models.model import Model
 from node_cli.ode.method import Method, build_method
@@ -193,7 +194,7 @@ class TrainedModel:
 
     def _notes(self, dataset: Dataset, sampling: Sampling, new: bool) -> list[str]:
         notes, model = list(dataset.notes), self.model
-        if new and model.own:
+        if new and model.trajectory_parameters:
             known = sum(each.id in model.learned for each in dataset.trajectories)
             notes.append(
                 f"Per-trajectory parameters: {known} of {len(dataset.trajectories)} trajectories have the id "
@@ -209,7 +210,7 @@ class TrainedModel:
 def _for_device(config: Config, saved: SavedModel, device: str) -> Config:
     """The run's own dtype and engine, so that it takes the same steps; but native only where it can be."""
     placed = replace(config.device, name=device, rehearse=False, index=None)
-    engine = "auto" if saved.engine == "native" else saved.engine
+    engine = "auto" if capabilities_of(saved.engine).compiled else saved.engine
     return replace(config, device=placed, dtype=saved.dtype, engine=engine)
 
 

@@ -46,7 +46,12 @@ def event_counts(events: Sequence[Event]) -> Fields:
 
 def tableau_counts(tableau: Tableau) -> Fields:
     terms = tableau.dense.shape[1]
-    return {"stages": tableau.stages, "implicit": int(tableau.implicit), "dense_terms": terms, "fsal": tableau.fsal}
+    return {
+        "stages": tableau.stages,
+        "implicit": int(tableau.implicit),
+        "dense_terms": terms,
+        "fsal": tableau.fsal,
+    }
 
 
 def precision_fields(method: Method, dtype: torch.dtype) -> Fields:

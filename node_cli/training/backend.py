@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from node_cli.ode.method import Method
 from node_cli.ode.problem import Problem
-from node_cli.ode.solver import Engine
-from node_cli.ode.solver import Solver
+from node_cli.ode.solver import Engine, Solver
 
 
 @dataclass(frozen=True)

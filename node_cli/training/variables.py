@@ -67,7 +67,8 @@ class Variables:
         if trajectory.split[0] != TRAIN:
             return []
         scalars = [
-            (i, Scalar(f"{s.name}[{trajectory.id}]", s.init, s.low, s.high)) for i, s in enumerate(model.own)
+            (i, Scalar(f"{s.name}[{trajectory.id}]", s.init, s.low, s.high))
+            for i, s in enumerate(model.trajectory_parameters)
         ]
         starts = model.unknown_starts(trajectory)
         scalars += [(column, Scalar("", model.first_value(trajectory, column))) for column in starts]
@@ -112,7 +113,11 @@ class Variables:
         return torch.cat([model.weights.flatten(model.weights.tensors, values), values])
 
     def _default(self, own: TrajectoryVariable) -> float:
-        return self.model.mean_of(own.column) if own.column < len(self.model.own) else own.scalar.init
+        return (
+            self.model.mean_of(own.column)
+            if own.column < len(self.model.trajectory_parameters)
+            else own.scalar.init
+        )
 
     def write(self, x: Tensor) -> None:
         self.model.weights.load(x)

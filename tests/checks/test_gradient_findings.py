@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from node_cli.engines.eager.continuous import Tape
+from node_cli.engines.eager.continuous import ContinuousTape
 from tests.checks.jobs import QUICK, source
 
 SECOND = "self.c = nn.Parameter(torch.tensor(0.2))"
@@ -163,11 +163,11 @@ def test_noise_in_the_field_raises_no_alarm(bench):
 
 
 def test_a_sensitivity_whose_error_does_not_shrink_with_the_step_is_wrong(bench, monkeypatch):
-    def doubled(*arguments, right=Tape.vjp):
+    def doubled(*arguments, right=ContinuousTape.vjp):
         grad_weights, *rest = right(*arguments)
         return 2 * grad_weights, *rest
 
-    monkeypatch.setattr(Tape, "vjp", doubled)
+    monkeypatch.setattr(ContinuousTape, "vjp", doubled)
     file = bench.module("return -self.k * y")
     finding = bench.check(file, *QUICK, "sensitivity=interpolating").one("wrong-gradient")
     assert finding.key == "sensitivity"

@@ -1,5 +1,7 @@
 """A model bound to an engine, with every state and observable as its output."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -24,8 +26,10 @@ class Rig:
     def __init__(self, model, data, dtype=torch.float64):
         self.model, self.data, self.dtype = model, data, dtype
         self.engines = {name: kind() for name, kind in ENGINES.items()}
-        self.problem, self.local = simulation_problem(Timeline(model, data), self.backend("torch").placement)
-        self.weights = model.weights.flatten(model.weights.tensors, self.local)
+        problem = simulation_problem(Timeline(model, data), self.backend("torch").placement)
+        self.problem = replace(problem, parameter_columns=tuple(range(problem.args.shape[1])))
+        self.parameters = self.problem.parameters
+        self.weights = model.weights.flatten(model.weights.tensors, self.parameters)
 
     @classmethod
     def of(cls, data, dtype=torch.float64, **config):
@@ -42,18 +46,20 @@ class Rig:
         return backend(self.engines[engine], self.dtype, **method)
 
     def refusals(self, engine, **method):
-        return self.engines[engine].refusals(self.problem, self.backend(engine, **method).method, self.local)
+        return self.engines[engine].refusals(
+            self.problem, self.backend(engine, **method).method, self.parameters
+        )
 
     def solver(self, engine, **method):
-        return self.backend(engine, **method).bind(self.problem, self.local)
+        return self.backend(engine, **method).bind(self.problem)
 
     def solve(self, engine, weights=None, **method):
         weights = self.weights if weights is None else torch.tensor(weights, dtype=self.dtype)
-        return self.solver(engine, **method).solve(weights, self.local, log_events=True)
+        return self.solver(engine, **method).solve(weights, self.parameters, log_events=True)
 
     def gradient(self, engine, sensitivity, cotangent=None, **method):
         solver = self.solver(engine, sensitivity=sensitivity, **method)
-        return solver.gradient(self.weights, self.local, None, cotangent)
+        return solver.gradient(self.weights, self.parameters, None, cotangent)
 
     def derivative(self, engine, sensitivity, sample, output, **method):
         """Of one number of the outputs, by each weight."""
@@ -64,7 +70,9 @@ class Rig:
         return solution.grad_weights.numpy()
 
     def blank(self):
-        return self.local.new_zeros((int(self.problem.schedule.samples_before[-1]), self.problem.outputs))
+        return self.parameters.new_zeros(
+            (int(self.problem.schedule.samples_before[-1]), self.problem.outputs)
+        )
 
     def cotangent(self):
         return self.blank().uniform_(0.5, 1.5, generator=torch.Generator().manual_seed(0))
@@ -73,13 +81,15 @@ class Rig:
         return [status_name(status, self.model.system.events) for status in solution.status]
 
     def differences(self, solver, cotangent, step=1e-5):
-        """Central differences of a solver's weighted outputs, by the weights and then the local values."""
+        """Central differences of a solver's weighted outputs, by the weights and then the parameters."""
 
         def total(x):
-            weights, local = x.tensor_split([len(self.weights)])
-            return float((solver.solve(weights, local.view_as(self.local)).outputs * cotangent).sum())
+            weights, parameters = x.tensor_split([len(self.weights)])
+            return float(
+                (solver.solve(weights, parameters.view_as(self.parameters)).outputs * cotangent).sum()
+            )
 
-        return central_differences(total, torch.cat([self.weights, self.local.flatten()]), step)
+        return central_differences(total, torch.cat([self.weights, self.parameters.flatten()]), step)
 
 
 def central_differences(function, x, step=1e-5):

@@ -88,7 +88,7 @@ def test_native_and_torch_log_the_same_events():
 def test_float32_is_close_to_float64(engine, name):
     events = ("bounce", "push", "dose", "late")  # An action after each step would depend on the steps.
     single, double = everything(torch.float32, events), everything(torch.float64, events)
-    wanted = double.solver("native", name=name, step=0.1).gradient(single.weights.double(), double.local)
+    wanted = double.solver("native", name=name, step=0.1).gradient(single.weights.double(), double.parameters)
     found = single.gradient(engine, "backprop", name=name, step=0.1, rtol=1e-5, atol=1e-6)
     assert found.outputs.dtype == found.grad_weights.dtype == torch.float32
     assert_close(found.outputs, wanted.outputs, 3e-4)
@@ -98,13 +98,15 @@ def test_float32_is_close_to_float64(engine, name):
 @cache
 def differenced_on_the_recorded_grid():
     rig = everything()
-    solver = rig.solver("torch", rtol=1e-8).on_recorded_grid(rig.weights, rig.local)
+    solver = rig.solver("torch", rtol=1e-8).on_recorded_grid(rig.weights, rig.parameters)
 
     def total(x):
-        weights, local = x.tensor_split([len(rig.weights)])
-        return float((solver.solve(weights, local.view_as(rig.local)).outputs * rig.cotangent()).sum())
+        weights, parameters = x.tensor_split([len(rig.weights)])
+        return float(
+            (solver.solve(weights, parameters.view_as(rig.parameters)).outputs * rig.cotangent()).sum()
+        )
 
-    return directional(total, torch.cat([rig.weights, rig.local.flatten()]))
+    return directional(total, torch.cat([rig.weights, rig.parameters.flatten()]))
 
 
 @our_ways
@@ -115,14 +117,14 @@ def test_all_events_at_once_match_finite_differences_on_the_recorded_grid(engine
 
 
 @all_ways
-def test_a_minibatch_in_any_order_gives_its_members_share(engine, sensitivity):
+def test_a_minibatch_in_any_order_gives_its_trajectories_share(engine, sensitivity):
     rig, method = smooth() if engine == "torchdiffeq" else everything(), {"name": "rk4", "step": 0.25}
     solver, indices = rig.solver(engine, sensitivity=sensitivity, **method), np.array([2, 1])
     owner, cotangent = rig.problem.schedule.sample_owner, rig.cotangent()
     samples = np.concatenate([np.flatnonzero(owner == index) for index in indices])
     cotangent[owner == 0] = 0
-    whole = solver.gradient(rig.weights, rig.local, None, cotangent)
-    part = solver.gradient(rig.weights, rig.local, indices, cotangent[samples])
+    whole = solver.gradient(rig.weights, rig.parameters, None, cotangent)
+    part = solver.gradient(rig.weights, rig.parameters, indices, cotangent[samples])
     assert part.counts.tolist() == whole.counts[indices].tolist()
     assert_close(part.outputs, whole.outputs[samples], 1e-12)
     assert_close(part.grad_weights, whole.grad_weights, 1e-11)
@@ -133,10 +135,14 @@ def test_a_minibatch_in_any_order_gives_its_members_share(engine, sensitivity):
 def test_a_jacobian_matches_finite_differences_of_every_output(engine):
     rig = smooth() if engine == "torchdiffeq" else everything()
     solver = rig.solver(engine, name="rk4", step=0.25)
-    found = solver.jacobian(rig.weights, rig.local)
-    direction, wanted = directional(lambda weights: solver.solve(weights, rig.local).outputs, rig.weights)
+    found = solver.jacobian(rig.weights, rig.parameters)
+    direction, wanted = directional(
+        lambda weights: solver.solve(weights, rig.parameters).outputs, rig.weights
+    )
     assert_close(found.grad_weights @ direction, wanted, 1e-7)
-    direction, wanted = directional(lambda local: solver.solve(rig.weights, local).outputs, rig.local)
+    direction, wanted = directional(
+        lambda parameters: solver.solve(rig.weights, parameters).outputs, rig.parameters
+    )
     own = direction[rig.problem.schedule.sample_owner]
     assert_close((found.grad_parameters * own[:, None]).sum(2), wanted, 1e-7)
 
@@ -157,8 +163,8 @@ def test_the_thread_count_changes_no_bit(sensitivity):
     for threads in (1, 2, 5):
         solver = rig.solver("native", sensitivity=sensitivity)
         solver.threads = threads
-        found.append(solver.gradient(rig.weights, rig.local))
-        assert solver.call.threads == threads
+        found.append(solver.gradient(rig.weights, rig.parameters))
+        assert solver.threads_used == threads
     for other in found[1:]:
         assert torch.equal(other.outputs, found[0].outputs)
         assert np.array_equal(whole_gradient(other), whole_gradient(found[0]))

@@ -86,7 +86,7 @@ def by_scipy(kind, grid, own, a, k, c=0, e=0):
 
 
 def variables(rig):
-    return torch.cat([rig.weights, rig.local[:, 0]])
+    return torch.cat([rig.weights, rig.parameters[:, 0]])
 
 
 @cache
@@ -102,12 +102,12 @@ def exact(kind):
 def on_its_own_steps(rig, engine, method):
     solver = rig.solver(engine, **method)
     if method["name"] in ADAPTIVE:
-        solver = rig.solver("torch", **method).on_recorded_grid(rig.weights, rig.local)
+        solver = rig.solver("torch", **method).on_recorded_grid(rig.weights, rig.parameters)
     elif engine == "torch":
         solver = rig.solver("native", **method)  # The same grid, and far quicker.
 
     def outputs(x):
-        return solver.solve(x[:-2], torch.cat([x[-2:, None], rig.local[:, 1:]], 1)).outputs
+        return solver.solve(x[:-2], torch.cat([x[-2:, None], rig.parameters[:, 1:]], 1)).outputs
 
     x, cotangent = variables(rig), rig.cotangent()
     return outputs(x), central_differences(lambda x: float((outputs(x) * cotangent).sum()), x, 1e-4)

@@ -18,7 +18,7 @@ from node_cli.compiler.plan import Plan
 from node_cli.compiler.render import render
 from node_cli.compiler.toolchain import HEADERS
 from node_cli.compiler.trace import trace
-from node_cli.engines.native.abi import SOURCES, loop_source
+from node_cli.engines.native.abi import INCLUDES, driver_source
 from tests.compiler import test_lanes, test_operations, test_vector_math
 from tests.compiler.harness import function_of
 from tests.engines.rig import assert_close
@@ -63,10 +63,9 @@ def test_the_c_builds_without_warnings(command, bits, tmp_path):
         "-Wextra",
         "-Werror",
         f"-DREAL_BITS={bits}",
-        f"-I{HEADERS}",
-        f"-I{SOURCES}",
+        *(f"-I{folder}" for folder in (HEADERS, *INCLUDES)),
     ]
-    for source in (loop_source(), model_source()):
+    for source in (driver_source(), model_source()):
         (tmp_path / "code.c").write_text(source)
         done = subprocess.run(
             [*command.split(), *flags, "code.c"], cwd=tmp_path, capture_output=True, text=True
@@ -127,7 +126,7 @@ int main(void) {
     const size_t count = fread(weights, size, 4096, stdin);
     kernel.prepare(&context);
     kernel.forward(&context, (const real *[]){&t, y}, out, frame);
-    kernel.backward(&context, frame, seed, (real *[]){&by_t, by_y}, gradient);
+    kernel.vjp(&context, frame, seed, (real *[]){&by_t, by_y}, gradient);
     kernel.flush(&context, gradient);
     fwrite(out, size, WIDTH, stdout), fwrite(by_y, size, WIDTH, stdout);
     fwrite(gradient, size, count, stdout);

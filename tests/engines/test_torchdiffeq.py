@@ -70,12 +70,12 @@ def test_a_backward_solve_that_gives_up_is_an_error_with_the_way_out():
         ({"sensitivity": "checkpoint"}, "checkpoint"),
     ],
 )
-def test_a_method_that_it_lacks_is_an_objection(method, reason):
+def test_a_method_that_it_lacks_is_refused(method, reason):
     (finding,) = decay(1).refusals("torchdiffeq", **method)
     assert reason in finding.message
 
 
-def test_events_and_inputs_are_objections():
+def test_events_and_inputs_are_refused():
     data = dataset(trajectory([0, 1], u=1), inputs=("u",))
     rig = Rig.of(data, states={"y": 1}, equations={"y": "u"}, events={"end": {"when": "y", "stop": True}})
     reasons = [finding.message for finding in rig.refusals("torchdiffeq")]

@@ -218,7 +218,7 @@ def test_the_branch_that_is_not_taken_never_spoils_a_gradient(engine, y0):
         rig.gradient(engine, "backprop", name="euler").grad_weights,
         rig.solver("native", name="euler"),
     )
-    wanted = central_differences(lambda x: float(solver.solve(x, rig.local).outputs.sum()), rig.weights)
+    wanted = central_differences(lambda x: float(solver.solve(x, rig.parameters).outputs.sum()), rig.weights)
     smooth = np.arange(len(wanted)) != (1 if y0 == 0 else -1)  # At zero, a change of y0 changes the branch.
     assert found.isfinite().all()
     np.testing.assert_allclose(found[smooth], wanted[smooth], rtol=1e-6, atol=1e-8)

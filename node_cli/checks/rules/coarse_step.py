@@ -10,7 +10,6 @@ from node_cli.checks.probing import longest_step, with_method
 from node_cli.data.dataset import TRAIN, Floats
 from node_cli.diagnostic import Code, Diagnostic
 from node_cli.ode.system import Trigger
-from node_cli.ode.tableaus import TABLEAUS
 from node_cli.training.simulation import Simulation, simulate
 from node_cli.training.tasks.factory import Tasks
 from node_cli.training.timeline import Flags
@@ -40,7 +39,7 @@ def coarse_step(tasks: Tasks, simulation: Simulation, segment: int | None) -> Di
     method, timeline, step = tasks.backend.method, simulation.timeline, longest_step(tasks)
     if not step > 0:
         return None
-    order = method.tableau.order if method.name in TABLEAUS else 2
+    order = method.tableau.order if method.has_tableau else 2
     rows = timeline.split == TRAIN
     if segment:  # Training never solves further than this, and a chaotic system would drift at any step.
         rows &= np.arange(len(timeline)) - timeline.offsets[timeline.owner] < segment

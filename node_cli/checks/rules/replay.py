@@ -21,7 +21,7 @@ from node_cli.data.dataset import TRAIN
 from node_cli.diagnostic import Diagnostic
 from node_cli.engines.eager.engine import TorchEngine, TorchSolver
 from node_cli.engines.jacobians import gradients
-from node_cli.ode.method import Method
+from node_cli.ode.method import Method, Sensitivity
 from node_cli.ode.problem import Ints, Problem
 from node_cli.ode.site import Call, calling, current_call
 from node_cli.ode.system import Point
@@ -126,7 +126,9 @@ def replay(
 ) -> Replay:
     """`failure` is that of the solve, if one failed. A solution that only blows up has no finding here."""
     outcome, recorder = Replay(), _Recorder()
-    task = tasks_on(tasks, on_torch(tasks.backend, recorder, sensitivity="backprop")).get(TRAIN, segment)
+    task = tasks_on(tasks, on_torch(tasks.backend, recorder, sensitivity=Sensitivity.BACKPROP)).get(
+        TRAIN, segment
+    )
     with at_most(SECONDS):
         if failure is not None:
             outcome.finding = _in_failed_solve(task, x, _failed_members(task, failure), recorder)

@@ -8,9 +8,8 @@ import numpy as np
 from node_cli.checks.probing import at_most, on_torch, with_method
 from node_cli.data.dataset import Dataset
 from node_cli.diagnostic import Code, Diagnostic
-from node_cli.ode.method import Method
+from node_cli.ode.method import Sensitivity
 from node_cli.ode.solution import Solution
-from node_cli.ode.tableaus import TABLEAUS
 from node_cli.training.simulation import simulate
 from node_cli.training.tasks.factory import Tasks
 
@@ -20,15 +19,13 @@ _SAVING = 5  # An implicit step costs several explicit ones.
 _MOST_TRIAL_STEPS = 20_000
 
 
-def is_explicit(method: Method) -> bool:
-    return method.name not in TABLEAUS or not method.tableau.implicit
-
-
 def _trial(tasks: Tasks, dataset: Dataset, steps: float) -> Solution | None:
     """At the model's present values."""
-    variant = with_method if tasks.backend.engine.name == "native" else on_torch
+    variant = with_method if tasks.backend.engine.capabilities.compiled else on_torch
     budget = max(1, int(min(steps, _MOST_TRIAL_STEPS)))
-    backend = variant(tasks.backend, name="stiff", sensitivity="backprop", max_steps=budget, step=math.inf)
+    backend = variant(
+        tasks.backend, name="stiff", sensitivity=Sensitivity.BACKPROP, max_steps=budget, step=math.inf
+    )
     with at_most(SECONDS):
         return simulate(tasks.variables.model, dataset, backend).solution
     return None
@@ -39,8 +36,8 @@ def _steps(solution: Solution) -> int:
 
 
 def _finding(tasks: Tasks, evidence: str, trajectory: str | None = None) -> Diagnostic:
-    also = " sensitivity=interpolating" if tasks.backend.method.sensitivity == "adjoint" else ""
-    also += " engine=auto" if tasks.backend.engine.name == "torchdiffeq" else ""
+    also = " sensitivity=interpolating" if tasks.backend.method.sensitivity == Sensitivity.ADJOINT else ""
+    also += "" if tasks.backend.engine.capabilities.implicit else " engine=auto"
     message, fix = f"The system is stiff: {evidence}.", f"Use solver=stiff{also}."
     return Diagnostic(Code.STIFF, message, fix, "warning", key="solver.name", trajectory=trajectory)
 
@@ -55,7 +52,7 @@ def _as_far_as(tasks: Tasks, failure: Diagnostic) -> Dataset:
 
 def after_spent_budget(tasks: Tasks, failure: Diagnostic, budget: int) -> Diagnostic | None:
     method, dataset = tasks.backend.method, _as_far_as(tasks, failure)
-    trial = _trial(tasks, dataset, budget / _SAVING) if method.adaptive and is_explicit(method) else None
+    trial = _trial(tasks, dataset, budget / _SAVING) if method.adaptive and not method.implicit else None
     if trial is None or failure.t is None:
         return None
     reached = float(trial.end[0]) + dataset.trajectories[0].start
@@ -72,7 +69,7 @@ def when_slow(tasks: Tasks, dataset: Dataset, steps: float) -> Diagnostic | None
     """`steps` is how many a solve of this dataset has tried. Few enough, and nothing is evaluated."""
     method, count = tasks.backend.method, len(dataset.trajectories)
     forced = sum(len(each) + (each.t[-1] - each.start) / method.max_step for each in dataset.trajectories)
-    if not (method.adaptive and is_explicit(method)) or steps < _SAVING * forced + _SLOW * count:
+    if not (method.adaptive and not method.implicit) or steps < _SAVING * forced + _SLOW * count:
         return None
     trial = _trial(tasks, dataset, steps / count / _SAVING)
     if trial is None or trial.failed:

@@ -28,7 +28,7 @@ from node_cli.checks.stack import Place
 from node_cli.data.dataset import Floats
 from node_cli.diagnostic import Code, Diagnostic
 from node_cli.engines.eager.engine import TorchEngine, TorchSolver
-from node_cli.ode.method import Method
+from node_cli.ode.method import Method, Sensitivity
 from node_cli.ode.problem import Ints, Problem
 from node_cli.ode.solution import Solution
 from node_cli.ode.solver import Solver
@@ -135,7 +135,7 @@ class GradientCheck:
         self.point = self._near_start(seed=1)
 
     def _near_start(self, seed: int) -> _Point | None:
-        backend = on_torch(self.tasks.backend, _HeldEngine(), sensitivity="backprop")
+        backend = on_torch(self.tasks.backend, _HeldEngine(), sensitivity=Sensitivity.BACKPROP)
         for offset in _OFFSETS:
             x = inward(self.variables, self.start, offset * random_move(self.variables, self.start, seed))
             task = tasks_on(self.tasks, backend).get()
@@ -178,7 +178,9 @@ class GradientCheck:
     def against_backprop(self) -> list[Diagnostic]:
         """A continuous adjoint, or another grid, differs by an error that shrinks with the steps."""
         backend, method = self.tasks.backend, self.tasks.backend.method
-        if self.point is None or (backend.engine.name == "torch" and method.sensitivity == "backprop"):
+        if self.point is None or (
+            backend.engine.capabilities.reference and method.sensitivity == Sensitivity.BACKPROP
+        ):
             return []
         coarse = self._distance(self.point, self.tasks, self.point.gradient)
         if not coarse > _METHODS_MAY_DIFFER:
@@ -187,7 +189,7 @@ class GradientCheck:
             finer = with_method(backend, rtol=method.rtol / 100, atol=method.atol / 100, max_steps=None)
         else:
             finer = with_method(backend, step=longest_step(self.tasks) / _REFINEMENT, max_steps=None)
-        reference = tasks_on(self.tasks, on_torch(finer, sensitivity="backprop")).get()
+        reference = tasks_on(self.tasks, on_torch(finer, sensitivity=Sensitivity.BACKPROP)).get()
         found = _gradient_at(reference, self.point.x)
         if not found or not self._distance(self.point, tasks_on(self.tasks, finer), found[0]) > 0.7 * coarse:
             return []

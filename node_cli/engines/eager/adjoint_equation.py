@@ -15,9 +15,9 @@ from node_cli.engines.eager.reverse import GradientSum
 from node_cli.engines.eager.runge_kutta import Stages, take_step
 from node_cli.engines.eager.stepper import Stepper
 from node_cli.engines.jacobians import gradients, state_jacobian
+from node_cli.ode.method import Sensitivity
 from node_cli.ode.problem import Floats, Ints
 from node_cli.ode.rules import SLIVER
-from node_cli.ode.method import Sensitivity
 
 _TRIES_A_FORWARD_STEP = 500
 
@@ -114,7 +114,9 @@ class AdjointEquation:
 
         tableau = self.stepper.tableau
         newton = (
-            replace(self.stepper.newton(self.tolerance_at(value)), jacobian=jacobian) if tableau.implicit else None
+            replace(self.stepper.newton(self.tolerance_at(value)), jacobian=jacobian)
+            if tableau.implicit
+            else None
         )
         stages = take_step(tableau, rate, value, self.stepper.step_size(t_next - t), None, newton)
         accepted = np.arange(len(rows))

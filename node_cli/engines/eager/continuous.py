@@ -14,11 +14,11 @@ from torch import Tensor
 from node_cli.diagnostic import Diagnostic
 from node_cli.engines.drift import drift_finding, drift_limit
 from node_cli.engines.eager.adjoint_equation import AdjointEquation, Span
-from node_cli.engines.eager.entries import TapeEntry, Samples, Step
+from node_cli.engines.eager.entries import Samples, Step, TapeEntry
 from node_cli.engines.eager.recorder import Inside, Recorder
 from node_cli.engines.eager.reverse import GradientSum, samples_total
 from node_cli.engines.eager.runge_kutta import Stages
-from node_cli.engines.eager.stepper import TimeTangents, Stepper
+from node_cli.engines.eager.stepper import Stepper, TimeTangents
 from node_cli.ode.method import Sensitivity
 from node_cli.ode.solution import Gradient
 from node_cli.tensors import to_host

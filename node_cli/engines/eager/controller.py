@@ -27,7 +27,9 @@ def scaled_mean_square(x: Tensor, tolerance: Tensor) -> Tensor:
     return (x / tolerance).square().mean(1)
 
 
-def error_norm(estimates: list[Tensor], tolerance: Tensor, y_next: Tensor, converged: Tensor | None) -> Floats:
+def error_norm(
+    estimates: list[Tensor], tolerance: Tensor, y_next: Tensor, converged: Tensor | None
+) -> Floats:
     """In units of the tolerance. NaN where the step is not finite, and inf where Newton's method failed."""
     error, *coarse = (scaled_mean_square(estimate, tolerance) for estimate in estimates)
     if coarse:  # DOP853's blend of its fifth- and third-order estimates.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from node_cli.engines.eager.entries import NONE, Action, Samples, Step
 from node_cli.engines.eager.recorder import Recorder
-from node_cli.engines.eager.state import ANY_SOURCE, CONSTANT_TIME, IntegratorState, DueEvents, root_source
+from node_cli.engines.eager.state import ANY_SOURCE, CONSTANT_TIME, DueEvents, IntegratorState, root_source
 from node_cli.engines.eager.stepper import Stepper
 from node_cli.ode.problem import INPUT, SAMPLE, Ints, ranges
 from node_cli.ode.solution import Firing, Status
@@ -108,7 +108,13 @@ class _Handler:
             self.recorder.firings += [Firing(int(i), index, float(progress.t[i])) for i in indices]
         if event.action is not None:
             self.act(
-                Action(indices, rows, progress.t[indices], progress.last_dt[indices], np.full(len(indices), index))
+                Action(
+                    indices,
+                    rows,
+                    progress.t[indices],
+                    progress.last_dt[indices],
+                    np.full(len(indices), index),
+                )
             )
         if event.stop:
             self.stop(indices, index)

@@ -21,9 +21,7 @@ from node_cli.engines.eager.stepper import Stepper
 from node_cli.engines.evaluator import Evaluator
 from node_cli.ode.method import Method, Sensitivity
 from node_cli.ode.problem import Problem
-from node_cli.ode.solution import Solution
-from node_cli.ode.solution import Status
-from node_cli.ode.solution import Tape
+from node_cli.ode.solution import Solution, Status, Tape
 from node_cli.ode.solver import Capabilities, Engine, Solver
 from node_cli.ode.tableaus import TABLEAUS
 from node_cli.tensors import to_host
@@ -31,7 +29,7 @@ from node_cli.tensors import to_host
 
 class TorchEngine(Engine):
     name = "torch"
-    capabilities = Capabilities(tuple(Sensitivity))
+    capabilities = Capabilities(tuple(Sensitivity), reference=True)
 
     def refusals(self, problem: Problem, method: Method) -> list[Diagnostic]:
         if method.has_tableau:
@@ -84,12 +82,16 @@ class TorchSolver(AutogradSolver):
         if non_finite.any() and not integrator.checks_each_step:  # Solve again, to learn at which step.
             checking = replace(self, options=replace(self.options, check_finite=True))
             with torch.no_grad():
-                integrator = checking._integrated(integrator.stepper, Recorder(integrator.recorder.firings is not None))
+                integrator = checking._integrated(
+                    integrator.stepper, Recorder(integrator.recorder.firings is not None)
+                )
             non_finite = _non_finite(integrator)
         progress, recorder = integrator.progress, integrator.recorder
         # No step follows an action at the very end, to notice that it left the state not finite.
         progress.finish(np.flatnonzero(non_finite & (progress.counts[:, 0] >= 0)), Status.NON_FINITE)
-        return Solution(recorder.outputs(integrator.stepper), progress.counts, progress.t, recorder.firings or ())
+        return Solution(
+            recorder.outputs(integrator.stepper), progress.counts, progress.t, recorder.firings or ()
+        )
 
 
 def _non_finite(integrator: Integrator) -> NDArray[np.bool_]:

@@ -32,7 +32,9 @@ class TapeEntry:
 
     @classmethod
     def join(cls, entries: Sequence[Self]) -> Self:
-        return cls(*(np.concatenate([getattr(each, field.name) for each in entries]) for field in fields(cls)))
+        return cls(
+            *(np.concatenate([getattr(each, field.name) for each in entries]) for field in fields(cls))
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +49,9 @@ class Step(TapeEntry):
     t_end: Floats
 
     @classmethod
-    def toward(cls, indices: Ints, row: Ints, t: Floats, t_next: Floats, t_moves: Ints, event_time: Ints) -> Step:
+    def toward(
+        cls, indices: Ints, row: Ints, t: Floats, t_next: Floats, t_moves: Ints, event_time: Ints
+    ) -> Step:
         root, theta = np.full(len(t), NONE), (t_next > t).astype(np.float64)
         return cls(indices, row, t, t_next, t_moves, event_time, root, theta, t_next)
 

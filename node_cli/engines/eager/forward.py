@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from node_cli import interrupt
-from node_cli.engines.eager.entries import NONE, Action, TapeEntry, Samples, Step
+from node_cli.engines.eager.entries import NONE, Action, Samples, Step, TapeEntry
 from node_cli.engines.eager.recorder import Inside, Recorder
 from node_cli.engines.eager.runge_kutta import Stages
 from node_cli.engines.eager.stepper import Stepper
@@ -69,9 +69,13 @@ class TangentRecorder(Recorder):
         for pending, (by_state, direct) in zip(self.pending, self.linearise_pending(), strict=True):
             entry = pending.entry
             on_branch = pending.branch and isinstance(entry, Samples)
-            after = torch.baddbmm(direct, by_state, branch if on_branch else evaluator.take(self.tangents, entry.indices))
+            after = torch.baddbmm(
+                direct, by_state, branch if on_branch else evaluator.take(self.tangents, entry.indices)
+            )
             if isinstance(entry, Samples):
-                self.jacobian.index_copy_(0, evaluator.tensor(evaluator.schedule.samples_before[entry.point]), after)
+                self.jacobian.index_copy_(
+                    0, evaluator.tensor(evaluator.schedule.samples_before[entry.point]), after
+                )
             elif pending.branch:
                 branch = after
             else:
@@ -112,7 +116,10 @@ class TangentRecorder(Recorder):
     def linearise_piece(self, entry: TapeEntry, before: Tensor) -> Linear:
         apart, method = replace(entry, indices=np.arange(len(entry))), self.stepper.method
         return linearise(
-            self.evaluator, entry.indices, before, lambda rows, state: Stepper(rows, method).apply(apart, state)
+            self.evaluator,
+            entry.indices,
+            before,
+            lambda rows, state: Stepper(rows, method).apply(apart, state),
         )
 
 
@@ -133,5 +140,7 @@ def linearise(
     by_weights = after.new_zeros((*after.shape, weights.size))
     for call, by_call in zip(calls, by_calls, strict=True):
         if by_call.any():
-            by_weights.baddbmm_(by_call, weight_jacobian(call.module, call.point, weights, call.output.shape[1]))
+            by_weights.baddbmm_(
+                by_call, weight_jacobian(call.module, call.point, weights, call.output.shape[1])
+            )
     return by_state, torch.cat([by_weights, problem.parameters_of(by_args)], 2)

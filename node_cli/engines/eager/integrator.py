@@ -141,7 +141,9 @@ class Integrator:
         if self.options.replay is not None:
             return np.minimum(self.options.replay.t_next(indices, progress.counts[indices, 1]), tstop)
         point = progress.cursor[indices]
-        return fixed_t_next(self.method.fixed_step, self.schedule.previous_time[point], self.tstops[point], t, tstop)
+        return fixed_t_next(
+            self.method.fixed_step, self.schedule.previous_time[point], self.tstops[point], t, tstop
+        )
 
     def choose_initial_steps(self, controller: Controller, indices: Ints, to_tstop: Floats) -> None:
         new = np.isnan(controller.h[indices])
@@ -226,7 +228,9 @@ class Integrator:
         h, time = part.t_next - part.t, part.time_at(first)
         slack = self.evaluator.precision.same_time * np.maximum(np.abs(time), np.abs(part.t))
         fires = (roots - first[:, None]) * h[:, None] <= slack[:, None]
-        nearby = np.minimum(self.schedule.time[self.first_point_from(part.indices, time - slack)], part.t_next)
+        nearby = np.minimum(
+            self.schedule.time[self.first_point_from(part.indices, time - slack)], part.t_next
+        )
         snaps = np.abs(nearby - time) <= slack
         root, theta, t_end = step.root.copy(), step.theta.copy(), step.t_end.copy()
         root[rows], t_end[rows] = fires.argmax(1), np.where(snaps, nearby, time)
@@ -235,7 +239,11 @@ class Integrator:
 
     def first_point_from(self, indices: Ints, t: Floats) -> Ints:
         """Each trajectory's first schedule point at or after its time, which is not past its end."""
-        points, time, ends = self.progress.cursor[indices], self.schedule.time, self.schedule.offsets[indices + 1]
+        points, time, ends = (
+            self.progress.cursor[indices],
+            self.schedule.time,
+            self.schedule.offsets[indices + 1],
+        )
         for row in np.flatnonzero(time[points] < t):
             points[row] += np.searchsorted(time[points[row] : ends[row]], t[row])
         return points
@@ -255,7 +263,9 @@ class Integrator:
         progress.last_step_row[indices] = step.row
         progress.counts[indices, 1] += 1
         if evaluator.moving_times:
-            progress.time_source[indices] = np.where(step.root == NONE, step.event_time, root_source(step.root))
+            progress.time_source[indices] = np.where(
+                step.root == NONE, step.event_time, root_source(step.root)
+            )
         if self.step_events:
             progress.pending[indices[:, None], self.step_events] = True
 

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from node_cli.engines.eager.entries import Step
 from node_cli.engines.eager.root_finding import Roots
-from node_cli.engines.eager.state import IntegratorState
 from node_cli.engines.eager.runge_kutta import Stages
+from node_cli.engines.eager.state import IntegratorState
 from node_cli.engines.eager.stepper import Stepper
 from node_cli.ode.problem import Floats, Ints
 from node_cli.tensors import to_host

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from node_cli.engines.eager.entries import TapeEntry, Samples, Step
+from node_cli.engines.eager.entries import Samples, Step, TapeEntry
 from node_cli.engines.eager.runge_kutta import Stages
 from node_cli.engines.eager.stepper import Stepper
 from node_cli.ode.problem import Ints

@@ -46,7 +46,9 @@ def samples_total(stepper: Stepper, recorder: Recorder, cotangent: Tensor | None
     """The weighted sum of the outputs of a recorder's samples, at these states."""
     samples, evaluator = recorder.samples()[0], stepper.evaluator
     positions = evaluator.schedule.samples_before[samples.point]
-    return weighted(stepper.read(samples, states), None if cotangent is None else evaluator.take(cotangent, positions))
+    return weighted(
+        stepper.read(samples, states), None if cotangent is None else evaluator.take(cotangent, positions)
+    )
 
 
 @dataclass(frozen=True)

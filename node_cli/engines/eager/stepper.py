@@ -44,7 +44,9 @@ class Stepper:
     def time_tangents(self, step: Step, state: Tensor) -> TimeTangents | None:
         """None where neither end of the step has a derivative."""
         evaluator, to_event = self.evaluator, step.event_time != NONE
-        if not (evaluator.moving_times and torch.is_grad_enabled() and (step.t_moves.any() or to_event.any())):
+        if not (
+            evaluator.moving_times and torch.is_grad_enabled() and (step.t_moves.any() or to_event.any())
+        ):
             return None
         start = torch.where(evaluator.tensor(step.t_moves != 0), state[:, evaluator.states], 0)
         if not to_event.any():
@@ -58,7 +60,9 @@ class Stepper:
     def newton(self, tolerance: Tensor) -> Newton:
         return Newton(tolerance * self.evaluator.precision.newton_tolerance(self.method.rtol))
 
-    def take_step(self, step: Step, state: Tensor, tangents: TimeTangents | None, fsal: Tensor | None = None) -> Stages:
+    def take_step(
+        self, step: Step, state: Tensor, tangents: TimeTangents | None, fsal: Tensor | None = None
+    ) -> Stages:
         evaluator, h = self.evaluator, self.step_size(step.t_next - step.t)
         context, y = evaluator.context(step.indices, step.row), evaluator.y_of(state)
         if tangents is not None:
@@ -91,7 +95,9 @@ class Stepper:
         """The state at t_end, which may be short of t_next."""
         evaluator, whole = self.evaluator, bool(((step.t_end == step.t_next) & (step.root == NONE)).all())
         y = stages.y_next if whole else self.dense_output(stages, step.theta)
-        if not (evaluator.moving_times and torch.is_grad_enabled() and (tangents or (step.root != NONE).any())):
+        if not (
+            evaluator.moving_times and torch.is_grad_enabled() and (tangents or (step.root != NONE).any())
+        ):
             return self.with_clock(step, state, y, None, None)
         tangents = tangents or TimeTangents(*y.new_zeros((2, len(y))))
         end = self.end_tangent(step, tangents)
@@ -155,9 +161,14 @@ class Stepper:
 
     def read(self, samples: Samples, state: Tensor) -> Tensor:
         evaluator, readout = self.evaluator, self.evaluator.problem.readout
-        context, sampled = evaluator.context(samples.indices, samples.row), evaluator.schedule.time[samples.point]
+        context, sampled = (
+            evaluator.context(samples.indices, samples.row),
+            evaluator.schedule.time[samples.point],
+        )
         tangent = state[:, evaluator.states] if evaluator.moving_times else None
-        return evaluator.call(readout, "observe", context, samples.t, evaluator.y_of(state), tangent, None, sampled)
+        return evaluator.call(
+            readout, "observe", context, samples.t, evaluator.y_of(state), tangent, None, sampled
+        )
 
 
 def _column(evaluator: Evaluator, values: Tensor, columns: Ints) -> Tensor:

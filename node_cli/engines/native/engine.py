@@ -18,7 +18,7 @@ from node_cli.engines.eager.engine import TorchEngine
 from node_cli.engines.native.abi import load_driver
 from node_cli.engines.native.examples import as_function, definition_of, example_point
 from node_cli.engines.native.job import Job
-from node_cli.engines.native.lanes import LaneSolver, grouped_problem, can_use_lanes
+from node_cli.engines.native.lanes import LaneSolver, can_use_lanes, grouped_problem
 from node_cli.engines.native.solver import NativeSolver
 from node_cli.ode.method import Method, Sensitivity
 from node_cli.ode.problem import Problem

@@ -14,9 +14,7 @@ from torch import Tensor
 from node_cli.engines.native.solver import NativeSolver
 from node_cli.ode.method import Method, Sensitivity
 from node_cli.ode.problem import Ints, Problem
-from node_cli.ode.solution import Gradient
-from node_cli.ode.solution import Solution
-from node_cli.ode.solution import Tape
+from node_cli.ode.solution import Gradient, Solution, Tape
 from node_cli.ode.solver import Solver
 
 _FEWEST = 8

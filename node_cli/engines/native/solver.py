@@ -17,9 +17,7 @@ from node_cli.engines.native.abi import MAX_THREADS, Call, Mode, Outcome
 from node_cli.engines.native.job import Job
 from node_cli.ode.method import Method, Sensitivity
 from node_cli.ode.problem import Ints, Problem
-from node_cli.ode.solution import Firing
-from node_cli.ode.solution import Gradient
-from node_cli.ode.solution import Solution
+from node_cli.ode.solution import Firing, Gradient, Solution
 from node_cli.ode.solver import Solver
 
 _WORK_FOR_A_THREAD = 1e6  # Arithmetic operations; less is done before a thread has started.

@@ -40,7 +40,7 @@ bool node_observe(NodeModel *model, NodeSample *samples, long count) {
         EACH(j, NODE_CHANNELS)
             values[j] = node_difference_orders[j] ? difference(samples, distinct, times, centre, j)
                                                   : samples[i].channel[j];
-        node_call_at(model, COMBINE, 0, 0, 0, NONE, values, samples[i].observed);
+        node_combine(model, values, samples[i].observed);
     }
     free(distinct);
     return possible;

@@ -1,4 +1,4 @@
-/* Merges a trajectory's rows with the times asked for, into the list of what happens when. */
+/* Merges a trajectory's rows with the times asked for, into the core's schedule points. */
 #include <float.h>
 #include <stdlib.h>
 
@@ -8,30 +8,33 @@ typedef struct {
     const NodeTrajectory *data;
     const NodeRequest *request;
     NodeSample *samples;
-    Mark *marks;
-    long count, capacity, sampled, asked, row;
+    SchedulePoint *points;
+    long count, capacity, sampled, asked, row; /* row is NONE before the first */
+    double grid_start;
     bool failed;
 } List;
 
+/* Fixed steps are even between the points that are on the grid. Any other point cuts one step in two. */
 static void add(List *list, double t, int kind, bool on_grid) {
     if (list->count == list->capacity) {
-        Mark *more = realloc(list->marks, (size_t)(2 * list->capacity + 64) * sizeof(Mark));
+        SchedulePoint *more = realloc(list->points, (size_t)(2 * list->capacity + 64) * sizeof *more);
         list->failed |= !more;
         if (!more) return;
-        list->marks = more, list->capacity = 2 * list->capacity + 64;
+        list->points = more, list->capacity = 2 * list->capacity + 64;
     }
-    const Mark mark = {t - list->data->start, 0, 0, list->row, list->sampled, kind, on_grid};
-    list->marks[list->count++] = mark;
+    const double time = t - list->data->start;
+    const long row = list->row == NONE ? list->data->rows : list->row;
+    list->points[list->count++] =
+        (SchedulePoint){time, time, list->grid_start, on_grid ? time : NAN, kind, row, list->sampled};
+    if (on_grid) list->grid_start = time;
     if (kind != SAMPLE) return;
     NodeSample *sample = list->samples + list->sampled++;
     const bool at_row =
         list->row != NONE && (list->row == list->data->rows - 1 || list->data->t[list->row] == t);
     sample->t = t, sample->row = list->row + !at_row;
-    EACH(j, N) sample->state[j] = NAN;
-    EACH(j, NODE_CHANNELS) sample->channel[j] = NAN;
 }
 
-/* A time within rounding of `previous` or `next` is that time: a sliver of a step would fire events. */
+/* A time within rounding of `previous` or `next` is that time: one more tiny step would fire `every_step` events. */
 static void add_times_between(List *list, double previous, double next) {
     const double slack = 10 * SLIVER * (next - previous) + 4 * DBL_EPSILON * fabs(next);
     for (; list->asked < list->request->count; list->asked++) {
@@ -52,35 +55,34 @@ static bool inputs_change(const NodeTrajectory *data, long row) {
 static void add_row(List *list, long row) {
     const NodeTrajectory *data = list->data;
     list->row = row;
-    if (inputs_change(data, row)) add(list, data->t[row], INPUT, true);
-    else if (!ADAPTIVE) add(list, data->t[row], LANDING, true);
-    EACH(event, NODE_EVENTS)
-        if (node_events[event].trigger == ROWS &&
-            data->table[row * NODE_COLUMNS + node_events[event].place] != 0)
-            add(list, data->t[row], (int)event, true);
+    if (inputs_change(data, row) || !node_method.control.adaptive) add(list, data->t[row], INPUT, true);
+    EACH(event, NODE_EVENTS) {
+        const int column = node_event_columns[event];
+        if (column != NONE && data->table[row * NODE_COLUMNS + column] != 0) add(list, data->t[row], (int)event, true);
+    }
     if (row < list->request->rows) add(list, data->t[row], SAMPLE, true);
 }
 
 static void add_forecast(List *list) {
     const NodeRequest *request = list->request;
     const double last = list->data->t[list->data->rows - 1], spacing = list->data->spacing;
-    for (double k = 0; !ADAPTIVE && spacing > 0 && list->asked < request->count && !list->failed; k++) {
+    for (double k = 0; !node_method.control.adaptive && spacing > 0 && list->asked < request->count && !list->failed; k++) {
         add_times_between(list, last + k * spacing, last + (k + 1) * spacing);
-        add(list, last + (k + 1) * spacing, LANDING, true);
+        add(list, last + (k + 1) * spacing, INPUT, true);
     }
-    while (list->asked < request->count) add(list, larger(request->times[list->asked++], last), SAMPLE, true);
+    while (list->asked < request->count) add(list, fmax(request->times[list->asked++], last), SAMPLE, true);
 }
 
-/* Drops the marks after the last sample, once the others know what lies ahead of them. */
+/* Fills in each point's tstop and grid_end, and says how many points lead up to the last sample. */
 static long look_ahead(List *list) {
     long count = 0;
-    double stop = 0, grid = list->marks[list->count - 1].time;
+    double tstop = 0, grid_end = list->points[list->count - 1].time;
     for (long i = list->count - 1; i >= 0; i--) {
-        Mark *mark = list->marks + i;
-        if (!count && mark->kind == SAMPLE) count = i + 1;
-        if (!ADAPTIVE || mark->kind != SAMPLE || i + 1 == count) stop = mark->time;
-        if (mark->on_grid) grid = mark->time;
-        mark->stop = stop, mark->grid = grid;
+        SchedulePoint *point = list->points + i;
+        if (!count && point->kind == SAMPLE) count = i + 1;
+        if (!node_method.control.adaptive || point->kind != SAMPLE || i + 1 == count) tstop = point->time;
+        if (!isnan(point->grid_end)) grid_end = point->grid_end;
+        point->tstop = tstop, point->grid_end = grid_end;
     }
     return count;
 }
@@ -90,10 +92,11 @@ static bool in_order(double start, const double *times, long count) {
     return true;
 }
 
-long node_mark(const NodeTrajectory *data, const NodeRequest *request, NodeSample *samples, Mark **marks) {
-    List list = {data, request, samples, NULL, 0, 0, 0, 0, NONE, false};
+long node_schedule(const NodeTrajectory *data, const NodeRequest *request, NodeSample *samples,
+                   SchedulePoint **points) {
+    List list = {data, request, samples, NULL, 0, 0, 0, 0, NONE, 0, false};
     const bool counted = request->rows >= 0 && request->count >= 0 && request->rows + request->count > 0;
-    *marks = NULL;
+    *points = NULL;
     if (!counted || data->rows < 1 || request->rows > data->rows ||
         !in_order(data->start, data->t, data->rows) || !in_order(data->start, request->times, request->count))
         return NODE_BAD_REQUEST;
@@ -103,6 +106,6 @@ long node_mark(const NodeTrajectory *data, const NodeRequest *request, NodeSampl
         add_row(&list, row);
     }
     add_forecast(&list);
-    *marks = list.marks;
+    *points = list.points;
     return list.failed ? NODE_OUT_OF_MEMORY : look_ahead(&list);
 }

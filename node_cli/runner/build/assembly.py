@@ -11,10 +11,10 @@ from node_cli.config.schema import Config
 from node_cli.data.config import ImageConfig, ScenariosConfig, TableConfig
 from node_cli.data.dataset import Dataset, Wanted
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config
-from node_cli.engines.diffeq import TorchdiffeqEngine
 from node_cli.engines.eager.engine import TorchEngine
 from node_cli.engines.native.crossover import torch_is_faster
 from node_cli.engines.native.engine import NativeEngine
+from node_cli.engines.registry import ENGINES
 from node_cli.expressions.columns import names_in
 from node_cli.models.black_box import build_black_box
 from node_cli.models.config import CoordinateMlpConfig, CustomConfig, EquationsConfig
@@ -31,10 +31,6 @@ from node_cli.training.simulation import simulation_problem
 from node_cli.training.tasks.factory import Tasks
 from node_cli.training.timeline import Timeline
 from node_cli.training.variables import Variables
-
-ENGINES: dict[str, type[Engine]] = {
-    engine.name: engine for engine in (NativeEngine, TorchEngine, TorchdiffeqEngine)
-}
 
 
 @dataclass(frozen=True)

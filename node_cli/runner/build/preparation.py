@@ -14,6 +14,7 @@ from node_cli.data.dataset import Dataset
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
 from node_cli.models.model import Model
 from node_cli.ode.method import Method
+from node_cli.ode.solver import Capabilities
 from node_cli.runner.build.assembly import Setup, assemble, build_model, load_dataset, user_module
 from node_cli.runner.build.devices import choose_placement, torch_settings
 from node_cli.runner.findings import errors, logged, report
@@ -58,7 +59,7 @@ def announce(session: Session, setup: Setup, where: str) -> None:
     parts = [f"{engine} engine on {where}", str(session.result.dtype)]
     if setup.model.dynamics is not None:
         session.result.solver = setup.config.solver.name
-        parts.append(describe(setup.backend.method, engine))
+        parts.append(describe(setup.backend.method, setup.backend.engine.capabilities))
     session.say(f"{setup.variables.size} trained values; {', '.join(parts)}.")
 
 
@@ -124,8 +125,8 @@ def _failing_early(session: Session, rehearsal: Rehearsal) -> Iterator[None]:
     catch_up()
 
 
-def describe(method: Method, engine: str) -> str:
-    rule = {"torchdiffeq": " (the 3/8 rule)"}.get(engine, " (classical)") if method.name == "rk4" else ""
+def describe(method: Method, engine: Capabilities) -> str:
+    rule = (" (classical)" if engine.classical_rk4 else " (the 3/8 rule)") if method.name == "rk4" else ""
     if method.adaptive:
         unused = (
             "; it chooses its own steps, so solver.step is not used" if method.step < float("inf") else ""

@@ -165,9 +165,7 @@ def _truth(config: SimulatedConfig, blank: Dataset, names: list[str]) -> Floats:
     method = Method(name, rtol=_TOLERANCE, atol=_TOLERANCE / 100, step=config.step or math.inf)
     problem = simulation_problem(Timeline(model, blank), placement)
     engines: list[Engine] = [TorchdiffeqEngine(land_on_samples=True)] if name == "dopri8" else []
-    engine = next(
-        e for e in (*engines, NativeEngine(), TorchEngine()) if not e.refusals(problem, method)
-    )
+    engine = next(e for e in (*engines, NativeEngine(), TorchEngine()) if not e.refusals(problem, method))
     simulation = simulate(model, blank, Backend(placement, engine, method))
     if simulation.solution is not None and simulation.solution.failed:
         reason = failure_finding(simulation.solution, problem.schedule).message

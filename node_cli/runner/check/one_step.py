@@ -16,6 +16,7 @@ from node_cli.checks.rehearsal.inventory import misplaced, unconfirmed
 from node_cli.checks.rehearsal.rehearse import Rehearsal
 from node_cli.checks.tensor_list import tensor_rows
 from node_cli.data.dataset import Dataset
+from node_cli.engines.registry import capabilities_of
 from node_cli.runner.build.assembly import Setup, assemble, build_model, user_module
 from node_cli.runner.build.devices import choose_placement
 from node_cli.runner.build.preparation import announce, note_device
@@ -63,7 +64,7 @@ def rehearse_step(
 ) -> None:
     """If the model raises, what was seen until then is reported, and what its source shows of the rest."""
     config, kind, suspected = session.config, placement.device.type, []
-    if kind == "cpu" and config.engine != "torchdiffeq":  # Compiled code has no operations to watch.
+    if kind == "cpu" and capabilities_of(config.engine).compiled:  # Compiled code has no operations to watch.
         config = replace(config, engine="torch")
     try:
         with rehearsal:

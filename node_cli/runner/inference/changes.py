@@ -32,7 +32,7 @@ def trained_values(model: Model) -> dict[str, float]:
     shared = {scalar.name: float(_element(model, scalar)) for scalar in model.scalars}
     return shared | {
         f"{scalar.name}[{trajectory}]": values[column]
-        for column, scalar in enumerate(model.own)
+        for column, scalar in enumerate(model.trajectory_parameters)
         for trajectory, values in model.learned.items()
     }
 
@@ -65,7 +65,12 @@ class Changes:
 
     def check(self, model: Model, config: Config) -> None:
         layout = model.layout
-        settable = [*trained_values(model), *layout.own, *constants_of(config), *layout.covariates]
+        settable = [
+            *trained_values(model),
+            *layout.trajectory_parameters,
+            *constants_of(config),
+            *layout.covariates,
+        ]
         for key, given, known, kind in (
             ("--initial", self.initial, model.states, "state"),
             ("--set", self.values, [*settable, *layout.inputs], "parameter, covariate or input"),
@@ -95,7 +100,7 @@ class Changes:
 
     def in_args(self, args: Floats, model: Model, dataset: Dataset) -> Floats:
         """`name[ID]` sets one trajectory's own parameter, and `name` every trajectory's."""
-        for column, name in enumerate(model.layout.own):
+        for column, name in enumerate(model.layout.trajectory_parameters):
             for row, each in enumerate(dataset.trajectories):
                 usual = self.values.get(name, args[row, column])
                 args[row, column] = self.values.get(f"{name}[{each.id}]", usual)

@@ -17,9 +17,10 @@ from node_cli.distill.refit import Candidate, Refitter
 from node_cli.distill.search import Evidence, Front, Search, independent_samples, nearly_as_good
 from node_cli.distill.summary import Distilled, Errors
 from node_cli.distill.visits import imitation, visited_arguments
+from node_cli.engines.registry import capabilities_of
 from node_cli.models.config import EquationsConfig
 from node_cli.ode.config import SensitivityConfig
-from node_cli.ode.tableaus import TABLEAUS
+from node_cli.ode.method import Method
 from node_cli.runner.build.assembly import Setup, assemble, build_model
 from node_cli.runner.build.devices import torch_settings
 from node_cli.runner.inference.grid import Sampling, resample
@@ -50,7 +51,8 @@ def distill(
 
 def _plain(config: Config) -> Config:
     """A few named numbers need none of the care that went into training a network."""
-    ours = config.solver.name in TABLEAUS and (config.engine, config.solver.name) != ("torchdiffeq", "rk4")
+    method = Method(config.solver.name)
+    ours = method.has_tableau and not capabilities_of(config.engine).takes_three_eighths_rule(method)
     return replace(
         config,
         sensitivity=SensitivityConfig(),

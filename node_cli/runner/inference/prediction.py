@@ -7,12 +7,16 @@ import pandas as pd
 
 from node_cli.data.dataset import Dataset, Floats
 from node_cli.diagnostic import Diagnostic
-from node_cli.models.observation import Differences
 from node_cli.runner.inference.grid import Flags
 from node_cli.runner.tables import events_frame, predictions_frame
-from node_cli.tensors import to_host
 from node_cli.training.backend import Backend
-from node_cli.training.simulation import Simulation, failure_finding, simulate, simulation_problem, solve_simulation
+from node_cli.training.simulation import (
+    Simulation,
+    failure_finding,
+    simulate,
+    simulation_problem,
+    solve_simulation,
+)
 from node_cli.training.timeline import Timeline
 
 PAST_THE_DATA = "forecast"

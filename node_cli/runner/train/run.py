@@ -85,7 +85,7 @@ def _ready_trainer(session: Session, setup: Setup, saver: Saver, checkpoint: Che
 
 def _effects(setup: Setup) -> ModuleEffects | None:
     """Only a user's module can have any, and not if the compiler has accepted it."""
-    if isinstance(setup.config.model, CustomConfig) and setup.backend.engine.name != "native":
+    if isinstance(setup.config.model, CustomConfig) and not setup.backend.engine.capabilities.compiled:
         return ModuleEffects(setup.model.module, setup.config.seed, setup.backend.placement.device)
     return None
 

@@ -28,7 +28,7 @@ def names_of(setup: Setup) -> dict[str, Any]:
     return {
         "trained": list(model.weights.named),
         "scalars": {scalar.name: (scalar.tensor, scalar.element) for scalar in model.scalars},
-        "own": {scalar.name: column for column, scalar in enumerate(model.own)},
+        "own": {scalar.name: column for column, scalar in enumerate(model.trajectory_parameters)},
         "starts": {name: column for column, name in enumerate(layout.initial, layout.first_initial)},
         "networks": networks,
     }
@@ -114,8 +114,8 @@ class _Transfer:
             own = variables.own[position - variables.shared] if position >= variables.shared else None
             if own is None:
                 value = self.value_of(scalar.name, None) if scalar.tensor == _SCALARS else None
-            elif own.column < len(model.own):
-                value = self.value_of(model.own[own.column].name, own.trajectory)
+            elif own.column < len(model.trajectory_parameters):
+                value = self.value_of(model.trajectory_parameters[own.column].name, own.trajectory)
             else:
                 column = self.source["names"]["starts"].get(starts[own.column - model.layout.first_initial])
                 value = self.source["model"]["learned"].get(own.trajectory, {}).get(column)

@@ -90,7 +90,11 @@ class DifferencedFit(SolvingTask):
             (cotangent,) = gradients(total, [channels])
         terms = self.terms if indices is None else float(self.terms_of[indices].sum())
         return self.evaluation(
-            self.channels.gradient(x, parameters, None, cotangent), total.detach(), terms, x, with_gradient=True
+            self.channels.gradient(x, parameters, None, cotangent),
+            total.detach(),
+            terms,
+            x,
+            with_gradient=True,
         )
 
     def _jacobian(self, x: Tensor) -> Evaluation:

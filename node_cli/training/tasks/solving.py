@@ -78,7 +78,9 @@ class SolvingTask(Task):
 
     def problem(self, readout: nn.Module, outputs: int) -> Problem:
         system, schedule = self.variables.model.system, self.trajectories.schedule
-        return Problem(system, schedule, self.table, self.base, readout, outputs, tuple(self.columns.tolist()))
+        return Problem(
+            system, schedule, self.table, self.base, readout, outputs, tuple(self.columns.tolist())
+        )
 
     def solver(self, readout: nn.Module, outputs: int) -> Solver:
         if readout not in self.solvers:

@@ -36,7 +36,7 @@ def uses_lanes(task):
 
 
 @pytest.mark.parametrize("sensitivity", ["backprop", "checkpoint"])
-def test_bundles_with_spare_lanes_agree_with_the_torch_engine(sensitivity):
+def test_lane_groups_with_spare_lanes_agree_with_the_torch_engine(sensitivity):
     native, reference, x = both(batch(np.linspace(1, 2, 19)), sensitivity)
     for indices in (None, np.array([2, 17])):
         ours, theirs = native.gradient(x, indices), reference.gradient(x, indices)
@@ -53,7 +53,7 @@ def test_a_failure_in_one_lane_is_named_by_its_own_trajectory():
     assert uses_lanes(native)
 
 
-def test_trajectories_on_different_grids_are_not_bundled():
+def test_trajectories_on_different_grids_do_not_use_lanes():
     native, reference, x = both(batch([1] * 9, lambda i: T + 0.01 * (i == 4)))
     assert native.value(x).loss == pytest.approx(reference.value(x).loss, rel=1e-12)
     assert not uses_lanes(native)

@@ -90,7 +90,7 @@ def numpy_round_trip(self, t, y):
         (numpy_round_trip, "out of torch"),
     ],
 )
-def test_an_objection_names_its_cause_and_line(function, reason):
+def test_refused_names_its_cause_and_line(function, reason):
     rig = custom(Field(function, calls=0, total=torch.zeros((), dtype=torch.float64)))
     (finding,) = rig.refusals("native")
     lines, first = inspect.getsourcelines(function)
@@ -122,11 +122,11 @@ def test_binding_a_model_that_cannot_be_compiled_raises_its_finding():
 @pytest.mark.parametrize(
     ("method", "reason"), [({"sensitivity": "adjoint"}, "sensitivity=adjoint"), ({"name": "tsit"}, "tsit5")]
 )
-def test_a_method_that_it_lacks_is_an_objection(method, reason):
+def test_a_method_that_it_lacks_is_refused(method, reason):
     assert reason in str(plain().refusals("native", **method)[0])
 
 
-def test_no_compiler_is_an_objection(monkeypatch, tmp_path):
+def test_no_compiler_is_refused(monkeypatch, tmp_path):
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setitem(sys.modules, "ziglang", None)
@@ -144,7 +144,7 @@ def test_no_compiler_is_an_objection(monkeypatch, tmp_path):
         ("'cc", "cannot be read"),
     ],
 )
-def test_a_broken_cc_is_an_objection_each_time(monkeypatch, command, reason):
+def test_a_broken_cc_is_refused_each_time(monkeypatch, command, reason):
     monkeypatch.setenv("CC", command)
     rig = plain()
     assert all(reason in rig.refusals("native")[0].message for _ in range(2))
