@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from typing import Any, Literal
 
@@ -45,6 +45,24 @@ BAD_INPUT = frozenset({Code.BAD_CONFIG, Code.BAD_DATA, Code.BAD_RUN, Code.DEVICE
 
 
 @dataclass(frozen=True)
+class FailedSolve:
+    status: int  # A negative `ode.solution.Status`, which this layer cannot import.
+
+
+@dataclass(frozen=True)
+class MissingColumn:
+    name: str  # As the config or the model refers to it.
+
+
+@dataclass(frozen=True)
+class EmptyColumn:
+    name: str
+
+
+Cause = FailedSolve | MissingColumn | EmptyColumn
+
+
+@dataclass(frozen=True)
 class Diagnostic:
     code: Code
     message: str
@@ -59,6 +77,8 @@ class Diagnostic:
     phase: Phase | None = None
     t: float | None = None
     trajectory: str | None = None
+    # For code that handles the finding. It is not saved, so a finding equals its copy read from a file.
+    cause: Cause | None = field(default=None, compare=False, repr=False)
 
     @property
     def place(self) -> str:
@@ -66,7 +86,8 @@ class Diagnostic:
         return ", ".join(part for part in (location, self.key) if part)
 
     def as_json(self) -> dict[str, Any]:
-        return {**asdict(self), "code": self.code.value}
+        saved = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "cause"}
+        return saved | {"code": self.code.value}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Diagnostic:
@@ -96,17 +117,23 @@ def bad_config(key: str | None, message: str, fix: str = "") -> DiagnosticError:
 
 
 def bad_data(
-    message: str, fix: str = "", file: str | None = None, line: int | None = None
+    message: str, fix: str = "", file: str | None = None, line: int | None = None, cause: Cause | None = None
 ) -> DiagnosticError:
-    return DiagnosticError(Diagnostic(Code.BAD_DATA, message, fix, file=file, line=line))
+    return DiagnosticError(Diagnostic(Code.BAD_DATA, message, fix, file=file, line=line, cause=cause))
+
+
+def closest_match(name: str, valid: Iterable[str]) -> str | None:
+    """The valid name most similar to `name`, ignoring case, or None if none is similar."""
+    by_lower_case = {choice.lower(): choice for choice in reversed(list(valid))}
+    matches = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    return by_lower_case[matches[0]] if matches else None
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:
     """A fix for a misspelt name: the nearest valid one, or else the choices."""
     choices = list(dict.fromkeys(valid))
-    by_lower_case = {choice.lower(): choice for choice in reversed(choices)}
-    if nearest := difflib.get_close_matches(name.lower(), by_lower_case, n=1):
-        return f"Did you mean '{by_lower_case[nearest[0]]}'?"
+    if (nearest := closest_match(name, choices)) is not None:
+        return f"Did you mean '{nearest}'?"
     if not choices:
         return "There is nothing to choose from here."
     return f"Choose from: {', '.join(choices[:20])}{', ...' if len(choices) > 20 else ''}."

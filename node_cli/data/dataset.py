@@ -50,6 +50,7 @@ class Dataset:
     covariates: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # What was understood, a short line each; the run prints them.
     image_shape: tuple[int, int] | None = None  # Height and width, where the rows are pixels.
+    unused_columns: tuple[str, ...] = ()  # Headers that were not read, if all training files have the same.
 
     @property
     def columns(self) -> list[str]:

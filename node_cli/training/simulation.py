@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from node_cli.data.dataset import Dataset, Floats
-from node_cli.diagnostic import Code, Diagnostic
+from node_cli.diagnostic import Code, Diagnostic, FailedSolve
 from node_cli.models.model import Model
 from node_cli.models.observation import Differences
 from node_cli.ode.problem import Problem, Schedule
@@ -104,4 +104,4 @@ def failure_finding(solution: Solution, schedule: Schedule) -> Diagnostic:
     (reason, fix), name = _FAILURES[status], str(schedule.names[failed[0]])
     others = f" {len(failed) - 1} more failed too." if len(failed) > 1 else ""
     message = f"Trajectory {name} ended with {status.name.lower()} at t = {t:.9g}: {reason}.{others}"
-    return Diagnostic(Code.SOLVER_FAILED, message, fix, t=t, trajectory=name)
+    return Diagnostic(Code.SOLVER_FAILED, message, fix, t=t, trajectory=name, cause=FailedSolve(status))

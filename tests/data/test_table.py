@@ -6,6 +6,7 @@ from numpy.testing import assert_array_equal
 
 from node_cli.data.dataset import TEST, VALIDATION
 from node_cli.data.tabulate import fingerprint, to_frame
+from node_cli.diagnostic import EmptyColumn, MissingColumn
 
 DOSES = "ID,TIME,WT,AMT,EVID,DV\n10,0,,5,1,0\n10,1,70,,0,3\n2,1,60,,0,4\n2,1,60,2,1,dose\n2,0,60,6,1,0\n"
 
@@ -79,6 +80,7 @@ def test_everything_leaves_out_text_and_row_numbers(load):
     dataset = load(",t,x,n,tag\n0,0,1.5,1,a\n1,1,2.5,2,b\n")
     assert dataset.columns == ["x", "n"]
     assert "not used: 'column_0', 'tag'" in dataset.notes
+    assert dataset.unused_columns == ("column_0", "tag")
 
 
 def test_true_and_false_in_a_named_column_are_one_and_zero(load):
@@ -210,3 +212,8 @@ def test_a_fingerprint_follows_the_values_and_not_their_form(load, write):
 
 def test_a_column_called_split_replaces_nothing_in_the_frame(load):
     assert to_frame(load("t,split\n0,5\n")).to_numpy().tolist() == [["0", "train", 0, 5]]
+
+
+def test_a_missing_and_an_empty_column_are_told_apart_by_their_cause(refusal):
+    assert refusal("t,x,y\n0,1,\n1,2,\n", required=["z"]).cause == MissingColumn("z")
+    assert refusal("t,x,y\n0,1,\n1,2,\n", required=["y"]).cause == EmptyColumn("y")

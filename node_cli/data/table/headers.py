@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from node_cli.data.config import Column
 from node_cli.data.table.names import fold, tidy, without_unit
 from node_cli.data.table.raw import Sheet, listed, quoted
-from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_data, suggest
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, MissingColumn, bad_data, suggest
 
 # How a name and a header are each reduced before they are compared, the strictest first.
 _LIKENESSES: tuple[tuple[Callable[[str], str], Callable[[str], str]], ...] = (
@@ -75,7 +75,10 @@ class Headers:
         else:
             known = [name for name, _ in self.names]
             fix = f"{suggest(name, known)} To read it from another header, set dataset.columns."
-        return DiagnosticError(Diagnostic(Code.BAD_DATA, message, fix, file=self.sheet.file, key=key))
+        cause = MissingColumn(name)
+        return DiagnosticError(
+            Diagnostic(Code.BAD_DATA, message, fix, file=self.sheet.file, key=key, cause=cause)
+        )
 
     def by_position(self, name: str) -> str:
         last = len(self.sheet.headers) - 1

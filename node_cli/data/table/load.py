@@ -18,7 +18,7 @@ from node_cli.data.table.raw import Reading, Sheet, counted, listed, quoted
 from node_cli.data.table.record import FileRecord, read_record
 from node_cli.data.table.roles import Request
 from node_cli.data.table.settings import check_settings, inherit_for_test, reading_of
-from node_cli.diagnostic import bad_data
+from node_cli.diagnostic import EmptyColumn, bad_data
 
 Reader = Callable[[str, Reading], Sheet]
 
@@ -86,7 +86,9 @@ def _load(request: Request, read: Reader, expected: frozenset[str]) -> Dataset:
     if request.wanted.everything and not dataset.measured:
         fix = "Check the columns' cells, or name the ones to fit under dataset.columns."
         raise bad_data("The table has no column of numbers left to fit.", fix, trajectories[0].file)
-    return replace(dataset, notes=(_summary(dataset, list(records)), *_merged_notes(records)))
+    notes = (_summary(dataset, list(records)), *_merged_notes(records))
+    unused = {record.unused_columns for record in records.values()}
+    return replace(dataset, notes=notes, unused_columns=unused.pop() if len(unused) == 1 else ())
 
 
 def _conditions(config: TableConfig, key: str) -> dict[Column, list[str]]:
@@ -121,7 +123,8 @@ def _refuse_empty_columns(dataset: Dataset) -> None:
     for name in dataset.measured:
         if not _has_values(dataset, name):
             fix = "Fill it in or remove the column; check dataset.rows, dataset.ignore and dataset.missing."
-            raise bad_data(f"Column {quoted(name)} has no values.", fix, dataset.trajectories[0].file)
+            message, file = f"Column {quoted(name)} has no values.", dataset.trajectories[0].file
+            raise bad_data(message, fix, file, cause=EmptyColumn(name))
 
 
 def _summary(dataset: Dataset, files: list[str]) -> str:

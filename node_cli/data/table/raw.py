@@ -79,6 +79,10 @@ def listed(items: Sequence[object], limit: int = 8) -> str:
     return ", ".join(map(str, items[:limit])) + more
 
 
+def listed_headers(headers: Sequence[str]) -> str:
+    return listed([quoted(header) for header in headers], 12)
+
+
 def on_lines(lines: Sequence[int]) -> str:
     if len(lines) > 2 and lines[-1] - lines[0] == len(lines) - 1:
         return f"lines {lines[0]}-{lines[-1]}"

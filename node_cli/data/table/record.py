@@ -7,7 +7,7 @@ import numpy as np
 from node_cli.data.dataset import TRAIN, Floats, Trajectory
 from node_cli.data.table.ids import group_rows
 from node_cli.data.table.numbers import Mask, NumberReader
-from node_cli.data.table.raw import Indices, Sheet, counted, listed, on_lines, quoted
+from node_cli.data.table.raw import Indices, Sheet, counted, listed, listed_headers, on_lines, quoted
 from node_cli.data.table.roles import Request, Roles, assign_roles
 from node_cli.data.table.settings import DECIMAL_MARKS
 from node_cli.data.table.times import Times, read_times
@@ -19,6 +19,7 @@ class FileRecord:
     trajectories: list[Trajectory]
     roles: Roles
     notes: list[str]
+    unused_columns: tuple[str, ...]
 
 
 def read_record(whole: Sheet, request: Request) -> FileRecord:
@@ -30,9 +31,9 @@ def read_record(whole: Sheet, request: Request) -> FileRecord:
     times, dates = (None, None) if roles.time is None else read_times(numbers, roles.time, config)
     builder = _Builder(numbers, roles, request, times)
     trajectories = builder.trajectories()
-    return FileRecord(
-        trajectories, roles, list(dict.fromkeys(notes + _role_notes(sheet, roles, request, dates)))
-    )
+    unused = _unused_columns(sheet, roles, dates)
+    notes = list(dict.fromkeys(notes + _role_notes(sheet, roles, request, unused)))
+    return FileRecord(trajectories, roles, notes, unused)
 
 
 def _chosen_rows(sheet: Sheet, request: Request, notes: list[str]) -> Sheet:
@@ -150,7 +151,12 @@ class _Builder:
         return first if start is None else float(start)
 
 
-def _role_notes(sheet: Sheet, roles: Roles, request: Request, dates: int | None) -> list[str]:
+def _unused_columns(sheet: Sheet, roles: Roles, dates: int | None) -> tuple[str, ...]:
+    used = {roles.time, roles.trajectory, dates, *roles.columns.values()}
+    return tuple(sheet.title(column) for column in sheet.present() if column not in used)
+
+
+def _role_notes(sheet: Sheet, roles: Roles, request: Request, unused: tuple[str, ...]) -> list[str]:
     dt = request.config.dt
     time = f"rows are {dt} apart" if roles.time is None else f"time is {quoted(sheet.title(roles.time))}"
     ids = "" if roles.trajectory is None else f", trajectories by {quoted(sheet.title(roles.trajectory))}"
@@ -158,7 +164,6 @@ def _role_notes(sheet: Sheet, roles: Roles, request: Request, dates: int | None)
     titles = {name: sheet.title(column) for name, column in roles.columns.items()}
     if aliases := [f"{name} from {quoted(title)}" for name, title in titles.items() if name != title]:
         notes.append(f"reading {listed(aliases)}")
-    used = {roles.time, roles.trajectory, dates, *roles.columns.values()}
-    if unused := [quoted(sheet.title(column)) for column in sheet.present() if column not in used]:
-        notes.append(f"not used: {listed(unused, 12)}")
+    if unused:
+        notes.append(f"not used: {listed_headers(unused)}")
     return notes

@@ -14,7 +14,7 @@ from node_cli.checks.rules import coarse_step, replay, stiff
 from node_cli.checks.rules.no_gradient import dead_groups, explain_dead, unpenalised, without_gradient
 from node_cli.checks.rules.settings import tolerance_too_fine, too_small_for_gpu
 from node_cli.data.dataset import TRAIN
-from node_cli.diagnostic import Code, Diagnostic, Severity
+from node_cli.diagnostic import Code, Diagnostic, FailedSolve, Severity
 from node_cli.ode.solution import Status
 from node_cli.runner.build.assembly import Setup
 from node_cli.runner.findings import report
@@ -70,9 +70,9 @@ def _reasons(session: Session, setup: Setup, stuck: Stuck) -> list[Diagnostic]:
     if stuck.task.ranks.count > 1:  # The trajectory that failed may be another rank's.
         alone = tasks_on(setup.tasks, with_method(setup.backend)).get(TRAIN, segment)
         failure = alone.gradient(stuck.x, stuck.indices).failure
-    if failure and _ended_with(failure, Status.EVENTS_PILED_UP):
+    if failure and failure.cause == FailedSolve(Status.EVENTS_PILED_UP):
         return [failure]
-    if failure and _ended_with(failure, Status.STEP_BUDGET):
+    if failure and failure.cause == FailedSolve(Status.STEP_BUDGET):
         return _spent_budget(setup, stuck, failure)
     if drifts := [each for each in stuck.evaluation.findings if each.code == Code.ADJOINT_DRIFT]:
         return [replace(drifts[0], severity="error")]
@@ -87,10 +87,6 @@ def _reasons(session: Session, setup: Setup, stuck: Stuck) -> list[Diagnostic]:
     setup.variables.write(stuck.x)
     unstable = None if setup.backend.method.adaptive else stiff.after_unstable_steps(setup.tasks, failure)
     return [failure, *filter(None, [unstable])]
-
-
-def _ended_with(failure: Diagnostic, status: Status) -> bool:
-    return f"ended with {status.name.lower()} " in failure.message
 
 
 def _spent_budget(setup: Setup, stuck: Stuck, failure: Diagnostic) -> list[Diagnostic]:

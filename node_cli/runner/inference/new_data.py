@@ -10,8 +10,7 @@ from node_cli.data.config import Column, ScenariosConfig, SimulatedConfig, Table
 from node_cli.data.dataset import TEST, Dataset, Floats, Trajectory, Wanted
 from node_cli.data.table.load import load_table
 from node_cli.data.table.names import fold
-from node_cli.data.table.raw import quoted
-from node_cli.diagnostic import DiagnosticError, bad_data
+from node_cli.diagnostic import Diagnostic, DiagnosticError, EmptyColumn, MissingColumn, bad_data
 from node_cli.models.config import EquationsConfig
 from node_cli.models.formulas import Formulas
 from node_cli.models.model import Model
@@ -127,23 +126,24 @@ def _load(table: TableConfig, needed: dict[str, str]) -> Dataset:
     try:
         return load_table(table, Wanted(needed))
     except DiagnosticError as error:
-        finding = error.diagnostic
-        for name in (name for name, why in needed.items() if why == _FOR_EVENTS):
-            if finding.message == f"Column {quoted(name)} has no values.":  # No doses, which is no fault.
-                dataset = _load(table, {other: why for other, why in needed.items() if other != name})
-                return replace(
-                    dataset, trajectories=[_with_empty(each, name) for each in dataset.trajectories]
-                )
-        purposes = [
-            why
-            for name, why in needed.items()
-            if finding.message.startswith("The table has no column")
-            and (f"'{name}'" in finding.message or finding.key == f"dataset.columns.{name}")
-        ]
-        if purposes:
-            fix = f"Add it: it is needed for {purposes[0]}."
+        finding, cause = error.diagnostic, error.diagnostic.cause
+        if isinstance(cause, EmptyColumn) and needed.get(cause.name) == _FOR_EVENTS:  # No event fires.
+            dataset = _load(table, {name: why for name, why in needed.items() if name != cause.name})
+            trajectories = [_with_empty(each, cause.name) for each in dataset.trajectories]
+            return replace(dataset, trajectories=trajectories)
+        if purpose := _purpose_of_missing(finding, needed):
+            fix = f"Add it: it is needed for {purpose}."
             raise DiagnosticError(replace(finding, fix=fix, key=None)) from None
         raise
+
+
+def _purpose_of_missing(finding: Diagnostic, needed: dict[str, str]) -> str | None:
+    """What the missing column is needed for, whether it is read by its name or through `dataset.columns`."""
+    if isinstance(finding.cause, MissingColumn):
+        for name, purpose in needed.items():
+            if name == finding.cause.name or finding.key == f"dataset.columns.{name}":
+                return purpose
+    return None
 
 
 def _with_empty(trajectory: Trajectory, column: str) -> Trajectory:

@@ -167,10 +167,11 @@ def scored_targets(config: LossConfig, timeline: Timeline, split: int) -> Target
                 f"model.observe.{name}", f"The data has no column '{name}'.", suggest(name, measured)
             )
     if not model.observation.names:
-        unused = [note for note in timeline.dataset.notes if note.startswith("not used")]
-        fix = " ".join(["Name a state after a column, or map them under model.observe.", *unused]).replace(
-            "not used", "Columns"
-        )
+        fix = "Name a state after a column, or map them under model.observe."
+        if unused := timeline.dataset.unused_columns:
+            from node_cli.data.table.raw import listed_headers  # Only tables need that package.
+
+            fix += f" Columns: {listed_headers(unused)}"
         message = (
             f"No state ({', '.join(model.states)}) has the name of a column, so there is nothing to fit."
         )
