@@ -15,10 +15,11 @@ from typing import NamedTuple
 from node_cli.ode.site import current_key
 
 _CHECKS = Path(__file__).resolve().parent
+_TORCH_COMPAT = _CHECKS.parent / "torch_compat.py"
 _INSTALLED = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "scripts")]
 # These stand between an operation and its caller, so they are never where a fault is.
 _WATCHERS = {
-    *("backward", "device_mismatch", "stack", "host_sync", "diagnostic_log", "non_finite", "operation_mode"),
+    *("device_mismatch", "stack", "host_sync", "diagnostic_log", "non_finite", "operation_mode"),
     *("python_mode", "rehearse", "tags", "tensor_names", "unsupported_dtype", "gradient_cuts", "poles"),
 }
 _model_files: set[Path] = set()
@@ -54,7 +55,8 @@ def owner(filename: str) -> Owner:
         return Owner.USER if filename.startswith(("<stdin", "<ipython", "<python-input")) else Owner.LIBRARY
     path = Path(filename).resolve()
     if path.is_relative_to(_CHECKS.parent):
-        return Owner.LIBRARY if path.is_relative_to(_CHECKS) and path.stem in _WATCHERS else Owner.OURS
+        is_watcher = path == _TORCH_COMPAT or (path.is_relative_to(_CHECKS) and path.stem in _WATCHERS)
+        return Owner.LIBRARY if is_watcher else Owner.OURS
     if path in _model_files:
         return Owner.USER
     installed = {"site-packages", "dist-packages"} & set(path.parts)

@@ -46,17 +46,22 @@ def held_by_module(module: nn.Module, prefix: str = "self") -> Iterator[Held]:
     parts = [(f"{prefix}.{path}".rstrip("."), part) for path, part in module.named_modules()]
     seen = {id(part) for _, part in parts}
     for path, part in parts:
-        registered: dict[Kind, Mapping[str, Tensor | None]]
-        registered = {"parameter": part._parameters, "buffer": part._buffers}
-        for kind, tensors in registered.items():
-            for name, tensor in tensors.items():
-                if tensor is not None and id(tensor) not in seen:
-                    seen.add(id(tensor))
-                    yield Held(f"{path}.{name}", tensor, kind, f"{path}.{name}", type(part))
+        for kind, name, tensor in _registered(part):
+            if id(tensor) not in seen:
+                seen.add(id(tensor))
+                yield Held(f"{path}.{name}", tensor, kind, f"{path}.{name}", type(part))
     for path, part in parts:
         for name, value in vars(part).items():
             if name not in _MODULE_INTERNALS:
                 yield from _held(f"{path}.{name}", value, "attribute", type(part), seen)
+
+
+def _registered(module: nn.Module) -> Iterator[tuple[Kind, str, Tensor]]:
+    """The module's own parameters and buffers, even if its class overrides the methods that list them."""
+    for name, parameter in nn.Module.named_parameters(module, recurse=False):
+        yield "parameter", name, parameter
+    for name, buffer in nn.Module.named_buffers(module, recurse=False):
+        yield "buffer", name, buffer
 
 
 def held_by_globals(code: CodeType, namespace: Mapping[str, Any]) -> Iterator[Held]:
@@ -96,7 +101,8 @@ def _members(value: Any) -> list[tuple[str, Any]]:
         return [(f"[{key!r}]", item) for key, item in islice(value.items(), _WIDEST)]
     if isinstance(value, nn.Module):
         plain = {name: item for name, item in vars(value).items() if name not in _MODULE_INTERNALS}
-        named = {**value._parameters, **value._buffers, **value._modules, **plain}
+        registered = {name: tensor for _, name, tensor in _registered(value)}
+        named = {**registered, **dict(value.named_children()), **plain}
         return [(f".{name}", item) for name, item in named.items()]
     if type(value).__name__ == "SimpleNamespace" or source_file(type(value)):
         return [(f".{name}", item) for name, item in getattr(value, "__dict__", {}).items()]

@@ -15,7 +15,7 @@ class Memory:
         self.fixed: list[Tensor] = []  # Buffers, frozen parameters and globals: passed in, never compiled in.
         self._slots: dict[int, Slots] = {}
         self._outside: set[int] = set()
-        self._alive: list[Tensor] = []  # A freed storage's identity could be used again.
+        self._alive: list[torch.UntypedStorage] = []  # The id of a freed storage could be used again.
 
     def provide(self, tensor: Tensor, slots: Slots) -> None:
         """Declare a tensor that exists outside the function, and so may not be written to."""
@@ -33,7 +33,7 @@ class Memory:
     def write(self, tensor: Tensor, slots: Slots) -> None:
         if identity(tensor) not in self._slots:
             self._slots[identity(tensor)] = np.full(_capacity(tensor), -1, np.int64)
-            self._alive.append(tensor)
+            self._alive.append(tensor.untyped_storage())
         self._view(tensor)[...] = slots
 
     def overwrite(self, tensor: Tensor, slots: Slots) -> None:
@@ -59,7 +59,8 @@ class Memory:
 
 
 def identity(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
+    """The same for all views of a storage: torch keeps one Python object for each storage."""
+    return id(tensor.untyped_storage())
 
 
 def _capacity(tensor: Tensor) -> int:

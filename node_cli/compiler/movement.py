@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from node_cli.compiler.nested import map_instances
 from node_cli.compiler.symbolic import Sym
 from node_cli.compiler.unsupported import Unsupported
 
@@ -21,7 +21,7 @@ MOVES = frozenset({
 
 def move(operation: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Sym:
     first = args[0][0] if isinstance(args[0], list) else args[0]
-    args, kwargs = tree_map_only(
+    args, kwargs = map_instances(
         Sym, lambda sym: torch.from_numpy(sym.slots.astype(np.float64)), (args, kwargs)
     )
     return first.like(operation(*args, **kwargs).numpy().astype(np.int64))  # type: ignore[no-any-return]

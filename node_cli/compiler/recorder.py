@@ -4,22 +4,23 @@ This is not make_fx, whose imports alone take longer than tracing and compiling 
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from node_cli.compiler.graph import Slots
 from node_cli.compiler.memory import Memory
 from node_cli.compiler.movement import INDEXING, MOVES, TAKES_INDEX_LIST, move
+from node_cli.compiler.nested import leaves, map_instances
 from node_cli.compiler.rules import BOOLEAN_RULES, RULES
 from node_cli.compiler.symbolic import Sym
 from node_cli.compiler.unsupported import Unsupported, traced_line
+from node_cli.torch_compat import DispatchMode, MissingTorchName, internals, require
+
+OpOverload = Any  # One overload of an ATen operation. Torch has no public name for its class.
 
 _SHAPED_LIKE = frozenset(
     {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "lift_fresh"}
@@ -28,13 +29,15 @@ _READS_A_VALUE = frozenset({"_local_scalar_dense", "is_nonzero", "equal", "allcl
 _DATA_DEPENDENT = "its Python code depends on a tensor's value (an `if`, .item() or float())"
 
 
-class Watcher(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+class Watcher(DispatchMode):
+    """A dispatch mode of the compiler. If torch lacks what tracing needs, making one raises Unsupported."""
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Nothing here runs under torch.compile, and the guard against it imports all of it.
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        try:
+            require(("dispatch_mode", "schema_of"))
+        except MissingTorchName as missing:
+            raise Unsupported(f"{missing}, which the tracer needs") from missing
+        return super().__new__(cls)
 
 
 class Recorder(Watcher):
@@ -47,8 +50,8 @@ class Recorder(Watcher):
     ) -> Any:
         try:
             return self.record(func, args, kwargs or {})
-        except Unsupported as objection:
-            objection.place = objection.place or traced_line()
+        except Unsupported as unsupported:
+            unsupported.place = unsupported.place or traced_line()
             raise
 
     def record(self, func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -61,15 +64,15 @@ class Recorder(Watcher):
             if func is torch.ops.aten.view.dtype:
                 raise Unsupported("it reinterprets a tensor's bits")
             return func(*args, **kwargs)
-        symbols, options = tree_map_only(Tensor, self.symbol, (list(args), dict(kwargs)))
+        symbols, options = map_instances(Tensor, self.symbol, (list(args), dict(kwargs)))
         written = options.pop("out", None) is not None or name.endswith("_")
-        if func._schema.is_mutable and not written:
+        if internals.schema_of(func).is_mutable and not written:
             raise Unsupported(f"it changes a tensor that outlives the call ({name})")
         if written:  # Refuse before the user's tensor is changed.
             target = kwargs.get("out", args[0])
             self.memory.overwrite(target, self.memory.read(target))
         result = func(*args, **kwargs)
-        if all(self.is_literal(leaf) for leaf in tree_leaves((symbols, options))):
+        if all(self.is_literal(leaf) for leaf in leaves((symbols, options))):
             return self.as_literals(result)
         if name.removesuffix("_") in TAKES_INDEX_LIST:
             symbols[1] = self.constant_indices(args[1], symbols[1])
@@ -123,7 +126,7 @@ class Recorder(Watcher):
         return not isinstance(value, Sym) or self.graph.values(value.slots) is not None
 
     def as_literals(self, result: Any, blank: bool = False) -> Any:
-        for tensor in tree_leaves(result):
+        for tensor in leaves(result):
             if isinstance(tensor, Tensor):
                 if tensor.is_complex():
                     raise Unsupported("it uses a complex or sparse tensor")
@@ -157,7 +160,7 @@ class EscapeGuard(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         rebuilds = func in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], list | tuple)
-        if (func in self._EXITS or rebuilds) and any(map(self.varies, tree_leaves(args[0]))):
+        if (func in self._EXITS or rebuilds) and any(map(self.varies, leaves(args[0]))):
             raise Unsupported("it takes a tensor's values out of torch", traced_line())
         return func(*args, **(kwargs or {}))
 

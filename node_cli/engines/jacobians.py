@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from node_cli.ode.system import Point, Weights
+from node_cli.torch_compat import MissingTorchName, parameter_table
 
 
 def gradients(total: Tensor, leaves: list[Tensor], retain: bool = False) -> list[Tensor]:
@@ -38,7 +38,8 @@ def weight_jacobian(module: nn.Module, point: Point, weights: Weights, outputs: 
         return point.y.new_zeros((len(point.y), outputs, weights.size))
     try:
         found = _mapped(module, point, {id(w): w.detach() for w in weights.tensors if id(w) in held})
-    except (RuntimeError, TypeError, ValueError):  # vmap refuses Python control flow and autograd.grad.
+    except (RuntimeError, TypeError, ValueError, MissingTorchName):
+        # vmap refuses Python control flow and autograd.grad, so take the rows one at a time.
         return torch.stack([_one_row(module, _row(point, i), weights) for i in range(len(point.y))])
     blocks = [
         found[id(w)].reshape(len(point.y), outputs, w.numel())
@@ -52,7 +53,7 @@ def weight_jacobian(module: nn.Module, point: Point, weights: Weights, outputs: 
 @contextmanager
 def _substituted(module: nn.Module, values: dict[int, Tensor]) -> Iterator[None]:
     """Not torch.func.functional_call, which fails to restore a submodule that is held under two names."""
-    tables: list[dict[str, Any]] = [part._parameters for part in module.modules()]
+    tables = [parameter_table(part) for part in module.modules()]
     places = [(table, name, old) for table in tables for name, old in table.items() if id(old) in values]
     try:
         for table, name, old in places:

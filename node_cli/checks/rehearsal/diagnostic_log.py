@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.overrides import TorchFunctionMode
 
 from node_cli.checks.rehearsal.backward import current_phase, in_backward
 from node_cli.checks.rehearsal.tags import ANYWHERE, Origin, tag_of
@@ -14,6 +14,7 @@ from node_cli.checks.stack import Place
 from node_cli.checks.tensor_names import Held, assignment_of
 from node_cli.diagnostic import Diagnostic
 from node_cli.ode.site import current_call
+from node_cli.torch_compat import internals
 
 
 class DiagnosticLog:
@@ -31,7 +32,7 @@ class DiagnosticLog:
 
     def inside_torch_call(self) -> bool:
         """A function mode is off the stack while it handles a call."""
-        return self.python_mode not in _get_current_function_mode_stack()
+        return self.python_mode not in internals.function_mode_stack()
 
     def inside_derivative(self) -> bool:
         """Whether one of torch's own backward formulas is running, and no Python code."""

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from functools import cache
-from importlib.resources import files
+
+from node_cli.torch_compat import internals
 
 # A composite operation picks these only for CPU tensors, or (svd, renorm) MPS hands them to the CPU itself.
 # The table lists no kernel for lu_solve, yet PyTorch's own tests run it on MPS.
@@ -16,7 +17,7 @@ _NEVER_REACH_MPS = re.compile(
 
 @cache
 def missing_on_mps() -> frozenset[str]:
-    table = files("torchgen").joinpath("packaged/ATen/native/native_functions.yaml").read_text("utf-8")
+    table = internals.kernel_table.read_text("utf-8")
     backends: dict[str, set[str]] = {}  # By overload, such as add.out.
     delegates = {}
     # Three patterns are much quicker than a YAML parser over a file of this size.

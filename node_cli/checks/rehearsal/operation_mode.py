@@ -7,8 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from node_cli.checks.rehearsal.backward import in_backward
 from node_cli.checks.rehearsal.device_mismatch import DeviceMismatch
@@ -26,19 +24,10 @@ from node_cli.checks.rehearsal.tags import (
     tensors_in,
 )
 from node_cli.checks.rehearsal.unsupported_dtype import DOUBLES, UnsupportedDtype
+from node_cli.torch_compat import DispatchMode, internals
 
 
-class EagerDispatchMode(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """The default wraps the handler in a guard that is slow, and imports torch._dynamo."""
-        return False
-
-
-class OperationMode(EagerDispatchMode):
+class OperationMode(DispatchMode):
     def __init__(
         self, log: DiagnosticLog, devices: DeviceMismatch, dtypes: UnsupportedDtype, syncs: HostSync
     ) -> None:
@@ -52,7 +41,7 @@ class OperationMode(EagerDispatchMode):
     ) -> Any:
         operation = describe(func)
         kwargs = kwargs or {}
-        with DisableTorchFunction():
+        with internals.disable_torch_function():
             if operation.is_view or (self._log.placing and not operation.may_sync):
                 return operation.run(*args, **kwargs)
             operands = tensors_in((*args, *kwargs.values()) if kwargs else args)

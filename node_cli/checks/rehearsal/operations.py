@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from node_cli.torch_compat import direct_call, internals
+
 # They read no values, so neither device nor dtype matters.
 _METADATA = {"set_", "is_same_size", "_has_same_storage_numel", "is_set_to", "resize_", "resize_as_"}
 _INDEXING = {"index", "_unsafe_index", "index_put", "_index_put_impl", "_unsafe_index_put"}
@@ -52,14 +54,15 @@ def describe(overload: Any) -> Operation:
 
 
 def _describe(overload: Any) -> Operation:
-    aten_name = overload._schema.name.partition("::")[2]
+    schema = internals.schema_of(overload)
+    aten_name = schema.name.partition("::")[2]
     stem = aten_name.removesuffix("_")
-    first = next(iter(overload._schema.arguments), None)
+    first = next(iter(schema.arguments), None)
     tags = set(overload.tags)
     pointwise = torch.Tag.pointwise in tags or _is_pointwise(stem)
     name = _SPELLINGS.get(stem, stem.strip("_").removesuffix("_ex").replace("linalg_", "linalg."))
     return Operation(
-        run=overload._op,
+        run=direct_call(overload),
         aten_name=aten_name,
         name=name,
         is_view=(overload.is_view and stem != "lift_fresh") or aten_name in _METADATA,

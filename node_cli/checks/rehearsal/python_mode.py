@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch.autograd_function import custom_function_call
 from torch.overrides import TorchFunctionMode
 
 from node_cli.checks.rehearsal.device_mismatch import DeviceMismatch
@@ -19,13 +18,13 @@ from node_cli.checks.rehearsal.mps_support import missing_on_mps
 from node_cli.checks.rehearsal.tags import ANYWHERE, Tag, new_origin, set_tag, storage_of, tag_of, tensors_in
 from node_cli.checks.rehearsal.unsupported_dtype import DOUBLES, UnsupportedDtype
 from node_cli.ode.site import current_call
+from node_cli.torch_compat import CHECKPOINT_METADATA_READER, dispatch_custom_function, internals
 
 Function = Callable[..., Any]
 Arguments = Sequence[Any]
 Keywords = dict[str, Any]
 
 _CPU = torch.device("cpu")
-_parse_to: Function = torch._C._nn._parse_to
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
 # Their tensor arguments are read as numbers, and have no say in where the result lives.
 _FROM_NUMBERS = (torch.arange, torch.linspace, torch.logspace, torch.full, torch.scalar_tensor)
@@ -53,10 +52,10 @@ class PythonMode(TorchFunctionMode):
             **dict.fromkeys((Tensor.tolist, Tensor.__repr__, Tensor.__format__), self._read),
             **dict.fromkeys((Tensor.__getitem__, Tensor.__setitem__), self._index),
             _getter("grad"): self._grad,
-            vars(torch._C.TensorBase)["grad"].__set__: self._set_grad,
-            _parse_to: self._parse_to,
+            Tensor.grad.__set__: self._set_grad,  # type: ignore[union-attr]
+            internals.parse_to: self._parse_to,
             torch.autograd.grad: self._gradients,
-            custom_function_call: self._stay_on,
+            internals.custom_function_call: self._stay_on,
             torch.nn.functional.one_hot: self._one_hot,
             Tensor.to: self._to,
             Tensor.cpu: lambda func, args, kwargs: self._move(args[0], _CPU, kwargs, "cpu"),
@@ -74,7 +73,7 @@ class PythonMode(TorchFunctionMode):
             return handler(func, args, kwargs or {})
         if kwargs and kwargs.get("device") is not None:
             return self._create(func, args, kwargs)
-        if types and types != (Tensor,) and torch._C._is_torch_function_enabled():
+        if types and types != (Tensor,) and internals.torch_function_enabled():
             return NotImplemented  # The subclass goes first, so that we see what its own code does.
         result = func(*args, **kwargs) if kwargs else func(*args)
         if self._log.unplaced:
@@ -94,15 +93,14 @@ class PythonMode(TorchFunctionMode):
 
     def _answer(self, on_device: Any, func: Function, args: Arguments, kwargs: Keywords) -> Any:
         # A checkpoint compares this with an answer that it got while this mode was off the stack.
-        if self._on_device(args[0]) and sys._getframe(2).f_code.co_name != "_default_meta_extractor":
+        if self._on_device(args[0]) and sys._getframe(2).f_code.co_name != CHECKPOINT_METADATA_READER:
             return on_device
         return func(*args, **kwargs)
 
     def _stay_on(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
         """Under torch.func a custom Function is one call to torch, with the user's code inside it."""
         with self:
-            keys = torch._ops._compute_keyset(args, kwargs, custom_function_call.non_fallthrough_keys)
-            return custom_function_call.dispatch(keys.highestPriorityTypeId(), *args, **kwargs)
+            return dispatch_custom_function(args, kwargs)
 
     def wants_device(self, requested: Any, operation: str) -> bool:
         kind = "cuda" if isinstance(requested, int) else torch.device(requested).type
@@ -152,7 +150,7 @@ class PythonMode(TorchFunctionMode):
         # Torch reads a bare number as an index of this machine's accelerator.
         args = [f"cuda:{value}" if type(value) is int else value for value in args]
         kwargs = {key: f"cuda:{value}" if type(value) is int else value for key, value in kwargs.items()}
-        device, *rest = _parse_to(*args, **kwargs)
+        device, *rest = internals.parse_to(*args, **kwargs)
         like = tensors_in([*args, *kwargs.values()])
         return (self.device if like and self._on_device(like[0]) else device, *rest)
 
@@ -243,7 +241,7 @@ class PythonMode(TorchFunctionMode):
         if not self._on_device(args[0]):
             return func(*args, **kwargs)
         self._syncs.sync("tolist" if func is Tensor.tolist else "print", args[0])
-        with torch._C._DisableTorchDispatch():
+        with internals.disable_dispatch():
             return func(*args, **kwargs)
 
     def _one_hot(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
@@ -251,7 +249,7 @@ class PythonMode(TorchFunctionMode):
         source, *classes = *args, *kwargs.values()
         if not isinstance(source, Tensor) or classes in ([], [-1]):
             return func(*args, **kwargs)
-        with torch._C._DisableTorchDispatch():
+        with internals.disable_dispatch():
             result = func(*args, **kwargs)
         set_tag(result, tag_of(source))
         return result

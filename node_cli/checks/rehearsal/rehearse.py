@@ -9,7 +9,6 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from node_cli.checks.rehearsal.backward import around_backward, replacing
 from node_cli.checks.rehearsal.device_mismatch import DeviceMismatch
 from node_cli.checks.rehearsal.diagnostic_log import DiagnosticLog
 from node_cli.checks.rehearsal.host_sync import HostSync
@@ -19,6 +18,7 @@ from node_cli.checks.rehearsal.tags import ANYWHERE, new_origin
 from node_cli.checks.rehearsal.unsupported_dtype import UnsupportedDtype
 from node_cli.diagnostic import Diagnostic, bad_config, suggest
 from node_cli.ode import site
+from node_cli.torch_compat import internals, replacing
 
 DEVICES = ("cpu", "cuda", "mps")
 
@@ -58,9 +58,9 @@ class Rehearsal:
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             if not self._entries:
-                stack.enter_context(around_backward(self._run_backward))
+                stack.enter_context(internals.intercept_backward(self._run_backward))
                 stack.enter_context(replacing(torch.serialization, "location_tag", self._location_tag))
-                stack.enter_context(replacing(torch.serialization, "_get_restore_location", self._restorer))
+                stack.enter_context(internals.intercept_restore_location(self._restorer))
                 stack.enter_context(self._python_mode)
                 stack.enter_context(self._operation_mode)
                 site.observers.append(self._finish_call)

@@ -12,16 +12,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
 
 from node_cli.checks.rehearsal.backward import in_backward
 from node_cli.checks.stack import Place, here
 from node_cli.ode.site import current_call
+from node_cli.torch_compat import internals
 
 # Made inside torch's C++, "on the device of some operand": it matches either side.
 ANYWHERE = "anywhere"
 
-_untyped_storage = torch._C.TensorBase.untyped_storage
+_untyped_storage = Tensor.untyped_storage
 
 
 @dataclass(eq=False, slots=True)
@@ -49,18 +49,16 @@ def new_origin() -> Origin:
 
 def unwrap(tensor: Tensor) -> Tensor:
     """The tensor beneath the wrappers of vmap and grad, which have no storage."""
-    while is_functorch_wrapped_tensor(tensor):
-        tensor = get_unwrapped(tensor)
-    return tensor
+    return torch.func.debug_unwrap(tensor, recurse=True)
 
 
 def has_values(tensor: Tensor) -> bool:
     """Forward-mode derivatives use zero tensors with no memory, and reading one in a mode crashes Python."""
-    return tensor.layout == torch.strided and not (tensor._is_zerotensor() or tensor.is_meta)
+    return tensor.layout == torch.strided and not (internals.is_zero_tensor(tensor) or tensor.is_meta)
 
 
 def storage_of(tensor: Tensor) -> Any:
-    with torch._C.DisableTorchFunction():
+    with internals.disable_torch_function():
         return plain_storage(unwrap(tensor))
 
 

@@ -16,6 +16,7 @@ from node_cli.checks.stack import Place, blamed_frame, here, is_users, outward, 
 from node_cli.checks.tensor_names import Held, find_name
 from node_cli.diagnostic import Code, Diagnostic, Severity
 from node_cli.ode.site import Call, current_call
+from node_cli.torch_compat import internals
 
 DOUBLES = (torch.float64, torch.complex128)
 _FOLLOW_THE_STATE = "Give it the state's dtype: pass dtype=y.dtype where it is made, or call .to(y)."
@@ -29,7 +30,7 @@ def fix_for(held: Held | None) -> str:
 
 def widens_exactly(tensor: Tensor, dtype: torch.dtype) -> bool:
     """Whether a narrow tensor holds only such numbers as 0, 1 and 0.5, and so has lost nothing."""
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+    with internals.disable_dispatch(), internals.disable_torch_function():
         if not has_values(tensor):
             return True
         values = tensor.detach()
@@ -72,7 +73,7 @@ class UnsupportedDtype:
         if self._log.is_new(Code.UNSUPPORTED_DTYPE, "missing", place):
             message = f"PyTorch {torch.__version__.partition('+')[0]} has no {operation} on mps"
             if self._log.inside_derivative():
-                message += f", and {torch._C._current_autograd_node().name()} needs it"
+                message += f", and {internals.current_node().name()} needs it"
             fix = "Compute it once in __init__ if it is constant, or run with device=cpu."
             self._add(message, fix, "error", operation, place)
 

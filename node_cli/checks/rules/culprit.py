@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +16,7 @@ from node_cli.checks.rehearsal.tags import has_values
 from node_cli.checks.stack import Place
 from node_cli.diagnostic import Code, Diagnostic, Phase
 from node_cli.ode.site import Call
+from node_cli.torch_compat import saved_operand
 
 DIVISION = "Keep the divisor away from zero: add a small constant, or bound the parameter that sets it."
 _ROOT = "Keep the argument above zero: add a small constant under the root, or bound it from below."
@@ -119,17 +119,9 @@ def _largest(tensor: Tensor) -> float:
 
 def saved_operands(node: Any) -> dict[str, Any]:
     """What an autograd node kept of its forward operation."""
-    operands = {}
-    for saved, name in (
-        ("self", "argument"),
-        ("other", "with"),
-        ("exponent", "exponent"),
-        ("result", "result"),
-    ):
-        with suppress(AttributeError, RuntimeError):  # A checkpoint gives each tensor out only once.
-            if getattr(getattr(node, f"_raw_saved_{saved}", None), "unpack_hook", None) is None:
-                operands[name] = getattr(node, f"_saved_{saved}")
-    return operands
+    labels = {"self": "argument", "other": "with", "exponent": "exponent", "result": "result"}
+    saved = {label: saved_operand(node, name) for name, label in labels.items()}
+    return {label: value for label, value in saved.items() if value is not None}
 
 
 def explain_culprit(culprit: Culprit) -> Diagnostic:

@@ -19,6 +19,7 @@ from node_cli.checks.rehearsal.first_call import FirstCall
 from node_cli.checks.rehearsal.tags import tensors_in
 from node_cli.checks.stack import Place, is_users, nearest_frame, outward, place_of
 from node_cli.checks.tensor_names import source_file
+from node_cli.torch_compat import function_class
 
 _DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 _DETACHING: dict[Any, str] = {Tensor.detach: ".detach()", torch.detach: "torch.detach", _DATA: ".data"}
@@ -105,7 +106,7 @@ def _matters(call: FirstCall, cut: Cut, plain: list[Tensor]) -> bool:
 def wrong_function(call: FirstCall) -> tuple[str, Place] | None:
     """The first autograd.Function of the user's whose `backward` fails a check by itself."""
     with preserved(call.model, call.placement), torch.enable_grad():
-        kinds = (getattr(node, "_forward_cls", None) for node in _graph([call.total()[0]]))
+        kinds = map(function_class, _graph([call.total()[0]]))
         for kind in dict.fromkeys(kind for kind in kinds if kind and source_file(kind)):
             if not all(_passes(kind, arguments) for arguments in _arguments_of(kind, call)):
                 lines, first = inspect.getsourcelines(kind.backward)

@@ -14,24 +14,23 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, Self
 
-import torch
 from torch import Tensor
 
-from node_cli.checks.rehearsal.backward import around_backward, current_phase
-from node_cli.checks.rehearsal.operation_mode import EagerDispatchMode
+from node_cli.checks.rehearsal.backward import current_phase
 from node_cli.checks.rehearsal.operations import Operation, describe
 from node_cli.checks.rehearsal.tags import has_values, storage_of, tensors_in, unwrap
 from node_cli.checks.rules.culprit import Culprit, Site, explain_culprit, saved_operands, value_at
 from node_cli.checks.stack import blamed_frame, outward, place_of
 from node_cli.diagnostic import Diagnostic
 from node_cli.ode import site
+from node_cli.torch_compat import BACKWARD_ENTRY, DispatchMode, internals
 
 _UNINITIALISED = ("empty", "new_empty")
 
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
+    with internals.disable_dispatch(), internals.disable_torch_function(), internals.disable_functorch():
         yield
 
 
@@ -47,7 +46,7 @@ def _culprit_of(tensor: Tensor) -> Culprit | None:
     return getattr(storage_of(tensor), "non_finite_culprit", None)
 
 
-class NonFiniteWatch(EagerDispatchMode):
+class NonFiniteWatch(DispatchMode):
     """Slow, and so for replaying a step that failed.
 
     An adaptive solver's rejected trials may overflow harmlessly, so `findings` holds the first culprit and
@@ -62,15 +61,15 @@ class NonFiniteWatch(EagerDispatchMode):
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            stack.enter_context(around_backward(self._run_backward))
+            stack.enter_context(internals.intercept_backward(self._run_backward))
             site.observers.append(self._finish_call)
             stack.callback(site.observers.remove, self._finish_call)
-            super().__enter__()  # type: ignore[no-untyped-call]
+            super().__enter__()
             self._entries.append(stack.pop_all())
         return self
 
     def __exit__(self, *exception: Any) -> None:
-        super().__exit__(*exception)  # type: ignore[no-untyped-call]
+        super().__exit__(*exception)
         self._entries.pop().close()
         if not self._entries:
             self._sites.clear()
@@ -105,11 +104,11 @@ class NonFiniteWatch(EagerDispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         operation, kwargs = describe(func), kwargs or {}
-        node = torch._C._current_autograd_node()
+        node = internals.current_node()
         if node is not None and node.name().endswith("AccumulateGrad"):
             self.blame(args)
         self._note_site(operation, node)
-        with torch._C.DisableTorchFunction():
+        with internals.disable_torch_function():
             if operation.is_view or operation.name.startswith(_UNINITIALISED):
                 return operation.run(*args, **kwargs)
             operands = list(args)
@@ -129,14 +128,14 @@ class NonFiniteWatch(EagerDispatchMode):
 
     def _note_site(self, operation: Operation, node: Any) -> None:
         """Autograd has just made this operation's node, if it needs one."""
-        number = torch._C._autograd._get_sequence_nr() - 1
+        number = internals.next_sequence_number() - 1
         if number not in self._sites:
             self._sites[number] = self._site(operation, node)
 
     def _site(self, operation: Operation, node: Any) -> Site:
         """Where an operation is written; a derivative is written where its forward operation is."""
         frame = blamed_frame()
-        forward = self._sites.get(node._sequence_nr()) if node is not None else None
+        forward = self._sites.get(internals.sequence_number_of(node)) if node is not None else None
         if forward and _called_by_autograd(frame):
             return replace(forward, derivative=True)
         call = site.current_call()
@@ -172,6 +171,6 @@ def _called_by_autograd(blamed: Any) -> bool:
     for frame in outward(sys._getframe()):
         if frame is blamed:
             return False
-        if frame.f_code.co_name == "_engine_run_backward":
+        if frame.f_code.co_name == BACKWARD_ENTRY:
             return True
     return False

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from node_cli.checks.rehearsal.operation_mode import EagerDispatchMode
 from node_cli.checks.rehearsal.operations import describe
 from node_cli.checks.rules.culprit import DIVISION
 from node_cli.checks.stack import Place, here
 from node_cli.diagnostic import Code, Diagnostic
 from node_cli.ode.site import Call, current_call
+from node_cli.torch_compat import DispatchMode, internals
 
 _SHRUNK = 1e-3
 
@@ -23,7 +23,7 @@ class _Divisor(NamedTuple):
     call: Call
 
 
-class _Divisors(EagerDispatchMode):
+class _Divisors(DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.found: list[_Divisor] = []
@@ -33,7 +33,7 @@ class _Divisors(EagerDispatchMode):
         inverts = operation.name == "pow" and isinstance(args[1], (int, float)) and args[1] < 0
         position = 0 if inverts else {"div": 1, "reciprocal": 0, "rsqrt": 0}.get(operation.name)
         if position is not None and call and isinstance(args[position], torch.Tensor):
-            with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            with internals.disable_dispatch(), internals.disable_torch_function():
                 sizes = torch.atleast_1d(args[position].detach().abs())
                 if sizes.numel():
                     row = int(sizes.argmin()) * len(call.trajectories) // sizes.numel()

@@ -9,6 +9,7 @@ from dataclasses import replace
 from node_cli.checks.stack import Owner, owner
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
 from node_cli.ode.site import Call
+from node_cli.torch_compat import BACKWARD_ENTRY
 
 _LONGEST = 300
 _BUFFER = "register constants with self.register_buffer, and make new tensors with"
@@ -78,7 +79,7 @@ def _in_users_code(exception: BaseException) -> Diagnostic | None:
 def _with_circumstances(finding: Diagnostic, exception: BaseException) -> Diagnostic:
     """The pass, and the time and trajectory of the model function's call, from the frames that led here."""
     frames = [frame for frame, _ in traceback.walk_tb(exception.__traceback__)]
-    if any(frame.f_code.co_name == "_engine_run_backward" for frame in frames):
+    if any(frame.f_code.co_name == BACKWARD_ENTRY for frame in frames):
         finding = replace(finding, phase="backward")
     ours = (frame for frame in frames if owner(frame.f_code.co_filename) is Owner.OURS)
     calls = [value for frame in ours for value in frame.f_locals.values() if isinstance(value, Call)]
