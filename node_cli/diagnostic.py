@@ -32,6 +32,7 @@ class Code(StrEnum):
     TOLERANCE_TOO_FINE = "tolerance-too-fine"
     TOO_SMALL_FOR_GPU = "too-small-for-gpu"
     ENGINE_FALLBACK = "engine-fallback"
+    CHECK_SKIPPED = "check-skipped"
     USER_EXCEPTION = "user-exception"
     NOT_IDENTIFIABLE = "not-identifiable"
     AT_BOUND = "at-bound"

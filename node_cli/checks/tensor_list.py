@@ -1,17 +1,23 @@
 """The rows of the diagnostics' `tensors`: the model's by the user's names, then the state and the data."""
 
+from collections.abc import Callable, Mapping
+from operator import attrgetter
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from node_cli.checks.groups import is_custom, public_name
-from node_cli.checks.rehearsal.inventory import list_tensors
+from node_cli.checks.tensor_names import held_by_model
 from node_cli.data.dataset import Dataset
 from node_cli.models.formulas import Learned
 from node_cli.models.model import Model
 from node_cli.training.backend import Placement
 
 Row = dict[str, Any]
+DeviceOf = Callable[[Tensor], torch.device]
+
+its_device: DeviceOf = attrgetter("device")
 
 
 def tensor_rows(model: Model, dataset: Dataset, placement: Placement) -> list[Row]:
@@ -28,6 +34,24 @@ def tensor_rows(model: Model, dataset: Dataset, placement: Placement) -> list[Ro
     return rows + [_row(f"data.{name}", "data", like, [count]) for name in model.layout.covariates]
 
 
+def list_tensors(
+    module: nn.Module, extra: Mapping[str, Tensor], device_of: DeviceOf = its_device
+) -> list[Row]:
+    """A row for each tensor of the model, of the globals that it uses, and of `extra`."""
+    rows = [(held.name.removeprefix("self."), held.tensor, str(held.kind)) for held in held_by_model(module)]
+    rows += [(name, tensor, "data") for name, tensor in extra.items()]
+    return [
+        {
+            "name": name,
+            "device": device_of(tensor).type,
+            "dtype": dtype_name(tensor),
+            "shape": list(tensor.shape),
+            "kind": kind,
+        }
+        for name, tensor, kind in rows
+    ]
+
+
 def _named(model: Model, row: Row) -> list[Row]:
     if isinstance(model.module, Learned) and row["name"] == "scalars":
         return [row | {"name": scalar.name, "shape": []} for scalar in model.scalars]
@@ -36,5 +60,8 @@ def _named(model: Model, row: Row) -> list[Row]:
 
 
 def _row(name: str, kind: str, like: Tensor, shape: list[int]) -> Row:
-    dtype = str(like.dtype).removeprefix("torch.")
-    return {"name": name, "device": like.device.type, "dtype": dtype, "shape": shape, "kind": kind}
+    return {"name": name, "device": like.device.type, "dtype": dtype_name(like), "shape": shape, "kind": kind}
+
+
+def dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")

@@ -9,13 +9,12 @@ import re
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from itertools import islice
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
-from node_cli.checks.rehearsal.tags import Origin, storage_of, tag_of
-from node_cli.checks.stack import Owner, Place, is_users, outward, owner
+from node_cli.checks.stack import Owner, Place, owner
 
 Kind = Literal["parameter", "buffer", "attribute", "unregistered", "global", "local"]
 
@@ -71,6 +70,39 @@ def held_by_globals(code: CodeType, namespace: Mapping[str, Any]) -> Iterator[He
             yield from _held(name, namespace[name], "global", code.co_filename, seen)
 
 
+def held_by_locals(frame: FrameType) -> Iterator[Held]:
+    for name, value in frame.f_locals.items():
+        yield from _held(name, value, "local", None, set())
+
+
+def held_by_model(module: nn.Module) -> Iterator[Held]:
+    """The tensors of the module, then the global tensors that its code names."""
+    seen = set()
+    for held in held_by_module(module):
+        seen.add(id(held.tensor))
+        yield held
+    for function in _users_functions(module):
+        for held in held_by_globals(function.__code__, function.__globals__):
+            if id(held.tensor) not in seen:
+                seen.add(id(held.tensor))
+                yield held
+
+
+def _users_functions(module: nn.Module) -> list[FunctionType]:
+    """Each `forward` of the user's, and the methods and functions of theirs that it names, in turn."""
+    found: list[FunctionType] = []
+    for kind in dict.fromkeys(type(part) for part in module.modules()):
+        waiting: list[Any] = [kind.forward]
+        while waiting:
+            function = inspect.unwrap(waiting.pop())
+            if isinstance(function, FunctionType) and function not in found and source_file(function):
+                found.append(function)
+                for name in global_names(function.__code__):
+                    named = (function.__globals__.get(name), getattr(kind, name, None))
+                    waiting += filter(inspect.isfunction, named)
+    return found
+
+
 def global_names(code: CodeType) -> list[str]:
     nested = (global_names(inner) for inner in code.co_consts if isinstance(inner, CodeType))
     return list(dict.fromkeys([*code.co_names, *(name for names in nested for name in names)]))
@@ -116,28 +148,6 @@ def source_file(defined: Any) -> str | None:
     except (TypeError, OSError):
         return None
     return file if owner(file) is Owner.USER else None
-
-
-def find_name(tensor: Tensor, frame: FrameType | None) -> Held | None:
-    """What the code in `frame` calls this tensor, or the CPU tensor that it was computed from."""
-    if frame is None:
-        return None
-    storage, tag = storage_of(tensor), tag_of(tensor)
-    visible = list(_visible_from(frame))
-    same = [held for held in visible if storage_of(held.tensor) is storage]
-    related = [held for held in visible if isinstance(tag, Origin) and tag_of(held.tensor) is tag]
-    # An attribute or a global is what must be corrected; a local is often only another name for it.
-    return min(same + related, key=lambda held: held.kind == "local", default=None)
-
-
-def _visible_from(frame: FrameType) -> Iterator[Held]:
-    callers = [frame, *islice(filter(is_users, outward(frame.f_back)), 3)]
-    for caller in callers:
-        if isinstance(module := caller.f_locals.get("self"), nn.Module):
-            yield from held_by_module(module)
-        yield from held_by_globals(caller.f_code, caller.f_globals)
-    for name, value in frame.f_locals.items():
-        yield from _held(name, value, "local", None, set())
 
 
 def assigned_name(place: Place) -> str | None:

@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Iterable
 
+from node_cli.checks.availability import Check, why_skipped
 from node_cli.checks.rules.user_errors import explain
 from node_cli.diagnostic import Code, Diagnostic
 from node_cli.runner.session import Session
@@ -27,6 +28,13 @@ def report(session: Session, findings: Iterable[Diagnostic | None]) -> None:
     for finding in map(session.job.locate, filter(None, findings)):
         if not any(_repeats(finding, old) for old in session.findings):
             session.report([finding])
+
+
+def can_run(session: Session, check: Check) -> bool:
+    """Whether the installed torch has what the check needs. If not, that is reported."""
+    if finding := why_skipped(check):
+        session.report([finding])
+    return finding is None
 
 
 def errors(session: Session) -> list[Diagnostic]:

@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from node_cli.checks.rehearsal.inventory import list_tensors, misplaced, unconfirmed
+from node_cli.checks.rehearsal.inventory import misplaced, unconfirmed
 from node_cli.checks.rehearsal.rehearse import Rehearsal
+from node_cli.checks.tensor_list import list_tensors
 from node_cli.diagnostic import Code
 from tests.checks.planted import load, step
 

@@ -8,10 +8,11 @@ from typing import Any
 from torch import Tensor
 
 from node_cli.checks.rehearsal.diagnostic_log import DiagnosticLog, creation_of
+from node_cli.checks.rehearsal.operand_names import find_name
 from node_cli.checks.rehearsal.operations import Operation
 from node_cli.checks.rehearsal.tags import ANYWHERE, origin_of, tag_of, tensors_in
 from node_cli.checks.stack import blamed_frame, here, is_users, place_of
-from node_cli.checks.tensor_names import Held, assigned_name, find_name
+from node_cli.checks.tensor_names import Held, assigned_name
 from node_cli.diagnostic import Code, Diagnostic
 from node_cli.ode.site import current_call
 

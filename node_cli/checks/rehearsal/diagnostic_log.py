@@ -54,7 +54,3 @@ def creation_of(tensor: Tensor, held: Held | None) -> str | None:
     tag = tag_of(tensor)
     place = (tag.place if isinstance(tag, Origin) else None) or (assignment_of(held) if held else None)
     return str(place) if place else None
-
-
-def dtype_name(tensor: Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from node_cli.checks.rehearsal.diagnostic_log import DiagnosticLog
+from node_cli.checks.rehearsal.operand_names import find_name
 from node_cli.checks.rehearsal.operations import Operation
 from node_cli.checks.rehearsal.tags import tag_of, tensors_in
 from node_cli.checks.stack import blamed_frame, is_users, place_of
-from node_cli.checks.tensor_names import find_name
 from node_cli.diagnostic import Code, Diagnostic
 from node_cli.ode.site import Call, current_call
 

@@ -1,68 +1,40 @@
-"""The tensors that a model holds, and a check of where they are that runs none of its code."""
+"""A static check of the devices and dtypes of a model's tensors: it runs none of the model's code."""
 
 from __future__ import annotations
 
 import ast
-import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from operator import attrgetter
-from types import FunctionType
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from node_cli.checks.rehearsal import device_mismatch, unsupported_dtype
-from node_cli.checks.rehearsal.diagnostic_log import dtype_name
 from node_cli.checks.stack import Place
+from node_cli.checks.tensor_list import DeviceOf, dtype_name, its_device
 from node_cli.checks.tensor_names import (
     Held,
     assignment_of,
-    global_names,
-    held_by_globals,
-    held_by_module,
+    held_by_model,
     mentions,
     scopes_of,
-    source_file,
 )
 from node_cli.diagnostic import Code, Diagnostic
 
-DeviceOf = Callable[[Tensor], torch.device]
-
-_its_device: DeviceOf = attrgetter("device")
 # After one of these, it no longer matters where the tensor was or what its dtype was.
 _CONVERSIONS = {"to", "type_as", "cuda", "item", "tolist", "numpy", "shape", "size", "numel", "ndim", "dtype"}
 _CONVERTERS = {"as_tensor", "asarray", "new_tensor", "len", "float", "int", "register_buffer", "Parameter"}
 
 
-def list_tensors(
-    module: nn.Module, extra: Mapping[str, Tensor], device_of: DeviceOf = _its_device
-) -> list[dict[str, Any]]:
-    """A row for each tensor of the model, of the globals that it uses, and of `extra`."""
-    rows = [(held.name.removeprefix("self."), held.tensor, str(held.kind)) for held in _holdings(module)]
-    rows += [(name, tensor, "data") for name, tensor in extra.items()]
-    return [
-        {
-            "name": name,
-            "device": device_of(tensor).type,
-            "dtype": dtype_name(tensor),
-            "shape": list(tensor.shape),
-            "kind": kind,
-        }
-        for name, tensor, kind in rows
-    ]
-
-
 def misplaced(
-    module: nn.Module, device: torch.device | str, dtype: torch.dtype, device_of: DeviceOf = _its_device
+    module: nn.Module, device: torch.device | str, dtype: torch.dtype, device_of: DeviceOf = its_device
 ) -> list[Diagnostic]:
     """What `module.to(device, dtype)` has left behind.
 
     A plain tensor earns only a warning: the source does not always show whether it is moved before use.
     """
     findings: dict[tuple[object, str], Diagnostic] = {}
-    for held in _holdings(module):
+    for held in held_by_model(module):
         finding = _judge(held, torch.device(device).type, dtype, device_of(held.tensor).type)
         identity = (held.holder, _local_name(held))
         if finding and identity not in findings:
@@ -139,30 +111,3 @@ def _is_converted(node: ast.AST, parents: Mapping[ast.AST, ast.AST], tensor: Ten
 def _picks_one(index: ast.expr, tensor: Tensor) -> bool:
     indices = index.elts if isinstance(index, ast.Tuple) else [index]
     return len(indices) == tensor.dim() and all(isinstance(part, ast.Constant) for part in indices)
-
-
-def _holdings(module: nn.Module) -> Iterator[Held]:
-    seen = set()
-    for held in held_by_module(module):
-        seen.add(id(held.tensor))
-        yield held
-    for function in _users_functions(module):
-        for held in held_by_globals(function.__code__, function.__globals__):
-            if id(held.tensor) not in seen:
-                seen.add(id(held.tensor))
-                yield held
-
-
-def _users_functions(module: nn.Module) -> list[FunctionType]:
-    """Each `forward` of the user's, and the methods and functions of theirs that it names, in turn."""
-    found: list[FunctionType] = []
-    for kind in dict.fromkeys(type(part) for part in module.modules()):
-        waiting: list[Any] = [kind.forward]
-        while waiting:
-            function = inspect.unwrap(waiting.pop())
-            if isinstance(function, FunctionType) and function not in found and source_file(function):
-                found.append(function)
-                for name in global_names(function.__code__):
-                    named = (function.__globals__.get(name), getattr(kind, name, None))
-                    waiting += filter(inspect.isfunction, named)
-    return found

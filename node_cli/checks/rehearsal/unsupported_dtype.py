@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from node_cli.checks.rehearsal.diagnostic_log import DiagnosticLog, creation_of, dtype_name
+from node_cli.checks.rehearsal.diagnostic_log import DiagnosticLog, creation_of
+from node_cli.checks.rehearsal.operand_names import find_name
 from node_cli.checks.rehearsal.operations import Operation
 from node_cli.checks.rehearsal.tags import has_values, storage_of, tensors_in
 from node_cli.checks.stack import Place, blamed_frame, here, is_users, outward, place_of
-from node_cli.checks.tensor_names import Held, find_name
+from node_cli.checks.tensor_list import dtype_name
+from node_cli.checks.tensor_names import Held
 from node_cli.diagnostic import Code, Diagnostic, Severity
 from node_cli.ode.site import Call, current_call
 from node_cli.torch_compat import internals

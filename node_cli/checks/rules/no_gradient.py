@@ -9,6 +9,7 @@ import copy
 from collections import defaultdict
 from collections.abc import Iterator
 from enum import Enum
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -23,13 +24,14 @@ from node_cli.checks.groups import (
     random_move,
 )
 from node_cli.checks.probing import is_sound, same_random_numbers
-from node_cli.checks.rehearsal.first_call import FirstCall
-from node_cli.checks.rules.gradient_cuts import Cut, find_cuts, wrong_function
 from node_cli.data.dataset import Dataset, Floats
 from node_cli.diagnostic import Code, Diagnostic, Severity
 from node_cli.models.model import Model
 from node_cli.tensors import to_host
 from node_cli.training.tasks.task import Task
+
+if TYPE_CHECKING:
+    from node_cli.checks.rules.gradient_cuts import Cut
 
 _NUDGE, _MOST_LAYERS = 0.01, 12
 
@@ -125,17 +127,24 @@ def _harmful(dead: dict[Group, Cause], model: Model) -> dict[Group, Cause]:
     return {g: cause for g, cause in dead.items() if not (cause is Cause.UNUSED and g.tensor in spare)}
 
 
+def _cuts(task: Task, dataset: Dataset) -> list[Cut]:
+    from node_cli.checks.rehearsal.first_call import FirstCall
+    from node_cli.checks.rules.gradient_cuts import Cut, find_cuts, wrong_function
+
+    model = task.variables.model
+    cuts = find_cuts(call := FirstCall(model, dataset, task.backend.placement))
+    if function := wrong_function(call):
+        name, place = function
+        cuts.append(Cut(place, f"{name}.backward", frozenset(map(id, model.weights.tensors))))
+    return cuts
+
+
 def explain_dead(
     task: Task, dataset: Dataset, dead: dict[Group, Cause], detached: Severity
 ) -> list[Diagnostic]:
     """One finding for each cause and place."""
-    model, cuts = task.variables.model, []
-    if is_custom(model) and Cause.DETACHED in dead.values():
-        cuts = find_cuts(call := FirstCall(model, dataset, task.backend.placement))
-        if function := wrong_function(call):
-            cuts.append(
-                Cut(function[1], f"{function[0]}.backward", frozenset(map(id, model.weights.tensors)))
-            )
+    model = task.variables.model
+    cuts = _cuts(task, dataset) if is_custom(model) and Cause.DETACHED in dead.values() else []
     together: dict[tuple[Cause, object], list[tuple[Group, Cut | None]]] = defaultdict(list)
     for group, cause in _harmful(dead, model).items():
         leaf = id(model.weights.named.get(group.tensor, group))

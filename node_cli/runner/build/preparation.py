@@ -1,14 +1,20 @@
-"""The part of a job that comes before its first step."""
+"""The part of a job that comes before its first step.
+
+The rehearsal package is imported where it is used: only a rehearsed run or a user's module needs it.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
+import torch
+
+from node_cli.checks.availability import DTYPES, rehearsal_of
 from node_cli.checks.groups import is_custom
 from node_cli.checks.probing import observing
-from node_cli.checks.rehearsal.first_call import FirstCall, watching_dtypes
-from node_cli.checks.rehearsal.inventory import misplaced, unconfirmed
-from node_cli.checks.rehearsal.rehearse import Rehearsal
 from node_cli.checks.tensor_list import tensor_rows
 from node_cli.data.dataset import Dataset
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
@@ -16,18 +22,20 @@ from node_cli.models.model import Model
 from node_cli.ode.method import Method
 from node_cli.runner.build.assembly import Setup, assemble, build_model, load_dataset, user_module
 from node_cli.runner.build.devices import choose_placement, torch_settings
-from node_cli.runner.findings import errors, logged, report
+from node_cli.runner.findings import can_run, errors, logged, report
 from node_cli.runner.session import Session
 from node_cli.training.backend import Placement, Ranks
 
+if TYPE_CHECKING:
+    from node_cli.checks.rehearsal.rehearse import Rehearsal
+
 
 def prepare(session: Session, ranks: Ranks) -> Setup:
-    config = session.config
-    placement = choose_placement(config, config.device.rehearse)
+    config, placement = session.config, _placement(session)
     rehearsing = config.device.rehearse and placement.device.type != "cpu"
     note_device(session, placement, "cpu" if rehearsing else placement.device.type, rehearsing)
     session.stack.enter_context(torch_settings(config, placement))
-    rehearsal = Rehearsal(placement.device.type) if rehearsing else None
+    rehearsal = _new_rehearsal(placement) if rehearsing else None
     with rehearsal or nullcontext():
         module = user_module(config, session.job.module_path)
     dataset = load_dataset(config, module)  # Outside the rehearsal: it is meant to be float64 on the CPU.
@@ -40,12 +48,34 @@ def prepare(session: Session, ranks: Ranks) -> Setup:
     # Before the module is traced, which would take a fault in it for a reason to fall back.
     suspected = _try_module(session, model, dataset, placement, rehearsal) if is_custom(model) else []
     if rehearsal:
-        session.stack.callback(lambda: report(session, unconfirmed(suspected, rehearsal.findings)))
+        session.stack.callback(_report_unconfirmed, session, suspected, rehearsal)
         session.stack.enter_context(_failing_early(session, rehearsal))
     setup = assemble(config, dataset, model, placement, ranks)
     session.report(setup.findings)
     announce(session, setup, "a rehearsal of " * rehearsing + str(placement.device))
     return setup
+
+
+def _placement(session: Session) -> Placement:
+    """A rehearsal that this torch cannot do becomes a plain run on the CPU, in the same dtype."""
+    rehearse = session.config.device.rehearse
+    placement = choose_placement(session.config, rehearse)
+    kind = placement.device.type
+    if rehearse and kind != "cpu" and not can_run(session, rehearsal_of(kind)):
+        return Placement(torch.device("cpu"), placement.dtype)
+    return placement
+
+
+def _new_rehearsal(placement: Placement) -> Rehearsal:
+    from node_cli.checks.rehearsal.rehearse import Rehearsal
+
+    return Rehearsal(placement.device.type)
+
+
+def _report_unconfirmed(session: Session, suspected: list[Diagnostic], rehearsal: Rehearsal) -> None:
+    from node_cli.checks.rehearsal.inventory import unconfirmed
+
+    report(session, unconfirmed(suspected, rehearsal.findings))
 
 
 def note_device(session: Session, placement: Placement, used: str, rehearsed: bool) -> None:
@@ -66,9 +96,14 @@ def _try_module(
     session: Session, model: Model, dataset: Dataset, placement: Placement, rehearsal: Rehearsal | None
 ) -> list[Diagnostic]:
     """One watched call of a user's module, in which an error ends the run. Gives what its source suggests."""
-    suspected = misplaced(model.module, placement.device, placement.dtype)
+    from node_cli.checks.rehearsal.first_call import FirstCall, watching_dtypes
+    from node_cli.checks.rehearsal.inventory import misplaced, unconfirmed
+
+    watched = can_run(session, DTYPES)
+    suspected = misplaced(model.module, placement.device, placement.dtype) if watched else []
     call, raised = FirstCall(model, dataset, placement), None
-    watch: AbstractContextManager[list[Diagnostic]] = nullcontext([]) if rehearsal else watching_dtypes()
+    watch: AbstractContextManager[list[Diagnostic]]
+    watch = watching_dtypes() if watched and not rehearsal else nullcontext([])
     with watch as observed:
         try:
             call.derivatives()
@@ -96,7 +131,11 @@ def _try_module(
 
 def _rehearsed_again(session: Session, dataset: Dataset, placement: Placement) -> list[Diagnostic]:
     """Torch's error names no tensor, and stops at the first."""
-    with Rehearsal(placement.device.type) as rehearsal, suppress(Exception):
+    from node_cli.checks.rehearsal.first_call import FirstCall
+
+    if not can_run(session, rehearsal_of(placement.device.type)):
+        return []
+    with _new_rehearsal(placement) as rehearsal, suppress(Exception):
         module = user_module(session.config, session.job.module_path)
         FirstCall(build_model(session.config, dataset, module, placement), dataset, placement).derivatives()
     return rehearsal.findings

@@ -8,16 +8,17 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
+from node_cli.checks.availability import REPLAY
 from node_cli.checks.groups import Group, groups_of
 from node_cli.checks.probing import is_sound, preserved, tasks_on, with_method
-from node_cli.checks.rules import coarse_step, replay, stiff
+from node_cli.checks.rules import coarse_step, stiff
 from node_cli.checks.rules.no_gradient import dead_groups, explain_dead, unpenalised, without_gradient
 from node_cli.checks.rules.settings import tolerance_too_fine, too_small_for_gpu
 from node_cli.data.dataset import TRAIN
 from node_cli.diagnostic import Code, Diagnostic, FailedSolve, Severity
 from node_cli.ode.solution import Status
 from node_cli.runner.build.assembly import Setup
-from node_cli.runner.findings import report
+from node_cli.runner.findings import can_run, report
 from node_cli.runner.session import Session
 from node_cli.runner.train.conclusion import Conclusion
 from node_cli.tensors import to_host
@@ -76,17 +77,24 @@ def _reasons(session: Session, setup: Setup, stuck: Stuck) -> list[Diagnostic]:
         return _spent_budget(setup, stuck, failure)
     if drifts := [each for each in stuck.evaluation.findings if each.code == Code.ADJOINT_DRIFT]:
         return [replace(drifts[0], severity="error")]
-    replayed = replay.replay(setup.tasks, segment, stuck.x, stuck.indices, failure)
-    if not replayed.finished:
-        session.say(f"The replay of the failing step was given up after {replay.SECONDS:g} s.")
-    if replayed.finding or not failure:
+    if can_run(session, REPLAY) and (found := _replayed(session, setup, stuck, failure)):
+        return [found]
+    if not failure:
         fix = "Run node-check on this job, or shorten the data with dataset.rows, to find the operation."
-        return [
-            replayed.finding or Diagnostic(Code.NON_FINITE, "The loss or its gradient is not finite.", fix)
-        ]
+        return [Diagnostic(Code.NON_FINITE, "The loss or its gradient is not finite.", fix)]
     setup.variables.write(stuck.x)
     unstable = None if setup.backend.method.adaptive else stiff.after_unstable_steps(setup.tasks, failure)
     return [failure, *filter(None, [unstable])]
+
+
+def _replayed(session: Session, setup: Setup, stuck: Stuck, failure: Diagnostic | None) -> Diagnostic | None:
+    from node_cli.checks.rules import replay
+
+    segment = setup.tasks.segment_of(stuck.task)
+    replayed = replay.replay(setup.tasks, segment, stuck.x, stuck.indices, failure)
+    if not replayed.finished:
+        session.say(f"The replay of the failing step was given up after {replay.SECONDS:g} s.")
+    return replayed.finding
 
 
 def _spent_budget(setup: Setup, stuck: Stuck, failure: Diagnostic) -> list[Diagnostic]:

@@ -5,16 +5,19 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 import torch
+from torch import nn
 
+from node_cli.checks.availability import rehearsal_of
 from node_cli.checks.excerpt import coverage, excerpt
 from node_cli.checks.groups import Group, groups_of, listing
 from node_cli.checks.probing import is_sound, tasks_on
 from node_cli.checks.rehearsal.rehearse import Rehearsal
 from node_cli.checks.rules.wrong_gradient import GradientCheck, explain_mismatches
+from node_cli.checks.tensor_list import tensor_rows
 from node_cli.config.job import Job
 from node_cli.data.dataset import Dataset
 from node_cli.diagnostic import BAD_INPUT, Code, Diagnostic, DiagnosticError
-from node_cli.runner.build.assembly import Setup, load_dataset, user_module
+from node_cli.runner.build.assembly import Setup, build_model, load_dataset, user_module
 from node_cli.runner.build.devices import (
     choose_placement,
     default_dtype,
@@ -25,7 +28,7 @@ from node_cli.runner.build.devices import (
 from node_cli.runner.build.preparation import announce, note_device
 from node_cli.runner.check.diagnose import check_solution, check_start, explain_stuck
 from node_cli.runner.check.one_step import begin_training, fresh_setup, real_step, rehearse_step
-from node_cli.runner.findings import errors, logged, report
+from node_cli.runner.findings import can_run, errors, logged, report
 from node_cli.runner.session import Session
 from node_cli.runner.train.side_effects import seeded_globals
 from node_cli.runs.result import Result
@@ -45,19 +48,20 @@ def run(job: Job) -> Result:
 def _check(session: Session) -> None:
     config, placement = session.config, _placement(session)
     kind = placement.device.type
-    note_device(session, placement, "cpu", rehearsed=kind != "cpu")
+    rehearsal = Rehearsal(kind) if can_run(session, rehearsal_of(kind)) else None
+    note_device(session, placement, "cpu", rehearsed=kind != "cpu" and rehearsal is not None)
     session.stack.enter_context(torch_settings(config, placement))
     session.stack.enter_context(seeded_globals(config.seed))
-    with (rehearsal := Rehearsal(kind)):
+    with rehearsal or nullcontext():
         module = user_module(config, session.job.module_path)
     dataset = load_dataset(config, module)  # Outside the rehearsal: it is meant to be float64 on the CPU.
     for note in dataset.notes:
         session.say(note)
-    if _finishes(session, lambda: rehearse_step(session, rehearsal, module, dataset, placement)):
+    if _finishes(session, lambda: _rehearse(session, rehearsal, module, dataset, placement)):
         if kind != "cpu" and is_present(kind) and not config.device.rehearse and not errors(session):
             _finishes(session, lambda: real_step(session, dataset))
         _finishes(session, lambda: _examine_somewhere(session, dataset, placement))
-    if kind != "cpu" and session.device["used"] == "cpu":
+    if rehearsal and kind != "cpu" and session.device["used"] == "cpu":
         session.say(f"This was a rehearsal, not a run on {kind}. diagnostics.md lists what it cannot see.")
     if found := errors(session):
         session.fail(*found)
@@ -72,6 +76,21 @@ def _placement(session: Session) -> Placement:
         session.report([Diagnostic(Code.UNSUPPORTED_DTYPE, message, fix, key="dtype")])
         config = replace(config, dtype="float32")  # So that the other faults show in this pass too.
     return choose_placement(config, rehearsing=True)
+
+
+def _rehearse(
+    session: Session,
+    rehearsal: Rehearsal | None,
+    module: nn.Module | None,
+    dataset: Dataset,
+    placement: Placement,
+) -> None:
+    """If the rehearsal is skipped, only list the model's tensors, on the CPU."""
+    if rehearsal:
+        rehearse_step(session, rehearsal, module, dataset, placement)
+    else:
+        on_cpu = Placement(_CPU, placement.dtype)
+        session.tensors = tensor_rows(build_model(session.config, dataset, module, on_cpu), dataset, on_cpu)
 
 
 def _finishes(session: Session, part: Callable[[], None]) -> bool:
@@ -91,10 +110,11 @@ def _examine_somewhere(session: Session, dataset: Dataset, placement: Placement)
     try:
         _examine(session, dataset, Placement(_CPU, placement.dtype), nullcontext())
     except Exception as error:
-        if placement.device.type == "cpu" or isinstance(error, DiagnosticError):
+        kind = placement.device.type
+        if kind == "cpu" or isinstance(error, DiagnosticError) or not can_run(session, rehearsal_of(kind)):
             raise
         # The model may name its device, which is no fault. Any other error comes again.
-        _examine(session, dataset, placement, Rehearsal(placement.device.type))
+        _examine(session, dataset, placement, Rehearsal(kind))
 
 
 def _examine(
