@@ -40,10 +40,13 @@ def public_name(model: Model, path: str) -> str:
 
 
 def groups_of(variables: Variables) -> list[Group]:
-    own: dict[str, list[int]] = defaultdict(list)
+    per_trajectory: dict[str, list[int]] = defaultdict(list)
     for position, each in enumerate(variables.own, variables.shared):
-        own[each.scalar.name.partition("[")[0] or "the unmeasured starts"].append(position)
-    return [*_shared(variables.model), *(Group(name, np.array(found)) for name, found in own.items())]
+        per_trajectory[each.scalar.name.partition("[")[0] or "the unmeasured starts"].append(position)
+    return [
+        *_shared(variables.model),
+        *(Group(name, np.array(found)) for name, found in per_trajectory.items()),
+    ]
 
 
 def _shared(model: Model) -> Iterator[Group]:

@@ -31,13 +31,13 @@ def write_diagnostics(
 ) -> None:
     """`device` has the keys `requested`, `used` and `rehearsed`. Errors are listed first."""
     ordered = sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
-    sheet = {
+    content = {
         "format": FORMAT,
         "device": dict(device),
         "tensors": [dict(row) for row in tensors],
         "findings": [finding.as_json() for finding in ordered],
     }
-    write_json(folder / "diagnostics.json", sheet)
+    write_json(folder / "diagnostics.json", content)
     sections = ["# Diagnostics", *_device(device), *_findings(ordered), *_tensors(tensors)]
     write_text(folder / "diagnostics.md", "\n\n".join(sections) + "\n")
 

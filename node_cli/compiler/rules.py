@@ -151,8 +151,8 @@ def _layer_norm_backward(
 ) -> tuple[Sym, ...]:
     dims, leading = range(-len(shape), 0), range(len(x.shape) - len(shape))
     normal, scaled = (x - mean) * inverse, g * (1 if weight is None else weight)
-    by_x = (scaled - scaled.mean(dims) - normal * (scaled * normal).mean(dims)) * inverse
-    return (by_x, (g * normal).sum(leading), g.sum(leading)) if leading else (by_x, g * normal, g)
+    grad_x = (scaled - scaled.mean(dims) - normal * (scaled * normal).mean(dims)) * inverse
+    return (grad_x, (g * normal).sum(leading), g.sum(leading)) if leading else (grad_x, g * normal, g)
 
 
 def _cross(a: Sym, b: Sym, dim: int = -1) -> Sym:

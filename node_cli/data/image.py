@@ -54,13 +54,13 @@ def _read(path: str) -> tuple[Floats, list[str]]:
             with Image.open(path) as image:
                 if image.width * image.height > MAX_PIXELS:
                     raise _too_large(path)
-                frames = getattr(image, "n_frames", 1)
+                count = getattr(image, "n_frames", 1)
                 colours, notes = _colours(ImageOps.exif_transpose(image) or image, path)
     except Image.DecompressionBombError:
         raise _too_large(path) from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise bad_data(f"This cannot be read as a picture: {error}.", "Save it as PNG.", path) from None
-    return colours, notes + ([f"only the first of {frames} frames is used"] if frames > 1 else [])
+    return colours, notes + ([f"only the first of {count} frames is used"] if count > 1 else [])
 
 
 def _too_large(path: str) -> DiagnosticError:

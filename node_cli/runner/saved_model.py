@@ -47,8 +47,8 @@ def _sources(model: CustomConfig, folders: Sequence[Path]) -> dict[Path, Path]:
     if target is None or not source_folder(target, folders) or Path(str(target.__file__)) in sources.values():
         return sources
     loaded = [module for module in list(sys.modules.values()) if isinstance(module, ModuleType)]
-    own = [(Path(str(m.__file__)), folder) for m in loaded if (folder := source_folder(m, folders))]
-    return {file.relative_to(folder): file for file, folder in own if file.suffix == ".py"}
+    located = [(Path(str(m.__file__)), folder) for m in loaded if (folder := source_folder(m, folders))]
+    return {file.relative_to(folder): file for file, folder in located if file.suffix == ".py"}
 
 
 def read_saved_model(folder: Path) -> SavedModel:
@@ -108,9 +108,9 @@ def _dataset(header: dict[str, Any], arrays: dict[str, Any]) -> Dataset:
             t=arrays["t"][first:end],
             split=arrays["split"][first:end],
             columns={name: values[first:end] for name, values in columns.items()},
-            **own,
+            **fields,
         )
-        for own, (first, end) in zip(header["trajectories"], pairwise(arrays["offsets"]), strict=True)
+        for fields, (first, end) in zip(header["trajectories"], pairwise(arrays["offsets"]), strict=True)
     ]
     shape = header["image_shape"] and tuple(header["image_shape"])
     return Dataset(

@@ -157,7 +157,7 @@ class TrainedModel:
         for column in model.unknown_starts(trajectory):
             name = model.layout.initial[column - model.layout.first_initial]
             fitted = [each.columns[name] for each in self.dataset.trajectories if each.id == trajectory.id]
-            if not any(np.array_equal(own, trajectory.columns[name], equal_nan=True) for own in fitted):
+            if not any(np.array_equal(cells, trajectory.columns[name], equal_nan=True) for cells in fitted):
                 values[column] = model.first_value(trajectory, column)
         return values
 

@@ -38,7 +38,7 @@ class Field(nn.Module):
 @dataclass
 class Outcome:
     result: Result
-    sheet: dict
+    diagnostics: dict
 
     @property
     def status(self):
@@ -47,14 +47,20 @@ class Outcome:
     @property
     def findings(self):
         """Errors and warnings."""
-        return [Diagnostic.from_json(each) for each in self.sheet["findings"] if each["severity"] != "advice"]
+        return [
+            Diagnostic.from_json(each)
+            for each in self.diagnostics["findings"]
+            if each["severity"] != "advice"
+        ]
 
     @property
     def codes(self):
         return [finding.code.value for finding in self.findings]
 
     def one(self, code):
-        (finding,) = [Diagnostic.from_json(each) for each in self.sheet["findings"] if each["code"] == code]
+        (finding,) = [
+            Diagnostic.from_json(each) for each in self.diagnostics["findings"] if each["code"] == code
+        ]
         return finding
 
     @property

@@ -86,7 +86,9 @@ def test_a_replay_that_runs_out_of_time_says_so_and_leaves_the_solvers_finding(b
 def test_an_exception_in_the_field_is_one_finding_with_its_traceback_in_the_log_alone(bench, capsys):
     outcome = bench.train(bench.module("return self.k * y[:, 3]"))
     assert (outcome.status, outcome.codes) == (1, ["user-exception"])
-    assert len(outcome.sheet["findings"]) == 1 and source(outcome.findings[0]) == "return self.k * y[:, 3]"
+    assert (
+        len(outcome.diagnostics["findings"]) == 1 and source(outcome.findings[0]) == "return self.k * y[:, 3]"
+    )
     assert "Traceback" in outcome.log and "Traceback" not in "".join(capsys.readouterr())
 
 

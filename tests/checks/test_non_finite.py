@@ -53,7 +53,7 @@ def test_the_branch_that_where_takes_is_the_one_blamed():
     assert found.operation == "log"
 
 
-def test_a_state_that_was_already_nan_is_nobodys_fault():
+def test_a_state_that_was_already_nan_is_blamed_on_no_operation():
     with NonFiniteWatch() as watch:
         evaluate(torch.sqrt, torch.full((3, 2), float("nan")))
     assert watch.findings == []

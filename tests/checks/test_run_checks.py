@@ -109,9 +109,9 @@ def test_a_run_reports_a_silent_change_of_dtype_once(bench):
 
 
 def test_tensors_have_the_users_names_and_the_rehearsed_device(bench):
-    sheet = bench.check(bench.module(f"{DECAY} * self.scale", TWO), *QUICK, "device=mps").sheet
-    assert sheet["device"] == {"requested": "mps", "used": "cpu", "rehearsed": True}
-    rows = {row["name"]: (row["device"], row["dtype"], row["shape"]) for row in sheet["tensors"]}
+    diagnostics = bench.check(bench.module(f"{DECAY} * self.scale", TWO), *QUICK, "device=mps").diagnostics
+    assert diagnostics["device"] == {"requested": "mps", "used": "cpu", "rehearsed": True}
+    rows = {row["name"]: (row["device"], row["dtype"], row["shape"]) for row in diagnostics["tensors"]}
     assert rows == {
         "field.k": ("mps", "float32", []),
         "field.scale": ("cpu", "float32", [1]),
@@ -128,7 +128,7 @@ def test_the_tensors_of_equations_go_by_their_names(bench):
         networks={"drag": {"inputs": ["y"], "hidden": [2], "outputs": 1}},
         equations={"y": "drag[0] - k*y"},
     )
-    names = {row["name"] for row in bench.train(file, *QUICK, "train.steps=0").sheet["tensors"]}
+    names = {row["name"] for row in bench.train(file, *QUICK, "train.steps=0").diagnostics["tensors"]}
     assert {"k", "y0", "drag.layers.0.weight", "state", "data.y"} <= names
 
 
@@ -172,9 +172,10 @@ def test_a_tolerance_below_the_dtypes_rounding_is_a_warning_that_each_advised_fi
 def test_a_small_model_is_advised_to_use_the_cpu_and_a_large_batch_is_not(bench):
     file = bench.module(DECAY)
     assert bench.check(file, *FINE, "device=cuda").one("too-small-for-gpu").fix.startswith("Use device=cpu.")
-    assert bench.check(file, *FINE, "device=cpu").sheet["findings"] == []
+    assert bench.check(file, *FINE, "device=cpu").diagnostics["findings"] == []
     assert (
-        bench.check(None, "+experiment=image", "model.hidden=[96,96]", "device=cuda").sheet["findings"] == []
+        bench.check(None, "+experiment=image", "model.hidden=[96,96]", "device=cuda").diagnostics["findings"]
+        == []
     )
 
 

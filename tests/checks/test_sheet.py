@@ -55,13 +55,13 @@ def test_control_characters_do_not_reach_the_terminal(finding):
     assert "\x1b" not in render(replace(finding, message="\x1b[2J", trajectory="\x1b[31m"))
 
 
-def test_the_sheets_are_strict_and_say_that_a_rehearsal_is_not_a_run(tmp_path, finding):
+def test_the_diagnostics_files_are_strict_and_say_that_a_rehearsal_is_not_a_run(tmp_path, finding):
     device = {"requested": "cuda", "used": "cpu", "rehearsed": True}
     advice = replace(finding, severity="advice", message="```", t=float("nan"))
     write_diagnostics(tmp_path, device, TENSORS, [advice, finding])
-    sheet = json.loads((tmp_path / "diagnostics.json").read_text(), parse_constant=pytest.fail)
-    assert (sheet["format"], sheet["device"], sheet["tensors"]) == (1, device, TENSORS)
-    assert sheet["findings"][0] == finding.as_json() and sheet["findings"][1]["t"] is None
+    diagnostics = json.loads((tmp_path / "diagnostics.json").read_text(), parse_constant=pytest.fail)
+    assert (diagnostics["format"], diagnostics["device"], diagnostics["tensors"]) == (1, device, TENSORS)
+    assert diagnostics["findings"][0] == finding.as_json() and diagnostics["findings"][1]["t"] is None
     page = (tmp_path / "diagnostics.md").read_text()
     assert "not a run on `cuda`" in page and "torch.cuda.is_available()" in page
     assert render(finding) in page and "````text" in page and r"| a\|b |" in page

@@ -49,14 +49,14 @@ def test_node_check_skips_the_rehearsal_and_does_the_rest(bench, rename):
         "The rehearsal of mps was skipped: this version of PyTorch has no torch._C._nn._parse_to_renamed."
     )
     assert "agrees with finite differences" in outcome.log and "This was a rehearsal" not in outcome.log
-    assert not outcome.sheet["device"]["rehearsed"] and outcome.sheet["tensors"]
+    assert not outcome.diagnostics["device"]["rehearsed"] and outcome.diagnostics["tensors"]
 
 
 def test_a_rehearsed_run_becomes_a_run_on_the_cpu(bench, rename):
     rename("parse_to")
     outcome = bench.train(bench.module(DECAY), *FINE, "train.steps=2", "device=mps", "device.rehearse=true")
     assert (outcome.status, outcome.codes, outcome.result.steps) == (0, ["check-skipped"], 2)
-    assert outcome.sheet["device"] == {"requested": "mps", "used": "cpu", "rehearsed": False}
+    assert outcome.diagnostics["device"] == {"requested": "mps", "used": "cpu", "rehearsed": False}
     assert outcome.result.dtype == "float32"
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 from node_cli.data.table import files
-from node_cli.data.table import rows as body
+from node_cli.data.table import rows as data_rows
 from node_cli.data.tabulate import to_frame
 from node_cli.diagnostic import DiagnosticError
 
@@ -238,7 +238,7 @@ def test_data_over_the_limits_is_refused(refusal, monkeypatch, tmp_path):
     with (tmp_path / "huge.csv").open("wb") as sparse:
         sparse.truncate(files.MAX_BYTES + 1)
     assert "500 MB" in refusal(path=str(tmp_path / "huge.csv")).message
-    monkeypatch.setattr(body, "MAX_CELLS", 8)
+    monkeypatch.setattr(data_rows, "MAX_CELLS", 8)
     assert "8 cells" in refusal(CLEAN).message
 
 

@@ -194,8 +194,8 @@ def test_a_test_file_takes_the_training_records_names(load, refusal, write):
 def test_a_file_shared_with_the_test_record_is_read_once(load, monkeypatch):
     from node_cli.data.table import load as table
 
-    reads, read = [], table.read_sheet
-    monkeypatch.setattr(table, "read_sheet", lambda *args: reads.append(args) or read(*args))
+    reads, read = [], table.read_raw_table
+    monkeypatch.setattr(table, "read_raw_table", lambda *args: reads.append(args) or read(*args))
     dataset = load("x\n1\n2\n3\n", dt=1, rows=[1, None], test={"rows": [0, 1]})
     assert (len(reads), dataset.stacked("x").tolist()) == (1, [2, 3, 1])
 

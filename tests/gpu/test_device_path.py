@@ -68,8 +68,8 @@ def assert_passes(outcome, target):
     faults = {"device-mismatch", "unsupported-dtype", "host-sync"}
     assert [each for each in outcome.findings if each.severity == "error" or each.code in faults] == []
     assert outcome.status == 0
-    assert outcome.sheet["device"]["used"] == ("cpu" if target[1] else target[0])
-    assert {row["device"] for row in outcome.sheet["tensors"]} == {target[0]}
+    assert outcome.diagnostics["device"]["used"] == ("cpu" if target[1] else target[0])
+    assert {row["device"] for row in outcome.diagnostics["tensors"]} == {target[0]}
 
 
 def small(bench, events=None):

@@ -77,14 +77,14 @@ class HostSync:
         if int in map(type, indices) and is_users(frame):
             site = (frame.f_code, frame.f_lasti)
             self._picks[site] += 1
-            self._judge_loop(tensor, self._picks[site], type(indices[0]) is int, frame)
+            self._check_loop(tensor, self._picks[site], type(indices[0]) is int, frame)
 
     def iterate(self, tensor: Tensor, frame: FrameType) -> None:
         unpacking = dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("UNPACK")
         if is_users(frame) and not unpacking:
-            self._judge_loop(tensor, min(len(tensor), _LONG_LOOP), True, frame)
+            self._check_loop(tensor, min(len(tensor), _LONG_LOOP), True, frame)
 
-    def _judge_loop(self, tensor: Tensor, count: int, by_row: bool, frame: FrameType) -> None:
+    def _check_loop(self, tensor: Tensor, count: int, by_row: bool, frame: FrameType) -> None:
         looped = count == _LONG_LOOP or (by_row and _covers_rows(tensor, count, frame))
         if looped and self._log.on_device(tensor):
             message = f"a Python loop sends work to {self._log.device} one element at a time"

@@ -35,7 +35,7 @@ def misplaced(
     """
     findings: dict[tuple[object, str], Diagnostic] = {}
     for held in held_by_model(module):
-        finding = _judge(held, torch.device(device).type, dtype, device_of(held.tensor).type)
+        finding = _finding_for(held, torch.device(device).type, dtype, device_of(held.tensor).type)
         identity = (held.holder, _local_name(held))
         if finding and identity not in findings:
             place = assignment_of(held) or Place()
@@ -57,7 +57,7 @@ def _local_name(held: Held) -> str:
     return f"self.{held.variable}{held.label.removeprefix(held.root)}"
 
 
-def _judge(held: Held, device: str, dtype: torch.dtype, actual: str) -> Diagnostic | None:
+def _finding_for(held: Held, device: str, dtype: torch.dtype, actual: str) -> Diagnostic | None:
     tensor, name = held.tensor, _local_name(held)
     registered = held.kind in ("parameter", "buffer")
     fix = device_mismatch.fix_for(held._replace(root=name) if held.kind == "unregistered" else held)

@@ -101,7 +101,7 @@ class OperationMode(DispatchMode):
             result = operation.run(*args, **kwargs)
         except RuntimeError as refusal:
             try:
-                return self._dtypes.carry_past(operation, args, kwargs)
+                return self._dtypes.run_in_one_dtype(operation, args, kwargs)
             except RuntimeError:
                 raise refusal from None
         self._dtypes.mixed(operation, operands)

@@ -55,7 +55,7 @@ class PythonMode(TorchFunctionMode):
             Tensor.grad.__set__: self._set_grad,  # type: ignore[union-attr]
             internals.parse_to: self._parse_to,
             torch.autograd.grad: self._gradients,
-            internals.custom_function_call: self._stay_on,
+            internals.custom_function_call: self._custom_function,
             torch.nn.functional.one_hot: self._one_hot,
             Tensor.to: self._to,
             Tensor.cpu: lambda func, args, kwargs: self._move(args[0], _CPU, kwargs, "cpu"),
@@ -77,10 +77,10 @@ class PythonMode(TorchFunctionMode):
             return NotImplemented  # The subclass goes first, so that we see what its own code does.
         result = func(*args, **kwargs) if kwargs else func(*args)
         if self._log.unplaced:
-            self._settle(result, (*args, *(kwargs or {}).values()))
+            self._tag_unplaced(result, (*args, *(kwargs or {}).values()))
         return result
 
-    def _settle(self, result: Any, arguments: Arguments) -> None:
+    def _tag_unplaced(self, result: Any, arguments: Arguments) -> None:
         """What torch made during a call lives with the call's tensors, or on the CPU if it had none."""
         self._log.unplaced = False
         for tensor in tensors_in((result,)):
@@ -97,7 +97,7 @@ class PythonMode(TorchFunctionMode):
             return on_device
         return func(*args, **kwargs)
 
-    def _stay_on(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
+    def _custom_function(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
         """Under torch.func a custom Function is one call to torch, with the user's code inside it."""
         with self:
             return dispatch_custom_function(args, kwargs)
@@ -138,10 +138,10 @@ class PythonMode(TorchFunctionMode):
         if there and func in _FROM_DATA[1:] and not result.requires_grad:
             result = self._placing(result.clone)  # It may share a NumPy array's memory.
         for tensor in tensors_in((result,)):
-            self._arrive(tensor, there, name, sources)
+            self._tag_new(tensor, there, name, sources)
         return result
 
-    def _arrive(self, tensor: Tensor, there: bool, operation: str, sources: list[Tensor]) -> None:
+    def _tag_new(self, tensor: Tensor, there: bool, operation: str, sources: list[Tensor]) -> None:
         if there and self._log.device == "mps" and tensor.dtype in DOUBLES:
             self._dtypes.double_on_mps(operation, sources)
         set_tag(tensor, self._log.device if there else new_origin())
@@ -172,12 +172,14 @@ class PythonMode(TorchFunctionMode):
         if not there and tag_of(tensor) != ANYWHERE:
             self._syncs.sync(operation, tensor)
         moved: Tensor = self._placing(tensor.to, device=_CPU, **{**options, "copy": True})
-        self._arrive(moved, there, operation, [tensor])
+        self._tag_new(moved, there, operation, [tensor])
         if moved.grad_fn is not None:
-            moved.grad_fn.register_prehook(partial(self._cross_back, tag_of(tensor)))
+            moved.grad_fn.register_prehook(partial(self._move_gradients_back, tag_of(tensor)))
         return moved
 
-    def _cross_back(self, tag: Tag, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    def _move_gradients_back(
+        self, tag: Tag, gradients: tuple[Tensor | None, ...]
+    ) -> tuple[Tensor | None, ...]:
         return tuple(None if gradient is None else self._copy_to(tag, gradient) for gradient in gradients)
 
     def _copy_to(self, tag: Tag, tensor: Tensor) -> Tensor:

@@ -57,7 +57,7 @@ class UnsupportedDtype:
     def double_on_mps(self, operation: str, operands: Sequence[Tensor]) -> None:
         """Judge an operation that left a float64 tensor on MPS."""
         doubles = [tensor for tensor in operands if tensor.dtype in DOUBLES]
-        if any(map(self._log.on_device, doubles)) or self._echoes("double"):
+        if any(map(self._log.on_device, doubles)) or self._repeats_forward_fault("double"):
             return
         frame = blamed_frame()
         if self._log.is_new(Code.UNSUPPORTED_DTYPE, "double", place_of(frame)):
@@ -69,7 +69,7 @@ class UnsupportedDtype:
             self._add(message, fix, "error", operation, place_of(frame), held, created)
 
     def missing_on_mps(self, operation: str) -> None:
-        if self._echoes("missing"):
+        if self._repeats_forward_fault("missing"):
             return
         place = here()
         if self._log.is_new(Code.UNSUPPORTED_DTYPE, "missing", place):
@@ -79,11 +79,11 @@ class UnsupportedDtype:
             fix = "Compute it once in __init__ if it is constant, or run with device=cpu."
             self._add(message, fix, "error", operation, place)
 
-    def _echoes(self, fault: str) -> bool:
+    def _repeats_forward_fault(self, fault: str) -> bool:
         """A derivative repeats the fault of its forward operation, if there was one."""
-        echo = fault in self._reported_on_mps and self._log.inside_derivative()
+        repeated = fault in self._reported_on_mps and self._log.inside_derivative()
         self._reported_on_mps.add(fault)
-        return echo
+        return repeated
 
     def mixed(self, operation: Operation, operands: Sequence[Tensor]) -> None:
         """Judge an operation that accepted operands of several dtypes."""
@@ -98,7 +98,7 @@ class UnsupportedDtype:
             effect = f"{operation.name} silently mixes it with {str(wanted).removeprefix('torch.')}"
             self._report_stray(operation, stray, wanted, effect, "warning")
 
-    def carry_past(self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def run_in_one_dtype(self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Run an operation that refused operands of several dtypes in one dtype, and report it."""
         floats = [tensor for tensor in tensors_in(args) if tensor.is_floating_point()]
         wanted, stray = self._stray_operand(floats)
@@ -154,14 +154,14 @@ class UnsupportedDtype:
         if source.is_floating_point() and result.is_floating_point() and source.dim():
             frame = blamed_frame()
             if not is_users(frame):
-                self._judge_result(source)  # The solver casts what a user's function has returned.
+                self._check_result(source)  # The solver casts what a user's function has returned.
             elif self._cast is None and _state_dtype(frame) == source.dtype:
                 self._cast = (source.dtype, result.dtype, place_of(frame))
 
     def finish_call(self, call: Call) -> None:
-        self._judge_result(call.result)
+        self._check_result(call.result)
 
-    def _judge_result(self, result: object) -> None:
+    def _check_result(self, result: object) -> None:
         cast, self._cast = self._cast, None
         if cast is None or not isinstance(result, Tensor) or result.dtype != cast[1]:
             return

@@ -80,7 +80,7 @@ class Culprit:
         row = 0 if rows == 1 else element[0] if element and len(result) == rows else None
         return cls(site, phase, text, made, overflowed and any(abs(x) > 10 for x in values.values()), row)
 
-    def revived(self) -> Culprit:
+    def read_by_derivative(self) -> Culprit:
         """The culprit as a derivative that reads its value sees it."""
         if self.phase == "backward" or self.reported:
             return self
@@ -90,13 +90,13 @@ class Culprit:
         """A model function's result has a row for each trajectory, which an operand need not have."""
         if call is None or not result.dim() or len(result) != len(call.trajectories):
             return self
-        spoilt = (~result.isfinite()).nonzero()[:, 0].tolist()
+        bad_rows = (~result.isfinite()).nonzero()[:, 0].tolist()
         site = self.site
         if site.times is None:  # The solver made it, and the model only passed it on.
             site = replace(site, times=call.t.reshape(-1), trajectories=call.trajectories)
-        elif self.row in spoilt or site.trajectories is not call.trajectories:
+        elif self.row in bad_rows or site.trajectories is not call.trajectories:
             return self
-        return replace(self, site=site, row=spoilt[0])
+        return replace(self, site=site, row=bad_rows[0])
 
 
 def value_at(operand: Any, result: Tensor, element: tuple[int, ...]) -> Any:

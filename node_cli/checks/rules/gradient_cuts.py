@@ -42,9 +42,9 @@ class Cut:
 class _Cuts(TorchFunctionMode):
     """Notes each cut. With `mend`, the detaching on that line is undone."""
 
-    def __init__(self, mend: Place | None = None) -> None:
+    def __init__(self, undo_at: Place | None = None) -> None:
         super().__init__()
-        self.mend = mend
+        self.undo_at = undo_at
         self.found: list[Cut] = []
 
     def __torch_function__(
@@ -57,7 +57,7 @@ class _Cuts(TorchFunctionMode):
             operation = "torch.no_grad()"
         frame = nearest_frame() if operation and live else None
         if operation and frame and is_users(frame) and not _inside_function(frame):
-            if place_of(frame) == self.mend and func in _DETACHING:
+            if place_of(frame) == self.undo_at and func in _DETACHING:
                 return args[0].clone()
             leaves = {id(getattr(node, "variable", None)) for node in _graph(live)} | set(map(id, live))
             self.found.append(Cut(place_of(frame), operation, frozenset(leaves)))
@@ -98,7 +98,7 @@ def _derivatives(call: FirstCall) -> list[Tensor]:
 
 
 def _matters(call: FirstCall, cut: Cut, plain: list[Tensor]) -> bool:
-    with suppress(Exception), _Cuts(mend=cut.place):
+    with suppress(Exception), _Cuts(undo_at=cut.place):
         return not all(map(torch.equal, _derivatives(call), plain))
     return True  # What follows needs a detached tensor, as NumPy does.
 

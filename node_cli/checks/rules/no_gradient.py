@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 _NUDGE, _MOST_LAYERS = 0.01, 12
 
 
-class Cause(Enum):
+class DeadCause(Enum):
     DETACHED = (
         "The loss depends on {names}, but no gradient gets there",
         "Keep it a tensor that autograd follows: no .detach(), .item(), NumPy or torch.tensor(...). "
@@ -54,9 +54,9 @@ class Cause(Enum):
 
 def unpenalised(task: Task) -> Task:
     """A penalty would give even an unused weight a gradient."""
-    twin = copy.copy(task)
-    twin.ridge = None
-    return twin
+    unpenalised_task = copy.copy(task)
+    unpenalised_task.ridge = None
+    return unpenalised_task
 
 
 class _Probe:
@@ -71,7 +71,7 @@ class _Probe:
         with same_random_numbers(self.variables.placement):
             return self.task.value(self.variables.placement.tensor(np.append(x, self.rest))).loss
 
-    def pull(self, x: Floats) -> Floats:
+    def gradient_sizes(self, x: Floats) -> Floats:
         """The size of each value's gradient; NaN, which accuses none, where that cannot be found."""
         whole, total = self.variables.placement.tensor(np.append(x, self.rest)), np.zeros(self.size)
         for indices in self.batches:
@@ -81,50 +81,58 @@ class _Probe:
             total += np.abs(to_host(evaluation.gradient)[: self.size])
         return total
 
-    def asleep(self, suspects: list[Group]) -> list[Group]:
+    def still_without_gradient(self, suspects: list[Group]) -> list[Group]:
         """Move all that can learn, again and again: a layer may be waiting for the next to leave zero."""
-        awake = np.zeros(self.size, bool)
+        moving = np.zeros(self.size, bool)
         for _ in range(_MOST_LAYERS):
-            woken = (self.pull(inward(self.variables, self.x, self.move * awake)) != 0) & ~awake
-            awake |= woken
-            suspects = [group for group in suspects if not awake[group.positions].any()]
-            if not suspects or not woken.any():
+            newly_moving = (
+                self.gradient_sizes(inward(self.variables, self.x, self.move * moving)) != 0
+            ) & ~moving
+            moving |= newly_moving
+            suspects = [group for group in suspects if not moving[group.positions].any()]
+            if not suspects or not newly_moving.any():
                 break
         return suspects
 
-    def causes(self, groups: list[Group]) -> Iterator[tuple[Group, Cause]]:
+    def causes(self, groups: list[Group]) -> Iterator[tuple[Group, DeadCause]]:
         elsewhere = inward(self.variables, self.x, self.move)
-        pull, here, there = self.pull(elsewhere), self.loss(self.x), self.loss(elsewhere)
+        sizes, here, there = self.gradient_sizes(elsewhere), self.loss(self.x), self.loss(elsewhere)
         rounding = 16 * torch.finfo(self.variables.placement.dtype).eps
         for group in groups:
             move = only(group.positions, self.move)
-            if not pull[group.positions].any():
+            if not sizes[group.positions].any():
                 further = inward(self.variables, elsewhere, 10 * move)
                 changed = rounding * abs(there) < abs(self.loss(further) - there) < np.inf
                 # With a gradient there, it has only crossed into a branch that uses it.
-                detached = changed and not self.pull(further)[group.positions].any()
-                yield group, Cause.DETACHED if detached else Cause.UNUSED
+                detached = changed and not self.gradient_sizes(further)[group.positions].any()
+                yield group, DeadCause.DETACHED if detached else DeadCause.UNUSED
             elif here != 0 and not all(
                 self.loss(inward(self.variables, self.x, way)) > here for way in (move, -move)
             ):
-                yield group, Cause.STUCK  # Where the loss rises both ways, it has started at its optimum.
+                yield group, DeadCause.STUCK  # Where the loss rises both ways, it has started at its optimum.
 
 
 def without_gradient(groups: list[Group], gradient: Floats) -> list[Group]:
     return [group for group in groups if len(group.positions) and not gradient[group.positions].any()]
 
 
-def dead_groups(task: Task, x: Floats, batch_size: int | None, suspects: list[Group]) -> dict[Group, Cause]:
+def dead_groups(
+    task: Task, x: Floats, batch_size: int | None, suspects: list[Group]
+) -> dict[Group, DeadCause]:
     probe = _Probe(task, x, batch_size)
-    asleep = probe.asleep(suspects)
-    return dict(probe.causes(asleep)) if asleep else {}
+    dead = probe.still_without_gradient(suspects)
+    return dict(probe.causes(dead)) if dead else {}
 
 
-def _harmful(dead: dict[Group, Cause], model: Model) -> dict[Group, Cause]:
+def _harmful(dead: dict[Group, DeadCause], model: Model) -> dict[Group, DeadCause]:
     """The last bias of an energy drops out of its gradient, and harms nothing."""
     live = set(model.weights.named) - {group.tensor for group in dead}
-    spare = {name.removesuffix("weight") + "bias" for name in live}
-    return {g: cause for g, cause in dead.items() if not (cause is Cause.UNUSED and g.tensor in spare)}
+    harmless_biases = {name.removesuffix("weight") + "bias" for name in live}
+    return {
+        g: cause
+        for g, cause in dead.items()
+        if not (cause is DeadCause.UNUSED and g.tensor in harmless_biases)
+    }
 
 
 def _cuts(task: Task, dataset: Dataset) -> list[Cut]:
@@ -140,24 +148,24 @@ def _cuts(task: Task, dataset: Dataset) -> list[Cut]:
 
 
 def explain_dead(
-    task: Task, dataset: Dataset, dead: dict[Group, Cause], detached: Severity
+    task: Task, dataset: Dataset, dead: dict[Group, DeadCause], detached: Severity
 ) -> list[Diagnostic]:
     """One finding for each cause and place."""
     model = task.variables.model
-    cuts = _cuts(task, dataset) if is_custom(model) and Cause.DETACHED in dead.values() else []
-    together: dict[tuple[Cause, object], list[tuple[Group, Cut | None]]] = defaultdict(list)
+    cuts = _cuts(task, dataset) if is_custom(model) and DeadCause.DETACHED in dead.values() else []
+    together: dict[tuple[DeadCause, object], list[tuple[Group, Cut | None]]] = defaultdict(list)
     for group, cause in _harmful(dead, model).items():
         leaf = id(model.weights.named.get(group.tensor, group))
-        cut = next((cut for cut in cuts if leaf in cut.leaves and cause is Cause.DETACHED), None)
-        place = None if cause is Cause.STUCK else cut.place if cut else place_of_group(model, group)
+        cut = next((cut for cut in cuts if leaf in cut.leaves and cause is DeadCause.DETACHED), None)
+        place = None if cause is DeadCause.STUCK else cut.place if cut else place_of_group(model, group)
         together[cause, place].append((group, cut))
     findings = []
-    for (cause, _), indices in together.items():
-        (first, cut), (message, fix) = indices[0], cause.value
+    for (cause, _), entries in together.items():
+        (first, cut), (message, fix) = entries[0], cause.value
         file, line, key = cut.place if cut else place_of_group(model, first)
-        message = message.format(names=listing([group for group, _ in indices]))
+        message = message.format(names=listing([group for group, _ in entries]))
         message += f": {cut.operation} cuts it off." if cut else "."
-        severity = detached if cause is Cause.DETACHED else "warning"
+        severity = detached if cause is DeadCause.DETACHED else "warning"
         findings.append(
             Diagnostic(Code.NO_GRADIENT, message, fix, severity, file, line, key, tensor=first.name)
         )

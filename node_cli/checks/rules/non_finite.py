@@ -34,7 +34,7 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-def _is_spoilt(tensor: Tensor) -> bool:
+def _is_non_finite(tensor: Tensor) -> bool:
     if not (tensor.is_floating_point() or tensor.is_complex()) or not has_values(tensor):
         return False
     values = tensor.detach()
@@ -78,7 +78,7 @@ class NonFiniteWatch(DispatchMode):
         """Report what spoilt these tensors, such as a loss that is never differentiated."""
         with unobserved():
             for tensor in map(unwrap, tensors_in(results)):
-                if _is_spoilt(tensor) and (culprit := _culprit_of(tensor)) and not culprit.reported:
+                if _is_non_finite(tensor) and (culprit := _culprit_of(tensor)) and not culprit.reported:
                     culprit.reported = True
                     self._keep(explain_culprit(culprit.seen_in(tensor, call)))
 
@@ -116,7 +116,7 @@ class NonFiniteWatch(DispatchMode):
                 operands[0] = self._snapshot(args[0])
             result = operation.run(*args, **kwargs)
         with unobserved():
-            for tensor in filter(_is_spoilt, tensors_in((result,))):
+            for tensor in filter(_is_non_finite, tensors_in((result,))):
                 storage_of(tensor).non_finite_culprit = self._trace(operation, operands, tensor, node)
         return result
 
@@ -153,12 +153,12 @@ class NonFiniteWatch(DispatchMode):
             operands = [operands[1] if value_at(operands[0], result, element) else operands[2]]
         tensors = tensors_in(operands)
         if operation.is_pointwise:
-            spoilt = [x for x in tensors if not math.isfinite(abs(value_at(x, result, element)))]
+            non_finite = [x for x in tensors if not math.isfinite(abs(value_at(x, result, element)))]
         else:
-            spoilt = list(filter(_is_spoilt, tensors))
-        if spoilt:
-            inherited = next(filter(None, map(_culprit_of, spoilt)), None)
-            return inherited.revived() if inherited and node is not None else inherited
+            non_finite = list(filter(_is_non_finite, tensors))
+        if non_finite:
+            inherited = next(filter(None, map(_culprit_of, non_finite)), None)
+            return inherited.read_by_derivative() if inherited and node is not None else inherited
         if not tensors or any(isinstance(x, float) and not math.isfinite(x) for x in operands):
             return None  # The infinity was asked for.
         where = self._site(operation, node)

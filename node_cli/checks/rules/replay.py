@@ -39,7 +39,7 @@ class _Record:
     module: nn.Module
     point: Point
     call: Call
-    spoilt: bool
+    non_finite: bool
     cotangent: Tensor | None = None
 
     def again(self, everything: bool = False) -> tuple[Tensor, list[Tensor]]:
@@ -131,7 +131,7 @@ def replay(
     task = tasks_on(tasks, on_torch(tasks.backend, recorder, sensitivity="backprop")).get(TRAIN, segment)
     with at_most(SECONDS):
         if failure is not None:
-            outcome.finding = _in_failed_solve(task, x, _failed_members(task, failure), recorder)
+            outcome.finding = _in_failed_solve(task, x, _failed_indices(task, failure), recorder)
         elif isinstance(task, SolvingTask):
             outcome.finding = _in_loss_or_gradient(task, x, indices, recorder)
         if failure is None and outcome.finding is None:  # It lies outside the solver.
@@ -142,7 +142,7 @@ def replay(
     return outcome
 
 
-def _failed_members(task: Task, failure: Diagnostic) -> Ints | None:
+def _failed_indices(task: Task, failure: Diagnostic) -> Ints | None:
     """The trajectory that failed, or those of its segments that span the time."""
     assert isinstance(task, SolvingTask) and failure.t is not None
     schedule = task.trajectories.schedule
@@ -155,11 +155,11 @@ def _failed_members(task: Task, failure: Diagnostic) -> Ints | None:
 def _in_failed_solve(task: Task, x: Tensor, indices: Ints | None, recorder: _Recorder) -> Diagnostic | None:
     task.gradient(x, indices)
     records = [record for record in recorder.recent if record.call.role != "observe"]
-    spoilt = [record for record in records if record.spoilt]
-    if not records or recorder.has_blown_up((spoilt or records)[-1]):
+    non_finite = [record for record in records if record.non_finite]
+    if not records or recorder.has_blown_up((non_finite or records)[-1]):
         return None
-    if spoilt:  # An adaptive method closes in on the time; fixed steps get no further than the first.
-        return spoilt[-1 if task.backend.method.adaptive else 0].watched()
+    if non_finite:  # An adaptive method closes in on the time; fixed steps get no further than the first.
+        return non_finite[-1 if task.backend.method.adaptive else 0].watched()
     fields = [record for record in records if record.call.role == "field"]
     if not fields or recorder.first is None:
         return None
@@ -173,8 +173,10 @@ def _in_loss_or_gradient(
 ) -> Diagnostic | None:
     evaluation = task.gradient(x, indices)
     if not evaluation.finite:
-        spoilt = [record for record in recorder.recent if record.spoilt and record.call.role == "observe"]
-        return spoilt[-1].watched() if spoilt else None
+        non_finite = [
+            record for record in recorder.recent if record.non_finite and record.call.role == "observe"
+        ]
+        return non_finite[-1].watched() if non_finite else None
     if not is_sound(evaluation):
         return _first_bad_derivative(reversed(recorder.differentiated), everything=False)
     # Backprop is finite, so the run's own sensitivity met a derivative that backprop has no need of.

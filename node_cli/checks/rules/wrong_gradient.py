@@ -147,7 +147,7 @@ class GradientCheck:
                 return _Point(task, x, *found, seed=seed + 100)
         return None
 
-    def reaches(self, group: Group) -> bool:
+    def has_gradient(self, group: Group) -> bool:
         return self.point is None or bool(self.point.gradient[group.positions].any())
 
     def against_differences(self, groups: list[Group]) -> Verdict:

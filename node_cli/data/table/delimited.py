@@ -11,7 +11,7 @@ from itertools import islice
 from node_cli.data.table.cells import SPREADSHEET_ERROR, is_number
 from node_cli.data.table.files import MAX_CELLS, decode, too_large
 from node_cli.data.table.layout import HEAD_ROWS, TAIL_ROWS, Layout, Shape, find_layout, find_shape
-from node_cli.data.table.raw import Reading, Row, Sheet, on_lines
+from node_cli.data.table.raw import RawTable, Reading, Row, on_lines
 from node_cli.data.table.rows import gather
 from node_cli.data.table.separators import (
     SEPARATORS,
@@ -31,7 +31,7 @@ _OPENING_QUOTE = re.compile(r'(?:^|[,;|\t]) *"')
 _LONGEST_CELL = 50  # In lines.
 
 
-def read_text(content: bytes, reading: Reading, file: str) -> Sheet:
+def read_text(content: bytes, reading: Reading, file: str) -> RawTable:
     text, notes = decode(content, reading.encoding, file)
     if text.count("\n") > MAX_CELLS:
         raise too_large(file, f"{MAX_CELLS:,} cells")
@@ -42,13 +42,13 @@ def read_text(content: bytes, reading: Reading, file: str) -> Sheet:
     layout = source.find_layout(replace(reading, separator=source.separator))
     if reading.separator is None and reading.header is None:
         _refuse_split_decimals(source, layout)
-    sheet = gather(source.body(layout), layout, file)
+    raw = gather(source.data_rows(layout), layout, file)
     if source.comments:
         notes.append(f"skipped {on_lines(source.comments)} (comments)")
     names = {separator: f"{name}s" for name, separator in SEPARATORS.items()}
     form = f"separated by {names.get(source.separator, repr(source.separator))}, "
     form += f"header on line {layout.header.line}" if layout.header else "no header"
-    return replace(sheet, notes=[form, *sheet.notes, *notes], separator=source.separator)
+    return replace(raw, notes=[form, *raw.notes, *notes], separator=source.separator)
 
 
 class _Lines:
@@ -95,7 +95,7 @@ class _Lines:
         self.comments = [row.line for row in layout.above if row.comment and row is not layout.header]
         return layout
 
-    def body(self, layout: Layout) -> Iterator[tuple[int, list[str]]]:
+    def data_rows(self, layout: Layout) -> Iterator[tuple[int, list[str]]]:
         width = len(layout.header.cells) if layout.header else layout.shape.width
         spaced = self.separator == SPACE
         lines = range(layout.first, layout.last + 1)

@@ -21,25 +21,25 @@ from node_cli.data.table.files import MAX_BYTES, MAX_CELLS, read_bytes, too_larg
 from node_cli.data.table.layout import HEAD_ROWS, TAIL_ROWS, find_layout, find_shape
 from node_cli.data.table.names import fold, tidy
 from node_cli.data.table.numbers import evident_mark
-from node_cli.data.table.raw import Reading, Row, Sheet, listed, quoted
+from node_cli.data.table.raw import RawTable, Reading, Row, listed, quoted
 from node_cli.data.table.rows import gather
 from node_cli.diagnostic import DiagnosticError, bad_config, bad_data, suggest
 
 
-def read_sheet(file: str, reading: Reading) -> Sheet:
+def read_raw_table(file: str, reading: Reading) -> RawTable:
     content = read_bytes(file)
     if content.startswith(b"\xd0\xcf\x11\xe0"):
         message = "This is an old Excel workbook (.xls), or one with a password."
         raise bad_data(message, "Save it as .xlsx with no password, or as CSV.", file)
     readers = {b"PK\x03\x04": _read_workbook, b"PAR1": _read_parquet}
     parquet_lookalike = content.startswith(b"PAR1") and b"\0" not in content[:4096]
-    sheet = (read_text if parquet_lookalike else readers.get(content[:4], read_text))(content, reading, file)
-    if not len(sheet):
+    raw = (read_text if parquet_lookalike else readers.get(content[:4], read_text))(content, reading, file)
+    if not len(raw):
         raise bad_data("The file has no rows of data.", "Check that the export finished.", file)
-    return sheet
+    return raw
 
 
-def _read_workbook(content: bytes, reading: Reading, file: str) -> Sheet:
+def _read_workbook(content: bytes, reading: Reading, file: str) -> RawTable:
     _need("openpyxl", "excel", file)
     with _reading("an Excel workbook (.xlsx)", file):
         if sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(content)).infolist()) > MAX_BYTES:
@@ -56,16 +56,18 @@ def _read_workbook(content: bytes, reading: Reading, file: str) -> Sheet:
     head = filled[:HEAD_ROWS]
     shape = find_shape(head, reading, file)
     layout = find_layout(head, filled[-TAIL_ROWS:], shape, replace(reading, separator=None), file)
-    body = rows[layout.first - 1 : layout.last]
-    sheet = gather(
-        ((row.line, row.cells if any(row.cells) else []) for row in body if not row.comment), layout, file
+    data_rows = rows[layout.first - 1 : layout.last]
+    raw = gather(
+        ((row.line, row.cells if any(row.cells) else []) for row in data_rows if not row.comment),
+        layout,
+        file,
     )
     form = f"sheet {quoted(name)}, " + (
         f"header in row {layout.header.line}" if layout.header else "no header"
     )
-    comments = sum(row.comment for row in body)
-    notes = [form, *sheet.notes, *([f"comment rows skipped: {comments}"] if comments else [])]
-    return replace(sheet, notes=notes, decimal=mark)
+    comments = sum(row.comment for row in data_rows)
+    notes = [form, *raw.notes, *([f"comment rows skipped: {comments}"] if comments else [])]
+    return replace(raw, notes=notes, decimal=mark)
 
 
 def _worksheet(book: pd.ExcelFile, name: str, rows: int | None = None) -> list[list[Any]]:
@@ -105,7 +107,7 @@ def _text(cell: Any, mark: str) -> str:
     return str(cell).replace("\n", " ").strip()
 
 
-def _read_parquet(content: bytes, reading: Reading, file: str) -> Sheet:
+def _read_parquet(content: bytes, reading: Reading, file: str) -> RawTable:
     parquet = _need("pyarrow.parquet", "parquet", file)
     with _reading("Parquet", file):
         metadata = parquet.read_metadata(io.BytesIO(content))
@@ -117,7 +119,9 @@ def _read_parquet(content: bytes, reading: Reading, file: str) -> Sheet:
     mark = reading.decimal or "."
     texts = [_parquet_text(column, mark) for _, column in frame.items()]
     lines = np.arange(1, len(frame) + 1, dtype=np.int64)
-    return Sheet(file, [tidy(str(name)) for name in frame.columns], texts, lines, ["Parquet"], decimal=mark)
+    return RawTable(
+        file, [tidy(str(name)) for name in frame.columns], texts, lines, ["Parquet"], decimal=mark
+    )
 
 
 def _parquet_text(column: "pd.Series[Any]", mark: str) -> str:

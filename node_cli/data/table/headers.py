@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from node_cli.data.config import Column
 from node_cli.data.table.names import fold, tidy, without_unit
-from node_cli.data.table.raw import Sheet, listed, quoted
+from node_cli.data.table.raw import RawTable, listed, quoted
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, MissingColumn, bad_data, suggest
 
 # How a name and a header are each reduced before they are compared, the strictest first.
@@ -19,9 +19,9 @@ _LIKENESSES: tuple[tuple[Callable[[str], str], Callable[[str], str]], ...] = (
 class Headers:
     """A sheet's columns under their current names: the file's, until `rename` is called."""
 
-    def __init__(self, sheet: Sheet) -> None:
-        self.sheet = sheet
-        self.names = [(sheet.title(column), column) for column in range(len(sheet.headers))]
+    def __init__(self, raw: RawTable) -> None:
+        self.raw = raw
+        self.names = [(raw.title(column), column) for column in range(len(raw.headers))]
         self.renamed: dict[int, str] = {}
 
     def rename(self, columns: Mapping[str, Column], key: str) -> None:
@@ -40,7 +40,7 @@ class Headers:
 
     def match(self, references: list[Column], barred: frozenset[int] = frozenset()) -> dict[Column, int]:
         """Those that have a column. A looser match never takes a column that a closer one has."""
-        width = len(self.sheet.headers)
+        width = len(self.raw.headers)
         found: dict[Column, int] = {
             ref: ref for ref in references if isinstance(ref, int) and 0 <= ref < width
         }
@@ -60,30 +60,30 @@ class Headers:
     def positions(self, references: list[Column]) -> dict[Column, int]:
         """Digits that are no header stand for a position."""
         digits = [ref for ref in references if str(ref).isascii() and str(ref).isdigit()]
-        return {ref: int(ref) for ref in digits if int(ref) < len(self.sheet.headers)}
+        return {ref: int(ref) for ref in digits if int(ref) < len(self.raw.headers)}
 
     def absent(self, reference: Column, key: str | None) -> DiagnosticError:
-        width, name = len(self.sheet.headers), str(reference)
+        width, name = len(self.raw.headers), str(reference)
         message = f"The table has no column {quoted(name)}."
-        new = [new for column, new in self.renamed.items() if fold(self.sheet.title(column)) == fold(name)]
+        new = [new for column, new in self.renamed.items() if fold(self.raw.title(column)) == fold(name)]
         if name.lstrip("-").isdigit():
             fix = f"Positions run from 0 to {width - 1}."
         elif new:
             fix = f"dataset.columns renames it first: write {quoted(new[0])}."
-        elif self.sheet.no_header:
+        elif self.raw.no_header:
             fix = self.by_position(name)
         else:
             known = [name for name, _ in self.names]
             fix = f"{suggest(name, known)} To read it from another header, set dataset.columns."
         cause = MissingColumn(name)
         return DiagnosticError(
-            Diagnostic(Code.BAD_DATA, message, fix, file=self.sheet.file, key=key, cause=cause)
+            Diagnostic(Code.BAD_DATA, message, fix, file=self.raw.file, key=key, cause=cause)
         )
 
     def by_position(self, name: str) -> str:
-        last = len(self.sheet.headers) - 1
+        last = len(self.raw.headers) - 1
         return (
-            f"{self.sheet.no_header} Name the columns by position, from 0 to {last}, "
+            f"{self.raw.no_header} Name the columns by position, from 0 to {last}, "
             f"as in dataset.columns={{{name}: {last}}}."
         )
 
@@ -91,12 +91,12 @@ class Headers:
         owners: dict[int, Column] = {}
         for reference, columns in matches.items():
             if len(set(columns)) > 1:
-                choices = listed([f"{quoted(self.sheet.title(column))} at {column}" for column in columns])
+                choices = listed([f"{quoted(self.raw.title(column))} at {column}" for column in columns])
                 fix = f"Give its position, as in dataset.columns={{{reference}: {columns[0]}}}."
                 raise bad_data(
-                    f"{quoted(str(reference))} fits several columns: {choices}.", fix, self.sheet.file
+                    f"{quoted(str(reference))} fits several columns: {choices}.", fix, self.raw.file
                 )
             if (owner := owners.setdefault(columns[0], reference)) != reference and not exact:
-                header = quoted(self.sheet.title(columns[0]))
+                header = quoted(self.raw.title(columns[0]))
                 message = f"Column {header} fits both {quoted(str(owner))} and {quoted(str(reference))}."
-                raise bad_data(message, "Say which it is under dataset.columns.", self.sheet.file)
+                raise bad_data(message, "Say which it is under dataset.columns.", self.raw.file)

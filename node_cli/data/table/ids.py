@@ -9,20 +9,20 @@ import pandas as pd
 
 from node_cli.data.dataset import Trajectory
 from node_cli.data.table.files import natural_order
-from node_cli.data.table.raw import Indices, Sheet
+from node_cli.data.table.raw import Indices, RawTable
 
 ONLY_ID = "0"
 _NUMBER = re.compile(r"[+-]?\d{1,15}(?:[.,]\d+)?(?:[eE][+-]\d{1,3})?", re.ASCII)
 
 
-def group_rows(sheet: Sheet, column: int | None, rows: Indices) -> dict[str, Indices]:
+def group_rows(raw: RawTable, column: int | None, rows: Indices) -> dict[str, Indices]:
     """The given rows by id, each group in file order."""
     if column is None:
         return {ONLY_ID: rows}
-    cells = np.array(sheet.cells(column), dtype=object)[rows]
+    cells = np.array(raw.cells(column), dtype=object)[rows]
     if len(blank := np.flatnonzero(cells == "")):
         fix = "Give every row its trajectory's id."
-        raise sheet.bad_cell(int(rows[blank[0]]), column, "so this row belongs to no trajectory", fix)
+        raise raw.bad_cell(int(rows[blank[0]]), column, "so this row belongs to no trajectory", fix)
     codes, written = pd.factorize(cells)
     merged, ids = pd.factorize(np.array(_plain_ids(list(written)), dtype=object))
     codes = merged[codes]

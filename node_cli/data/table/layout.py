@@ -11,7 +11,7 @@ from node_cli.diagnostic import bad_data
 
 HEAD_ROWS = 400
 TAIL_ROWS = 30
-_HEADER_REACH = 5  # A header may have this many rows of units and remarks under it, less one.
+_MOST_HEADER_ROWS = 5  # A header may have this many rows of units and remarks under it, less one.
 _SUMMARY = re.compile(
     r"(?:grand |sub)?totals?|sum(?:me)?|gesamt|mean|average|avg|mittelwert|median|min(?:imum)?|max(?:imum)?"
     r"|std(?:\.? ?dev)?|stdev|sd|count|rows",
@@ -37,7 +37,9 @@ class Shape:
         if any(cell.strip().lower() in self.missing for cell in row.cells):
             return False
         return (
-            bool(self.count(row, Kind.TEXT)) or not _spells_a_gap(row) or len(row.cells) <= min(self.values)
+            bool(self.count(row, Kind.TEXT))
+            or not _has_missing_word(row)
+            or len(row.cells) <= min(self.values)
         )
 
     def is_typical(self, row: Row) -> bool:
@@ -180,7 +182,7 @@ class _HeaderFinder:
     def _candidates(self, start: int) -> list[Row]:
         rows: list[Row] = []
         for row in reversed(self.head[:start]):
-            if self._is_data(row) or sum(not seen.comment for seen in rows) == _HEADER_REACH:
+            if self._is_data(row) or sum(not seen.comment for seen in rows) == _MOST_HEADER_ROWS:
                 break
             rows.append(row)
         return [row for row in rows if self.shape.is_text(row) and self._fits(row)]
@@ -200,7 +202,7 @@ class _HeaderFinder:
         )
 
 
-def _spells_a_gap(row: Row) -> bool:
+def _has_missing_word(row: Row) -> bool:
     """`NaN,NaN` is a sample that is missing; `-,-` is a row of units or a rule."""
     return any(kind_of(cell) is Kind.GAP and cell.strip(" -–—") for cell in row.cells)
 

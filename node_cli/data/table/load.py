@@ -11,23 +11,23 @@ from node_cli.data.config import Column, TableConfig
 from node_cli.data.dataset import TEST, Dataset, Trajectory, Wanted
 from node_cli.data.splits import check_share, hold_out
 from node_cli.data.table.files import find_files
-from node_cli.data.table.formats import read_sheet
+from node_cli.data.table.formats import read_raw_table
 from node_cli.data.table.ids import name_by_file, set_apart
 from node_cli.data.table.names import fold
-from node_cli.data.table.raw import Reading, Sheet, counted, listed, quoted
+from node_cli.data.table.raw import RawTable, Reading, counted, listed, quoted
 from node_cli.data.table.record import FileRecord, read_record
 from node_cli.data.table.roles import Request
 from node_cli.data.table.settings import check_settings, inherit_for_test, reading_of
 from node_cli.diagnostic import EmptyColumn, bad_data
 
-Reader = Callable[[str, Reading], Sheet]
+Reader = Callable[[str, Reading], RawTable]
 
 
 def load_table(config: TableConfig, wanted: Wanted) -> Dataset:
     check_settings(config, "dataset")
     check_share(config.validation)
     test = inherit_for_test(config)
-    read = lru_cache(maxsize=None if test else 0)(read_sheet)  # A test record may be in the same file.
+    read = lru_cache(maxsize=None if test else 0)(read_raw_table)  # A test record may be in the same file.
     expected = _expected_names(config, wanted)
     reserved = tuple(test.columns.values()) if test and test.path == config.path else ()
     request = Request(config, "dataset", wanted, _conditions(config, "dataset"), reserved=reserved)
@@ -110,8 +110,8 @@ def _expected_names(config: TableConfig, wanted: Wanted) -> frozenset[str]:
 
 
 def _with_columns(trajectory: Trajectory, names: list[str]) -> Trajectory:
-    own = trajectory.columns
-    columns = {name: own[name] if name in own else np.full(len(trajectory), np.nan) for name in names}
+    present = trajectory.columns
+    columns = {name: present[name] if name in present else np.full(len(trajectory), np.nan) for name in names}
     return replace(trajectory, columns=columns)
 
 

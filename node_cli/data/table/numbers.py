@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from node_cli.data.dataset import Floats
 from node_cli.data.table.cells import MISSING_WORDS, is_number, plain
-from node_cli.data.table.raw import Sheet, counted, listed, quoted
+from node_cli.data.table.raw import RawTable, counted, listed, quoted
 
 Mask = NDArray[np.bool_]
 _OTHER_MARK = {".": ",", ",": "."}
@@ -59,10 +59,10 @@ class NumberReader:
     """Reads columns of `sheet`, a stretch of rows of `whole`, and appends what it decided to `notes`."""
 
     def __init__(
-        self, sheet: Sheet, whole: Sheet, decimal: str | None, missing: Sequence[Any], notes: list[str]
+        self, raw: RawTable, whole: RawTable, decimal: str | None, missing: Sequence[Any], notes: list[str]
     ) -> None:
-        self.sheet, self.whole, self.notes = sheet, whole, notes
-        self.decimal = decimal or sheet.decimal
+        self.raw, self.whole, self.notes = raw, whole, notes
+        self.decimal = decimal or raw.decimal
         self.gaps = MISSING_WORDS | {str(word).strip().lower() for word in missing}
         self.placeholders = [_number(str(word)) for word in missing]
 
@@ -73,15 +73,15 @@ class NumberReader:
         return bool(sample) and 2 * sum(map(is_number, sample)) >= len(sample)
 
     def filled(self, column: int) -> list[str]:
-        return [cell for cell in self.sheet.cells(column) if cell.lower() not in self.gaps]
+        return [cell for cell in self.raw.cells(column) if cell.lower() not in self.gaps]
 
     def parse(self, column: int, placeholders: bool = True) -> Parsed:
-        text = plain(self.sheet.texts[column])
+        text = plain(self.raw.texts[column])
         mark = self.decimal or evident_mark(text) or self._borrowed_mark(column, text)
         values = np.array([*map(_number, self._in_python_form(text, mark, column).split("\n"))])
         bad = np.zeros(len(values), np.bool_)
         if len(odd := np.flatnonzero(~np.isfinite(values))):
-            cells = self.sheet.cells(column)
+            cells = self.raw.cells(column)
             words = [cells[row].lower() for row in odd.tolist()]
             truths = len(odd) == len(values) and not set(words) - self.gaps - set(_TRUTH)
             values[odd] = [_TRUTH.get(word, math.nan) for word in words] if truths else math.nan
@@ -96,7 +96,7 @@ class NumberReader:
         rows = np.flatnonzero(parsed.bad if excused is None else parsed.bad & ~excused)
         if not len(rows):
             return
-        cell = self.sheet.cells(column)[rows[0]]
+        cell = self.raw.cells(column)[rows[0]]
         problem = "which is not a finite number"
         fix = "Correct the cell, or list it under dataset.missing if it means no value."
         if is_number(cell) and _OTHER_MARK[parsed.mark] in cell:
@@ -105,7 +105,7 @@ class NumberReader:
         elif cell.startswith("#"):
             problem = "which is a spreadsheet's error"
         more = f" ({counted(len(rows) - 1, 'more bad cell')} below)" if len(rows) > 1 else ""
-        raise self.sheet.bad_cell(int(rows[0]), column, problem + more, fix)
+        raise self.raw.bad_cell(int(rows[0]), column, problem + more, fix)
 
     @cached_property
     def _file_marks(self) -> set[str]:
@@ -119,7 +119,7 @@ class NumberReader:
         if len(self._file_marks) == 1:
             return next(iter(self._file_marks))
         # Semicolons suggest a country that groups with points, and 987 beside 1.234 bears that out.
-        semicolons = self.sheet.separator == ";"
+        semicolons = self.raw.separator == ";"
         if (
             "," not in text
             and not self._file_marks
@@ -130,7 +130,7 @@ class NumberReader:
             return "."
         problem = "which may be a fraction or a number of thousands, and no other cell settles it"
         fix = "Set dataset.decimal to the decimal mark: point or comma."
-        raise self.sheet.bad_cell(text.count("\n", 0, unsure.start()), column, problem, fix)
+        raise self.raw.bad_cell(text.count("\n", 0, unsure.start()), column, problem, fix)
 
     def _in_python_form(self, text: str, mark: str, column: int) -> str:
         other = _OTHER_MARK[mark]
@@ -150,7 +150,7 @@ class NumberReader:
             self._note(column, f"{listed(sorted(map(quoted, set(words))), 3)} read as missing")
 
     def _note(self, column: int, note: str) -> None:
-        self.notes.append(f"column {quoted(self.sheet.title(column))}: {note}")
+        self.notes.append(f"column {quoted(self.raw.title(column))}: {note}")
 
 
 def _number(cell: str) -> float:

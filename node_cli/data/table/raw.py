@@ -34,7 +34,7 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sheet:
+class RawTable:
     file: str
     headers: list[str]  # Empty where a column has no name.
     texts: list[str]  # Each column's cells joined by line ends: far smaller than an object a cell.
@@ -57,7 +57,7 @@ class Sheet:
         """The columns that are more than a trailing separator."""
         return [column for column, text in enumerate(self.texts) if self.headers[column] or text.strip()]
 
-    def cut(self, first: int, end: int) -> Sheet:
+    def cut(self, first: int, end: int) -> RawTable:
         texts = ["\n".join(self.cells(column)[first:end]) for column in range(len(self.texts))]
         return replace(self, texts=texts, lines=self.lines[first:end])
 

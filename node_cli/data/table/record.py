@@ -7,7 +7,7 @@ import numpy as np
 from node_cli.data.dataset import TRAIN, Floats, Trajectory
 from node_cli.data.table.ids import group_rows
 from node_cli.data.table.numbers import Mask, NumberReader
-from node_cli.data.table.raw import Indices, Sheet, counted, listed, listed_headers, on_lines, quoted
+from node_cli.data.table.raw import Indices, RawTable, counted, listed, listed_headers, on_lines, quoted
 from node_cli.data.table.roles import Request, Roles, assign_roles
 from node_cli.data.table.settings import DECIMAL_MARKS
 from node_cli.data.table.times import Times, read_times
@@ -22,44 +22,42 @@ class FileRecord:
     unused_columns: tuple[str, ...]
 
 
-def read_record(whole: Sheet, request: Request) -> FileRecord:
+def read_record(whole: RawTable, request: Request) -> FileRecord:
     config = request.config
     notes = list(whole.notes)
-    sheet = _chosen_rows(whole, request, notes)
-    numbers = NumberReader(sheet, whole, DECIMAL_MARKS.get(config.decimal or ""), config.missing, notes)
+    raw = _chosen_rows(whole, request, notes)
+    numbers = NumberReader(raw, whole, DECIMAL_MARKS.get(config.decimal or ""), config.missing, notes)
     roles = assign_roles(numbers, request)
     times, dates = (None, None) if roles.time is None else read_times(numbers, roles.time, config)
     builder = _Builder(numbers, roles, request, times)
     trajectories = builder.trajectories()
-    unused = _unused_columns(sheet, roles, dates)
-    notes = list(dict.fromkeys(notes + _role_notes(sheet, roles, request, unused)))
+    unused = _unused_columns(raw, roles, dates)
+    notes = list(dict.fromkeys(notes + _role_notes(raw, roles, request, unused)))
     return FileRecord(trajectories, roles, notes, unused)
 
 
-def _chosen_rows(sheet: Sheet, request: Request, notes: list[str]) -> Sheet:
+def _chosen_rows(raw: RawTable, request: Request, notes: list[str]) -> RawTable:
     if request.config.rows is None:
-        return sheet
+        return raw
     first, end = request.config.rows
-    first, end = first or 0, len(sheet) if end is None else end
-    if not first < end <= len(sheet):
-        message = (
-            f"Rows {first} to {end} are asked for, but {sheet.file} has {counted(len(sheet), 'data row')}."
-        )
+    first, end = first or 0, len(raw) if end is None else end
+    if not first < end <= len(raw):
+        message = f"Rows {first} to {end} are asked for, but {raw.file} has {counted(len(raw), 'data row')}."
         raise bad_config(f"{request.key}.rows", message, "Write null as the end to read to the last row.")
-    notes.append(f"rows [{first}, {end}) of {len(sheet):,} are used")
-    return sheet.cut(first, end)
+    notes.append(f"rows [{first}, {end}) of {len(raw):,} are used")
+    return raw.cut(first, end)
 
 
 class _Builder:
     def __init__(self, numbers: NumberReader, roles: Roles, request: Request, times: Times | None) -> None:
         self.numbers, self.roles, self.request, self.times = numbers, roles, request, times
-        self.sheet, self.notes, self.config = numbers.sheet, numbers.notes, request.config
+        self.raw, self.notes, self.config = numbers.raw, numbers.notes, request.config
 
     def trajectories(self) -> list[Trajectory]:
         parsed = {name: self.numbers.parse(column) for name, column in self.roles.columns.items()}
         values = {name: column.values for name, column in parsed.items()}
-        groups = group_rows(self.sheet, self.roles.trajectory, self._timed_rows(values))
-        t = np.full(len(self.sheet), np.nan)
+        groups = group_rows(self.raw, self.roles.trajectory, self._timed_rows(values))
+        t = np.full(len(self.raw), np.nan)
         for rows in groups.values():
             t[rows] = (
                 self.times.of(rows, self.notes)
@@ -77,17 +75,17 @@ class _Builder:
     def _timed_rows(self, values: dict[str, Floats]) -> Indices:
         """A row with no time is dropped only if it has nothing else to lose."""
         if self.times is None or self.roles.time is None:
-            return np.arange(len(self.sheet))
+            return np.arange(len(self.raw))
         timeless = np.isnan(self.times.values)
         lost = timeless & (
             timeless.all() or np.any([~np.isnan(column) for column in values.values()], axis=0)
         )
         if lost.any():
             fix = "Fill it in or remove the row; dataset.rows leaves out rows at either end."
-            raise self.sheet.bad_cell(int(lost.argmax()), self.roles.time, "so this row has no time", fix)
+            raise self.raw.bad_cell(int(lost.argmax()), self.roles.time, "so this row has no time", fix)
         if timeless.any():
             self.notes.append(
-                f"skipped {on_lines(self.sheet.lines[timeless].tolist())} (no time and no values)"
+                f"skipped {on_lines(self.raw.lines[timeless].tolist())} (no time and no values)"
             )
         return np.flatnonzero(~timeless)
 
@@ -101,7 +99,7 @@ class _Builder:
         for name, reference in self.roles.ignore.items():
             key = f"{self.request.key}.ignore.{reference}"
             holds = np.asarray(evaluate(str(self.config.ignore[reference]), key, values), dtype=np.float64)
-            masks[name] = np.broadcast_to(np.nan_to_num(holds) != 0, len(self.sheet))
+            masks[name] = np.broadcast_to(np.nan_to_num(holds) != 0, len(self.raw))
         return masks
 
     def _trajectory(self, name: str, rows: Indices, t: Floats, values: dict[str, Floats]) -> Trajectory:
@@ -117,9 +115,7 @@ class _Builder:
         for column in (*self.roles.inputs, *self.roles.covariates):
             if np.isnan(columns[column]).all():
                 message = f"Column {quoted(column)} has no value in {who}, and the equations need one."
-                raise bad_data(
-                    message, "Fill in at least one.", self.sheet.file, int(self.sheet.lines[rows[0]])
-                )
+                raise bad_data(message, "Fill in at least one.", self.raw.file, int(self.raw.lines[rows[0]]))
         covariates = {
             column: self._constant(column, columns[column], rows, who) for column in self.roles.covariates
         }
@@ -128,40 +124,40 @@ class _Builder:
             message = f"Skipping {self.config.skip} samples leaves nothing of {who}, which has {len(rows)}."
             raise bad_config(f"{self.request.key}.skip", message, "Skip fewer.")
         start, split = self._start(float(t[rows[0]]), who), np.full(len(rows), TRAIN, np.int8)
-        place = (self.sheet.file, self.sheet.lines[rows])
+        place = (self.raw.file, self.raw.lines[rows])
         return Trajectory(name, start, t[rows], split, columns, covariates, self.config.skip, *place)
 
     def _constant(self, name: str, values: Floats, rows: Indices, who: str) -> float:
         known = np.flatnonzero(~np.isnan(values))
         value = float(values[known[0]])
         if len(others := known[values[known] != value]):
-            problem = f"but this covariate is {value!r} on line {self.sheet.lines[rows[known[0]]]} of {who}"
+            problem = f"but this covariate is {value!r} on line {self.raw.lines[rows[known[0]]]} of {who}"
             fix = (
                 "List a column that changes under dataset.inputs, or set dataset.trajectory to the id column."
             )
-            raise self.sheet.bad_cell(int(rows[others[0]]), self.roles.columns[name], problem, fix)
+            raise self.raw.bad_cell(int(rows[others[0]]), self.roles.columns[name], problem, fix)
         return value
 
     def _start(self, first: float, who: str) -> float:
         start = self.config.start
         if start is not None and start > first:
-            message = f"The start is {start}, but {who} in {self.sheet.file} has a row at t = {first}."
+            message = f"The start is {start}, but {who} in {self.raw.file} has a row at t = {first}."
             fix = "Start at or before it, or leave out the early rows with dataset.rows."
             raise bad_config(f"{self.request.key}.start", message, fix)
         return first if start is None else float(start)
 
 
-def _unused_columns(sheet: Sheet, roles: Roles, dates: int | None) -> tuple[str, ...]:
+def _unused_columns(raw: RawTable, roles: Roles, dates: int | None) -> tuple[str, ...]:
     used = {roles.time, roles.trajectory, dates, *roles.columns.values()}
-    return tuple(sheet.title(column) for column in sheet.present() if column not in used)
+    return tuple(raw.title(column) for column in raw.present() if column not in used)
 
 
-def _role_notes(sheet: Sheet, roles: Roles, request: Request, unused: tuple[str, ...]) -> list[str]:
+def _role_notes(raw: RawTable, roles: Roles, request: Request, unused: tuple[str, ...]) -> list[str]:
     dt = request.config.dt
-    time = f"rows are {dt} apart" if roles.time is None else f"time is {quoted(sheet.title(roles.time))}"
-    ids = "" if roles.trajectory is None else f", trajectories by {quoted(sheet.title(roles.trajectory))}"
+    time = f"rows are {dt} apart" if roles.time is None else f"time is {quoted(raw.title(roles.time))}"
+    ids = "" if roles.trajectory is None else f", trajectories by {quoted(raw.title(roles.trajectory))}"
     notes = [time + ids]
-    titles = {name: sheet.title(column) for name, column in roles.columns.items()}
+    titles = {name: raw.title(column) for name, column in roles.columns.items()}
     if aliases := [f"{name} from {quoted(title)}" for name, title in titles.items() if name != title]:
         notes.append(f"reading {listed(aliases)}")
     if unused:

@@ -43,7 +43,7 @@ class Roles:
 
 def assign_roles(numbers: NumberReader, request: Request) -> Roles:
     config, wanted = request.config, request.wanted
-    headers = Headers(numbers.sheet)
+    headers = Headers(numbers.raw)
     reserved = set(headers.match(list(request.reserved)).values())
     headers.rename(config.columns, f"{request.key}.columns")
     required = _required(request)
@@ -71,7 +71,7 @@ def assign_roles(numbers: NumberReader, request: Request) -> Roles:
     if wanted.everything:
         _add_numeric(roles, headers, numbers, reserved)
         roles.columns = _as_states(roles.columns, list(config.columns))
-    elif numbers.sheet.no_header and wanted.optional and not roles.columns:
+    elif numbers.raw.no_header and wanted.optional and not roles.columns:
         raise headers.absent(wanted.optional[0], f"{request.key}.columns")
     return roles
 
@@ -129,7 +129,7 @@ def _add_listed(roles: Roles, headers: Headers, found: dict[Column, int], reques
 
 def _default_names(headers: Headers) -> list[str]:
     """Each header less its unit, so that `x (m)` and `x` give one dataset, unless names would clash."""
-    titles = [headers.sheet.title(column) for column in range(len(headers.sheet.headers))]
+    titles = [headers.raw.title(column) for column in range(len(headers.raw.headers))]
     titles = [headers.renamed.get(column, title) for column, title in enumerate(titles)]
     bare, whole = Counter(map(without_unit, titles)), Counter(titles)
     names = [without_unit(title) if bare[without_unit(title)] == 1 else title for title in titles]
@@ -146,12 +146,12 @@ def _add_numeric(roles: Roles, headers: Headers, numbers: NumberReader, reserved
             continue
         spare = column in reserved or time_rank(name) in (PLAINEST, CALENDAR_WORD)
         if column in headers.renamed or (
-            not spare and numbers.is_numeric(column) and not _numbers_the_rows(numbers, column)
+            not spare and numbers.is_numeric(column) and not _is_row_number(numbers, column)
         ):
             roles.columns[name] = column
 
 
-def _numbers_the_rows(numbers: NumberReader, column: int) -> bool:
+def _is_row_number(numbers: NumberReader, column: int) -> bool:
     """Distinct whole numbers under a name like `index`, or a long unbroken count with no name."""
     if re.search(r"[.,]0*[1-9]\d*$", numbers.whole.texts[column][:1000].rpartition("\n")[0], re.MULTILINE):
         return False  # A fraction near the top spares reading the column twice.
@@ -159,16 +159,16 @@ def _numbers_the_rows(numbers: NumberReader, column: int) -> bool:
     values = np.sort(parsed.values)
     if not ((values % 1 == 0).all() and (np.diff(values) > 0).all()):
         return False
-    sheet = numbers.sheet
-    labelled = not sheet.no_header and _ROW_LABEL.fullmatch(fold(sheet.headers[column]))
+    raw = numbers.raw
+    labelled = not raw.no_header and _ROW_LABEL.fullmatch(fold(raw.headers[column]))
     counts = len(values) >= 10 and values[0] in (0, 1) and values[-1] - values[0] < len(values)
-    return bool(labelled or (counts and sheet.no_header))
+    return bool(labelled or (counts and raw.no_header))
 
 
 def _guess_time(
     headers: Headers, numbers: NumberReader, request: Request, others: list[Column]
 ) -> int | None:
-    config, sheet = request.config, numbers.sheet
+    config, raw = request.config, numbers.raw
     if config.time is not None or config.dt is not None:
         return None
     # A state called T or a covariate called day is not the time.
@@ -183,21 +183,21 @@ def _guess_time(
     if ranks:
         columns = ranks[min(ranks)]
     else:
-        columns = [column for column in range(len(sheet.headers)) if holds_stamps(numbers, column)]
-        if sheet.no_header and len(columns) == 2 and columns[0] + 1 == columns[1]:
-            columns = columns[1:] if ":" not in sheet.texts[columns[0]] else columns  # A date, then its time.
+        columns = [column for column in range(len(raw.headers)) if holds_stamps(numbers, column)]
+        if raw.no_header and len(columns) == 2 and columns[0] + 1 == columns[1]:
+            columns = columns[1:] if ":" not in raw.texts[columns[0]] else columns  # A date, then its time.
     if len(columns) != 1:
         raise _no_time(headers, columns, request.key)
     return columns[0]
 
 
 def _no_time(headers: Headers, candidates: list[int], key: str) -> DiagnosticError:
-    sheet = headers.sheet
-    titles = listed([quoted(sheet.title(column)) for column in candidates or sheet.present()])
+    raw = headers.raw
+    titles = listed([quoted(raw.title(column)) for column in candidates or raw.present()])
     message = (
         f"Several columns could be the time: {titles}." if candidates else "No column is plainly the time."
     )
     fix = f"Set {key}.time to its name or its position from 0, or {key}.dt to the time between rows."
     if not candidates:
-        fix += f" {headers.by_position('x')}" if sheet.no_header else f" The columns are {titles}."
-    return DiagnosticError(Diagnostic(Code.BAD_DATA, message, fix, file=sheet.file, key=f"{key}.time"))
+        fix += f" {headers.by_position('x')}" if raw.no_header else f" The columns are {titles}."
+    return DiagnosticError(Diagnostic(Code.BAD_DATA, message, fix, file=raw.file, key=f"{key}.time"))

@@ -9,29 +9,31 @@ import numpy as np
 from node_cli.data.table.files import MAX_CELLS, too_large
 from node_cli.data.table.layout import Layout
 from node_cli.data.table.names import tidy
-from node_cli.data.table.raw import Sheet, on_lines, quoted
+from node_cli.data.table.raw import RawTable, on_lines, quoted
 from node_cli.diagnostic import bad_data
 
 _CHUNK = 500  # Few enough rows that they are freed before the garbage collector walks them.
 
 
-def gather(rows: Iterable[tuple[int, list[str]]], layout: Layout, file: str) -> Sheet:
+def gather(rows: Iterable[tuple[int, list[str]]], layout: Layout, file: str) -> RawTable:
     """`rows` are the line numbers and cells from the layout's first line to its last."""
-    body = _Body(layout, file)
-    parts: list[list[str]] = [[] for _ in range(body.width)]
-    even = body.even_rows(rows)
-    while chunk := list(islice(even, _CHUNK)):
+    data_rows = _DataRows(layout, file)
+    parts: list[list[str]] = [[] for _ in range(data_rows.width)]
+    padded = data_rows.padded_rows(rows)
+    while chunk := list(islice(padded, _CHUNK)):
         for part, cells in zip(parts, zip(*chunk, strict=True), strict=True):
             part.append("\n".join(map(str.strip, cells)))
-        if len(body.lines) * body.width > MAX_CELLS:
+        if len(data_rows.lines) * data_rows.width > MAX_CELLS:
             raise too_large(file, f"{MAX_CELLS:,} cells")
-    headers = [tidy(cell) for cell in layout.header.cells] if layout.header else [""] * body.width
+    headers = [tidy(cell) for cell in layout.header.cells] if layout.header else [""] * data_rows.width
     texts = ["\n".join(part) for part in parts]
-    lines = np.array(body.lines, dtype=np.int64)
-    return Sheet(file, headers, texts, lines, [*layout.notes, *body.notes()], no_header=_no_header(layout))
+    lines = np.array(data_rows.lines, dtype=np.int64)
+    return RawTable(
+        file, headers, texts, lines, [*layout.notes, *data_rows.notes()], no_header=_no_header(layout)
+    )
 
 
-class _Body:
+class _DataRows:
     def __init__(self, layout: Layout, file: str) -> None:
         self.file = file
         header = layout.header
@@ -42,7 +44,7 @@ class _Body:
         self.skipped: dict[str, list[int]] = {"empty": [], "repeated header": []}
         self.short: list[int] = []
 
-    def even_rows(self, rows: Iterable[tuple[int, list[str]]]) -> Iterator[list[str]]:
+    def padded_rows(self, rows: Iterable[tuple[int, list[str]]]) -> Iterator[list[str]]:
         for line, cells in rows:
             # A file of one column writes a missing value as "".
             if not "".join(cells).strip() and (self.width > 1 or cells != [""]):
@@ -51,7 +53,7 @@ class _Body:
                 self.skipped["repeated header"].append(line)
             else:
                 self.lines.append(line)
-                yield cells if len(cells) == self.width else self._evened(line, cells)
+                yield cells if len(cells) == self.width else self._padded(line, cells)
 
     def notes(self) -> list[str]:
         last = self.lines[-1] if self.lines else 0
@@ -61,7 +63,7 @@ class _Body:
             notes.append(f"too few cells on {on_lines(self.short)}: the last columns count as missing")
         return notes
 
-    def _evened(self, line: int, cells: list[str]) -> list[str]:
+    def _padded(self, line: int, cells: list[str]) -> list[str]:
         if _filled(cells) > self.width:
             message = f"This row has {_filled(cells)} cells, but the table has {self.width} columns."
             fix = (

@@ -91,22 +91,22 @@ def check_settings(config: TableConfig, key: str) -> None:
 def inherit_for_test(config: TableConfig) -> TableConfig | None:
     if config.test is None:
         return None
-    own: dict[str, Any] = dict(config.test) if isinstance(config.test, dict) else {"path": config.test}
-    for name in own:
+    given: dict[str, Any] = dict(config.test) if isinstance(config.test, dict) else {"path": config.test}
+    for name in given:
         if name not in _RULES:
             raise bad_config(
                 f"dataset.test.{name}", f"A test record has no key '{name}'.", suggest(str(name), _RULES)
             )
-    if own.get("hold", config.hold) != config.hold:
+    if given.get("hold", config.hold) != config.hold:
         raise bad_config(
             "dataset.test.hold", "The test record must hold inputs as training does.", "Remove it."
         )
-    if isinstance(own.get("columns"), dict):
-        own["columns"] = config.columns | own["columns"]
+    if isinstance(given.get("columns"), dict):
+        given["columns"] = config.columns | given["columns"]
     reset: dict[str, Any] = {"rows": None, "skip": 0, "start": None, "validation": 0.0, "test": None}
-    if own.get("time") is not None or own.get("dt") is not None:
+    if given.get("time") is not None or given.get("dt") is not None:
         reset |= {"time": None, "dt": None}
-    test = replace(config, **(reset | own))
+    test = replace(config, **(reset | given))
     check_settings(test, "dataset.test")
     return test
 

@@ -12,7 +12,7 @@ from node_cli.data.dataset import Floats
 from node_cli.data.table.cells import STAMP, is_stamp, plain
 from node_cli.data.table.dates import day_numbers
 from node_cli.data.table.numbers import NumberReader
-from node_cli.data.table.raw import Indices, Sheet, quoted
+from node_cli.data.table.raw import Indices, RawTable, quoted
 from node_cli.diagnostic import DiagnosticError
 
 DAY = 86400
@@ -37,36 +37,36 @@ class Times:
 
 def read_times(numbers: NumberReader, column: int, config: TableConfig) -> tuple[Times, int | None]:
     """The times, and the column of dates that went with them if they are times of day."""
-    sheet, notes = numbers.sheet, numbers.notes
+    raw, notes = numbers.raw, numbers.notes
     if not holds_stamps(numbers, column):
         parsed = numbers.parse(column, placeholders=False)
         numbers.refuse_bad(column, parsed)
         return _from_numbers(parsed.values, numbers, column, config), None
-    cells = plain(sheet.texts[column]).split("\n")
+    cells = plain(raw.texts[column]).split("\n")
     dates = _date_column(numbers, column)
     if dates is not None:
-        days = (re.sub(r"[T ]00:00:00$", "", day) for day in sheet.cells(dates))  # As Excel has them.
+        days = (re.sub(r"[T ]00:00:00$", "", day) for day in raw.cells(dates))  # As Excel has them.
         cells = [f"{day} {cell}".strip() if cell else "" for day, cell in zip(days, cells, strict=True)]
-        notes.append(f"dates are taken from column {quoted(sheet.title(dates))}")
+        notes.append(f"dates are taken from column {quoted(raw.title(dates))}")
     return _Stamps(numbers, column, config).read(cells), dates
 
 
 def holds_stamps(numbers: NumberReader, column: int) -> bool:
-    cells = numbers.sheet.texts[column][:20000].split("\n")
+    cells = numbers.raw.texts[column][:20000].split("\n")
     sample = [cell for cell in cells if cell.lower() not in numbers.gaps]
     return 2 * sum(map(is_stamp, sample)) > len(sample)
 
 
 def _date_column(numbers: NumberReader, clock: int) -> int | None:
     def first(column: int) -> re.Match[str] | None:
-        return next(filter(None, map(STAMP.fullmatch, filter(None, numbers.sheet.cells(column)))), None)
+        return next(filter(None, map(STAMP.fullmatch, filter(None, numbers.raw.cells(column)))), None)
 
     def has_date(column: int) -> bool:
         return bool((stamp := first(column)) and stamp["date"])
 
     if has_date(clock):
         return None
-    headers = numbers.sheet.headers
+    headers = numbers.raw.headers
     named = [index for index, name in enumerate(headers) if _DATE_HEADER.match(name) or name.lower() == "day"]
     beside = [clock - 1] if clock and not headers[clock - 1] else []
     return next((index for index in named + beside if holds_stamps(numbers, index) and has_date(index)), None)
@@ -74,7 +74,7 @@ def _date_column(numbers: NumberReader, clock: int) -> int | None:
 
 def _from_numbers(values: Floats, numbers: NumberReader, column: int, config: TableConfig) -> Times:
     known = values[~np.isnan(values)]
-    dated = bool(_DATE_HEADER.search(numbers.sheet.headers[column]))
+    dated = bool(_DATE_HEADER.search(numbers.raw.headers[column]))
     if dated and len(known) and ((known % 1 == 0) & (known > 10_000_000) & (known < 30_000_000)).all():
         cells = [re.sub(r"^(\d{4})(\d\d)(\d\d).*", r"\1-\2-\3", str(value)) for value in values.tolist()]
         return _Stamps(numbers, column, config).read(cells)
@@ -89,7 +89,7 @@ def _from_numbers(values: Floats, numbers: NumberReader, column: int, config: Ta
 
 class _Stamps:
     def __init__(self, numbers: NumberReader, column: int, config: TableConfig) -> None:
-        self.sheet: Sheet = numbers.sheet
+        self.raw: RawTable = numbers.raw
         self.numbers, self.column, self.config = numbers, column, config
         self.forms: dict[tuple[bool, str], int] = {}  # Whether dated, and the kind of zone -> first row.
         self.short: dict[bool, int] = {}  # Times like 12:30, by whether they pass 23:59 -> first row.
@@ -115,7 +115,7 @@ class _Stamps:
             if cell.lower() in self.numbers.gaps:
                 return "", np.nan, 0.0
             fix = "Correct it; a full form is 2024-01-31 14:05:09."
-            raise self.sheet.bad_cell(row, self.column, "which is not a date or a time", fix)
+            raise self.raw.bad_cell(row, self.column, "which is not a date or a time", fix)
         date, hour, minute, second, fraction, half, zone = stamp.groups("")
         zone_kind, offset = _zone(zone)
         self.forms.setdefault((bool(date), zone_kind), row)
@@ -128,25 +128,21 @@ class _Stamps:
                 self.short.setdefault(int(hour) > 24, row)
         hours = int(hour) % 12 + 12 * (half in "pP") if half else int(hour)
         if date and hours > 24:
-            raise self.sheet.bad_cell(
-                row, self.column, "whose hour is past the end of the day", "Correct it."
-            )
+            raise self.raw.bad_cell(row, self.column, "whose hour is past the end of the day", "Correct it.")
         whole = hours * 3600 + int(minute) * 60 + int(second or 0) - offset
         return date, whole, int(fraction[:9].ljust(9, "0")) if fraction else 0
 
     def _refuse_mixed_forms(self) -> None:
         if len(self.forms) > 1:
             first, second, *_ = self.forms.values()
-            problem = (
-                f"which differs from line {self.sheet.lines[first]} in having a date or in its time zone"
-            )
+            problem = f"which differs from line {self.raw.lines[first]} in having a date or in its time zone"
             fix = "Give every row a date or none, and an offset such as +01:00 or none."
-            raise self.sheet.bad_cell(second, self.column, problem, fix)
+            raise self.raw.bad_cell(second, self.column, problem, fix)
 
     def _settle_short_times(self) -> None:
         if self.config.clock is None and True in self.short:
             problem = "which may be hours and minutes, or minutes and seconds"
-            raise self.sheet.bad_cell(
+            raise self.raw.bad_cell(
                 self.short[True], self.column, problem, "Set dataset.clock to hours or minutes."
             )
         if self.config.clock is None and self.short:
@@ -159,7 +155,7 @@ class _Stamps:
 
         def refuse(date: str, problem: str, fix: str) -> DiagnosticError:
             row = next((row for row, cell in enumerate(cells) if cell.startswith(date)), 0)
-            return self.sheet.bad_cell(row, self.column, problem, fix)
+            return self.raw.bad_cell(row, self.column, problem, fix)
 
         days, order = day_numbers(dates, self.config.day_first, refuse)
         if order and len(dates) > 1:

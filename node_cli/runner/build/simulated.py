@@ -41,8 +41,8 @@ def simulate_dataset(config: SimulatedConfig, seed: int) -> Dataset:
     names = list(config.observe or config.states)
     values = _noisy(config, _cached_truth(config, blank, names), seed)
     kept, trajectories = _needed_covariates(config, blank), []
-    for each, own in zip(blank.trajectories, np.split(values, len(blank.trajectories)), strict=True):
-        measured = np.where(np.isin(each.t, times)[:, None], own, np.nan)
+    for each, sampled in zip(blank.trajectories, np.split(values, len(blank.trajectories)), strict=True):
+        measured = np.where(np.isin(each.t, times)[:, None], sampled, np.nan)
         columns = dict(zip(names, measured.T, strict=True))
         columns |= {name: each.columns[name] for name in (*blank.inputs, *kept)}
         trajectories.append(replace(each, columns=columns, covariates={n: each.covariates[n] for n in kept}))

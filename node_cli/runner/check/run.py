@@ -169,9 +169,9 @@ def _compare(session: Session, setup: Setup, dead: list[Group]) -> None:
     for steps, trajectories in _EXCERPTS:
         part = excerpt(model, setup.dataset, setup.backend, steps, trajectories)
         check = GradientCheck(tasks := tasks_on(setup.tasks, setup.backend, part), start)
-        if all(map(check.reaches, groups)):
+        if all(map(check.has_gradient, groups)):
             break
-    verdict = check.against_differences([group for group in groups if check.reaches(group)])
+    verdict = check.against_differences([group for group in groups if check.has_gradient(group)])
     report(session, [explain_mismatches(tasks, verdict.wrong)] if verdict.wrong else check.against_backprop())
     if verdict.agreed:
         which = "all trained values" if len(verdict.agreed) == len(everything) else listing(verdict.agreed)
@@ -179,5 +179,5 @@ def _compare(session: Session, setup: Setup, dead: list[Group]) -> None:
         session.say(f"The gradient agrees with finite differences for {which}, on {where}.")
     if verdict.undecided:
         session.say(f"The loss is too rough for finite differences to judge {listing(verdict.undecided)}.")
-    if unreached := [group for group in groups if not check.reaches(group)]:
-        session.say(f"Not compared, having no effect on those rows: {listing(unreached)}.")
+    if without_effect := [group for group in groups if not check.has_gradient(group)]:
+        session.say(f"Not compared, having no effect on those rows: {listing(without_effect)}.")

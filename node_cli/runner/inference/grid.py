@@ -75,10 +75,10 @@ class _Grid:
 
     def resampled(self, sampling: Sampling, method: Method, observed: bool) -> tuple[Trajectory, Flags]:
         end = self.end(sampling)
-        own = np.concatenate([[self.data.start], self.data.t])
+        data_times = np.concatenate([[self.data.start], self.data.t])
         if sampling.times is None and sampling.step is None:
             usual = np.append(self.data.t, self.continued(end))
-            end = float(_snapped(np.array([end]), np.append(own[0], usual))[0])
+            end = float(_snapped(np.array([end]), np.append(data_times[0], usual))[0])
             samples = np.append(usual[usual <= end], end)
         elif sampling.step is None:
             samples = np.ravel(np.asarray(sampling.times, np.float64))
@@ -86,9 +86,13 @@ class _Grid:
             samples = self.even(self.data.start, sampling.step, end, "--step")
             if sampling.until is not None or not observed:
                 samples = np.append(samples, _snapped(np.array([end]), samples))
-        landings = own if method.adaptive else self.step_ends(np.append(own, self.continued(end)), method)
-        samples = np.unique(_snapped(samples, landings))
-        whole = self.with_rows(np.union1d(samples, landings[(landings > own[0]) & (landings < end)]))
+        tstops = (
+            data_times
+            if method.adaptive
+            else self.step_ends(np.append(data_times, self.continued(end)), method)
+        )
+        samples = np.unique(_snapped(samples, tstops))
+        whole = self.with_rows(np.union1d(samples, tstops[(tstops > data_times[0]) & (tstops < end)]))
         sampled = np.isin(whole.t, samples)
         if sampling.times is not None or sampling.step is not None:
             sampled &= (
@@ -128,16 +132,16 @@ class _Grid:
         tidy[0] = first
         return tidy
 
-    def step_ends(self, marks: Floats, method: Method) -> Floats:
+    def step_ends(self, points: Floats, method: Method) -> Floats:
         """Where a fixed-step method's steps end between these marks. New samples cut them, and move none."""
-        marks = np.unique(marks)
-        gaps = np.diff(marks)
+        points = np.unique(points)
+        gaps = np.diff(points)
         counts = np.maximum(1, np.ceil(gaps / method.fixed_step * (1 - SLIVER)))
         if counts.sum() >= self.most:
-            return marks  # So many steps are too short for their places to matter.
+            return points  # So many steps are too short for their places to matter.
         interval = np.repeat(np.arange(len(gaps)), counts.astype(np.int64))
         index = np.arange(len(interval)) - (np.cumsum(counts) - counts)[interval]
-        return np.append(marks[interval] + index * (gaps / counts)[interval], marks[-1])
+        return np.append(points[interval] + index * (gaps / counts)[interval], points[-1])
 
     def with_rows(self, times: Floats) -> Trajectory:
         data, new = self.data, np.setdiff1d(times, self.data.t)
@@ -151,13 +155,13 @@ class _Grid:
         )
 
 
-def _snapped(times: Floats, marks: Floats) -> Floats:
+def _snapped(times: Floats, points: Floats) -> Floats:
     """A time within rounding of a mark is that mark: a sliver of a step would fire `every_step` events."""
-    marks = np.unique(marks)
-    if len(marks) < 2:
+    points = np.unique(points)
+    if len(points) < 2:
         return times
-    after = np.clip(np.searchsorted(marks, times), 1, len(marks) - 1)
-    low, high = marks[after - 1], marks[after]
+    after = np.clip(np.searchsorted(points, times), 1, len(points) - 1)
+    low, high = points[after - 1], points[after]
     nearest = np.where(times - low < high - times, low, high)
     near = np.abs(nearest - times) <= 10 * SLIVER * (high - low) + 4 * np.spacing(np.abs(nearest))
     return np.where(near, nearest, times)

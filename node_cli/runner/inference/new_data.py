@@ -19,7 +19,7 @@ from node_cli.runner.inference.changes import Changes
 from node_cli.runner.tables import LEADING
 
 _FOR_EVENTS = "the model's events; it may be empty"
-_OWN_FORM = ",".join(LEADING).encode()
+_RUN_HEADER = ",".join(LEADING).encode()
 
 
 def read_new_data(
@@ -82,7 +82,7 @@ def _settings(path: str, config: Config, trained: Dataset, needed: dict[str, str
     table = config.dataset
     if not isinstance(table, TableConfig):
         return replace(plain, start=0.0 if isinstance(table, ScenariosConfig) else None)
-    if _has_own_form(path):
+    if _has_run_header(path):
         return replace(plain, time="t", start=table.start)
     # An input or a covariate that was listed by position is found there again, under the model's name.
     listed = zip((*trained.inputs, *trained.covariates), (*table.inputs, *table.covariates), strict=True)
@@ -98,11 +98,11 @@ def _settings(path: str, config: Config, trained: Dataset, needed: dict[str, str
     return replace(whole, path=path, columns=columns, ignore=ignore, inputs=inputs, covariates=covariates)
 
 
-def _has_own_form(path: str) -> bool:
+def _has_run_header(path: str) -> bool:
     """Whether it is laid out as a run's data.csv is, whatever file that was made from."""
     try:
         with Path(path).open("rb") as file:
-            return file.read(len(_OWN_FORM) + 1).rstrip(b",\r\n") == _OWN_FORM
+            return file.read(len(_RUN_HEADER) + 1).rstrip(b",\r\n") == _RUN_HEADER
     except OSError:
         return False  # A glob, or else the reader will say what is wrong.
 

@@ -34,14 +34,14 @@ Value = TypeVar("Value")
 
 _ENDING, _SECONDS_BETWEEN_LOOKS = "ending", 0.1
 _LAUNCH = "torchrun --nproc-per-node 2 -m node_cli.cli.train FILE.yaml"
-_OWN_KEYS = ("dataset", "device", "threads", "resume")  # These may differ from machine to machine.
+_PER_MACHINE_KEYS = ("dataset", "device", "threads", "resume")  # These may differ from machine to machine.
 _jobs = itertools.count()  # A process may train several times, and each job has keys of its own.
 
 
 @dataclass(frozen=True)
 class _Connected(Ranks):
     def sum(self, *tensors: Tensor) -> list[Tensor]:
-        with _talking():
+        with _collective():
             return super().sum(*tensors)
 
 
@@ -53,7 +53,7 @@ class _RankLost(interrupt.Interrupted):
 
 
 @contextmanager
-def _talking() -> Iterator[None]:
+def _collective() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -65,7 +65,7 @@ def gather(ranks: Ranks, value: Value) -> list[Value]:
     """Each rank's value. It returns only when every rank has got this far."""
     values = [value] * ranks.count
     if ranks.count > 1:
-        with _talking():
+        with _collective():
             dist.all_gather_object(values, value)
     return values
 
@@ -78,7 +78,7 @@ def agree(setup: Setup, step: int | None) -> None:
     ranks = setup.backend.ranks
     if ranks.count == 1:
         return
-    config = {key: value for key, value in to_plain(setup.config).items() if key not in _OWN_KEYS}
+    config = {key: value for key, value in to_plain(setup.config).items() if key not in _PER_MACHINE_KEYS}
     config["train"] |= {"init_from": bool(setup.config.train.init_from)}
     data = {name: digest for name, digest in fingerprint(setup.dataset).items() if name != NO_FILE}
     facts = {"config": config, "data": data, "checkpoint": step}

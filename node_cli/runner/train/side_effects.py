@@ -36,7 +36,7 @@ class ModuleEffects:
             (0, torch.default_generator.manual_seed),
             (1, np.random.seed),
             (2, random.seed),
-            *_own_seeders(module),
+            *_attribute_seeders(module),
         ]
         if device.type != "cpu":
             self.seeders.append((3, getattr(torch, device.type).manual_seed))
@@ -58,7 +58,7 @@ class ModuleEffects:
             seeder(int(np.random.SeedSequence([self.seed, stream, *position]).generate_state(1)[0]))
 
 
-def _own_seeders(module: nn.Module) -> Iterator[tuple[int, Seeder]]:
+def _attribute_seeders(module: nn.Module) -> Iterator[tuple[int, Seeder]]:
     """For generators that are attributes. A first draw names each stream, so the user's own seed counts."""
     attributes = {id(value): value for part in module.modules() for value in vars(part).values()}
     for value in attributes.values():

@@ -111,14 +111,14 @@ class _Transfer:
         variables, model = self.setup.variables, self.setup.model
         values, starts = variables.read().tolist(), dict(enumerate(model.layout.initial))
         for position, scalar in variables.scalars.items():
-            own = variables.own[position - variables.shared] if position >= variables.shared else None
-            if own is None:
+            entry = variables.own[position - variables.shared] if position >= variables.shared else None
+            if entry is None:
                 value = self.value_of(scalar.name, None) if scalar.tensor == _SCALARS else None
-            elif own.column < len(model.own):
-                value = self.value_of(model.own[own.column].name, own.trajectory)
+            elif entry.column < len(model.own):
+                value = self.value_of(model.own[entry.column].name, entry.trajectory)
             else:
-                column = self.source["names"]["starts"].get(starts[own.column - model.layout.first_initial])
-                value = self.source["model"]["learned"].get(own.trajectory, {}).get(column)
+                column = self.source["names"]["starts"].get(starts[entry.column - model.layout.first_initial])
+                value = self.source["model"]["learned"].get(entry.trajectory, {}).get(column)
             if value is not None:
                 values[position] = min(max(value, scalar.low), scalar.high)
                 self.clipped += [scalar.name] * (values[position] != value)
