@@ -83,11 +83,12 @@ def test_a_name_that_the_tracer_lacks_falls_back_to_the_torch_engine(bench, rena
 
 
 def test_a_run_of_equations_needs_neither_the_rehearsal_nor_the_dispatch_mode_class(bench, tmp_path):
+    """The loss is mae, since least squares calls torch.func, which needs the deleted names itself."""
     file = bench.equations(states={"y": 1}, parameters={"k": {"init": 0.7}}, equations={"y": "-k*y"})
     script = f"""
 import sys, torch.utils._python_dispatch, node_cli
 del torch.utils._python_dispatch.TorchDispatchMode, torch._C._DisableFuncTorch
-result = node_cli.train({str(file)!r}, ["train.steps=1", "optimizer=adam", "hydra.run.dir=run"])
+result = node_cli.train({str(file)!r}, ["train.steps=1", "optimizer=adam", "loss=mae", "hydra.run.dir=run"])
 assert (result.status, result.engine) == ("completed", "torch")
 assert not [name for name in sys.modules if name.startswith("node_cli.checks.rehearsal")]
 """
