@@ -41,7 +41,7 @@ class Code(StrEnum):
     INTERNAL_ERROR = "internal-error"
 
 
-# What the user must correct before anything can run: these end with exit status 2.
+# Faults in the user's input, found before anything runs. They end with exit status 2.
 BAD_INPUT = frozenset({Code.BAD_CONFIG, Code.BAD_DATA, Code.BAD_RUN, Code.DEVICE_UNAVAILABLE})
 
 

@@ -1,1 +1,1 @@
-"""Device rehearsal and the diagnostics, one file each."""
+"""The checks that produce findings, and the text and files that report them."""

@@ -11,11 +11,11 @@ from node_cli.training.backend import Backend
 from node_cli.training.simulation import simulate
 
 _MOST_ROWS = 1024
-_FEWEST_SAMPLES = 6  # Enough for diff2(), and for two of the shortest segments.
+_FEWEST_SAMPLES = 6  # Enough for diff2(), and for two shooting segments of the shortest length.
 
 
 def excerpt(model: Model, dataset: Dataset, backend: Backend, steps: int, trajectories: int) -> Dataset:
-    """The first training trajectories, as far as each gets in this many solver steps."""
+    """The first training trajectories, each cut to the time that `steps` solver steps cover."""
     part = replace(dataset, trajectories=dataset.training().trajectories[:trajectories])
     if model.dynamics is None:
         thinned = [each.take(slice(None, None, 1 + len(each) // _MOST_ROWS)) for each in part.trajectories]
@@ -30,7 +30,11 @@ def excerpt(model: Model, dataset: Dataset, backend: Backend, steps: int, trajec
 
 
 def _until(trajectory: Trajectory, span: float, observed: list[str]) -> Trajectory:
-    """If too few samples lie within the span, the first ones are moved into it: any targets will do."""
+    """Cut a trajectory at `span`.
+
+    If too few samples lie before that, the times of the first ones are scaled to fit. The checks need some
+    targets, but not correct ones.
+    """
     columns = [trajectory.columns[name] for name in observed if name in trajectory.columns]
     scored = ~np.isnan(columns).all(0) if columns else np.ones(len(trajectory), bool)
     time = trajectory.t - trajectory.start

@@ -1,4 +1,4 @@
-"""The trained values in groups that have a user's name: a named parameter, or one tensor of a network."""
+"""The trained values in groups that the user can name: a parameter, or one tensor of a network."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ _MOST_NAMES = 6
 @dataclass(frozen=True, eq=False)
 class Group:
     name: str
-    positions: Ints  # In the flat vector.
-    tensor: str = ""  # The module's parameter that holds it, unless each trajectory has its own.
+    positions: Ints  # In the flat vector of trained values.
+    tensor: str = ""  # The module's parameter that holds it; empty for trajectory parameters.
 
 
 def is_custom(model: Model) -> bool:
@@ -32,7 +32,7 @@ def is_custom(model: Model) -> bool:
 
 
 def public_name(model: Model, path: str) -> str:
-    """An equations model holds its networks by position, and the user knows them by name."""
+    """A tensor's path with the network's name in place of its position, as the user wrote it."""
     if isinstance(model.module, Learned) and path.startswith("networks."):
         _, position, rest = path.split(".", 2)
         return f"{list(model.networks)[int(position)]}.{rest}"
@@ -52,14 +52,15 @@ def groups_of(variables: Variables) -> list[Group]:
 def _shared(model: Model) -> Iterator[Group]:
     for path, span in model.weights.spans():
         scalars = [scalar for scalar in model.scalars if scalar.tensor == path]
-        if scalars and model.weights.named[path].dim() < 2:  # A matrix may be used in part, by design.
+        if scalars and model.weights.named[path].dim() < 2:
+            # A matrix stays one group, since a model may leave some of its elements unused by design.
             yield from (Group(each.name, np.array([span.start + each.element]), path) for each in scalars)
         else:
             yield Group(public_name(model, path), np.arange(span.start, span.stop), path)
 
 
 def place_of_group(model: Model, group: Group) -> Place:
-    """The config key, or the user's line, that declares it."""
+    """The config key, or the line of the user's module, that declares the group."""
     if is_custom(model):
         return _assignment(model, group.tensor) if group.tensor else Place(key="model")
     if not isinstance(model.module, Learned):
@@ -83,7 +84,7 @@ def listing(groups: Sequence[Group]) -> str:
 
 
 def random_move(variables: Variables, x: Floats, seed: int) -> Floats:
-    """For each value, about its own size with a random sign. It does not draw on torch's generator."""
+    """A random displacement of each value, about as large as the value. It leaves torch's generator alone."""
     random, space = np.random.default_rng(seed), variables.space
     sizes = np.where(x == 0, space.scale, np.abs(x))
     for _, span in variables.model.weights.spans():
@@ -95,12 +96,13 @@ def random_move(variables: Variables, x: Floats, seed: int) -> Floats:
 
 
 def inward(variables: Variables, x: Floats, move: Floats) -> Floats:
-    """The end of the move, with each part reversed that would cross a bound."""
+    """`x + move`, but `x - move` in each component that would reach a bound."""
     space = variables.space
     return np.where((x + move <= space.low) | (x + move >= space.high), x - move, x + move)
 
 
 def only(positions: Ints, move: Floats) -> Floats:
+    """`move` with zeros everywhere but at `positions`."""
     part = np.zeros_like(move)
     part[positions] = move[positions]
     return part

@@ -1,4 +1,4 @@
-"""Evaluations beside a run's own: on another engine or method, for a bounded time, and leaving no trace."""
+"""Helpers for the extra evaluations that checks make: other backends, time limits and restored state."""
 
 import random
 import time
@@ -37,7 +37,10 @@ def observing(observer: Any) -> Iterator[None]:
 
 @contextmanager
 def at_most(seconds: float) -> Iterator[None]:
-    """Leave the block at the first call of a model function after this long. Compiled code makes none."""
+    """Abandon the block at the first call of a model function after `seconds`.
+
+    Compiled code makes no such calls, so it is never abandoned.
+    """
     end = time.monotonic() + seconds
 
     def look_at_clock(call: site.Call) -> None:
@@ -50,6 +53,7 @@ def at_most(seconds: float) -> Iterator[None]:
 
 @contextmanager
 def same_random_numbers(placement: Placement) -> Iterator[None]:
+    """Restore the global generators afterwards, so that each such block draws the same numbers."""
     kind = placement.device.type
     real = kind != "cpu" and getattr(torch, kind).is_available()
     devices = [placement.device.index or 0] if real else []
@@ -64,7 +68,7 @@ def same_random_numbers(placement: Placement) -> Iterator[None]:
 
 @contextmanager
 def preserved(model: Model, placement: Placement) -> Iterator[None]:
-    """Put back the model's values and the random generators, so that a run goes on bit for bit."""
+    """Restore the model's values and the random generators afterwards, so that the run is unaffected."""
     tensors, learned = [*model.module.parameters(), *model.module.buffers()], model.learned
     saved = [tensor.detach().clone() for tensor in tensors]
     try:
@@ -74,7 +78,7 @@ def preserved(model: Model, placement: Placement) -> Iterator[None]:
         model.learned = learned
         with torch.no_grad():
             for tensor, values in zip(tensors, saved, strict=True):
-                if 0 not in tensor.stride():  # An expanded buffer cannot be written, by the model or here.
+                if 0 not in tensor.stride():  # An expanded buffer cannot be written, so it is unchanged.
                     tensor.copy_(values)
 
 
@@ -96,11 +100,12 @@ def tasks_on(tasks: Tasks, backend: Backend, dataset: Dataset | None = None) -> 
 
 
 def longest_step(tasks: Tasks) -> float:
-    """Of a fixed-step method, which lands on every row."""
+    """The longest step of a fixed-step method, which also ends a step at every data row."""
     gaps = (np.diff(each.t, prepend=each.start).max() for each in tasks.dataset.trajectories)
     return min(tasks.backend.method.fixed_step, float(max(gaps)))
 
 
 def is_sound(evaluation: Evaluation) -> bool:
+    """Whether the loss and the gradient are both finite."""
     gradient = evaluation.gradient
     return evaluation.finite and gradient is not None and bool(gradient.isfinite().all())

@@ -17,7 +17,7 @@ from node_cli.ode.site import current_key
 _CHECKS = Path(__file__).resolve().parent
 _TORCH_COMPAT = _CHECKS.parent / "torch_compat.py"
 _INSTALLED = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "scripts")]
-# These stand between an operation and its caller, so they are never where a fault is.
+# Modules whose hooks run between an operation and its caller. They count as library code, never blamed.
 _WATCHERS = {
     *("device_mismatch", "stack", "host_sync", "diagnostic_log", "non_finite", "operation_mode"),
     *("python_mode", "rehearse", "tags", "tensor_names", "unsupported_dtype", "gradient_cuts", "poles"),
@@ -83,7 +83,10 @@ def nearest_frame() -> FrameType | None:
 
 
 def blamed_frame() -> FrameType | None:
-    """The user's innermost frame, or else ours. A script that only started us is not to blame."""
+    """The frame that a finding points at: the user's innermost, or else ours.
+
+    A user's frame counts only if node-train called it, which excludes a script that calls node-train.
+    """
     nearest = nearest_frame()
     if is_users(nearest) or current_key():
         return nearest
@@ -93,6 +96,7 @@ def blamed_frame() -> FrameType | None:
 
 
 def place_of(frame: FrameType | None) -> Place:
+    """The frame's line; or, for our code that is evaluating an expression, that expression's config key."""
     if not is_users(frame) and (key := current_key()):
         return Place(key=key)
     return Place(frame.f_code.co_filename, frame.f_lineno) if frame else Place()

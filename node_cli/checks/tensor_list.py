@@ -1,4 +1,4 @@
-"""The rows of the diagnostics' `tensors`: the model's by the user's names, then the state and the data."""
+"""The `tensors` table of diagnostics.json: the model's tensors, the state and the data columns."""
 
 from collections.abc import Callable, Mapping
 from operator import attrgetter
@@ -21,10 +21,10 @@ its_device: DeviceOf = attrgetter("device")
 
 
 def tensor_rows(model: Model, dataset: Dataset, placement: Placement) -> list[Row]:
-    """In a rehearsal, call it inside: the tensors then answer with the device that they would be on."""
+    """Call it inside any rehearsal, so that each tensor reports the device that it would be on."""
     rows = [named for row in list_tensors(model.module, {}) for named in _named(model, row)]
     count, length = len(dataset.trajectories), sum(map(len, dataset.trajectories))
-    like = placement.tensor(0.0)  # The data reach the device by this call, and the state is made from them.
+    like = placement.tensor(0.0)  # Has the device and dtype of the data and the state.
     rows += [_row(scalar.name, "parameter", like, [count]) for scalar in model.own]
     if model.dynamics is not None:
         rows.append(_row("state", "state", like, [count, len(model.states)]))

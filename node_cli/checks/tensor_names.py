@@ -19,11 +19,13 @@ from node_cli.checks.stack import Owner, Place, owner
 Kind = Literal["parameter", "buffer", "attribute", "unregistered", "global", "local"]
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
-_DEEPEST = 4  # Containers inside containers.
-_WIDEST = 1000  # Items of a container: a long list of data must not make a cheap check slow.
+_DEEPEST = 4  # Levels of nested containers that are searched.
+_WIDEST = 1000  # Items searched in each container, so that a long list of data stays cheap.
 
 
 class Held(NamedTuple):
+    """A tensor, and the expression by which the user's code refers to it."""
+
     name: str  # Such as self.layers[0].weight.
     tensor: Tensor
     kind: Kind
@@ -32,7 +34,10 @@ class Held(NamedTuple):
 
     @property
     def label(self) -> str:
-        """All the layers of a list are one fault."""
+        """The name for a finding.
+
+        Unregistered layers go by their container, so that they are reported once.
+        """
         return self.root if self.kind == "unregistered" else self.name
 
     @property
@@ -41,7 +46,7 @@ class Held(NamedTuple):
 
 
 def held_by_module(module: nn.Module, prefix: str = "self") -> Iterator[Held]:
-    """Registered tensors first, then those that `module.to()` would leave behind."""
+    """Registered tensors first, then those that `module.to()` does not move."""
     parts = [(f"{prefix}.{path}".rstrip("."), part) for path, part in module.named_modules()]
     seen = {id(part) for _, part in parts}
     for path, part in parts:
@@ -89,7 +94,7 @@ def held_by_model(module: nn.Module) -> Iterator[Held]:
 
 
 def _users_functions(module: nn.Module) -> list[FunctionType]:
-    """Each `forward` of the user's, and the methods and functions of theirs that it names, in turn."""
+    """The user's `forward` methods, and every function of the user's that they name, recursively."""
     found: list[FunctionType] = []
     for kind in dict.fromkeys(type(part) for part in module.modules()):
         waiting: list[Any] = [kind.forward]
@@ -166,7 +171,7 @@ def assignment_of(held: Held) -> Place | None:
 
 
 def scopes_of(held: Held) -> Iterator[tuple[str, ast.AST]]:
-    """The user's classes, or file, in which the variable has its meaning."""
+    """The syntax trees that may assign the variable: the user's classes that hold it, or its file."""
     if isinstance(held.holder, str):
         yield held.holder, _parse("".join(linecache.getlines(held.holder)))
     elif held.holder is not None:

@@ -1,4 +1,4 @@
-"""Which slot each element of each traced storage holds. Views and in-place writes follow from that."""
+"""Maps each element of each traced storage to its graph slot, so views and in-place writes need no rules."""
 
 import numpy as np
 import torch
@@ -12,7 +12,8 @@ from node_cli.compiler.unsupported import Unsupported
 class Memory:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.fixed: list[Tensor] = []  # Buffers, frozen parameters and globals: passed in, never compiled in.
+        # Buffers, frozen parameters and globals. They are kernel arguments, not constants.
+        self.fixed: list[Tensor] = []
         self._slots: dict[int, Slots] = {}
         self._outside: set[int] = set()
         self._alive: list[torch.UntypedStorage] = []  # The id of a freed storage could be used again.

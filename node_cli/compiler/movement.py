@@ -1,4 +1,4 @@
-"""Operations that only move numbers about. Torch itself runs them, on tensors that hold slots."""
+"""Operations that only rearrange elements. Torch itself runs them, on tensors of slot numbers."""
 
 from collections.abc import Callable
 from typing import Any
@@ -35,7 +35,7 @@ def _index(positions: Sym) -> Tensor:
 
 
 def _add_at(x: Sym, pick: Callable[[Tensor], Tensor], values: Sym) -> Sym:
-    """Add values to the elements that `pick` selects, once for each time that it does."""
+    """Add `values` to the elements that `pick` selects. An element selected twice gets both."""
     picked = pick(torch.arange(x.slots.size).view(x.shape)).numpy()
     result = x.slots.flatten()
     for position, value in zip(picked.flat, np.broadcast_to(values.slots, picked.shape).flat, strict=True):
@@ -82,5 +82,5 @@ INDEXING: dict[str, Callable[..., Sym]] = {
         x, lambda p: p.index_select(dim, _index(index)), source * alpha
     ),
 }
-# These take a list of index tensors, masks among them, which must stay as torch has them.
+# These take a list of index tensors or masks, which are passed on as tensors and not as Syms.
 TAKES_INDEX_LIST = frozenset({"index", "index_put", "_index_put_impl"})

@@ -1,6 +1,6 @@
-"""Watches torch run a function on real tensors, and builds the graph of what it did.
+"""Runs a function on real tensors under a dispatch mode, and builds the graph of its operations.
 
-This is not make_fx, whose imports alone take longer than tracing and compiling a model.
+make_fx is not used, because its imports alone take longer than tracing and compiling a model.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -148,7 +148,7 @@ def _shaped(slots: Slots, tensor: Tensor) -> Slots:
 
 
 class EscapeGuard(TorchFunctionMode):
-    """Objects to the ways out of torch that the dispatcher never sees."""
+    """Raises Unsupported when traced values leave torch unseen by the dispatcher, as by `.numpy()`."""
 
     _EXITS = (Tensor.numpy, Tensor.tolist, Tensor.__array__)
 

@@ -1,6 +1,6 @@
-"""A row for each ATen operation that computes. Arguments are as in its schema, with tensors as Syms.
+"""A rule for each ATen operation that computes. Arguments are as in its schema, with tensors as Syms.
 
-A reduction's result may keep its axes: the tracer gives it the shape that torch gave.
+A reduction's result may keep its reduced axes: the tracer reshapes it to match torch's result.
 """
 
 import math
@@ -296,7 +296,7 @@ _PRODUCTS: dict[str, Rule] = {
 
 RULES = _ARITHMETIC | _LOGIC | _ACTIVATIONS | _REDUCTIONS | _PRODUCTS
 
-# On truth values these mean something other than arithmetic.
+# Used in place of RULES when the result is boolean.
 BOOLEAN_RULES: dict[str, Rule] = {
     "bitwise_not": _LOGIC["logical_not"],
     "bitwise_and": _LOGIC["logical_and"],

@@ -1,4 +1,4 @@
-"""Arrays of slots with arithmetic, so that a rule reads like its formula."""
+"""Sym: an array of graph slots with arithmetic operators, so that a rule is written as its formula."""
 
 from __future__ import annotations
 

@@ -75,7 +75,7 @@ class SimulatedConfig:
     times: list[float] | None = None
     forecast: int = 0  # Further samples at the same spacing, as a test record.
     noise: float = 0.0  # Standard deviation, in the data's units.
-    relative_noise: float = 0.0  # The same, as a share of each column's mean magnitude.
+    relative_noise: float = 0.0  # Standard deviation, as a fraction of each column's mean magnitude.
     each: dict[str, list[float]] = field(default_factory=dict)
     count: int | None = None
     uniform: dict[str, list[float]] = field(default_factory=dict)

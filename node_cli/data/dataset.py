@@ -17,7 +17,7 @@ class Trajectory:
     """Rows in time order, and in file order within one time. A missing cell is NaN."""
 
     id: str
-    start: float  # When the initial values hold: at or before the first row.
+    start: float  # The time of the initial values: at or before the first row.
     t: Floats
     split: NDArray[np.int8]  # An index into SPLITS for each row, since a tail can be held out.
     columns: dict[str, Floats]  # Observed, input, covariate and event columns alike.
@@ -48,7 +48,7 @@ class Dataset:
     inputs: tuple[str, ...] = ()
     hold: str = "previous"
     covariates: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()  # What was understood, a short line each; the run prints them.
+    notes: tuple[str, ...] = ()  # How the source was read, a short line each; the run prints them.
     image_shape: tuple[int, int] | None = None  # Height and width, where the rows are pixels.
     unused_columns: tuple[str, ...] = ()  # Headers that were not read, if all training files have the same.
 

@@ -29,7 +29,7 @@ def check_share(share: float) -> None:
 
 
 def held_count(total: int, share: float) -> int:
-    """The nearest whole number that leaves something on both sides."""
+    """The number to hold out: the nearest whole number that leaves both parts non-empty."""
     return min(max(int(total * share + 0.5), 1), total - 1)
 
 

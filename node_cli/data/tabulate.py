@@ -30,7 +30,7 @@ def to_frame(dataset: Dataset) -> pd.DataFrame:
 
 
 def fingerprint(dataset: Dataset) -> dict[str, str]:
-    """A hash of the understood values for each file name; data from no file is under "dataset"."""
+    """A hash of the parsed values for each file name; data from no file is under "dataset"."""
     digests: dict[str, hashlib._Hash] = {}
     for trajectory in dataset.trajectories:
         name = Path(trajectory.file).name if trajectory.file else NO_FILE

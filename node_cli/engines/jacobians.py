@@ -1,4 +1,4 @@
-"""Derivatives of a model function for each row apart. Rows never depend on each other."""
+"""Jacobians of a model function, one for each row. Rows are trajectories, so they are independent."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -52,7 +52,10 @@ def weight_jacobian(module: nn.Module, point: Point, weights: Weights, outputs: 
 
 @contextmanager
 def _substituted(module: nn.Module, values: dict[int, Tensor]) -> Iterator[None]:
-    """Not torch.func.functional_call, which fails to restore a submodule that is held under two names."""
+    """Replace parameters, given by id, with other tensors for the block.
+
+    torch.func.functional_call would fail to restore a submodule that is held under two names.
+    """
     tables = [parameter_table(part) for part in module.modules()]
     places = [(table, name, old) for table in tables for name, old in table.items() if id(old) in values]
     try:

@@ -8,7 +8,7 @@ from node_cli.checks.rules.user_errors import explain
 from node_cli.diagnostic import Code, Diagnostic
 from node_cli.runner.session import Session
 
-# One line can have several of these, about different tensors or with different causes.
+# Codes that may occur several times on one line, for different tensors.
 _SEVERAL_A_LINE = (Code.DEVICE_MISMATCH, Code.UNSUPPORTED_DTYPE, Code.NO_GRADIENT)
 
 
@@ -16,9 +16,9 @@ def _repeats(new: Diagnostic, old: Diagnostic) -> bool:
     if (new.file, new.line, new.key) != (old.file, old.line, old.key):
         return False
     if new.code == Code.USER_EXCEPTION and old.severity == "error":
-        return True  # A rehearsal goes on past a line that raises without it.
+        return True  # The line raises outside the rehearsal for the error already reported.
     if (new.code, old.code, old.severity) == (Code.WRONG_GRADIENT, Code.NO_GRADIENT, "error"):
-        return True  # One cut takes all of one gradient, and a part of others.
+        return True  # One detach zeroes one gradient and makes others wrong.
     if new.code != old.code or (new.severity == "error" and old.severity != "error"):
         return False
     return new.code not in _SEVERAL_A_LINE or new.tensor in (None, old.tensor)
@@ -42,6 +42,6 @@ def errors(session: Session) -> list[Diagnostic]:
 
 
 def logged(session: Session, error: Exception) -> Diagnostic:
-    """The finding for an exception, whose traceback goes to the log alone."""
+    """The finding for an exception. Its traceback is written to the log only."""
     session.log("".join(traceback.format_exception(error)))
     return explain(error)

@@ -27,8 +27,8 @@ _FORMAT = 1
 @dataclass(frozen=True)
 class SavedModel:
     dataset: Dataset
-    dtype: str  # What `dtype: auto` came to on the device that trained,
-    engine: str  # and `engine: auto`.
+    dtype: str  # What `dtype: auto` resolved to in training.
+    engine: str  # What `engine: auto` resolved to.
 
 
 def save_model(job: Job, setup: Setup) -> None:
@@ -42,7 +42,11 @@ def save_model(job: Job, setup: Setup) -> None:
 
 
 def _sources(model: CustomConfig, folders: Sequence[Path]) -> dict[Path, Path]:
-    """If a script imported the model before it trained it, any of the script's modules may be the model's."""
+    """The user's source files to copy into the run folder.
+
+    If a script imported the model before training, its imports were not recorded, so every loaded module from
+    the user's folders is taken.
+    """
     sources, target = user_sources(folders), sys.modules.get(model.target.rpartition(".")[0])
     if target is None or not source_folder(target, folders) or Path(str(target.__file__)) in sources.values():
         return sources

@@ -36,7 +36,8 @@ class Session:
         self.stack = ExitStack()  # Unwound when the work ends.
         self.began = time.perf_counter()
         self.earlier = EarlierResult(self.folder)
-        # Saves the run, from another thread, when the work cannot be stopped and the process must end.
+        # Called from another thread to save the run, when a signal cannot stop the work and the process must
+        # end.
         self.save_now: Callable[[], None] = lambda: None
 
     @property
@@ -110,7 +111,7 @@ class Session:
 
     def _close(self) -> Result:
         if self.result.exit_status == _REFUSED and self.earlier.put_back():
-            # The run's own files stay as they were. The caller finds the reason in the result's folder.
+            # A refused resume leaves the run's files unchanged, so its result goes to a temporary folder.
             self.folder = private_folder()
             self.result.folder, self.earlier = str(self.folder), EarlierResult(self.folder)
         self.write()

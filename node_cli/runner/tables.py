@@ -14,7 +14,10 @@ LEADING = ("trajectory", "split", "t")
 
 
 def column_positions(model: Model) -> dict[str, int]:
-    """Among the states and then the observables. A state gives way to any other column of its name."""
+    """Each output column's position among the states followed by the observables.
+
+    A state whose name clashes with another column gets the suffix " (state)".
+    """
     observables = {name: len(model.states) + i for i, name in enumerate(model.observation.names)}
     states = {}
     for index, name in enumerate(model.states):
@@ -30,7 +33,10 @@ def predicted_columns(simulation: Simulation) -> dict[str, Floats]:
 
 
 def predictions_frame(simulation: Simulation) -> pd.DataFrame:
-    """A trajectory that stops ends with a row at that time; one that fails has no rows after that."""
+    """The table of predictions.csv.
+
+    A trajectory that an event stops ends with a row at that time. One that fails has no rows after it.
+    """
     timeline, solution = simulation.timeline, simulation.solution
     t, keep = timeline.t, np.ones(len(timeline), bool)
     if solution is not None:

@@ -120,7 +120,7 @@ class TrainedModel:
         set: Values | None = None,
         trajectories: Sequence[str | int] | None = None,
     ) -> Prediction:
-        """That table, with the events, each trajectory's outcome, any failure, and notes."""
+        """Like `simulate`, but with the events, each trajectory's outcome, any failure, and notes."""
         sampling, changes = Sampling(until, step, times), Changes(initial or {}, set or {})
         changes.check(self.model, self.config)
         if self.model.dynamics is None and self.model.layout.cells and not sampling.is_default:
@@ -140,7 +140,10 @@ class TrainedModel:
 
     @property
     def bounded_method(self) -> Method:
-        """For other sample times: one step to each, as `solver.step: null` has it, could be far too long."""
+        """The method with its fixed step limited to the longest gap in the training data.
+
+        With `solver.step: null` it takes one step a sample, which may be far too long for new sample times.
+        """
         unbounded = not self.method.adaptive and self.config.solver.step is None
         return replace(self.method, step=longest_gap(self.dataset) or np.inf) if unbounded else self.method
 
@@ -152,7 +155,10 @@ class TrainedModel:
             return read_new_data(str(path), self.config, self.dataset, self.model, changes, own_file=True)
 
     def _args(self, trajectory: Trajectory) -> Floats:
-        """An estimated start belongs to the record that it was fitted to, not to others of the same id."""
+        """The trajectory's arguments.
+
+        A fitted initial state is used only if its id and its data both match.
+        """
         model, values = self.model, self.model.args_of(trajectory)
         for column in model.unknown_starts(trajectory):
             name = model.layout.initial[column - model.layout.first_initial]
@@ -208,7 +214,10 @@ class TrainedModel:
 
 
 def _for_device(config: Config, saved: SavedModel, device: str) -> Config:
-    """The run's own dtype and engine, so that it takes the same steps; but native only where it can be."""
+    """The config with the dtype and engine used in training, so that the solver takes the same steps.
+
+    `native` becomes `auto`, since this machine or device may not support it.
+    """
     placed = replace(config.device, name=device, rehearse=False, index=None)
     engine = "auto" if saved.engine == "native" else saved.engine
     return replace(config, device=placed, dtype=saved.dtype, engine=engine)

@@ -1,4 +1,4 @@
-"""Loading the planted fields, reading their marks, and taking one training step with them."""
+"""Loading the fields with planted faults, reading their marker comments, and taking a step with them."""
 
 import importlib.util
 import inspect
@@ -61,7 +61,7 @@ class Announced(torch.nn.Module):
         self.field = field
 
     def forward(self, t, y):
-        with torch._C.DisableTorchFunction():  # An engine knows its times without asking the device.
+        with torch._C.DisableTorchFunction():  # As in an engine, reading the times must not count as a sync.
             times = np.full(len(y), t.tolist())
         with calling("field", times, ROWS[: len(y)]) as call:
             call.result = self.field(t, y)

@@ -171,7 +171,8 @@ def test_an_error_that_is_lost_in_the_noise_is_not_coarse(bench, noise, codes):
     file = bench.equations(data, states={"y": 1}, parameters=K, equations={"y": "-k*y"})
     outcome = bench.train(file, *QUICK, *START)
     assert outcome.codes == codes
-    exact = math.sqrt(np.mean((0.905 ** np.arange(21) - np.exp(-t)) ** 2))  # A midpoint step is a factor.
+    # Each midpoint step multiplies y by 0.905.
+    exact = math.sqrt(np.mean((0.905 ** np.arange(21) - np.exp(-t)) ** 2))
     for finding in outcome.findings:
         assert float(re.search(r"about (\S+),", finding.message)[1]) == pytest.approx(exact, rel=0.1)
 

@@ -331,7 +331,7 @@ def test_a_refused_matmul_is_an_error_and_a_promotion_is_a_warning():
     with Rehearsal("cpu") as rehearsal:
         step(fields.MatmulOfTwoDtypes, "cpu")
         step(fields.SilentPromotion, "cpu")
-        torch.rand(2) * torch.rand(2, dtype=torch.float64)  # Outside the model, a promotion is ours to make.
+        torch.rand(2) * torch.rand(2, dtype=torch.float64)  # A promotion outside the model is not reported.
     assert [found.severity for found in rehearsal.findings] == ["error", "warning"]
 
 

@@ -45,7 +45,7 @@ class DeviceMismatch:
         self._log = log
 
     def check(self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        """Judge an operation that has operands on both sides."""
+        """Report the CPU operands of an operation that also has operands on the device."""
         if operation.aten_name in ("copy_", "_foreach_copy_"):
             return
         written = tensors_in([args[0] if operation.writes_first else None, kwargs.get("out")])
@@ -60,7 +60,7 @@ class DeviceMismatch:
                 report(operation, tensor)
 
     def gradient(self, tensor: Any, gradient: Any) -> None:
-        """Judge a gradient that is handed to autograd, or assigned to `.grad`."""
+        """Report a gradient, passed to autograd or assigned to `.grad`, on another device than its tensor."""
         if not (isinstance(tensor, Tensor) and isinstance(gradient, Tensor) and gradient.dim()):
             return
         on_cpu = [side for side in (tensor, gradient) if not self._log.on_device(side)]
@@ -73,7 +73,10 @@ class DeviceMismatch:
             self._once(message, "Make the gradient with torch.zeros_like or ones_like.", "grad")
 
     def _report_returned_gradient(self, operation: Operation, tensor: Tensor) -> None:
-        """A derivative repeats the fault of its forward operation, unless a `backward` fed it this tensor."""
+        """Inside one of torch's derivatives, report only a CPU tensor that a custom `backward` returned.
+
+        Any other mismatch there was already reported for the forward operation.
+        """
         origin = origin_of(tensor)
         if not (origin.in_backward and origin.place and tensor.dim()) or origin.in_model:
             return
@@ -85,7 +88,10 @@ class DeviceMismatch:
             self._log.add(finding, origin.place)
 
     def _beyond_indexing_rules(self, args: Sequence[Any]) -> list[Tensor]:
-        """A device tensor takes CPU indices, and any tensor takes a 0-dim value from either side."""
+        """The operands of an indexing operation that must be on the device.
+
+        Torch allows CPU indices into a device tensor, and a 0-dim value from either device.
+        """
         values = [value for value in tensors_in(args[2:]) if value.dim()]
         if self._log.on_device(args[0]):
             return values

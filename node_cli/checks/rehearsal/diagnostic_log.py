@@ -1,4 +1,4 @@
-"""The findings of one rehearsal, each entered once, and the state that its two modes share."""
+"""The findings of one rehearsal, without repeats, and the state that its two torch modes share."""
 
 from __future__ import annotations
 
@@ -22,20 +22,22 @@ class DiagnosticLog:
         self.device = device
         self.findings: list[Diagnostic] = []
         self.python_mode: TorchFunctionMode | None = None
-        self.placing = False  # The Python mode will tag the result of the running call itself.
+        # While set, PythonMode tags the running call's result, so OperationMode does not.
+        self.placing = False
         self.unplaced = False  # The running call made a tensor that is tagged ANYWHERE.
-        self.token = object()  # Marks what has been reported, without keeping this ledger alive.
+        # Stored on tensors that were reported. A reference to the log would keep it alive.
+        self.token = object()
         self._seen: set[Hashable] = set()
 
     def on_device(self, tensor: Tensor) -> bool:
         return self.device != "cpu" and tag_of(tensor) in (self.device, ANYWHERE)
 
     def inside_torch_call(self) -> bool:
-        """A function mode is off the stack while it handles a call."""
+        """Whether PythonMode is handling a call: torch takes a function mode off the stack meanwhile."""
         return self.python_mode not in internals.function_mode_stack()
 
     def inside_derivative(self) -> bool:
-        """Whether one of torch's own backward formulas is running, and no Python code."""
+        """Whether one of torch's built-in backward formulas is running, rather than a Python `backward`."""
         return in_backward() and not self.inside_torch_call()
 
     def is_new(self, *identity: Hashable) -> bool:

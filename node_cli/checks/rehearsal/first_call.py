@@ -50,7 +50,7 @@ class FirstCall:
         if system.conditions is not None:
             results.append(evaluator.conditions(frame, t, y))
         for action in (event.action for event in system.events if event.action is not None):
-            with suppress(Exception):  # It may refuse a state in which it would never fire.
+            with suppress(Exception):  # An action may raise at a state where it would never fire.
                 results.append(evaluator.call(action, "event", frame, t, y))
         flat = torch.cat([result.flatten() for result in results])
         factors = self.placement.tensor(np.random.default_rng(0).uniform(0.5, 1.5, len(flat)))
@@ -61,7 +61,7 @@ class FirstCall:
             return gradients(*self.total(moved))
 
     def along_data(self) -> None:
-        """The field at measured states from first to last, for the branches that only later times take."""
+        """Differentiate the field at measured states, to run the branches that the start does not take."""
         timeline, evaluator = self.timeline, Evaluator(self.problem, self.args)
         states = timeline.columns(self.model.states)
         whole = np.flatnonzero(np.isfinite(states).all(1) & (timeline.split == TRAIN))
@@ -74,7 +74,7 @@ class FirstCall:
 
 @contextmanager
 def watching_dtypes() -> Iterator[list[Diagnostic]]:
-    """The rules for dtypes alone, which hold on any real device too. The list fills as the block runs."""
+    """Apply only the dtype rules, which hold on every device. The yielded list fills as the block runs."""
     log = DiagnosticLog("cpu")
     dtypes = UnsupportedDtype(log)
     with (

@@ -1,4 +1,4 @@
-"""host-sync: a model function that makes the CPU wait for the device, or feeds it an element at a time."""
+"""host-sync: a model function makes the CPU wait for the device, or loops over elements in Python."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from node_cli.checks.stack import blamed_frame, is_users, place_of
 from node_cli.diagnostic import Code, Diagnostic
 from node_cli.ode.site import Call, current_call
 
-_LONG_LOOP = 16  # Picking out fewer elements than this is how a handful of states is unpacked.
+_LONG_LOOP = 16  # Fewer indexings than this at one place count as unpacking the states, not as a loop.
 _FEWEST_ROWS = 3
 _KEEP_IT_A_TENSOR = "Keep the value in a tensor: use torch.where for a branch, and torch.sin, not math.sin."
 _KEEP_THE_SHAPE = "Use torch.where(mask, a, b), whose shape does not depend on the values."
@@ -39,13 +39,13 @@ class HostSync:
         self._picks.clear()
 
     def check(self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        """Judge an operation on device tensors whose result or shape may depend on their values."""
+        """Report an operation on the device that syncs because its result or shape depends on values."""
         if operation.is_indexing and not self._indexes_by_mask(args):
             return
         if kwargs.get("output_size") is not None:
             return
         if operation.name.startswith("linalg.") or self._log.inside_derivative():
-            # Torch's own checks and formulas: counted, but not the model's to change.
+            # Syncs in torch's error checks and derivatives are not reported: the user cannot avoid them.
             self.outside_models += current_call() is None
         else:
             self.sync(operation.name, next(iter(tensors_in(args)), None))
@@ -72,7 +72,7 @@ class HostSync:
         self._report(message, fix, operation, tensor, blamed_frame())
 
     def pick(self, tensor: Tensor, index: Any, frame: FrameType) -> None:
-        """Count the times that one expression of a model function picks out an element or a row."""
+        """Count how often one expression indexes with an integer during one call of a model function."""
         indices = index if isinstance(index, tuple) else (index,)
         if int in map(type, indices) and is_users(frame):
             site = (frame.f_code, frame.f_lasti)
@@ -102,7 +102,7 @@ class HostSync:
 
 
 def _covers_rows(tensor: Tensor, count: int, frame: FrameType) -> bool:
-    """Whether the loop has gone once over the trajectories, however few this run has."""
+    """Whether the loop has indexed once for each trajectory, which shows a loop even in a small batch."""
     call = current_call()
     if call is None or count < _FEWEST_ROWS or not count == len(call.trajectories) == len(tensor):
         return False

@@ -21,7 +21,7 @@ from node_cli.checks.tensor_names import (
 )
 from node_cli.diagnostic import Code, Diagnostic
 
-# After one of these, it no longer matters where the tensor was or what its dtype was.
+# A tensor that is read only through these may have any device and dtype.
 _CONVERSIONS = {"to", "type_as", "cuda", "item", "tolist", "numpy", "shape", "size", "numel", "ndim", "dtype"}
 _CONVERTERS = {"as_tensor", "asarray", "new_tensor", "len", "float", "int", "register_buffer", "Parameter"}
 
@@ -29,9 +29,9 @@ _CONVERTERS = {"as_tensor", "asarray", "new_tensor", "len", "float", "int", "reg
 def misplaced(
     module: nn.Module, device: torch.device | str, dtype: torch.dtype, device_of: DeviceOf = its_device
 ) -> list[Diagnostic]:
-    """What `module.to(device, dtype)` has left behind.
+    """Findings for the tensors that `module.to(device, dtype)` did not convert.
 
-    A plain tensor earns only a warning: the source does not always show whether it is moved before use.
+    A plain attribute or global gets only a warning: the source may not show that it is moved before use.
     """
     findings: dict[tuple[object, str], Diagnostic] = {}
     for held in held_by_model(module):
@@ -45,13 +45,13 @@ def misplaced(
 
 
 def unconfirmed(suspected: Sequence[Diagnostic], observed: Sequence[Diagnostic]) -> list[Diagnostic]:
-    """The findings of `misplaced` that a run of the code has not reported as well."""
+    """The findings of `misplaced` that running the code did not also report."""
     known = {(finding.code, finding.tensor) for finding in observed}
     return [finding for finding in suspected if (finding.code, finding.tensor) not in known]
 
 
 def _local_name(held: Held) -> str:
-    """The name inside the class that holds it, wherever that is in the model."""
+    """The name as the class that holds it writes it: `self.scale` for `self.block.scale`."""
     if isinstance(held.holder, str):
         return held.label
     return f"self.{held.variable}{held.label.removeprefix(held.root)}"
@@ -103,7 +103,7 @@ def _is_converted(node: ast.AST, parents: Mapping[ast.AST, ast.AST], tensor: Ten
         if isinstance(parent, ast.Subscript) and node is parent.slice:
             return True  # An index may stay on the CPU.
         if isinstance(parent, ast.Subscript) and _picks_one(parent.slice, tensor):
-            return True  # So may one element.
+            return True  # A single element is 0-dim, so it may too.
         node = parent
     return False
 

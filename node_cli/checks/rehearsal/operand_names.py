@@ -19,7 +19,7 @@ def find_name(tensor: Tensor, frame: FrameType | None) -> Held | None:
     visible = list(_visible_from(frame))
     same = [held for held in visible if storage_of(held.tensor) is storage]
     related = [held for held in visible if isinstance(tag, Origin) and tag_of(held.tensor) is tag]
-    # An attribute or a global is what must be corrected; a local is often only another name for it.
+    # Prefer an attribute or a global: the fix belongs there, and a local is often only an alias.
     return min(same + related, key=lambda held: held.kind == "local", default=None)
 
 

@@ -1,4 +1,4 @@
-"""The lower half of a rehearsal: sees every ATen operation, forward and backward, and passes tags on."""
+"""The rehearsal's dispatch mode: checks each ATen operation, forward and backward, and tags its results."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ class OperationMode(DispatchMode):
         """The tag of the result of an operation with no operands, or with some off the device."""
         log = self._log
         if not operands or operation.makes_fresh:
-            # Torch's own code asks for an operand's device, and is always told "cpu".
+            # Torch's C++ makes tensors on an operand's real device, the CPU, so the intended one is unknown.
             if log.inside_torch_call() or (in_backward() and not operation.makes_fresh):
                 log.unplaced = True
                 return ANYWHERE
@@ -112,10 +112,11 @@ class OperationMode(DispatchMode):
         for tensor in results:
             if tensor.dtype in DOUBLES and tag == "mps":
                 self._dtypes.double_on_mps(operation.name, operands)
-            # What is written in place stays where it was.
+            # An in-place operation does not move its target.
             if not operation.writes_first or tag_of(tensor) == ANYWHERE:
                 plain_storage(tensor).rehearsal_tag = tag
-        if operation.aten_name == "_to_copy" and operands:  # A derivative may cast a Python number.
+        if operation.aten_name == "_to_copy" and operands:
+            # It has no operand if a derivative casts a number.
             self._dtypes.note_cast(operands[0], result)
         if self._dtypes.spreading:
             self._dtypes.spread(operands, results)

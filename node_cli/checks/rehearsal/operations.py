@@ -10,10 +10,10 @@ import torch
 
 from node_cli.torch_compat import direct_call, internals
 
-# They read no values, so neither device nor dtype matters.
+# These read no values, so their operands may have any device and dtype.
 _METADATA = {"set_", "is_same_size", "_has_same_storage_numel", "is_set_to", "resize_", "resize_as_"}
 _INDEXING = {"index", "_unsafe_index", "index_put", "_index_put_impl", "_unsafe_index_put"}
-# Not tagged pointwise, but they too read a 0-dim CPU tensor as a number.
+# These lack torch's pointwise tag, but also accept a 0-dim CPU tensor as a number.
 _READ_SCALARS = {"fill", "masked_fill", "index_fill", "floor_divide", "rsub", "isclose", "normal", "where"}
 _SYNCS = {"_linalg_check_errors", "_assert_async", "allclose", "equal"}
 _SPELLINGS = {
@@ -33,7 +33,7 @@ _SPELLINGS = {
 class Operation:
     run: Callable[..., Any]
     aten_name: str
-    name: str  # As a user would know it.
+    name: str  # The Python name, for messages.
     is_view: bool
     is_pointwise: bool
     is_indexing: bool
@@ -43,7 +43,8 @@ class Operation:
     makes_fresh: bool  # Wraps data from Python or NumPy.
 
 
-_known: dict[int, Operation] = {}  # By id: an overload's own hash is a Python call, and it is never freed.
+# Keyed by id, since hashing an overload is a slow Python call. Overloads are never freed.
+_known: dict[int, Operation] = {}
 
 
 def describe(overload: Any) -> Operation:

@@ -1,4 +1,4 @@
-"""The upper half of a rehearsal: answers Python's questions about devices, and carries tensors across."""
+"""The rehearsal's function mode: fakes `.device` and its kin, and handles moves such as `.to()`."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ Keywords = dict[str, Any]
 
 _CPU = torch.device("cpu")
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
-# Their tensor arguments are read as numbers, and have no say in where the result lives.
+# These read tensor arguments as numbers, so the result does not take their device.
 _FROM_NUMBERS = (torch.arange, torch.linspace, torch.logspace, torch.full, torch.scalar_tensor)
 
 
@@ -74,14 +74,14 @@ class PythonMode(TorchFunctionMode):
         if kwargs and kwargs.get("device") is not None:
             return self._create(func, args, kwargs)
         if types and types != (Tensor,) and internals.torch_function_enabled():
-            return NotImplemented  # The subclass goes first, so that we see what its own code does.
+            return NotImplemented  # Run the tensor subclass's handler first, with this mode still active.
         result = func(*args, **kwargs) if kwargs else func(*args)
         if self._log.unplaced:
             self._tag_unplaced(result, (*args, *(kwargs or {}).values()))
         return result
 
     def _tag_unplaced(self, result: Any, arguments: Arguments) -> None:
-        """What torch made during a call lives with the call's tensors, or on the CPU if it had none."""
+        """Tag a result that is still ANYWHERE: the device if an argument is there, else the CPU."""
         self._log.unplaced = False
         for tensor in tensors_in((result,)):
             if tag_of(tensor) == ANYWHERE:
@@ -92,13 +92,13 @@ class PythonMode(TorchFunctionMode):
                     set_tag(tensor, new_origin())
 
     def _answer(self, on_device: Any, func: Function, args: Arguments, kwargs: Keywords) -> Any:
-        # A checkpoint compares this with an answer that it got while this mode was off the stack.
+        # torch.utils.checkpoint compares this with the real device, which it read while this mode was off.
         if self._on_device(args[0]) and sys._getframe(2).f_code.co_name != CHECKPOINT_METADATA_READER:
             return on_device
         return func(*args, **kwargs)
 
     def _custom_function(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
-        """Under torch.func a custom Function is one call to torch, with the user's code inside it."""
+        """Keep this mode active inside a custom Function, which torch.func runs as a single torch call."""
         with self:
             return dispatch_custom_function(args, kwargs)
 
@@ -147,7 +147,7 @@ class PythonMode(TorchFunctionMode):
         set_tag(tensor, self._log.device if there else new_origin())
 
     def _parse_to(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
-        # Torch reads a bare number as an index of this machine's accelerator.
+        # Torch would read a bare integer as an index of this machine's own accelerator.
         args = [f"cuda:{value}" if type(value) is int else value for value in args]
         kwargs = {key: f"cuda:{value}" if type(value) is int else value for key, value in kwargs.items()}
         device, *rest = internals.parse_to(*args, **kwargs)
@@ -247,7 +247,10 @@ class PythonMode(TorchFunctionMode):
             return func(*args, **kwargs)
 
     def _one_hot(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
-        """It reads its input back to check the range, but only on the CPU, or to count the classes."""
+        """Hide the `.item()` of one_hot's range check, which runs only on the CPU.
+
+        Without `num_classes` it syncs on every device, so that case is not hidden.
+        """
         source, *classes = *args, *kwargs.values()
         if not isinstance(source, Tensor) or classes in ([], [-1]):
             return func(*args, **kwargs)
@@ -260,7 +263,7 @@ class PythonMode(TorchFunctionMode):
         if current_call() is not None:
             self._syncs.pick(args[0], args[1], sys._getframe(2))
         result = func(*args, **kwargs)
-        self._log.unplaced = False  # Only indices and values were made, and they are gone.
+        self._log.unplaced = False  # Any ANYWHERE tensors were temporary indices or values.
         return result
 
     def _unbind(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:

@@ -26,8 +26,8 @@ DEVICES = ("cpu", "cuda", "mps")
 class Rehearsal:
     """A context in which `device` seems to exist, on the thread that enters it.
 
-    It may be entered again, or inside itself: findings add up, and tensors stay where they were put.
-    Import the user's file inside it, so that the tensors of its globals know where they were made.
+    It may be entered repeatedly or nested: findings accumulate, and tensors keep their tags. Import the
+    user's file inside it, so that the lines that make its global tensors are recorded.
     """
 
     def __init__(self, device: str) -> None:
@@ -52,7 +52,7 @@ class Rehearsal:
         return self._syncs.outside_models
 
     def device_of(self, tensor: Tensor) -> torch.device:
-        """Where the tensor would be; it answers outside the context too."""
+        """The device that the tensor would be on. It also works outside the context."""
         return self._python_mode.device if self._log.on_device(tensor) else tensor.device
 
     def __enter__(self) -> Self:
@@ -76,7 +76,10 @@ class Rehearsal:
         self._dtypes.finish_call(call)
 
     def _run_backward(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """The Python mode is off while it handles `backward()`, yet an adjoint solve runs in there."""
+        """Check the gradients passed in, and reactivate PythonMode for the backward pass.
+
+        Torch deactivates it while it handles `backward()`, but an adjoint solve runs model code there.
+        """
         for output, gradient in zip(args[0], args[1], strict=False):
             self._devices.gradient(output, gradient)
         if not self._log.inside_torch_call():
@@ -85,7 +88,10 @@ class Rehearsal:
             return run(*args, **kwargs)
 
     def _location_tag(self, original: Callable[[Any], str], storage: Any) -> str:
-        """Files say "cpu", so that they load on the machine that wrote them."""
+        """Note that a device tensor was saved.
+
+        The file still says "cpu", so that it loads on this machine.
+        """
         self._saved_from_device |= getattr(storage, "rehearsal_tag", None) == self._log.device
         return original(storage)
 

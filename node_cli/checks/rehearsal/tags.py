@@ -18,7 +18,7 @@ from node_cli.checks.stack import Place, here
 from node_cli.ode.site import current_call
 from node_cli.torch_compat import internals
 
-# Made inside torch's C++, "on the device of some operand": it matches either side.
+# The tag of a tensor made inside torch's C++, whose intended device is unknown. It matches any device.
 ANYWHERE = "anywhere"
 
 _untyped_storage = Tensor.untyped_storage
@@ -31,14 +31,15 @@ class Origin:
     place: Place | None = None
     in_model: bool = False
     in_backward: bool = False
-    reported_to: object = None  # A global outlives a rehearsal, and the next must report it too.
+    # The token of the log that reported it. A later rehearsal must report a global again.
+    reported_to: object = None
 
 
 Tag = str | Origin | None  # A string is a device type, or ANYWHERE.
 
 
 class _NoStorage:
-    """Stands in for the storage of a sparse tensor, say."""
+    """Stands in for the storage of a tensor that has none, such as a sparse one."""
 
     rehearsal_tag = ANYWHERE
 
@@ -53,7 +54,10 @@ def unwrap(tensor: Tensor) -> Tensor:
 
 
 def has_values(tensor: Tensor) -> bool:
-    """Forward-mode derivatives use zero tensors with no memory, and reading one in a mode crashes Python."""
+    """Whether the values can be read.
+
+    Forward-mode derivatives use zero tensors with no memory, and reading one in a mode crashes Python.
+    """
     return tensor.layout == torch.strided and not (internals.is_zero_tensor(tensor) or tensor.is_meta)
 
 
@@ -63,7 +67,7 @@ def storage_of(tensor: Tensor) -> Any:
 
 
 def plain_storage(tensor: Tensor) -> Any:
-    """`storage_of` for a dispatch mode, where nothing is wrapped and function overrides are off."""
+    """A faster `storage_of` for dispatch modes, where nothing is wrapped and function modes are off."""
     try:
         return _untyped_storage(tensor)
     except RuntimeError:

@@ -31,7 +31,10 @@ def fix_for(held: Held | None) -> str:
 
 
 def widens_exactly(tensor: Tensor, dtype: torch.dtype) -> bool:
-    """Whether a narrow tensor holds only such numbers as 0, 1 and 0.5, and so has lost nothing."""
+    """Whether a tensor of a narrower dtype holds only numbers that are exact in float16, such as 0.5.
+
+    Those were probably not rounded, so mixing them with `dtype` loses nothing.
+    """
     with internals.disable_dispatch(), internals.disable_torch_function():
         if not has_values(tensor):
             return True
@@ -40,7 +43,7 @@ def widens_exactly(tensor: Tensor, dtype: torch.dtype) -> bool:
 
 
 class _Mark(NamedTuple):
-    """Left on a storage whose dtype has been reported."""
+    """Set on a storage whose dtype was reported, so that what is computed from it is not reported again."""
 
     wanted: torch.dtype
     severity: Severity
@@ -50,12 +53,12 @@ class _Mark(NamedTuple):
 class UnsupportedDtype:
     def __init__(self, log: DiagnosticLog) -> None:
         self._log = log
-        self.spreading = False  # Some tensor has a dtype that was reported, and its results must not be.
+        self.spreading = False  # Whether any storage has a _Mark, which `spread` must then pass on.
         self._reported_on_mps: set[str] = set()
         self._cast: tuple[torch.dtype, torch.dtype, Place] | None = None
 
     def double_on_mps(self, operation: str, operands: Sequence[Tensor]) -> None:
-        """Judge an operation that left a float64 tensor on MPS."""
+        """Report an operation that made a float64 tensor on MPS, unless an operand there already was one."""
         doubles = [tensor for tensor in operands if tensor.dtype in DOUBLES]
         if any(map(self._log.on_device, doubles)) or self._repeats_forward_fault("double"):
             return
@@ -80,13 +83,13 @@ class UnsupportedDtype:
             self._add(message, fix, "error", operation, place)
 
     def _repeats_forward_fault(self, fault: str) -> bool:
-        """A derivative repeats the fault of its forward operation, if there was one."""
+        """Whether this is a derivative, and the same kind of fault has been seen before."""
         repeated = fault in self._reported_on_mps and self._log.inside_derivative()
         self._reported_on_mps.add(fault)
         return repeated
 
     def mixed(self, operation: Operation, operands: Sequence[Tensor]) -> None:
-        """Judge an operation that accepted operands of several dtypes."""
+        """Warn of an operation in a model function that silently promoted operands of several dtypes."""
         floats = [tensor for tensor in operands if tensor.is_floating_point() and tensor.dim()]
         if current_call() is None or len({tensor.dtype for tensor in floats}) < 2:
             return
@@ -99,7 +102,7 @@ class UnsupportedDtype:
             self._report_stray(operation, stray, wanted, effect, "warning")
 
     def run_in_one_dtype(self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Run an operation that refused operands of several dtypes in one dtype, and report it."""
+        """Report an operation that refused mixed dtypes, and run it in one dtype so as to go on."""
         floats = [tensor for tensor in tensors_in(args) if tensor.is_floating_point()]
         wanted, stray = self._stray_operand(floats)
         result = operation.run(*_cast(args, floats[0].dtype if operation.writes_first else wanted), **kwargs)
@@ -126,7 +129,7 @@ class UnsupportedDtype:
             self._add(message, fix_for(held), severity, operation.name, place_of(frame), held, created)
 
     def _stray_operand(self, floats: Sequence[Tensor]) -> tuple[torch.dtype, Tensor]:
-        """The dtype that the operands should have, and one that has another."""
+        """The dtype that the operands should have, and the first operand that does not have it."""
         known = (mark.wanted for mark in map(self._mark_of, floats) if mark)
         wanted = next(known, None) or _state_dtype(blamed_frame()) or floats[0].dtype
         return wanted, next(tensor for tensor in floats if tensor.dtype != wanted)
@@ -148,7 +151,10 @@ class UnsupportedDtype:
                         storage_of(result).rehearsal_stray = mark
 
     def note_cast(self, source: Tensor, result: Tensor) -> None:
-        """A written cast is no fault, unless the model function never casts back."""
+        """Remember a user's cast of the state's dtype.
+
+        It is reported only if the result has the new dtype.
+        """
         if current_call() is None or source.dtype == result.dtype:
             return
         if source.is_floating_point() and result.is_floating_point() and source.dim():

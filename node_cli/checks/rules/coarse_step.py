@@ -1,4 +1,4 @@
-"""coarse-step: a fixed step whose error a fit could learn, measured by solving again at half the step."""
+"""coarse-step: a fixed step's error is large enough to be fitted. Step halving estimates the error."""
 
 import math
 from typing import NamedTuple
@@ -15,12 +15,13 @@ from node_cli.training.simulation import Simulation, simulate
 from node_cli.training.tasks.factory import Tasks
 from node_cli.training.timeline import Flags
 
-_OF_SPREAD, _OF_NOISE = 3e-4, 0.2  # An error must pass both shares.
-_OF_SIZE = 1e-2  # For an objective, which has no data to measure against.
+# An error counts if it exceeds these fractions of both the column's spread and its noise.
+_OF_SPREAD, _OF_NOISE = 3e-4, 0.2
+_OF_SIZE = 1e-2  # The fraction of the states' size that is allowed when there are no data.
 
 
 def applies(tasks: Tasks) -> bool:
-    """With an `every_step` event the solution depends on the steps by design."""
+    """To fixed-step solves, unless an `every_step` event makes the solution depend on the steps by design."""
     model = tasks.variables.model
     solved = model.dynamics is not None and not tasks.backend.method.adaptive
     return solved and not model.system.triggered_by(Trigger.EVERY_STEP)
@@ -30,9 +31,9 @@ class _Change(NamedTuple):
     """What halving the step does to one column."""
 
     name: str
-    size: float  # Its root mean square,
-    allowed: float  # the error that is harmless,
-    magnitude: float  # and the column's own root mean square.
+    size: float  # The root mean square of the change.
+    allowed: float  # The largest error that is not reported.
+    magnitude: float  # The root mean square of the column.
 
 
 def coarse_step(tasks: Tasks, simulation: Simulation, segment: int | None) -> Diagnostic | None:
@@ -42,13 +43,13 @@ def coarse_step(tasks: Tasks, simulation: Simulation, segment: int | None) -> Di
         return None
     order = method.tableau.order if method.name in TABLEAUS else 2
     rows = timeline.split == TRAIN
-    if segment:  # Training never solves further than this, and a chaotic system would drift at any step.
+    if segment:  # Training solves only this far, and beyond it a chaotic system diverges at any step.
         rows &= np.arange(len(timeline)) - timeline.offsets[timeline.owner] < segment
     finer = simulate(timeline.model, tasks.dataset, with_method(tasks.backend, step=step / 2, max_steps=None))
     assert finer.solution is not None
-    # Each step may round the state the same way, which in float32 adds up, and shorter steps only add more.
+    # Ignore changes that rounding could explain: up to eps/2 a step, which a shorter step cannot reduce.
     rounding = 0.5 * torch.finfo(tasks.backend.placement.dtype).eps * finer.solution.counts[:, 1].max()
-    share = 1 - 0.5**order  # Of the error, halving removes this much.
+    share = 1 - 0.5**order  # Richardson: change = error * (1 - 2**-order).
     changes = [each for each in _changes(simulation, finer, rows) if each.size > rounding * each.magnitude]
     large = [each for each in changes if 0 < each.allowed < each.size / share]
     if not large:
@@ -82,11 +83,14 @@ def _changes(coarse: Simulation, fine: Simulation, rows: Flags) -> list[_Change]
 
 
 def _noise(residuals: Floats) -> float:
-    """The part of the residuals that changes from sample to sample. The smooth part is yet to be fitted."""
+    """The standard deviation of the residuals' white noise, from their second differences.
+
+    Their smooth part is left out, since training may yet remove it.
+    """
     residuals = residuals[np.isfinite(residuals)]
     if len(residuals) < 5:
         return 0.0
-    # For white noise, a second difference has sqrt(6) times its spread, and a median size of 0.6745 of that.
+    # A second difference of white noise has deviation sqrt(6) sigma, and median size 0.6745 times that.
     return min(_rms(residuals), float(np.median(np.abs(np.diff(residuals, 2)))) / (0.6745 * math.sqrt(6)))
 
 

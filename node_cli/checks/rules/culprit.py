@@ -1,4 +1,7 @@
-"""The record of an operation that made a NaN or an infinity, and the finding that explains it."""
+"""A culprit is the operation that made a NaN or an infinity from finite operands.
+
+This file words its finding.
+"""
 
 from __future__ import annotations
 
@@ -54,7 +57,7 @@ class Culprit:
     overflowed: bool
     row: int | None
     reported: bool = False
-    discarded: bool = False  # Harmless going forward, but a derivative has read it.
+    discarded: bool = False  # The forward pass dropped the value, but a derivative has read it.
 
     @classmethod
     def of(
@@ -81,13 +84,16 @@ class Culprit:
         return cls(site, phase, text, made, overflowed and any(abs(x) > 10 for x in values.values()), row)
 
     def read_by_derivative(self) -> Culprit:
-        """The culprit as a derivative that reads its value sees it."""
+        """An unreported forward culprit becomes a backward one when a derivative reads its value."""
         if self.phase == "backward" or self.reported:
             return self
         return replace(self, phase="backward", discarded=True)
 
     def seen_in(self, result: Tensor, call: Call | None) -> Culprit:
-        """A model function's result has a row for each trajectory, which an operand need not have."""
+        """The culprit with its trajectory taken from a model function's result.
+
+        That result has a row for each trajectory, which the culprit's operands need not have.
+        """
         if call is None or not result.dim() or len(result) != len(call.trajectories):
             return self
         bad_rows = (~result.isfinite()).nonzero()[:, 0].tolist()

@@ -40,7 +40,7 @@ class Cut:
 
 
 class _Cuts(TorchFunctionMode):
-    """Notes each cut. With `mend`, the detaching on that line is undone."""
+    """Records each call of the user's that cuts the autograd graph. A detach at `undo_at` becomes a clone."""
 
     def __init__(self, undo_at: Place | None = None) -> None:
         super().__init__()
@@ -65,7 +65,7 @@ class _Cuts(TorchFunctionMode):
 
 
 def _inside_function(frame: FrameType) -> bool:
-    """The `forward` of an autograd.Function may do as it likes."""
+    """Whether this is the `forward` of an autograd.Function, where leaving the graph is no fault."""
     return any(each.f_code.co_qualname == "Function.apply" for each in outward(frame))
 
 
@@ -79,7 +79,10 @@ def _graph(tensors: Sequence[Tensor]) -> Iterator[Any]:
 
 
 def find_cuts(call: FirstCall) -> list[Cut]:
-    """Those that matter. A detached copy that is only logged or compared changes no derivative."""
+    """The cuts in one call of the model.
+
+    A detach is left out if undoing it changes no derivative, as when the copy is only logged.
+    """
     with warnings.catch_warnings(action="ignore"):
         with _Cuts() as cuts, preserved(call.model, call.placement), torch.enable_grad():
             call.total()
@@ -92,7 +95,7 @@ def find_cuts(call: FirstCall) -> list[Cut]:
 
 def _derivatives(call: FirstCall) -> list[Tensor]:
     found = call.derivatives()
-    with suppress(Exception):  # The module may refuse a state that is not the data's.
+    with suppress(Exception):  # The module may raise at a state that is not in the data.
         found += call.derivatives(moved=True)
     return [derivative.nan_to_num() for derivative in found]
 
@@ -100,11 +103,11 @@ def _derivatives(call: FirstCall) -> list[Tensor]:
 def _matters(call: FirstCall, cut: Cut, plain: list[Tensor]) -> bool:
     with suppress(Exception), _Cuts(undo_at=cut.place):
         return not all(map(torch.equal, _derivatives(call), plain))
-    return True  # What follows needs a detached tensor, as NumPy does.
+    return True  # Undoing it raised: the code needs a detached tensor, as NumPy does.
 
 
 def wrong_function(call: FirstCall) -> tuple[str, Place] | None:
-    """The first autograd.Function of the user's whose `backward` fails a check by itself."""
+    """The name and line of the first autograd.Function of the user's that fails `gradcheck`."""
     with preserved(call.model, call.placement), torch.enable_grad():
         kinds = map(function_class, _graph([call.total()[0]]))
         for kind in dict.fromkeys(kind for kind in kinds if kind and source_file(kind)):
@@ -131,7 +134,7 @@ def _arguments_of(kind: Any, call: FirstCall) -> list[tuple[Any, ...]]:
 
 
 def _passes(kind: Any, arguments: tuple[Any, ...]) -> bool:
-    """Away from the start, where a state of 0 or 1 could hide a wrong formula."""
+    """`gradcheck` at shifted arguments, since values of 0 or 1 could hide a wrong formula."""
     moved = [
         (1.1 * each.detach() + 0.1).requires_grad_()
         if isinstance(each, Tensor) and each.requires_grad

@@ -1,6 +1,7 @@
 """no-gradient: trained values that can never move, because they are detached, unused or stuck at zero.
 
-A healthy model costs one gradient. Every evaluation is the run's own task at values that all ranks share.
+A model with none costs one gradient. Every evaluation uses the run's own task at values that all ranks share,
+so that the ranks' sums stay in step.
 """
 
 from __future__ import annotations
@@ -53,7 +54,7 @@ class DeadCause(Enum):
 
 
 def unpenalised(task: Task) -> Task:
-    """A penalty would give even an unused weight a gradient."""
+    """The task without its ridge penalty, which would give even an unused weight a gradient."""
     unpenalised_task = copy.copy(task)
     unpenalised_task.ridge = None
     return unpenalised_task
@@ -72,7 +73,7 @@ class _Probe:
             return self.task.value(self.variables.placement.tensor(np.append(x, self.rest))).loss
 
     def gradient_sizes(self, x: Floats) -> Floats:
-        """The size of each value's gradient; NaN, which accuses none, where that cannot be found."""
+        """|gradient| summed over the batches. NaN if it is not finite, so that no value counts as zero."""
         whole, total = self.variables.placement.tensor(np.append(x, self.rest)), np.zeros(self.size)
         for indices in self.batches:
             evaluation = self.task.gradient(whole, indices)
@@ -82,7 +83,10 @@ class _Probe:
         return total
 
     def still_without_gradient(self, suspects: list[Group]) -> list[Group]:
-        """Move all that can learn, again and again: a layer may be waiting for the next to leave zero."""
+        """The suspects whose gradient stays zero as the values that have one are moved, round after round.
+
+        A layer before a zero layer has no gradient until that layer has moved.
+        """
         moving = np.zeros(self.size, bool)
         for _ in range(_MOST_LAYERS):
             newly_moving = (
@@ -103,13 +107,13 @@ class _Probe:
             if not sizes[group.positions].any():
                 further = inward(self.variables, elsewhere, 10 * move)
                 changed = rounding * abs(there) < abs(self.loss(further) - there) < np.inf
-                # With a gradient there, it has only crossed into a branch that uses it.
+                # If it has a gradient there, the move only entered a branch that uses it.
                 detached = changed and not self.gradient_sizes(further)[group.positions].any()
                 yield group, DeadCause.DETACHED if detached else DeadCause.UNUSED
             elif here != 0 and not all(
                 self.loss(inward(self.variables, self.x, way)) > here for way in (move, -move)
             ):
-                yield group, DeadCause.STUCK  # Where the loss rises both ways, it has started at its optimum.
+                yield group, DeadCause.STUCK  # Not at a minimum, or the loss would rise both ways.
 
 
 def without_gradient(groups: list[Group], gradient: Floats) -> list[Group]:
@@ -125,7 +129,10 @@ def dead_groups(
 
 
 def _harmful(dead: dict[Group, DeadCause], model: Model) -> dict[Group, DeadCause]:
-    """The last bias of an energy drops out of its gradient, and harms nothing."""
+    """Leave out an unused bias whose weight does learn.
+
+    The last bias of a Hamiltonian network is one: the field is a gradient, so it drops out.
+    """
     live = set(model.weights.named) - {group.tensor for group in dead}
     harmless_biases = {name.removesuffix("weight") + "bias" for name in live}
     return {

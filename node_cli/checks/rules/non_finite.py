@@ -1,8 +1,8 @@
-"""non-finite: the operation that first made a NaN or an infinity which went on to matter.
+"""non-finite: the first operation whose NaN or infinity reached a result, a loss or a gradient.
 
-Each such value is traced: the storage that holds it names its culprit, and hands that on to the results that
-it spoils. A culprit is reported once it reaches a model function's result, a loss or a gradient, so one that
-`where` or a mask discards never is.
+A storage that holds such a value carries a Culprit, and passes it to each non-finite result computed from it.
+It is reported only on reaching a model function's result, a loss or a gradient, so a value that `where` or a
+mask discards is not reported.
 """
 
 from __future__ import annotations
@@ -30,6 +30,7 @@ _UNINITIALISED = ("empty", "new_empty")
 
 @contextmanager
 def unobserved() -> Iterator[None]:
+    """Hide the block's operations from all modes and from torch.func transforms."""
     with internals.disable_dispatch(), internals.disable_torch_function(), internals.disable_functorch():
         yield
 
@@ -47,10 +48,10 @@ def _culprit_of(tensor: Tensor) -> Culprit | None:
 
 
 class NonFiniteWatch(DispatchMode):
-    """Slow, and so for replaying a step that failed.
+    """Traces non-finite values through every operation. It is slow, so it is used only in a replay.
 
-    An adaptive solver's rejected trials may overflow harmlessly, so `findings` holds the first culprit and
-    the last distinct one.
+    An adaptive solver's rejected steps may overflow harmlessly, so `findings` holds both the first culprit
+    and the last one at another place.
     """
 
     def __init__(self) -> None:
@@ -75,7 +76,7 @@ class NonFiniteWatch(DispatchMode):
             self._sites.clear()
 
     def blame(self, *results: Any, call: site.Call | None = None) -> None:
-        """Report what spoilt these tensors, such as a loss that is never differentiated."""
+        """Report the culprits of those of these tensors that are not finite."""
         with unobserved():
             for tensor in map(unwrap, tensors_in(results)):
                 if _is_non_finite(tensor) and (culprit := _culprit_of(tensor)) and not culprit.reported:
@@ -92,7 +93,8 @@ class NonFiniteWatch(DispatchMode):
         self.blame(call.result, call=call)
 
     def _run_backward(self, run: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
-        outermost = site.current_call() is None  # A model's own gradient matters only through its result.
+        # A gradient taken inside a model function is checked through that function's result.
+        outermost = site.current_call() is None
         if outermost:
             self.blame(roots)
         gradients = run(roots, *args, **kwargs)
@@ -127,13 +129,13 @@ class NonFiniteWatch(DispatchMode):
             return copy
 
     def _note_site(self, operation: Operation, node: Any) -> None:
-        """Autograd has just made this operation's node, if it needs one."""
+        """Record the site under the newest autograd node, which is this operation's if it has one."""
         number = internals.next_sequence_number() - 1
         if number not in self._sites:
             self._sites[number] = self._site(operation, node)
 
     def _site(self, operation: Operation, node: Any) -> Site:
-        """Where an operation is written; a derivative is written where its forward operation is."""
+        """Where an operation is in the source. A derivative takes the place of its forward operation."""
         frame = blamed_frame()
         forward = self._sites.get(internals.sequence_number_of(node)) if node is not None else None
         if forward and _called_by_autograd(frame):
@@ -145,7 +147,7 @@ class NonFiniteWatch(DispatchMode):
         return Site(place_of(frame), operation.name, times, names)
 
     def _trace(self, operation: Operation, operands: list[Any], result: Tensor, node: Any) -> Culprit | None:
-        """The culprit of a spoilt result: this operation, unless an operand was spoilt already."""
+        """The culprit of a non-finite result: that of a non-finite operand, or else this operation."""
         if operation.name in ("copy", "fill"):
             operands = operands[1:]
         element = tuple((~result.isfinite()).nonzero()[0].tolist())
@@ -160,14 +162,14 @@ class NonFiniteWatch(DispatchMode):
             inherited = next(filter(None, map(_culprit_of, non_finite)), None)
             return inherited.read_by_derivative() if inherited and node is not None else inherited
         if not tensors or any(isinstance(x, float) and not math.isfinite(x) for x in operands):
-            return None  # The infinity was asked for.
+            return None  # The caller supplied the value, as in torch.full(..., inf).
         where = self._site(operation, node)
         values = saved_operands(node) if where.derivative else dict(enumerate(operands))
         return Culprit.of(where, current_phase(), values, result, element, operation.is_pointwise)
 
 
 def _called_by_autograd(blamed: Any) -> bool:
-    """Whether autograd's engine is nearer to the running operation than any code of the user's or ours."""
+    """Whether the running operation was called by autograd's engine rather than by the `blamed` frame."""
     for frame in outward(sys._getframe()):
         if frame is blamed:
             return False

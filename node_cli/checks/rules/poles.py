@@ -1,4 +1,4 @@
-"""A divisor on its way to zero. An adaptive method gives up just before it makes an infinity."""
+"""non-finite: a divisor that tends to zero. An adaptive method fails before any value is infinite."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -42,6 +42,7 @@ class _Divisors(DispatchMode):
 
 
 def vanishing_divisor(first_call: Callable[[], object], last_call: Callable[[], object]) -> Diagnostic | None:
+    """Compare each divisor of the field's first and last calls, and report one that has shrunk."""
     with _Divisors() as before:
         first_call()
     with _Divisors() as after:

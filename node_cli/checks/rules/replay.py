@@ -1,7 +1,7 @@
-"""Replays an evaluation that failed on the torch engine, to find the call and the operation at fault.
+"""Replays a failed evaluation on the torch engine, to find the call and the operation at fault.
 
-Watching every operation is slow. So the replay only keeps each call's arguments, and the one call that turns
-finite numbers into others is then made again under the watch.
+NonFiniteWatch is slow. So the replay only records each call's arguments, and then repeats under the watch the
+one call that turned finite arguments into a non-finite result or derivative.
 """
 
 from __future__ import annotations
@@ -43,7 +43,10 @@ class _Record:
     cotangent: Tensor | None = None
 
     def again(self, everything: bool = False) -> tuple[Tensor, list[Tensor]]:
-        """The result and its leaves. `everything` has the state among them even where backprop has not."""
+        """Repeat the call, and return its result and its autograd leaves.
+
+        With `everything`, the state requires a gradient even if it did not in the recorded call.
+        """
         parts = [part.detach().requires_grad_(part.requires_grad) for part in self.point]
         point = Point(*parts)
         point.y.requires_grad_(everything or point.y.requires_grad)
@@ -87,7 +90,7 @@ class _Recorder:
 
     def note(self, module: nn.Module, point: Point, result: Tensor) -> None:
         call = current_call()
-        with unobserved():  # Or a rehearsal would take these looks for the model's.
+        with unobserved():  # Otherwise a rehearsal would report these reads as the model's host syncs.
             if call is None or not point.y.isfinite().all():
                 return
             record = _Record(module, point, replace(call, outer=None), not result.isfinite().all())
@@ -112,21 +115,25 @@ class _Noting(nn.Module):
         self.module, self.recorder = module, recorder
 
     def forward(self, point: Point) -> Tensor:
-        result: Tensor = self.module(point).clone()  # It could be one of its own arguments.
+        # The result may alias an argument, which must not get the hook.
+        result: Tensor = self.module(point).clone()
         self.recorder.note(self.module, point, result)
         return result
 
 
 @dataclass
 class Replay:
-    finished: bool = False  # Within its time.
+    finished: bool = False  # False if the time limit ended it.
     finding: Diagnostic | None = None
 
 
 def replay(
     tasks: Tasks, segment: int | None, x: Tensor, indices: Ints | None, failure: Diagnostic | None
 ) -> Replay:
-    """`failure` is that of the solve, if one failed. A solution that only blows up has no finding here."""
+    """`failure` is the failed solve's finding, if there is one.
+
+    A solution that grows without bound has no operation at fault, and gets no finding here.
+    """
     outcome, recorder = Replay(), _Recorder()
     task = tasks_on(tasks, on_torch(tasks.backend, recorder, sensitivity="backprop")).get(TRAIN, segment)
     with at_most(SECONDS):
@@ -134,7 +141,7 @@ def replay(
             outcome.finding = _in_failed_solve(task, x, _failed_indices(task, failure), recorder)
         elif isinstance(task, SolvingTask):
             outcome.finding = _in_loss_or_gradient(task, x, indices, recorder)
-        if failure is None and outcome.finding is None:  # It lies outside the solver.
+        if failure is None and outcome.finding is None:  # The fault is outside the model functions.
             with NonFiniteWatch() as watch:
                 task.gradient(x, indices)
             outcome.finding = next(reversed(watch.findings), None)
@@ -143,7 +150,7 @@ def replay(
 
 
 def _failed_indices(task: Task, failure: Diagnostic) -> Ints | None:
-    """The trajectory that failed, or those of its segments that span the time."""
+    """The index of the trajectory that failed, or of its segments that contain the time of failure."""
     assert isinstance(task, SolvingTask) and failure.t is not None
     schedule = task.trajectories.schedule
     t, slack = failure.t - schedule.origin, 1e-12 * abs(failure.t)
@@ -158,7 +165,8 @@ def _in_failed_solve(task: Task, x: Tensor, indices: Ints | None, recorder: _Rec
     non_finite = [record for record in records if record.non_finite]
     if not records or recorder.has_blown_up((non_finite or records)[-1]):
         return None
-    if non_finite:  # An adaptive method closes in on the time; fixed steps get no further than the first.
+    if non_finite:
+        # An adaptive method retries with shorter steps, so its last bad call is the nearest to the fault.
         return non_finite[-1 if task.backend.method.adaptive else 0].watched()
     fields = [record for record in records if record.call.role == "field"]
     if not fields or recorder.first is None:
@@ -179,7 +187,7 @@ def _in_loss_or_gradient(
         return non_finite[-1].watched() if non_finite else None
     if not is_sound(evaluation):
         return _first_bad_derivative(reversed(recorder.differentiated), everything=False)
-    # Backprop is finite, so the run's own sensitivity met a derivative that backprop has no need of.
+    # Backprop is finite, so the run's sensitivity method failed on a derivative that backprop does not take.
     calls = [recorder.first, *reversed(recorder.differentiated)]
     return _first_bad_derivative((replace(call, cotangent=None) for call in calls if call), everything=True)
 

@@ -7,7 +7,8 @@ from node_cli.training.stages import Stage
 from node_cli.training.tasks.task import Task
 
 _ROUNDINGS = 4
-_WORTH_A_GPU = 2e6  # Multiplications in one call: a CPU core does fewer while a GPU launches the kernels.
+# Multiplications in one call. Below this, kernel launches take longer than a CPU core would.
+_WORTH_A_GPU = 2e6
 
 
 def tolerance_too_fine(task: Task) -> Diagnostic | None:

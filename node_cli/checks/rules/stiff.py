@@ -15,8 +15,8 @@ from node_cli.training.simulation import simulate
 from node_cli.training.tasks.factory import Tasks
 
 SECONDS = 10.0
-_SLOW = 2000  # Steps of a trajectory, beyond those that its rows force.
-_SAVING = 5  # An implicit step costs several explicit ones.
+_SLOW = 2000  # A solve is slow above this many steps a trajectory, beyond those that its rows force.
+_SAVING = 5  # The trial must take this many times fewer steps, since an implicit step costs more.
 _MOST_TRIAL_STEPS = 20_000
 
 
@@ -46,7 +46,10 @@ def _finding(tasks: Tasks, evidence: str, trajectory: str | None = None) -> Diag
 
 
 def _as_far_as(tasks: Tasks, failure: Diagnostic) -> Dataset:
-    """The trajectory that failed, up to the first row past that time. diff2() needs four."""
+    """The trajectory that failed, up to the first row past the failure.
+
+    It is kept whole if the observables use diff() or diff2(), which need several rows.
+    """
     each = next(each for each in tasks.dataset.trajectories if each.id == failure.trajectory)
     rows = int(np.searchsorted(each.t, failure.t or 0.0, side="right")) + 1
     whole = tasks.variables.model.observation.combine is not None
@@ -69,7 +72,7 @@ def after_spent_budget(tasks: Tasks, failure: Diagnostic, budget: int) -> Diagno
 
 
 def when_slow(tasks: Tasks, dataset: Dataset, steps: float) -> Diagnostic | None:
-    """`steps` is how many a solve of this dataset has tried. Few enough, and nothing is evaluated."""
+    """`steps` counts a solve's accepted and rejected steps. The trial runs only if they are many."""
     method, count = tasks.backend.method, len(dataset.trajectories)
     forced = sum(len(each) + (each.t[-1] - each.start) / method.max_step for each in dataset.trajectories)
     if not (method.adaptive and is_explicit(method)) or steps < _SAVING * forced + _SLOW * count:
@@ -83,7 +86,7 @@ def when_slow(tasks: Tasks, dataset: Dataset, steps: float) -> Diagnostic | None
 
 
 def after_unstable_steps(tasks: Tasks, failure: Diagnostic) -> Diagnostic | None:
-    """Fixed steps have failed where the solution itself goes on."""
+    """coarse-step, if an implicit method gets past the time at which fixed steps failed."""
     trial = _trial(tasks, _as_far_as(tasks, failure), _SLOW)
     if trial is None or trial.failed:
         return None

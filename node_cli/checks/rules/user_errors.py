@@ -1,4 +1,4 @@
-"""An exception as a short finding at the user's line, with our frames and the libraries' folded away."""
+"""An exception as a short finding at the user's innermost line, without our frames or the libraries'."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from node_cli.torch_compat import BACKWARD_ENTRY
 
 _LONGEST = 300
 _BUFFER = "register constants with self.register_buffer, and make new tensors with"
-# The wording of torch's own errors, for which it has no exception types.
+# Torch has no exception types for these errors, so they are recognised by their text.
 _KNOWN = (
     (
         r"same device|found at least two devices|but expected (it|them) to be on"
@@ -77,7 +77,7 @@ def _in_users_code(exception: BaseException) -> Diagnostic | None:
 
 
 def _with_circumstances(finding: Diagnostic, exception: BaseException) -> Diagnostic:
-    """The pass, and the time and trajectory of the model function's call, from the frames that led here."""
+    """Add the phase, the time and the trajectory, read from the traceback's frames."""
     frames = [frame for frame, _ in traceback.walk_tb(exception.__traceback__)]
     if any(frame.f_code.co_name == BACKWARD_ENTRY for frame in frames):
         finding = replace(finding, phase="backward")
@@ -98,7 +98,7 @@ def _innermost(exception: BaseException, whose: Owner) -> traceback.FrameSummary
     frames = list(traceback.extract_tb(exception.__traceback__))
     owners = [owner(frame.filename) for frame in frames]
     if whose is Owner.USER and Owner.OURS in owners:
-        # The frames before our first are those of a script that only started us.
+        # Frames outside our outermost belong to the script that called node-train.
         frames = frames[owners.index(Owner.OURS) :]
     return next((frame for frame in reversed(frames) if owner(frame.filename) is whose), None)
 

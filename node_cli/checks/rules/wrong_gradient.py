@@ -36,7 +36,8 @@ from node_cli.training.tasks.factory import Tasks
 from node_cli.training.tasks.task import Task
 
 TOLERANCE = 1e-3
-_LENGTHS = (1e-6, 1e-5, 1e-4, 1e-7, 1e-3, 1e-8, 1e-2)  # Shares of each value's size, in the order tried.
+# Difference steps, relative to each value's size, in the order tried.
+_LENGTHS = (1e-6, 1e-5, 1e-4, 1e-7, 1e-3, 1e-8, 1e-2)
 _OFFSETS = (1e-2, 1e-4)
 _DIRECTIONS = 2
 _METHODS_MAY_DIFFER, _REFINEMENT = 0.02, 4
@@ -86,7 +87,7 @@ class Mismatch:
 @dataclass
 class Verdict:
     agreed: list[Group] = field(default_factory=list)
-    undecided: list[Group] = field(default_factory=list)  # The differences do not settle on any value.
+    undecided: list[Group] = field(default_factory=list)  # The differences did not converge.
     wrong: list[Mismatch] = field(default_factory=list)
 
 
@@ -104,7 +105,10 @@ class _Point:
         return (losses[0] - losses[1]) / (2 * length)
 
     def compare(self, group: Group, direction: Floats) -> Mismatch | bool:
-        """True if any length agrees. A mismatch needs three lengths in a row that agree with each other."""
+        """True if the central difference agrees at any step length, and False if undecided.
+
+        A Mismatch needs three consecutive lengths whose differences agree with each other.
+        """
         parts, found = self.gradient * direction, {}
         claimed, size = float(parts.sum()), float(np.linalg.norm(parts))
         rounding = 1e-9 * abs(self.loss)
@@ -132,7 +136,7 @@ def _gradient_at(task: Task, x: Floats) -> tuple[Floats, float] | None:
 
 
 class GradientCheck:
-    """Backprop on the torch engine against differences, then the run's own gradient against backprop."""
+    """Compares the torch engine's backprop with differences, then the run's gradient with backprop."""
 
     def __init__(self, tasks: Tasks, start: Floats) -> None:
         self.tasks, self.start, self.variables = tasks, start, tasks.variables
@@ -151,7 +155,7 @@ class GradientCheck:
         return self.point is None or bool(self.point.gradient[group.positions].any())
 
     def against_differences(self, groups: list[Group]) -> Verdict:
-        """Each group, then all that passed at once. A mismatch must show at a second point too."""
+        """Compare along each group, then along all that agreed. A mismatch must recur at a second point."""
         verdict = Verdict()
         if (point := self.point) is None:
             return Verdict(undecided=groups)

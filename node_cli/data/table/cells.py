@@ -58,7 +58,7 @@ def kind_of(cell: str) -> Kind:
 
 
 def is_number(cell: str) -> bool:
-    """Under either decimal mark."""
+    """Whether it is a number with either a decimal point or a decimal comma."""
     return _NUMBER.fullmatch(plain(cell)) is not None and not cell.endswith(",")
 
 

@@ -35,7 +35,8 @@ def _evident_order(dates: list[re.Match[str]], distinct: int, refuse: Refusal) -
     day_first, month_first = ([_day(date[0], order) for date in dates] for order in (True, False))
     if day_first.count(None) != month_first.count(None):
         return day_first.count(None) < month_first.count(None)
-    # Nobody puts the month first between points, and within one day the order changes nothing.
+    # Day first is safe if both orders read alike, if there is one date, or for 01.02.2024, which is never
+    # month first.
     if None in day_first or day_first == month_first or distinct == 1 or dates[0][2] == ".":
         return True
     unsure = next(

@@ -170,7 +170,7 @@ class _Lines:
 
 
 def _refuse_split_decimals(source: _Lines, layout: Layout) -> None:
-    """One name over rows such as 20,5 may be a title over two columns, or a header over one."""
+    """Refuse one name over rows such as 20,5: they may be two columns, or one with decimal commas."""
     titled = layout.header is None and any(not row.comment for row in layout.above)
     rows = source.lines[layout.first : min(layout.last + 1, layout.first + HEAD_ROWS)]
     if titled and source.separator == "," and all(re.fullmatch(r"(-?\d+(,\d+)?)?", row) for row in rows):

@@ -89,7 +89,7 @@ def _matches(pattern: str, key: str) -> list[str]:
         return [str(path)]
     if path.is_dir():
         raise bad_config(key, f"{pattern} is a folder.", f"Name the files in it, as in {path / '*.csv'}.")
-    # A folder that exists is meant literally, brackets and all.
+    # An existing folder is taken literally, even if its name has glob characters.
     folder = next((parent for parent in path.parents if parent.is_dir()), Path())
     rest = str(path.relative_to(folder))
     for spelling in (rest, rest.replace("[", "[[]")):

@@ -93,7 +93,7 @@ def _sheet_name(book: pd.ExcelFile, wanted: str | int | None, file: str) -> str:
 
 
 def _has_numbers(cells: list[list[Any]]) -> bool:
-    """In two rows or more, which a cover sheet with a date does not."""
+    """Whether two or more rows have numbers. That excludes a cover sheet with only a date."""
     return sum(any(re.fullmatch(r"[-+\d.,eE]*\d", _text(cell, ".")) for cell in row) for row in cells) > 1
 
 

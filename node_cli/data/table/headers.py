@@ -17,7 +17,7 @@ _LIKENESSES: tuple[tuple[Callable[[str], str], Callable[[str], str]], ...] = (
 
 
 class Headers:
-    """A sheet's columns under their current names: the file's, until `rename` is called."""
+    """A raw table's columns under their current names: the file's, until `rename` is called."""
 
     def __init__(self, raw: RawTable) -> None:
         self.raw = raw
@@ -39,7 +39,10 @@ class Headers:
         return found[reference]
 
     def match(self, references: list[Column], barred: frozenset[int] = frozenset()) -> dict[Column, int]:
-        """Those that have a column. A looser match never takes a column that a closer one has."""
+        """The column of each reference that has one.
+
+        A column that matched strictly is not matched loosely.
+        """
         width = len(self.raw.headers)
         found: dict[Column, int] = {
             ref: ref for ref in references if isinstance(ref, int) and 0 <= ref < width
@@ -58,7 +61,7 @@ class Headers:
         return found
 
     def positions(self, references: list[Column]) -> dict[Column, int]:
-        """Digits that are no header stand for a position."""
+        """The references that are digits, read as positions. Use it for those that matched no header."""
         digits = [ref for ref in references if str(ref).isascii() and str(ref).isdigit()]
         return {ref: int(ref) for ref in digits if int(ref) < len(self.raw.headers)}
 

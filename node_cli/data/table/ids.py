@@ -1,4 +1,4 @@
-"""Trajectories' ids: as the user wrote them, unique, and in an order that owes nothing to the rows'."""
+"""Trajectories' ids: as the user wrote them, unique, and sorted independently of the rows' order."""
 
 import re
 from dataclasses import replace
@@ -53,7 +53,7 @@ def set_apart(test: list[Trajectory], training: list[Trajectory]) -> list[Trajec
 
 
 def _plain_ids(written: list[str]) -> list[str]:
-    """A program that saved 1 as 1.0 or 1E+00 did not rename it; 007 and 1.10 stay as they are."""
+    """Ids written as 1.0 or 1E+00 become 1, but 007 and 1.10 stay as they are."""
     if not all(map(_NUMBER.fullmatch, written)) or any(
         re.fullmatch(r"[1-9]\d*,\d{3}", one) for one in written
     ):

@@ -11,7 +11,7 @@ from node_cli.diagnostic import bad_data
 
 HEAD_ROWS = 400
 TAIL_ROWS = 30
-_MOST_HEADER_ROWS = 5  # A header may have this many rows of units and remarks under it, less one.
+_MOST_HEADER_ROWS = 5  # Rows above the data searched for the header, which units and remarks may follow.
 _SUMMARY = re.compile(
     r"(?:grand |sub)?totals?|sum(?:me)?|gesamt|mean|average|avg|mittelwert|median|min(?:imum)?|max(?:imum)?"
     r"|std(?:\.? ?dev)?|stdev|sd|count|rows",
@@ -46,7 +46,7 @@ class Shape:
         return not self.count(row, Kind.TEXT) and self.count(row, Kind.VALUE) >= min(2, len(self.values))
 
     def is_named_by(self, row: Row) -> bool:
-        """A first column of row labels often has no name."""
+        """Whether the row has a name over every value column. The first, often row labels, may lack one."""
         named = {index for index, cell in enumerate(row.cells) if cell.strip()}
         return self.values - {0} <= named and len(named) >= min(2, len(self.values))
 
@@ -62,7 +62,10 @@ class Layout:
 
 
 def find_shape(head: list[Row], reading: Reading, file: str) -> Shape:
-    """Rows are grouped by where their text is. A lone value counts for little: it may be `Rate,100`."""
+    """Group the rows by which cells are text, and take the group with the most values.
+
+    A row with one value has little weight, since it may be a setting such as `Rate,100`.
+    """
     groups: dict[tuple[int, ...], list[tuple[int, list[int]]]] = {}
     for row in head:
         kinds = [] if row.comment or row.line == reading.header else [kind_of(cell) for cell in row.cells]
@@ -118,7 +121,7 @@ class _HeaderFinder:
         return header, start
 
     def guess(self) -> tuple[Row | None, int]:
-        """An instrument may put a small table of settings first, so a header with a known name wins."""
+        """Prefer a header with an expected or time-like name: an instrument may list its settings first."""
         found = [self._above(anchor) for anchor in self._anchors()]
         return next((pair for pair in found if pair[0] and self._is_known(pair[0])), found[0])
 
@@ -126,7 +129,7 @@ class _HeaderFinder:
         return not row.comment and not self.shape.is_text(row)
 
     def _anchors(self) -> list[int]:
-        """The first sure data row of each block."""
+        """The index of the first typical data row in each block. Rows of text separate the blocks."""
         anchors, searching = [], True
         for index, row in enumerate(self.head):
             if not row.comment and searching and self.shape.is_typical(row):
@@ -146,7 +149,7 @@ class _HeaderFinder:
                 break
             if self._is_known(row) and self._is_numbered_header(row):
                 return row, start
-            start = index  # A sparse row, or one with a bad cell, which must not pass for preamble.
+            start = index  # A sparse row, or one with a bad cell, is data and not preamble.
         if candidates := self._candidates(start):
             return max(candidates, key=self._merit), start
         start = self._headerless_start(anchor)
@@ -174,7 +177,10 @@ class _HeaderFinder:
         return self.shape.is_named_by(row) and self._fits(row) and self._is_labelled(row)
 
     def _fits(self, row: Row) -> bool:
-        """Words are only names if there is one for each column, where spaces or a comment hold them."""
+        """Whether the row could be the header.
+
+        A comment or a space-separated row needs exactly one word a column, or any sentence would pass.
+        """
         if row.comment or self.reading.separator == " ":
             return len(row.cells) == self.shape.width and self.shape.is_named_by(row)
         return self.shape.is_named_by(row) or sum(bool(cell.strip()) for cell in row.cells) >= 2
@@ -224,7 +230,7 @@ def _is_footer(row: Row, shape: Shape, labels: Counter[tuple[int, str]]) -> bool
     if kind_of(label) is not Kind.TEXT or label.lstrip("+-.,")[:1].isdigit():
         return False
     if _SUMMARY.fullmatch(label.rstrip(":. ")):
-        return labels[column, label] == 1  # Or it is a trajectory called "mean".
+        return labels[column, label] == 1  # If it repeats, it is a trajectory's id.
     if shape.width == 1:
         return False  # A remark cannot be told from a bad cell.
     return shape.is_text(row) or (column in shape.values and len(row.cells) != shape.width)

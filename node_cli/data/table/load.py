@@ -69,7 +69,7 @@ def _load(request: Request, read: Reader, expected: frozenset[str]) -> Dataset:
     for file in find_files(config.path, f"{request.key}.path"):
         record = records[file] = read_record(read(file, reading_of(config, expected)), request)
         names |= dict.fromkeys(record.roles.columns)
-        # Later files answer to the names that the first ones settled, however they spell them.
+        # Later files are matched against the column names of the earlier ones.
         wanted = replace(request.wanted, optional=tuple(dict.fromkeys([*request.wanted.optional, *names])))
         request = replace(
             request, wanted=wanted, inputs=record.roles.inputs, covariates=record.roles.covariates

@@ -1,4 +1,4 @@
-"""What a header says: its name without the unit, and whether it plainly means time."""
+"""Parsing a header: its name without the unit, and how surely it means time."""
 
 import re
 import unicodedata
@@ -20,7 +20,7 @@ _TRAILING_UNIT = re.compile(rf"(?<=\S)(?: ?(?:{_BRACKETED})| / .+|(?:/|, | in ){
 _TIME_WORD = (
     r"time|zeit|temps|tiempo|tempo|tijd|tid|czas|время|时间|時間|elapsed(?:[ _]?time)?|time[ _]?elapsed"
 )
-# Headers that mean time, the plainest first.
+# Headers that mean time, the surest first.
 _TIME_NAMES = (
     re.compile(rf"(?:t|(?i:(?:{_TIME_WORD})s?(?: t)?))(?:[ _.]+(?i:{_TIME_UNIT}))?"),
     re.compile(r"time[ _]?stamp|date[ _/]?time|date|datum|fecha|zeitstempel|uhrzeit", re.IGNORECASE),
@@ -48,7 +48,7 @@ def is_unit(cell: str) -> bool:
 
 
 def time_rank(header: str) -> int | None:
-    """How plainly a header means time, from 0; None if it does not."""
+    """How surely a header means time, with 0 the surest; None if it does not."""
     name = without_unit(header)
     rank = next((rank for rank, pattern in enumerate(_TIME_NAMES) if pattern.fullmatch(name)), None)
     unit = header[len(name) :].lower().removeprefix(" in ").strip(" ()[]/,")

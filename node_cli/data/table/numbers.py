@@ -1,4 +1,4 @@
-"""Columns of text as numbers, exactly, under the decimal mark that the file gives evidence for."""
+"""Columns of text as numbers, under the decimal mark that the file's cells show."""
 
 import math
 import re
@@ -17,7 +17,7 @@ from node_cli.data.table.raw import RawTable, counted, listed, quoted
 Mask = NDArray[np.bool_]
 _OTHER_MARK = {".": ",", ",": "."}
 _TRUTH = {"true": 1.0, "false": 0.0}
-_EITHER = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"  # 1,234 is a fraction to some and a whole number to others.
+_EITHER = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"  # Such as 1,234: a fraction, or grouped thousands.
 _AMBIGUOUS = re.compile(rf"^{_EITHER}$", re.MULTILINE)
 
 
@@ -56,7 +56,7 @@ class Parsed:
 
 
 class NumberReader:
-    """Reads columns of `sheet`, a stretch of rows of `whole`, and appends what it decided to `notes`."""
+    """Reads columns of `raw`, which is some rows of `whole`, and appends its decisions to `notes`."""
 
     def __init__(
         self, raw: RawTable, whole: RawTable, decimal: str | None, missing: Sequence[Any], notes: list[str]
@@ -67,7 +67,7 @@ class NumberReader:
         self.placeholders = [_number(str(word)) for word in missing]
 
     def is_numeric(self, column: int) -> bool:
-        """Mostly numbers, so that one bad cell is reported and does not hide its column."""
+        """Whether it is mostly numbers, so that one bad cell is reported and does not drop its column."""
         filled = self.filled(column)
         sample = filled[:: len(filled) // 1000 + 1]
         return bool(sample) and 2 * sum(map(is_number, sample)) >= len(sample)
@@ -112,13 +112,13 @@ class NumberReader:
         return {mark for text in self.whole.texts if (mark := evident_mark(plain(text)))}
 
     def _borrowed_mark(self, column: int, text: str) -> str:
-        """For a column that has no fraction, or none but those like 1,234."""
+        """The decimal mark of a column whose own cells do not show it, from the file's other columns."""
         unsure = _AMBIGUOUS.search(text) if "." in text or "," in text else None
         if unsure is None:
             return "."
         if len(self._file_marks) == 1:
             return next(iter(self._file_marks))
-        # Semicolons suggest a country that groups with points, and 987 beside 1.234 bears that out.
+        # With semicolons, 1.234 beside 987 may well be grouped thousands, so it is refused as ambiguous.
         semicolons = self.raw.separator == ";"
         if (
             "," not in text

@@ -37,11 +37,12 @@ class Row(NamedTuple):
 class RawTable:
     file: str
     headers: list[str]  # Empty where a column has no name.
-    texts: list[str]  # Each column's cells joined by line ends: far smaller than an object a cell.
+    # Each column's cells joined by newlines, which takes far less memory than a string a cell.
+    texts: list[str]
     lines: Indices
     notes: list[str] = field(default_factory=list)
     separator: str | None = None
-    decimal: str | None = None  # Set where the format itself settles it.
+    decimal: str | None = None  # Set for Excel and Parquet, whose numbers we wrote out.
     no_header: str = ""  # Why the columns have no names, if they have none.
 
     def __len__(self) -> int:
@@ -54,7 +55,7 @@ class RawTable:
         return self.headers[column] or f"column_{column}"
 
     def present(self) -> list[int]:
-        """The columns that are more than a trailing separator."""
+        """The columns with a header or a cell. A trailing separator makes one with neither."""
         return [column for column, text in enumerate(self.texts) if self.headers[column] or text.strip()]
 
     def cut(self, first: int, end: int) -> RawTable:

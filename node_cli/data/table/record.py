@@ -73,7 +73,10 @@ class _Builder:
         return [self._trajectory(name, rows, t, values) for name, rows in groups.items()]
 
     def _timed_rows(self, values: dict[str, Floats]) -> Indices:
-        """A row with no time is dropped only if it has nothing else to lose."""
+        """The rows that have a time.
+
+        A row without one is skipped if it has no values, and refused otherwise.
+        """
         if self.times is None or self.roles.time is None:
             return np.arange(len(self.raw))
         timeless = np.isnan(self.times.values)

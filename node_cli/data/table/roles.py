@@ -1,4 +1,4 @@
-"""Which column of a file plays which part, and under what name."""
+"""The role of each column of a file (time, id, input, covariate or measurement), and its name."""
 
 import re
 from collections import Counter
@@ -26,7 +26,7 @@ class Request:
     key: str  # `dataset` or `dataset.test`.
     wanted: Wanted
     conditions: dict[Column, list[str]]  # The names in each condition of `ignore`.
-    inputs: tuple[str, ...] | None = None  # The names that an earlier file settled, in order.
+    inputs: tuple[str, ...] | None = None  # The names given to them in an earlier file, in order.
     covariates: tuple[str, ...] | None = None
     reserved: tuple[Column, ...] = ()  # Columns of the same file that belong to the test record.
 
@@ -47,7 +47,7 @@ def assign_roles(numbers: NumberReader, request: Request) -> Roles:
     reserved = set(headers.match(list(request.reserved)).values())
     headers.rename(config.columns, f"{request.key}.columns")
     required = _required(request)
-    # One match for all, so that a loose name cannot take the column that another has exactly.
+    # Match all names in one call, so that a loose match cannot take a column that another name has exactly.
     axes = [axis for axis in (config.time, config.trajectory) if axis is not None]
     guessed = _guess_time(headers, numbers, request, [*required, *wanted.optional])
     optional = [name for name in wanted.optional if name not in required]
@@ -77,7 +77,10 @@ def assign_roles(numbers: NumberReader, request: Request) -> Roles:
 
 
 def _as_states(columns: dict[str, int], renamed: list[str]) -> dict[str, int]:
-    """A module reads y[:, 0] by position: the file's order, but the renamed columns in the order written."""
+    """Order the columns as the states: the file's order, but the renamed ones in the order written.
+
+    The order matters because a module reads its states by position.
+    """
     written = iter([name for name in renamed if name in columns])
     names = [next(written) if name in renamed else name for name in sorted(columns, key=columns.__getitem__)]
     return {name: columns[name] for name in names}
@@ -90,7 +93,7 @@ def _required(request: Request) -> dict[Column, str]:
         required |= dict.fromkeys([column, *names], f"{key}.ignore.{column}")
     required |= dict.fromkeys(config.covariates, f"{key}.covariates")
     required |= dict.fromkeys(config.inputs, f"{key}.inputs")
-    # A name that an earlier file's input or covariate has may stand here at a position.
+    # An input or covariate named by an earlier file is not required by name: this file may give its position.
     settled = (*(request.inputs or ()), *(request.covariates or ()))
     return required | {name: place for name, place in request.wanted.required.items() if name not in settled}
 
@@ -152,9 +155,9 @@ def _add_numeric(roles: Roles, headers: Headers, numbers: NumberReader, reserved
 
 
 def _is_row_number(numbers: NumberReader, column: int) -> bool:
-    """Distinct whole numbers under a name like `index`, or a long unbroken count with no name."""
+    """Whether it has distinct whole numbers under a name like `index`, or counts up with no header."""
     if re.search(r"[.,]0*[1-9]\d*$", numbers.whole.texts[column][:1000].rpartition("\n")[0], re.MULTILINE):
-        return False  # A fraction near the top spares reading the column twice.
+        return False  # A fraction near the top settles it without parsing the column.
     parsed = NumberReader(numbers.whole, numbers.whole, numbers.decimal or ".", (), []).parse(column)
     values = np.sort(parsed.values)
     if not ((values % 1 == 0).all() and (np.diff(values) > 0).all()):

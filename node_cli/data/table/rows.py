@@ -12,7 +12,7 @@ from node_cli.data.table.names import tidy
 from node_cli.data.table.raw import RawTable, on_lines, quoted
 from node_cli.diagnostic import bad_data
 
-_CHUNK = 500  # Few enough rows that they are freed before the garbage collector walks them.
+_CHUNK = 500  # Rows at a time: few enough to be freed before the garbage collector scans them.
 
 
 def gather(rows: Iterable[tuple[int, list[str]]], layout: Layout, file: str) -> RawTable:

@@ -23,12 +23,15 @@ def split(text: str, separator: str) -> list[str]:
         return text.split(separator)
     try:
         return next(csv.reader([text], delimiter=separator, skipinitialspace=True))
-    except csv.Error:  # A cell of over 128 KB, which the reader of its column will refuse by name.
+    except csv.Error:  # A cell of over 128 KB. It is refused later, with its column's name.
         return text.split(separator)
 
 
 def guess_separator(lines: list[str], decimal: str | None) -> str:
-    """The one that best uncovers numbers. Spaces also occur inside cells, so they must win clearly."""
+    """The separator that splits out the most numbers.
+
+    Spaces also occur inside cells, so their score is halved.
+    """
     scores = {}
     for separator in SEPARATORS.values():
         held = (line for line in lines if separator in line or separator == SPACE)
@@ -40,12 +43,12 @@ def guess_separator(lines: list[str], decimal: str | None) -> str:
 
 
 def spaced_names(text: str, width: int) -> list[str]:
-    """A header between spaces, where names such as `flow rate` or `t (s)` hold spaces of their own."""
+    """Split a space-separated header whose names, such as `flow rate` or `t (s)`, may contain spaces."""
     return next((names for names in _name_readings(text.strip()) if len(names) == width), split(text, SPACE))
 
 
 def spaced_cells(text: str, full: str, width: int) -> list[str] | None:
-    """The cells of a row that does not have one word a column, given a row that does; None if unsure."""
+    """Split a space-separated row that lacks cells, by aligning it with the row `full`; None if unsure."""
     for cells in (text.split(" "), _WIDE_GAP.split(text.strip())):
         if len(cells) == width:
             return cells

@@ -165,14 +165,17 @@ class _Stamps:
 
 @cache
 def _zone(zone: str) -> tuple[str, int]:
-    """The kind of zone, and its offset in seconds. A name such as CET is only good if all rows share it."""
+    """The kind of zone, and its offset in seconds.
+
+    A name such as CET counts as offset 0 and as a kind of its own, so all rows must share it.
+    """
     if offset := re.search(r"([+-])(\d\d):?(\d\d)?", zone):
         return "offset", int(f"{offset[1]}1") * (int(offset[2]) * 3600 + int(offset[3] or 0) * 60)
     return ("offset" if zone.upper() in ("Z", "UTC", "GMT") else zone.upper()), 0
 
 
 def _past_midnight(seconds: Floats, notes: list[str]) -> Floats:
-    """A log that runs one way round the clock, in steps of at most half a day, passes midnight."""
+    """Unwrap times of day across midnight, if they run one way in steps of at most 12 hours."""
     steps = np.diff(seconds)
     for direction in (1, -1):
         onward = direction * steps

@@ -102,7 +102,10 @@ def _named_in(texts: dict[str, object] | dict[str | int, object], key: str) -> d
 
 
 def state_columns(config: Config, dataset: Dataset) -> list[str]:
-    """For a black box: those that the user lists, else all that are measured and only measured."""
+    """A black-box model's states: `dataset.states`, or else the measured columns.
+
+    Columns that are only read by `loss.sigma` or `dataset.ignore` are left out.
+    """
     table = config.dataset if isinstance(config.dataset, TableConfig) else TableConfig()
     helpers = {*_named_in(config.loss.sigma, "loss.sigma"), *_named_in(table.ignore, "dataset.ignore")}
     helpers -= {*config.loss.sigma, *table.ignore}

@@ -60,7 +60,7 @@ def _unavailable(message: str, fix: str) -> DiagnosticError:
 
 @contextmanager
 def default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    """A tensor that a user makes without naming a dtype then has the run's."""
+    """Set torch's default dtype, so that a tensor that the user makes without one has the run's."""
     previous = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:
@@ -71,7 +71,7 @@ def default_dtype(dtype: torch.dtype) -> Iterator[None]:
 
 @contextmanager
 def torch_settings(config: Config, placement: Placement) -> Iterator[None]:
-    """The job's dtype, threads and seed, with the caller's own put back afterwards."""
+    """Apply the job's dtype, threads and seed, and restore the caller's afterwards."""
     threads = torch.get_num_threads()
     with default_dtype(placement.dtype), torch.random.fork_rng(devices=[]):
         torch.manual_seed(config.seed)

@@ -45,7 +45,7 @@ def prepare(session: Session, ranks: Ranks) -> Setup:
         session.stack.enter_context(rehearsal)
     model = build_model(config, dataset, module, placement)
     session.tensors = tensor_rows(model, dataset, placement)
-    # Before the module is traced, which would take a fault in it for a reason to fall back.
+    # Before tracing, which would turn an exception in the module into an engine fallback.
     suspected = _try_module(session, model, dataset, placement, rehearsal) if is_custom(model) else []
     if rehearsal:
         session.stack.callback(_report_unconfirmed, session, suspected, rehearsal)
@@ -95,7 +95,10 @@ def announce(session: Session, setup: Setup, where: str) -> None:
 def _try_module(
     session: Session, model: Model, dataset: Dataset, placement: Placement, rehearsal: Rehearsal | None
 ) -> list[Diagnostic]:
-    """One watched call of a user's module, in which an error ends the run. Gives what its source suggests."""
+    """Call a user's module once under the checks, and raise at an error.
+
+    Returns the findings of the static check that the call did not confirm.
+    """
     from node_cli.checks.rehearsal.first_call import FirstCall, watching_dtypes
     from node_cli.checks.rehearsal.inventory import misplaced, unconfirmed
 
@@ -117,12 +120,12 @@ def _try_module(
         again = _rehearsed_again(session, dataset, placement)
         if any(finding.severity == "error" for finding in again):
             observed, raised = again, None
-    # A layer that never trains may be meant as a constant, so it stops no run.
+    # A layer that never trains may be meant as a constant, so it is only a warning.
     suspected = [replace(f, severity="warning") if f.code == Code.NO_GRADIENT else f for f in suspected]
     session.report(observed)
     report(session, [raised])
     suspected = unconfirmed(suspected, observed)
-    # The rest of a rehearsal may yet confirm a warning, at the line where it matters.
+    # In a rehearsal, hold warnings back: a later step may report the same tensor at the line that uses it.
     report(session, (f for f in suspected if not rehearsal or errors(session) or f.severity == "error"))
     for finding in errors(session):
         raise DiagnosticError(finding)
@@ -130,7 +133,7 @@ def _try_module(
 
 
 def _rehearsed_again(session: Session, dataset: Dataset, placement: Placement) -> list[Diagnostic]:
-    """Torch's error names no tensor, and stops at the first."""
+    """Repeat a failed call in a rehearsal, which names every misplaced tensor. Torch's error names none."""
     from node_cli.checks.rehearsal.first_call import FirstCall
 
     if not can_run(session, rehearsal_of(placement.device.type)):

@@ -1,4 +1,4 @@
-"""Datasets that are made from equations, at a tolerance far below anything that training can see."""
+"""Datasets simulated from equations, at a tolerance far below that of training."""
 
 import hashlib
 import math
@@ -51,7 +51,11 @@ def simulate_dataset(config: SimulatedConfig, seed: int) -> Dataset:
 
 
 def _needed_covariates(config: SimulatedConfig, blank: Dataset) -> tuple[str, ...]:
-    """One that only sets a measured state's start is in the data already, and would mislead a black box."""
+    """The covariates to keep in the dataset.
+
+    One that only sets a measured initial state is dropped: the data hold it already, and a black-box model
+    would take it as an input.
+    """
     elsewhere = set(NAME.findall(repr((config.define, config.equations, config.events))))
     return tuple(name for name in blank.covariates if config.observe or name in elsewhere)
 
@@ -126,7 +130,7 @@ def _cached_truth(config: SimulatedConfig, blank: Dataset, names: list[str]) -> 
     try:
         with np.load(path) as stored:
             return stored["values"]  # type: ignore[no-any-return]
-    except Exception:  # Absent or damaged: the archive has its own checksum.
+    except Exception:  # The cache file is absent, or fails the archive's checksum.
         pass
     with default_dtype(torch.float64):
         values = _truth(config, blank, names)

@@ -1,6 +1,7 @@
 """The checks around a run: before its first step, when it is stuck, and after its last.
 
-They run on every rank. The run's own tasks are evaluated alike on all, and anything else on one rank alone.
+They run on every rank. The run's tasks sum over ranks, so all ranks must evaluate them in the same order.
+Every other evaluation uses a single-rank backend.
 """
 
 from dataclasses import replace
@@ -40,14 +41,17 @@ def check_settings(session: Session, setup: Setup, stages: list[Stage]) -> None:
 
 
 def check_start(session: Session, setup: Setup, trainer: Trainer, detached: Severity) -> list[Group]:
-    """One gradient, and more only if that shows something amiss. Gives the groups that cannot learn."""
+    """Check for stiffness and for values with no gradient, and return the groups that cannot learn.
+
+    It costs one gradient unless that gradient shows a problem.
+    """
     task, x, indices = trainer.optimizer.task, trainer.optimizer.x, trainer.minibatch()
     if not setup.variables.size:
         return []
     with preserved(setup.model, setup.backend.placement):
         evaluation = unpenalised(task).gradient(x, indices)
         if evaluation.gradient is None or not is_sound(evaluation):
-            return []  # Training may find a way round that, and explains it if not.
+            return []  # Training may recover from that, and `explain_stuck` runs if it does not.
         if indices is None and setup.model.dynamics is not None:
             setup.variables.write(x)
             steps = evaluation.accepted + evaluation.rejected

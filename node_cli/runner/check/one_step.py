@@ -1,4 +1,4 @@
-"""One whole step of training on the beginning of the data: under a device's rules, or on the device."""
+"""One complete training step on the beginning of the data, in a rehearsal or on the real device."""
 
 import tempfile
 from contextlib import suppress
@@ -61,7 +61,7 @@ def begin_training(session: Session, setup: Setup) -> Trainer:
 def rehearse_step(
     session: Session, rehearsal: Rehearsal, module: nn.Module | None, dataset: Dataset, placement: Placement
 ) -> None:
-    """If the model raises, what was seen until then is reported, and what its source shows of the rest."""
+    """If the model raises, the findings until then are still reported, with those of the static check."""
     config, kind, suspected = session.config, placement.device.type, []
     if kind == "cpu" and config.engine != "torchdiffeq":  # Compiled code has no operations to watch.
         config = replace(config, engine="torch")
@@ -92,7 +92,7 @@ def real_step(session: Session, dataset: Dataset) -> None:
 
 
 def _take_step(session: Session, whole: Setup) -> str:
-    """A step of each kind of stage that the whole data would get. Says how much data that was on."""
+    """Take a step of each kind of stage planned for the whole data. Returns the data covered, in words."""
     config, part = whole.config, excerpt(whole.model, whole.dataset, whole.backend, _STEPS, _TRAJECTORIES)
     calibrate(whole.model, part, whole.backend)
     stages, tasks = (
@@ -103,10 +103,11 @@ def _take_step(session: Session, whole: Setup) -> str:
     kinds = {(stage.optimizer, bool(stage.segment)): stage for stage in reversed(stages)}
     for stage in kinds.values():
         trainer = Trainer(tasks, [replace(stage, warm_up=False)], config.train, config.seed, False)
-        with suppress(Stuck):  # The check of all the data explains that.
+        with suppress(Stuck):  # The later check on all the data reports that.
             if whole.variables.size:
                 trainer.step()
-            tasks.get().gradient(trainer.values)  # Levenberg-Marquardt has no backward pass; its report does.
+            # A Levenberg-Marquardt step runs no backward pass, but the end of its run does.
+            tasks.get().gradient(trainer.values)
         _save_and_load(whole, trainer)
     return coverage(part, whole.dataset)
 

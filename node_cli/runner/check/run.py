@@ -94,7 +94,7 @@ def _rehearse(
 
 
 def _finishes(session: Session, part: Callable[[], None]) -> bool:
-    """An exception is one more finding, unless it says that the job itself is bad."""
+    """Run one part of the check. An exception becomes a finding, unless it is about bad input."""
     try:
         part()
     except Exception as error:
@@ -106,21 +106,21 @@ def _finishes(session: Session, part: Callable[[], None]) -> bool:
 
 
 def _examine_somewhere(session: Session, dataset: Dataset, placement: Placement) -> None:
-    """Numbers do not depend on the device, and the CPU has the fast engine."""
+    """Examine on the CPU, which has the native engine. If that raises, examine in a rehearsal."""
     try:
         _examine(session, dataset, Placement(_CPU, placement.dtype), nullcontext())
     except Exception as error:
         kind = placement.device.type
         if kind == "cpu" or isinstance(error, DiagnosticError) or not can_run(session, rehearsal_of(kind)):
             raise
-        # The model may name its device, which is no fault. Any other error comes again.
+        # The model may hard-code the requested device, which is no fault. Any other error is raised again.
         _examine(session, dataset, placement, Rehearsal(kind))
 
 
 def _examine(
     session: Session, dataset: Dataset, placement: Placement, rules: AbstractContextManager[object]
 ) -> None:
-    """All the data at the starting point, the first step as training takes it, and the gradient."""
+    """Check the loss on all the data at the start, then the gradient, then the first training step."""
     with rules:
         setup = fresh_setup(session, dataset, placement)
         trainer = begin_training(session, setup)
@@ -147,7 +147,7 @@ def _examine(
 
 
 def _check_gradient(session: Session, setup: Setup, dead: list[Group]) -> None:
-    """In float64, where differences are sharp, unless the model insists on another dtype."""
+    """In float64, where finite differences are accurate, unless the model raises in that dtype."""
     if setup.backend.placement == Placement(_CPU, torch.float32):
         try:
             with default_dtype(torch.float64):

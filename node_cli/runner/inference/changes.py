@@ -1,4 +1,4 @@
-"""Other initial values, parameters and covariates than a run ended with."""
+"""Initial values, parameters and covariates that replace those of the trained model."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -38,7 +38,7 @@ def trained_values(model: Model) -> dict[str, float]:
 
 
 class GivenStart(nn.Module):
-    """A model's start, with some states' values replaced. They are buffers, so it is compiled once."""
+    """A model's start with some states replaced. The values are buffers, so new ones need no compiling."""
 
     given: Tensor
     values: Tensor
@@ -94,7 +94,7 @@ class Changes:
         return replace(dataset, trajectories=trajectories)
 
     def in_args(self, args: Floats, model: Model, dataset: Dataset) -> Floats:
-        """`name[ID]` sets one trajectory's own parameter, and `name` every trajectory's."""
+        """`name[ID]` sets a trajectory parameter for one trajectory, and `name` sets it for all."""
         for column, name in enumerate(model.layout.own):
             for row, each in enumerate(dataset.trajectories):
                 usual = self.values.get(name, args[row, column])

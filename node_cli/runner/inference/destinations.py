@@ -13,7 +13,7 @@ _OF_A_RUN |= {"data.csv", "events.csv", "loss.csv", "predictions.csv"}
 
 
 def refuse_run_files(path: Path, key: str) -> None:
-    """Any run's files are safe, not only those of the one that is being read."""
+    """Refuse to write over a file of any run folder, not only of the run being read."""
     target = path.resolve()
     for folder in target.parents:
         if (folder / ".hydra").is_dir() and target.relative_to(folder).parts[0].lower() in _OF_A_RUN:

@@ -49,7 +49,7 @@ def distill(
 
 
 def _plain(config: Config) -> Config:
-    """A few named numbers need none of the care that went into training a network."""
+    """The config with default training settings, on the CPU: only a few coefficients are refitted."""
     ours = config.solver.name in TABLEAUS and (config.engine, config.solver.name) != ("torchdiffeq", "rk4")
     return replace(
         config,
@@ -106,7 +106,7 @@ class _Distiller:
         return assemble(config, original.dataset, model, placement, Ranks())
 
     def _start(self, places: list[int]) -> Tensor:
-        """The run's own values, and the formula that is nearest to its networks."""
+        """The run's trained values, with the coefficients of the formula that best fits its networks."""
         x = self.setup.variables.read()
         x[places] = torch.from_numpy(self.imitation.coefficients(frozenset(range(len(places))))).to(x)
         return self.task.start_from(x)
@@ -131,7 +131,7 @@ class _Distiller:
         best, setup = min(front.values(), key=lambda each: each.loss), self.setup
         setup.variables.write(best.x)
         simulation = simulate(setup.model, setup.dataset.training(), setup.backend)
-        others = setup.variables.size - len(self.terms)  # Each of these uses up a sample.
+        others = setup.variables.size - len(self.terms)  # Each takes one degree of freedom.
         samples = independent_samples(simulation, max(1, self.task.terms - others))
         power = 1 if self.config.loss.name in ("mae", "norm") else 2
         evidence = Evidence(samples, len(self.terms), power, self._solver_error(best) ** (power / 2))

@@ -14,7 +14,7 @@ from node_cli.training.timeline import Timeline
 
 
 class TrajectoryField(nn.Module):
-    """dy/dt as forward(t, y), with one trajectory's inputs, covariates and own parameters, and no events."""
+    """dy/dt as forward(t, y), with one trajectory's inputs, covariates and parameters, and no events."""
 
     knots: Tensor
     table: Tensor
@@ -25,7 +25,7 @@ class TrajectoryField(nn.Module):
         super().__init__()
         timeline = Timeline(model, replace(dataset, trajectories=[trajectory]))
         self.tensors, self.function, self.t0 = model.module, model.system.field, trajectory.start
-        # The row for the time before the data comes first here.
+        # The table's last row holds the inputs before the first sample, so it is rolled to the front.
         self.register_buffer("knots", placement.tensor(np.append(trajectory.start, trajectory.t)))
         self.register_buffer("table", placement.tensor(np.roll(timeline.table(), 1, 0)))
         self.register_buffer("args", placement.tensor(timeline.args()))

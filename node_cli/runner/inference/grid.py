@@ -97,7 +97,7 @@ class _Grid:
         if sampling.times is not None or sampling.step is not None:
             sampled &= (
                 np.diff(whole.t, append=np.inf) > 0
-            )  # Of rows at one time, the last has seen every dose.
+            )  # Of rows at one time, keep the last: it follows all doses.
         return whole, sampled
 
     def end(self, sampling: Sampling) -> float:
@@ -133,12 +133,15 @@ class _Grid:
         return tidy
 
     def step_ends(self, points: Floats, method: Method) -> Floats:
-        """Where a fixed-step method's steps end between these marks. New samples cut them, and move none."""
+        """The ends of a fixed-step method's steps between these schedule points.
+
+        They become rows, so that a new sample splits a step and moves no other.
+        """
         points = np.unique(points)
         gaps = np.diff(points)
         counts = np.maximum(1, np.ceil(gaps / method.fixed_step * (1 - SLIVER)))
         if counts.sum() >= self.most:
-            return points  # So many steps are too short for their places to matter.
+            return points  # Steps this short hardly depend on where they end.
         interval = np.repeat(np.arange(len(gaps)), counts.astype(np.int64))
         index = np.arange(len(interval)) - (np.cumsum(counts) - counts)[interval]
         return np.append(points[interval] + index * (gaps / counts)[interval], points[-1])
@@ -156,7 +159,10 @@ class _Grid:
 
 
 def _snapped(times: Floats, points: Floats) -> Floats:
-    """A time within rounding of a mark is that mark: a sliver of a step would fire `every_step` events."""
+    """Move each time that is within rounding of a schedule point onto it.
+
+    Otherwise a tiny step between the two would fire `every_step` events.
+    """
     points = np.unique(points)
     if len(points) < 2:
         return times

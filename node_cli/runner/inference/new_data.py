@@ -25,12 +25,15 @@ _RUN_HEADER = ",".join(LEADING).encode()
 def read_new_data(
     path: str, config: Config, trained: Dataset, model: Model, changes: Changes, own_file: bool = False
 ) -> Dataset:
-    """It has the trained dataset's columns; those that nothing reads hold zeros. `own_file` is plain CSV."""
+    """A dataset with the trained one's columns, with zeros in those that the model does not read.
+
+    `own_file` says that node-train wrote the file itself, as plain CSV.
+    """
     needed = needed_columns(config, model, changes)
     table = _settings(path, config, trained, needed)
     starts_itself = model.dynamics and not (model.layout.initial or model.layout.firsts or changes.initial)
     if isinstance(config.dataset, SimulatedConfig) and starts_itself:
-        table = replace(table, start=0.0)  # Where the model's own initial values hold.
+        table = replace(table, start=0.0)  # The model's initial values are those at t = 0.
     if own_file:
         table = replace(table, separator=",", decimal="point", encoding="utf-8", sheet=None, header=1)
     try:
@@ -44,7 +47,7 @@ def read_new_data(
 
 
 def needed_columns(config: Config, model: Model, changes: Changes) -> dict[str, str]:
-    """Each with what it is needed for."""
+    """The columns that a simulation reads, each with its purpose in words."""
     layout, spec = model.layout, config.model
     drivers, started, firsts = [*layout.inputs, *layout.covariates], model.states[: len(layout.initial)], {}
     if isinstance(spec, EquationsConfig):
@@ -99,16 +102,16 @@ def _settings(path: str, config: Config, trained: Dataset, needed: dict[str, str
 
 
 def _has_run_header(path: str) -> bool:
-    """Whether it is laid out as a run's data.csv is, whatever file that was made from."""
+    """Whether the file starts with the columns of a run's data.csv."""
     try:
         with Path(path).open("rb") as file:
             return file.read(len(_RUN_HEADER) + 1).rstrip(b",\r\n") == _RUN_HEADER
     except OSError:
-        return False  # A glob, or else the reader will say what is wrong.
+        return False  # It is a glob, or the reader will report the error.
 
 
 def _read(table: TableConfig, needed: dict[str, str]) -> Dataset:
-    """Without the id column a file is one trajectory, unless its times show that it holds several."""
+    """If the id column is missing, read the file as one trajectory, provided that its times are in order."""
     try:
         return _load(table, needed)
     except DiagnosticError as error:

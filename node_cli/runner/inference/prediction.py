@@ -28,7 +28,10 @@ class Prediction:
 
 
 def solve_at(timeline: Timeline, sampled: Flags, args: Floats, backend: Backend) -> Simulation:
-    """The other rows still bring their inputs and doses, and fixed steps still land on them."""
+    """Solve with outputs at the `sampled` rows only.
+
+    The other rows still supply inputs and doses, and fixed steps still end on them.
+    """
     model, observation = timeline.model, timeline.model.observation
     masks = np.split(sampled, timeline.offsets[1:-1])
     kept = [each.take(mask) for each, mask in zip(timeline.trajectories, masks, strict=True)]

@@ -1,4 +1,4 @@
-"""The processes that torchrun starts for one job: how they meet, and how they all end when one does."""
+"""The processes that torchrun starts for one job: connecting them, and ending all when one ends."""
 
 import itertools
 import json
@@ -35,7 +35,7 @@ Value = TypeVar("Value")
 _ENDING, _SECONDS_BETWEEN_LOOKS = "ending", 0.1
 _LAUNCH = "torchrun --nproc-per-node 2 -m node_cli.cli.train FILE.yaml"
 _PER_MACHINE_KEYS = ("dataset", "device", "threads", "resume")  # These may differ from machine to machine.
-_jobs = itertools.count()  # A process may train several times, and each job has keys of its own.
+_jobs = itertools.count()  # Numbers this process's jobs, to keep their keys in the store apart.
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class _Connected(Ranks):
 
 
 class _RankLost(interrupt.Interrupted):
-    """It stops this rank as the SIGTERM does that torchrun is about to send."""
+    """Another rank has gone. It is handled like the SIGTERM that torchrun will send next."""
 
     def __str__(self) -> str:
         return f"the loss of another rank ({' '.join(str(self.__cause__).split())[:200]})"
@@ -71,7 +71,7 @@ def gather(ranks: Ranks, value: Value) -> list[Value]:
 
 
 def agree(setup: Setup, step: int | None) -> None:
-    """Sums over ranks that hold different problems would be wrong without a sign.
+    """Refuse ranks whose config, data or checkpoint differ, since their sums would be silently wrong.
 
     Starting values may differ in the last bit between machines, so all take the first rank's.
     """
@@ -92,7 +92,7 @@ def agree(setup: Setup, step: int | None) -> None:
 
 @contextmanager
 def joined(config: Config) -> Iterator[Ranks]:
-    """This process among its peers. Whatever ends one of them early is raised in all."""
+    """Join the process group for the block. An error or a signal on one rank is raised on all."""
     if not has_other_ranks():
         yield Ranks()
         return
@@ -105,7 +105,7 @@ def joined(config: Config) -> Iterator[Ranks]:
             yield _Connected(rank, count)
     except BaseException as error:
         cause = _first_ending(store, rank, error)
-        if not on_gpus:  # This wakes the others. NCCL would wait here for a sum that never comes.
+        if not on_gpus:  # It unblocks ranks that wait in a collective. With NCCL it would hang instead.
             dist.destroy_process_group()
         if cause is error:
             raise
@@ -123,7 +123,7 @@ def _connect(backend: str) -> tuple[Store, int, int]:
         reason = str(error).partition("\n")[0]
         message = f"RANK and WORLD_SIZE are set, but the other processes cannot be joined: {reason}"
         refusal = bad_config(None, message, f"Unset them, or start the job with: {_LAUNCH}")
-        if not is_first_rank():  # It has no way to tell the rank that prints.
+        if not is_first_rank():  # It cannot reach the first rank, which normally prints.
             print(refusal.diagnostic, file=sys.stderr)
         raise refusal from error
     return store, rank, count
@@ -136,11 +136,14 @@ def _rendezvous() -> tuple[Store, int, int]:
 
 @contextmanager
 def _watching(store: Store) -> Iterator[None]:
-    """Stops this rank, as a signal would, once another has ended: it may be far from its next sum."""
+    """Poll the store, and request an interrupt once another rank has ended.
+
+    Otherwise this rank would not notice until its next collective.
+    """
     done = threading.Event()
 
     def watch() -> None:
-        with suppress(RuntimeError):  # The store has gone with its host, and the next sum will say so.
+        with suppress(RuntimeError):  # The store's host has gone; the next collective raises.
             while not done.wait(_SECONDS_BETWEEN_LOOKS):
                 if store.check([_ENDING]):
                     interrupt.requested.value = interrupt.requested.value or signal.SIGTERM
@@ -155,7 +158,7 @@ def _watching(store: Store) -> Iterator[None]:
 
 
 def _first_ending(store: Store, rank: int, error: BaseException) -> BaseException:
-    """Tell the others why this rank ends, unless one of them has ended first."""
+    """Publish why this rank ends, unless another rank has already. Returns the exception to raise."""
     ending: dict[str, Any] = {"rank": rank}
     if isinstance(error, interrupt.Interrupted):
         ending["signal"] = error.exit_status - 128

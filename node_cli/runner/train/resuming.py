@@ -1,4 +1,4 @@
-"""Carrying on from a checkpoint: what must be as it was, and what may have changed."""
+"""Resuming from a checkpoint: what must be unchanged, and what may differ."""
 
 import json
 from dataclasses import replace
@@ -24,7 +24,7 @@ def identity(setup: Setup) -> dict[str, Any]:
 
 
 def _settings(setup: Setup) -> dict[str, Any]:
-    """Those that decide the loss and its gradient at a given point, and where the run began."""
+    """The settings that decide the loss and its gradient at a given point, and `train.init_from`."""
     config = to_plain(setup.config)
     settings = {key: config[key] for key in ("loss", "solver", "sensitivity")}
     settings |= {"dtype": str(setup.backend.placement.dtype), "init_from": setup.config.train.init_from}
@@ -79,12 +79,16 @@ def restore_trainer(session: Session, trainer: Trainer, checkpoint: Checkpoint, 
     for note in notes:
         session.say(note)
     if trainer.effects is not None and trainer.at.step:
-        # The first calls of a module try out ways of calling it, and would draw more than the others.
+        # A module's first calls probe how to pass it the time, and draw extra random numbers. Make them now,
+        # so that the next step draws what an uninterrupted run would.
         trainer.optimizer.task.gradient(trainer.optimizer.x)
 
 
 def _check_data(setup: Setup, checkpoint: Checkpoint, now: dict[str, str]) -> None:
-    """Data from no file follow from the config, and may round differently on another machine."""
+    """Refuse data files that have changed.
+
+    Generated data are not compared: the config fixes them, and they may round differently on another machine.
+    """
     before, sigma = checkpoint["data"], checkpoint["settings"]["loss"]["sigma"]
     if before != now and sigma != setup.config.loss.sigma:
         now = fingerprint(_as_read_with(setup, sigma))
@@ -102,7 +106,7 @@ def _check_data(setup: Setup, checkpoint: Checkpoint, now: dict[str, str]) -> No
 
 
 def _as_read_with(setup: Setup, sigma: dict[str, Any]) -> Dataset:
-    """loss.sigma has a say in which columns are read."""
+    """The dataset under another `loss.sigma`, whose expressions may add columns to those read."""
     config = replace(setup.config, loss=replace(setup.config.loss, sigma=sigma))
     return load_dataset(config, setup.model.module if isinstance(config.model, CustomConfig) else None)
 

@@ -30,7 +30,7 @@ from node_cli.training.scaling import calibrate
 from node_cli.training.stages import Stage, plan_stages
 from node_cli.training.tasks.task import Task
 
-if TYPE_CHECKING:  # Signals are taken care of first: torch is imported only after `interrupt`.
+if TYPE_CHECKING:  # Not at run time: `interrupt` must be imported before torch.
     from torch import Tensor
 
 _SECONDS_BETWEEN_UPDATES = 0.25
@@ -60,7 +60,7 @@ def _train(session: Session) -> None:
     after_training(session, setup, trainer, conclusion)
     if session.writes:
         _write_outputs(session, setup, conclusion, trainer.stages)
-    gather(ranks, None)  # torchrun would stop the rank that writes if another left with an error.
+    gather(ranks, None)  # Wait for the writing rank: torchrun kills it if another exits with an error.
 
 
 def _ready_trainer(session: Session, setup: Setup, saver: Saver, checkpoint: Checkpoint | None) -> Trainer:
@@ -91,7 +91,7 @@ def _effects(setup: Setup) -> ModuleEffects | None:
 
 
 def _optimise(session: Session, setup: Setup, trainer: Trainer, saver: Saver) -> tuple[Task, Tensor]:
-    """The point to report. However this ends, the steps that were taken are saved."""
+    """Train, and return the task and the point to report. The steps taken are saved however it ends."""
     session.save_now = lambda: saver.save_progress(trainer)
     try:
         take_steps(session, trainer, saver)
@@ -112,7 +112,7 @@ def _optimise(session: Session, setup: Setup, trainer: Trainer, saver: Saver) ->
 
 @interrupt.unbroken
 def _save_after_error(session: Session, trainer: Trainer, saver: Saver) -> None:
-    """A run that took no step leaves its folder free for another attempt."""
+    """Save only if a step was taken, so that the folder can otherwise be used for another attempt."""
     try:
         if trainer.at.step:
             saver.save_progress(trainer)

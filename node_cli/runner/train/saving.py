@@ -17,7 +17,7 @@ from node_cli.training.loop import Trainer
 
 
 class Saver:
-    """A resumed run's files are left alone until there is something new, as it may yet be refused."""
+    """Writes nothing to a resumed run's folder until there is progress, as the resume may yet be refused."""
 
     def __init__(self, session: Session, setup: Setup) -> None:
         self.session, self.setup = session, setup
@@ -28,7 +28,7 @@ class Saver:
         self.saved_step: int | None = None
 
     def carry_on(self, step: int, data: dict[str, str]) -> None:
-        """From a checkpoint of that step, with that fingerprint."""
+        """Continue from the checkpoint at `step`, whose data had the fingerprint `data`."""
         self.same_data = data == self.identity["data"]
         self.log, self.saved_step = LossLog(self.log.path, step), step
         if self.session.writes and self.log.kept < step:

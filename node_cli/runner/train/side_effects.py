@@ -1,4 +1,4 @@
-"""What a user's module does beside computing: it may draw random numbers, and write to its buffers."""
+"""The side effects of a user's module: drawing random numbers, and writing to its buffers."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ Seeder = Callable[[int], object]
 
 @contextmanager
 def seeded_globals(seed: int) -> Iterator[None]:
-    """Python's and NumPy's generators follow the run's seed, and are the caller's again afterwards."""
+    """Seed Python's and NumPy's global generators, and restore their states afterwards."""
     python, numpy = random.getstate(), np.random.get_state()
     random.seed(seed)
     np.random.seed(seed % 2**32)
@@ -25,9 +25,10 @@ def seeded_globals(seed: int) -> Iterator[None]:
 
 
 class ModuleEffects:
-    """Makes them a function of the run's position, so that a step that is cut short leaves no trace.
+    """Reseeds the generators and restores the buffers before each step, so that a step can be repeated.
 
-    Seeding anew needs no saved state, which would differ between devices and between ranks.
+    The seeds depend only on the run's seed and position. Saved generator states would differ between devices
+    and between ranks.
     """
 
     def __init__(self, module: nn.Module, seed: int, device: torch.device) -> None:
@@ -59,7 +60,10 @@ class ModuleEffects:
 
 
 def _attribute_seeders(module: nn.Module) -> Iterator[tuple[int, Seeder]]:
-    """For generators that are attributes. A first draw names each stream, so the user's own seed counts."""
+    """A stream number and a seeder for each generator that is an attribute of the module.
+
+    The number is the generator's first draw, so the user's own seed still has an effect.
+    """
     attributes = {id(value): value for part in module.modules() for value in vars(part).values()}
     for value in attributes.values():
         if isinstance(value, torch.Generator):

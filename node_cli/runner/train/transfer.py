@@ -18,7 +18,7 @@ _SCALARS = "scalars"  # The tensor in which equations keep all their shared para
 
 
 def names_of(setup: Setup) -> dict[str, Any]:
-    """What the numbers of `Model.state()` are called, since a model keeps them by position."""
+    """The names of the numbers in `Model.state()`, which holds them by position."""
     model, layout = setup.model, setup.model.layout
     paths = {id(module): path for path, module in model.module.named_modules()}
     networks = {
@@ -76,7 +76,10 @@ class _Transfer:
     averaged: list[str] = field(default_factory=list)
 
     def take_tensors(self) -> None:
-        """Networks come with their scales, without which their weights would mean something else."""
+        """Copy networks and other tensors.
+
+        A network's scales are copied too, since its weights assume them.
+        """
         model, names = self.setup.model, names_of(self.setup)
         mine, theirs = model.module.state_dict(), self.source["model"]["tensors"]
         for name, network in names["networks"].items():
@@ -100,7 +103,7 @@ class _Transfer:
             raise self.misfit(f"The {label}", "layers of", _widths(theirs), _widths(mine))
         if old["activation"] != new["activation"]:
             raise self.misfit(f"The {label}", "the activation", old["activation"], new["activation"])
-        # A new name in an old place is a renaming. An old name in a new place would get another's weights.
+        # A renamed input is accepted. A reordered one is refused, since it would get another input's weights.
         if any(a != b and a in old["inputs"] for a, b in zip(new["inputs"], old["inputs"], strict=False)):
             raise self.misfit(f"The {label}", "the inputs", *(", ".join(n["inputs"]) for n in (old, new)))
         for key, tensor in mine.items():
@@ -153,7 +156,7 @@ class _Transfer:
 
 
 def _loose(tensors: dict[str, Tensor], names: dict[str, Any], whole: bool) -> list[str]:
-    """The tensors that go whole and by their own name. A user's module has only such."""
+    """The tensors outside the networks, which are copied whole by name. All of a user's module's are."""
     inside = tuple(f"{network['path']}." for network in names["networks"].values())
     return [name for name in tensors if not name.startswith(inside) and (whole or name != _SCALARS)]
 
