@@ -7,10 +7,10 @@ PARALLEL_TESTS := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
 READY := $(VENV)/.installed
 
 .DEFAULT_GOAL := help
-.PHONY: help install run test lint smoke test-gpu test-matrix test-all bench
+.PHONY: help install run test lint smoke test-gpu test-matrix test-sanitizers test-exhaustive test-all bench
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 install: $(READY) ## Make .venv, with the package and its development tools at pinned versions
 
@@ -34,6 +34,12 @@ test-gpu: $(READY) ## Run the tests that need a real CUDA or MPS device
 
 test-matrix: $(READY) ## Check gradients for every solver, sensitivity, event and engine
 	$(PARALLEL_TESTS) tests/engines/test_gradient_matrix.py $(ARGS)
+
+test-sanitizers: $(READY) ## Run the C under AddressSanitizer and UndefinedBehaviorSanitizer
+	$(PARALLEL_TESTS) -m sanitizers $(ARGS)
+
+test-exhaustive: $(READY) ## Run the other tests that are too slow for `make test`
+	$(PARALLEL_TESTS) -m "exhaustive and not sanitizers" $(ARGS)
 
 test-all: $(READY) ## Run every test, with the whole matrix, the sanitizers and other compilers
 	$(PARALLEL_TESTS) $(ARGS)

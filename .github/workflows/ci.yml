@@ -28,3 +28,16 @@ jobs:
           cache: pip
           cache-dependency-path: constraints.txt
       - run: .ci/run
+
+  exhaustive:
+    runs-on: ubuntu-latest
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+          cache: pip
+          cache-dependency-path: constraints.txt
+      - run: sudo apt-get update && sudo apt-get install --yes clang gcc-aarch64-linux-gnu qemu-user
+      - run: make test-exhaustive

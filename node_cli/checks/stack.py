@@ -15,11 +15,13 @@ from typing import NamedTuple
 from node_cli.ode.site import current_key
 
 _CHECKS = Path(__file__).resolve().parent
+_TORCH_COMPAT = _CHECKS.parent / "torch_compat.py"
 _INSTALLED = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "scripts")]
-# These stand between an operation and its caller, so they are never where a fault is.
+# Modules whose hooks run between an operation and its caller. They count as library code, never blamed.
 _WATCHERS = {
-    *("backward", "device_mismatch", "stack", "host_sync", "diagnostic_log", "non_finite", "operation_mode"),
+    *("device_mismatch", "stack", "host_sync", "diagnostic_log", "non_finite", "operation_mode"),
     *("python_mode", "rehearse", "tags", "tensor_names", "unsupported_dtype", "gradient_cuts", "poles"),
+    "operand_names",
 }
 _model_files: set[Path] = set()
 
@@ -54,7 +56,8 @@ def owner(filename: str) -> Owner:
         return Owner.USER if filename.startswith(("<stdin", "<ipython", "<python-input")) else Owner.LIBRARY
     path = Path(filename).resolve()
     if path.is_relative_to(_CHECKS.parent):
-        return Owner.LIBRARY if path.is_relative_to(_CHECKS) and path.stem in _WATCHERS else Owner.OURS
+        is_watcher = path == _TORCH_COMPAT or (path.is_relative_to(_CHECKS) and path.stem in _WATCHERS)
+        return Owner.LIBRARY if is_watcher else Owner.OURS
     if path in _model_files:
         return Owner.USER
     installed = {"site-packages", "dist-packages"} & set(path.parts)
@@ -80,7 +83,10 @@ def nearest_frame() -> FrameType | None:
 
 
 def blamed_frame() -> FrameType | None:
-    """The user's innermost frame, or else ours. A script that only started us is not to blame."""
+    """The frame that a finding points at: the user's innermost, or else ours.
+
+    A user's frame counts only if node-train called it, which excludes a script that calls node-train.
+    """
     nearest = nearest_frame()
     if is_users(nearest) or current_key():
         return nearest
@@ -90,6 +96,7 @@ def blamed_frame() -> FrameType | None:
 
 
 def place_of(frame: FrameType | None) -> Place:
+    """The frame's line; or, for our code that is evaluating an expression, that expression's config key."""
     if not is_users(frame) and (key := current_key()):
         return Place(key=key)
     return Place(frame.f_code.co_filename, frame.f_lineno) if frame else Place()

@@ -1,24 +1,30 @@
-"""The rows of the diagnostics' `tensors`: the model's by the user's names, then the state and the data."""
+"""The `tensors` table of diagnostics.json: the model's tensors, the state and the data columns."""
 
+from collections.abc import Callable, Mapping
+from operator import attrgetter
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from node_cli.checks.groups import is_custom, public_name
-from node_cli.checks.rehearsal.inventory import list_tensors
+from node_cli.checks.tensor_names import held_by_model
 from node_cli.data.dataset import Dataset
 from node_cli.models.formulas import Learned
 from node_cli.models.model import Model
 from node_cli.training.backend import Placement
 
 Row = dict[str, Any]
+DeviceOf = Callable[[Tensor], torch.device]
+
+its_device: DeviceOf = attrgetter("device")
 
 
 def tensor_rows(model: Model, dataset: Dataset, placement: Placement) -> list[Row]:
-    """In a rehearsal, call it inside: the tensors then answer with the device that they would be on."""
+    """Call it inside any rehearsal, so that each tensor reports the device that it would be on."""
     rows = [named for row in list_tensors(model.module, {}) for named in _named(model, row)]
     count, length = len(dataset.trajectories), sum(map(len, dataset.trajectories))
-    like = placement.tensor(0.0)  # The data reach the device by this call, and the state is made from them.
+    like = placement.tensor(0.0)  # Has the device and dtype of the data and the state.
     rows += [_row(scalar.name, "parameter", like, [count]) for scalar in model.trajectory_parameters]
     if model.dynamics is not None:
         rows.append(_row("state", "state", like, [count, len(model.states)]))
@@ -26,6 +32,24 @@ def tensor_rows(model: Model, dataset: Dataset, placement: Placement) -> list[Ro
     columns = dict.fromkeys([*used, *model.layout.inputs, *model.layout.cells])
     rows += [_row(f"data.{name}", "data", like, [length]) for name in columns]
     return rows + [_row(f"data.{name}", "data", like, [count]) for name in model.layout.covariates]
+
+
+def list_tensors(
+    module: nn.Module, extra: Mapping[str, Tensor], device_of: DeviceOf = its_device
+) -> list[Row]:
+    """A row for each tensor of the model, of the globals that it uses, and of `extra`."""
+    rows = [(held.name.removeprefix("self."), held.tensor, str(held.kind)) for held in held_by_model(module)]
+    rows += [(name, tensor, "data") for name, tensor in extra.items()]
+    return [
+        {
+            "name": name,
+            "device": device_of(tensor).type,
+            "dtype": dtype_name(tensor),
+            "shape": list(tensor.shape),
+            "kind": kind,
+        }
+        for name, tensor, kind in rows
+    ]
 
 
 def _named(model: Model, row: Row) -> list[Row]:
@@ -36,5 +60,8 @@ def _named(model: Model, row: Row) -> list[Row]:
 
 
 def _row(name: str, kind: str, like: Tensor, shape: list[int]) -> Row:
-    dtype = str(like.dtype).removeprefix("torch.")
-    return {"name": name, "device": like.device.type, "dtype": dtype, "shape": shape, "kind": kind}
+    return {"name": name, "device": like.device.type, "dtype": dtype_name(like), "shape": shape, "kind": kind}
+
+
+def dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")

@@ -9,22 +9,23 @@ import re
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from itertools import islice
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
-from node_cli.checks.rehearsal.tags import Origin, storage_of, tag_of
-from node_cli.checks.stack import Owner, Place, is_users, outward, owner
+from node_cli.checks.stack import Owner, Place, owner
 
 Kind = Literal["parameter", "buffer", "attribute", "unregistered", "global", "local"]
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
-_DEEPEST = 4  # Containers inside containers.
-_WIDEST = 1000  # Items of a container: a long list of data must not make a cheap check slow.
+_DEEPEST = 4  # Levels of nested containers that are searched.
+_WIDEST = 1000  # Items searched in each container, so that a long list of data stays cheap.
 
 
 class Held(NamedTuple):
+    """A tensor, and the expression by which the user's code refers to it."""
+
     name: str  # Such as self.layers[0].weight.
     tensor: Tensor
     kind: Kind
@@ -33,7 +34,10 @@ class Held(NamedTuple):
 
     @property
     def label(self) -> str:
-        """All the layers of a list are one fault."""
+        """The name for a finding.
+
+        Unregistered layers go by their container, so that they are reported once.
+        """
         return self.root if self.kind == "unregistered" else self.name
 
     @property
@@ -42,21 +46,26 @@ class Held(NamedTuple):
 
 
 def held_by_module(module: nn.Module, prefix: str = "self") -> Iterator[Held]:
-    """Registered tensors first, then those that `module.to()` would leave behind."""
+    """Registered tensors first, then those that `module.to()` does not move."""
     parts = [(f"{prefix}.{path}".rstrip("."), part) for path, part in module.named_modules()]
     seen = {id(part) for _, part in parts}
     for path, part in parts:
-        registered: dict[Kind, Mapping[str, Tensor | None]]
-        registered = {"parameter": part._parameters, "buffer": part._buffers}
-        for kind, tensors in registered.items():
-            for name, tensor in tensors.items():
-                if tensor is not None and id(tensor) not in seen:
-                    seen.add(id(tensor))
-                    yield Held(f"{path}.{name}", tensor, kind, f"{path}.{name}", type(part))
+        for kind, name, tensor in _registered(part):
+            if id(tensor) not in seen:
+                seen.add(id(tensor))
+                yield Held(f"{path}.{name}", tensor, kind, f"{path}.{name}", type(part))
     for path, part in parts:
         for name, value in vars(part).items():
             if name not in _MODULE_INTERNALS:
                 yield from _held(f"{path}.{name}", value, "attribute", type(part), seen)
+
+
+def _registered(module: nn.Module) -> Iterator[tuple[Kind, str, Tensor]]:
+    """The module's own parameters and buffers, even if its class overrides the methods that list them."""
+    for name, parameter in nn.Module.named_parameters(module, recurse=False):
+        yield "parameter", name, parameter
+    for name, buffer in nn.Module.named_buffers(module, recurse=False):
+        yield "buffer", name, buffer
 
 
 def held_by_globals(code: CodeType, namespace: Mapping[str, Any]) -> Iterator[Held]:
@@ -64,6 +73,39 @@ def held_by_globals(code: CodeType, namespace: Mapping[str, Any]) -> Iterator[He
     for name in global_names(code):
         if name in namespace:
             yield from _held(name, namespace[name], "global", code.co_filename, seen)
+
+
+def held_by_locals(frame: FrameType) -> Iterator[Held]:
+    for name, value in frame.f_locals.items():
+        yield from _held(name, value, "local", None, set())
+
+
+def held_by_model(module: nn.Module) -> Iterator[Held]:
+    """The tensors of the module, then the global tensors that its code names."""
+    seen = set()
+    for held in held_by_module(module):
+        seen.add(id(held.tensor))
+        yield held
+    for function in _users_functions(module):
+        for held in held_by_globals(function.__code__, function.__globals__):
+            if id(held.tensor) not in seen:
+                seen.add(id(held.tensor))
+                yield held
+
+
+def _users_functions(module: nn.Module) -> list[FunctionType]:
+    """The user's `forward` methods, and every function of the user's that they name, recursively."""
+    found: list[FunctionType] = []
+    for kind in dict.fromkeys(type(part) for part in module.modules()):
+        waiting: list[Any] = [kind.forward]
+        while waiting:
+            function = inspect.unwrap(waiting.pop())
+            if isinstance(function, FunctionType) and function not in found and source_file(function):
+                found.append(function)
+                for name in global_names(function.__code__):
+                    named = (function.__globals__.get(name), getattr(kind, name, None))
+                    waiting += filter(inspect.isfunction, named)
+    return found
 
 
 def global_names(code: CodeType) -> list[str]:
@@ -96,7 +138,8 @@ def _members(value: Any) -> list[tuple[str, Any]]:
         return [(f"[{key!r}]", item) for key, item in islice(value.items(), _WIDEST)]
     if isinstance(value, nn.Module):
         plain = {name: item for name, item in vars(value).items() if name not in _MODULE_INTERNALS}
-        named = {**value._parameters, **value._buffers, **value._modules, **plain}
+        registered = {name: tensor for _, name, tensor in _registered(value)}
+        named = {**registered, **dict(value.named_children()), **plain}
         return [(f".{name}", item) for name, item in named.items()]
     if type(value).__name__ == "SimpleNamespace" or source_file(type(value)):
         return [(f".{name}", item) for name, item in getattr(value, "__dict__", {}).items()]
@@ -110,28 +153,6 @@ def source_file(defined: Any) -> str | None:
     except (TypeError, OSError):
         return None
     return file if owner(file) is Owner.USER else None
-
-
-def find_name(tensor: Tensor, frame: FrameType | None) -> Held | None:
-    """What the code in `frame` calls this tensor, or the CPU tensor that it was computed from."""
-    if frame is None:
-        return None
-    storage, tag = storage_of(tensor), tag_of(tensor)
-    visible = list(_visible_from(frame))
-    same = [held for held in visible if storage_of(held.tensor) is storage]
-    related = [held for held in visible if isinstance(tag, Origin) and tag_of(held.tensor) is tag]
-    # An attribute or a global is what must be corrected; a local is often only another name for it.
-    return min(same + related, key=lambda held: held.kind == "local", default=None)
-
-
-def _visible_from(frame: FrameType) -> Iterator[Held]:
-    callers = [frame, *islice(filter(is_users, outward(frame.f_back)), 3)]
-    for caller in callers:
-        if isinstance(module := caller.f_locals.get("self"), nn.Module):
-            yield from held_by_module(module)
-        yield from held_by_globals(caller.f_code, caller.f_globals)
-    for name, value in frame.f_locals.items():
-        yield from _held(name, value, "local", None, set())
 
 
 def assigned_name(place: Place) -> str | None:
@@ -150,7 +171,7 @@ def assignment_of(held: Held) -> Place | None:
 
 
 def scopes_of(held: Held) -> Iterator[tuple[str, ast.AST]]:
-    """The user's classes, or file, in which the variable has its meaning."""
+    """The syntax trees that may assign the variable: the user's classes that hold it, or its file."""
     if isinstance(held.holder, str):
         yield held.holder, _parse("".join(linecache.getlines(held.holder)))
     elif held.holder is not None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from node_cli.diagnostic import bad_config, suggest
+from node_cli.diagnostic import bad_config, closest_match, suggest
 
 _INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
@@ -58,9 +58,9 @@ class Parser(argparse.ArgumentParser):
         name, _, value = token.partition("=")
         if name in ("--config-name", "-cn", "--config-path", "-cp"):
             return f"The root config is fixed. Name your own file directly: {self.prog} FILE.yaml"
-        nearest = suggest(name, [flag for flag in self._option_string_actions if flag.startswith("--")])
-        if nearest.startswith("Did you"):
-            return nearest
+        flags = [flag for flag in self._option_string_actions if flag.startswith("--")]
+        if closest_match(name, flags):
+            return suggest(name, flags)
         return f"A key takes no dashes: {name.lstrip('-')}={value or 'VALUE'}. See {self.prog} --help."
 
 

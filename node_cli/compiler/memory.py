@@ -1,4 +1,4 @@
-"""Which slot each element of each traced storage holds. Views and in-place writes follow from that."""
+"""Maps each element of each traced storage to its graph slot, so views and in-place writes need no rules."""
 
 import numpy as np
 import torch
@@ -12,12 +12,11 @@ from node_cli.compiler.unsupported import Unsupported
 class Memory:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.constants: list[
-            Tensor
-        ] = []  # Buffers, frozen parameters and globals: passed in, never compiled in.
+        # Buffers, frozen parameters and globals. They are passed to a kernel, never compiled into it.
+        self.constants: list[Tensor] = []
         self._slots: dict[int, Slots] = {}
         self._outside: set[int] = set()
-        self._alive: list[Tensor] = []  # A freed storage's identity could be used again.
+        self._alive: list[torch.UntypedStorage] = []  # The id of a freed storage could be used again.
 
     def provide(self, tensor: Tensor, slots: Slots) -> None:
         """Declare a tensor that exists outside the function, and so may not be written to."""
@@ -35,7 +34,7 @@ class Memory:
     def write(self, tensor: Tensor, slots: Slots) -> None:
         if identity(tensor) not in self._slots:
             self._slots[identity(tensor)] = np.full(_capacity(tensor), -1, np.int64)
-            self._alive.append(tensor)
+            self._alive.append(tensor.untyped_storage())
         self._view(tensor)[...] = slots
 
     def overwrite(self, tensor: Tensor, slots: Slots) -> None:
@@ -61,7 +60,8 @@ class Memory:
 
 
 def identity(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
+    """The same for all views of a storage: torch keeps one Python object for each storage."""
+    return id(tensor.untyped_storage())
 
 
 def _capacity(tensor: Tensor) -> int:

@@ -1,4 +1,4 @@
-"""Operations that only move numbers about. Torch itself runs them, on tensors that hold slots."""
+"""Operations that only rearrange elements. Torch itself runs them, on tensors of slot numbers."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from node_cli.compiler.nested import map_instances
 from node_cli.compiler.symbolic import Sym
 from node_cli.compiler.unsupported import Unsupported
 
@@ -21,7 +21,7 @@ MOVES = frozenset({
 
 def move(operation: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Sym:
     first = args[0][0] if isinstance(args[0], list) else args[0]
-    args, kwargs = tree_map_only(
+    args, kwargs = map_instances(
         Sym, lambda sym: torch.from_numpy(sym.slots.astype(np.float64)), (args, kwargs)
     )
     return first.like(operation(*args, **kwargs).numpy().astype(np.int64))  # type: ignore[no-any-return]
@@ -35,7 +35,7 @@ def _index(positions: Sym) -> Tensor:
 
 
 def _add_at(x: Sym, pick: Callable[[Tensor], Tensor], values: Sym) -> Sym:
-    """Add values to the elements that `pick` selects, once for each time that it does."""
+    """Add `values` to the elements that `pick` selects. An element selected twice gets both."""
     picked = pick(torch.arange(x.slots.size).view(x.shape)).numpy()
     result = x.slots.flatten()
     for position, value in zip(picked.flat, np.broadcast_to(values.slots, picked.shape).flat, strict=True):
@@ -82,5 +82,5 @@ INDEXING: dict[str, Callable[..., Sym]] = {
         x, lambda p: p.index_select(dim, _index(index)), source * alpha
     ),
 }
-# These take a list of index tensors, masks among them, which must stay as torch has them.
+# These take a list of index tensors or masks, which are passed on as tensors and not as Syms.
 TAKES_INDEX_LIST = frozenset({"index", "index_put", "_index_put_impl"})

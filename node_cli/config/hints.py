@@ -10,7 +10,7 @@ from typing import Any
 from node_cli.config.schema import Config
 from node_cli.config.yaml_text import join
 from node_cli.data.config import TableConfig
-from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config, suggest
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config, closest_match, suggest
 from node_cli.models.config import CustomConfig
 
 KIND = "kind"
@@ -133,12 +133,12 @@ def _suggest_key(name: str, key: str, valid: Iterable[str]) -> str:
     """The fix for an unknown key: a near match in this section, or else the same name in another."""
     if "." in name:
         return "In a file, write each part of a dotted key on its own line, indented under the one before."
-    nearest = suggest(name, valid)
+    valid = list(valid)
     sections = field_hints(Config)
     matches = [name] if name in sections else []
     for section, hint in sections.items():
         schemas = [each for each in members(hint) if dataclasses.is_dataclass(each)]
         matches += [join(section, name) for schema in schemas if name in field_hints(schema)]
-    if matches and not (key and nearest.startswith("Did you")):
+    if matches and not (key and closest_match(name, valid)):
         return f"Did you mean '{matches[0]}'?"
-    return nearest
+    return suggest(name, valid)

@@ -8,7 +8,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from node_cli.config.tree import Tree, leaves
 from node_cli.config.yaml_text import join
-from node_cli.diagnostic import DiagnosticError, bad_config, suggest
+from node_cli.diagnostic import DiagnosticError, bad_config, closest_match, suggest
 
 
 def check_filled(tree: Tree) -> None:
@@ -72,6 +72,5 @@ def _failed(key: str, error: Exception, root: DictConfig) -> DiagnosticError:
     if not (absent := re.search(r"Interpolation key '(.*)' not found", reason)):
         return bad_config(key, f"This ${{...}} cannot be resolved: {reason}.", "Write ${section.key}.")
     known = [each for each, _ in leaves(OmegaConf.to_container(root)) if not each.startswith("hydra.")]
-    nearest = suggest(absent[1], known)
-    fix = nearest if nearest.startswith("Did you") else "--cfg job shows the keys."
+    fix = suggest(absent[1], known) if closest_match(absent[1], known) else "--cfg job shows the keys."
     return bad_config(key, f"${{{absent[1]}}} is not a key of the config.", fix)

@@ -9,7 +9,7 @@ from typing import Any
 from node_cli.config.overrides import COMMAND_LINE
 from node_cli.config.tree import PATH_KEYS, Tree
 from node_cli.config.yaml_text import join
-from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, suggest
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, closest_match, suggest
 
 _WILDCARDS = frozenset("*?[")
 
@@ -33,10 +33,12 @@ def check_present(tree: Tree) -> None:
 def missing_file(path: Path, code: Code, key: str | None = None) -> DiagnosticError:
     absent = next(each for each in (path, *path.parents) if each.parent.is_dir())
     try:
-        fix = suggest(absent.name, sorted(each.name for each in absent.parent.iterdir()))
+        names = sorted(each.name for each in absent.parent.iterdir())
     except OSError:
-        fix = ""
-    if not fix.startswith("Did you"):
+        names = []
+    if closest_match(absent.name, names):
+        fix = suggest(absent.name, names)
+    else:
         fix = "A path in a file starts beside that file; one that is typed, in the working directory."
     return DiagnosticError(Diagnostic(code, f"Nothing is found at {path}.", fix, key=key))
 

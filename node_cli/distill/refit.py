@@ -89,7 +89,9 @@ class Refitter:
     def linearised(self, candidate: Candidate) -> Regression | None:
         """The Gauss-Newton problem in the coefficients, with every other trained value projected out."""
         jacobian = self.task.jacobian(candidate.x).jacobian if self.task.residuals else None
-        if jacobian is None or not (jacobian.shared.isfinite().all() and jacobian.own.isfinite().all()):
+        if jacobian is None or not (
+            jacobian.shared.isfinite().all() and jacobian.per_trajectory.isfinite().all()
+        ):
             return None
         shared, residuals = jacobian.shared.double().numpy(), jacobian.residuals.double().numpy()
         target = shared[:, self.positions] @ self.coefficients(candidate.x) - residuals
@@ -108,7 +110,7 @@ def _beyond_own(jacobian: Jacobian, columns: Floats) -> Floats:
     if not len(rows):
         return columns
     variables, index = np.unique(jacobian.positions[rows, slots], return_inverse=True)
-    values = jacobian.own.double().numpy()[rows, slots]
+    values = jacobian.per_trajectory.double().numpy()[rows, slots]
     own = sparse.csc_array((values, (rows, index)), shape=(len(columns), len(variables)))
     gram = own.T @ own
     damped = gram + sparse.diags(1e-10 * gram.diagonal() + np.finfo(float).tiny)

@@ -31,7 +31,7 @@ class CallContext:
 
 @dataclass(frozen=True)
 class LoggedCall:
-    """A differentiable call. Autograd sums the weights' gradient over rows, so a Jacobian repeats it by row."""
+    """A differentiable call. Autograd sums the weights' gradient over rows, so Jacobians redo it by row."""
 
     module: nn.Module
     point: Point

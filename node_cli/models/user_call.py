@@ -26,7 +26,7 @@ class _UnusedTime(Tensor):
         raise _TimeWasUsed
 
 
-_UNUSED = Tensor._make_subclass(_UnusedTime, torch.zeros((), device="cpu"))
+_UNUSED = torch.zeros((), device="cpu").as_subclass(_UnusedTime)
 
 
 class ScalarTimeCall:

@@ -66,7 +66,7 @@ class Method:
         return self.max_step if self.adaptive else self.fixed_step
 
     def budget(self, schedule: Schedule) -> int:
-        """The steps that one trajectory may try: SPARE_STEPS more than its points and its longest step force."""
+        """The steps that a trajectory may try: SPARE_STEPS more than its points and longest step force."""
         if self.max_steps is not None:
             return self.max_steps
         span, points = (schedule.end - schedule.start).max(), int(np.diff(schedule.offsets).max())

@@ -27,8 +27,8 @@ _FORMAT = 1
 @dataclass(frozen=True)
 class SavedModel:
     dataset: Dataset
-    dtype: str  # What `dtype: auto` came to on the device that trained,
-    engine: str  # and `engine: auto`.
+    dtype: str  # What `dtype: auto` resolved to in training.
+    engine: str  # What `engine: auto` resolved to.
 
 
 def save_model(job: Job, setup: Setup) -> None:
@@ -42,13 +42,17 @@ def save_model(job: Job, setup: Setup) -> None:
 
 
 def _sources(model: CustomConfig, folders: Sequence[Path]) -> dict[Path, Path]:
-    """If a script imported the model before it trained it, any of the script's modules may be the model's."""
+    """The user's source files to copy into the run folder.
+
+    If a script imported the model before training, its imports were not recorded, so every loaded module from
+    the user's folders is taken.
+    """
     sources, target = user_sources(folders), sys.modules.get(model.target.rpartition(".")[0])
     if target is None or not source_folder(target, folders) or Path(str(target.__file__)) in sources.values():
         return sources
     loaded = [module for module in list(sys.modules.values()) if isinstance(module, ModuleType)]
-    own = [(Path(str(m.__file__)), folder) for m in loaded if (folder := source_folder(m, folders))]
-    return {file.relative_to(folder): file for file, folder in own if file.suffix == ".py"}
+    located = [(Path(str(m.__file__)), folder) for m in loaded if (folder := source_folder(m, folders))]
+    return {file.relative_to(folder): file for file, folder in located if file.suffix == ".py"}
 
 
 def read_saved_model(folder: Path) -> SavedModel:
@@ -108,9 +112,9 @@ def _dataset(header: dict[str, Any], arrays: dict[str, Any]) -> Dataset:
             t=arrays["t"][first:end],
             split=arrays["split"][first:end],
             columns={name: values[first:end] for name, values in columns.items()},
-            **own,
+            **fields,
         )
-        for own, (first, end) in zip(header["trajectories"], pairwise(arrays["offsets"]), strict=True)
+        for fields, (first, end) in zip(header["trajectories"], pairwise(arrays["offsets"]), strict=True)
     ]
     shape = header["image_shape"] and tuple(header["image_shape"])
     return Dataset(

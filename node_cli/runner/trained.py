@@ -121,7 +121,7 @@ class TrainedModel:
         set: Values | None = None,
         trajectories: Sequence[str | int] | None = None,
     ) -> Prediction:
-        """That table, with the events, each trajectory's outcome, any failure, and notes."""
+        """Like `simulate`, but with the events, each trajectory's outcome, any failure, and notes."""
         sampling, changes = Sampling(until, step, times), Changes(initial or {}, set or {})
         changes.check(self.model, self.config)
         if self.model.dynamics is None and self.model.layout.cells and not sampling.is_default:
@@ -141,7 +141,10 @@ class TrainedModel:
 
     @property
     def bounded_method(self) -> Method:
-        """For other sample times: one step to each, as `solver.step: null` has it, could be far too long."""
+        """The method with its fixed step limited to the longest gap in the training data.
+
+        With `solver.step: null` it takes one step a sample, which may be far too long for new sample times.
+        """
         unbounded = not self.method.adaptive and self.config.solver.step is None
         return replace(self.method, step=longest_gap(self.dataset) or np.inf) if unbounded else self.method
 
@@ -153,12 +156,15 @@ class TrainedModel:
             return read_new_data(str(path), self.config, self.dataset, self.model, changes, own_file=True)
 
     def _args(self, trajectory: Trajectory) -> Floats:
-        """An estimated start belongs to the record that it was fitted to, not to others of the same id."""
+        """The trajectory's arguments.
+
+        A fitted initial state is used only if its id and its data both match.
+        """
         model, values = self.model, self.model.args_of(trajectory)
         for column in model.unknown_starts(trajectory):
             name = model.layout.initial[column - model.layout.first_initial]
             fitted = [each.columns[name] for each in self.dataset.trajectories if each.id == trajectory.id]
-            if not any(np.array_equal(own, trajectory.columns[name], equal_nan=True) for own in fitted):
+            if not any(np.array_equal(cells, trajectory.columns[name], equal_nan=True) for cells in fitted):
                 values[column] = model.first_value(trajectory, column)
         return values
 
@@ -186,9 +192,13 @@ class TrainedModel:
 
     def _engine_for(self, timeline: Timeline) -> Engine:
         """Kept from call to call, since it holds the compiled model."""
-        if self._engine is not None and timeline.model.dynamics is not None:
-            if not self._engine.refusals(simulation_problem(timeline, self.placement), self.method):
-                return self._engine
+        engine, solves = self._engine, timeline.model.dynamics is not None
+        if (
+            engine
+            and solves
+            and not engine.refusals(simulation_problem(timeline, self.placement), self.method)
+        ):
+            return engine
         self._engine, _ = choose_engine(self.config.engine, timeline, self.placement, self.method)
         return self._engine
 
@@ -208,7 +218,10 @@ class TrainedModel:
 
 
 def _for_device(config: Config, saved: SavedModel, device: str) -> Config:
-    """The run's own dtype and engine, so that it takes the same steps; but native only where it can be."""
+    """The config with the dtype and engine used in training, so that the solver takes the same steps.
+
+    `native` becomes `auto`, since this machine or device may not support it.
+    """
     placed = replace(config.device, name=device, rehearse=False, index=None)
     engine = "auto" if capabilities_of(saved.engine).compiled else saved.engine
     return replace(config, device=placed, dtype=saved.dtype, engine=engine)

@@ -21,7 +21,8 @@ def rules_header() -> str:
     constants |= {each.name: each.value for each in (*Status, *Trigger)} | {"SAMPLE": SAMPLE, "INPUT": INPUT}
     tables = {name: ", ".join(map(repr, np.ravel(getattr(rules, name)).tolist())) for name in _TABLES}
     lines = [
-        "/* The constants of step control and event location. */\n#ifndef CORE_RULES_H\n#define CORE_RULES_H\n",
+        "/* The constants of step control and event location. */",
+        "#ifndef CORE_RULES_H\n#define CORE_RULES_H\n",
         *(f"#define {name} ({value!r})" for name, value in constants.items()),
         *(f"static const double {name}[] = {{{values}}};" for name, values in tables.items()),
         "\n#endif\n",

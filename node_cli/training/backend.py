@@ -60,7 +60,7 @@ class Backend:
     ranks: Ranks = field(default_factory=Ranks)
 
     @contextmanager
-    def leaving_cores_to_the_engine(self, light: bool) -> Iterator[None]:
+    def torch_threads_for(self, light: bool) -> Iterator[None]:
         """After an operation, torch's threads spin for milliseconds, which halves the native engine's speed.
 
         So an optimiser whose own arithmetic is light does it on one thread.

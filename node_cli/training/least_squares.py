@@ -1,7 +1,8 @@
 """The linearised problem min |r + J d|^2, solved by Cholesky on whichever side is smaller.
 
 Variables that belong to one trajectory make the normal equations block diagonal with a border. The blocks
-are eliminated one by one, so hundreds of trajectories cost hundreds of small factorisations.
+are eliminated one by one, which leaves their Schur complement, so hundreds of trajectories cost hundreds of
+small factorisations. See "The Schur complement" in docs/numerics.md.
 """
 
 from __future__ import annotations
@@ -23,12 +24,12 @@ from node_cli.training.backend import Ranks
 class Jacobian:
     residuals: Tensor  # (rows,)
     shared: Tensor  # (rows, shared variables)
-    own: Tensor  # (rows, k): by some of the trajectories' own variables,
+    per_trajectory: Tensor  # (rows, k): by some per-trajectory variables,
     positions: Ints  # (rows, k): and which those are in the flat vector; -1 for none.
 
 
-# Given the residuals r at a step already taken, and a start: the step d = start + reach * z that minimises
-# |r + J (d - taken)|^2 + |z|^2.
+# Given the residuals r at a step already taken, and a start: the step d = start + scale * z that minimises
+# |r + J (d - taken)|^2 + |z|^2. So `scale` is one over the root of the damping, and 0 holds a variable.
 Damped = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
@@ -40,7 +41,7 @@ class Linearisation(Protocol):
     def curvature(self, step: Tensor) -> Tensor:
         """|J step|^2"""
 
-    def damped(self, reach: Tensor) -> Damped:
+    def damped(self, scale: Tensor) -> Damped:
         """Factorises once, for any number of solves. They give NaN if the system is singular."""
 
 
@@ -53,7 +54,7 @@ def linearisation(jacobian: Jacobian, groups: Ints, ranks: Ranks) -> Linearisati
 
 
 def _factor(matrix: Tensor) -> Tensor:
-    """Of the identity plus a matrix, which is overwritten."""
+    """The Cholesky factor of the identity plus a matrix, which is overwritten."""
     matrix.diagonal(0, -2, -1).add_(1)
     factor, failed = torch.linalg.cholesky_ex(matrix)
     return factor.fill_(torch.nan) if failed.any() else factor  # type: ignore[no-any-return]
@@ -76,60 +77,69 @@ def _gram(matrix: Tensor) -> Tensor:
 
 
 class RowSpace:
-    """For fewer residuals than variables."""
+    """For fewer residuals than variables: factorises I + J J' in place of I + J'J."""
 
     def __init__(self, jacobian: Jacobian, size: int) -> None:
-        self.residuals, shared, own = map(widened, (jacobian.residuals, jacobian.shared, jacobian.own))
+        self.residuals, shared, per_trajectory = map(
+            widened, (jacobian.residuals, jacobian.shared, jacobian.per_trajectory)
+        )
         columns = torch.from_numpy(np.where(jacobian.positions < 0, size, jacobian.positions)).to(
             shared.device
         )
         padded = torch.nn.functional.pad(shared, (0, size + 1 - shared.shape[1]))
-        self.matrix = padded.scatter_add_(1, columns, own)[:, :size]
+        self.matrix = padded.scatter_add_(1, columns, per_trajectory)[:, :size]
         self.half_gradient, self.diagonal = self.residuals @ self.matrix, self.matrix.square().sum(0)
 
     def curvature(self, step: Tensor) -> Tensor:
         return (self.matrix @ step).square().sum()
 
-    def damped(self, reach: Tensor) -> Damped:
-        scaled = self.matrix * reach
+    def damped(self, scale: Tensor) -> Damped:
+        scaled = self.matrix * scale
         factor = _factor(_gram(scaled.T))
 
         def solve(residuals: Tensor, taken: Tensor, start: Tensor) -> Tensor:
             left = residuals + self.matrix @ (start - taken)
-            return start - reach * (_solved(factor, left[:, None])[:, 0] @ scaled)
+            return start - scale * (_solved(factor, left[:, None])[:, 0] @ scaled)
 
         return solve
 
 
 class NormalEquations:
     def __init__(self, jacobian: Jacobian, groups: Ints, ranks: Ranks) -> None:
-        self.residuals, self.shared, own = map(widened, (jacobian.residuals, jacobian.shared, jacobian.own))
-        self.split, self.ranks, device = self.shared.shape[1], ranks, own.device
+        self.residuals, self.shared, per_trajectory = map(
+            widened, (jacobian.residuals, jacobian.shared, jacobian.per_trajectory)
+        )
+        self.split, self.ranks, device = self.shared.shape[1], ranks, per_trajectory.device
         cells, self.shape = _cells(groups[self.split :])
         self.cells = torch.from_numpy(cells).to(device)
         self.spare = self.shape[0] * self.shape[1]  # The cell for entries that belong to no variable.
         cell_of = np.concatenate([np.zeros(self.split, np.int64), cells, [self.spare]])
         self.index = torch.from_numpy(cell_of[jacobian.positions]).to(device)
-        self.own = own.masked_fill(self.index == self.spare, 0)
-        self.corner, self.border, self.blocks = ranks.sum(_gram(self.shared), *self.own_products())
+        self.per_trajectory = per_trajectory.masked_fill(self.index == self.spare, 0)
+        self.corner, self.border, self.blocks = ranks.sum(_gram(self.shared), *self.block_products())
         self.half_gradient = self.transposed(self.residuals)
         self.diagonal = self.join(self.corner.diagonal(), self.blocks.diagonal(0, 1, 2))
 
-    def own_products(self) -> tuple[Tensor, Tensor]:
+    def block_products(self) -> tuple[Tensor, Tensor]:
         """The border and the blocks of J'J."""
-        own, index, width = self.own, self.index, self.shape[1]
-        border, blocks = own.new_zeros((self.spare + 1, self.split)), own.new_zeros((self.spare + 1) * width)
-        for column in range(own.shape[1]):
-            cells, values = index[:, column], own[:, column, None]
+        per_trajectory, index, width = self.per_trajectory, self.index, self.shape[1]
+        border, blocks = (
+            per_trajectory.new_zeros((self.spare + 1, self.split)),
+            per_trajectory.new_zeros((self.spare + 1) * width),
+        )
+        for column in range(per_trajectory.shape[1]):
+            cells, values = index[:, column], per_trajectory[:, column, None]
             border.index_add_(0, cells, values * self.shared)
-            blocks.index_add_(0, (cells[:, None] * width + index % width).flatten(), (values * own).flatten())
+            blocks.index_add_(
+                0, (cells[:, None] * width + index % width).flatten(), (values * per_trajectory).flatten()
+            )
         return border[:-1].view(*self.shape, self.split), blocks[:-width].view(*self.shape, width)
 
     def transposed(self, residuals: Tensor) -> Tensor:
         """J' residuals"""
-        by_own = residuals.new_zeros(self.spare + 1)
-        by_own.index_add_(0, self.index.flatten(), (self.own * residuals[:, None]).flatten())
-        return self.ranks.sum(self.join(residuals @ self.shared, by_own))[0]
+        by_cell = residuals.new_zeros(self.spare + 1)
+        by_cell.index_add_(0, self.index.flatten(), (self.per_trajectory * residuals[:, None]).flatten())
+        return self.ranks.sum(self.join(residuals @ self.shared, by_cell))[0]
 
     def join(self, shared: Tensor, by_block: Tensor) -> Tensor:
         return torch.cat([shared, by_block.flatten()[self.cells]])
@@ -141,19 +151,19 @@ class NormalEquations:
         return vector[: self.split], by_block.view(self.shape)
 
     def times(self, vector: Tensor) -> Tensor:
-        shared, own = self.parts(vector)
-        by_shared = self.corner @ shared + own.flatten() @ self.border.flatten(0, 1)
-        return self.join(by_shared, self.border @ shared + (self.blocks @ own[..., None])[..., 0])
+        shared, per_trajectory = self.parts(vector)
+        by_shared = self.corner @ shared + per_trajectory.flatten() @ self.border.flatten(0, 1)
+        return self.join(by_shared, self.border @ shared + (self.blocks @ per_trajectory[..., None])[..., 0])
 
     def curvature(self, step: Tensor) -> Tensor:
         return step @ self.times(step)
 
-    def eliminate(self, reach: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The factors of the blocks and of their Schur complement, and the border over the blocks."""
-        shared, own = self.parts(reach)
+    def eliminate(self, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The factors of the blocks and of their Schur complement, and blocks^-1 border."""
+        shared, per_trajectory = self.parts(scale)
         border, blocks = (
-            self.border * own[..., None] * shared,
-            _factor(self.blocks * own[..., None] * own[:, None]),
+            self.border * per_trajectory[..., None] * shared,
+            _factor(self.blocks * per_trajectory[..., None] * per_trajectory[:, None]),
         )
         coupling = _solved(blocks, border)
         corner = (self.corner * shared[:, None]).mul_(shared)
@@ -163,36 +173,42 @@ class NormalEquations:
             coupling,
         )
 
-    def damped(self, reach: Tensor) -> Damped:
-        blocks, corner, coupling = self.eliminate(reach)
+    def damped(self, scale: Tensor) -> Damped:
+        blocks, corner, coupling = self.eliminate(scale)
 
         def solve(residuals: Tensor, taken: Tensor, start: Tensor) -> Tensor:
-            shared, own = self.parts(-reach * (self.transposed(residuals) + self.times(start - taken)))
-            shared = _solved(corner, (shared - own.flatten() @ coupling.flatten(0, 1))[:, None])[:, 0]
-            own = _solved(blocks, own[..., None])[..., 0] - coupling @ shared
-            return start + reach * self.join(shared, own)
+            shared, per_trajectory = self.parts(
+                -scale * (self.transposed(residuals) + self.times(start - taken))
+            )
+            shared = _solved(corner, (shared - per_trajectory.flatten() @ coupling.flatten(0, 1))[:, None])[
+                :, 0
+            ]
+            per_trajectory = _solved(blocks, per_trajectory[..., None])[..., 0] - coupling @ shared
+            return start + scale * self.join(shared, per_trajectory)
 
         return solve
 
-    def variances(self, reach: Tensor) -> Tensor:
-        """The diagonal of the inverse of J'J + 1/reach^2."""
-        blocks, corner, coupling = self.eliminate(reach)
+    def variances(self, scale: Tensor) -> Tensor:
+        """The diagonal of the inverse of J'J + 1/scale^2."""
+        blocks, corner, coupling = self.eliminate(scale)
         shared = torch.cholesky_inverse(corner)
-        own = torch.cholesky_inverse(blocks).diagonal(0, 1, 2) + ((coupling @ shared) * coupling).sum(2)
-        return reach * reach * self.join(shared.diagonal(), own)
+        per_trajectory = torch.cholesky_inverse(blocks).diagonal(0, 1, 2) + (
+            (coupling @ shared) * coupling
+        ).sum(2)
+        return scale * scale * self.join(shared.diagonal(), per_trajectory)
 
-    def covariances(self, reach: Tensor, chosen: Tensor) -> Tensor:
+    def covariances(self, scale: Tensor, chosen: Tensor) -> Tensor:
         """That inverse, among a few chosen variables."""
-        blocks, corner, coupling = self.eliminate(reach)
-        units = [self.parts(torch.zeros_like(reach).index_fill_(0, i, 1) * reach) for i in chosen[:, None]]
-        shared, own = (torch.stack(parts, -1) for parts in zip(*units, strict=True))
-        shared = shared - coupling.flatten(0, 1).T @ own.flatten(0, 1)
-        within = own.flatten(0, 1).T @ _solved(blocks, own).flatten(0, 1)
+        blocks, corner, coupling = self.eliminate(scale)
+        units = [self.parts(torch.zeros_like(scale).index_fill_(0, i, 1) * scale) for i in chosen[:, None]]
+        shared, per_trajectory = (torch.stack(parts, -1) for parts in zip(*units, strict=True))
+        shared = shared - coupling.flatten(0, 1).T @ per_trajectory.flatten(0, 1)
+        within = per_trajectory.flatten(0, 1).T @ _solved(blocks, per_trajectory).flatten(0, 1)
         return shared.T @ _solved(corner, shared) + within
 
 
 def _cells(groups: Ints) -> tuple[Ints, tuple[int, int]]:
-    """Each own variable's place in a (blocks, widest block) array, and that shape."""
+    """Each per-trajectory variable's place in a (blocks, widest block) array, and that shape."""
     _, block, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     order, within = np.argsort(block, kind="stable"), np.zeros(len(block), np.int64)
     within[order] = np.arange(len(block)) - (np.cumsum(sizes) - sizes)[block[order]]

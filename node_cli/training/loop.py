@@ -100,7 +100,7 @@ class Trainer:
         while self.variables.size:
             try:
                 if not self.stage_is_over():
-                    with self.tasks.backend.leaving_cores_to_the_engine(self.stage.optimizer != "lm"):
+                    with self.tasks.backend.torch_threads_for(self.stage.optimizer != "lm"):
                         while not self.stage_is_over():
                             yield self.step()
                 elif self.has_next_stage():
@@ -157,7 +157,7 @@ class Trainer:
         if self.effects is not None:
             self.effects.keep()
         at.step, at.start_step, at.stage_step = at.step + 1, at.start_step + 1, at.stage_step + 1
-        # Adam and SGD find out a step late that a point cannot be solved, and such a point is nobody's best.
+        # Adam and SGD find out a step late that a point cannot be solved, so its validation does not count.
         if validation_loss is not None and not (stage.first_order and optimizer.refused > refused):
             self.note_validation(validation_loss, before[: self.variables.size])
         done = progress.evaluation
@@ -214,7 +214,7 @@ class Trainer:
         if self.stage.warm_up and not self.stages[index].warm_up:
             task = self.tasks.get(TRAIN, self.stages[index].segment)
             warm, cold = (_or_infinite(task.value(task.start_from(x)).loss) for x in (values, self.first))
-            # Undo only a warm-up that did clear harm: in chaos, even the truth fits no better than a guess.
+            # Undo only a warm-up that did clear harm: on chaos, even the true model has a high loss.
             values = self.first if warm > 4 * cold else values
         self.enter(self.begin(index, values), index)
 

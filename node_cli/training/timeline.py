@@ -113,7 +113,7 @@ class Timeline:
 
 
 def cut(schedule: Schedule, after: Ints) -> tuple[Schedule, Ints]:
-    """Start a new segment after each of these marks. Also gives each segment's trajectory."""
+    """Start a new segment after each of these schedule points. Also gives each segment's trajectory."""
     offsets = np.union1d(schedule.offsets, after + 1)
     parents = np.searchsorted(schedule.offsets, offsets[:-1], side="right") - 1
     resumed, before, whole = np.isin(offsets[:-1], after + 1), offsets[:-1] - 1, schedule.repeated(parents)

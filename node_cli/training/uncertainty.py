@@ -41,8 +41,8 @@ def uncertainty(task: Task, x: Tensor) -> Uncertainty:
     equations = NormalEquations(jacobian, task.space.group, task.ranks)
     diagonal, ridge = to_host(equations.diagonal), task.space.ridge
     free = ~on_bounds(task, x) & (diagonal + ridge > 0)
-    reach = free / np.sqrt(np.where(free, ridge + _RIDGE * diagonal, 1))
-    wide = torch.from_numpy(reach).to(equations.diagonal.device)
+    inverse_root = free / np.sqrt(np.where(free, ridge + _RIDGE * diagonal, 1))
+    wide = torch.from_numpy(inverse_root).to(equations.diagonal.device)
     variances = to_host(equations.variances(wide))
     inseparable = variances * diagonal > _MOST_INFLATION
     # A penalised weight is only partly free: it counts by the share of it that the data decides.
@@ -65,13 +65,15 @@ def uncertainty(task: Task, x: Tensor) -> Uncertainty:
 
 
 def _correlations(
-    equations: NormalEquations, reach: Tensor, listed: dict[str, int], shared: int
+    equations: NormalEquations, inverse_root: Tensor, listed: dict[str, int], shared: int
 ) -> dict[str, dict[str, float]] | None:
     if len(listed) > _MOST_CORRELATED:
         listed = {name: i for name, i in listed.items() if i < shared}
     if not 0 < len(listed) <= _MOST_CORRELATED:
         return None
-    covariance = to_host(equations.covariances(reach, torch.tensor(list(listed.values())).to(reach.device)))
+    covariance = to_host(
+        equations.covariances(inverse_root, torch.tensor(list(listed.values())).to(inverse_root.device))
+    )
     spread = np.sqrt(covariance.diagonal())
     rows = np.clip(covariance / np.outer(spread, spread), -1, 1).tolist()
     return {name: dict(zip(listed, row, strict=True)) for name, row in zip(listed, rows, strict=True)}

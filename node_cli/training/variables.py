@@ -1,4 +1,4 @@
-"""Everything that is trained, as one flat vector: the shared weights, then each trajectory's own values."""
+"""Everything that is trained, as one flat vector: the shared weights, then the per-trajectory values."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from node_cli.data.dataset import TRAIN, Dataset, Floats
@@ -25,9 +26,7 @@ class ParameterSpace:
     high: Floats
     scale: Floats  # A typical magnitude.
     ridge: Floats  # The loss has this times the variable's square.
-    named: np.ndarray[
-        tuple[int, ...], np.dtype[np.bool_]
-    ]  # False for a network's weights, which share one scale.
+    named: NDArray[np.bool_]  # False for a network's weights, which share one scale.
     group: Ints  # The trajectory that it belongs to, or -1 if it is shared.
 
     def __len__(self) -> int:
@@ -48,21 +47,28 @@ class ParameterSpace:
 class TrajectoryVariable:
     trajectory: str
     group: int
-    column: int  # Of the local values.
+    column: int  # Of the args.
     scalar: Scalar
 
 
 class Variables:
     def __init__(self, model: Model, dataset: Dataset, placement: Placement) -> None:
         self.model, self.placement, self.shared = model, placement, model.weights.size
-        self.own = [own for group in range(len(dataset.trajectories)) for own in self._own_of(dataset, group)]
+        self.per_trajectory = [
+            variable
+            for group in range(len(dataset.trajectories))
+            for variable in self._variables_of(dataset, group)
+        ]
         spans = dict(model.weights.spans())
         self.scalars = {spans[scalar.tensor].start + scalar.element: scalar for scalar in model.scalars}
-        self.scalars |= {self.shared + i: own.scalar for i, own in enumerate(self.own)}
-        self.index = {(own.trajectory, own.column): self.shared + i for i, own in enumerate(self.own)}
-        self.size = self.shared + len(self.own)
+        self.scalars |= {self.shared + i: variable.scalar for i, variable in enumerate(self.per_trajectory)}
+        self.index = {
+            (variable.trajectory, variable.column): self.shared + i
+            for i, variable in enumerate(self.per_trajectory)
+        }
+        self.size = self.shared + len(self.per_trajectory)
 
-    def _own_of(self, dataset: Dataset, group: int) -> list[TrajectoryVariable]:
+    def _variables_of(self, dataset: Dataset, group: int) -> list[TrajectoryVariable]:
         model, trajectory = self.model, dataset.trajectories[group]
         if trajectory.split[0] != TRAIN:
             return []
@@ -92,7 +98,9 @@ class Variables:
             width = scalar.high - scalar.low
             low[i], high[i], named[i] = scalar.low, scalar.high, True
             scale[i] = abs(scalar.init) or (width if math.isfinite(width) else 1.0)
-        group = np.array([*[-1] * self.shared, *(own.group for own in self.own)], np.int64)
+        group = np.array(
+            [*[-1] * self.shared, *(variable.group for variable in self.per_trajectory)], np.int64
+        )
         return ParameterSpace(low, high, scale, self._ridge(), named, group)
 
     def _ridge(self) -> Floats:
@@ -101,29 +109,30 @@ class Variables:
         }
         weights = self.model.weights
         ridge = np.repeat([penalties.get(id(tensor), 0.0) for tensor in weights.tensors], weights.sizes)
-        return np.concatenate([ridge, np.zeros(len(self.own))])
+        return np.concatenate([ridge, np.zeros(len(self.per_trajectory))])
 
     def read(self) -> Tensor:
         """The model's present values."""
         model = self.model
-        own = [
-            model.learned.get(each.trajectory, {}).get(each.column, self._default(each)) for each in self.own
+        known = [
+            model.learned.get(each.trajectory, {}).get(each.column, self._default(each))
+            for each in self.per_trajectory
         ]
-        values = self.placement.tensor(np.array(own, np.float64))
+        values = self.placement.tensor(np.array(known, np.float64))
         return torch.cat([model.weights.flatten(model.weights.tensors, values), values])
 
-    def _default(self, own: TrajectoryVariable) -> float:
+    def _default(self, variable: TrajectoryVariable) -> float:
         return (
-            self.model.mean_of(own.column)
-            if own.column < len(self.model.trajectory_parameters)
-            else own.scalar.init
+            self.model.mean_of(variable.column)
+            if variable.column < len(self.model.trajectory_parameters)
+            else variable.scalar.init
         )
 
     def write(self, x: Tensor) -> None:
         self.model.weights.load(x)
         learned: dict[str, dict[int, float]] = {}
-        for own, value in zip(self.own, x[self.shared : self.size].tolist(), strict=True):
-            learned.setdefault(own.trajectory, {})[own.column] = value
+        for variable, value in zip(self.per_trajectory, x[self.shared : self.size].tolist(), strict=True):
+            learned.setdefault(variable.trajectory, {})[variable.column] = value
         self.model.learned = learned
 
     def project(self, x: Tensor) -> Tensor:

@@ -22,6 +22,8 @@ def check(dtype, tolerance):
         for sensitivity in DISCRETE:
             assert np.isfinite(whole_gradient(many.gradient("native", sensitivity, **method))).all()
             assert many.gradient("native", sensitivity, max_steps=20, **method).failed
+            solver = many.solver("native", sensitivity=sensitivity, **method)
+            assert solver.record(many.weights, many.parameters).tape.vjp().weights.isfinite().all()
 
 
 if __name__ == "__main__":

@@ -102,6 +102,7 @@ def test_the_engine_is_right_under_another_compiler(command):
 
 
 @slow
+@pytest.mark.sanitizers
 def test_the_sanitizers_find_nothing():
     require("gcc")
     library = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()

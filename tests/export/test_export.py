@@ -93,6 +93,16 @@ def test_a_failure_in_c_is_named_and_keeps_the_rows_so_far(name, status, toleran
 
 
 @needs_cc
+@pytest.mark.exhaustive
+@pytest.mark.sanitizers
+@pytest.mark.parametrize("name", ["dosed", "counted", "dropped", "differenced", "stiff", "coordinates"])
+def test_the_sanitizers_find_nothing_in_the_exported_c(name, tmp_path):
+    flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-lm", "-o", tmp_path / "program"]
+    subprocess.run([*STRICT, *exported(name, "c").glob("*.c"), *flags], check=True)
+    assert_same(subprocess.check_output([tmp_path / "program"], text=True), name, 1e-10)
+
+
+@needs_cc
 def test_the_c_files_serve_a_program_of_ones_own(tmp_path):
     folder = shutil.copytree(exported("dosed", "c"), tmp_path / "c")
     (folder / "example.c").unlink()

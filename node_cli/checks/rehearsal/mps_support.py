@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import re
 from functools import cache
-from importlib.resources import files
 
-# A composite operation picks these only for CPU tensors, or (svd, renorm) MPS hands them to the CPU itself.
+from node_cli.torch_compat import internals
+
+# Missing from the table but usable on MPS: composite operations choose these only for CPU tensors, or (svd,
+# renorm) MPS falls back to the CPU for them.
 # The table lists no kernel for lu_solve, yet PyTorch's own tests run it on MPS.
 _NEVER_REACH_MPS = re.compile(
     r"for_cpu|mkldnn|slow_conv|_fused_sdp_choice|_native_multi_head|_transformer_encoder|_addmm_activation"
@@ -16,7 +18,7 @@ _NEVER_REACH_MPS = re.compile(
 
 @cache
 def missing_on_mps() -> frozenset[str]:
-    table = files("torchgen").joinpath("packaged/ATen/native/native_functions.yaml").read_text("utf-8")
+    table = internals.kernel_table.read_text("utf-8")
     backends: dict[str, set[str]] = {}  # By overload, such as add.out.
     delegates = {}
     # Three patterns are much quicker than a YAML parser over a file of this size.

@@ -1,4 +1,4 @@
-"""The lower half of a rehearsal: sees every ATen operation, forward and backward, and passes tags on."""
+"""The rehearsal's dispatch mode: checks each ATen operation, forward and backward, and tags its results."""
 
 from __future__ import annotations
 
@@ -7,8 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from node_cli.checks.rehearsal.backward import in_backward
 from node_cli.checks.rehearsal.device_mismatch import DeviceMismatch
@@ -26,19 +24,10 @@ from node_cli.checks.rehearsal.tags import (
     tensors_in,
 )
 from node_cli.checks.rehearsal.unsupported_dtype import DOUBLES, UnsupportedDtype
+from node_cli.torch_compat import DispatchMode, internals
 
 
-class EagerDispatchMode(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """The default wraps the handler in a guard that is slow, and imports torch._dynamo."""
-        return False
-
-
-class OperationMode(EagerDispatchMode):
+class OperationMode(DispatchMode):
     def __init__(
         self, log: DiagnosticLog, devices: DeviceMismatch, dtypes: UnsupportedDtype, syncs: HostSync
     ) -> None:
@@ -52,7 +41,7 @@ class OperationMode(EagerDispatchMode):
     ) -> Any:
         operation = describe(func)
         kwargs = kwargs or {}
-        with DisableTorchFunction():
+        with internals.disable_torch_function():
             if operation.is_view or (self._log.placing and not operation.may_sync):
                 return operation.run(*args, **kwargs)
             operands = tensors_in((*args, *kwargs.values()) if kwargs else args)
@@ -79,7 +68,7 @@ class OperationMode(EagerDispatchMode):
         """The tag of the result of an operation with no operands, or with some off the device."""
         log = self._log
         if not operands or operation.makes_fresh:
-            # Torch's own code asks for an operand's device, and is always told "cpu".
+            # Torch's C++ makes tensors on an operand's real device, the CPU, so the intended one is unknown.
             if log.inside_torch_call() or (in_backward() and not operation.makes_fresh):
                 log.unplaced = True
                 return ANYWHERE
@@ -112,7 +101,7 @@ class OperationMode(EagerDispatchMode):
             result = operation.run(*args, **kwargs)
         except RuntimeError as refusal:
             try:
-                return self._dtypes.carry_past(operation, args, kwargs)
+                return self._dtypes.run_in_one_dtype(operation, args, kwargs)
             except RuntimeError:
                 raise refusal from None
         self._dtypes.mixed(operation, operands)
@@ -123,10 +112,11 @@ class OperationMode(EagerDispatchMode):
         for tensor in results:
             if tensor.dtype in DOUBLES and tag == "mps":
                 self._dtypes.double_on_mps(operation.name, operands)
-            # What is written in place stays where it was.
+            # An in-place operation does not move its target.
             if not operation.writes_first or tag_of(tensor) == ANYWHERE:
                 plain_storage(tensor).rehearsal_tag = tag
-        if operation.aten_name == "_to_copy" and operands:  # A derivative may cast a Python number.
+        if operation.aten_name == "_to_copy" and operands:
+            # It has no operand if a derivative casts a number.
             self._dtypes.note_cast(operands[0], result)
         if self._dtypes.spreading:
             self._dtypes.spread(operands, results)

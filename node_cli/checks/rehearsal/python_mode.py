@@ -1,4 +1,4 @@
-"""The upper half of a rehearsal: answers Python's questions about devices, and carries tensors across."""
+"""The rehearsal's function mode: fakes `.device` and its kin, and handles moves such as `.to()`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch.autograd_function import custom_function_call
 from torch.overrides import TorchFunctionMode
 
 from node_cli.checks.rehearsal.device_mismatch import DeviceMismatch
@@ -19,15 +18,15 @@ from node_cli.checks.rehearsal.mps_support import missing_on_mps
 from node_cli.checks.rehearsal.tags import ANYWHERE, Tag, new_origin, set_tag, storage_of, tag_of, tensors_in
 from node_cli.checks.rehearsal.unsupported_dtype import DOUBLES, UnsupportedDtype
 from node_cli.ode.site import current_call
+from node_cli.torch_compat import CHECKPOINT_METADATA_READER, dispatch_custom_function, internals
 
 Function = Callable[..., Any]
 Arguments = Sequence[Any]
 Keywords = dict[str, Any]
 
 _CPU = torch.device("cpu")
-_parse_to: Function = torch._C._nn._parse_to
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
-# Their tensor arguments are read as numbers, and have no say in where the result lives.
+# These read tensor arguments as numbers, so the result does not take their device.
 _FROM_NUMBERS = (torch.arange, torch.linspace, torch.logspace, torch.full, torch.scalar_tensor)
 
 
@@ -53,10 +52,10 @@ class PythonMode(TorchFunctionMode):
             **dict.fromkeys((Tensor.tolist, Tensor.__repr__, Tensor.__format__), self._read),
             **dict.fromkeys((Tensor.__getitem__, Tensor.__setitem__), self._index),
             _getter("grad"): self._grad,
-            vars(torch._C.TensorBase)["grad"].__set__: self._set_grad,
-            _parse_to: self._parse_to,
+            Tensor.grad.__set__: self._set_grad,  # type: ignore[union-attr]
+            internals.parse_to: self._parse_to,
             torch.autograd.grad: self._gradients,
-            custom_function_call: self._stay_on,
+            internals.custom_function_call: self._custom_function,
             torch.nn.functional.one_hot: self._one_hot,
             Tensor.to: self._to,
             Tensor.cpu: lambda func, args, kwargs: self._move(args[0], _CPU, kwargs, "cpu"),
@@ -74,15 +73,15 @@ class PythonMode(TorchFunctionMode):
             return handler(func, args, kwargs or {})
         if kwargs and kwargs.get("device") is not None:
             return self._create(func, args, kwargs)
-        if types and types != (Tensor,) and torch._C._is_torch_function_enabled():
-            return NotImplemented  # The subclass goes first, so that we see what its own code does.
+        if types and types != (Tensor,) and internals.torch_function_enabled():
+            return NotImplemented  # Run the tensor subclass's handler first, with this mode still active.
         result = func(*args, **kwargs) if kwargs else func(*args)
         if self._log.unplaced:
-            self._settle(result, (*args, *(kwargs or {}).values()))
+            self._tag_unplaced(result, (*args, *(kwargs or {}).values()))
         return result
 
-    def _settle(self, result: Any, arguments: Arguments) -> None:
-        """What torch made during a call lives with the call's tensors, or on the CPU if it had none."""
+    def _tag_unplaced(self, result: Any, arguments: Arguments) -> None:
+        """Tag a result that is still ANYWHERE: the device if an argument is there, else the CPU."""
         self._log.unplaced = False
         for tensor in tensors_in((result,)):
             if tag_of(tensor) == ANYWHERE:
@@ -93,16 +92,15 @@ class PythonMode(TorchFunctionMode):
                     set_tag(tensor, new_origin())
 
     def _answer(self, on_device: Any, func: Function, args: Arguments, kwargs: Keywords) -> Any:
-        # A checkpoint compares this with an answer that it got while this mode was off the stack.
-        if self._on_device(args[0]) and sys._getframe(2).f_code.co_name != "_default_meta_extractor":
+        # torch.utils.checkpoint compares this with the real device, which it read while this mode was off.
+        if self._on_device(args[0]) and sys._getframe(2).f_code.co_name != CHECKPOINT_METADATA_READER:
             return on_device
         return func(*args, **kwargs)
 
-    def _stay_on(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
-        """Under torch.func a custom Function is one call to torch, with the user's code inside it."""
+    def _custom_function(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
+        """Keep this mode active inside a custom Function, which torch.func runs as a single torch call."""
         with self:
-            keys = torch._ops._compute_keyset(args, kwargs, custom_function_call.non_fallthrough_keys)
-            return custom_function_call.dispatch(keys.highestPriorityTypeId(), *args, **kwargs)
+            return dispatch_custom_function(args, kwargs)
 
     def wants_device(self, requested: Any, operation: str) -> bool:
         kind = "cuda" if isinstance(requested, int) else torch.device(requested).type
@@ -140,19 +138,19 @@ class PythonMode(TorchFunctionMode):
         if there and func in _FROM_DATA[1:] and not result.requires_grad:
             result = self._placing(result.clone)  # It may share a NumPy array's memory.
         for tensor in tensors_in((result,)):
-            self._arrive(tensor, there, name, sources)
+            self._tag_new(tensor, there, name, sources)
         return result
 
-    def _arrive(self, tensor: Tensor, there: bool, operation: str, sources: list[Tensor]) -> None:
+    def _tag_new(self, tensor: Tensor, there: bool, operation: str, sources: list[Tensor]) -> None:
         if there and self._log.device == "mps" and tensor.dtype in DOUBLES:
             self._dtypes.double_on_mps(operation, sources)
         set_tag(tensor, self._log.device if there else new_origin())
 
     def _parse_to(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
-        # Torch reads a bare number as an index of this machine's accelerator.
+        # Torch would read a bare integer as an index of this machine's own accelerator.
         args = [f"cuda:{value}" if type(value) is int else value for value in args]
         kwargs = {key: f"cuda:{value}" if type(value) is int else value for key, value in kwargs.items()}
-        device, *rest = _parse_to(*args, **kwargs)
+        device, *rest = internals.parse_to(*args, **kwargs)
         like = tensors_in([*args, *kwargs.values()])
         return (self.device if like and self._on_device(like[0]) else device, *rest)
 
@@ -174,12 +172,14 @@ class PythonMode(TorchFunctionMode):
         if not there and tag_of(tensor) != ANYWHERE:
             self._syncs.sync(operation, tensor)
         moved: Tensor = self._placing(tensor.to, device=_CPU, **{**options, "copy": True})
-        self._arrive(moved, there, operation, [tensor])
+        self._tag_new(moved, there, operation, [tensor])
         if moved.grad_fn is not None:
-            moved.grad_fn.register_prehook(partial(self._cross_back, tag_of(tensor)))
+            moved.grad_fn.register_prehook(partial(self._move_gradients_back, tag_of(tensor)))
         return moved
 
-    def _cross_back(self, tag: Tag, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    def _move_gradients_back(
+        self, tag: Tag, gradients: tuple[Tensor | None, ...]
+    ) -> tuple[Tensor | None, ...]:
         return tuple(None if gradient is None else self._copy_to(tag, gradient) for gradient in gradients)
 
     def _copy_to(self, tag: Tag, tensor: Tensor) -> Tensor:
@@ -243,15 +243,18 @@ class PythonMode(TorchFunctionMode):
         if not self._on_device(args[0]):
             return func(*args, **kwargs)
         self._syncs.sync("tolist" if func is Tensor.tolist else "print", args[0])
-        with torch._C._DisableTorchDispatch():
+        with internals.disable_dispatch():
             return func(*args, **kwargs)
 
     def _one_hot(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
-        """It reads its input back to check the range, but only on the CPU, or to count the classes."""
+        """Hide the `.item()` of one_hot's range check, which runs only on the CPU.
+
+        Without `num_classes` it syncs on every device, so that case is not hidden.
+        """
         source, *classes = *args, *kwargs.values()
         if not isinstance(source, Tensor) or classes in ([], [-1]):
             return func(*args, **kwargs)
-        with torch._C._DisableTorchDispatch():
+        with internals.disable_dispatch():
             result = func(*args, **kwargs)
         set_tag(result, tag_of(source))
         return result
@@ -260,7 +263,7 @@ class PythonMode(TorchFunctionMode):
         if current_call() is not None:
             self._syncs.pick(args[0], args[1], sys._getframe(2))
         result = func(*args, **kwargs)
-        self._log.unplaced = False  # Only indices and values were made, and they are gone.
+        self._log.unplaced = False  # Any ANYWHERE tensors were temporary indices or values.
         return result
 
     def _unbind(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:

@@ -1,10 +1,12 @@
-"""The record of an operation that made a NaN or an infinity, and the finding that explains it."""
+"""A culprit is the operation that made a NaN or an infinity from finite operands.
+
+This file words its finding.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +19,7 @@ from node_cli.checks.rehearsal.tags import has_values
 from node_cli.checks.stack import Place
 from node_cli.diagnostic import Code, Diagnostic, Phase
 from node_cli.ode.site import Call
+from node_cli.torch_compat import saved_operand
 
 DIVISION = "Keep the divisor away from zero: add a small constant, or bound the parameter that sets it."
 _ROOT = "Keep the argument above zero: add a small constant under the root, or bound it from below."
@@ -54,7 +57,7 @@ class Culprit:
     overflowed: bool
     row: int | None
     reported: bool = False
-    discarded: bool = False  # Harmless going forward, but a derivative has read it.
+    discarded: bool = False  # The forward pass dropped the value, but a derivative has read it.
 
     @classmethod
     def of(
@@ -80,23 +83,26 @@ class Culprit:
         row = 0 if rows == 1 else element[0] if element and len(result) == rows else None
         return cls(site, phase, text, made, overflowed and any(abs(x) > 10 for x in values.values()), row)
 
-    def revived(self) -> Culprit:
-        """The culprit as a derivative that reads its value sees it."""
+    def read_by_derivative(self) -> Culprit:
+        """An unreported forward culprit becomes a backward one when a derivative reads its value."""
         if self.phase == "backward" or self.reported:
             return self
         return replace(self, phase="backward", discarded=True)
 
     def seen_in(self, result: Tensor, call: Call | None) -> Culprit:
-        """A model function's result has a row for each trajectory, which an operand need not have."""
+        """The culprit with its trajectory taken from a model function's result.
+
+        That result has a row for each trajectory, which the culprit's operands need not have.
+        """
         if call is None or not result.dim() or len(result) != len(call.trajectories):
             return self
-        spoilt = (~result.isfinite()).nonzero()[:, 0].tolist()
+        bad_rows = (~result.isfinite()).nonzero()[:, 0].tolist()
         site = self.site
         if site.times is None:  # The solver made it, and the model only passed it on.
             site = replace(site, times=call.t.reshape(-1), trajectories=call.trajectories)
-        elif self.row in spoilt or site.trajectories is not call.trajectories:
+        elif self.row in bad_rows or site.trajectories is not call.trajectories:
             return self
-        return replace(self, site=site, row=spoilt[0])
+        return replace(self, site=site, row=bad_rows[0])
 
 
 def value_at(operand: Any, result: Tensor, element: tuple[int, ...]) -> Any:
@@ -119,17 +125,9 @@ def _largest(tensor: Tensor) -> float:
 
 def saved_operands(node: Any) -> dict[str, Any]:
     """What an autograd node kept of its forward operation."""
-    operands = {}
-    for saved, name in (
-        ("self", "argument"),
-        ("other", "with"),
-        ("exponent", "exponent"),
-        ("result", "result"),
-    ):
-        with suppress(AttributeError, RuntimeError):  # A checkpoint gives each tensor out only once.
-            if getattr(getattr(node, f"_raw_saved_{saved}", None), "unpack_hook", None) is None:
-                operands[name] = getattr(node, f"_saved_{saved}")
-    return operands
+    labels = {"self": "argument", "other": "with", "exponent": "exponent", "result": "result"}
+    saved = {label: saved_operand(node, name) for name, label in labels.items()}
+    return {label: value for label, value in saved.items() if value is not None}
 
 
 def explain_culprit(culprit: Culprit) -> Diagnostic:

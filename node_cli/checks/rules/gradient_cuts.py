@@ -19,6 +19,7 @@ from node_cli.checks.rehearsal.first_call import FirstCall
 from node_cli.checks.rehearsal.tags import tensors_in
 from node_cli.checks.stack import Place, is_users, nearest_frame, outward, place_of
 from node_cli.checks.tensor_names import source_file
+from node_cli.torch_compat import function_class
 
 _DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 _DETACHING: dict[Any, str] = {Tensor.detach: ".detach()", torch.detach: "torch.detach", _DATA: ".data"}
@@ -39,11 +40,11 @@ class Cut:
 
 
 class _Cuts(TorchFunctionMode):
-    """Notes each cut. With `mend`, the detaching on that line is undone."""
+    """Records each call of the user's that cuts the autograd graph. A detach at `undo_at` becomes a clone."""
 
-    def __init__(self, mend: Place | None = None) -> None:
+    def __init__(self, undo_at: Place | None = None) -> None:
         super().__init__()
-        self.mend = mend
+        self.undo_at = undo_at
         self.found: list[Cut] = []
 
     def __torch_function__(
@@ -56,7 +57,7 @@ class _Cuts(TorchFunctionMode):
             operation = "torch.no_grad()"
         frame = nearest_frame() if operation and live else None
         if operation and frame and is_users(frame) and not _inside_function(frame):
-            if place_of(frame) == self.mend and func in _DETACHING:
+            if place_of(frame) == self.undo_at and func in _DETACHING:
                 return args[0].clone()
             leaves = {id(getattr(node, "variable", None)) for node in _graph(live)} | set(map(id, live))
             self.found.append(Cut(place_of(frame), operation, frozenset(leaves)))
@@ -64,7 +65,7 @@ class _Cuts(TorchFunctionMode):
 
 
 def _inside_function(frame: FrameType) -> bool:
-    """The `forward` of an autograd.Function may do as it likes."""
+    """Whether this is the `forward` of an autograd.Function, where leaving the graph is no fault."""
     return any(each.f_code.co_qualname == "Function.apply" for each in outward(frame))
 
 
@@ -78,7 +79,10 @@ def _graph(tensors: Sequence[Tensor]) -> Iterator[Any]:
 
 
 def find_cuts(call: FirstCall) -> list[Cut]:
-    """Those that matter. A detached copy that is only logged or compared changes no derivative."""
+    """The cuts in one call of the model.
+
+    A detach is left out if undoing it changes no derivative, as when the copy is only logged.
+    """
     with warnings.catch_warnings(action="ignore"):
         with _Cuts() as cuts, preserved(call.model, call.placement), torch.enable_grad():
             call.total()
@@ -91,21 +95,21 @@ def find_cuts(call: FirstCall) -> list[Cut]:
 
 def _derivatives(call: FirstCall) -> list[Tensor]:
     found = call.derivatives()
-    with suppress(Exception):  # The module may refuse a state that is not the data's.
+    with suppress(Exception):  # The module may raise at a state that is not in the data.
         found += call.derivatives(moved=True)
     return [derivative.nan_to_num() for derivative in found]
 
 
 def _matters(call: FirstCall, cut: Cut, plain: list[Tensor]) -> bool:
-    with suppress(Exception), _Cuts(mend=cut.place):
+    with suppress(Exception), _Cuts(undo_at=cut.place):
         return not all(map(torch.equal, _derivatives(call), plain))
-    return True  # What follows needs a detached tensor, as NumPy does.
+    return True  # Undoing it raised: the code needs a detached tensor, as NumPy does.
 
 
 def wrong_function(call: FirstCall) -> tuple[str, Place] | None:
-    """The first autograd.Function of the user's whose `backward` fails a check by itself."""
+    """The name and line of the first autograd.Function of the user's that fails `gradcheck`."""
     with preserved(call.model, call.placement), torch.enable_grad():
-        kinds = (getattr(node, "_forward_cls", None) for node in _graph([call.total()[0]]))
+        kinds = map(function_class, _graph([call.total()[0]]))
         for kind in dict.fromkeys(kind for kind in kinds if kind and source_file(kind)):
             if not all(_passes(kind, arguments) for arguments in _arguments_of(kind, call)):
                 lines, first = inspect.getsourcelines(kind.backward)
@@ -130,7 +134,7 @@ def _arguments_of(kind: Any, call: FirstCall) -> list[tuple[Any, ...]]:
 
 
 def _passes(kind: Any, arguments: tuple[Any, ...]) -> bool:
-    """Away from the start, where a state of 0 or 1 could hide a wrong formula."""
+    """`gradcheck` at shifted arguments, since values of 0 or 1 could hide a wrong formula."""
     moved = [
         (1.1 * each.detach() + 0.1).requires_grad_()
         if isinstance(each, Tensor) and each.requires_grad

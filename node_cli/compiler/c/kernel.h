@@ -6,7 +6,11 @@
 #include <stddef.h>
 #include <stdint.h>
 #include <string.h>
+#ifdef __cplusplus
+#include <math.h>
+#else
 #include <tgmath.h>
+#endif
 #endif
 
 #if REAL_BITS == 64
@@ -35,7 +39,8 @@ typedef struct {
     /* Leaves in `saved` all that the VJP needs. */
     void (*forward)(Context *, const real *const *in, real *out, real *saved);
     /* Adds to grad_in and, unless it is NULL, to grad_weights. */
-    void (*vjp)(Context *, const real *saved, const real *cotangent, real *const *grad_in, real *grad_weights);
+    void (*vjp)(Context *, const real *saved, const real *cotangent, real *const *grad_in,
+                real *grad_weights);
     /* grad_weights is complete only after this. */
     void (*flush)(Context *, real *grad_weights);
 } Kernel;
@@ -45,9 +50,9 @@ typedef struct {
     const real *constants;
 } FunctionSource;
 
-#define UNPACK(context)                                                                            \
-    const real *const weights = (context)->weights, *const constants = (context)->constants;       \
-    real *const prepared = (context)->prepared, *const scratch = (context)->scratch;               \
+#define UNPACK(context)                                                                      \
+    const real *const weights = (context)->weights, *const constants = (context)->constants; \
+    real *const prepared = (context)->prepared, *const scratch = (context)->scratch;         \
     (void)weights, (void)constants, (void)prepared, (void)scratch
 
 #endif

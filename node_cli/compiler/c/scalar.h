@@ -27,7 +27,9 @@ static inline real v_truth(mask m) { return (real)m; }
 #define v_sin(x) sin(x)
 #define v_cos(x) cos(x)
 
-static inline void copy(real *to, const real *from, long long n) { memcpy(to, from, (size_t)n * sizeof(real)); }
+static inline void copy(real *to, const real *from, long long n) {
+    memcpy(to, from, (size_t)n * sizeof(real));
+}
 static inline void clear_padded(real *x, long long n) { memset(x, 0, (size_t)n * sizeof(real)); }
 #define copy_run copy
 #define copy_state copy
@@ -60,12 +62,14 @@ static inline void outer(real *out, const real *left, int rows, const real *righ
         for (int j = 0; j < columns; j++) out[i * columns + j] = left[i] * right[j];
 }
 
-static inline void enqueue(real *queue, int position, const real *left, int rows, const real *right, int columns) {
+static inline void enqueue(real *queue, int position, const real *left, int rows, const real *right,
+                           int columns) {
     real *entry = queue + position * (rows + columns);
     copy(entry, left, rows), copy(entry + rows, right, columns);
 }
 
-static inline void add_outers(real *to, int down, int across, const real *queue, int count, int rows, int columns) {
+static inline void add_outers(real *to, int down, int across, const real *queue, int count, int rows,
+                              int columns) {
     for (const real *entry = queue; count--; entry += rows + columns)
         for (int i = 0; i < rows; i++)
             for (int j = 0; j < columns; j++) to[i * down + j * across] += entry[i] * entry[rows + j];

@@ -1,4 +1,4 @@
-"""Trajectories' ids: as the user wrote them, unique, and in an order that owes nothing to the rows'."""
+"""Trajectories' ids: as the user wrote them, unique, and sorted independently of the rows' order."""
 
 import re
 from dataclasses import replace
@@ -9,20 +9,20 @@ import pandas as pd
 
 from node_cli.data.dataset import Trajectory
 from node_cli.data.table.files import natural_order
-from node_cli.data.table.raw import Indices, Sheet
+from node_cli.data.table.raw import Indices, RawTable
 
 ONLY_ID = "0"
 _NUMBER = re.compile(r"[+-]?\d{1,15}(?:[.,]\d+)?(?:[eE][+-]\d{1,3})?", re.ASCII)
 
 
-def group_rows(sheet: Sheet, column: int | None, rows: Indices) -> dict[str, Indices]:
+def group_rows(raw: RawTable, column: int | None, rows: Indices) -> dict[str, Indices]:
     """The given rows by id, each group in file order."""
     if column is None:
         return {ONLY_ID: rows}
-    cells = np.array(sheet.cells(column), dtype=object)[rows]
+    cells = np.array(raw.cells(column), dtype=object)[rows]
     if len(blank := np.flatnonzero(cells == "")):
         fix = "Give every row its trajectory's id."
-        raise sheet.bad_cell(int(rows[blank[0]]), column, "so this row belongs to no trajectory", fix)
+        raise raw.bad_cell(int(rows[blank[0]]), column, "so this row belongs to no trajectory", fix)
     codes, written = pd.factorize(cells)
     merged, ids = pd.factorize(np.array(_plain_ids(list(written)), dtype=object))
     codes = merged[codes]
@@ -53,7 +53,7 @@ def set_apart(test: list[Trajectory], training: list[Trajectory]) -> list[Trajec
 
 
 def _plain_ids(written: list[str]) -> list[str]:
-    """A program that saved 1 as 1.0 or 1E+00 did not rename it; 007 and 1.10 stay as they are."""
+    """Ids written as 1.0 or 1E+00 become 1, but 007 and 1.10 stay as they are."""
     if not all(map(_NUMBER.fullmatch, written)) or any(
         re.fullmatch(r"[1-9]\d*,\d{3}", one) for one in written
     ):

@@ -11,23 +11,23 @@ from node_cli.data.config import Column, TableConfig
 from node_cli.data.dataset import TEST, Dataset, Trajectory, Wanted
 from node_cli.data.splits import check_share, hold_out
 from node_cli.data.table.files import find_files
-from node_cli.data.table.formats import read_sheet
+from node_cli.data.table.formats import read_raw_table
 from node_cli.data.table.ids import name_by_file, set_apart
 from node_cli.data.table.names import fold
-from node_cli.data.table.raw import Reading, Sheet, counted, listed, quoted
+from node_cli.data.table.raw import RawTable, Reading, counted, listed, quoted
 from node_cli.data.table.record import FileRecord, read_record
 from node_cli.data.table.roles import Request
 from node_cli.data.table.settings import check_settings, inherit_for_test, reading_of
-from node_cli.diagnostic import bad_data
+from node_cli.diagnostic import EmptyColumn, bad_data
 
-Reader = Callable[[str, Reading], Sheet]
+Reader = Callable[[str, Reading], RawTable]
 
 
 def load_table(config: TableConfig, wanted: Wanted) -> Dataset:
     check_settings(config, "dataset")
     check_share(config.validation)
     test = inherit_for_test(config)
-    read = lru_cache(maxsize=None if test else 0)(read_sheet)  # A test record may be in the same file.
+    read = lru_cache(maxsize=None if test else 0)(read_raw_table)  # A test record may be in the same file.
     expected = _expected_names(config, wanted)
     reserved = tuple(test.columns.values()) if test and test.path == config.path else ()
     request = Request(config, "dataset", wanted, _conditions(config, "dataset"), reserved=reserved)
@@ -69,7 +69,7 @@ def _load(request: Request, read: Reader, expected: frozenset[str]) -> Dataset:
     for file in find_files(config.path, f"{request.key}.path"):
         record = records[file] = read_record(read(file, reading_of(config, expected)), request)
         names |= dict.fromkeys(record.roles.columns)
-        # Later files answer to the names that the first ones settled, however they spell them.
+        # Later files are matched against the column names of the earlier ones.
         wanted = replace(request.wanted, optional=tuple(dict.fromkeys([*request.wanted.optional, *names])))
         request = replace(
             request, wanted=wanted, inputs=record.roles.inputs, covariates=record.roles.covariates
@@ -86,7 +86,9 @@ def _load(request: Request, read: Reader, expected: frozenset[str]) -> Dataset:
     if request.wanted.everything and not dataset.measured:
         fix = "Check the columns' cells, or name the ones to fit under dataset.columns."
         raise bad_data("The table has no column of numbers left to fit.", fix, trajectories[0].file)
-    return replace(dataset, notes=(_summary(dataset, list(records)), *_merged_notes(records)))
+    notes = (_summary(dataset, list(records)), *_merged_notes(records))
+    unused = {record.unused_columns for record in records.values()}
+    return replace(dataset, notes=notes, unused_columns=unused.pop() if len(unused) == 1 else ())
 
 
 def _conditions(config: TableConfig, key: str) -> dict[Column, list[str]]:
@@ -108,8 +110,8 @@ def _expected_names(config: TableConfig, wanted: Wanted) -> frozenset[str]:
 
 
 def _with_columns(trajectory: Trajectory, names: list[str]) -> Trajectory:
-    own = trajectory.columns
-    columns = {name: own[name] if name in own else np.full(len(trajectory), np.nan) for name in names}
+    present = trajectory.columns
+    columns = {name: present[name] if name in present else np.full(len(trajectory), np.nan) for name in names}
     return replace(trajectory, columns=columns)
 
 
@@ -121,7 +123,8 @@ def _refuse_empty_columns(dataset: Dataset) -> None:
     for name in dataset.measured:
         if not _has_values(dataset, name):
             fix = "Fill it in or remove the column; check dataset.rows, dataset.ignore and dataset.missing."
-            raise bad_data(f"Column {quoted(name)} has no values.", fix, dataset.trajectories[0].file)
+            message, file = f"Column {quoted(name)} has no values.", dataset.trajectories[0].file
+            raise bad_data(message, fix, file, cause=EmptyColumn(name))
 
 
 def _summary(dataset: Dataset, files: list[str]) -> str:

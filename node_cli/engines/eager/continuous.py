@@ -114,7 +114,7 @@ class ContinuousTape(Recorder):
         return torch.cat([adjoint, grad_clock], 1)
 
     def end_vjp(self, span: Span, adjoint: Tensor, gradient: GradientSum) -> list[Tensor]:
-        """From the adjoint at an end that moves, to the adjoints of the state at that time and of the clock."""
+        """From the adjoint at an end that moves, to those of the state at that time and of the clock."""
         step, evaluator, stepper = span.step, self.evaluator, self.stepper
         y = evaluator.y_of(span.after).detach().requires_grad_()
         before = span.before.detach().requires_grad_()

@@ -96,7 +96,7 @@ def initial_step_size(
 
 
 def fixed_t_next(step: float, first: Floats, last: Floats, t: Floats, tstop: Floats) -> Floats:
-    """The next point of the even grid from `first` to `last`. A tstop cuts a step in two, and moves no other."""
+    """The next point of the even grid from `first` to `last`. A tstop only cuts one step in two."""
     count = np.maximum(np.ceil((last - first) / step * (1 - SLIVER)), 1)
     h = (last - first) / count
     index = np.floor((t - first) / h + 1e3 * SLIVER) + 1

@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 class LinearSolver:
-    """It keeps the inverse, since a product with that is one operation that every device can differentiate."""
+    """It keeps the inverse, since every device can differentiate a product with that."""
 
     def __init__(self, matrices: Tensor) -> None:
         """`matrices` is (rows, n, n). A singular one leaves infinities, which every solve then passes on."""

@@ -1,7 +1,8 @@
 """Detects a trajectory that penetrates a surface although an event reversed or stopped it there.
 
-A bounce that is too low to resolve shows no change of sign. So each firing records the sign that the condition
-was heading for, its far side. That is forgotten once the trajectory leaves the surface, or if the event let it pass.
+A bounce that is too low to resolve shows no change of sign. So each firing records the sign that the
+condition was heading for, its far side. That is forgotten once the trajectory leaves the surface, or if the
+event let it pass.
 """
 
 from dataclasses import replace

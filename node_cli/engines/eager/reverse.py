@@ -66,7 +66,7 @@ class AutogradTape:
 
 
 class CheckpointTape:
-    """Every second checkpoint is dropped as a solve grows, so number and spacing go as the root of its steps."""
+    """Checkpoints are thinned as a solve grows, so their number and spacing go as the root of its steps."""
 
     def __init__(self, stepper: Stepper, options: Options) -> None:
         self.stepper, self.spacing = stepper, BLOCK

@@ -27,7 +27,7 @@ class Roots:
 
 
 def find_roots(conditions: Conditions, directions: Ints, surface_band: Floats, precision: Precision) -> Roots:
-    """A condition that starts on its surface is measured from its starting value, so leaving is no crossing."""
+    """A condition that starts on its surface is measured from there, so leaving it is no crossing."""
     count, width = surface_band.shape
     samples = conditions(np.repeat(np.arange(count), len(NODES)), np.tile(NODES, count))
     samples = samples.reshape(count, len(NODES), width).transpose(0, 2, 1)

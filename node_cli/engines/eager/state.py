@@ -14,7 +14,7 @@ from node_cli.ode.solution import Status
 from node_cli.ode.system import System, Trigger
 
 IDLE = -3  # Beside the kinds of schedule point: nothing is due.
-# A time source is what the current time depends on: nothing, an event time (from 0 up), or a condition's root.
+# A time source is what the current time depends on: nothing, an event time (from 0 up), or a root.
 # An event that can happen at any of them has ANY_SOURCE.
 CONSTANT_TIME, ANY_SOURCE = -1, -2
 
@@ -61,7 +61,7 @@ class IntegratorState:
         self.running[indices], self.counts[indices, 0] = False, status
 
     def due(self, schedule: Schedule) -> DueEvents:
-        """The next thing that is due in each trajectory: inputs first, then events as written, then samples."""
+        """What is due next in each trajectory: inputs first, then events as written, then samples."""
         indices = np.flatnonzero(self.running)
         cursor, t, none = self.cursor[indices], self.t[indices], self.pending.shape[1]
         points_left = cursor < schedule.offsets[indices + 1]

@@ -1,5 +1,5 @@
-/* The native engine's driver: shares the trajectories among threads. Each fixed chunk of trajectories sums its
-   own gradient, and the chunks are summed in order, so no bit of a result depends on the threads. */
+/* The native engine's driver: shares the trajectories among threads. Each fixed chunk of trajectories sums
+   its own gradient, and the chunks are summed in order, so no bit of a result depends on the threads. */
 #include <pthread.h>
 #include <stdatomic.h>
 
@@ -57,7 +57,8 @@ typedef struct {
 
 void worker_free(Worker *worker) {
     if (!worker) return;
-    const Tape *tapes[] = {&worker->workspace.scratch_tape, &worker->tape, &worker->tangents, &worker->batch_arrays};
+    const Tape *tapes[] = {&worker->workspace.scratch_tape, &worker->tape, &worker->tangents,
+                           &worker->batch_arrays};
     EACH(i, 4) free(tapes[i]->allocation);
     free(worker->allocation), free(worker);
 }
@@ -65,13 +66,16 @@ void worker_free(Worker *worker) {
 Worker *worker_new(const Job *job) {
     Worker *worker = aligned_alloc(64, ALIGNED(sizeof *worker)); /* so that two never share a cache line */
     if (!worker) return NULL;
-    *worker = (Worker){.workspace = {.model = job->model, .method = job->method, .interrupt = job->interrupt}};
+    *worker =
+        (Worker){.workspace = {.model = job->model, .method = job->method, .interrupt = job->interrupt}};
     if ((worker->allocation = open_workspace(&worker->workspace, job->functions))) return worker;
     free(worker);
     return NULL;
 }
 
-void tapes_free(Tape *tapes, count_t count) { EACH(i, count) free(tapes[i].allocation); }
+void tapes_free(Tape *tapes, count_t count) {
+    EACH(i, count) free(tapes[i].allocation);
+}
 
 static count_t index_at(const Call *call, count_t position) {
     return call->indices ? call->indices[position] : position;
@@ -96,11 +100,13 @@ static void report(const Workspace *w, const Batch *batch, count_t position) {
     const Call *call = batch->call;
     const IntegratorState *s = w->state;
     const count_t samples = batch->job->schedule.sample_counts[index_at(call, position)];
-    const count_t reached = s->cursor < w->trajectory.point_count ? w->trajectory.points[s->cursor].sample : samples;
+    const count_t reached =
+        s->cursor < w->trajectory.point_count ? w->trajectory.points[s->cursor].sample : samples;
     count_t *counts = call->counts + 3 * position;
     counts[0] = s->status, counts[1] = s->accepted, counts[2] = s->rejected, call->end[position] = s->t;
     if (call->firings) call->firings[position] = s->firings;
-    for (count_t i = reached * w->model.outputs; i < samples * w->model.outputs; i++) w->trajectory.outputs[i] = NAN;
+    for (count_t i = reached * w->model.outputs; i < samples * w->model.outputs; i++)
+        w->trajectory.outputs[i] = NAN;
 }
 
 static void run_trajectory(Worker *worker, count_t position) {
@@ -122,14 +128,17 @@ static void *run_chunks(void *argument) {
     Workspace *w = &worker->workspace;
     Batch *batch = worker->batch;
     const Call *call = batch->call;
-    const count_t size = PADDED(w->model.weights), tangents = 2 * adjoint_size(&w->model) * tangent_size(&w->model);
+    const count_t size = PADDED(w->model.weights),
+                  tangents = 2 * adjoint_size(&w->model) * tangent_size(&w->model);
     w->outcome = DONE;
     set_weights(w, call->weights);
     if (call->mode == JACOBIAN) reserve(w, &worker->tangents, (size_t)tangents * sizeof(real));
-    for (count_t chunk; w->outcome == DONE && (chunk = atomic_fetch_add(&batch->next_chunk, 1)) < call->chunks;) {
+    for (count_t chunk;
+         w->outcome == DONE && (chunk = atomic_fetch_add(&batch->next_chunk, 1)) < call->chunks;) {
         if (batch->partial_sums)
             w->grad_weights = memset(batch->partial_sums + chunk * size, 0, (size_t)size * sizeof(real));
-        for (count_t i = chunk * call->count / call->chunks; i < (chunk + 1) * call->count / call->chunks; i++)
+        for (count_t i = chunk * call->count / call->chunks; i < (chunk + 1) * call->count / call->chunks;
+             i++)
             run_trajectory(worker, i);
         flush_gradient(w);
     }
@@ -142,7 +151,8 @@ static int run_threads(Worker **workers, Batch *batch) {
     int outcome = DONE;
     EACH(i, batch->call->threads) workers[i]->batch = batch;
     /* If a thread cannot be made, the others take its chunks. */
-    while (started < batch->call->threads && !pthread_create(threads + started, NULL, run_chunks, workers[started]))
+    while (started < batch->call->threads &&
+           !pthread_create(threads + started, NULL, run_chunks, workers[started]))
         started++;
     run_chunks(workers[0]);
     EACH(i, started) {
@@ -155,7 +165,8 @@ static int run_threads(Worker **workers, Batch *batch) {
 static void sum_chunks(const Batch *batch, count_t weights) {
     real *sum = batch->partial_sums;
     const count_t size = PADDED(weights);
-    for (count_t chunk = 1; chunk < batch->call->chunks; chunk++) add_scaled(sum, 1, sum + chunk * size, size);
+    for (count_t chunk = 1; chunk < batch->call->chunks; chunk++)
+        add_scaled(sum, 1, sum + chunk * size, size);
     if (weights) copy(batch->call->grad_weights, sum, weights);
 }
 
@@ -168,7 +179,8 @@ int run_batch(const Job *job, Worker **workers, const Call *call) {
     if (!reserve(&workers[0]->workspace, arrays, index_bytes + sum_bytes)) return OUT_OF_MEMORY;
     Batch batch = {job, call, 0, (count_t *)arrays->data, sums ? (real *)(arrays->data + index_bytes) : NULL};
     count_t samples = 0;
-    EACH(i, call->count) batch.first_sample[i] = samples, samples += job->schedule.sample_counts[index_at(call, i)];
+    EACH(i, call->count)
+        batch.first_sample[i] = samples, samples += job->schedule.sample_counts[index_at(call, i)];
     const int outcome = run_threads(workers, &batch);
     if (sums && outcome == DONE) sum_chunks(&batch, job->model.weights);
     return outcome;

@@ -6,7 +6,7 @@ from node_cli.ode.method import Method
 from node_cli.ode.problem import Problem
 
 # Once the weights outgrow a core's cache, their cost is in fetching them: torch does so once for all rows,
-# and the native engine once for each trajectory or lane group. With few rows, torch's overhead still dominates.
+# and the native engine once for each trajectory or lane group. With few rows, torch's overhead dominates.
 _FEWEST_ROWS, _BYTES_ALONE, _BYTES_IN_LANES = 32, 1e6, 6e6
 
 

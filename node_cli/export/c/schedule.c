@@ -34,7 +34,8 @@ static void add(List *list, double t, int kind, bool on_grid) {
     sample->t = t, sample->row = list->row + !at_row;
 }
 
-/* A time within rounding of `previous` or `next` is that time: one more tiny step would fire `every_step` events. */
+/* A time within rounding of `previous` or `next` is that time: one more tiny step would fire `every_step`
+ * events. */
 static void add_times_between(List *list, double previous, double next) {
     const double slack = 10 * SLIVER * (next - previous) + 4 * DBL_EPSILON * fabs(next);
     for (; list->asked < list->request->count; list->asked++) {
@@ -58,7 +59,8 @@ static void add_row(List *list, long row) {
     if (inputs_change(data, row) || !node_method.control.adaptive) add(list, data->t[row], INPUT, true);
     EACH(event, NODE_EVENTS) {
         const int column = node_event_columns[event];
-        if (column != NONE && data->table[row * NODE_COLUMNS + column] != 0) add(list, data->t[row], (int)event, true);
+        if (column != NONE && data->table[row * NODE_COLUMNS + column] != 0)
+            add(list, data->t[row], (int)event, true);
     }
     if (row < list->request->rows) add(list, data->t[row], SAMPLE, true);
 }
@@ -66,7 +68,8 @@ static void add_row(List *list, long row) {
 static void add_forecast(List *list) {
     const NodeRequest *request = list->request;
     const double last = list->data->t[list->data->rows - 1], spacing = list->data->spacing;
-    for (double k = 0; !node_method.control.adaptive && spacing > 0 && list->asked < request->count && !list->failed; k++) {
+    for (double k = 0;
+         !node_method.control.adaptive && spacing > 0 && list->asked < request->count && !list->failed; k++) {
         add_times_between(list, last + k * spacing, last + (k + 1) * spacing);
         add(list, last + (k + 1) * spacing, INPUT, true);
     }

@@ -56,7 +56,8 @@ static void fill_table(const NodeTrajectory *data, real *table, double *knots) {
         knots[row] = lead ? 0 : data->t[row] - data->start;
         EACH(j, NODE_COLUMNS) {
             const bool higher_power = j < NODE_INPUTS * NODE_TERMS && j % NODE_TERMS != 0;
-            table[row * NODE_COLUMNS + j] = lead && higher_power ? 0 : data->table[(lead ? 0 : row) * NODE_COLUMNS + j];
+            table[row * NODE_COLUMNS + j] =
+                lead && higher_power ? 0 : data->table[(lead ? 0 : row) * NODE_COLUMNS + j];
         }
     }
 }
@@ -70,7 +71,8 @@ static void solve(Workspace *w, const real *initial) {
     use_tape(w, &w->scratch_tape, false);
     if (NODE_STATES == 0) { /* a function of the rows, with nothing to solve */
         for (const SchedulePoint *p = path->points; p < path->points + path->point_count; p++)
-            if (p->kind == SAMPLE) evaluate(w, READOUT, p->time, p->row, w->y, path->outputs + p->sample * OUTPUTS, w->saved);
+            if (p->kind == SAMPLE)
+                evaluate(w, READOUT, p->time, p->row, w->y, path->outputs + p->sample * OUTPUTS, w->saved);
         w->state->t = end;
         return;
     }
@@ -82,7 +84,8 @@ static void solve(Workspace *w, const real *initial) {
 /* How many samples are reported. After a stop, the next one moves to the time of the stop. */
 static long trim(const Workspace *w, NodeSample *samples, long count, double end) {
     double before = -1;
-    for (const SchedulePoint *p = w->trajectory.points; p < w->trajectory.points + w->trajectory.point_count; p++) {
+    for (const SchedulePoint *p = w->trajectory.points; p < w->trajectory.points + w->trajectory.point_count;
+         p++) {
         if (p->kind != SAMPLE) continue;
         if (p->time > w->state->t) {
             samples[p->sample].t = end;
@@ -120,10 +123,14 @@ NodeResult node_simulate(NodeModel *m, const NodeTrajectory *data, const NodeReq
         if (knots) {
             real *table = (real *)(knots + rows);
             fill_table(data, table, knots);
-            m->workspace.trajectory = (Trajectory){
-                .origin = data->start, .first_row = data->t[0] > data->start ? data->rows : 0,
-                .points = points, .point_count = point_count, .knots = knots, .table = table,
-                .args = data->constants, .outputs = table + rows * NODE_COLUMNS};
+            m->workspace.trajectory = (Trajectory){.origin = data->start,
+                                                   .first_row = data->t[0] > data->start ? data->rows : 0,
+                                                   .points = points,
+                                                   .point_count = point_count,
+                                                   .knots = knots,
+                                                   .table = table,
+                                                   .args = data->constants,
+                                                   .outputs = table + rows * NODE_COLUMNS};
             result = solve_and_observe(m, request->initial, samples, (long)count);
         }
         free(knots);
@@ -133,7 +140,7 @@ NodeResult node_simulate(NodeModel *m, const NodeTrajectory *data, const NodeReq
 }
 
 const char *node_status_name(int status) {
-    static const char *const names[] = {"reached_end",      "step_underflow", "step_budget",  "non_finite",
+    static const char *const names[] = {"reached_end",     "step_underflow", "step_budget",  "non_finite",
                                         "events_piled_up", "bad_request",    "out_of_memory"};
     return status >= NODE_STOPPED ? node_event_names[status - NODE_STOPPED] : names[-status];
 }

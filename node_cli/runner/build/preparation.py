@@ -1,14 +1,20 @@
-"""The part of a job that comes before its first step."""
+"""The part of a job that comes before its first step.
+
+The rehearsal package is imported where it is used: only a rehearsed run or a user's module needs it.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
+import torch
+
+from node_cli.checks.availability import DTYPES, rehearsal_of
 from node_cli.checks.groups import is_custom
 from node_cli.checks.probing import observing
-from node_cli.checks.rehearsal.first_call import FirstCall, watching_dtypes
-from node_cli.checks.rehearsal.inventory import misplaced, unconfirmed
-from node_cli.checks.rehearsal.rehearse import Rehearsal
 from node_cli.checks.tensor_list import tensor_rows
 from node_cli.data.dataset import Dataset
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
@@ -17,18 +23,20 @@ from node_cli.ode.method import Method
 from node_cli.ode.solver import Capabilities
 from node_cli.runner.build.assembly import Setup, assemble, build_model, load_dataset, user_module
 from node_cli.runner.build.devices import choose_placement, torch_settings
-from node_cli.runner.findings import errors, logged, report
+from node_cli.runner.findings import can_run, errors, logged, report
 from node_cli.runner.session import Session
 from node_cli.training.backend import Placement, Ranks
 
+if TYPE_CHECKING:
+    from node_cli.checks.rehearsal.rehearse import Rehearsal
+
 
 def prepare(session: Session, ranks: Ranks) -> Setup:
-    config = session.config
-    placement = choose_placement(config, config.device.rehearse)
+    config, placement = session.config, _placement(session)
     rehearsing = config.device.rehearse and placement.device.type != "cpu"
     note_device(session, placement, "cpu" if rehearsing else placement.device.type, rehearsing)
     session.stack.enter_context(torch_settings(config, placement))
-    rehearsal = Rehearsal(placement.device.type) if rehearsing else None
+    rehearsal = _new_rehearsal(placement) if rehearsing else None
     with rehearsal or nullcontext():
         module = user_module(config, session.job.module_path)
     dataset = load_dataset(config, module)  # Outside the rehearsal: it is meant to be float64 on the CPU.
@@ -38,15 +46,37 @@ def prepare(session: Session, ranks: Ranks) -> Setup:
         session.stack.enter_context(rehearsal)
     model = build_model(config, dataset, module, placement)
     session.tensors = tensor_rows(model, dataset, placement)
-    # Before the module is traced, which would take a fault in it for a reason to fall back.
+    # Before tracing, which would turn an exception in the module into an engine fallback.
     suspected = _try_module(session, model, dataset, placement, rehearsal) if is_custom(model) else []
     if rehearsal:
-        session.stack.callback(lambda: report(session, unconfirmed(suspected, rehearsal.findings)))
+        session.stack.callback(_report_unconfirmed, session, suspected, rehearsal)
         session.stack.enter_context(_failing_early(session, rehearsal))
     setup = assemble(config, dataset, model, placement, ranks)
     session.report(setup.findings)
     announce(session, setup, "a rehearsal of " * rehearsing + str(placement.device))
     return setup
+
+
+def _placement(session: Session) -> Placement:
+    """A rehearsal that this torch cannot do becomes a plain run on the CPU, in the same dtype."""
+    rehearse = session.config.device.rehearse
+    placement = choose_placement(session.config, rehearse)
+    kind = placement.device.type
+    if rehearse and kind != "cpu" and not can_run(session, rehearsal_of(kind)):
+        return Placement(torch.device("cpu"), placement.dtype)
+    return placement
+
+
+def _new_rehearsal(placement: Placement) -> Rehearsal:
+    from node_cli.checks.rehearsal.rehearse import Rehearsal
+
+    return Rehearsal(placement.device.type)
+
+
+def _report_unconfirmed(session: Session, suspected: list[Diagnostic], rehearsal: Rehearsal) -> None:
+    from node_cli.checks.rehearsal.inventory import unconfirmed
+
+    report(session, unconfirmed(suspected, rehearsal.findings))
 
 
 def note_device(session: Session, placement: Placement, used: str, rehearsed: bool) -> None:
@@ -66,10 +96,18 @@ def announce(session: Session, setup: Setup, where: str) -> None:
 def _try_module(
     session: Session, model: Model, dataset: Dataset, placement: Placement, rehearsal: Rehearsal | None
 ) -> list[Diagnostic]:
-    """One watched call of a user's module, in which an error ends the run. Gives what its source suggests."""
-    suspected = misplaced(model.module, placement.device, placement.dtype)
+    """Call a user's module once under the checks, and raise at an error.
+
+    Returns the findings of the static check that the call did not confirm.
+    """
+    from node_cli.checks.rehearsal.first_call import FirstCall, watching_dtypes
+    from node_cli.checks.rehearsal.inventory import misplaced, unconfirmed
+
+    watched = can_run(session, DTYPES)
+    suspected = misplaced(model.module, placement.device, placement.dtype) if watched else []
     call, raised = FirstCall(model, dataset, placement), None
-    watch: AbstractContextManager[list[Diagnostic]] = nullcontext([]) if rehearsal else watching_dtypes()
+    watch: AbstractContextManager[list[Diagnostic]]
+    watch = watching_dtypes() if watched and not rehearsal else nullcontext([])
     with watch as observed:
         try:
             call.derivatives()
@@ -83,12 +121,12 @@ def _try_module(
         again = _rehearsed_again(session, dataset, placement)
         if any(finding.severity == "error" for finding in again):
             observed, raised = again, None
-    # A layer that never trains may be meant as a constant, so it stops no run.
+    # A layer that never trains may be meant as a constant, so it is only a warning.
     suspected = [replace(f, severity="warning") if f.code == Code.NO_GRADIENT else f for f in suspected]
     session.report(observed)
     report(session, [raised])
     suspected = unconfirmed(suspected, observed)
-    # The rest of a rehearsal may yet confirm a warning, at the line where it matters.
+    # In a rehearsal, hold warnings back: a later step may report the same tensor at the line that uses it.
     report(session, (f for f in suspected if not rehearsal or errors(session) or f.severity == "error"))
     for finding in errors(session):
         raise DiagnosticError(finding)
@@ -96,8 +134,12 @@ def _try_module(
 
 
 def _rehearsed_again(session: Session, dataset: Dataset, placement: Placement) -> list[Diagnostic]:
-    """Torch's error names no tensor, and stops at the first."""
-    with Rehearsal(placement.device.type) as rehearsal, suppress(Exception):
+    """Repeat a failed call in a rehearsal, which names every misplaced tensor. Torch's error names none."""
+    from node_cli.checks.rehearsal.first_call import FirstCall
+
+    if not can_run(session, rehearsal_of(placement.device.type)):
+        return []
+    with _new_rehearsal(placement) as rehearsal, suppress(Exception):
         module = user_module(session.config, session.job.module_path)
         FirstCall(build_model(session.config, dataset, module, placement), dataset, placement).derivatives()
     return rehearsal.findings

@@ -1,6 +1,7 @@
 """The checks around a run: before its first step, when it is stuck, and after its last.
 
-They run on every rank. The run's own tasks are evaluated alike on all, and anything else on one rank alone.
+They run on every rank. The run's tasks sum over ranks, so all ranks must evaluate them in the same order.
+Every other evaluation uses a single-rank backend.
 """
 
 from dataclasses import replace
@@ -8,16 +9,17 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
+from node_cli.checks.availability import REPLAY
 from node_cli.checks.groups import Group, groups_of
 from node_cli.checks.probing import is_sound, preserved, tasks_on, with_method
-from node_cli.checks.rules import coarse_step, replay, stiff
+from node_cli.checks.rules import coarse_step, stiff
 from node_cli.checks.rules.no_gradient import dead_groups, explain_dead, unpenalised, without_gradient
 from node_cli.checks.rules.settings import tolerance_too_fine, too_small_for_gpu
 from node_cli.data.dataset import TRAIN
-from node_cli.diagnostic import Code, Diagnostic, Severity
+from node_cli.diagnostic import Code, Diagnostic, FailedSolve, Severity
 from node_cli.ode.solution import Status
 from node_cli.runner.build.assembly import Setup
-from node_cli.runner.findings import report
+from node_cli.runner.findings import can_run, report
 from node_cli.runner.session import Session
 from node_cli.runner.train.conclusion import Conclusion
 from node_cli.tensors import to_host
@@ -39,14 +41,17 @@ def check_settings(session: Session, setup: Setup, stages: list[Stage]) -> None:
 
 
 def check_start(session: Session, setup: Setup, trainer: Trainer, detached: Severity) -> list[Group]:
-    """One gradient, and more only if that shows something amiss. Gives the groups that cannot learn."""
+    """Check for stiffness and for values with no gradient, and return the groups that cannot learn.
+
+    It costs one gradient unless that gradient shows a problem.
+    """
     task, x, indices = trainer.optimizer.task, trainer.optimizer.x, trainer.minibatch()
     if not setup.variables.size:
         return []
     with preserved(setup.model, setup.backend.placement):
         evaluation = unpenalised(task).gradient(x, indices)
         if evaluation.gradient is None or not is_sound(evaluation):
-            return []  # Training may find a way round that, and explains it if not.
+            return []  # Training may recover from that, and `explain_stuck` runs if it does not.
         if indices is None and setup.model.dynamics is not None:
             setup.variables.write(x)
             steps = evaluation.accepted + evaluation.rejected
@@ -70,27 +75,30 @@ def _reasons(session: Session, setup: Setup, stuck: Stuck) -> list[Diagnostic]:
     if stuck.task.ranks.count > 1:  # The trajectory that failed may be another rank's.
         alone = tasks_on(setup.tasks, with_method(setup.backend)).get(TRAIN, segment)
         failure = alone.gradient(stuck.x, stuck.indices).failure
-    if failure and _ended_with(failure, Status.EVENTS_PILED_UP):
+    if failure and failure.cause == FailedSolve(Status.EVENTS_PILED_UP):
         return [failure]
-    if failure and _ended_with(failure, Status.STEP_BUDGET):
+    if failure and failure.cause == FailedSolve(Status.STEP_BUDGET):
         return _spent_budget(setup, stuck, failure)
     if drifts := [each for each in stuck.evaluation.findings if each.code == Code.ADJOINT_DRIFT]:
         return [replace(drifts[0], severity="error")]
-    replayed = replay.replay(setup.tasks, segment, stuck.x, stuck.indices, failure)
-    if not replayed.finished:
-        session.say(f"The replay of the failing step was given up after {replay.SECONDS:g} s.")
-    if replayed.finding or not failure:
+    if can_run(session, REPLAY) and (found := _replayed(session, setup, stuck, failure)):
+        return [found]
+    if not failure:
         fix = "Run node-check on this job, or shorten the data with dataset.rows, to find the operation."
-        return [
-            replayed.finding or Diagnostic(Code.NON_FINITE, "The loss or its gradient is not finite.", fix)
-        ]
+        return [Diagnostic(Code.NON_FINITE, "The loss or its gradient is not finite.", fix)]
     setup.variables.write(stuck.x)
     unstable = None if setup.backend.method.adaptive else stiff.after_unstable_steps(setup.tasks, failure)
     return [failure, *filter(None, [unstable])]
 
 
-def _ended_with(failure: Diagnostic, status: Status) -> bool:
-    return f"ended with {status.name.lower()} " in failure.message
+def _replayed(session: Session, setup: Setup, stuck: Stuck, failure: Diagnostic | None) -> Diagnostic | None:
+    from node_cli.checks.rules import replay
+
+    segment = setup.tasks.segment_of(stuck.task)
+    replayed = replay.replay(setup.tasks, segment, stuck.x, stuck.indices, failure)
+    if not replayed.finished:
+        session.say(f"The replay of the failing step was given up after {replay.SECONDS:g} s.")
+    return replayed.finding
 
 
 def _spent_budget(setup: Setup, stuck: Stuck, failure: Diagnostic) -> list[Diagnostic]:

@@ -10,8 +10,7 @@ from node_cli.data.config import Column, ScenariosConfig, SimulatedConfig, Table
 from node_cli.data.dataset import TEST, Dataset, Floats, Trajectory, Wanted
 from node_cli.data.table.load import load_table
 from node_cli.data.table.names import fold
-from node_cli.data.table.raw import quoted
-from node_cli.diagnostic import DiagnosticError, bad_data
+from node_cli.diagnostic import Diagnostic, DiagnosticError, EmptyColumn, MissingColumn, bad_data
 from node_cli.models.config import EquationsConfig
 from node_cli.models.formulas import Formulas
 from node_cli.models.model import Model
@@ -20,18 +19,21 @@ from node_cli.runner.inference.changes import Changes
 from node_cli.runner.tables import LEADING
 
 _FOR_EVENTS = "the model's events; it may be empty"
-_OWN_FORM = ",".join(LEADING).encode()
+_RUN_HEADER = ",".join(LEADING).encode()
 
 
 def read_new_data(
     path: str, config: Config, trained: Dataset, model: Model, changes: Changes, own_file: bool = False
 ) -> Dataset:
-    """It has the trained dataset's columns; those that nothing reads hold zeros. `own_file` is plain CSV."""
+    """A dataset with the trained one's columns, with zeros in those that the model does not read.
+
+    `own_file` says that node-train wrote the file itself, as plain CSV.
+    """
     needed = needed_columns(config, model, changes)
     table = _settings(path, config, trained, needed)
     starts_itself = model.dynamics and not (model.layout.initial or model.layout.firsts or changes.initial)
     if isinstance(config.dataset, SimulatedConfig) and starts_itself:
-        table = replace(table, start=0.0)  # Where the model's own initial values hold.
+        table = replace(table, start=0.0)  # The model's initial values are those at t = 0.
     if own_file:
         table = replace(table, separator=",", decimal="point", encoding="utf-8", sheet=None, header=1)
     try:
@@ -45,7 +47,7 @@ def read_new_data(
 
 
 def needed_columns(config: Config, model: Model, changes: Changes) -> dict[str, str]:
-    """Each with what it is needed for."""
+    """The columns that a simulation reads, each with its purpose in words."""
     layout, spec = model.layout, config.model
     drivers, started, firsts = [*layout.inputs, *layout.covariates], model.states[: len(layout.initial)], {}
     if isinstance(spec, EquationsConfig):
@@ -83,7 +85,7 @@ def _settings(path: str, config: Config, trained: Dataset, needed: dict[str, str
     table = config.dataset
     if not isinstance(table, TableConfig):
         return replace(plain, start=0.0 if isinstance(table, ScenariosConfig) else None)
-    if _has_own_form(path):
+    if _has_run_header(path):
         return replace(plain, time="t", start=table.start)
     # An input or a covariate that was listed by position is found there again, under the model's name.
     listed = zip((*trained.inputs, *trained.covariates), (*table.inputs, *table.covariates), strict=True)
@@ -99,17 +101,17 @@ def _settings(path: str, config: Config, trained: Dataset, needed: dict[str, str
     return replace(whole, path=path, columns=columns, ignore=ignore, inputs=inputs, covariates=covariates)
 
 
-def _has_own_form(path: str) -> bool:
-    """Whether it is laid out as a run's data.csv is, whatever file that was made from."""
+def _has_run_header(path: str) -> bool:
+    """Whether the file starts with the columns of a run's data.csv."""
     try:
         with Path(path).open("rb") as file:
-            return file.read(len(_OWN_FORM) + 1).rstrip(b",\r\n") == _OWN_FORM
+            return file.read(len(_RUN_HEADER) + 1).rstrip(b",\r\n") == _RUN_HEADER
     except OSError:
-        return False  # A glob, or else the reader will say what is wrong.
+        return False  # It is a glob, or the reader will report the error.
 
 
 def _read(table: TableConfig, needed: dict[str, str]) -> Dataset:
-    """Without the id column a file is one trajectory, unless its times show that it holds several."""
+    """If the id column is missing, read the file as one trajectory, provided that its times are in order."""
     try:
         return _load(table, needed)
     except DiagnosticError as error:
@@ -127,23 +129,24 @@ def _load(table: TableConfig, needed: dict[str, str]) -> Dataset:
     try:
         return load_table(table, Wanted(needed))
     except DiagnosticError as error:
-        finding = error.diagnostic
-        for name in (name for name, why in needed.items() if why == _FOR_EVENTS):
-            if finding.message == f"Column {quoted(name)} has no values.":  # No doses, which is no fault.
-                dataset = _load(table, {other: why for other, why in needed.items() if other != name})
-                return replace(
-                    dataset, trajectories=[_with_empty(each, name) for each in dataset.trajectories]
-                )
-        purposes = [
-            why
-            for name, why in needed.items()
-            if finding.message.startswith("The table has no column")
-            and (f"'{name}'" in finding.message or finding.key == f"dataset.columns.{name}")
-        ]
-        if purposes:
-            fix = f"Add it: it is needed for {purposes[0]}."
+        finding, cause = error.diagnostic, error.diagnostic.cause
+        if isinstance(cause, EmptyColumn) and needed.get(cause.name) == _FOR_EVENTS:  # No event fires.
+            dataset = _load(table, {name: why for name, why in needed.items() if name != cause.name})
+            trajectories = [_with_empty(each, cause.name) for each in dataset.trajectories]
+            return replace(dataset, trajectories=trajectories)
+        if purpose := _purpose_of_missing(finding, needed):
+            fix = f"Add it: it is needed for {purpose}."
             raise DiagnosticError(replace(finding, fix=fix, key=None)) from None
         raise
+
+
+def _purpose_of_missing(finding: Diagnostic, needed: dict[str, str]) -> str | None:
+    """What the missing column is needed for, whether it is read by its name or through `dataset.columns`."""
+    if isinstance(finding.cause, MissingColumn):
+        for name, purpose in needed.items():
+            if name == finding.cause.name or finding.key == f"dataset.columns.{name}":
+                return purpose
+    return None
 
 
 def _with_empty(trajectory: Trajectory, column: str) -> Trajectory:

@@ -1,4 +1,4 @@
-"""The processes that torchrun starts for one job: how they meet, and how they all end when one does."""
+"""The processes that torchrun starts for one job: connecting them, and ending all when one ends."""
 
 import itertools
 import json
@@ -34,26 +34,26 @@ Value = TypeVar("Value")
 
 _ENDING, _SECONDS_BETWEEN_LOOKS = "ending", 0.1
 _LAUNCH = "torchrun --nproc-per-node 2 -m node_cli.cli.train FILE.yaml"
-_OWN_KEYS = ("dataset", "device", "threads", "resume")  # These may differ from machine to machine.
-_jobs = itertools.count()  # A process may train several times, and each job has keys of its own.
+_PER_MACHINE_KEYS = ("dataset", "device", "threads", "resume")  # These may differ from machine to machine.
+_jobs = itertools.count()  # Numbers this process's jobs, to keep their keys in the store apart.
 
 
 @dataclass(frozen=True)
 class _Connected(Ranks):
     def sum(self, *tensors: Tensor) -> list[Tensor]:
-        with _talking():
+        with _collective():
             return super().sum(*tensors)
 
 
 class _RankLost(interrupt.Interrupted):
-    """It stops this rank as the SIGTERM does that torchrun is about to send."""
+    """Another rank has gone. It is handled like the SIGTERM that torchrun will send next."""
 
     def __str__(self) -> str:
         return f"the loss of another rank ({' '.join(str(self.__cause__).split())[:200]})"
 
 
 @contextmanager
-def _talking() -> Iterator[None]:
+def _collective() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -65,20 +65,20 @@ def gather(ranks: Ranks, value: Value) -> list[Value]:
     """Each rank's value. It returns only when every rank has got this far."""
     values = [value] * ranks.count
     if ranks.count > 1:
-        with _talking():
+        with _collective():
             dist.all_gather_object(values, value)
     return values
 
 
 def agree(setup: Setup, step: int | None) -> None:
-    """Sums over ranks that hold different problems would be wrong without a sign.
+    """Refuse ranks whose config, data or checkpoint differ, since their sums would be silently wrong.
 
     Starting values may differ in the last bit between machines, so all take the first rank's.
     """
     ranks = setup.backend.ranks
     if ranks.count == 1:
         return
-    config = {key: value for key, value in to_plain(setup.config).items() if key not in _OWN_KEYS}
+    config = {key: value for key, value in to_plain(setup.config).items() if key not in _PER_MACHINE_KEYS}
     config["train"] |= {"init_from": bool(setup.config.train.init_from)}
     data = {name: digest for name, digest in fingerprint(setup.dataset).items() if name != NO_FILE}
     facts = {"config": config, "data": data, "checkpoint": step}
@@ -92,7 +92,7 @@ def agree(setup: Setup, step: int | None) -> None:
 
 @contextmanager
 def joined(config: Config) -> Iterator[Ranks]:
-    """This process among its peers. Whatever ends one of them early is raised in all."""
+    """Join the process group for the block. An error or a signal on one rank is raised on all."""
     if not has_other_ranks():
         yield Ranks()
         return
@@ -105,7 +105,7 @@ def joined(config: Config) -> Iterator[Ranks]:
             yield _Connected(rank, count)
     except BaseException as error:
         cause = _first_ending(store, rank, error)
-        if not on_gpus:  # This wakes the others. NCCL would wait here for a sum that never comes.
+        if not on_gpus:  # It unblocks ranks that wait in a collective. With NCCL it would hang instead.
             dist.destroy_process_group()
         if cause is error:
             raise
@@ -123,7 +123,7 @@ def _connect(backend: str) -> tuple[Store, int, int]:
         reason = str(error).partition("\n")[0]
         message = f"RANK and WORLD_SIZE are set, but the other processes cannot be joined: {reason}"
         refusal = bad_config(None, message, f"Unset them, or start the job with: {_LAUNCH}")
-        if not is_first_rank():  # It has no way to tell the rank that prints.
+        if not is_first_rank():  # It cannot reach the first rank, which normally prints.
             print(refusal.diagnostic, file=sys.stderr)
         raise refusal from error
     return store, rank, count
@@ -136,11 +136,14 @@ def _rendezvous() -> tuple[Store, int, int]:
 
 @contextmanager
 def _watching(store: Store) -> Iterator[None]:
-    """Stops this rank, as a signal would, once another has ended: it may be far from its next sum."""
+    """Poll the store, and request an interrupt once another rank has ended.
+
+    Otherwise this rank would not notice until its next collective.
+    """
     done = threading.Event()
 
     def watch() -> None:
-        with suppress(RuntimeError):  # The store has gone with its host, and the next sum will say so.
+        with suppress(RuntimeError):  # The store's host has gone; the next collective raises.
             while not done.wait(_SECONDS_BETWEEN_LOOKS):
                 if store.check([_ENDING]):
                     interrupt.requested.value = interrupt.requested.value or signal.SIGTERM
@@ -155,7 +158,7 @@ def _watching(store: Store) -> Iterator[None]:
 
 
 def _first_ending(store: Store, rank: int, error: BaseException) -> BaseException:
-    """Tell the others why this rank ends, unless one of them has ended first."""
+    """Publish why this rank ends, unless another rank has already. Returns the exception to raise."""
     ending: dict[str, Any] = {"rank": rank}
     if isinstance(error, interrupt.Interrupted):
         ending["signal"] = error.exit_status - 128

@@ -9,7 +9,7 @@
 #define GRAD_LAST_DT(w) ((w)->adjoint[(w)->model.states + 1])
 #define GRAD_EVENT_TIMES(w) ((w)->adjoint + (w)->model.states + 2)
 
-/* The sums of one step's VJP. The workspace holds the rest: grad_slopes, and grad_start by the first state. */
+/* The sums of one step's VJP. The workspace holds the rest, in grad_slopes and grad_start. */
 typedef struct {
     const TapeEntry *e;
     bool ends_move; /* whether t or t_next has a derivative */

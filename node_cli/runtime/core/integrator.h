@@ -6,10 +6,10 @@
 #include "root_finding.h"
 
 #define TO_THE_END 0x7fffffffffffffffLL
-#define EACH_SAMPLE(point, w, e)                                                                   \
-    for (const SchedulePoint *point = (w)->trajectory.points + (e)->first_point,                   \
-                             *past_last = point + (e)->point_count;                                \
-         point < past_last; point++)                                                               \
+#define EACH_SAMPLE(point, w, e)                                                 \
+    for (const SchedulePoint *point = (w)->trajectory.points + (e)->first_point, \
+                             *past_last = point + (e)->point_count;              \
+         point < past_last; point++)                                             \
         if (point->kind == SAMPLE)
 
 static void finish(Workspace *w, count_t status) {
@@ -35,7 +35,8 @@ static void read_sample(Workspace *w, const TapeEntry *e, const SchedulePoint *p
 static void save_samples(Workspace *w, TapeEntry *e, count_t end) {
     real *outputs = w->trajectory.outputs;
     e->point_count = end - e->first_point, w->state->cursor = end;
-    if (outputs) EACH_SAMPLE(point, w, e) read_sample(w, e, point, outputs + point->sample * w->model.outputs);
+    if (outputs)
+        EACH_SAMPLE(point, w, e) read_sample(w, e, point, outputs + point->sample * w->model.outputs);
 }
 
 static void save_current_state(Workspace *w, count_t end) {
@@ -43,13 +44,14 @@ static void save_current_state(Workspace *w, count_t end) {
     if (e) save_samples(w, e, end), commit_entry(w, e);
 }
 
-/* An event time within rounding of a schedule point becomes that point's. One in the past becomes infinite. */
+/* An event time within rounding of a schedule point becomes that point's. A past one becomes infinite. */
 static double snap_event_time(const Workspace *w, double absolute) {
     const Trajectory *path = &w->trajectory;
     double t = absolute - path->origin, nearest = path->start;
     EACH(i, path->point_count)
         if (fabs(path->points[i].time - t) < fabs(nearest - t)) nearest = path->points[i].time;
-    const double slack = w->method.same_time * fabs(nearest) + 2 * w->method.epsilon * fabs(nearest + path->origin);
+    const double slack =
+        w->method.same_time * fabs(nearest) + 2 * w->method.epsilon * fabs(nearest + path->origin);
     if (fabs(nearest - t) <= slack) t = nearest;
     return t > path->start || (t == path->start && !path->resumed) ? t : INFINITY;
 }
@@ -63,9 +65,11 @@ static void evaluate_start(Workspace *w) {
 static void begin_trajectory(Workspace *w) {
     const count_t n = w->model.states, row = w->trajectory.first_row;
     const double t = w->trajectory.start;
-    const IntegratorState initial = {t, 0, {NAN, false}, 0, row, row, CONSTANT_TIME, REACHED_END, 0, 0, 0, true};
+    IntegratorState *s = w->state;
     const ConditionState never_fired = {t, 0, 0, 0, 0, 0};
-    *w->state = initial;
+    memset(s, 0, sizeof *s);
+    s->t = t, s->controller.h = NAN, s->row = s->last_step_row = row;
+    s->time_source = CONSTANT_TIME, s->running = true;
     evaluate_start(w);
     copy(w->y, w->values, n);
     EACH(event, w->model.events) w->pending[event] = false;
@@ -77,8 +81,9 @@ static void begin_trajectory(Workspace *w) {
 }
 
 static void set_newton_scale(Workspace *w) {
-    if (w->method.tableau.implicit) EACH(j, w->model.states)
-        w->newton_scale[j] = (real)(w->method.newton_tolerance * tolerance_at(&w->method.control, fabs(w->y[j])));
+    const Method *m = &w->method;
+    EACH(j, m->tableau.implicit ? w->model.states : 0)
+        w->newton_scale[j] = (real)(m->newton_tolerance * tolerance_at(&m->control, fabs(w->y[j])));
 }
 
 static count_t source_of(const Workspace *w, count_t slot) {
@@ -86,12 +91,12 @@ static count_t source_of(const Workspace *w, count_t slot) {
 }
 
 /* Two things at the same time may move apart as the parameters change. A step of zero length between them
-   changes no value, but its derivative is the flow over that gap. See "Coinciding times" in docs/numerics.md. */
+   changes no value, but its derivative is the flow over that gap ("Coinciding times", docs/numerics.md). */
 static void set_time_source(Workspace *w, count_t source) {
     IntegratorState *s = w->state;
     const count_t root = source < CONSTANT_TIME ? ROOT_SOURCE(source) : NONE;
     if (source == s->time_source) return;
-    if (root != NONE) { /* an earlier action at this time may have moved the state off this condition's zero */
+    if (root != NONE) { /* an earlier action at this time may have moved the state off this zero */
         evaluate(w, CONDITIONS, s->t, s->row, w->y, w->values, w->saved);
         if (!(fabs(w->values[root]) <= w->conditions[root].surface_band)) return;
     }
@@ -105,7 +110,8 @@ static void set_time_source(Workspace *w, count_t source) {
 }
 
 static void evaluate_action(Workspace *w, const TapeEntry *e, real *out) {
-    evaluate_at(w, w->model.event[e->event].action, e->t, e->t, e->last_dt, e->row, state_of(e), out, w->saved);
+    evaluate_at(w, w->model.event[e->event].action, e->t, e->t, e->last_dt, e->row, state_of(e), out,
+                w->saved);
 }
 
 static void fire(Workspace *w, count_t index, count_t row) {
@@ -122,7 +128,8 @@ static void fire(Workspace *w, count_t index, count_t row) {
     if (event->stop) {
         save_current_state(w, w->trajectory.point_count); /* all later samples read the final state */
         finish(w, STOPPED + index);
-    } else if (event->trigger == WHEN && is_zeno(w->conditions + event->condition, s->t, w->method.zeno_ratio)) {
+    } else if (event->trigger == WHEN &&
+               is_zeno(w->conditions + event->condition, s->t, w->method.zeno_ratio)) {
         finish(w, EVENTS_PILED_UP);
     }
 }
@@ -196,7 +203,8 @@ static void propose_step(Workspace *w, TapeEntry *e) {
 
 static double mean_square_error(Workspace *w, const TapeEntry *e, const real *weights) {
     error_estimate(w, e, weights, w->values);
-    return scaled_mean_square(&w->method.control, e->t_next - e->t, w->values, w->y, w->y_next, w->model.states);
+    return scaled_mean_square(&w->method.control, e->t_next - e->t, w->values, w->y, w->y_next,
+                              w->model.states);
 }
 
 /* In units of the tolerance. NaN if the step is not finite, and infinite if Newton's method failed. */

@@ -28,7 +28,7 @@ typedef struct {
     const count_t *parameter_columns; /* the args that are differentiated */
 } Model;
 
-/* A Butcher tableau. Dense output weighs stage i, at a fraction x of the step, by sum_j dense[i][j] x^(j+1). */
+/* A Butcher tableau. Dense output weighs stage i by sum_j dense[i][j] theta^(j+1). */
 typedef struct {
     count_t stages, implicit, dense_terms;
     count_t fsal; /* the stage that is also the next step's first, or NONE */

@@ -50,7 +50,7 @@ static int zeros_between(const double *c, int terms, double *points, int count) 
     return found;
 }
 
-/* A polynomial's extrema in (-1, 1), in order. The zeros of each derivative bracket those of the one before. */
+/* A polynomial's extrema in (-1, 1), in order. Each derivative's zeros bracket those of the one before. */
 static int extrema(const double *powers, double *points) {
     int count = 0;
     for (int order = CROSSING_NODES - 2; order > 0; order--) {
@@ -81,7 +81,8 @@ static bool may_cross(const double *values) {
 static double refine_root(Workspace *w, const TapeEntry *e, count_t which, double level, ConditionValue a,
                           ConditionValue b) {
     int last_moved = 0;
-    for (int i = 0; i < ROOT_ITERATIONS && b.value != 0 && a.theta < b.theta * (1 - 4 * w->method.epsilon); i++) {
+    for (int i = 0; i < ROOT_ITERATIONS && b.value != 0 && a.theta < b.theta * (1 - 4 * w->method.epsilon);
+         i++) {
         double theta = b.theta - b.value * (b.theta - a.theta) / (b.value - a.value);
         if (!(theta > a.theta && theta < b.theta)) theta = (a.theta + b.theta) / 2;
         const ConditionValue found = {theta, conditions_at(w, e, theta)[which] - level};
@@ -94,7 +95,8 @@ static double refine_root(Workspace *w, const TapeEntry *e, count_t which, doubl
 }
 
 /* Looks for a change of sign among the nodes and the extrema of the polynomial through them. */
-static double first_root(Workspace *w, const TapeEntry *e, count_t which, const double *values, double level) {
+static double first_root(Workspace *w, const TapeEntry *e, count_t which, const double *values,
+                         double level) {
     const count_t direction = w->model.event[w->model.event_of_condition[which]].direction;
     double powers[CROSSING_NODES], turns[CROSSING_NODES];
     transform(TO_POWERS, values, powers);
@@ -109,7 +111,8 @@ static double first_root(Workspace *w, const TapeEntry *e, count_t which, const 
             node++;
         }
         const bool rises = a.value < 0 && b.value >= 0, falls = a.value > 0 && b.value <= 0;
-        if ((rises && direction >= 0) || (falls && direction <= 0)) return refine_root(w, e, which, level, a, b);
+        if ((rises && direction >= 0) || (falls && direction <= 0))
+            return refine_root(w, e, which, level, a, b);
         a = b;
     }
     return INFINITY;
@@ -161,10 +164,11 @@ static bool has_penetrated(Workspace *w, const TapeEntry *e, count_t which) {
 static void note_root(Workspace *w, const TapeEntry *e, count_t which) {
     const real rate = condition_rate(w, e, which, e->theta);
     w->conditions[which].far_side = (rate > 0) - (rate < 0);
-    w->conditions[which].surface_band = 4 * fabs(w->values[which]) + 256 * w->method.epsilon * w->amplitudes[which];
+    w->conditions[which].surface_band =
+        4 * fabs(w->values[which]) + 256 * w->method.epsilon * w->amplitudes[which];
 }
 
-/* Records a firing. Zeno behaviour: the gaps shrink, and the next would be below zeno_ratio of the longest. */
+/* Records a firing. Zeno: the gaps shrink, and the next would be below zeno_ratio of the longest. */
 static bool is_zeno(ConditionState *c, double t, double zeno_ratio) {
     const double previous = c->gap;
     c->gap = t - c->last_firing, c->last_firing = t, c->longest_gap = larger(c->longest_gap, c->gap);

@@ -58,7 +58,7 @@ static void trajectory_vjp(Workspace *w, const Tape *tape, real *grad_parameters
     clear_adjoint(w);
     w->trajectory.outputs = NULL;
     if (!tape->spacing) reverse_sweep(w, tape);
-    else for (count_t i = checkpoint_count(w, tape) - 1; i >= 0; i--) {
+    for (count_t i = tape->spacing ? checkpoint_count(w, tape) : 0; i--;) {
         memcpy(w->state, checkpoint_at(w, tape, i), w->state_bytes);
         use_tape(w, &w->scratch_tape, true); /* the FSAL slope is computed again, to the same bits */
         integrate(w, tape->spacing), reverse_sweep(w, w->tape);
@@ -80,10 +80,11 @@ static void finish_row(Workspace *w, const real *tangents) {
     const count_t size = tangent_size(&w->model);
     real *row = w->grad_weights;
     flush_gradient(w), gather_parameters(w, row + w->model.weights);
-    if (tangents) EACH(j, adjoint_size(&w->model)) {
-        const real factor = w->adjoint[j], *tangent = tangents + j * size;
-        if (factor != 0) EACH_VECTOR(i, size) store(row + i, load(row + i) + factor * load(tangent + i));
-    }
+    if (tangents)
+        EACH(j, adjoint_size(&w->model)) {
+            const real factor = w->adjoint[j], *tangent = tangents + j * size;
+            if (factor != 0) EACH_VECTOR(i, size) store(row + i, load(row + i) + factor * load(tangent + i));
+        }
 }
 
 static void sample_rows(Workspace *w, const TapeEntry *e, const SchedulePoint *point, const real *tangents,
@@ -100,7 +101,7 @@ static void sample_rows(Workspace *w, const TapeEntry *e, const SchedulePoint *p
     }
 }
 
-/* Writes the Jacobian of the entry's samples. Says whether the entry has new tangents, which go in `after`. */
+/* Writes the Jacobian of the entry's samples. Says whether it has new tangents, which go in `after`. */
 static bool entry_tangents(Workspace *w, const TapeEntry *e, const real *before, real *after) {
     w->factorised_entry = NULL;
     EACH_SAMPLE(point, w, e) sample_rows(w, e, point, before, after);

@@ -56,7 +56,8 @@ static void dense_output(const Workspace *w, const TapeEntry *e, double theta, r
 }
 
 /* The time derivative of the dense output, dotted with x. */
-static real dense_rate_dot(const Workspace *w, const TapeEntry *e, const DenseWeights *weights, const real *x) {
+static real dense_rate_dot(const Workspace *w, const TapeEntry *e, const DenseWeights *weights,
+                           const real *x) {
     real sum = 0;
     EACH(i, w->method.tableau.stages)
         if (weights->rate[i] != 0) sum += weights->rate[i] * dot(slope_of(w, e, i), x, w->model.states);

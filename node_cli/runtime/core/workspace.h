@@ -138,17 +138,18 @@ static void lay_out_workspace(Workspace *w, Arena *arena, count_t most_saved) {
     const Model *m = &w->model;
     const count_t n = m->states, stages = w->method.tableau.stages;
     const count_t widest = largest(largest(n + m->event_times, m->outputs), m->conditions);
-    real **const states[] = {&w->stage, &w->y_next, &w->base, &w->newton_scale, &w->grad_start, &w->grad_stage};
+    real **const states[] = {&w->stage, &w->y_next, &w->base, &w->grad_start, &w->grad_stage};
     w->stride = PADDED(n);
     w->entry_bytes = ALIGNED(sizeof(TapeEntry)) + ALIGNED((size_t)w->stride * sizeof(real));
     w->step_bytes = w->entry_bytes + ALIGNED((size_t)(stages * (w->stride + w->saved_size)) * sizeof(real));
     lay_out_state(w, arena), lay_out_linear_solvers(w, arena);
-    EACH(i, 6) *states[i] = take_reals(arena, n);
+    EACH(i, 5) *states[i] = take_reals(arena, n);
+    w->newton_scale = take_reals(arena, n);
     w->values = take_reals(arena, widest), w->cotangent = take_reals(arena, widest);
     w->saved = take_reals(arena, most_saved), w->fsal = take_reals(arena, w->stride + w->saved_size);
     w->grad_args = take_reals(arena, m->args), w->discarded = take_reals(arena, m->args);
     w->grad_slopes = take_reals(arena, stages * w->stride), w->adjoint = take_reals(arena, adjoint_size(m));
-    w->node_values = TAKE(arena, double, m->conditions * CROSSING_NODES);
+    w->node_values = TAKE(arena, double, CROSSING_NODES * m->conditions);
     w->roots = TAKE(arena, double, m->conditions), w->amplitudes = TAKE(arena, double, m->conditions);
 }
 
@@ -204,7 +205,8 @@ static inline void evaluate_at(Workspace *w, count_t function, double t, double 
                                count_t row, const real *y, real *out, real *saved) {
     const Trajectory *path = &w->trajectory;
     const real clock[] = {(real)(t + path->origin), (real)(input_time - path->knots[row]), (real)dt};
-    const real *const in[] = {clock, clock + 1, clock + 2, y, path->args, path->table + row * w->model.row_width};
+    const real *cells = path->table + row * w->model.row_width;
+    const real *const in[] = {clock, clock + 1, clock + 2, y, path->args, cells};
     function_forward(w, function, in, out, saved);
 }
 

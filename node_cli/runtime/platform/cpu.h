@@ -12,9 +12,10 @@ INLINE real sum_of_lanes(vec x) {
 
 INLINE void copy(real *to, const real *from, int64_t n) { memcpy(to, from, (size_t)n * sizeof(real)); }
 
-/* For an array padded to whole vectors. The asm keeps the compiler from merging these into a call of memset. */
+/* For an array padded to whole vectors. The asm keeps the compiler from making this a call of memset. */
 INLINE void clear_padded(real *x, int64_t n) {
-    for (int64_t i = 0; i < n; i += PAD) __asm__ volatile("" ::"r"(memset(x + i, 0, PAD * sizeof(real))) : "memory");
+    for (int64_t i = 0; i < n; i += PAD)
+        __asm__ volatile("" ::"r"(memset(x + i, 0, PAD * sizeof(real))) : "memory");
 }
 
 /* The remainder goes one by one, since a vector load of numbers just stored singly stalls store forwarding.

@@ -29,7 +29,8 @@ static inline void function_forward(Workspace *w, count_t function, const real *
 
 static inline void function_vjp(Workspace *w, count_t function, const real *saved, const real *cotangent,
                                 real *const *grad_in, real *grad_weights) {
-    w->functions[function].kernel.vjp(&w->functions[function].context, saved, cotangent, grad_in, grad_weights);
+    w->functions[function].kernel.vjp(&w->functions[function].context, saved, cotangent, grad_in,
+                                      grad_weights);
 }
 
 static inline void flush_gradient(Workspace *w) {
@@ -37,7 +38,9 @@ static inline void flush_gradient(Workspace *w) {
         if (f->context.queued) f->kernel.flush(&f->context, w->grad_weights);
 }
 
-static inline unsigned char *aligned(void *allocation) { return (unsigned char *)ALIGNED((uintptr_t)allocation); }
+static inline unsigned char *aligned(void *allocation) {
+    return (unsigned char *)ALIGNED((uintptr_t)allocation);
+}
 
 static inline bool grow(Tape *tape, size_t bytes) {
     void *allocation = malloc(2 * bytes + 64);
@@ -54,8 +57,9 @@ static void lay_out(Workspace *w, Arena *arena, const FunctionSource *sources) {
     EACH(i, w->model.functions) {
         const Kernel *kernel = sources[i].kernel;
         if (!kernel) continue;
-        const Function function = {*kernel, {NULL, sources[i].constants, take_reals(arena, kernel->prepared),
-                                             take_reals(arena, kernel->scratch), take_reals(arena, kernel->queue), 0}};
+        const Function function = {*kernel,
+                                   {NULL, sources[i].constants, take_reals(arena, kernel->prepared),
+                                    take_reals(arena, kernel->scratch), take_reals(arena, kernel->queue), 0}};
         if (w->functions) w->functions[i] = function;
         most_saved = largest(most_saved, kernel->saved);
     }

@@ -74,7 +74,7 @@ class Adam(FirstOrder):
     def update(self, x: Tensor, gradient: Tensor, retreated: bool) -> Tensor:
         if self.units is not None:
             gradient = gradient * self.units
-        if retreated:  # Momentum led there.
+        if retreated:  # The momentum led to a point that could not be solved.
             self.mean.zero_()
         self.mean.lerp_(gradient, 1 - _BETAS[0])
         self.square.mul_(self.decay).addcmul_(gradient, gradient, value=1 - _BETAS[1])

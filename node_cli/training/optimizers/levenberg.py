@@ -15,8 +15,8 @@ from node_cli.training.optimizers.optimizer import Optimizer, Progress, Stuck
 from node_cli.training.tasks.task import Task
 
 _FIRST_DAMPING, _LEAST_DAMPING, _TRIALS = 1e-2, 1e-15, 12
-_LONGEST_LEAP, _APPROACH, _NEAR_BOUND = 3.0, 0.9, 1e-3
-_CORRECTIONS, _GOOD_ENOUGH, _MOST_BEND = 4, 0.9, 0.5
+_LONGEST_STEP, _APPROACH, _NEAR_BOUND = 3.0, 0.9, 1e-3
+_CORRECTIONS, _GOOD_ENOUGH, _LARGEST_CORRECTION = 4, 0.9, 0.5
 _GREATEST_FALL = (0.03, 0.3, 0.7, 1.0, 1.0)
 Proposer = Callable[[Tensor, Tensor], Tensor]  # From the residuals at a step already taken, to a point.
 
@@ -72,9 +72,10 @@ class LevenbergMarquardt(Optimizer):
             self.converged = max(trial.gained, trial.promised) * (1 + damping) <= self.tolerance * loss
 
     def attempt(self, model: Linearisation, propose: Proposer, gradient: Tensor, loss: float) -> _Trial:
-        """A step that falls short is bent by the residuals that it met, which follows a curved valley.
+        """A step that gains less than promised is solved for again, from the residuals at its end.
 
-        That costs a solve but no Jacobian and no factorisation, and allows far less damping.
+        That is a second-order correction: it follows a curved valley for the price of a solve, with no
+        Jacobian and no factorisation. See "Levenberg-Marquardt" in docs/numerics.md.
         """
         here = widened(self.x)
         x = propose(model.residuals, torch.zeros_like(here))
@@ -90,13 +91,13 @@ class LevenbergMarquardt(Optimizer):
             x = propose(widened(there.errors), widened(x) - here)
             if (
                 not ((widened(x) - here - step) / self.scale).norm()
-                <= _MOST_BEND * (step / self.scale).norm()
+                <= _LARGEST_CORRECTION * (step / self.scale).norm()
             ):
                 break
         return best
 
     def new_metric(self, diagonal: Tensor) -> Tensor:
-        """Each named variable has its own curvature. Network weights share one, which keeps them small."""
+        """Marquardt's scaling by the diagonal of J'J. Network weights share its mean, so they stay small."""
         weights = ~self.named
         shared = (diagonal * weights).sum() / weights.sum().clamp(min=1)
         floor = 1e-12 * (diagonal * self.scale**2).max() / self.scale**2 + 1e-200
@@ -104,13 +105,13 @@ class LevenbergMarquardt(Optimizer):
 
     def proposer(self, model: Linearisation, damping: Tensor, free: Tensor) -> Proposer:
         x, stiffness = widened(self.x), damping + self.ridge
-        reach, start = free * stiffness.rsqrt(), free * -self.ridge * x / stiffness
-        solve, blocked, stop = model.damped(reach), torch.zeros_like(free), x
+        inverse_root, start = free * stiffness.rsqrt(), free * -self.ridge * x / stiffness
+        solve, blocked, stop = model.damped(inverse_root), torch.zeros_like(free), x
         if self.task.space.named.any():
             target = x + solve(model.residuals, torch.zeros_like(x), start)
             stop = self.limited(x, target)
             if (blocked := (target - stop).abs() > 0).any():  # The others are fitted again around these.
-                solve, start = model.damped(reach * ~blocked), torch.where(blocked, stop - x, start)
+                solve, start = model.damped(inverse_root * ~blocked), torch.where(blocked, stop - x, start)
 
         def propose(residuals: Tensor, taken: Tensor) -> Tensor:
             point = torch.where(blocked, stop, x + solve(residuals, taken, start))
@@ -119,9 +120,9 @@ class LevenbergMarquardt(Optimizer):
         return propose
 
     def limited(self, x: Tensor, target: Tensor) -> Tensor:
-        """A parameter that leaps far, or onto a bound, can land where nothing depends on it any more."""
-        leap = torch.where(self.named, _LONGEST_LEAP * x.abs().maximum(self.scale), torch.inf)
-        target = target.clamp(x - leap, x + leap)
+        """Limits long steps and approaches bounds gradually: a parameter may have no effect out there."""
+        longest = torch.where(self.named, _LONGEST_STEP * x.abs().maximum(self.scale), torch.inf)
+        target = target.clamp(x - longest, x + longest)
         inside = target.clamp(*self.bounds)
         by_stages = (inside != target) & ((inside - x).abs() > _NEAR_BOUND * self.scale)
         return torch.where(by_stages, x.lerp(inside, _APPROACH), inside)

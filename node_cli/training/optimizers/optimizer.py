@@ -31,12 +31,8 @@ class Optimizer(ABC):
     saved: ClassVar[tuple[str, ...]] = ()  # The attributes, beside these, that a resume needs.
 
     def __init__(self, task: Task, x: Tensor) -> None:
-        self.task, self.x, self.converged, self.refused = (
-            task,
-            x,
-            False,
-            0,
-        )  # Refused: trial points that failed.
+        self.task, self.x, self.converged = task, x, False
+        self.refused = 0  # Trial points that could not be solved.
         tensor, space = task.backend.placement.tensor, task.space
         self.bounded, self.low, self.high = space.bounded, tensor(space.low), tensor(space.high)
 

@@ -80,9 +80,13 @@ class DifferencedFit(SolvingTask):
         return evaluation
 
     def _gradient(self, x: Tensor, indices: Ints | None) -> Evaluation:
-        parameters, mine, schedule = self.parameters(x), self.mine(indices), self.trajectories.schedule
+        parameters, on_this_rank, schedule = (
+            self.parameters(x),
+            self.on_this_rank(indices),
+            self.trajectories.schedule,
+        )
         chosen = self.backend.placement.tensor(
-            np.isin(schedule.sample_owner, np.arange(len(schedule)) if mine is None else mine)
+            np.isin(schedule.sample_owner, np.arange(len(schedule)) if on_this_rank is None else on_this_rank)
         )
         with torch.enable_grad():
             channels = self.channels.solve(x, parameters).outputs.requires_grad_()

@@ -167,10 +167,11 @@ def scored_targets(config: LossConfig, timeline: Timeline, split: int) -> Target
                 f"model.observe.{name}", f"The data has no column '{name}'.", suggest(name, measured)
             )
     if not model.observation.names:
-        unused = [note for note in timeline.dataset.notes if note.startswith("not used")]
-        fix = " ".join(["Name a state after a column, or map them under model.observe.", *unused]).replace(
-            "not used", "Columns"
-        )
+        fix = "Name a state after a column, or map them under model.observe."
+        if unused := timeline.dataset.unused_columns:
+            from node_cli.data.table.raw import listed_headers  # Only tables need that package.
+
+            fix += f" Columns: {listed_headers(unused)}"
         message = (
             f"No state ({', '.join(model.states)}) has the name of a column, so there is nothing to fit."
         )
@@ -195,11 +196,11 @@ def weighted_jacobian(
         values = values.flatten(0, 1)
         return values if used.all() else values.index_select(0, rows)
 
-    factor, own = chosen(factor)[:, None], chosen(solution.grad_parameters)
+    factor, per_trajectory = chosen(factor)[:, None], chosen(solution.grad_parameters)
     positions = task.trajectories.positions[task.trajectories.schedule.sample_owner[samples]][:, task.columns]
     return Jacobian(
         chosen(solution.outputs) * factor[:, 0],
         chosen(solution.grad_weights).mul_(factor),
-        own * factor,
+        per_trajectory * factor,
         positions,
     )

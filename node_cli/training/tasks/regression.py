@@ -84,7 +84,7 @@ class Regression(Task):
     def _gradient(self, x: Tensor, indices: Ints | None) -> Evaluation:
         terms = self.terms if indices is None else float(self.terms_of[indices].sum())
         with torch.enable_grad():
-            loss = self.loss.cost(self.errors_at(x, self.mine(indices))).sum() / terms
+            loss = self.loss.cost(self.errors_at(x, self.on_this_rank(indices))).sum() / terms
             gradient = self.weights.flatten(gradients(loss, self.weights.tensors), x)
         return self.across_ranks(Evaluation(loss.item(), gradient), x)
 

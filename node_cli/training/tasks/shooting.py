@@ -1,7 +1,7 @@
 """Multiple shooting: segments that start from the data.
 
 A state that the data does not give at a segment's start becomes a variable. Its jump from the end of the
-segment before, in units of its own typical size, is one more residual.
+segment before, in units of its typical size, is one more residual.
 """
 
 from dataclasses import dataclass, replace
@@ -20,9 +20,7 @@ from node_cli.training.variables import ParameterSpace
 
 @dataclass(frozen=True)
 class Segments:
-    trajectories: (
-        TrajectorySet  # Its local values end with: whether it resumes, its start, and the next one's start.
-    )
+    trajectories: TrajectorySet  # Its args end with: whether it resumes, its start, and the next one's start.
     space: ParameterSpace
     rows: Ints  # For each new variable, the data row
     states: Ints  # and the state that it stands for.
@@ -50,9 +48,9 @@ def segments_of(
 ) -> Segments | None:
     """Neighbours share a sample. None if no trajectory is longer than one segment."""
     whole, model = trajectories.schedule, timeline.model
-    marks, owner = np.flatnonzero(whole.kind == SAMPLE), whole.sample_owner
-    number = np.arange(len(marks)) - whole.samples_before[whole.offsets[owner]]
-    after = marks[(number > 0) & (number % (length - 1) == 0) & (number < whole.sample_counts[owner] - 1)]
+    points, owner = np.flatnonzero(whole.kind == SAMPLE), whole.sample_owner
+    number = np.arange(len(points)) - whole.samples_before[whole.offsets[owner]]
+    after = points[(number > 0) & (number % (length - 1) == 0) & (number < whole.sample_counts[owner] - 1)]
     if not len(after):
         return None
     schedule, parents = cut(whole, after)

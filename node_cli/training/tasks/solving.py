@@ -98,12 +98,12 @@ class SolvingTask(Task):
         return torch.where(self.is_trained, x[self.positions], untrained)
 
     def summed_gradient(self, solver: Solver, x: Tensor, indices: Ints | None) -> Evaluation:
-        mine = self.mine(indices)
-        if mine is not None and not len(mine):
+        on_this_rank = self.on_this_rank(indices)
+        if on_this_rank is not None and not len(on_this_rank):
             return self.across_ranks(Evaluation(0.0, torch.zeros_like(x)), x)
-        solution = solver.gradient(x, self.parameters(x), mine)
+        solution = solver.gradient(x, self.parameters(x), on_this_rank)
         terms = self.terms if indices is None else float(self.terms_of[indices].sum())
-        return self.evaluation(solution, solution.outputs.sum(), terms, x, mine, with_gradient=True)
+        return self.evaluation(solution, solution.outputs.sum(), terms, x, on_this_rank, with_gradient=True)
 
     def evaluation(
         self,

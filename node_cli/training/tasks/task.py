@@ -61,12 +61,12 @@ class Task(ABC):
     def jacobian(self, x: Tensor) -> Evaluation:
         return self._penalised(self._jacobian(x), x)
 
-    def mine(self, indices: Ints | None) -> Ints | None:
+    def on_this_rank(self, indices: Ints | None) -> Ints | None:
         """This rank's part of a minibatch."""
         if indices is None or self.ranks.count == 1:
             return indices
-        mine: Ints = indices[indices % self.ranks.count == self.ranks.rank] // self.ranks.count
-        return mine
+        on_this_rank: Ints = indices[indices % self.ranks.count == self.ranks.rank] // self.ranks.count
+        return on_this_rank
 
     def across_ranks(self, part: Evaluation, x: Tensor) -> Evaluation:
         if self.ranks.count == 1:
