@@ -9,11 +9,11 @@ import pandas as pd
 from node_cli.compiler.toolchain import HEADERS
 from node_cli.export import c_text
 from node_cli.export.c_functions import functions_source
+from node_cli.export.c_method import method_files
 from node_cli.export.readme import c_readme
-from node_cli.export.subject import Files, Subject, cannot_export
-from node_cli.ode.method import SPARE_STEPS, Method
+from node_cli.export.subject import Files, Subject
+from node_cli.ode.method import Method
 from node_cli.ode.system import Event, Trigger
-from node_cli.ode.tableau import Tableau, square
 from node_cli.runs.tables import csv_text
 from node_cli.runtime import CORE, PLATFORM, description, rules_header
 
@@ -21,13 +21,11 @@ from node_cli.runtime import CORE, PLATFORM, description, rules_header
 def c_files(subject: Subject) -> Files:
     if subject.model.dynamics is None:
         subject = replace(subject, method=Method("euler"))  # Never run, but the solver's files need one.
-    tableau = _tableau(subject)
     return {
         **{file.name: file.read_text(encoding="utf-8") for file in _shipped()},
         "rules.h": rules_header(),
         "sizes.h": _sizes(subject),
-        "method.h": _settings(subject.method, tableau),
-        "method.c": _method(subject, tableau),
+        **method_files(subject),
         "model.c": _model(subject),
         "example.c": _examples(subject),
         "README.md": c_readme(subject, table_columns(subject)),
@@ -39,16 +37,6 @@ def _shipped() -> list[Path]:
     core = [file for file in CORE.glob("*.h") if file.stem not in ("adjoint", "sensitivity")]
     platform = [PLATFORM / "c99.h", PLATFORM / "hosted.h", HEADERS / "kernel.h", HEADERS / "scalar.h"]
     return [*(Path(__file__).parent / "c").iterdir(), *core, *platform]
-
-
-def _tableau(subject: Subject) -> Tableau:
-    if not subject.method.has_tableau:
-        message = f"The C stepper has no {subject.method.name}, which is one of torchdiffeq's own methods."
-        raise cannot_export(message, "Use --format torch.")
-    if subject.three_eighths_rule:
-        b = np.array([1, 3, 3, 1]) / 8
-        return Tableau("rk4", 4, square([[1 / 3], [-1 / 3, 1], [1, -1, 1]]), b, b[:, None], 1)
-    return subject.method.tableau
 
 
 def _events(subject: Subject) -> tuple[Event, ...]:
@@ -86,36 +74,6 @@ def _sizes(subject: Subject) -> str:
     }
     real = f"\ntypedef {'double' if bits == 64 else 'float'} node_real;\n"
     return c_text.header("NODE_SIZES_H", "The sizes of this model.", sizes, real)
-
-
-def _settings(method: Method, tableau: Tableau) -> str:
-    settings: dict[str, float] = {
-        "RTOL": float(method.rtol),
-        "ATOL": float(method.atol),
-        "LONGEST_STEP": float(method.longest_step),
-        "MAX_STEPS": method.max_steps or 0,
-        "SPARE_STEPS": SPARE_STEPS,
-    }
-    return c_text.header("NODE_METHOD_H", f"The settings of the run's solver, {tableau.name}.", settings)
-
-
-def _method(subject: Subject, tableau: Tableau) -> str:
-    reals = {"a": tableau.a, "b": tableau.b, "error": tableau.error, "coarse_error": tableau.coarse_error}
-    arrays = {name: ("real", values) for name, values in reals.items() if values is not None}
-    arrays |= {"c": ("double", tableau.c), "dense": ("double", tableau.dense)}
-    control = {"adaptive": int(subject.method.adaptive), "error_order": tableau.error_order}
-    fields = {
-        "tableau": description.tableau_counts(tableau) | {name: f"tableau_{name}" for name in arrays},
-        "control": control | {"rtol": "RTOL", "atol": "ATOL", "max_step": "LONGEST_STEP"},
-        **description.precision_fields(subject.method, subject.placement.dtype),
-    }
-    return "\n".join(
-        [
-            f'/* The Butcher tableau of {tableau.name}. */\n#include "solver.h"\n',
-            *(c_text.array(f"static const {kind} tableau_{name}", x) for name, (kind, x) in arrays.items()),
-            c_text.structure("const Method node_method", fields),
-        ]
-    )
 
 
 def _description(subject: Subject) -> list[str]:

@@ -26,3 +26,5 @@ class Result:
     )
     parameters: dict[str, dict[str, float | None]] = field(default_factory=dict)
     correlations: dict[str, dict[str, float | None]] | None = None
+    converged: bool | None = None  # Whether the last stage met its own test.
+    stop_reason: str | None = None  # What ended it.

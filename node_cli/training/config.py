@@ -39,3 +39,4 @@ class TrainConfig:
     patience: int | None = None  # Validation checks without a new best before stopping.
     checkpoint_seconds: float = 30.0
     tensorboard: bool = False
+    strict: bool = False  # Any warning makes the exit status 1.

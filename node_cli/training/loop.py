@@ -331,6 +331,12 @@ class Trainer:
         self.enter(self.begin(index, values), index)
         self.first, self.at.abandoned = values, False
 
+    def carry_on_with(self, tasks: Tasks, values: Tensor) -> None:
+        """The last stage begins again from these values, on tasks that are solved another way."""
+        self.tasks, self.validation = tasks, tasks.get(VALIDATION) if self.validation else None
+        self.begin_again(len(self.stages) - 1, values[: self.variables.size])
+        self.score_again()
+
     def score_again(self) -> None:
         """A score by one loss says nothing of another."""
         self.at.start_best = math.inf

@@ -10,10 +10,8 @@ from torch import Tensor, nn
 
 from node_cli.data.dataset import SPLITS, TRAIN, Floats
 from node_cli.diagnostic import bad_config, suggest
-from node_cli.models.model import Model
 from node_cli.ode.problem import SAMPLE, Ints, Problem, Schedule
 from node_cli.ode.solution import Solution
-from node_cli.ode.system import Point
 from node_cli.training.backend import Backend
 from node_cli.training.config import LossConfig
 from node_cli.training.least_squares import Jacobian
@@ -23,54 +21,15 @@ from node_cli.training.losses import (
     build_loss,
     build_targets,
     plain_residuals,
-    residuals,
     root_weights,
 )
 from node_cli.training.simulation import simulate
+from node_cli.training.tasks.readouts import Cost, Residuals
 from node_cli.training.tasks.shooting import SegmentStart, segments_of
 from node_cli.training.tasks.solving import SolvingTask, whole_trajectories
 from node_cli.training.tasks.task import Evaluation
 from node_cli.training.timeline import Flags, Timeline
 from node_cli.training.variables import Variables
-
-
-class Residuals(nn.Module):
-    """A sample's residuals, then any jumps to the next segment. Its targets follow the model's columns."""
-
-    def __init__(self, model: Model, loss: Loss, jumps: bool) -> None:
-        super().__init__()
-        self.channels, self.layout, self.logarithmic = (
-            model.observation.channels,
-            model.layout,
-            loss.logarithmic,
-        )
-        self.observed, self.jumps = len(model.observation.names), len(model.states) * jumps
-
-    def forward(self, point: Point) -> Tensor:
-        values, weights, jump_weights = point.row[:, self.layout.row_width :].split(
-            [self.observed] * 2 + [self.jumps], 1
-        )
-        errors = residuals(self.channels(point), values, weights, self.logarithmic)
-        if not self.jumps:
-            return errors
-        return torch.cat([errors, (point.y - point.args[:, -self.jumps :]) * jump_weights], 1)
-
-
-class Cost(nn.Module):
-    def __init__(self, errors: Residuals, loss: Loss) -> None:
-        super().__init__()
-        self.errors, self.loss = errors, loss
-
-    def of(self, errors: Tensor) -> Tensor:
-        cost = self.loss.cost(errors[:, : self.errors.observed]).sum(1, keepdim=True)
-        return (
-            cost + errors[:, self.errors.observed :].square().sum(1, keepdim=True)
-            if self.errors.jumps
-            else cost
-        )
-
-    def forward(self, point: Point) -> Tensor:
-        return self.of(self.errors(point))
 
 
 def terms_by_trajectory(schedule: Schedule, counts: Floats) -> Floats:

@@ -15,7 +15,8 @@ from node_cli.training.config import LossConfig
 from node_cli.training.least_squares import Jacobian
 from node_cli.training.losses import build_loss, plain_residuals, root_weights
 from node_cli.training.simulation import row_points
-from node_cli.training.tasks.fit import Residuals, scored_targets
+from node_cli.training.tasks.fit import scored_targets
+from node_cli.training.tasks.readouts import Residuals
 from node_cli.training.tasks.task import Evaluation, Task
 from node_cli.training.timeline import Timeline
 from node_cli.training.variables import Variables

@@ -1,0 +1,47 @@
+"""The modules that turn the state at a sample into its residuals, or into their cost."""
+
+import torch
+from torch import Tensor, nn
+
+from node_cli.models.model import Model
+from node_cli.ode.system import Point
+from node_cli.training.losses import Loss, residuals
+
+
+class Residuals(nn.Module):
+    """A sample's residuals, then any jumps to the next segment. Its targets follow the model's columns."""
+
+    def __init__(self, model: Model, loss: Loss, jumps: bool) -> None:
+        super().__init__()
+        self.channels, self.layout, self.logarithmic = (
+            model.observation.channels,
+            model.layout,
+            loss.logarithmic,
+        )
+        self.observed, self.jumps = len(model.observation.names), len(model.states) * jumps
+
+    def forward(self, point: Point) -> Tensor:
+        values, weights, jump_weights = point.row[:, self.layout.row_width :].split(
+            [self.observed] * 2 + [self.jumps], 1
+        )
+        errors = residuals(self.channels(point), values, weights, self.logarithmic)
+        if not self.jumps:
+            return errors
+        return torch.cat([errors, (point.y - point.args[:, -self.jumps :]) * jump_weights], 1)
+
+
+class Cost(nn.Module):
+    def __init__(self, errors: Residuals, loss: Loss) -> None:
+        super().__init__()
+        self.errors, self.loss = errors, loss
+
+    def of(self, errors: Tensor) -> Tensor:
+        cost = self.loss.cost(errors[:, : self.errors.observed]).sum(1, keepdim=True)
+        return (
+            cost + errors[:, self.errors.observed :].square().sum(1, keepdim=True)
+            if self.errors.jumps
+            else cost
+        )
+
+    def forward(self, point: Point) -> Tensor:
+        return self.of(self.errors(point))
