@@ -11,10 +11,10 @@ from torch import Tensor
 
 from node_cli import interrupt
 from node_cli.diagnostic import Diagnostic
-from node_cli.engines.drift import drift_finding, drift_limit
+from node_cli.engines.drift import drift_finding, drifted
 from node_cli.engines.eager.forward import linearise
 from node_cli.engines.evaluator import Evaluator
-from node_cli.ode.method import Method, Sensitivity
+from node_cli.ode.method import Method, Sensitivity, share_of_size
 from node_cli.ode.problem import SAMPLE, Floats, Ints
 from node_cli.ode.rules import SLIVER
 from node_cli.ode.solution import Status
@@ -55,6 +55,8 @@ class Group:
         )
         self.sampled = index[1:][schedule.kind[points] == SAMPLE]
         self.budget, self.apart = method.budget(schedule), np.arange(len(indices))
+        atol = method.atols(evaluator.states)
+        self.atol = evaluator.tensor(np.pad(atol, (0, evaluator.states - len(atol)), constant_values=np.inf))
         self.tried = self.rejected = self.tried_back = 0
         self.now, self.gave_up = 0.0, False
         self.counts, self.reached = np.zeros((len(indices), 3), np.int64), np.zeros(len(indices))
@@ -130,18 +132,26 @@ class Group:
 
         method, t, solve = self.method, self.grid(times), torchdiffeq.odeint
         name, options = "heun2" if method.name == "heun" else method.name, self.options(t)
-        settings = {"rtol": method.rtol, "atol": method.atol, "method": name, "options": options}
+        settings = {"rtol": method.rtol, "atol": self.atol[:, None], "method": name, "options": options}
         if method.sensitivity == Sensitivity.ADJOINT and torch.is_grad_enabled():
             # Every leaf is listed once: it gives a tensor that is only in a closure no gradient, silently.
             leaves = [*self.evaluator.system.weights.tensors, self.evaluator.args]
             backward = {key: value for key, value in options.items() if key != "norm"}
+            leaves = [x for x in leaves if x.numel() and x.requires_grad]
             settings |= {
-                "adjoint_params": [x for x in leaves if x.numel() and x.requires_grad],
+                "adjoint_params": leaves,
+                "adjoint_atol": self.adjoint_atol(len(y), len(leaves)),
                 "adjoint_options": backward,
             }
             solve = torchdiffeq.odeint_adjoint
         path: Tensor = solve(self, y, t, **settings)
         return path
+
+    def adjoint_atol(self, rows: int, leaves: int) -> tuple[Tensor, ...]:
+        """For the time, the state, its adjoint (whose unit is the inverse) and each leaf."""
+        share = self.atol.new_full((), share_of_size(self.method.rtol, self.atol.dtype))
+        inverse = torch.where(self.atol.isfinite(), share * (share / self.atol), torch.inf)
+        return share, self.atol.repeat(rows), inverse.repeat(rows), *[share] * leaves
 
     def options(self, t: Tensor) -> dict[str, Any]:
         if not self.method.adaptive:
@@ -160,10 +170,9 @@ class Group:
                     back = self.odeint(path[i + 1], self.times[[i + 1, i]])[-1]
             except GaveUp:
                 return [self.finding(0, np.inf, self.times[i])]
-            distance = to_host((back - path[i]).abs().amax((1, 2)))
-            size = to_host(path[i : i + 2].abs().amax((0, 2, 3)))
-            if len(drifted := np.flatnonzero(~(distance <= drift_limit(self.method, size)))):
-                return [self.finding(drifted[0], distance[drifted[0]], self.times[i])]
+            distance = to_host((back - path[i]).abs().amax(2))
+            for row, far in drifted(self.method, distance, to_host(path[i : i + 2].abs().amax((0, 3)))):
+                return [self.finding(row, far, self.times[i])]
         return []
 
     def finding(self, row: int, distance: float, t: float) -> Diagnostic:

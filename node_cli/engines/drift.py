@@ -1,5 +1,7 @@
 """When a state that is solved backward has strayed too far for its gradient to be trusted."""
 
+import numpy as np
+
 from node_cli.diagnostic import Code, Diagnostic, Severity
 from node_cli.ode.method import Method
 from node_cli.ode.problem import Floats
@@ -7,10 +9,15 @@ from node_cli.ode.problem import Floats
 _TOLERANCES, _FIXED_STEP_SHARE = 200, 1e-3
 
 
-def drift_limit(method: Method, size: Floats) -> Floats:
-    return _TOLERANCES * method.atol + size * (
-        _TOLERANCES * method.rtol if method.adaptive else _FIXED_STEP_SHARE
-    )
+def drifted(method: Method, distance: Floats, size: Floats) -> list[tuple[int, float]]:
+    """The first row that has strayed too far, if any, and by how much. Columns are states."""
+    atol = method.atols(size.shape[1])
+    distance, size = distance[:, : len(atol)], size[:, : len(atol)]
+    share = _TOLERANCES * method.rtol if method.adaptive else _FIXED_STEP_SHARE
+    # States are compared in units of their tolerances, since one of them may be passing through zero.
+    limit = atol * (_TOLERANCES + share * (size / atol).max(1, keepdims=True))
+    rows = np.flatnonzero(~(distance <= limit).all(1))
+    return [(int(row), float(distance[row, np.argmax(distance[row] / atol)])) for row in rows[:1]]
 
 
 def drift_finding(distance: float, t: float, trajectory: str, severity: Severity = "warning") -> Diagnostic:

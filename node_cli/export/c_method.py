@@ -4,14 +4,14 @@ import numpy as np
 
 from node_cli.export import c_text
 from node_cli.export.subject import Files, Subject, cannot_export
-from node_cli.ode.method import SPARE_STEPS, Method
+from node_cli.ode.method import SPARE_STEPS
 from node_cli.ode.tableau import Tableau, square
 from node_cli.runtime import description
 
 
 def method_files(subject: Subject) -> Files:
     tableau = _tableau(subject)
-    return {"method.h": _settings(subject.method, tableau), "method.c": _method(subject, tableau)}
+    return {"method.h": _settings(subject, tableau), "method.c": _method(subject, tableau)}
 
 
 def _tableau(subject: Subject) -> Tableau:
@@ -24,31 +24,36 @@ def _tableau(subject: Subject) -> Tableau:
     return subject.method.tableau
 
 
-def _settings(method: Method, tableau: Tableau) -> str:
+def _settings(subject: Subject, tableau: Tableau) -> str:
+    method = subject.method
     settings: dict[str, float] = {
         "RTOL": float(method.rtol),
-        "ATOL": float(method.atol),
         "LONGEST_STEP": float(method.longest_step),
         "MAX_STEPS": method.max_steps or 0,
         "SPARE_STEPS": SPARE_STEPS,
     }
-    return c_text.header("NODE_METHOD_H", f"The settings of the run's solver, {tableau.name}.", settings)
+    values = c_text.numbers(subject.atol or 0.0).replace("\n", " \\\n")
+    atol = f"#define ATOL /* one for each state */ \\\n{values}\n"
+    return c_text.header(
+        "NODE_METHOD_H", f"The settings of the run's solver, {tableau.name}.", settings, atol
+    )
 
 
 def _method(subject: Subject, tableau: Tableau) -> str:
     reals = {"a": tableau.a, "b": tableau.b, "error": tableau.error, "coarse_error": tableau.coarse_error}
     arrays = {name: ("real", values) for name, values in reals.items() if values is not None}
     arrays |= {"c": ("double", tableau.c), "dense": ("double", tableau.dense)}
-    control = {"adaptive": int(subject.method.adaptive), "error_order": tableau.error_order}
+    control = description.control_fields(subject.method, tableau) | {"controlled": len(subject.atol)}
     fields = {
         "tableau": description.tableau_counts(tableau) | {name: f"tableau_{name}" for name in arrays},
-        "control": control | {"rtol": "RTOL", "atol": "ATOL", "max_step": "LONGEST_STEP"},
+        "control": control | {"rtol": "RTOL", "atol": "atol_of_state", "max_step": "LONGEST_STEP"},
         **description.precision_fields(subject.method, subject.placement.dtype),
     }
     return "\n".join(
         [
             f'/* The Butcher tableau of {tableau.name}. */\n#include "solver.h"\n',
             *(c_text.array(f"static const {kind} tableau_{name}", x) for name, (kind, x) in arrays.items()),
+            f"static const double atol_of_state[{max(1, len(subject.atol))}] = {{ATOL}};\n",
             c_text.structure("const Method node_method", fields),
         ]
     )

@@ -32,6 +32,10 @@ class Subject:
         return Timeline(self.model, self.dataset)
 
     @property
+    def atol(self) -> list[float]:
+        return [*map(float, self.method.atols(len(self.model.states)))]
+
+    @property
     def three_eighths_rule(self) -> bool:
         return capabilities_of(self.config.engine).takes_three_eighths_rule(self.method)
 

@@ -64,7 +64,7 @@ def _names(subject: Subject) -> str:
         "method": "classical_rk4" if classical else _METHODS.get(method.name, method.name),
         "adaptive": method.adaptive,
         "rtol": method.rtol,
-        "atol": method.atol,
+        "atol": subject.atol,
         "longest_step": method.longest_step,
     }
     values = {

@@ -18,6 +18,7 @@ from node_cli.diagnostic import bad_data
 from node_cli.models.layout import Layout
 from node_cli.models.network import Network
 from node_cli.models.observation import Observation
+from node_cli.ode.accuracy import Accuracy
 from node_cli.ode.system import Event, Point, System, Weights
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -70,6 +71,7 @@ class Model:
     # Trajectory id -> column of Point.args -> fitted value.
     learned: dict[str, dict[int, float]] = field(default_factory=dict)
     state_sizes: list[float] = field(default_factory=list)  # How much each state typically varies.
+    accuracy: Accuracy = field(default_factory=Accuracy)
     _readouts: dict[Hashable, Any] = field(default_factory=dict)
 
     def readout(self, key: Hashable, build: Callable[[], Module]) -> Module:
@@ -126,12 +128,14 @@ class Model:
 
     def state(self) -> dict[str, Any]:
         tensors = {name: tensor.detach().cpu().clone() for name, tensor in self.module.state_dict().items()}
-        return {"tensors": tensors, "learned": self.learned, "state_sizes": self.state_sizes}
+        measured = {"state_sizes": self.state_sizes, "accuracy": dataclasses.asdict(self.accuracy)}
+        return {"tensors": tensors, "learned": self.learned, **measured}
 
     def load_state(self, state: dict[str, Any]) -> None:
         with torch.no_grad():
             self.module.load_state_dict(state["tensors"])
         self.learned, self.state_sizes = state["learned"], state["state_sizes"]
+        self.accuracy = Accuracy(**state.get("accuracy", {}))  # Older runs keep their absolute tolerance.
 
 
 def _first(trajectory: Trajectory, column: str) -> float:

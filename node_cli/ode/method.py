@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 import numpy as np
 import torch
 
 from node_cli.diagnostic import bad_config, suggest
+from node_cli.ode.accuracy import Accuracy
 from node_cli.ode.config import SolverConfig
-from node_cli.ode.problem import Schedule
+from node_cli.ode.problem import Floats, Schedule
 from node_cli.ode.tableau import Tableau
 from node_cli.ode.tableaus import TABLEAUS
 
 # The last two are torchdiffeq's alone.
 ADAPTIVE = ("dopri5", "tsit5", "bosh3", "dopri8", "stiff", "fehlberg2", "adaptive_heun")
 SPARE_STEPS = 100_000
-_DEFAULT_TOLERANCES = {torch.float64: (1e-7, 1e-9), torch.float32: (1e-4, 1e-6)}
+DEFAULT_TOLERANCES = {torch.float64: (1e-7, 1e-9), torch.float32: (1e-4, 1e-6)}
 
 
 class Sensitivity(StrEnum):
@@ -34,11 +36,27 @@ class Method:
     name: str = "dopri5"
     sensitivity: Sensitivity = Sensitivity.BACKPROP
     rtol: float = 1e-7
-    atol: float = 1e-9
+    # One for all states, or one for each of the leading states. The error in any others is not controlled.
+    atol: float | tuple[float, ...] = 1e-9
     step: float = math.inf  # For fixed steps.
     max_step: float = math.inf
     max_steps: int | None = None
     force_fixed: bool = False  # Run an adaptive tableau on the fixed grid, to measure its order.
+    time_scale: float = 1.0  # The unit of time in the rule for the first step.
+
+    def atols(self, states: int) -> Floats:
+        """The absolute tolerance of each state whose error is controlled."""
+        return np.array(self.atol, np.float64) if isinstance(self.atol, tuple) else np.full(states, self.atol)
+
+    def tightened(self, factor: float) -> Method:
+        atol = (
+            tuple(each / factor for each in self.atol) if isinstance(self.atol, tuple) else self.atol / factor
+        )
+        return replace(self, rtol=self.rtol / factor, atol=atol)
+
+    def tolerances(self) -> str:
+        low, high = f"{np.min(self.atol):.3g}", f"{np.max(self.atol):.3g}"
+        return f"rtol {self.rtol:g} and atol {low if low == high else f'{low} to {high}'}"
 
     @property
     def tableau(self) -> Tableau:
@@ -73,27 +91,69 @@ class Method:
         return SPARE_STEPS + 2 * points + math.ceil(min(span / self.longest_step, 1e15))
 
 
-def build_method(config: SolverConfig, sensitivity: str, dtype: torch.dtype) -> Method:
-    for key in ("rtol", "atol", "step", "max_step", "max_steps"):
-        value = getattr(config, key)
-        if key.endswith("tol") and value == math.inf:
-            raise bad_config(f"solver.{key}", f"solver.{key} is infinite.", "Give a number such as 1e-6.")
-        if value is not None and not (value > 0 or (key == "rtol" and value == 0)):
-            raise bad_config(f"solver.{key}", f"solver.{key} is {value}.", "Give a number above zero.")
+def build_method(
+    config: SolverConfig,
+    sensitivity: str,
+    dtype: torch.dtype,
+    states: Sequence[str] = (),
+    accuracy: Accuracy | None = None,
+) -> Method:
+    """`states` are the model's names for them."""
+    accuracy = accuracy or Accuracy()
+    for key in ("rtol", "step", "max_step", "max_steps"):
+        _check_positive(key, getattr(config, key))
     if sensitivity not in list(Sensitivity):
         message = f"Unknown sensitivity '{sensitivity}'."
         raise bad_config("sensitivity.name", message, suggest(sensitivity, Sensitivity))
-    rtol, atol = _DEFAULT_TOLERANCES[dtype]
+    rtol = DEFAULT_TOLERANCES[dtype][0] if config.rtol is None else config.rtol
     method = Method(
         name=config.name,
         sensitivity=Sensitivity(sensitivity),
-        rtol=rtol if config.rtol is None else config.rtol,
-        atol=config.atol or atol,
+        rtol=rtol,
+        atol=_atol(config, rtol, dtype, states, accuracy.sizes),
         step=config.step or math.inf,
         max_step=config.max_step or math.inf,
         max_steps=config.max_steps,
+        time_scale=accuracy.time_scale,
     )
     if method.implicit and method.sensitivity == Sensitivity.ADJOINT:
         message = "sensitivity=adjoint cannot be used with solver=stiff: a stiff system is unstable backward."
         raise bad_config("sensitivity", message, "Use sensitivity=interpolating.")
     return method
+
+
+def share_of_size(rtol: float, dtype: torch.dtype) -> float:
+    """The default atol over a state's size. It keeps below a tight rtol, as far as rounding allows."""
+    usual = DEFAULT_TOLERANCES[dtype][1]
+    return min(usual, max(rtol / 100, 8 * torch.finfo(dtype).eps)) if rtol else usual
+
+
+def _atol(
+    config: SolverConfig, rtol: float, dtype: torch.dtype, states: Sequence[str], sizes: Sequence[float]
+) -> float | tuple[float, ...]:
+    given = config.atol
+    if not isinstance(given, list | dict):
+        _check_positive("atol", given)
+        if not states:
+            return given or DEFAULT_TOLERANCES[dtype][1]
+        given = {} if given is None else [given] * len(states)
+    if isinstance(given, list) and len(given) != len(states):
+        message = f"solver.atol has {len(given)} numbers, and the states are: {', '.join(states) or 'none'}."
+        raise bad_config("solver.atol", message, "Give one number, one for each state, or a mapping by name.")
+    for name, value in enumerate(given) if isinstance(given, list) else given.items():
+        _check_positive(f"atol.{name}", value)
+        if isinstance(name, str) and name not in states:
+            raise bad_config(f"solver.atol.{name}", f"'{name}' is not a state.", suggest(name, states))
+    if isinstance(given, list):
+        return tuple(given) or DEFAULT_TOLERANCES[dtype][1]
+    own = [share_of_size(rtol, dtype) * size for size in sizes] or [DEFAULT_TOLERANCES[dtype][1]] * len(
+        states
+    )
+    return tuple(map(given.get, states, own)) or DEFAULT_TOLERANCES[dtype][1]  # type: ignore[arg-type]
+
+
+def _check_positive(key: str, value: float | None) -> None:
+    if "tol" in key and value == math.inf:
+        raise bad_config(f"solver.{key}", f"solver.{key} is infinite.", "Give a number such as 1e-6.")
+    if value is not None and not (value > 0 or (key == "rtol" and value == 0)):
+        raise bad_config(f"solver.{key}", f"solver.{key} is {value}.", "Give a number above zero.")

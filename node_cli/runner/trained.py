@@ -16,9 +16,9 @@ from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config, s
 from node_cli.engines.registry import capabilities_of
 from node_cli.models.config import EquationsConfig
 from node_cli.models.model import Model
-from node_cli.ode.method import Method, build_method
+from node_cli.ode.method import Method
 from node_cli.ode.solver import Engine
-from node_cli.runner.build.assembly import build_model, choose_engine, user_module
+from node_cli.runner.build.assembly import build_model, choose_engine, method_of, user_module
 from node_cli.runner.build.devices import choose_placement, torch_settings
 from node_cli.runner.inference.changes import Changes, GivenStart, trained_values
 from node_cli.runner.inference.field import TrajectoryField
@@ -44,7 +44,6 @@ class TrainedModel:
         self.config_files = {file for file, _ in job.places.values()}
         self.config = config = _for_device(job.config, saved, device)
         self.placement = choose_placement(config, rehearsing=False)
-        self.method = build_method(config.solver, config.sensitivity.name, self.placement.dtype)
         checkpoint, self.findings = read_checkpoint(self.folder, "best")
         with torch_settings(config, self.placement):
             module = user_module(config, [self.folder / PYTHON])
@@ -55,6 +54,7 @@ class TrainedModel:
             message = f"The checkpoint in {run} does not fit the model of its config."
             fix = "Undo any edit to the run folder's .hydra/ and model/."
             raise DiagnosticError(Diagnostic(Code.BAD_RUN, message, fix)) from error
+        self.method = method_of(config, self.model, self.placement)
         self._given_start: Model | None = None
         self._engine: Engine | None = None
 

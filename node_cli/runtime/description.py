@@ -54,6 +54,15 @@ def tableau_counts(tableau: Tableau) -> Fields:
     }
 
 
+def control_fields(method: Method, tableau: Tableau) -> Fields:
+    """The fields of a StepControl that are not settings of the user's."""
+    return {
+        "adaptive": int(method.adaptive),
+        "error_order": tableau.error_order,
+        "time_scale": float(method.time_scale),
+    }
+
+
 def precision_fields(method: Method, dtype: torch.dtype) -> Fields:
     precision = PRECISIONS[dtype]
     return {

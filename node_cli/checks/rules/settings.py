@@ -1,5 +1,6 @@
 """tolerance-too-fine and too-small-for-gpu: what the settings show without any evaluation."""
 
+import numpy as np
 import torch
 
 from node_cli.diagnostic import Code, Diagnostic
@@ -14,11 +15,13 @@ _WORTH_A_GPU = 2e6
 def tolerance_too_fine(task: Task) -> Diagnostic | None:
     method, dtype, model = task.backend.method, task.backend.placement.dtype, task.variables.model
     finest, name = _ROUNDINGS * torch.finfo(dtype).eps, str(dtype).removeprefix("torch.")
-    size = max(model.state_sizes, default=0.0) or 1.0
-    if model.dynamics is None or not method.adaptive or method.rtol + method.atol / size >= finest:
+    if model.dynamics is None or not method.adaptive:
+        return None
+    sizes = np.array(model.accuracy.sizes or 1.0)
+    if method.rtol + (method.atols(len(model.states)) / sizes).min() >= finest:
         return None
     message = (
-        f"rtol {method.rtol:g} with atol {method.atol:g} asks for more than {name} holds: it rounds each "
+        f"{method.tolerances()} ask for more than {name} holds: it rounds each "
         f"number by {torch.finfo(dtype).eps:.0e} of its size. The extra steps gain nothing, and can fail."
     )
     wider = " or dtype=float64" + " device=cpu" * (task.backend.placement.device.type == "mps")

@@ -59,8 +59,7 @@ class _HeldSolver(Solver):
         if not self.recorded and self.solver.method.adaptive:
             solver = self.solver.on_recorded_grid(weights, parameters)
             # Now the tolerances only end implicit stages, which are differentiated as if they were exact.
-            tight = replace(solver.method, rtol=solver.method.rtol / 1e3, atol=solver.method.atol / 1e3)
-            self.solver, self.recorded = replace(solver, method=tight), True
+            self.solver, self.recorded = replace(solver, method=solver.method.tightened(1e3)), True
         return self.solver
 
     def solve(self, weights: Tensor, parameters: Tensor, log_events: bool = False) -> Solution:
@@ -190,7 +189,7 @@ class GradientCheck:
         if not coarse > _METHODS_MAY_DIFFER:
             return []
         if method.adaptive:
-            finer = with_method(backend, rtol=method.rtol / 100, atol=method.atol / 100, max_steps=None)
+            finer = with_method(replace(backend, method=method.tightened(100)), max_steps=None)
         else:
             finer = with_method(backend, step=longest_step(self.tasks) / _REFINEMENT, max_steps=None)
         reference = tasks_on(self.tasks, on_torch(finer, sensitivity=Sensitivity.BACKPROP)).get()

@@ -9,7 +9,7 @@ from torch import Tensor
 from node_cli import interrupt
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
 from node_cli.engines.drift import drift_finding
-from node_cli.engines.eager.controller import Controller, error_norm, tolerance_at
+from node_cli.engines.eager.controller import Controller, error_norm
 from node_cli.engines.eager.entries import Step
 from node_cli.engines.eager.reverse import GradientSum
 from node_cli.engines.eager.runge_kutta import Stages, take_step
@@ -112,27 +112,40 @@ class AdjointEquation:
                 lambda y: self.evaluator.field(context, now, y), self.state(span, rows, now, value)
             ).mT
 
-        tableau = self.stepper.tableau
+        tableau, units = self.stepper.tableau, self.units(span, rows)
         newton = (
-            replace(self.stepper.newton(self.tolerance_at(value)), jacobian=jacobian)
+            replace(self.stepper.newton(self.tolerance_at(value, units)), jacobian=jacobian)
             if tableau.implicit
             else None
         )
         stages = take_step(tableau, rate, value, self.stepper.step_size(t_next - t), None, newton)
         accepted = np.arange(len(rows))
         if self.controller is not None:
-            tolerance = torch.maximum(self.tolerance_at(value), self.tolerance_at(stages.y_next))
-            error = error_norm(stages.error_estimates(), tolerance, stages.y_next, stages.converged)
+            tolerance = torch.maximum(
+                self.tolerance_at(value, units), self.tolerance_at(stages.y_next, units)
+            )
+            estimates = [self.controlled(each) for each in stages.error_estimates()]
+            error = error_norm(estimates, tolerance, stages.y_next, stages.converged)
             accepted = np.flatnonzero(self.controller.accept_step(back.indices, t - t_next, error))
         if len(accepted):
             self.integrate_gradient(span, rows[accepted], back.select(accepted), stages, accepted)
         return accepted, self.evaluator.take(stages.y_next, accepted)
 
-    def tolerance_at(self, value: Tensor) -> Tensor:
-        """The adjoint has no natural unit, so its absolute tolerance follows its largest component."""
-        adjoint, rtol = value[:, : self.states].abs(), max(self.stepper.method.rtol, 1e-13)
-        scale = rtol * (adjoint + 0.01 * adjoint.amax(1, keepdim=True)) + torch.finfo(value.dtype).tiny ** 0.5
-        return torch.cat([scale, tolerance_at(self.stepper.method, value[:, self.states :])], 1)
+    def units(self, span: Span, rows: Ints) -> Tensor:
+        """Numbers in proportion to the sizes of the states."""
+        return self.stepper.tolerance.at(*(self.evaluator.take(y, rows) for y in (span.before, span.after)))
+
+    def controlled(self, value: Tensor) -> Tensor:
+        """The adjoints of the states whose error is controlled, then any states."""
+        count = len(self.stepper.tolerance.atol)
+        return value if count == self.states else torch.cat([value[:, :count], value[:, self.states :]], 1)
+
+    def tolerance_at(self, value: Tensor, units: Tensor) -> Tensor:
+        """An adjoint times its state has the loss's unit, so its atol follows the largest such product."""
+        adjoint, rtol = value[:, : units.shape[1]].abs(), max(self.stepper.method.rtol, 1e-13)
+        floor = 0.01 * (adjoint * units).amax(1, keepdim=True) / units
+        scale, y = rtol * (adjoint + floor) + torch.finfo(value.dtype).tiny ** 0.75, value[:, self.states :]
+        return torch.cat([scale, self.stepper.tolerance.at(y)], 1) if y.shape[1] else scale
 
     def state(self, span: Span, rows: Ints, t: Floats, value: Tensor) -> Tensor:
         if span.slopes is None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from node_cli.diagnostic import Diagnostic
-from node_cli.engines.drift import drift_finding, drift_limit
+from node_cli.engines.drift import drift_finding, drifted
 from node_cli.engines.eager.adjoint_equation import AdjointEquation, Span
 from node_cli.engines.eager.entries import Samples, Step, TapeEntry
 from node_cli.engines.eager.recorder import Inside, Recorder
@@ -133,17 +133,16 @@ class ContinuousTape(Recorder):
 
     def drift(self, span: Span, found: Tensor) -> list[Diagnostic]:
         method, y = self.stepper.method, self.evaluator.y_of(span.before)
-        size = torch.maximum(y.abs().amax(1), self.evaluator.y_of(span.after).abs().amax(1))
-        distance, size = to_host(torch.stack([(found - y).abs().amax(1), size]))
-        drifted = np.flatnonzero(~(distance <= drift_limit(method, size)))
+        size = torch.maximum(y.abs(), self.evaluator.y_of(span.after).abs())
+        distances, sizes = to_host(torch.stack([(found - y).abs(), size]))
         schedule, step = self.evaluator.schedule, span.step
         return [
             drift_finding(
-                distance[row],
+                distance,
                 step.t[row] + schedule.origin[step.indices[row]],
                 schedule.names[step.indices[row]],
             )
-            for row in drifted[:1]
+            for row, distance in drifted(method, distances, sizes)
         ]
 
 

@@ -6,6 +6,7 @@ It sees error estimates, but no model and no stages. See "Step control" in docs/
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -18,13 +19,23 @@ from node_cli.ode.rules import MAX_FACTOR, MIN_FACTOR, SAFETY, SLIVER, UNDERFLOW
 from node_cli.tensors import to_host
 
 
-def tolerance_at(method: Method, y: Tensor, y_next: Tensor | None = None) -> Tensor:
-    size = y.abs() if y_next is None else torch.maximum(y.abs(), y_next.abs())
-    return method.atol + method.rtol * size.detach()
+@dataclass(frozen=True)
+class Tolerance:
+    rtol: float
+    atol: Tensor  # For each of the leading states, whose error is controlled.
+
+    def at(self, y: Tensor, y_next: Tensor | None = None) -> Tensor:
+        size = y.abs() if y_next is None else torch.maximum(y.abs(), y_next.abs())
+        return self.atol + self.rtol * size.detach()[:, : len(self.atol)]
 
 
 def scaled_mean_square(x: Tensor, tolerance: Tensor) -> Tensor:
-    return (x / tolerance).square().mean(1)
+    """Of the leading columns, as many as have a tolerance."""
+    return (x[:, : tolerance.shape[1]] / tolerance).square().mean(1)
+
+
+def shortest_step(t: Floats, span: Floats) -> Floats:
+    return UNDERFLOW_RATIO * np.maximum(np.abs(t), 1e-20 * span)
 
 
 def error_norm(
@@ -71,27 +82,35 @@ class Controller:
         self.h[indices] *= np.clip(MAX_FACTOR * theta, MIN_FACTOR / MAX_FACTOR, 1)
 
     def step_underflows(self, indices: Ints, t: Floats, span: Floats) -> NDArray[np.bool_]:
-        return ~(self.h[indices] > UNDERFLOW_RATIO * np.maximum(np.abs(t), 1e-20 * span))
+        return ~(self.h[indices] > shortest_step(t, span))
 
 
 def initial_step_size(
-    method: Method, y: Tensor, slope: Tensor, to_tstop: Floats, slope_after: Callable[[Floats], Tensor]
+    method: Method,
+    tolerance: Tensor,
+    y: Tensor,
+    slope: Tensor,
+    to_tstop: Floats,
+    slope_after: Callable[[Floats], Tensor],
 ) -> Floats:
     """The starting step of Hairer, Nørsett and Wanner (section II.4).
 
     `slope_after` takes an Euler step. That ends by the next tstop, past which the model may be undefined.
     """
-    tolerance = tolerance_at(method, y)
+    unit = method.time_scale
 
     def norm(values: Tensor) -> Floats:
-        return to_host(scaled_mean_square(values, tolerance).sqrt())
+        scaled = to_host(values[:, : tolerance.shape[1]]) / to_host(
+            tolerance
+        )  # Squares may overflow float32.
+        return np.asarray(np.sqrt(np.square(scaled).mean(1)))
 
     with np.errstate(all="ignore"):
         y_norm, slope_norm = norm(y), norm(slope)
-        usable = (y_norm > 1e-5) & (slope_norm > 1e-5) & np.isfinite(slope_norm)
+        usable = (y_norm > 1e-5) & (slope_norm * unit > 1e-5) & np.isfinite(slope_norm)
         trial = np.minimum(np.where(usable, 0.01 * y_norm / slope_norm, 1e-6 * to_tstop), to_tstop)
-        rate = np.maximum(slope_norm, norm(slope_after(trial) - slope) / trial)
-        h = np.minimum(100 * trial, (0.01 / rate) ** (1 / method.tableau.error_order))
+        rate = unit * np.maximum(slope_norm, unit * norm(slope_after(trial) - slope) / trial)
+        h = np.minimum(100 * trial, unit * (0.01 / rate) ** (1 / method.tableau.error_order))
     return np.where(h > 0, h, trial)
 
 

@@ -20,7 +20,7 @@ from node_cli.engines.eager.controller import (
     error_norm,
     fixed_t_next,
     initial_step_size,
-    tolerance_at,
+    shortest_step,
 )
 from node_cli.engines.eager.due_events import handle_due_events
 from node_cli.engines.eager.entries import NONE, Samples, Step
@@ -31,6 +31,7 @@ from node_cli.engines.eager.runge_kutta import Stages
 from node_cli.engines.eager.state import CONSTANT_TIME, IntegratorState, root_source
 from node_cli.engines.eager.stepper import Stepper, TimeTangents
 from node_cli.ode.problem import Floats, Ints, ranges
+from node_cli.ode.rules import MAX_FACTOR
 from node_cli.ode.solution import Status
 from node_cli.ode.system import Trigger
 from node_cli.tensors import to_host
@@ -158,7 +159,10 @@ class Integrator:
             def slope_after(h: Floats) -> Tensor:
                 return evaluator.field(context, t + h, y + self.stepper.step_size(h) * slope)
 
-            controller.h[indices] = initial_step_size(self.method, y, slope, to_tstop[new], slope_after)
+            h = initial_step_size(
+                self.method, self.stepper.tolerance.at(y), y, slope, to_tstop[new], slope_after
+            )
+        controller.h[indices] = np.maximum(h, MAX_FACTOR * shortest_step(t, self.span[indices]))
 
     def take_step(self, step: Step) -> _Trial:
         state = self.evaluator.take(self.state, step.indices)
@@ -175,7 +179,7 @@ class Integrator:
                 finite = to_host(stages.y_next.isfinite().all(1)) != 0
                 progress.finish(step.indices[~finite], Status.NON_FINITE)
                 return np.flatnonzero(finite), bool(finite.all())
-            tolerance = tolerance_at(self.method, stages.y, stages.y_next)
+            tolerance = self.stepper.tolerance.at(stages.y, stages.y_next)
             error = error_norm(stages.error_estimates(), tolerance, stages.y_next, stages.converged)
         accepted = self.controller.accept_step(step.indices, step.t_next - step.t, error)
         progress.counts[step.indices[~accepted], 2] += 1

@@ -21,7 +21,8 @@ StepSize = float | Tensor  # One for all rows, or a column.
 
 @dataclass(frozen=True)
 class Newton:
-    scale: Tensor  # The iteration has converged when its correction is below this, in the mean square.
+    # For the leading states. Newton has converged when its correction is below this, in the mean square.
+    scale: Tensor
     jacobian: Rate | None = None  # By default, autograd's.
 
 
@@ -126,16 +127,16 @@ class _Esdirk:
         with torch.no_grad():
             given = self.settings.jacobian
             jacobian = given(theta, y) if given else state_jacobian(lambda y: self.rate(theta, y), y)
-            return LinearSolver(self.identity - self.h_gamma[:, :, None] * jacobian)
+            return LinearSolver(self.identity - self.h_gamma[:, :, None] * jacobian, self.settings.scale)
 
     def newton(self, theta: float, base: Tensor, linear: LinearSolver) -> tuple[Tensor, Tensor]:
-        stages, h_gamma = self.stages, self.h_gamma
+        stages, h_gamma, scale = self.stages, self.h_gamma, self.settings.scale
         slope = torch.where(h_gamma == 0, stages.slopes[-1], (stages.states[-1] - base) / h_gamma)
         converged = torch.zeros_like(base[:, 0], dtype=torch.bool)
         for _ in range(NEWTON_ITERATIONS):
             correction = linear.solve(self.rate(theta, base + h_gamma * slope) - slope)
             slope = torch.where(converged[:, None], slope, slope + correction)
-            size = (h_gamma * correction / self.settings.scale).square().mean(1)
+            size = ((h_gamma * correction)[:, : scale.shape[1]] / scale).square().mean(1)
             converged = converged | (size <= 1)
             if (converged | ~size.isfinite()).all():
                 break

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from node_cli.engines.eager.controller import tolerance_at
+from node_cli.engines.eager.controller import Tolerance
 from node_cli.engines.eager.entries import NONE, Action, Samples, Step, TapeEntry
 from node_cli.engines.eager.runge_kutta import Newton, Stages, StepSize, take_step
 from node_cli.engines.evaluator import CallContext, Evaluator
@@ -40,6 +40,10 @@ class Stepper:
     @cached_property
     def tableau(self) -> Tableau:
         return self.method.tableau
+
+    @cached_property
+    def tolerance(self) -> Tolerance:
+        return Tolerance(self.method.rtol, self.evaluator.tensor(self.method.atols(self.evaluator.states)))
 
     def time_tangents(self, step: Step, state: Tensor) -> TimeTangents | None:
         """None where neither end of the step has a derivative."""
@@ -71,7 +75,7 @@ class Stepper:
         def rate(theta: float, y: Tensor) -> Tensor:
             return evaluator.field(context, step.time_at(theta), y, tangents.at(theta) if tangents else None)
 
-        newton = self.newton(tolerance_at(self.method, y)) if self.tableau.implicit else None
+        newton = self.newton(self.tolerance.at(y)) if self.tableau.implicit else None
         return take_step(self.tableau, rate, y, h, fsal, newton)
 
     def apply(self, entry: TapeEntry, state: Tensor) -> Tensor:

@@ -54,7 +54,11 @@ class Tableau(_Closed):
 
 class StepControl(_Closed):
     __slots__ = ()
-    _fields_ = _fields(counts="adaptive error_order max_steps", numbers="rtol atol max_step")
+    _fields_ = _fields(
+        counts="adaptive error_order max_steps controlled",
+        numbers="rtol max_step time_scale",
+        pointers="atol",
+    )
 
 
 class Method(_Closed):

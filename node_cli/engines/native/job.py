@@ -65,8 +65,15 @@ class Job:
             **self.pointers(self.real, a=t.a, b=t.b, error=t.error, coarse_error=t.coarse_error),
             **self.pointers(np.float64, c=t.c, dense=t.dense),
         )
-        counts = method.adaptive, t.error_order, method.budget(problem.schedule)
-        control = abi.StepControl(*counts, method.rtol, method.atol, method.longest_step)
+        atol = method.atols(problem.system.states)
+        control = abi.StepControl(
+            **description.control_fields(method, t),
+            max_steps=method.budget(problem.schedule),
+            controlled=len(atol),
+            rtol=method.rtol,
+            max_step=method.longest_step,
+            atol=self.pointer(atol, np.float64),
+        )
         return abi.Method(tableau, control, **description.precision_fields(method, problem.table.dtype))
 
     def schedule(self, problem: Problem, method: Method) -> abi.Schedule:

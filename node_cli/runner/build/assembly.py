@@ -27,6 +27,7 @@ from node_cli.models.names import wanted_columns
 from node_cli.ode.method import Method, build_method
 from node_cli.ode.solver import Engine
 from node_cli.training.backend import Backend, Placement, Ranks
+from node_cli.training.scaling import calibrate
 from node_cli.training.simulation import simulation_problem
 from node_cli.training.tasks.factory import Tasks
 from node_cli.training.timeline import Timeline
@@ -45,6 +46,18 @@ class Setup:
     @property
     def variables(self) -> Variables:
         return self.tasks.variables
+
+    def calibrate(self, dataset: Dataset | None = None) -> None:
+        """Measure the model's scales. `retuned` then gives the setup that solves by them."""
+        own_atol = not isinstance(self.config.solver.atol, float)
+        calibrate(self.model, dataset or self.dataset, self.backend, self.config.loss, own_atol)
+
+    def retuned(self) -> "Setup":
+        """With new tasks, which are solved as the model's present accuracy says."""
+        backend = replace(self.backend, method=method_of(self.config, self.model, self.backend.placement))
+        return replace(
+            self, backend=backend, tasks=Tasks(self.variables, self.dataset, backend, self.config.loss)
+        )
 
 
 def user_module(config: Config, module_path: Sequence[Path]) -> nn.Module | None:
@@ -164,8 +177,12 @@ def _fallback(refusal: Diagnostic) -> Diagnostic:
     return replace(refusal, code=Code.ENGINE_FALLBACK, message=message, severity=severity, key=None)  # type: ignore[arg-type]
 
 
+def method_of(config: Config, model: Model, placement: Placement) -> Method:
+    return build_method(config.solver, config.sensitivity.name, placement.dtype, model.states, model.accuracy)
+
+
 def assemble(config: Config, dataset: Dataset, model: Model, placement: Placement, ranks: Ranks) -> Setup:
-    method = build_method(config.solver, config.sensitivity.name, placement.dtype)
+    method = method_of(config, model, placement)
     timeline = Timeline(model, dataset)
     engine, findings = choose_engine(config.engine, timeline, placement, method, config.train.batch_size)
     backend = Backend(placement, engine, method, ranks)

@@ -29,10 +29,11 @@ from node_cli.runner.build.devices import default_dtype
 from node_cli.runs.files import replacing
 from node_cli.training.backend import Backend, Placement
 from node_cli.training.simulation import failure_finding, simulate, simulation_problem
+from node_cli.training.sizes import simulated_sizes, time_scale
 from node_cli.training.timeline import Timeline
 
 _TOLERANCE = 1e-11
-_RECIPE = 1  # Raise this when the same config would give other data, so that cached sets are made again.
+_RECIPE = 2  # Raise this when the same config would give other data, so that cached sets are made again.
 
 
 def simulate_dataset(config: SimulatedConfig, seed: int) -> Dataset:
@@ -170,7 +171,11 @@ def _truth(config: SimulatedConfig, blank: Dataset, names: list[str]) -> Floats:
     problem = simulation_problem(Timeline(model, blank), placement)
     engines: list[Engine] = [TorchdiffeqEngine(land_on_samples=True)] if name == "dopri8" else []
     engine = next(e for e in (*engines, NativeEngine(), TorchEngine()) if not e.refusals(problem, method))
-    simulation = simulate(model, blank, Backend(placement, engine, method))
+    backend = Backend(placement, engine, method)
+    if method.adaptive:
+        atol = tuple((_TOLERANCE / 100 * simulated_sizes(model, blank, backend)).tolist())
+        backend = replace(backend, method=replace(method, atol=atol, time_scale=time_scale(blank)))
+    simulation = simulate(model, blank, backend)
     if simulation.solution is not None and simulation.solution.failed:
         reason = failure_finding(simulation.solution, problem.schedule).message
         raise bad_config("dataset", f"The dataset could not be simulated. {reason}", "Check its parameters.")

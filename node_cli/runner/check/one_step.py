@@ -28,7 +28,6 @@ from node_cli.runs.checkpoint import read_checkpoint, write_checkpoints
 from node_cli.training.backend import Placement, Ranks
 from node_cli.training.loop import Trainer
 from node_cli.training.optimizers.optimizer import Stuck
-from node_cli.training.scaling import calibrate
 from node_cli.training.stages import plan_stages
 
 _STEPS, _TRAJECTORIES = 24, 32  # Further solver steps and trajectories would repeat the same operations.
@@ -39,17 +38,27 @@ def fresh_setup(session: Session, dataset: Dataset, placement: Placement, like: 
     config = session.config
     if like is not None:  # The default tolerances follow the dtype.
         method = like.backend.method
-        config = replace(config, solver=replace(config.solver, rtol=method.rtol, atol=method.atol))
+        config = replace(
+            config,
+            solver=replace(
+                config.solver, rtol=method.rtol, atol=method.atols(len(like.model.states)).tolist()
+            ),
+        )
     torch.manual_seed(config.seed)
     model = build_model(config, dataset, user_module(config, session.job.module_path), placement)
     return assemble(config, dataset, model, placement, Ranks())
 
 
-def begin_training(session: Session, setup: Setup) -> Trainer:
+def at_start(session: Session, setup: Setup) -> Setup:
+    """With the scales and the values that training would begin from."""
+    setup.calibrate()
+    if setup.config.train.init_from:
+        take_weights(session, setup, setup.config.train.init_from)
+    return setup.retuned()
+
+
+def begin_training(setup: Setup) -> Trainer:
     config = setup.config
-    calibrate(setup.model, setup.dataset, setup.backend)
-    if config.train.init_from:
-        take_weights(session, setup, config.train.init_from)
     stages, train = (
         plan_stages(config.optimizer, config.train, setup.tasks),
         replace(config.train, steps=None),
@@ -95,7 +104,8 @@ def real_step(session: Session, dataset: Dataset) -> None:
 def _take_step(session: Session, whole: Setup) -> str:
     """Take a step of each kind of stage planned for the whole data. Returns the data covered, in words."""
     config, part = whole.config, excerpt(whole.model, whole.dataset, whole.backend, _STEPS, _TRAJECTORIES)
-    calibrate(whole.model, part, whole.backend)
+    whole.calibrate(part)
+    whole = whole.retuned()
     stages, tasks = (
         plan_stages(config.optimizer, config.train, whole.tasks),
         tasks_on(whole.tasks, whole.backend, part),

@@ -27,7 +27,7 @@ from node_cli.runner.build.devices import (
 )
 from node_cli.runner.build.preparation import announce, note_device
 from node_cli.runner.check.diagnose import check_solution, check_start, explain_stuck
-from node_cli.runner.check.one_step import begin_training, fresh_setup, real_step, rehearse_step
+from node_cli.runner.check.one_step import at_start, begin_training, fresh_setup, real_step, rehearse_step
 from node_cli.runner.findings import can_run, errors, logged, report
 from node_cli.runner.session import Session
 from node_cli.runner.train.side_effects import seeded_globals
@@ -122,8 +122,8 @@ def _examine(
 ) -> None:
     """Check the loss on all the data at the start, then the gradient, then the first training step."""
     with rules:
-        setup = fresh_setup(session, dataset, placement)
-        trainer = begin_training(session, setup)
+        setup = at_start(session, fresh_setup(session, dataset, placement))
+        trainer = begin_training(setup)
         if device_name(session.config.device) == "cpu":
             announce(session, setup, "cpu")
         task, x = trainer.outcome()
@@ -153,7 +153,7 @@ def _check_gradient(session: Session, setup: Setup, dead: list[Group]) -> None:
             with default_dtype(torch.float64):
                 wide = fresh_setup(session, setup.dataset, Placement(_CPU, torch.float64), like=setup)
                 wide.model.load_state(setup.model.state())
-                return _compare(session, wide, dead)
+                return _compare(session, wide.retuned(), dead)
         except RuntimeError as error:
             logged(session, error)
     return _compare(session, setup, dead)

@@ -26,7 +26,6 @@ from node_cli.runs.result import Result
 from node_cli.runs.tables import write_csv
 from node_cli.training.loop import Trainer
 from node_cli.training.optimizers.optimizer import Stuck
-from node_cli.training.scaling import calibrate
 from node_cli.training.stages import Stage, plan_stages
 from node_cli.training.tasks.task import Task
 
@@ -48,6 +47,7 @@ def _train(session: Session) -> None:
     saver = Saver(session, setup)
     if checkpoint is None:
         saver.flush()
+    setup = _ready_model(session, setup, saver, checkpoint)
     trainer = _ready_trainer(session, setup, saver, checkpoint)
     saver.open_board(trainer.at.step + 1)
     before_training(session, setup, trainer)
@@ -63,13 +63,18 @@ def _train(session: Session) -> None:
     gather(ranks, None)  # Wait for the writing rank: torchrun kills it if another exits with an error.
 
 
-def _ready_trainer(session: Session, setup: Setup, saver: Saver, checkpoint: Checkpoint | None) -> Trainer:
+def _ready_model(session: Session, setup: Setup, saver: Saver, checkpoint: Checkpoint | None) -> Setup:
     config = session.config
-    calibrate(setup.model, setup.dataset, setup.backend)
+    setup.calibrate()
     if checkpoint is not None:
         restore_model(setup, checkpoint, saver.identity)
     elif config.train.init_from:
         take_weights(session, setup, config.train.init_from)
+    return setup.retuned()
+
+
+def _ready_trainer(session: Session, setup: Setup, saver: Saver, checkpoint: Checkpoint | None) -> Trainer:
+    config = session.config
     agree(setup, None if checkpoint is None else checkpoint["step"])
     effects = _effects(setup)
     stages = plan_stages(config.optimizer, config.train, setup.tasks)

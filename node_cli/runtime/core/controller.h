@@ -10,36 +10,38 @@ typedef struct {
     bool after_rejection;
 } Controller;
 
-static inline double tolerance_at(const StepControl *control, double size) {
-    return control->atol + control->rtol * size;
+static inline double tolerance_at(const StepControl *control, count_t state, double size) {
+    return control->atol[state] + control->rtol * size;
 }
 
 /* The mean square of h x over the tolerance, which follows the larger of the two states. */
 static double scaled_mean_square(const StepControl *control, double h, const real *x, const real *y,
-                                 const real *y_next, count_t n) {
+                                 const real *y_next) {
     double sum = 0;
-    EACH(j, n) {
-        const double scaled = x[j] * h / tolerance_at(control, larger(fabs(y[j]), fabs(y_next[j])));
+    EACH(j, control->controlled) {
+        const double scaled = x[j] * h / tolerance_at(control, j, larger(fabs(y[j]), fabs(y_next[j])));
         sum += scaled * scaled;
     }
-    return sum / (double)n;
+    return sum / (double)control->controlled;
 }
 
-static double scaled_norm(const StepControl *control, const real *x, const real *y, count_t n) {
-    return sqrt(scaled_mean_square(control, 1, x, y, y, n));
+static double scaled_norm(const StepControl *control, const real *x, const real *y) {
+    return sqrt(scaled_mean_square(control, 1, x, y, y));
 }
+
+static double shortest_step(double t, double span) { return UNDERFLOW_RATIO * larger(fabs(t), 1e-20 * span); }
 
 /* The starting step of Hairer, Norsett and Wanner (section II.4) is in two halves, around an Euler step.
    This is that step's length. It ends by the next tstop, past which the model may be undefined. */
-static double trial_step_size(double y_norm, double slope_norm, double to_tstop) {
-    const bool usable = y_norm > 1e-5 && slope_norm > 1e-5 && isfinite(slope_norm);
+static double trial_step_size(const StepControl *control, double y_norm, double slope_norm, double to_tstop) {
+    const bool usable = y_norm > 1e-5 && slope_norm * control->time_scale > 1e-5 && isfinite(slope_norm);
     return smaller(usable ? 0.01 * y_norm / slope_norm : 1e-6 * to_tstop, to_tstop);
 }
 
 static double initial_step_size(const StepControl *control, double trial, double slope_norm,
                                 double change_norm) {
-    const double rate = larger(change_norm / trial, slope_norm);
-    const double h = smaller(pow(0.01 / rate, 1 / (double)control->error_order), 100 * trial);
+    const double unit = control->time_scale, rate = unit * larger(unit * change_norm / trial, slope_norm);
+    const double h = smaller(unit * pow(0.01 / rate, 1 / (double)control->error_order), 100 * trial);
     return h > 0 ? h : trial;
 }
 
@@ -76,7 +78,7 @@ static void shorten_after_event(Controller *c, double theta) {
 }
 
 static bool step_underflows(const Controller *c, double t, double span) {
-    return !(c->h > UNDERFLOW_RATIO * larger(fabs(t), 1e-20 * span));
+    return !(c->h > shortest_step(t, span));
 }
 
 #endif

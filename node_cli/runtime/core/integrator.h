@@ -80,11 +80,7 @@ static void begin_trajectory(Workspace *w) {
     }
 }
 
-static void set_newton_scale(Workspace *w) {
-    const Method *m = &w->method;
-    EACH(j, m->tableau.implicit ? w->model.states : 0)
-        w->newton_scale[j] = (real)(m->newton_tolerance * tolerance_at(&m->control, fabs(w->y[j])));
-}
+static double span_of(const Trajectory *path) { return path->points[path->point_count - 1].time - path->start; }
 
 static count_t source_of(const Workspace *w, count_t slot) {
     return w->model.time_moves[slot] ? slot : (count_t)CONSTANT_TIME;
@@ -104,7 +100,7 @@ static void set_time_source(Workspace *w, count_t source) {
     TapeEntry *e = w->recording ? draft_entry(w, STEP) : NULL;
     if (e) {
         e->event_time = source >= 0 ? source : NONE, e->root = root;
-        set_newton_scale(w), take_step(w, e), commit_entry(w, e);
+        take_step(w, e), commit_entry(w, e);
     }
     s->time_source = source;
 }
@@ -179,12 +175,13 @@ static double choose_initial_step(Workspace *w, double to_tstop) {
     const count_t n = w->model.states;
     real *slope = w->base, *change = w->y_next;
     evaluate(w, FIELD, s->t, s->row, w->y, slope, w->saved);
-    const double slope_norm = scaled_norm(control, slope, w->y, n);
-    const double trial = trial_step_size(scaled_norm(control, w->y, w->y, n), slope_norm, to_tstop);
+    const double slope_norm = scaled_norm(control, slope, w->y);
+    const double trial = trial_step_size(control, scaled_norm(control, w->y, w->y), slope_norm, to_tstop);
     EACH(j, n) w->stage[j] = w->y[j] + (real)trial * slope[j];
     evaluate(w, FIELD, s->t + trial, s->row, w->stage, change, w->saved);
     add_scaled(change, -1, slope, n);
-    return initial_step_size(control, trial, slope_norm, scaled_norm(control, change, w->y, n));
+    const double h = initial_step_size(control, trial, slope_norm, scaled_norm(control, change, w->y));
+    return larger(h, MAX_FACTOR * shortest_step(s->t, span_of(&w->trajectory)));
 }
 
 static void propose_step(Workspace *w, TapeEntry *e) {
@@ -203,8 +200,7 @@ static void propose_step(Workspace *w, TapeEntry *e) {
 
 static double mean_square_error(Workspace *w, const TapeEntry *e, const real *weights) {
     error_estimate(w, e, weights, w->values);
-    return scaled_mean_square(&w->method.control, e->t_next - e->t, w->values, w->y, w->y_next,
-                              w->model.states);
+    return scaled_mean_square(&w->method.control, e->t_next - e->t, w->values, w->y, w->y_next);
 }
 
 /* In units of the tolerance. NaN if the step is not finite, and infinite if Newton's method failed. */
@@ -222,7 +218,6 @@ static double error_norm(Workspace *w, const TapeEntry *e, bool converged) {
 /* Whether the step is accepted. It ends the trajectory if no step can be. */
 static bool control_step(Workspace *w, const TapeEntry *e, bool converged) {
     IntegratorState *s = w->state;
-    const Trajectory *path = &w->trajectory;
     if (!w->method.control.adaptive) {
         if (!all_finite(w->y_next, w->model.states)) finish(w, NON_FINITE);
         return s->running;
@@ -230,7 +225,7 @@ static bool control_step(Workspace *w, const TapeEntry *e, bool converged) {
     const double error = error_norm(w, e, converged);
     const bool accepted = accept_step(&s->controller, &w->method.control, e->t_next - e->t, error);
     s->rejected += !accepted;
-    if (step_underflows(&s->controller, e->t, path->points[path->point_count - 1].time - path->start))
+    if (step_underflows(&s->controller, e->t, span_of(&w->trajectory)))
         finish(w, isnan(error) ? NON_FINITE : STEP_UNDERFLOW);
     /* The first slope does not depend on the step size, so a shorter step would fail too. */
     if (isnan(error) && !all_finite(slope_of(w, e, 0), w->model.states)) finish(w, NON_FINITE);
@@ -270,7 +265,7 @@ static void attempt_step(Workspace *w) {
     if (w->state->accepted + w->state->rejected >= w->method.control.max_steps) finish(w, STEP_BUDGET);
     TapeEntry *e = w->state->running ? draft_entry(w, STEP) : NULL;
     if (!e) return;
-    propose_step(w, e), set_newton_scale(w);
+    propose_step(w, e);
     if (!control_step(w, e, take_step(w, e))) return;
     if (w->model.conditions) truncate_at_root(w, e);
     if (w->state->running) commit_step(w, e);

@@ -1,4 +1,4 @@
-/* The linear solver of implicit stages: dense LU with partial pivoting. It knows nothing of ODEs. */
+/* The linear solver of implicit stages: dense LU with scaled partial pivoting. It knows nothing of ODEs. */
 #ifndef CORE_LINEAR_SOLVER_H
 #define CORE_LINEAR_SOLVER_H
 
@@ -10,15 +10,16 @@ typedef struct {
     count_t *pivots;
 } LinearSolver;
 
-/* A singular matrix leaves infinities, which every solve then passes on. */
-static void factorise(const LinearSolver *solver) {
+/* Rows are compared for a pivot after multiplying by their weights, which it overwrites.
+   A singular matrix leaves infinities, which every solve then passes on. */
+static void factorise(const LinearSolver *solver, real *weights) {
     const count_t n = solver->n;
     real *a = solver->matrix;
     EACH(k, n) {
         count_t pivot = k;
         for (count_t i = k + 1; i < n; i++)
-            if (fabs(a[i * n + k]) > fabs(a[pivot * n + k])) pivot = i;
-        solver->pivots[k] = pivot;
+            if (fabs(a[i * n + k]) * weights[i] > fabs(a[pivot * n + k]) * weights[pivot]) pivot = i;
+        solver->pivots[k] = pivot, weights[pivot] = weights[k];
         EACH(j, n) {
             const real swapped = a[k * n + j];
             a[k * n + j] = a[pivot * n + j], a[pivot * n + j] = swapped;

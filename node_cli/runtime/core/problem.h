@@ -38,8 +38,11 @@ typedef struct {
 
 typedef struct {
     count_t adaptive, error_order, max_steps;
-    double rtol, atol;
-    double max_step; /* with fixed steps, the longest step of the grid */
+    count_t controlled; /* how many of the leading states have an atol, and count in the error */
+    double rtol;
+    double max_step;   /* with fixed steps, the longest step of the grid */
+    double time_scale; /* the unit of time in the rule for the first step */
+    const double *atol;
 } StepControl;
 
 typedef struct {

@@ -89,7 +89,12 @@ static void factorise_stage(Workspace *w, const TapeEntry *e, count_t stage, boo
         evaluate_vjp(w, FIELD, saved_of(w, e, stage), w->values, w->grad_stage, false);
         EACH(j, n) matrix[transposed ? j * n + i : i * n + j] = (real)(i == j) - h_gamma * w->grad_stage[j];
     }
-    factorise(w->linear + stage);
+    set_newton_scale(w, e);
+    EACH(i, n) { /* a row has its state's unit, or in the transpose the inverse of that */
+        const real unit = w->newton_scale[i];
+        w->values[i] = transposed && isfinite(unit) ? unit : 1 / unit;
+    }
+    factorise(w->linear + stage, w->values);
 }
 
 /* Solves k = f(base + h gamma k) by simplified Newton, from the previous stage's state in w->stage. */
@@ -97,10 +102,12 @@ static bool newton(Workspace *w, TapeEntry *e, count_t stage) {
     const count_t n = w->model.states;
     const real h_gamma = h_gamma_of(w, e), *previous = slope_of(w, e, stage - 1);
     real *slope = slope_of(w, e, stage), *correction = w->values, sum_of_squares = INFINITY;
+    count_t counted = 0;
     EACH(j, n) slope[j] = h_gamma == 0 ? previous[j] : (w->stage[j] - w->base[j]) / h_gamma;
+    EACH(j, n) counted += isfinite(w->newton_scale[j]) != 0;
     for (int iteration = 0;; iteration++) {
         EACH(j, n) w->stage[j] = w->base[j] + h_gamma * slope[j];
-        if (sum_of_squares <= (real)n) return true;
+        if (sum_of_squares <= (real)counted) return true;
         if (iteration == NEWTON_ITERATIONS || (iteration && !isfinite(sum_of_squares))) return false;
         evaluate(w, FIELD, time_at(e, w->method.tableau.c[stage]), e->row, w->stage, correction, w->saved);
         add_scaled(correction, -1, slope, n);

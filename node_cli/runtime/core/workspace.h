@@ -169,6 +169,15 @@ static inline double time_at(const TapeEntry *e, double theta) {
     return theta == 1 ? e->t_next : e->t + theta * (e->t_next - e->t);
 }
 
+/* Newton's tolerance for each state at a step's start, which is also its unit in the linear solver. */
+static void set_newton_scale(Workspace *w, const TapeEntry *e) {
+    const Method *m = &w->method;
+    EACH(j, w->model.states)
+        w->newton_scale[j] = j < m->control.controlled
+                                 ? (real)(m->newton_tolerance * tolerance_at(&m->control, j, fabs(state_of(e)[j])))
+                                 : (real)INFINITY;
+}
+
 static bool reserve(Workspace *w, Tape *tape, size_t bytes) {
     const size_t needed = tape->used + bytes + OVERREAD;
     if (needed <= tape->capacity || grow(tape, needed)) return true;

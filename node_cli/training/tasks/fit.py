@@ -24,6 +24,7 @@ from node_cli.training.losses import (
     root_weights,
 )
 from node_cli.training.simulation import simulate
+from node_cli.training.sizes import plausible_rows
 from node_cli.training.tasks.readouts import Cost, Residuals
 from node_cli.training.tasks.shooting import SegmentStart, segments_of
 from node_cli.training.tasks.solving import SolvingTask, whole_trajectories
@@ -83,12 +84,13 @@ class Fit(SolvingTask):
         return replace(problem, system=replace(problem.system, start=start))
 
     def start_from(self, values: Tensor) -> Tensor:
-        """Unknown starts of segments begin on the model's own trajectory, as far as that can be solved."""
+        """Unknown starts of segments begin on the model's own trajectory, while that stays near the data."""
         if self.segments is None or not len(self.segments.rows):
             return values
         self.variables.write(values)
-        states = simulate(self.variables.model, self.timeline.dataset, self.backend).states
-        latest = np.maximum.accumulate(np.where(np.isfinite(states).all(1), np.arange(len(states)), 0))
+        simulation = simulate(self.variables.model, self.timeline.dataset, self.backend)
+        states = simulation.states
+        latest = np.maximum.accumulate(np.where(plausible_rows(simulation), np.arange(len(states)), 0))
         starts = np.nan_to_num(states[latest[self.segments.rows], self.segments.states])
         for state, column in self.variables.model.observation.states.items():  # A gap in a measured column.
             measured = self.timeline.column(column)
