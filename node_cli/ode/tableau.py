@@ -22,9 +22,7 @@ class Tableau:
     dense_order: int
     error: Floats | None = None  # b minus the embedded weights.
     error_order: int = 0  # The estimate shrinks as the step to this power.
-    coarse_error: Floats | None = (
-        None  # A second estimate, of lower order, that DOP853 blends with the first.
-    )
+    coarse_error: Floats | None = None  # A second estimate, of lower order, which DOP853 blends in.
 
     def __post_init__(self) -> None:
         sums = [

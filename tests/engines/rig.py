@@ -46,9 +46,7 @@ class Rig:
         return backend(self.engines[engine], self.dtype, **method)
 
     def refusals(self, engine, **method):
-        return self.engines[engine].refusals(
-            self.problem, self.backend(engine, **method).method, self.parameters
-        )
+        return self.engines[engine].refusals(self.problem, self.backend(engine, **method).method)
 
     def solver(self, engine, **method):
         return self.backend(engine, **method).bind(self.problem)

@@ -70,7 +70,9 @@ def test_an_interpolant_has_exactly_its_stated_order(name):
 @every_tableau
 def test_the_interpolants_slope_is_its_derivative(name):
     tableau, x = TABLEAUS[name](), np.linspace(0, 1, 5)
-    np.testing.assert_allclose(tableau.slopes_at(x), tableau.weights_at(x + 1e-30j).imag / 1e-30, atol=1e-10)
+    np.testing.assert_allclose(
+        tableau.rate_weights_at(x), tableau.weights_at(x + 1e-30j).imag / 1e-30, atol=1e-10
+    )
 
 
 @pytest.mark.parametrize("name", ["dopri5", "tsit5", "bosh3", "stiff"])

@@ -91,10 +91,10 @@ def test_the_command_saves_and_ends_inside_a_call_that_never_returns(train, resu
 
 
 def test_compiled_code_is_stopped_in_the_middle_of_a_solve(spring, train, monkeypatch):
-    from node_cli.engines.native.solver import NativeSolver
+    from node_cli.engines.native.solver import _Workers
 
-    entered, share_out = threading.Event(), NativeSolver._share_out
-    monkeypatch.setattr(NativeSolver, "_share_out", lambda *each: (share_out(*each), entered.set()))
+    entered, first = threading.Event(), _Workers.first  # The last call before the C.
+    monkeypatch.setattr(_Workers, "first", lambda *each: (first(*each), entered.set())[0])
     signal_when(entered.is_set, signal.SIGTERM)
     endless = ["solver.max_step=1e-10", "solver.max_steps=1000000000000", "engine=native"]
     assert train(spring, "run", *endless).exit_status == 143

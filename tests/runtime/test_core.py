@@ -67,7 +67,7 @@ def model_without_function_pointers():
 def test_nvrtc_compiles_the_core_with_a_model_that_has_every_event(bits, architecture):
     head = '#define ENTRY_POINT extern "C" __global__\n#include "cuda.h"\n'
     options = [f"-arch=compute_{architecture}", "-default-device", f"-DREAL_BITS={bits}", *INCLUDES]
-    options += ["--Ofast-compile=mid", "-diag-suppress=177"]  # 177: nothing here calls a kernel's `prepare`.
+    options += ["-diag-suppress=177"]  # Nothing here calls a kernel's `prepare`.
     ptx, log = nvrtc.compile_to_ptx(
         rules_header() + head + model_without_function_pointers() + ENTRY, options
     )
