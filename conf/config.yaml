@@ -2,7 +2,7 @@
 defaults:
   - model: mlp
   - dataset: spiral
-  - solver: dopri5
+  - solver: auto
   - sensitivity: backprop
   - device: cpu
   - optimizer: auto

@@ -39,7 +39,7 @@ class TorchdiffeqEngine(Engine):
 
     def refusals(self, problem: Problem, method: Method) -> list[Diagnostic]:
         reasons = [
-            (method.name not in METHODS, f"solver '{method.name}'", suggest(method.name, METHODS)),
+            (method.base not in METHODS, f"solver '{method.name}'", suggest(method.name, METHODS)),
             (
                 method.sensitivity not in self.capabilities.sensitivities,
                 f"sensitivity={method.sensitivity}",

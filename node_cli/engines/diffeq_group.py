@@ -131,7 +131,7 @@ class Group:
         import torchdiffeq
 
         method, t, solve = self.method, self.grid(times), torchdiffeq.odeint
-        name, options = "heun2" if method.name == "heun" else method.name, self.options(t)
+        name, options = "heun2" if method.name == "heun" else method.base, self.options(t)
         settings = {"rtol": method.rtol, "atol": self.atol[:, None], "method": name, "options": options}
         if method.sensitivity == Sensitivity.ADJOINT and torch.is_grad_enabled():
             # Every leaf is listed once: it gives a tensor that is only in a closure no gradient, silently.
@@ -159,7 +159,7 @@ class Group:
             return {"grid_constructor": lambda field, y, t: self.grid(_subdivided(to_host(t), step))}
         options = {"dtype": t.dtype, "norm": _worst_trajectory, "max_step": self.method.max_step}
         # Only the dense output of dopri5 is as accurate as its steps.
-        return options | {"step_t": t if self.lands or self.method.name != "dopri5" else t[[0, -1]]}
+        return options | {"step_t": t if self.lands or self.method.base != "dopri5" else t[[0, -1]]}
 
     def drift(self) -> list[Diagnostic]:
         """Solve the state alone backward over each interval, as the adjoint has just done."""

@@ -5,13 +5,15 @@ import numpy as np
 from node_cli.export import c_text
 from node_cli.export.subject import Files, Subject, cannot_export
 from node_cli.ode.method import SPARE_STEPS
+from node_cli.ode.rules import stiff_step_cost
 from node_cli.ode.tableau import Tableau, square
 from node_cli.runtime import description
+from node_cli.runtime.description import Fields
 
 
 def method_files(subject: Subject) -> Files:
     tableau = _tableau(subject)
-    return {"method.h": _settings(subject, tableau), "method.c": _method(subject, tableau)}
+    return {"method.h": _settings(subject), "method.c": _method(subject, tableau)}
 
 
 def _tableau(subject: Subject) -> Tableau:
@@ -24,7 +26,7 @@ def _tableau(subject: Subject) -> Tableau:
     return subject.method.tableau
 
 
-def _settings(subject: Subject, tableau: Tableau) -> str:
+def _settings(subject: Subject) -> str:
     method = subject.method
     settings: dict[str, float] = {
         "RTOL": float(method.rtol),
@@ -34,26 +36,41 @@ def _settings(subject: Subject, tableau: Tableau) -> str:
     }
     values = c_text.numbers(subject.atol or 0.0).replace("\n", " \\\n")
     atol = f"#define ATOL /* one for each state */ \\\n{values}\n"
-    return c_text.header(
-        "NODE_METHOD_H", f"The settings of the run's solver, {tableau.name}.", settings, atol
-    )
+    return c_text.header("NODE_METHOD_H", f"The settings of the run's solver, {method.name}.", settings, atol)
 
 
 def _method(subject: Subject, tableau: Tableau) -> str:
-    reals = {"a": tableau.a, "b": tableau.b, "error": tableau.error, "coarse_error": tableau.coarse_error}
-    arrays = {name: ("real", values) for name, values in reals.items() if values is not None}
-    arrays |= {"c": ("double", tableau.c), "dense": ("double", tableau.dense)}
-    control = description.control_fields(subject.method, tableau) | {"controlled": len(subject.atol)}
+    method, states, arrays = subject.method, len(subject.atol), _Arrays()
+    settings = {"rtol": "RTOL", "atol": "atol_of_state", "max_step": "LONGEST_STEP"}
     fields = {
-        "tableau": description.tableau_counts(tableau) | {name: f"tableau_{name}" for name in arrays},
-        "control": control | {"rtol": "RTOL", "atol": "atol_of_state", "max_step": "LONGEST_STEP"},
-        **description.precision_fields(subject.method, subject.placement.dtype),
+        "tableau": arrays.tableau("tableau", tableau),
+        "control": description.control_fields(method) | {"controlled": states} | settings,
+        **description.precision_fields(method, subject.placement.dtype),
     }
+    if stiff := method.stiff_tableau(states):
+        fields |= {"stiff_tableau": arrays.tableau("stiff", stiff), "stiff_cost": stiff_step_cost(states)}
+        fields |= arrays.declare("real", "tableau", description.gap_arrays(tableau))
     return "\n".join(
         [
-            f'/* The Butcher tableau of {tableau.name}. */\n#include "solver.h"\n',
-            *(c_text.array(f"static const {kind} tableau_{name}", x) for name, (kind, x) in arrays.items()),
-            f"static const double atol_of_state[{max(1, len(subject.atol))}] = {{ATOL}};\n",
+            f'/* The coefficients of solver={method.name}. */\n#include "solver.h"\n',
+            *arrays.definitions,
+            f"static const double atol_of_state[{max(1, states)}] = {{ATOL}};\n",
             c_text.structure("const Method node_method", fields),
         ]
     )
+
+
+class _Arrays:
+    """Collects definitions, and gives the fields that point to them."""
+
+    def __init__(self) -> None:
+        self.definitions: list[str] = []
+
+    def declare(self, kind: str, prefix: str, arrays: Fields) -> Fields:
+        self.definitions += [c_text.array(f"static const {kind} {prefix}_{n}", x) for n, x in arrays.items()]
+        return {name: f"{prefix}_{name}" for name in arrays}
+
+    def tableau(self, prefix: str, tableau: Tableau) -> Fields:
+        reals, doubles = description.tableau_arrays(tableau)
+        pointers = self.declare("real", prefix, reals) | self.declare("double", prefix, doubles)
+        return description.tableau_counts(tableau) | pointers

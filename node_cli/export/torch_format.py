@@ -50,18 +50,23 @@ def _event_remarks(subject: Subject, without_events: bool) -> list[str]:
     return [f"These events are left out, so its solutions are not the run's: {names}."] if events else []
 
 
+def _method(subject: Subject) -> str:
+    """For solver=auto, what the run's own trajectories called for."""
+    return "stiff" if subject.method.automatic and subject.model.accuracy.stiff else subject.method.base
+
+
 def _method_remarks(subject: Subject) -> list[str]:
-    nearest = {"tsit5": "dopri5", "stiff": "SciPy's LSODA"}.get(subject.method.name)
+    nearest = {"tsit5": "dopri5", "stiff": "SciPy's LSODA"}.get(_method(subject))
     if nearest is None or subject.model.dynamics is None:
         return []
-    return [f"torchdiffeq has no {subject.method.name}, so solve() uses {nearest} at the same tolerances."]
+    return [f"torchdiffeq has no {_method(subject)}, so solve() uses {nearest} at the same tolerances."]
 
 
 def _names(subject: Subject) -> str:
     model, method = subject.model, subject.method
     classical = method.name == "rk4" and not subject.three_eighths_rule
     solver = {
-        "method": "classical_rk4" if classical else _METHODS.get(method.name, method.name),
+        "method": "classical_rk4" if classical else _METHODS.get(_method(subject), method.base),
         "adaptive": method.adaptive,
         "rtol": method.rtol,
         "atol": subject.atol,

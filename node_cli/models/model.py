@@ -135,7 +135,7 @@ class Model:
         with torch.no_grad():
             self.module.load_state_dict(state["tensors"])
         self.learned, self.state_sizes = state["learned"], state["state_sizes"]
-        self.accuracy = Accuracy(**state.get("accuracy", {}))  # Older runs keep their absolute tolerance.
+        self.accuracy = Accuracy.from_dict(state.get("accuracy", {}))  # An older run keeps its own atol.
 
 
 def _first(trajectory: Trajectory, column: str) -> float:

@@ -2,7 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Refinement:
+    """A finer way to solve than the config's."""
+
+    tightening: float = 1.0  # Both tolerances are divided by this.
+    max_step: float = math.inf
+
+    def then(self, other: Refinement) -> Refinement:
+        return Refinement(self.tightening * other.tightening, min(self.max_step, other.max_step))
 
 
 @dataclass(frozen=True)
@@ -11,3 +24,9 @@ class Accuracy:
 
     sizes: tuple[float, ...] = ()  # For each state, the size of which its absolute tolerance is a share.
     time_scale: float = 1.0
+    refinement: Refinement = Refinement()  # What solver=auto has found that it needs.
+    stiff: bool = False  # Whether solver=auto took its stiff method, when the solve was last checked.
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> Accuracy:
+        return cls(**fields | {"refinement": Refinement(**fields.get("refinement", {}))})

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass
 class SolverConfig:
-    name: str = "dopri5"  # With engine=torchdiffeq, any of that library's methods.
+    name: str = "auto"  # With engine=torchdiffeq, any of that library's methods.
     rtol: float | None = None  # null: 1e-7 in float64, 1e-4 in float32.
     # One number, or one for each state. null: 1e-9 of each state's size in float64, 1e-6 in float32.
     atol: float | list[float] | dict[str, float] | None = None

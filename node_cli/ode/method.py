@@ -11,9 +11,10 @@ import numpy as np
 import torch
 
 from node_cli.diagnostic import bad_config, suggest
-from node_cli.ode.accuracy import Accuracy
+from node_cli.ode.accuracy import Accuracy, Refinement
 from node_cli.ode.config import SolverConfig
 from node_cli.ode.problem import Floats, Schedule
+from node_cli.ode.rules import MOST_STIFF_STATES
 from node_cli.ode.tableau import Tableau
 from node_cli.ode.tableaus import TABLEAUS
 
@@ -36,44 +37,63 @@ class Method:
     name: str = "dopri5"
     sensitivity: Sensitivity = Sensitivity.BACKPROP
     rtol: float = 1e-7
-    # One for all states, or one for each of the leading states. The error in any others is not controlled.
-    atol: float | tuple[float, ...] = 1e-9
+    atol: float = 1e-9  # In units of each state's size.
     step: float = math.inf  # For fixed steps.
     max_step: float = math.inf
     max_steps: int | None = None
     force_fixed: bool = False  # Run an adaptive tableau on the fixed grid, to measure its order.
     time_scale: float = 1.0  # The unit of time in the rule for the first step.
+    # Of the leading states; the error in any others is not controlled. By default every state's is 1.
+    sizes: tuple[float, ...] = ()
 
     def atols(self, states: int) -> Floats:
         """The absolute tolerance of each state whose error is controlled."""
-        return np.array(self.atol, np.float64) if isinstance(self.atol, tuple) else np.full(states, self.atol)
+        return self.atol * np.array(self.sizes or [1.0] * states)
 
     def tightened(self, factor: float) -> Method:
-        atol = (
-            tuple(each / factor for each in self.atol) if isinstance(self.atol, tuple) else self.atol / factor
+        return replace(self, rtol=self.rtol / factor, atol=self.atol / factor)
+
+    def refined(self, refinement: Refinement) -> Method:
+        return replace(
+            self.tightened(refinement.tightening), max_step=min(self.max_step, refinement.max_step)
         )
-        return replace(self, rtol=self.rtol / factor, atol=atol)
 
     def tolerances(self) -> str:
-        low, high = f"{np.min(self.atol):.3g}", f"{np.max(self.atol):.3g}"
+        low, high = f"{self.atols(1).min():.3g}", f"{self.atols(1).max():.3g}"
         return f"rtol {self.rtol:g} and atol {low if low == high else f'{low} to {high}'}"
 
     @property
+    def automatic(self) -> bool:
+        return self.name == "auto"
+
+    @property
+    def base(self) -> str:
+        """The method that each solve begins with."""
+        return "dopri5" if self.automatic else self.name
+
+    @property
     def tableau(self) -> Tableau:
-        return TABLEAUS[self.name]()
+        return TABLEAUS[self.base]()
+
+    def stiff_tableau(self, states: int) -> Tableau | None:
+        """The one that a solve may go over to."""
+        return (
+            TABLEAUS["stiff"]() if self.automatic and self.adaptive and states <= MOST_STIFF_STATES else None
+        )
 
     @property
     def has_tableau(self) -> bool:
         """False for the methods that only torchdiffeq has."""
-        return self.name in TABLEAUS
+        return self.base in TABLEAUS
 
     @property
     def implicit(self) -> bool:
-        return self.has_tableau and self.tableau.implicit
+        """Whether any step may be."""
+        return self.automatic or (self.has_tableau and self.tableau.implicit)
 
     @property
     def adaptive(self) -> bool:
-        return self.name in ADAPTIVE and not self.force_fixed
+        return self.base in ADAPTIVE and not self.force_fixed
 
     @property
     def fixed_step(self) -> float:
@@ -106,20 +126,22 @@ def build_method(
         message = f"Unknown sensitivity '{sensitivity}'."
         raise bad_config("sensitivity.name", message, suggest(sensitivity, Sensitivity))
     rtol = DEFAULT_TOLERANCES[dtype][0] if config.rtol is None else config.rtol
+    atol, sizes = _atol(config, rtol, dtype, states, accuracy.sizes)
     method = Method(
         name=config.name,
         sensitivity=Sensitivity(sensitivity),
         rtol=rtol,
-        atol=_atol(config, rtol, dtype, states, accuracy.sizes),
+        atol=atol,
+        sizes=sizes,
         step=config.step or math.inf,
         max_step=config.max_step or math.inf,
         max_steps=config.max_steps,
         time_scale=accuracy.time_scale,
     )
-    if method.implicit and method.sensitivity == Sensitivity.ADJOINT:
+    if method.implicit and not method.automatic and method.sensitivity == Sensitivity.ADJOINT:
         message = "sensitivity=adjoint cannot be used with solver=stiff: a stiff system is unstable backward."
         raise bad_config("sensitivity", message, "Use sensitivity=interpolating.")
-    return method
+    return method.refined(accuracy.refinement) if method.automatic else method
 
 
 def share_of_size(rtol: float, dtype: torch.dtype) -> float:
@@ -130,13 +152,19 @@ def share_of_size(rtol: float, dtype: torch.dtype) -> float:
 
 def _atol(
     config: SolverConfig, rtol: float, dtype: torch.dtype, states: Sequence[str], sizes: Sequence[float]
-) -> float | tuple[float, ...]:
-    given = config.atol
-    if not isinstance(given, list | dict):
-        _check_positive("atol", given)
-        if not states:
-            return given or DEFAULT_TOLERANCES[dtype][1]
-        given = {} if given is None else [given] * len(states)
+) -> tuple[float, tuple[float, ...]]:
+    """A method's `atol` and `sizes`."""
+    own = share_of_size(rtol, dtype) if sizes else DEFAULT_TOLERANCES[dtype][1]
+    ones = (1.0,) * len(states)
+    if isinstance(config.atol, list | dict):
+        given = _by_state(config.atol, states)
+        pairs = zip(states, sizes or ones, strict=True)
+        return own, tuple(given[name] / own if name in given else size for name, size in pairs)
+    _check_positive("atol", config.atol)
+    return (config.atol, ones) if config.atol else (own, tuple(sizes or ones))
+
+
+def _by_state(given: list[float] | dict[str, float], states: Sequence[str]) -> dict[str, float]:
     if isinstance(given, list) and len(given) != len(states):
         message = f"solver.atol has {len(given)} numbers, and the states are: {', '.join(states) or 'none'}."
         raise bad_config("solver.atol", message, "Give one number, one for each state, or a mapping by name.")
@@ -144,12 +172,7 @@ def _atol(
         _check_positive(f"atol.{name}", value)
         if isinstance(name, str) and name not in states:
             raise bad_config(f"solver.atol.{name}", f"'{name}' is not a state.", suggest(name, states))
-    if isinstance(given, list):
-        return tuple(given) or DEFAULT_TOLERANCES[dtype][1]
-    own = [share_of_size(rtol, dtype) * size for size in sizes] or [DEFAULT_TOLERANCES[dtype][1]] * len(
-        states
-    )
-    return tuple(map(given.get, states, own)) or DEFAULT_TOLERANCES[dtype][1]  # type: ignore[arg-type]
+    return dict(zip(states, given, strict=True)) if isinstance(given, list) else given
 
 
 def _check_positive(key: str, value: float | None) -> None:

@@ -12,6 +12,11 @@ SAFETY, MIN_FACTOR, MAX_FACTOR = 0.9, 0.2, 10.0  # On the change of the step siz
 UNDERFLOW_RATIO = 8 * float(np.finfo(np.float64).eps)  # The shortest step over the time, a float64.
 SLIVER = 1e-9  # A step is stretched by up to this share of itself, rather than stop just short of a tstop.
 NEWTON_ITERATIONS = 10
+STIFF_H_RHO = 2.0  # dopri5 is stable up to 3.3. A mode that it resolves has less than 1.
+STIFF_PATIENCE = 15  # The steps that must speak for a change of method.
+STIFF_TEST_GAP = 8  # While none has, only one step in this many is tested.
+STIFF_LEAST_GAIN = 50  # The explicit steps that are left must cost as much as this many stiff ones.
+MOST_STIFF_STATES = 1000  # With more, solver=auto sets no memory aside for dense Jacobians.
 CROSSING_NODES = 7  # Chebyshev points at which each step's conditions are sampled.
 ROOT_ITERATIONS = 60
 NODES = (1 - np.cos(np.linspace(0, np.pi, CROSSING_NODES))) / 2
@@ -20,6 +25,11 @@ TO_CHEBYSHEV = np.linalg.inv(
     np.cos(np.outer(np.linspace(np.pi, 0, CROSSING_NODES), np.arange(CROSSING_NODES)))
 )
 TO_POWERS = np.linalg.inv(np.vander(2 * NODES - 1, increasing=True))
+
+
+def stiff_step_cost(states: int) -> float:
+    """Roughly, in explicit steps: Newton's iterations, a VJP for each state, and the factorisation."""
+    return 3 + states / 2 + states**2 / 100
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,7 @@ class Solution:
     grad_weights: Tensor | None = None
     grad_parameters: Tensor | None = None
     findings: Sequence[Diagnostic] = ()
+    stiff_steps: int = 0  # Of all the accepted steps, those for which solver=auto took its stiff method.
 
     @property
     def status(self) -> Ints:

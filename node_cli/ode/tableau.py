@@ -52,6 +52,12 @@ class Tableau:
         same = [i for i in range(self.stages) if np.array_equal(self.a[i], self.b)]
         return same[0] if same and not self.implicit else -1
 
+    @cached_property
+    def last_gaps(self) -> tuple[Floats, Floats]:
+        """The weights that give the last two stages' difference in slope and, over h, in state."""
+        unit = np.eye(self.stages)
+        return unit[-1] - unit[-2], self.a[-1] - self.a[-2]
+
     def weights_at(self, fraction: Floats) -> Floats:
         """The slopes' weights in the dense output."""
         return (fraction[:, None] ** np.arange(1, self.dense.shape[1] + 1)) @ self.dense.T

@@ -10,14 +10,15 @@ from node_cli.ode.solution import Status
 from node_cli.ode.system import Trigger
 
 CORE, PLATFORM = (Path(__file__).parent / name for name in ("core", "platform"))
-_NUMBERS = ("SAFETY", "MIN_FACTOR", "MAX_FACTOR", "UNDERFLOW_RATIO", "SLIVER")
+_NUMBERS = ("SAFETY", "MIN_FACTOR", "MAX_FACTOR", "UNDERFLOW_RATIO", "SLIVER", "STIFF_H_RHO")
 _COUNTS = ("NEWTON_ITERATIONS", "CROSSING_NODES", "ROOT_ITERATIONS")
+_STIFF_COUNTS = ("STIFF_PATIENCE", "STIFF_TEST_GAP", "STIFF_LEAST_GAIN")
 _TABLES = ("NODES", "TO_CHEBYSHEV", "TO_POWERS")
 
 
 def rules_header() -> str:
     """The constants that the core shares with the torch engine, as C. They must come before the core."""
-    constants = {name: getattr(rules, name) for name in (*_NUMBERS, *_COUNTS)}
+    constants = {name: getattr(rules, name) for name in (*_NUMBERS, *_COUNTS, *_STIFF_COUNTS)}
     constants |= {each.name: each.value for each in (*Status, *Trigger)} | {"SAMPLE": SAMPLE, "INPUT": INPUT}
     tables = {name: ", ".join(map(repr, np.ravel(getattr(rules, name)).tolist())) for name in _TABLES}
     lines = [

@@ -50,17 +50,25 @@ def tableau_counts(tableau: Tableau) -> Fields:
         "stages": tableau.stages,
         "implicit": int(tableau.implicit),
         "dense_terms": terms,
+        "error_order": tableau.error_order,
         "fsal": tableau.fsal,
     }
 
 
-def control_fields(method: Method, tableau: Tableau) -> Fields:
+def tableau_arrays(tableau: Tableau) -> tuple[Fields, Fields]:
+    """Those of reals, and those of doubles."""
+    reals = {"a": tableau.a, "b": tableau.b, "error": tableau.error, "coarse_error": tableau.coarse_error}
+    present = {name: values for name, values in reals.items() if values is not None}
+    return present, {"c": tableau.c, "dense": tableau.dense}
+
+
+def gap_arrays(tableau: Tableau) -> Fields:
+    return dict(zip(("slope_gap", "state_gap"), tableau.last_gaps, strict=True))
+
+
+def control_fields(method: Method) -> Fields:
     """The fields of a StepControl that are not settings of the user's."""
-    return {
-        "adaptive": int(method.adaptive),
-        "error_order": tableau.error_order,
-        "time_scale": float(method.time_scale),
-    }
+    return {"adaptive": int(method.adaptive), "time_scale": float(method.time_scale)}
 
 
 def precision_fields(method: Method, dtype: torch.dtype) -> Fields:

@@ -11,7 +11,6 @@ from torch import nn
 from node_cli.data.dataset import Dataset, Floats
 from node_cli.engines.jacobians import state_jacobian
 from node_cli.models.model import Model
-from node_cli.ode.accuracy import Accuracy
 from node_cli.ode.system import Point
 from node_cli.tensors import to_host
 from node_cli.training.backend import Backend
@@ -60,7 +59,9 @@ def calibrate(
     largest = np.where(guessed | (largest == 0), np.maximum(largest, sizes), largest)
     resolved = tolerance_sizes(largest, starts, depth_of(loss or LossConfig(), timeline))
     model.state_sizes = sizes.tolist()
-    model.accuracy = Accuracy(tuple(resolved.tolist()), time_scale(timeline.dataset))
+    model.accuracy = replace(
+        model.accuracy, sizes=tuple(resolved.tolist()), time_scale=time_scale(timeline.dataset)
+    )
     return model.calibrate(points, backend.placement.tensor(rates) if dataset.measured else None)
 
 

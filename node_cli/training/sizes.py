@@ -46,9 +46,10 @@ def explore(model: Model, dataset: Dataset, backend: Backend, known: Floats) -> 
     until the solve gets through.
     """
     rtol = max(backend.method.rtol, _ROUGH)
+    atol = rtol / _HEADROOM
     for floor in _FLOORS:
-        atol = np.where(known > 0, rtol / _HEADROOM * known, floor)
-        method = replace(backend.method, rtol=rtol, atol=tuple(atol.tolist()), time_scale=time_scale(dataset))
+        sizes = tuple(np.where(known > 0, known, floor / atol).tolist())
+        method = replace(backend.method, rtol=rtol, atol=atol, sizes=sizes, time_scale=time_scale(dataset))
         simulation = simulate(model, dataset, replace(backend, method=method))
         assert simulation.solution is not None
         known = np.where(known > 0, known, simulated_peaks(simulation))

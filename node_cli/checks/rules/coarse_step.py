@@ -15,7 +15,7 @@ from node_cli.training.tasks.factory import Tasks
 from node_cli.training.timeline import Flags
 
 # An error counts if it exceeds these fractions of both the column's spread and its noise.
-_OF_SPREAD, _OF_NOISE = 3e-4, 0.2
+OF_SPREAD, OF_NOISE = 3e-4, 0.2
 _OF_SIZE = 1e-2  # The fraction of the states' size that is allowed when there are no data.
 
 
@@ -59,8 +59,8 @@ def coarse_step(tasks: Tasks, simulation: Simulation, segment: int | None) -> Di
         f"In steps of {step:.6g}, the error of {method.name} in {name} is about {error:.2g}, "
         f"where the data call for less than {allowed:.2g}. Training would learn that error as physics."
     )
-    shorter = _rounded_down(step * min(0.5, (0.25 * allowed / error) ** (1 / order)))
-    fix = f"Use solver.step={shorter:g}, or an adaptive solver such as solver=dopri5."
+    shorter = rounded_down(step * min(0.5, (0.25 * allowed / error) ** (1 / order)))
+    fix = f"Use solver.step={shorter:g}, or an adaptive solver such as solver=auto."
     return Diagnostic(Code.COARSE_STEP, message, fix, "warning", key="solver.step")
 
 
@@ -68,20 +68,20 @@ def _changes(coarse: Simulation, fine: Simulation, rows: Flags) -> list[_Change]
     timeline, model = coarse.timeline, coarse.timeline.model
     if not timeline.dataset.measured:
         pairs = zip(model.states, coarse.states[rows].T, fine.states[rows].T, strict=True)
-        size = _rms(fine.states[rows])
-        return [_Change(name, _rms(a - b), _OF_SIZE * max(size, _rms(b)), _rms(b)) for name, a, b in pairs]
+        size = rms(fine.states[rows])
+        return [_Change(name, rms(a - b), _OF_SIZE * max(size, rms(b)), rms(b)) for name, a, b in pairs]
     changes = []
     for index, name in enumerate(model.observation.names):
         data = timeline.column(name)
         known = rows & ~np.isnan(data)
         if known.any():
             a, b, data = coarse.observables[known, index], fine.observables[known, index], data[known]
-            allowed = max(_OF_SPREAD * (data.std() or np.abs(data).max()), _OF_NOISE * _noise(a - data))
-            changes.append(_Change(name, _rms(a - b), float(allowed), _rms(b)))
+            allowed = max(OF_SPREAD * (data.std() or np.abs(data).max()), OF_NOISE * noise_level(a - data))
+            changes.append(_Change(name, rms(a - b), float(allowed), rms(b)))
     return changes
 
 
-def _noise(residuals: Floats) -> float:
+def noise_level(residuals: Floats) -> float:
     """The standard deviation of the residuals' white noise, from their second differences.
 
     Their smooth part is left out, since training may yet remove it.
@@ -90,14 +90,14 @@ def _noise(residuals: Floats) -> float:
     if len(residuals) < 5:
         return 0.0
     # A second difference of white noise has deviation sqrt(6) sigma, and median size 0.6745 times that.
-    return min(_rms(residuals), float(np.median(np.abs(np.diff(residuals, 2)))) / (0.6745 * math.sqrt(6)))
+    return min(rms(residuals), float(np.median(np.abs(np.diff(residuals, 2)))) / (0.6745 * math.sqrt(6)))
 
 
-def _rms(values: Floats) -> float:
+def rms(values: Floats) -> float:
     finite = values[np.isfinite(values)]
     return float(np.hypot.reduce(finite) / math.sqrt(len(finite))) if len(finite) else 0.0
 
 
-def _rounded_down(value: float) -> float:
+def rounded_down(value: float) -> float:
     power = 10.0 ** math.floor(math.log10(value))
     return math.floor(value / power) * power

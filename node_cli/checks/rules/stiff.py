@@ -31,6 +31,13 @@ def _trial(tasks: Tasks, dataset: Dataset, steps: float) -> Solution | None:
     return None
 
 
+def _explicit_only(tasks: Tasks) -> bool:
+    """Whether the steps are adaptive, and none can be implicit."""
+    method, engine = tasks.backend.method, tasks.backend.engine.capabilities
+    may_switch = engine.implicit and method.stiff_tableau(len(tasks.variables.model.states))
+    return method.adaptive and not (may_switch if method.automatic else method.implicit)
+
+
 def _steps(solution: Solution) -> int:
     return int(solution.counts[:, 1:].sum())
 
@@ -55,14 +62,14 @@ def _as_far_as(tasks: Tasks, failure: Diagnostic) -> Dataset:
 
 def after_spent_budget(tasks: Tasks, failure: Diagnostic, budget: int) -> Diagnostic | None:
     method, dataset = tasks.backend.method, _as_far_as(tasks, failure)
-    trial = _trial(tasks, dataset, budget / _SAVING) if method.adaptive and not method.implicit else None
+    trial = _trial(tasks, dataset, budget / _SAVING) if _explicit_only(tasks) else None
     if trial is None or failure.t is None:
         return None
     reached = float(trial.end[0]) + dataset.trajectories[0].start
     if reached <= failure.t:
         return None
     evidence = (
-        f"{method.name} spent {budget:,} steps to reach t = {failure.t:.6g}, "
+        f"{method.base} spent {budget:,} steps to reach t = {failure.t:.6g}, "
         f"and in a trial solver=stiff reached t = {reached:.6g} in {_steps(trial):,}"
     )
     return _finding(tasks, evidence, failure.trajectory)
@@ -72,13 +79,13 @@ def when_slow(tasks: Tasks, dataset: Dataset, steps: float) -> Diagnostic | None
     """`steps` counts a solve's accepted and rejected steps. The trial runs only if they are many."""
     method, count = tasks.backend.method, len(dataset.trajectories)
     forced = sum(len(each) + (each.t[-1] - each.start) / method.max_step for each in dataset.trajectories)
-    if not (method.adaptive and not method.implicit) or steps < _SAVING * forced + _SLOW * count:
+    if not _explicit_only(tasks) or steps < _SAVING * forced + _SLOW * count:
         return None
     trial = _trial(tasks, dataset, steps / count / _SAVING)
     if trial is None or trial.failed:
         return None
     return _finding(
-        tasks, f"{method.name} takes {steps:,.0f} steps, and in a trial solver=stiff took {_steps(trial):,}"
+        tasks, f"{method.base} takes {steps:,.0f} steps, and in a trial solver=stiff took {_steps(trial):,}"
     )
 
 

@@ -112,7 +112,7 @@ class AdjointEquation:
                 lambda y: self.evaluator.field(context, now, y), self.state(span, rows, now, value)
             ).mT
 
-        tableau, units = self.stepper.tableau, self.units(span, rows)
+        tableau, units = self.stepper.tableau_of(span.step), self.units(span, rows)
         newton = (
             replace(self.stepper.newton(self.tolerance_at(value, units)), jacobian=jacobian)
             if tableau.implicit
@@ -126,7 +126,9 @@ class AdjointEquation:
             )
             estimates = [self.controlled(each) for each in stages.error_estimates()]
             error = error_norm(estimates, tolerance, stages.y_next, stages.converged)
-            accepted = np.flatnonzero(self.controller.accept_step(back.indices, t - t_next, error))
+            accepted = np.flatnonzero(
+                self.controller.accept_step(back.indices, tableau.error_order, t - t_next, error)
+            )
         if len(accepted):
             self.integrate_gradient(span, rows[accepted], back.select(accepted), stages, accepted)
         return accepted, self.evaluator.take(stages.y_next, accepted)
@@ -151,7 +153,9 @@ class AdjointEquation:
         if span.slopes is None:
             return value[:, self.states :]
         evaluator, start, h = self.evaluator, span.step.t[rows], (span.step.t_next - span.step.t)[rows]
-        weights = evaluator.tensor(h[:, None] * self.stepper.tableau.weights_at((t - start) / h))
+        weights = evaluator.tensor(
+            h[:, None] * self.stepper.tableau_of(span.step).weights_at((t - start) / h)
+        )
         return evaluator.y_of(evaluator.take(span.before, rows)) + (
             evaluator.take(span.slopes, rows) * weights[..., None]
         ).sum(1)

@@ -19,7 +19,6 @@ from node_cli.engines.eager.recorder import Inside, Recorder
 from node_cli.engines.eager.reverse import GradientSum, samples_total
 from node_cli.engines.eager.runge_kutta import Stages
 from node_cli.engines.eager.stepper import Stepper, TimeTangents
-from node_cli.ode.method import Sensitivity
 from node_cli.ode.solution import Gradient
 from node_cli.tensors import to_host
 
@@ -34,10 +33,9 @@ class _Discrete:
 
 
 class ContinuousTape(Recorder):
-    def __init__(self, stepper: Stepper) -> None:
+    def __init__(self, stepper: Stepper, interpolating: bool) -> None:
         super().__init__()
-        self.stepper, self.evaluator = stepper, stepper.evaluator
-        self.interpolating = stepper.method.sensitivity == Sensitivity.INTERPOLATING
+        self.stepper, self.evaluator, self.interpolating = stepper, stepper.evaluator, interpolating
         self.entries: list[_Discrete | Span] = []
         self.sample_count = self.step_count = 0
 

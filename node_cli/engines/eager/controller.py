@@ -54,7 +54,7 @@ class Controller:
     """An integral controller, with a step size for each trajectory."""
 
     def __init__(self, method: Method, count: int) -> None:
-        self.exponent, self.max_step = -1 / method.tableau.error_order, method.max_step
+        self.max_step = method.max_step
         self.h = np.full(count, np.nan)  # NaN until a first step is chosen.
         self.after_rejection = np.zeros(count, bool)
 
@@ -62,10 +62,10 @@ class Controller:
         h = np.minimum(self.h[indices], self.max_step)
         return np.where(h * (1 + SLIVER) >= to_tstop, to_tstop, h)
 
-    def accept_step(self, indices: Ints, h: Floats, error: Floats) -> NDArray[np.bool_]:
+    def accept_step(self, indices: Ints, error_order: int, h: Floats, error: Floats) -> NDArray[np.bool_]:
         accepted = error <= 1
         with np.errstate(divide="ignore"):
-            factor = np.nan_to_num(SAFETY * error**self.exponent, nan=0.0)
+            factor = np.nan_to_num(SAFETY * error ** (-1 / error_order), nan=0.0)
         growth = np.where(self.after_rejection[indices], 1.0, MAX_FACTOR)
         proposed = h * np.clip(factor, MIN_FACTOR, growth)
         # A step that was shortened to reach a tstop is no reason to shorten the next.
@@ -127,12 +127,14 @@ class RecordedGrid:
     """Where the accepted steps of a solve aimed, so that finite differences can take the same steps."""
 
     def __init__(self, count: int) -> None:
-        self.times: list[list[float]] = [[] for _ in range(count)]
+        self.steps: list[list[tuple[float, int]]] = [[] for _ in range(count)]
 
-    def record(self, indices: Ints, t_next: Floats) -> None:
-        for index, time in zip(indices.tolist(), t_next.tolist(), strict=True):
-            self.times[index].append(time)
+    def record(self, indices: Ints, t_next: Floats, stiff: Ints) -> None:
+        for index, *step in zip(indices.tolist(), t_next.tolist(), stiff.tolist(), strict=True):
+            self.steps[index].append(tuple(step))
 
-    def t_next(self, indices: Ints, steps_taken: Ints) -> Floats:
+    def next_steps(self, indices: Ints, steps_taken: Ints) -> tuple[Floats, Ints]:
+        """Where each aimed, and whether by the stiff method."""
         pairs = zip(indices.tolist(), steps_taken.tolist(), strict=True)
-        return np.array([self.times[i][k] if k < len(self.times[i]) else np.inf for i, k in pairs])
+        steps = np.array([self.steps[i][k] if k < len(self.steps[i]) else (np.inf, 0) for i, k in pairs])
+        return steps[:, 0], steps[:, 1].astype(np.int64)

@@ -34,7 +34,8 @@ class TorchEngine(Engine):
     def refusals(self, problem: Problem, method: Method) -> list[Diagnostic]:
         if method.has_tableau:
             return []
-        fix = f"{suggest(method.name, TABLEAUS)} For torchdiffeq's other methods, add engine=torchdiffeq."
+        hint = suggest(method.name, ["auto", *TABLEAUS])
+        fix = f"{hint} For torchdiffeq's other methods, add engine=torchdiffeq."
         return [Diagnostic(Code.BAD_CONFIG, f"it has no solver '{method.name}'", fix, key="solver.name")]
 
     def bind(self, problem: Problem, method: Method) -> Solver:
@@ -69,8 +70,12 @@ class TorchSolver(AutogradSolver):
         if self.method.sensitivity == Sensitivity.CHECKPOINT:
             checkpoints = CheckpointTape(stepper, self.options)
             return self._solution(checkpoints.integrator), checkpoints
-        tape = ContinuousTape(stepper)
-        return self._solution(self._integrated(stepper, tape)), tape
+        tape = ContinuousTape(stepper, self.method.sensitivity == Sensitivity.INTERPOLATING)
+        solution = self._solution(self._integrated(stepper, tape))
+        if solution.stiff_steps and not tape.interpolating:  # A stiff system is unstable backward.
+            tape = ContinuousTape(stepper, interpolating=True)
+            solution = self._solution(self._integrated(stepper, tape))
+        return solution, tape
 
     def _integrated(self, stepper: Stepper, recorder: Recorder) -> Integrator:
         integrator = Integrator(stepper, recorder, self.options)
@@ -89,9 +94,8 @@ class TorchSolver(AutogradSolver):
         progress, recorder = integrator.progress, integrator.recorder
         # No step follows an action at the very end, to notice that it left the state not finite.
         progress.finish(np.flatnonzero(non_finite & (progress.counts[:, 0] >= 0)), Status.NON_FINITE)
-        return Solution(
-            recorder.outputs(integrator.stepper), progress.counts, progress.t, recorder.firings or ()
-        )
+        outputs, firings = recorder.outputs(integrator.stepper), recorder.firings or ()
+        return Solution(outputs, progress.counts, progress.t, firings, stiff_steps=integrator.stiff_steps)
 
 
 def _non_finite(integrator: Integrator) -> NDArray[np.bool_]:

@@ -47,13 +47,21 @@ class Step(TapeEntry):
     root: Ints  # The condition whose zero ends the step at `t_end`, or NONE.
     theta: Floats  # The fraction of the step up to `t_end`.
     t_end: Floats
+    stiff: Ints  # 1 where solver=auto takes its stiff method. Rows that are stepped together must agree.
 
     @classmethod
     def toward(
-        cls, indices: Ints, row: Ints, t: Floats, t_next: Floats, t_moves: Ints, event_time: Ints
+        cls,
+        indices: Ints,
+        row: Ints,
+        t: Floats,
+        t_next: Floats,
+        t_moves: Ints,
+        event_time: Ints,
+        stiff: int = 0,
     ) -> Step:
         root, theta = np.full(len(t), NONE), (t_next > t).astype(np.float64)
-        return cls(indices, row, t, t_next, t_moves, event_time, root, theta, t_next)
+        return cls(indices, row, t, t_next, t_moves, event_time, root, theta, t_next, np.full(len(t), stiff))
 
     @property
     def ends_move(self) -> bool:

@@ -109,8 +109,8 @@ class TangentRecorder(Recorder):
 
     def pieces(self, entry: TapeEntry) -> Iterator[Ints]:
         """Rows that all make the same calls, in batches of a bounded size."""
-        rooted = entry.root != NONE if isinstance(entry, Step) else np.zeros(len(entry), bool)
-        for rows in (np.flatnonzero(rooted), np.flatnonzero(~rooted)):
+        kinds = (entry.root == NONE) + 2 * entry.stiff if isinstance(entry, Step) else np.zeros(len(entry))
+        for rows in (np.flatnonzero(kinds == kind) for kind in np.unique(kinds)):
             yield from (rows[i : i + 2 * self.batch_rows] for i in range(0, len(rows), 2 * self.batch_rows))
 
     def linearise_piece(self, entry: TapeEntry, before: Tensor) -> Linear:

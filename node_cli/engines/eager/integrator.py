@@ -20,6 +20,7 @@ from node_cli.engines.eager.controller import (
     error_norm,
     fixed_t_next,
     initial_step_size,
+    scaled_mean_square,
     shortest_step,
 )
 from node_cli.engines.eager.due_events import handle_due_events
@@ -30,8 +31,9 @@ from node_cli.engines.eager.root_finding import Roots, find_roots
 from node_cli.engines.eager.runge_kutta import Stages
 from node_cli.engines.eager.state import CONSTANT_TIME, IntegratorState, root_source
 from node_cli.engines.eager.stepper import Stepper, TimeTangents
+from node_cli.engines.eager.stiffness import Stiffness
 from node_cli.ode.problem import Floats, Ints, ranges
-from node_cli.ode.rules import MAX_FACTOR
+from node_cli.ode.rules import MAX_FACTOR, stiff_step_cost
 from node_cli.ode.solution import Status
 from node_cli.ode.system import Trigger
 from node_cli.tensors import to_host
@@ -61,6 +63,13 @@ class _Trial:
         return _Trial(self.step.select(which), part(self.state), tangents, self.stages.select(part))
 
 
+@torch.no_grad()
+def _h_rho(stages: Stages, tolerance: Tensor) -> Floats:
+    """Hairer's estimate, from the last two stages, which are at the same time."""
+    slopes, states = (scaled_mean_square(stages.change(gap), tolerance) for gap in stages.tableau.last_gaps)
+    return to_host((slopes / states).sqrt())
+
+
 class Integrator:
     def __init__(self, stepper: Stepper, recorder: Recorder, options: Options) -> None:
         self.stepper, self.recorder, self.options = stepper, recorder, options
@@ -71,13 +80,15 @@ class Integrator:
         event_times = to_host(times) if times.numel() else np.zeros((count, 0))
         self.progress = IntegratorState(system, schedule, event_times, evaluator.precision)
         self.controller = Controller(method, count) if method.adaptive and options.replay is None else None
+        switches = self.controller is not None and stepper.tableaus[1] is not None
+        self.stiffness = Stiffness(count, stiff_step_cost(evaluator.states)) if switches else None
         self.tstops, self.span = schedule.tstops(method.adaptive), schedule.end - schedule.start
         self.budget = method.budget(schedule)
         self.root_events = system.triggered_by(Trigger.WHEN)
         self.step_events = system.triggered_by(Trigger.EVERY_STEP)
         self.directions = np.array([system.events[event].direction for event in self.root_events], np.int64)
         self.fsal, self.fsal_valid = evaluator.y_of(self.state).detach(), np.zeros(count, bool)
-        self.passes = 0
+        self.passes = self.stiff_steps = 0
 
     @property
     def checks_each_step(self) -> bool:
@@ -86,7 +97,9 @@ class Integrator:
 
     def checkpoint(self) -> Integrator:
         twin = copy.copy(self)
-        twin.progress, twin.controller = copy.deepcopy((self.progress, self.controller))
+        twin.progress, twin.controller, twin.stiffness = copy.deepcopy(
+            (self.progress, self.controller, self.stiffness)
+        )
         twin.fsal_valid = self.fsal_valid.copy()
         return twin
 
@@ -102,12 +115,23 @@ class Integrator:
             spent = progress.counts[:, 1] + progress.counts[:, 2] >= self.budget
             progress.finish(np.flatnonzero(progress.running & spent), Status.STEP_BUDGET)
             if progress.running.any():
-                self.attempt_step(np.flatnonzero(progress.running))
+                for stiff, indices in self.by_tableau(np.flatnonzero(progress.running)):
+                    self.attempt_step(indices, stiff)
             self.passes += 1
         return bool(progress.running.any())
 
-    def attempt_step(self, indices: Ints) -> None:
-        trial = self.take_step(self.propose_step(indices))
+    def by_tableau(self, indices: Ints) -> list[tuple[int, Ints]]:
+        """Those whose next step is by the method's own tableau, then those that take its stiff one."""
+        if self.options.replay is not None:
+            stiff = self.options.replay.next_steps(indices, self.progress.counts[indices, 1])[1]
+        elif self.stiffness is not None and self.stiffness.stiff.any():
+            stiff = self.stiffness.stiff[indices]
+        else:
+            return [(0, indices)]
+        return [(kind, indices[stiff == kind]) for kind in np.unique(stiff).tolist()]
+
+    def attempt_step(self, indices: Ints, stiff: int) -> None:
+        trial = self.take_step(self.propose_step(indices, stiff))
         if self.checks_each_step:
             accepted, finite = self.control_step(trial)
             if not len(accepted):
@@ -121,7 +145,7 @@ class Integrator:
         else:
             self.commit_step(trial)
 
-    def propose_step(self, indices: Ints) -> Step:
+    def propose_step(self, indices: Ints, stiff: int) -> Step:
         progress, t = self.progress, self.progress.t[indices]
         tstop, event_time = self.tstops[progress.cursor[indices]], np.full(len(indices), NONE)
         if progress.event_times.size:
@@ -131,7 +155,7 @@ class Integrator:
         else:
             t_next = self.t_next(indices, tstop)
         t_moves = (progress.time_source[indices] != CONSTANT_TIME) * 1
-        return Step.toward(indices, progress.row[indices], t, t_next, t_moves, event_time)
+        return Step.toward(indices, progress.row[indices], t, t_next, t_moves, event_time, stiff)
 
     def t_next(self, indices: Ints, tstop: Floats) -> Floats:
         progress, t = self.progress, self.progress.t[indices]
@@ -140,7 +164,7 @@ class Integrator:
             h = self.controller.step_size(indices, tstop - t)
             return np.where(h == tstop - t, tstop, t + h)
         if self.options.replay is not None:
-            return np.minimum(self.options.replay.t_next(indices, progress.counts[indices, 1]), tstop)
+            return np.minimum(self.options.replay.next_steps(indices, progress.counts[indices, 1])[0], tstop)
         point = progress.cursor[indices]
         return fixed_t_next(
             self.method.fixed_step, self.schedule.previous_time[point], self.tstops[point], t, tstop
@@ -181,7 +205,10 @@ class Integrator:
                 return np.flatnonzero(finite), bool(finite.all())
             tolerance = self.stepper.tolerance.at(stages.y, stages.y_next)
             error = error_norm(stages.error_estimates(), tolerance, stages.y_next, stages.converged)
-        accepted = self.controller.accept_step(step.indices, step.t_next - step.t, error)
+        accepted = self.controller.accept_step(
+            step.indices, stages.tableau.error_order, step.t_next - step.t, error
+        )
+        self.choose_next_tableau(trial, accepted, tolerance)
         progress.counts[step.indices[~accepted], 2] += 1
         stuck = self.controller.step_underflows(step.indices, step.t, self.span[step.indices])
         if np.isnan(error).any():  # The first slope does not depend on the step size.
@@ -189,6 +216,19 @@ class Integrator:
         status = np.where(np.isnan(error[stuck]), Status.NON_FINITE, Status.STEP_UNDERFLOW)
         progress.finish(step.indices[stuck], status)
         return np.flatnonzero(accepted & ~stuck), bool(np.isfinite(error).all())
+
+    def choose_next_tableau(self, trial: _Trial, accepted: NDArray[np.bool_], tolerance: Tensor) -> None:
+        stiffness, step, progress = self.stiffness, trial.step, self.progress
+        if stiffness is None or self.controller is None:
+            return
+        indices, h = step.indices, step.t_next - step.t
+        if step.stiff[0]:
+            stiffness.note_stiff_step(indices, self.controller, h * accepted)
+            return
+        room = np.minimum(self.tstops[progress.cursor[indices]] - step.t, self.method.max_step)
+        tried, to_end = progress.counts[indices, 1:].sum(1), self.schedule.end[indices] - step.t
+        if (due := stiffness.test_is_due(indices, tried, h, room, to_end)).any():
+            stiffness.note_explicit_step(indices[due], h[due], _h_rho(trial.stages, tolerance)[due])
 
     def conditions_at(self, trial: _Trial, rows: Ints, theta: Floats) -> Floats:
         with torch.no_grad():
@@ -258,11 +298,14 @@ class Integrator:
         inside = self.samples_inside(trial) if self.method.adaptive else None
         self.recorder.step(step, trial.state, after, trial.stages, inside)
         self.state = evaluator.put(self.state, indices, after)
-        if (stage := self.stepper.tableau.fsal) >= 0:
+        if (stage := trial.stages.tableau.fsal) >= 0:
             self.fsal = evaluator.put(self.fsal, indices, trial.stages.slopes[stage])
-            self.fsal_valid[indices] = step.root == NONE
+        self.fsal_valid[indices] = (step.root == NONE) & (stage >= 0)
+        self.stiff_steps += len(step) * int(step.stiff[0])
         if self.options.record is not None:
-            self.options.record.record(indices, np.where(step.event_time == NONE, step.t_next, np.inf))
+            self.options.record.record(
+                indices, np.where(step.event_time == NONE, step.t_next, np.inf), step.stiff
+            )
         progress.t[indices], progress.last_dt[indices] = step.t_end, step.t_end - step.t
         progress.last_step_row[indices] = step.row
         progress.counts[indices, 1] += 1

@@ -47,9 +47,13 @@ class Stages:
 
     def error_estimates(self) -> list[Tensor]:
         """The embedded estimate of the local error, and the coarser one if the tableau has it."""
-        rows = [weights for weights in (self.tableau.error, self.tableau.coarse_error) if weights is not None]
-        sums = (_weighted_sum(weights, self.slopes) or (self.slopes[0], 0.0) for weights in rows)
-        return [total * (self.h * factor) for total, factor in sums]
+        rows = (self.tableau.error, self.tableau.coarse_error)
+        return [self.change(weights) for weights in rows if weights is not None]
+
+    def change(self, weights: Floats) -> Tensor:
+        """h * the weighted sum of the slopes"""
+        total, factor = _weighted_sum(weights, self.slopes) or (self.slopes[0], 0.0)
+        return total * (self.h * factor)
 
     def select(self, take: Callable[[Tensor], Tensor]) -> Stages:
         h = take(self.h) if isinstance(self.h, Tensor) else self.h

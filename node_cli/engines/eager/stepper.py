@@ -38,8 +38,13 @@ class Stepper:
         self.evaluator, self.method = evaluator, method
 
     @cached_property
-    def tableau(self) -> Tableau:
-        return self.method.tableau
+    def tableaus(self) -> tuple[Tableau, Tableau | None]:
+        return self.method.tableau, self.method.stiff_tableau(self.evaluator.states)
+
+    def tableau_of(self, step: Step) -> Tableau:
+        tableau = self.tableaus[step.stiff[0]]
+        assert tableau is not None
+        return tableau
 
     @cached_property
     def tolerance(self) -> Tolerance:
@@ -75,8 +80,9 @@ class Stepper:
         def rate(theta: float, y: Tensor) -> Tensor:
             return evaluator.field(context, step.time_at(theta), y, tangents.at(theta) if tangents else None)
 
-        newton = self.newton(self.tolerance.at(y)) if self.tableau.implicit else None
-        return take_step(self.tableau, rate, y, h, fsal, newton)
+        tableau = self.tableau_of(step)
+        newton = self.newton(self.tolerance.at(y)) if tableau.implicit else None
+        return take_step(tableau, rate, y, h, fsal, newton)
 
     def apply(self, entry: TapeEntry, state: Tensor) -> Tensor:
         if isinstance(entry, Step):
@@ -89,11 +95,11 @@ class Stepper:
 
     def dense_output(self, stages: Stages, theta: Floats) -> Tensor:
         tensor, at_end = self.evaluator.tensor, theta == 1
-        inside = stages.y + stages.h * stages.weighted(tensor(self.tableau.weights_at(theta)))
+        inside = stages.y + stages.h * stages.weighted(tensor(stages.tableau.weights_at(theta)))
         return torch.where(tensor(at_end[:, None]), stages.y_next, inside) if at_end.any() else inside
 
     def dense_rate(self, stages: Stages, theta: Floats) -> Tensor:
-        return stages.weighted(self.evaluator.tensor(self.tableau.rate_weights_at(theta)))
+        return stages.weighted(self.evaluator.tensor(stages.tableau.rate_weights_at(theta)))
 
     def end_state(self, step: Step, state: Tensor, stages: Stages, tangents: TimeTangents | None) -> Tensor:
         """The state at t_end, which may be short of t_next."""

@@ -49,13 +49,15 @@ class Model(_Closed):
 
 class Tableau(_Closed):
     __slots__ = ()
-    _fields_ = _fields(counts="stages implicit dense_terms fsal", pointers="a b error coarse_error c dense")
+    _fields_ = _fields(
+        counts="stages implicit dense_terms error_order fsal", pointers="a b error coarse_error c dense"
+    )
 
 
 class StepControl(_Closed):
     __slots__ = ()
     _fields_ = _fields(
-        counts="adaptive error_order max_steps controlled",
+        counts="adaptive max_steps controlled",
         numbers="rtol max_step time_scale",
         pointers="atol",
     )
@@ -65,8 +67,11 @@ class Method(_Closed):
     __slots__ = ()
     _fields_ = (
         ("tableau", Tableau),
+        ("stiff_tableau", Tableau),
         ("control", StepControl),
-        *_fields(numbers="newton_tolerance epsilon same_time zeno_ratio"),
+        *_fields(
+            numbers="stiff_cost newton_tolerance epsilon same_time zeno_ratio", pointers="slope_gap state_gap"
+        ),
     )
 
 
@@ -88,7 +93,7 @@ class Job(_Closed):
 class Call(_Closed):
     __slots__ = ()
     _fields_ = _fields(
-        counts="mode checkpoints count chunks threads",
+        counts="mode checkpoints count chunks threads stiff_steps",
         pointers="indices weights args cotangent outputs grad_weights grad_parameters jacobian counts end "
         "tapes firings event_log_offsets event_log",
     )

@@ -29,6 +29,7 @@ typedef struct {
 /* `args` has a row for each trajectory of the schedule. All other arrays follow the order of `indices`. */
 typedef struct {
     count_t mode, checkpoints, count, chunks, threads;
+    count_t stiff_steps;    /* a result: the sum over the trajectories */
     const count_t *indices; /* NULL for all */
     const real *weights, *args, *cotangent;
     real *outputs, *grad_weights, *grad_parameters, *jacobian;
@@ -43,7 +44,7 @@ typedef struct {
 typedef struct {
     const Job *job;
     const Call *call;
-    atomic_long next_chunk;
+    atomic_long next_chunk, stiff_steps;
     count_t *first_sample; /* of each trajectory, among the outputs */
     real *partial_sums;    /* a gradient for each chunk, or NULL */
 } Batch;
@@ -96,7 +97,7 @@ static Trajectory trajectory_at(const Batch *batch, count_t position) {
         .event_log = call->event_log ? call->event_log + 2 * call->event_log_offsets[position] : NULL};
 }
 
-static void report(const Workspace *w, const Batch *batch, count_t position) {
+static void report(const Workspace *w, Batch *batch, count_t position) {
     const Call *call = batch->call;
     const IntegratorState *s = w->state;
     const count_t samples = batch->job->schedule.sample_counts[index_at(call, position)];
@@ -104,6 +105,7 @@ static void report(const Workspace *w, const Batch *batch, count_t position) {
         s->cursor < w->trajectory.point_count ? w->trajectory.points[s->cursor].sample : samples;
     count_t *counts = call->counts + 3 * position;
     counts[0] = s->status, counts[1] = s->accepted, counts[2] = s->rejected, call->end[position] = s->t;
+    if (s->stiff_steps) atomic_fetch_add(&batch->stiff_steps, s->stiff_steps);
     if (call->firings) call->firings[position] = s->firings;
     for (count_t i = reached * w->model.outputs; i < samples * w->model.outputs; i++)
         w->trajectory.outputs[i] = NAN;
@@ -171,18 +173,20 @@ static void sum_chunks(const Batch *batch, count_t weights) {
 }
 
 /* Everything that it writes is in the workers or the call, so calls with their own may run at once. */
-int run_batch(const Job *job, Worker **workers, const Call *call) {
+int run_batch(const Job *job, Worker **workers, Call *call) {
     Tape *arrays = &workers[0]->batch_arrays;
     const bool sums = call->mode == VJP || call->mode == GRADIENT;
     const size_t index_bytes = ALIGNED((size_t)call->count * sizeof(count_t));
     const size_t sum_bytes = sums ? (size_t)(call->chunks * PADDED(job->model.weights)) * sizeof(real) : 0;
     if (!reserve(&workers[0]->workspace, arrays, index_bytes + sum_bytes)) return OUT_OF_MEMORY;
-    Batch batch = {job, call, 0, (count_t *)arrays->data, sums ? (real *)(arrays->data + index_bytes) : NULL};
+    real *partial_sums = sums ? (real *)(arrays->data + index_bytes) : NULL;
+    Batch batch = {job, call, 0, 0, (count_t *)arrays->data, partial_sums};
     count_t samples = 0;
     EACH(i, call->count)
         batch.first_sample[i] = samples, samples += job->schedule.sample_counts[index_at(call, i)];
     const int outcome = run_threads(workers, &batch);
     if (sums && outcome == DONE) sum_chunks(&batch, job->model.weights);
+    call->stiff_steps = batch.stiff_steps;
     return outcome;
 }
 

@@ -12,6 +12,8 @@ from node_cli.compiler.kernel import Kernel
 from node_cli.engines.native import abi
 from node_cli.ode.method import Method
 from node_cli.ode.problem import Problem, Schedule
+from node_cli.ode.rules import stiff_step_cost
+from node_cli.ode.tableau import Tableau
 from node_cli.runtime import description
 
 
@@ -58,23 +60,29 @@ class Job:
             **self.pointers(np.int64, **description.event_tables(system.events)),
         )
 
-    def method(self, problem: Problem, method: Method) -> abi.Method:
-        t = method.tableau
-        tableau = abi.Tableau(
-            **description.tableau_counts(t),
-            **self.pointers(self.real, a=t.a, b=t.b, error=t.error, coarse_error=t.coarse_error),
-            **self.pointers(np.float64, c=t.c, dense=t.dense),
+    def tableau(self, tableau: Tableau) -> abi.Tableau:
+        reals, doubles = description.tableau_arrays(tableau)
+        return abi.Tableau(
+            **description.tableau_counts(tableau),
+            **self.pointers(self.real, **reals),
+            **self.pointers(np.float64, **doubles),
         )
-        atol = method.atols(problem.system.states)
+
+    def method(self, problem: Problem, method: Method) -> abi.Method:
+        states = problem.system.states
+        atol, fields = method.atols(states), description.precision_fields(method, problem.table.dtype)
+        if stiff := method.stiff_tableau(states):
+            fields |= {"stiff_tableau": self.tableau(stiff), "stiff_cost": stiff_step_cost(states)}
+            fields |= self.pointers(self.real, **description.gap_arrays(method.tableau))
         control = abi.StepControl(
-            **description.control_fields(method, t),
+            **description.control_fields(method),
             max_steps=method.budget(problem.schedule),
             controlled=len(atol),
             rtol=method.rtol,
             max_step=method.longest_step,
             atol=self.pointer(atol, np.float64),
         )
-        return abi.Method(tableau, control, **description.precision_fields(method, problem.table.dtype))
+        return abi.Method(tableau=self.tableau(method.tableau), control=control, **fields)
 
     def schedule(self, problem: Problem, method: Method) -> abi.Schedule:
         s = problem.schedule

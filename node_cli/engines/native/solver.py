@@ -116,7 +116,7 @@ class NativeSolver(Solver):
         self._run(call, inputs)
         if count > 1:
             self.steps_each = counts[:, 1].sum() / count
-        return Solution(outputs, counts, end)
+        return Solution(outputs, counts, end, stiff_steps=call.stiff_steps)
 
     def _run(self, call: Call, inputs: _Inputs) -> None:
         call.count, call.weights, call.args = inputs.count, inputs.weights.data_ptr(), inputs.args.data_ptr()

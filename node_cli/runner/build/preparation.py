@@ -89,7 +89,8 @@ def announce(session: Session, setup: Setup, where: str) -> None:
     parts = [f"{engine} engine on {where}", str(session.result.dtype)]
     if setup.model.dynamics is not None:
         session.result.solver = setup.config.solver.name
-        parts.append(describe(setup.backend.method, setup.backend.engine.capabilities))
+        backend, own_atol = setup.backend, setup.config.solver.atol is None
+        parts.append(describe(backend.method, backend.engine.capabilities, own_atol))
     session.say(f"{setup.variables.size} trained values; {', '.join(parts)}.")
 
 
@@ -167,13 +168,17 @@ def _failing_early(session: Session, rehearsal: Rehearsal) -> Iterator[None]:
     catch_up()
 
 
-def describe(method: Method, engine: Capabilities) -> str:
+def describe(method: Method, engine: Capabilities, own_atol: bool) -> str:
     rule = (" (classical)" if engine.classical_rk4 else " (the 3/8 rule)") if method.name == "rk4" else ""
     if method.adaptive:
         unused = (
             "; it chooses its own steps, so solver.step is not used" if method.step < float("inf") else ""
         )
-        return f"{method.name} at rtol {method.rtol:g} and atol {method.atol:g}{unused}"
+        name = "dopri5 or stiff, as needed," if method.automatic and engine.implicit else method.base
+        tolerances = (
+            f"rtol {method.rtol:g} and an atol from each state's size" if own_atol else method.tolerances()
+        )
+        return f"{name} at {tolerances}{unused}"
     longest = method.fixed_step
     return f"{method.name}{rule} " + (
         f"in steps of at most {longest:g}" if longest < float("inf") else "in one step a sample"

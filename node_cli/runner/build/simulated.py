@@ -173,8 +173,8 @@ def _truth(config: SimulatedConfig, blank: Dataset, names: list[str]) -> Floats:
     engine = next(e for e in (*engines, NativeEngine(), TorchEngine()) if not e.refusals(problem, method))
     backend = Backend(placement, engine, method)
     if method.adaptive:
-        atol = tuple((_TOLERANCE / 100 * simulated_sizes(model, blank, backend)).tolist())
-        backend = replace(backend, method=replace(method, atol=atol, time_scale=time_scale(blank)))
+        sizes = tuple(simulated_sizes(model, blank, backend).tolist())
+        backend = replace(backend, method=replace(method, sizes=sizes, time_scale=time_scale(blank)))
     simulation = simulate(model, blank, backend)
     if simulation.solution is not None and simulation.solution.failed:
         reason = failure_finding(simulation.solution, problem.schedule).message

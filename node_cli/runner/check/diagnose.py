@@ -111,7 +111,9 @@ def _spent_budget(setup: Setup, stuck: Stuck, failure: Diagnostic) -> list[Diagn
     return [replace(failure, fix=f"Raise solver.max_steps above {budget}, or {looser}.")]
 
 
-def after_training(session: Session, setup: Setup, trainer: Trainer, conclusion: Conclusion) -> None:
+def after_training(
+    session: Session, setup: Setup, trainer: Trainer, conclusion: Conclusion, inaccuracy: Diagnostic | None
+) -> None:
     report(session, conclusion.findings)
     if refused := trainer.at.refused + trainer.optimizer.refused:
         points = "1 trial point was" if refused == 1 else f"{refused} trial points were"
@@ -122,6 +124,13 @@ def after_training(session: Session, setup: Setup, trainer: Trainer, conclusion:
         )
     if conclusion.stuck is None:
         check_solution(session, setup, conclusion.x, conclusion.simulation, trainer.stages[-1].segment)
+        report_inaccuracy(session, inaccuracy)
+
+
+def report_inaccuracy(session: Session, finding: Diagnostic | None) -> None:
+    """After `check_solution`, since coarse-step says the same with a better fix."""
+    if not any(each.code == Code.COARSE_STEP for each in session.findings):
+        report(session, [finding])
 
 
 def check_solution(

@@ -26,10 +26,11 @@ from node_cli.runner.build.devices import (
     torch_settings,
 )
 from node_cli.runner.build.preparation import announce, note_device
-from node_cli.runner.check.diagnose import check_solution, check_start, explain_stuck
+from node_cli.runner.check.diagnose import check_solution, check_start, explain_stuck, report_inaccuracy
 from node_cli.runner.check.one_step import at_start, begin_training, fresh_setup, real_step, rehearse_step
 from node_cli.runner.findings import can_run, errors, logged, report
 from node_cli.runner.session import Session
+from node_cli.runner.train.refining import first_point, refine
 from node_cli.runner.train.side_effects import seeded_globals
 from node_cli.runs.result import Result
 from node_cli.tensors import to_host
@@ -124,6 +125,10 @@ def _examine(
     with rules:
         setup = at_start(session, fresh_setup(session, dataset, placement))
         trainer = begin_training(setup)
+        refined, inaccuracy = refine(session, setup, *first_point(setup, trainer))
+        if refined is not setup:
+            setup.variables.write(trainer.values)
+            trainer = begin_training(setup := refined)
         if device_name(session.config.device) == "cpu":
             announce(session, setup, "cpu")
         task, x = trainer.outcome()
@@ -138,6 +143,7 @@ def _examine(
         setup.variables.write(x)
         simulation = simulate(setup.model, dataset, setup.backend)
         check_solution(session, setup, x, simulation, trainer.stages[-1].segment)
+        report_inaccuracy(session, inaccuracy)
         _check_gradient(session, setup, dead)
         try:
             next(trainer.run(), None)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from node_cli import interrupt
 from node_cli.config.job import Job
-from node_cli.diagnostic import DiagnosticError
+from node_cli.diagnostic import Diagnostic, DiagnosticError
 from node_cli.models.config import CustomConfig
 from node_cli.report.page import write_report
 from node_cli.report.view import View
@@ -17,6 +17,7 @@ from node_cli.runner.session import Session
 from node_cli.runner.tables import events_frame, predictions_frame
 from node_cli.runner.train.conclusion import Conclusion, conclude
 from node_cli.runner.train.ranks import agree, gather, joined
+from node_cli.runner.train.refining import first_point, note_stiffness, refine
 from node_cli.runner.train.resuming import find_checkpoint, restore_model, restore_trainer
 from node_cli.runner.train.saving import Saver
 from node_cli.runner.train.side_effects import ModuleEffects, seeded_globals
@@ -24,7 +25,7 @@ from node_cli.runner.train.transfer import take_weights
 from node_cli.runs.checkpoint import Checkpoint
 from node_cli.runs.result import Result
 from node_cli.runs.tables import write_csv
-from node_cli.training.loop import Trainer
+from node_cli.training.loop import Effects, Trainer
 from node_cli.training.optimizers.optimizer import Stuck
 from node_cli.training.stages import Stage, plan_stages
 from node_cli.training.tasks.task import Task
@@ -33,6 +34,7 @@ if TYPE_CHECKING:  # Not at run time: `interrupt` must be imported before torch.
     from torch import Tensor
 
 _SECONDS_BETWEEN_UPDATES = 0.25
+_MOST_REFINEMENTS = 3
 
 
 def run(job: Job) -> Result:
@@ -49,15 +51,17 @@ def _train(session: Session) -> None:
         saver.flush()
     setup = _ready_model(session, setup, saver, checkpoint)
     trainer = _ready_trainer(session, setup, saver, checkpoint)
+    if checkpoint is None and session.config.train.steps != 0:
+        setup, trainer = _refined_at_start(session, setup, trainer)
     saver.open_board(trainer.at.step + 1)
     before_training(session, setup, trainer)
-    task, x = _optimise(session, setup, trainer, saver)
+    setup, task, x, inaccuracy = _optimise(session, setup, trainer, saver)
     session.report(trainer.findings.values())
     trainer.prime()
     conclusion = conclude(setup, task, x, session.result)
     if conclusion.stuck is not None and session.result.status != "failed":
         explain_stuck(session, setup, conclusion.stuck)
-    after_training(session, setup, trainer, conclusion)
+    after_training(session, setup, trainer, conclusion, inaccuracy)
     if session.writes:
         _write_outputs(session, setup, conclusion, trainer.stages)
     gather(ranks, None)  # Wait for the writing rank: torchrun kills it if another exits with an error.
@@ -80,12 +84,32 @@ def _ready_trainer(session: Session, setup: Setup, saver: Saver, checkpoint: Che
     stages = plan_stages(config.optimizer, config.train, setup.tasks)
     for number, stage in enumerate(stages, start=1):
         session.say(f"Stage {number}: {stage}.")
-    trainer = Trainer(setup.tasks, stages, config.train, config.seed, config.optimizer.name == "auto")
-    trainer.effects = effects
+    trainer = _new_trainer(setup, stages, effects)
     if checkpoint is not None:
         restore_trainer(session, trainer, checkpoint, saver.identity)
         saver.carry_on(trainer.at.step, checkpoint["data"])
     return trainer
+
+
+def _new_trainer(setup: Setup, stages: list[Stage], effects: Effects | None) -> Trainer:
+    config = setup.config
+    trainer = Trainer(setup.tasks, stages, config.train, config.seed, config.optimizer.name == "auto")
+    trainer.effects = effects
+    return trainer
+
+
+def _refined_at_start(session: Session, setup: Setup, trainer: Trainer) -> tuple[Setup, Trainer]:
+    """A finding waits for the end, since only the point that is reported has to be solved well."""
+    if not setup.backend.method.automatic:
+        return setup, trainer
+    refined, _ = refine(session, setup, *first_point(setup, trainer))
+    if refined is setup:
+        return setup, trainer
+    setup.variables.write(trainer.values)
+    if not setup.config.train.init_from:  # A hidden state may have been measured without its pulse.
+        refined.calibrate()
+        refined = refined.retuned()
+    return refined, _new_trainer(refined, trainer.stages, trainer.effects)
 
 
 def _effects(setup: Setup) -> ModuleEffects | None:
@@ -95,24 +119,35 @@ def _effects(setup: Setup) -> ModuleEffects | None:
     return None
 
 
-def _optimise(session: Session, setup: Setup, trainer: Trainer, saver: Saver) -> tuple[Task, Tensor]:
-    """Train, and return the task and the point to report. The steps taken are saved however it ends."""
+def _optimise(
+    session: Session, setup: Setup, trainer: Trainer, saver: Saver
+) -> tuple[Setup, Task, Tensor, Diagnostic | None]:
+    """Train, and return the setup, the task and the point to report, and any finding on the solver's error.
+
+    The steps taken are saved however it ends.
+    """
     session.save_now = lambda: saver.save_progress(trainer)
     try:
-        take_steps(session, trainer, saver)
-        task, x = trainer.outcome()
+        for left in reversed(range(_MOST_REFINEMENTS + 1)):
+            take_steps(session, trainer, saver)
+            task, x = trainer.outcome()
+            refined, inaccuracy = refine(session, setup, task, x, may_tighten=left > 0)
+            if refined is setup:
+                break
+            trainer.carry_on_with((setup := refined).tasks, x)
+        note_stiffness(setup, x)
         saver.save(trainer, x)
     except Stuck as stuck:
         saver.save(trainer, stuck.x)
         explain_stuck(session, setup, stuck)
-        return stuck.task, stuck.x
+        return setup, stuck.task, stuck.x, None
     except interrupt.Interrupted:
         saver.save_progress(trainer)
         raise
     except BaseException:
         _save_after_error(session, trainer, saver)
         raise
-    return task, x
+    return setup, task, x, inaccuracy
 
 
 @interrupt.unbroken

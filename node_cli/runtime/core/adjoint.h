@@ -18,7 +18,7 @@ typedef struct {
 
 static StepVjp begin_step_vjp(Workspace *w, const TapeEntry *e) {
     const StepVjp v = {e, e->t_moves || e->event_time != NONE, 0, 0, 0};
-    clear_padded(w->grad_slopes, w->method.tableau.stages * w->stride);
+    clear_padded(w->grad_slopes, tableau_of(w, e)->stages * w->stride);
     clear_padded(w->grad_start, w->model.states);
     return v;
 }
@@ -39,8 +39,8 @@ static inline void combine_vjp(Workspace *w, StepVjp *v, const real *weights, co
 /* Of the dense output at a fixed time, whose theta = (time - t) / (t_next - t) changes as the ends move. */
 static void dense_output_vjp(Workspace *w, StepVjp *v, double theta, const real *cotangent) {
     DenseWeights weights;
-    dense_weights(&w->method.tableau, theta, &weights);
-    combine_vjp(w, v, weights.value, w->method.tableau.stages, cotangent);
+    dense_weights(tableau_of(w, v->e), theta, &weights);
+    combine_vjp(w, v, weights.value, tableau_of(w, v->e)->stages, cotangent);
     if (!v->ends_move) return;
     const real rate = dense_rate_dot(w, v->e, &weights, cotangent);
     v->grad_t -= (real)(1 - theta) * rate, v->grad_t_next -= (real)theta * rate;
@@ -49,7 +49,7 @@ static void dense_output_vjp(Workspace *w, StepVjp *v, double theta, const real 
 /* Of the root of g(t_end, y(t_end)) = 0, by the implicit function theorem: d t_end = -dg / (dg/dt). */
 static void root_vjp(Workspace *w, StepVjp *v, real grad_t_end) {
     DenseWeights weights;
-    dense_weights(&w->method.tableau, v->e->theta, &weights);
+    dense_weights(tableau_of(w, v->e), v->e->theta, &weights);
     grad_t_end += dense_rate_dot(w, v->e, &weights, w->adjoint);
     if (grad_t_end == 0) return;
     const real rate = condition_rate(w, v->e, v->e->root, v->e->theta);
@@ -67,7 +67,7 @@ static void step_end_vjp(Workspace *w, StepVjp *v) {
     v->grad_t -= grad_dt;
     if (v->e->root == NONE) {
         v->grad_t_next += grad_t_end;
-        combine_vjp(w, v, w->method.tableau.b, w->method.tableau.stages, w->adjoint);
+        combine_vjp(w, v, tableau_of(w, v->e)->b, tableau_of(w, v->e)->stages, w->adjoint);
     } else {
         root_vjp(w, v, grad_t_end);
         dense_output_vjp(w, v, v->e->theta, w->adjoint);
@@ -77,13 +77,13 @@ static void step_end_vjp(Workspace *w, StepVjp *v) {
 /* Of k = f(base + h gamma k): solves with (I - h gamma J)'. All rows of a Jacobian share the factors. */
 static void implicit_stage_vjp(Workspace *w, const TapeEntry *e, count_t stage, real *grad_slope) {
     if (w->factorised_entry != e)
-        for (count_t i = 1; i < w->method.tableau.stages; i++) factorise_stage(w, e, i, true);
+        for (count_t i = 1; i < tableau_of(w, e)->stages; i++) factorise_stage(w, e, i, true);
     w->factorised_entry = e;
     linear_solve(w->linear + stage, grad_slope);
 }
 
 static void stage_vjp(Workspace *w, StepVjp *v, count_t i) {
-    const Tableau *tableau = &w->method.tableau;
+    const Tableau *tableau = tableau_of(w, v->e);
     real *grad_slope = w->grad_slopes + i * w->stride;
     if (all_zero(grad_slope, w->model.states)) return;
     if (tableau->implicit && i) implicit_stage_vjp(w, v->e, i, grad_slope);
@@ -97,7 +97,7 @@ static void stage_vjp(Workspace *w, StepVjp *v, count_t i) {
 }
 
 static void finish_step_vjp(Workspace *w, StepVjp *v) {
-    for (count_t i = w->method.tableau.stages - 1; i >= 0; i--) stage_vjp(w, v, i);
+    for (count_t i = tableau_of(w, v->e)->stages - 1; i >= 0; i--) stage_vjp(w, v, i);
     copy_state(w->adjoint, w->grad_start, w->model.states);
     GRAD_TIME(w) = v->e->t_moves ? v->grad_t - v->grad_h : 0;
     if (v->e->t_next > v->e->t) GRAD_LAST_DT(w) = 0;

@@ -38,10 +38,10 @@ static double trial_step_size(const StepControl *control, double y_norm, double 
     return smaller(usable ? 0.01 * y_norm / slope_norm : 1e-6 * to_tstop, to_tstop);
 }
 
-static double initial_step_size(const StepControl *control, double trial, double slope_norm,
-                                double change_norm) {
+static double initial_step_size(const StepControl *control, count_t error_order, double trial,
+                                double slope_norm, double change_norm) {
     const double unit = control->time_scale, rate = unit * larger(unit * change_norm / trial, slope_norm);
-    const double h = smaller(unit * pow(0.01 / rate, 1 / (double)control->error_order), 100 * trial);
+    const double h = smaller(unit * pow(0.01 / rate, 1 / (double)error_order), 100 * trial);
     return h > 0 ? h : trial;
 }
 
@@ -61,8 +61,8 @@ static double fixed_t_next(const StepControl *control, double first, double last
 }
 
 /* An integral controller. `error` is in units of the tolerance, and may be NaN or infinite. */
-static bool accept_step(Controller *c, const StepControl *control, double h, double error) {
-    const double factor = isnan(error) ? 0 : SAFETY * pow(error, -1 / (double)control->error_order);
+static bool accept_step(Controller *c, count_t error_order, double h, double error) {
+    const double factor = isnan(error) ? 0 : SAFETY * pow(error, -1 / (double)error_order);
     const double proposed = h * smaller(larger(factor, MIN_FACTOR), c->after_rejection ? 1 : MAX_FACTOR);
     const bool accepted = error <= 1;
     /* A step that was shortened to reach a tstop is no reason to shorten the next. */

@@ -180,7 +180,8 @@ static double choose_initial_step(Workspace *w, double to_tstop) {
     EACH(j, n) w->stage[j] = w->y[j] + (real)trial * slope[j];
     evaluate(w, FIELD, s->t + trial, s->row, w->stage, change, w->saved);
     add_scaled(change, -1, slope, n);
-    const double h = initial_step_size(control, trial, slope_norm, scaled_norm(control, change, w->y));
+    const double change_norm = scaled_norm(control, change, w->y);
+    const double h = initial_step_size(control, w->method.tableau.error_order, trial, slope_norm, change_norm);
     return larger(h, MAX_FACTOR * shortest_step(s->t, span_of(&w->trajectory)));
 }
 
@@ -194,7 +195,7 @@ static void propose_step(Workspace *w, TapeEntry *e) {
     if (control->adaptive && isnan(controller->h)) controller->h = choose_initial_step(w, tstop - e->t);
     e->t_next = control->adaptive ? adaptive_t_next(controller, control, e->t, tstop)
                                   : fixed_t_next(control, point->grid_start, point->grid_end, e->t, tstop);
-    e->t_end = e->t_next, e->theta = 1;
+    e->t_end = e->t_next, e->theta = 1, e->stiff = w->state->stiffness.stiff;
     if (slot != NONE && e->t_next == w->event_times[slot]) e->event_time = source_of(w, slot);
 }
 
@@ -205,7 +206,7 @@ static double mean_square_error(Workspace *w, const TapeEntry *e, const real *we
 
 /* In units of the tolerance. NaN if the step is not finite, and infinite if Newton's method failed. */
 static double error_norm(Workspace *w, const TapeEntry *e, bool converged) {
-    const Tableau *tableau = &w->method.tableau;
+    const Tableau *tableau = tableau_of(w, e);
     if (!all_finite(w->y_next, w->model.states)) return NAN;
     double error = mean_square_error(w, e, tableau->error);
     if (tableau->coarse_error) { /* DOP853's blend of its fifth- and third-order estimates */
@@ -213,6 +214,23 @@ static double error_norm(Workspace *w, const TapeEntry *e, bool converged) {
         error = both > 0 ? error * (error / both) : both;
     }
     return converged || isnan(error) ? sqrt(error) : INFINITY;
+}
+
+/* Hairer's estimate, from the last two stages, which are at the same time. */
+static double h_rho(Workspace *w, const TapeEntry *e) {
+    const double slopes = mean_square_error(w, e, w->method.slope_gap);
+    return sqrt(slopes / mean_square_error(w, e, w->method.state_gap));
+}
+
+static void choose_next_tableau(Workspace *w, const TapeEntry *e, bool accepted) {
+    IntegratorState *s = w->state;
+    const Trajectory *path = &w->trajectory;
+    const double h = e->t_next - e->t, cost = w->method.stiff_cost;
+    const double room = smaller(path->points[s->cursor].tstop - e->t, w->method.control.max_step);
+    const double to_end = path->points[path->point_count - 1].time - e->t;
+    if (e->stiff) note_stiff_step(&s->stiffness, &s->controller, cost, accepted ? h : 0);
+    else if (stiffness_test_is_due(&s->stiffness, s->accepted + s->rejected, cost, h, room, to_end))
+        note_explicit_step(&s->stiffness, h, h_rho(w, e));
 }
 
 /* Whether the step is accepted. It ends the trajectory if no step can be. */
@@ -223,7 +241,8 @@ static bool control_step(Workspace *w, const TapeEntry *e, bool converged) {
         return s->running;
     }
     const double error = error_norm(w, e, converged);
-    const bool accepted = accept_step(&s->controller, &w->method.control, e->t_next - e->t, error);
+    const bool accepted = accept_step(&s->controller, tableau_of(w, e)->error_order, e->t_next - e->t, error);
+    if (w->method.stiff_tableau.stages) choose_next_tableau(w, e, accepted);
     s->rejected += !accepted;
     if (step_underflows(&s->controller, e->t, span_of(&w->trajectory)))
         finish(w, isnan(error) ? NON_FINITE : STEP_UNDERFLOW);
@@ -257,6 +276,7 @@ static void commit_step(Workspace *w, TapeEntry *e) {
     commit_entry(w, e), keep_fsal(w, e);
     copy_state(w->y, w->y_next, w->model.states);
     s->t = e->t_end, s->last_dt = e->t_end - e->t, s->last_step_row = e->row, s->accepted++;
+    s->stiff_steps += e->stiff;
     s->time_source = e->root == NONE ? e->event_time : ROOT_SOURCE(e->root);
     EACH(event, w->model.events) w->pending[event] |= w->model.event[event].trigger == EVERY_STEP;
 }

@@ -30,14 +30,14 @@ typedef struct {
 
 /* A Butcher tableau. Dense output weighs stage i by sum_j dense[i][j] theta^(j+1). */
 typedef struct {
-    count_t stages, implicit, dense_terms;
+    count_t stages, implicit, dense_terms, error_order;
     count_t fsal; /* the stage that is also the next step's first, or NONE */
     const real *a, *b, *error, *coarse_error; /* the last may be NULL */
     const double *c, *dense;
 } Tableau;
 
 typedef struct {
-    count_t adaptive, error_order, max_steps;
+    count_t adaptive, max_steps;
     count_t controlled; /* how many of the leading states have an atol, and count in the error */
     double rtol;
     double max_step;   /* with fixed steps, the longest step of the grid */
@@ -47,8 +47,11 @@ typedef struct {
 
 typedef struct {
     Tableau tableau;
+    Tableau stiff_tableau; /* the one that a solve may go over to; it has no stages if there is none */
     StepControl control;
+    double stiff_cost; /* of one of its steps, in explicit ones */
     double newton_tolerance, epsilon, same_time, zeno_ratio; /* see ode/rules.py */
+    const real *slope_gap, *state_gap; /* weights for the differences between the last two explicit stages */
 } Method;
 
 /* Something that happens at a known time: a SAMPLE, new INPUT values, or from 0 up a `rows` event. */

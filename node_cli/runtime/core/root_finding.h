@@ -18,9 +18,9 @@ static const real *conditions_at(Workspace *w, const TapeEntry *e, double theta)
 /* One condition's time derivative along the dense output. It leaves its unit cotangent and saved values. */
 static real condition_rate(Workspace *w, const TapeEntry *e, count_t which, double theta) {
     DenseWeights weights;
-    dense_weights(&w->method.tableau, theta, &weights);
+    dense_weights(tableau_of(w, e), theta, &weights);
     if (theta == 0) /* the first slope itself, so that a state at rest has a rate of exactly zero */
-        EACH(i, w->method.tableau.stages) weights.rate[i] = (real)(i == 0);
+        EACH(i, tableau_of(w, e)->stages) weights.rate[i] = (real)(i == 0);
     conditions_at(w, e, theta);
     clear_padded(w->cotangent, w->model.conditions), clear_padded(w->grad_stage, w->model.states);
     w->cotangent[which] = 1;

@@ -26,7 +26,7 @@ static inline void combine(const Workspace *w, const TapeEntry *e, const real *w
 static void error_estimate(const Workspace *w, const TapeEntry *e, const real *weights, real *out) {
     EACH(j, w->model.states) {
         real sum = 0;
-        EACH(i, w->method.tableau.stages) if (weights[i] != 0) sum += weights[i] * slope_of(w, e, i)[j];
+        EACH(i, tableau_of(w, e)->stages) if (weights[i] != 0) sum += weights[i] * slope_of(w, e, i)[j];
         out[j] = sum;
     }
 }
@@ -51,21 +51,21 @@ static void dense_weights(const Tableau *tableau, double theta, DenseWeights *we
 
 static void dense_output(const Workspace *w, const TapeEntry *e, double theta, real *out) {
     DenseWeights weights;
-    dense_weights(&w->method.tableau, theta, &weights);
-    combine(w, e, weights.value, w->method.tableau.stages, out);
+    dense_weights(tableau_of(w, e), theta, &weights);
+    combine(w, e, weights.value, tableau_of(w, e)->stages, out);
 }
 
 /* The time derivative of the dense output, dotted with x. */
 static real dense_rate_dot(const Workspace *w, const TapeEntry *e, const DenseWeights *weights,
                            const real *x) {
     real sum = 0;
-    EACH(i, w->method.tableau.stages)
+    EACH(i, tableau_of(w, e)->stages)
         if (weights->rate[i] != 0) sum += weights->rate[i] * dot(slope_of(w, e, i), x, w->model.states);
     return sum;
 }
 
 static void explicit_stages(Workspace *w, TapeEntry *e) {
-    const Tableau *tableau = &w->method.tableau;
+    const Tableau *tableau = tableau_of(w, e);
     for (count_t i = 1; i < tableau->stages; i++) {
         real *y = i == tableau->fsal ? w->y_next : w->stage;
         combine(w, e, tableau->a + i * tableau->stages, i, y);
@@ -75,7 +75,7 @@ static void explicit_stages(Workspace *w, TapeEntry *e) {
 
 /* The step size times gamma, the diagonal entry that an ESDIRK's implicit stages share. */
 static real h_gamma_of(const Workspace *w, const TapeEntry *e) {
-    return (real)(e->t_next - e->t) * w->method.tableau.a[w->method.tableau.stages + 1];
+    return (real)(e->t_next - e->t) * tableau_of(w, e)->a[tableau_of(w, e)->stages + 1];
 }
 
 /* Factorises I - h gamma J, or its transpose, with the Jacobian at one stage: a VJP gives each row. */
@@ -109,7 +109,7 @@ static bool newton(Workspace *w, TapeEntry *e, count_t stage) {
         EACH(j, n) w->stage[j] = w->base[j] + h_gamma * slope[j];
         if (sum_of_squares <= (real)counted) return true;
         if (iteration == NEWTON_ITERATIONS || (iteration && !isfinite(sum_of_squares))) return false;
-        evaluate(w, FIELD, time_at(e, w->method.tableau.c[stage]), e->row, w->stage, correction, w->saved);
+        evaluate(w, FIELD, time_at(e, tableau_of(w, e)->c[stage]), e->row, w->stage, correction, w->saved);
         add_scaled(correction, -1, slope, n);
         linear_solve(w->linear, correction);
         add_scaled(slope, 1, correction, n);
@@ -119,7 +119,7 @@ static bool newton(Workspace *w, TapeEntry *e, count_t stage) {
 }
 
 static bool esdirk_stages(Workspace *w, TapeEntry *e) {
-    const Tableau *tableau = &w->method.tableau;
+    const Tableau *tableau = tableau_of(w, e);
     bool converged = true;
     factorise_stage(w, e, 0, false);
     copy(w->stage, state_of(e), w->model.states);
@@ -134,7 +134,7 @@ static bool esdirk_stages(Workspace *w, TapeEntry *e) {
 
 /* First same as last (FSAL): keeps the slope at this step's end as the first of the next. */
 static void keep_fsal(Workspace *w, const TapeEntry *e) {
-    const count_t stage = w->method.tableau.fsal;
+    const count_t stage = tableau_of(w, e)->fsal;
     w->fsal_valid = stage != NONE && e->root == NONE;
     if (!w->fsal_valid) return;
     copy(w->fsal, slope_of(w, e, stage), w->model.states);
@@ -143,9 +143,9 @@ static void keep_fsal(Workspace *w, const TapeEntry *e) {
 
 /* Fills in the entry's slopes and w->y_next. False if Newton's corrections did not get below newton_scale. */
 static bool take_step(Workspace *w, TapeEntry *e) {
-    const Tableau *tableau = &w->method.tableau;
+    const Tableau *tableau = tableau_of(w, e);
     bool converged = true;
-    if (w->fsal_valid) {
+    if (w->fsal_valid && !tableau->implicit) { /* the Jacobian needs the first stage's saved values */
         copy(slope_of(w, e, 0), w->fsal, w->model.states);
         if (w->recording) copy(saved_of(w, e, 0), w->fsal + w->stride, w->saved_size);
     } else {

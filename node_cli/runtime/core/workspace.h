@@ -2,8 +2,8 @@
 #ifndef CORE_WORKSPACE_H
 #define CORE_WORKSPACE_H
 
-#include "controller.h"
 #include "linear_solver.h"
+#include "stiffness.h"
 
 enum { DONE, INTERRUPTED, OUT_OF_MEMORY }; /* how a call ends, whatever became of its trajectories */
 
@@ -21,9 +21,10 @@ typedef struct {
 typedef struct {
     double t, last_dt;
     Controller controller;
+    Stiffness stiffness;
     count_t cursor;             /* the next schedule point */
     count_t row, last_step_row; /* the table rows whose inputs hold now, and held during the last step */
-    count_t time_source, status, accepted, rejected, firings;
+    count_t time_source, status, accepted, rejected, stiff_steps, firings;
     bool running;
 } IntegratorState;
 
@@ -32,6 +33,7 @@ enum { STEP, ACTION, SAMPLES };
 /* The state before it follows, and for a step each stage's slope and then each stage's saved values. */
 typedef struct {
     count_t kind, row, event;
+    count_t stiff;                    /* whether this step is by the stiff tableau */
     count_t first_point, point_count; /* the samples among these are read from this entry */
     count_t t_moves;                  /* whether t is an event's time, and so has a derivative */
     count_t event_time;               /* the event time that t_next is, or NONE */
@@ -57,6 +59,7 @@ typedef struct {
     Trajectory trajectory;
     Function *functions;
     const volatile int *interrupt;
+    count_t most_stages;
     count_t stride, saved_size; /* of a slope and of the field's saved values, in whole vectors */
     size_t step_bytes, entry_bytes, state_bytes;
     int outcome;
@@ -125,7 +128,8 @@ static void lay_out_state(Workspace *w, Arena *arena) {
 }
 
 static void lay_out_linear_solvers(Workspace *w, Arena *arena) {
-    const count_t n = w->model.states, count = w->method.tableau.implicit ? w->method.tableau.stages : 0;
+    const Method *m = &w->method;
+    const count_t n = w->model.states, count = m->tableau.implicit ? m->tableau.stages : m->stiff_tableau.stages;
     w->linear = TAKE(arena, LinearSolver, count);
     EACH(i, count) {
         const LinearSolver solver = {n, take_reals(arena, n * n), TAKE(arena, count_t, n)};
@@ -136,10 +140,10 @@ static void lay_out_linear_solvers(Workspace *w, Arena *arena) {
 /* The model, the method and saved_size must be set. `most_saved` is the longest of any function's. */
 static void lay_out_workspace(Workspace *w, Arena *arena, count_t most_saved) {
     const Model *m = &w->model;
-    const count_t n = m->states, stages = w->method.tableau.stages;
+    const count_t n = m->states, stages = largest(w->method.tableau.stages, w->method.stiff_tableau.stages);
     const count_t widest = largest(largest(n + m->event_times, m->outputs), m->conditions);
     real **const states[] = {&w->stage, &w->y_next, &w->base, &w->grad_start, &w->grad_stage};
-    w->stride = PADDED(n);
+    w->stride = PADDED(n), w->most_stages = stages;
     w->entry_bytes = ALIGNED(sizeof(TapeEntry)) + ALIGNED((size_t)w->stride * sizeof(real));
     w->step_bytes = w->entry_bytes + ALIGNED((size_t)(stages * (w->stride + w->saved_size)) * sizeof(real));
     lay_out_state(w, arena), lay_out_linear_solvers(w, arena);
@@ -153,6 +157,10 @@ static void lay_out_workspace(Workspace *w, Arena *arena, count_t most_saved) {
     w->roots = TAKE(arena, double, m->conditions), w->amplitudes = TAKE(arena, double, m->conditions);
 }
 
+static inline const Tableau *tableau_of(const Workspace *w, const TapeEntry *e) {
+    return e->stiff ? &w->method.stiff_tableau : &w->method.tableau;
+}
+
 static inline real *state_of(const TapeEntry *e) {
     return (real *)((unsigned char *)e + ALIGNED(sizeof(TapeEntry)));
 }
@@ -162,7 +170,7 @@ static inline real *slope_of(const Workspace *w, const TapeEntry *e, count_t sta
 }
 
 static inline real *saved_of(const Workspace *w, const TapeEntry *e, count_t stage) {
-    return slope_of(w, e, w->method.tableau.stages) + stage * w->saved_size;
+    return slope_of(w, e, w->most_stages) + stage * w->saved_size;
 }
 
 static inline double time_at(const TapeEntry *e, double theta) {
@@ -172,10 +180,9 @@ static inline double time_at(const TapeEntry *e, double theta) {
 /* Newton's tolerance for each state at a step's start, which is also its unit in the linear solver. */
 static void set_newton_scale(Workspace *w, const TapeEntry *e) {
     const Method *m = &w->method;
-    EACH(j, w->model.states)
-        w->newton_scale[j] = j < m->control.controlled
-                                 ? (real)(m->newton_tolerance * tolerance_at(&m->control, j, fabs(state_of(e)[j])))
-                                 : (real)INFINITY;
+    EACH(j, w->model.states) w->newton_scale[j] = (real)INFINITY;
+    EACH(j, m->control.controlled)
+        w->newton_scale[j] = (real)(m->newton_tolerance * tolerance_at(&m->control, j, fabs(state_of(e)[j])));
 }
 
 static bool reserve(Workspace *w, Tape *tape, size_t bytes) {
@@ -193,7 +200,7 @@ static TapeEntry *draft_entry(Workspace *w, count_t kind) {
     const IntegratorState *s = w->state;
     e->kind = kind, e->size = size, e->previous_size = w->tape->last_size;
     e->row = s->row, e->t_moves = s->time_source != CONSTANT_TIME;
-    e->first_point = s->cursor, e->point_count = 0;
+    e->first_point = s->cursor, e->point_count = e->stiff = 0;
     e->event = e->event_time = e->root = NONE;
     e->t = e->t_next = e->t_end = s->t, e->last_dt = s->last_dt, e->theta = 0;
     copy_state(state_of(e), w->y, w->model.states);

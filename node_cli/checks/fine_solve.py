@@ -1,0 +1,200 @@
+"""Compares a task's residuals with those of a much finer solve. See "The fine solve" in docs/numerics.md."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from node_cli.checks.probing import tasks_on
+from node_cli.checks.rules.coarse_step import OF_NOISE, OF_SPREAD, noise_level, rms
+from node_cli.data.dataset import TRAIN, Floats
+from node_cli.models.custom import UserFunction
+from node_cli.models.formulas import Formulas
+from node_cli.ode.accuracy import Refinement
+from node_cli.ode.method import Method
+from node_cli.ode.system import Point, Trigger
+from node_cli.tensors import to_host
+from node_cli.training.backend import Ranks
+from node_cli.training.losses import build_targets
+from node_cli.training.simulation import row_points
+from node_cli.training.sizes import initial_states, time_scale
+from node_cli.training.tasks.factory import Tasks
+from node_cli.training.tasks.task import Task
+
+_TIGHTENING = 100
+_FINEST_RTOL = {torch.float64: 1e-13, torch.float32: 2e-6}
+_OF_SPREAD = {torch.float64: OF_SPREAD, torch.float32: 10 * OF_SPREAD}
+_OF_RESIDUAL = 0.02
+# Compiled code takes as many steps as this many operations allow. A field that reads the time gets more,
+# since nothing in the state announces a pulse.
+_WORK, _WORK_FOR_PULSES, _OPERATIONS_A_STEP, _OPERATIONS_A_WEIGHT = 1e7, 1e8, 1000, 14
+_FEWEST_FOR_PULSES = 2000
+_OTHER_GRIDS = (2, 5)  # Tightenings that only serve to move the steps.
+
+
+@dataclass(frozen=True)
+class Residuals:
+    columns: list[Floats]  # Weighted, as the loss has them. An objective is one column with one value.
+    steps: int
+
+
+@dataclass(frozen=True)
+class Discrepancy:
+    """In the column where it is largest beside what is allowed."""
+
+    name: str
+    change: float  # The root mean square, as a share of the column's spread.
+    residual: float  # Likewise.
+    fine: Method
+
+
+def applies(tasks: Tasks) -> bool:
+    """An `every_step` event makes the solution depend on the steps by design."""
+    model = tasks.variables.model
+    return model.dynamics is not None and not model.system.triggered_by(Trigger.EVERY_STEP)
+
+
+def reads_time(tasks: Tasks) -> bool:
+    """Whether the field does."""
+    field = tasks.variables.model.system.field
+    if not isinstance(field, UserFunction):
+        return any("t" in part.kinds for part in field.modules() if isinstance(part, Formulas))
+    if not field.call.uses_time:  # It finds out when it is given two rows at once.
+        points = _at_initial_states(tasks)
+        with torch.no_grad():
+            field(points._make(part[[0, -1]] if part.dim() else part for part in points))
+    return field.call.uses_time
+
+
+def _at_initial_states(tasks: Tasks, shift: Floats | float = 0.0) -> Point:
+    timeline, backend = tasks.timeline, tasks.backend
+    return row_points(timeline, backend.placement, initial_states(timeline, backend)[timeline.owner] + shift)
+
+
+class FineSolve:
+    """Evaluates on this rank alone. It may leave the model's values and the random generators changed."""
+
+    def __init__(self, tasks: Tasks, task: Task, x: Tensor) -> None:
+        squares = tasks.loss.name in ("mse", "log", "objective")  # Other losses give no plain residuals.
+        loss = tasks.loss if squares else replace(tasks.loss, name="mse")
+        self.tasks = Tasks(tasks.variables, tasks.dataset, replace(tasks.backend, ranks=Ranks()), loss)
+        self.segment, self.x, self.dtype = tasks.segment_of(task), x, tasks.backend.placement.dtype
+        self.span = time_scale(tasks.dataset.training())
+        self.reads_time = reads_time(tasks)
+        self.solved: dict[Method, Residuals | None] = {}
+
+    def residuals(self, method: Method) -> Residuals | None:
+        """None if the solve fails."""
+        if method not in self.solved:
+            self.solved[method] = self.solve(method)
+        return self.solved[method]
+
+    def solve(self, method: Method) -> Residuals | None:
+        task = tasks_on(self.tasks, replace(self.tasks.backend, method=method)).get(TRAIN, self.segment)
+        found = task.value(self.x)
+        if not found.finite:
+            return None
+        if found.errors is None:
+            return Residuals([np.array([found.loss])], found.accepted + found.rejected)
+        errors, used = to_host(found.errors) * math.sqrt(task.terms), task.used  # type: ignore[attr-defined]
+        column = np.nonzero(used)[1]
+        return Residuals([errors[column == j] for j in range(used.shape[1])], found.accepted + found.rejected)
+
+    def finer(self, method: Method, steps: int) -> Iterator[Method]:
+        """The methods to compare with, best first. `steps` are those that `method` took."""
+        count = float(self.step_count(steps))
+        budget = 2 * math.ceil(max(count, 4 * self.span / method.longest_step)) + 10 * steps + 1000
+        if not method.adaptive:
+            yield replace(method, step=min(method.fixed_step / 2, self.span / count), max_steps=None)
+            return
+        short = replace(method, max_step=min(method.max_step / 4, self.span / count), max_steps=budget)
+        yield short.refined(self.tighter(method))
+        yield short  # Sliding along a jump, for one, takes a step for each unit of tolerance.
+
+    def tighter(self, method: Method) -> Refinement:
+        """As far as rounding allows."""
+        return Refinement(
+            float(np.clip((method.rtol + method.atol) / _FINEST_RTOL[self.dtype], 1, _TIGHTENING))
+        )
+
+    def step_count(self, steps: int) -> float:
+        """Over the longest trajectory."""
+        spans = (
+            sum(each.t[-1] - each.start for each in self.tasks.dataset.training().trajectories) / self.span
+        )
+        count = max(1, steps / (spans or 1), _FEWEST_FOR_PULSES * self.reads_time)
+        if not self.tasks.backend.engine.capabilities.compiled:
+            return count
+        cost = _OPERATIONS_A_STEP + _OPERATIONS_A_WEIGHT * self.tasks.variables.shared
+        return max(count, (_WORK_FOR_PULSES if self.reads_time else _WORK) / cost / (spans or 1))
+
+    def discrepancy(self, method: Method) -> Discrepancy | None:
+        """None if the method is accurate enough, or if nothing can be said."""
+        if (own := self.residuals(method)) is None or not (method.adaptive or self.reads_time):
+            return None
+        fine = next((each for each in self.finer(method, own.steps) if self.residuals(each)), None)
+        found = fine and self.beside(method, fine)
+        return None if found is None or self.is_random(method) else found
+
+    def beside(self, method: Method, fine: Method) -> Discrepancy | None:
+        """Steps may hit a pulse by luck, so `auto` must pass on other grids too."""
+        lucky = method.automatic and self.reads_time
+        grids = (method, *(method.tightened(factor) for factor in _OTHER_GRIDS if lucky))
+        return next(filter(None, (self.compare(each, fine) for each in grids)), None)
+
+    def compare(self, method: Method, fine: Method) -> Discrepancy | None:
+        own, best, worst, found = self.residuals(method), self.residuals(fine), 1.0, None
+        if own is None or best is None:
+            return None
+        for j, (a, b) in enumerate(zip(own.columns, best.columns, strict=True)):
+            name, spread = self.scale_of(j, b)
+            residual = min(rms(a), rms(b))
+            noise = OF_NOISE * min(noise_level(a), noise_level(b))
+            allowed = max(_OF_SPREAD[self.dtype] * spread, noise, _OF_RESIDUAL * residual)
+            if rms(a - b) > worst * allowed > 0:
+                worst = rms(a - b) / allowed
+                found = Discrepancy(name, rms(a - b) / spread, rms(a) / spread, fine)
+        return found
+
+    def scale_of(self, column: int, residuals: Floats) -> tuple[str, float]:
+        """A column's name, and the spread of its data in the residuals' unit."""
+        model = self.tasks.variables.model
+        if (
+            self.tasks.loss.name == "objective"
+        ):  # It may be near zero because it is a miss that was minimised.
+            return "the objective", max(rms(residuals), self.objective_size)
+        if column >= len(names := model.observation.names):
+            return "the ends of the segments", 1.0
+        return names[column], self.spreads[column]
+
+    @cached_property
+    def objective_size(self) -> float:
+        """Its value where each state has moved from its start by its own size."""
+        model = self.tasks.variables.model
+        assert model.function_of is not None
+        points = _at_initial_states(self.tasks, np.array(model.state_sizes or 0.0))
+        with torch.no_grad():
+            return rms(to_host(model.function_of([(self.tasks.loss.minimize, "loss.minimize")])(points)))
+
+    @cached_property
+    def spreads(self) -> list[float]:
+        targets = build_targets(self.tasks.loss, self.tasks.timeline, TRAIN)
+        return [
+            float((values[rows].std() or np.abs(values[rows]).max()) * np.median(weights[rows]) or 1.0)
+            if rows.any()
+            else 1.0
+            for values, weights, rows in zip(
+                targets.values.T, targets.weights.T, targets.scored.T, strict=True
+            )
+        ]
+
+    def is_random(self, method: Method) -> bool:
+        """Then two solves differ whatever their steps."""
+        first, again = self.residuals(method), self.solve(method)
+        return first is None or again is None or not all(map(np.array_equal, first.columns, again.columns))
