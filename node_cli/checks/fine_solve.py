@@ -25,7 +25,6 @@ from node_cli.training.losses import build_targets
 from node_cli.training.simulation import row_points
 from node_cli.training.sizes import initial_states, time_scale
 from node_cli.training.tasks.factory import Tasks
-from node_cli.training.tasks.task import Task
 
 _TIGHTENING = 100
 _FINEST_RTOL = {torch.float64: 1e-13, torch.float32: 2e-6}
@@ -35,7 +34,7 @@ _OF_RESIDUAL = 0.02
 # since nothing in the state announces a pulse.
 _WORK, _WORK_FOR_PULSES, _OPERATIONS_A_STEP, _OPERATIONS_A_WEIGHT = 1e7, 1e8, 1000, 14
 _FEWEST_FOR_PULSES = 2000
-_OTHER_GRIDS = (2, 5)  # Tightenings that only serve to move the steps.
+_OTHER_GRIDS = (1.13, 1.29, 1.41)  # Shorter steps by these factors, which only serves to move them.
 
 
 @dataclass(frozen=True)
@@ -80,23 +79,24 @@ def _at_initial_states(tasks: Tasks, shift: Floats | float = 0.0) -> Point:
 class FineSolve:
     """Evaluates on this rank alone. It may leave the model's values and the random generators changed."""
 
-    def __init__(self, tasks: Tasks, task: Task, x: Tensor) -> None:
+    def __init__(self, tasks: Tasks, split: int, segment: int | None, x: Tensor) -> None:
         squares = tasks.loss.name in ("mse", "log", "objective")  # Other losses give no plain residuals.
         loss = tasks.loss if squares else replace(tasks.loss, name="mse")
         self.tasks = Tasks(tasks.variables, tasks.dataset, replace(tasks.backend, ranks=Ranks()), loss)
-        self.segment, self.x, self.dtype = tasks.segment_of(task), x, tasks.backend.placement.dtype
-        self.span = time_scale(tasks.dataset.training())
+        self.split, self.segment, self.x, self.dtype = split, segment, x, tasks.backend.placement.dtype
+        self.dataset = tasks.dataset.training() if split == TRAIN else tasks.dataset
+        self.span, self.compiled = time_scale(self.dataset), tasks.backend.engine.capabilities.compiled
         self.reads_time = reads_time(tasks)
         self.solved: dict[Method, Residuals | None] = {}
 
     def residuals(self, method: Method) -> Residuals | None:
         """None if the solve fails."""
-        if method not in self.solved:
-            self.solved[method] = self.solve(method)
-        return self.solved[method]
+        if (key := replace(method, max_steps=None)) not in self.solved:
+            self.solved[key] = self.solve(method)
+        return self.solved[key]
 
     def solve(self, method: Method) -> Residuals | None:
-        task = tasks_on(self.tasks, replace(self.tasks.backend, method=method)).get(TRAIN, self.segment)
+        task = tasks_on(self.tasks, replace(self.tasks.backend, method=method)).get(self.split, self.segment)
         found = task.value(self.x)
         if not found.finite:
             return None
@@ -125,11 +125,9 @@ class FineSolve:
 
     def step_count(self, steps: int) -> float:
         """Over the longest trajectory."""
-        spans = (
-            sum(each.t[-1] - each.start for each in self.tasks.dataset.training().trajectories) / self.span
-        )
+        spans = sum(each.t[-1] - each.start for each in self.dataset.trajectories) / self.span
         count = max(1, steps / (spans or 1), _FEWEST_FOR_PULSES * self.reads_time)
-        if not self.tasks.backend.engine.capabilities.compiled:
+        if not self.compiled:
             return count
         cost = _OPERATIONS_A_STEP + _OPERATIONS_A_WEIGHT * self.tasks.variables.shared
         return max(count, (_WORK_FOR_PULSES if self.reads_time else _WORK) / cost / (spans or 1))
@@ -144,8 +142,10 @@ class FineSolve:
 
     def beside(self, method: Method, fine: Method) -> Discrepancy | None:
         """Steps may hit a pulse by luck, so `auto` must pass on other grids too."""
-        lucky = method.automatic and self.reads_time
-        grids = (method, *(method.tightened(factor) for factor in _OTHER_GRIDS if lucky))
+        cheap = self.compiled or self.span / method.max_step < _FEWEST_FOR_PULSES / 10
+        lucky = method.automatic and self.reads_time and cheap
+        others = (Refinement(factor**5, method.max_step / factor) for factor in _OTHER_GRIDS if lucky)
+        grids = (method, *map(method.refined, others))
         return next(filter(None, (self.compare(each, fine) for each in grids)), None)
 
     def compare(self, method: Method, fine: Method) -> Discrepancy | None:

@@ -5,7 +5,7 @@ from node_cli.ode.accuracy import Refinement
 from node_cli.ode.method import Method
 
 _ROUNDS = 3
-_RUNG, _MARGIN = 1.5, 2.0  # Between the longest steps that are tried, and below the longest that passed.
+_RUNG, _MARGIN = 2.0, 3.0  # Between the longest steps that are tried, and below the longest that passed.
 
 
 def sufficient_refinement(check: FineSolve, method: Method) -> Refinement | None:

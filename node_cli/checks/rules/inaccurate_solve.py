@@ -9,10 +9,12 @@ from node_cli.checks.fine_solve import Discrepancy, FineSolve, applies
 from node_cli.checks.groups import inward, only, random_move
 from node_cli.checks.refinement import sufficient_refinement
 from node_cli.checks.rules.coarse_step import rounded_down
+from node_cli.data.dataset import TEST, TRAIN, VALIDATION
 from node_cli.diagnostic import Code, Diagnostic
 from node_cli.ode.accuracy import Refinement
 from node_cli.ode.method import Method
 from node_cli.tensors import to_host
+from node_cli.training.losses import build_targets
 from node_cli.training.tasks.factory import Tasks
 from node_cli.training.tasks.task import Task
 
@@ -23,23 +25,36 @@ def examine(tasks: Tasks, task: Task, x: Tensor) -> tuple[Diagnostic, Refinement
     for check in _checks(tasks, task, x):
         if found := check.discrepancy(method):
             cure = sufficient_refinement(check, method) if method.adaptive else None
-            return _finding(method, found, cure), cure
+            if cure or check.split == TRAIN:  # No solver can follow chaos through a long held-out record.
+                return _finding(method, found, cure), cure
     return None
 
 
 def _checks(tasks: Tasks, task: Task, x: Tensor) -> Iterator[FineSolve]:
-    """A pulse whose height starts at zero shows in no solve, so such values are also tried elsewhere."""
     if not applies(tasks):
         return
-    yield (check := FineSolve(tasks, task, x))
+    segment = tasks.segment_of(task)
+    yield (check := FineSolve(tasks, TRAIN, segment, x))
+    if not check.reads_time:
+        return
+    if (moved := _off_zero(tasks, x)) is not None:
+        yield FineSolve(tasks, TRAIN, segment, moved)
+    for split in (VALIDATION, TEST):  # A pulse may come after the training rows.
+        if tasks.dataset.has(split) and build_targets(tasks.loss, tasks.timeline, split).scored.any():
+            yield FineSolve(tasks, split, None, x[: tasks.variables.size])
+
+
+def _off_zero(tasks: Tasks, x: Tensor) -> Tensor | None:
+    """A pulse whose height starts at zero shows in no solve, so such values are also tried elsewhere."""
     variables, values = tasks.variables, to_host(x)
     zeros = np.array(
         [i for i, scalar in variables.scalars.items() if values[i] == scalar.init == 0], np.int64
     )
-    if len(zeros) and check.reads_time:
-        own = values[: variables.size]
-        moved = inward(variables, own, only(zeros, random_move(variables, own, 0)))
-        yield FineSolve(tasks, task, tasks.backend.placement.tensor(np.append(moved, values[len(own) :])))
+    if not len(zeros):
+        return None
+    own = values[: variables.size]
+    moved = inward(variables, own, only(zeros, random_move(variables, own, 0)))
+    return tasks.backend.placement.tensor(np.append(moved, values[len(own) :]))
 
 
 def _finding(method: Method, found: Discrepancy, cure: Refinement | None) -> Diagnostic:
