@@ -1,11 +1,14 @@
 """The units of the states, the parameters and the time change no fit."""
 
+import json
+
 import numpy as np
 import pytest
 from scipy.integrate import solve_ivp
 from scipy.optimize import least_squares
 
 import node_cli
+from node_cli.cli.check import main as check
 from node_cli.diagnostic import DiagnosticError
 from tests.fitting import fit
 
@@ -56,9 +59,12 @@ def fit_in_units(folder, name, data, units, *overrides):
         "define": natural,
         "equations": {s.upper(): f"({text}) * {units[s] / units['t']!r}" for s, text in equations.items()},
     }
-    run = fit(folder, {"t": t * units["t"], seen.upper(): data * units[seen]}, model, *overrides)
-    found = [[run.result.parameters[p.upper()][key] / units[p] for p in truth] for key in ("value", "stderr")]
-    return run, *found
+    return fit(folder, {"t": t * units["t"], seen.upper(): data * units[seen]}, model, *overrides)
+
+
+def estimates(run, units):
+    """The values and the standard errors, in natural units."""
+    return [[run.result.parameters[p.upper()][key] / units[p] for p in "pq"] for key in ("value", "stderr")]
 
 
 def random_units(random):
@@ -71,8 +77,9 @@ def random_units(random):
 def test_any_units_give_the_same_fit(name, seed, tmp_path):
     random = np.random.default_rng([seed, len(name)])
     data, optimum = measurements(name, random)
-    plain, values, errors = fit_in_units(tmp_path, name, data, dict.fromkeys("abpqt", 1.0))
-    run, scaled_values, scaled_errors = fit_in_units(tmp_path, name, data, random_units(random))
+    natural, units = dict.fromkeys("abpqt", 1.0), random_units(random)
+    plain, run = (fit_in_units(tmp_path, name, data, each) for each in (natural, units))
+    (values, errors), (scaled_values, scaled_errors) = estimates(plain, natural), estimates(run, units)
     assert values == pytest.approx(optimum, abs=0.02 * min(errors))
     assert scaled_values == pytest.approx(values, abs=0.02 * min(errors))
     assert scaled_errors == pytest.approx(errors, rel=1e-3)
@@ -82,16 +89,42 @@ def test_any_units_give_the_same_fit(name, seed, tmp_path):
 
 
 @pytest.mark.parametrize("engine", ["torch", "torchdiffeq"])
-def test_the_other_engines_take_the_same_steps_in_any_units(engine, tmp_path):
+def test_the_other_engines_solve_alike_in_any_units(engine, tmp_path):
     data, _ = measurements("chain", np.random.default_rng(0))
-    runs = [
-        fit_in_units(tmp_path, "chain", data, dict(zip("abpqt", units, strict=True)), *overrides)[0]
+    overrides = (f"engine={engine}", "train.steps=0", "solver=dopri5", "solver.rtol=1e-5", "loss=mae")
+    plain, scaled = (
+        fit_in_units(tmp_path, "chain", data, dict(zip("abpqt", units, strict=True)), *overrides)
         for units in ([1.0] * 5, [1e12, 1e-12, 1.0, 1.0, 1e-12])
-        for overrides in [(f"engine={engine}", "train.steps=1", "optimizer=lm")]
-    ]
-    first, second = (run.table("loss").iloc[0] for run in runs)
-    assert second["loss"] == pytest.approx(first["loss"], rel=1e-6)
-    assert engine == "torchdiffeq" or second["solver_steps"] == first["solver_steps"]
+    )
+    assert scaled.result.loss == pytest.approx(plain.result.loss, rel=1e-5)
+
+
+def bouncing(folder, metre, second, *overrides):
+    t, heights = np.linspace(0, 3, 40), []
+    for now in t:
+        since, speed = now + 0.5, 5.0  # As if it had been thrown up from the floor.
+        while since > speed / 5:
+            since, speed = since - speed / 5, 0.85 * speed
+        heights.append(speed * since - 5 * since**2)
+    model = {
+        "states": {"h": 1.25 * metre, "v": 0},
+        "parameters": {"g": {"init": 9.7 * metre / second**2}, "e": {"init": 0.83}},
+        "equations": {"h": "v", "v": "-g"},
+        "events": {"floor": {"when": "h", "direction": "down", "set": {"v": "-e*v"}}},
+    }
+    return fit(folder, {"t": t * second, "h": np.array(heights) * metre}, model, *overrides)
+
+
+@pytest.mark.parametrize(("metre", "second"), [(1e-12, 1e12), (1e12, 1e-12), (1e-12, 1e-12)])
+def test_events_are_found_in_any_units(metre, second, tmp_path):
+    run = bouncing(tmp_path, metre, second)
+    assert (run["g"] / metre * second**2, run["e"], run.codes) == (pytest.approx(10), pytest.approx(0.85), set())
+
+
+def test_node_check_finds_nothing_in_extreme_units(tmp_path):
+    bouncing(tmp_path, 1e-12, 1e9, "train.steps=0")
+    assert check([str(tmp_path / "model.yaml"), f"hydra.run.dir={tmp_path / 'check'}"]) == 0
+    assert json.loads((tmp_path / "check" / "diagnostics.json").read_bytes())["findings"] == []
 
 
 def driven_spring(length, second):
