@@ -62,7 +62,7 @@ class Checkout:
         command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
         environment = {"OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": str(self.root)}
         return subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment, cwd=self.root
         )
 
     def close(self) -> int | None:

@@ -11,11 +11,11 @@ import sys
 import time
 from contextlib import redirect_stderr
 from dataclasses import asdict
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
 
 import node_cli
-import node_cli.report.page
 from node_cli.diagnostic import DiagnosticError
 
 
@@ -28,8 +28,19 @@ def _train(file: str, overrides: list[str]) -> dict[str, Any]:
     return asdict(result) | {"findings": findings}
 
 
+def _use_own_conf() -> None:
+    """An editable install maps `node_cli.conf` to the installed checkout, whichever one is on the path."""
+    spec = spec_from_file_location(
+        "node_cli.conf", Path(node_cli.__file__).parents[1] / "conf" / "__init__.py"
+    )
+    sys.modules[spec.name] = module_from_spec(spec)
+
+
 def main() -> None:
-    node_cli.report.page.write_report = lambda view: None  # Before the runner imports it.
+    _use_own_conf()
+    from node_cli.report import page
+
+    page.write_report = lambda view: None  # Before the runner imports it.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     for line in sys.stdin:
