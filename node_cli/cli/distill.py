@@ -20,6 +20,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--degree", metavar="N", type=int, help="of the polynomial terms (default: 3, less for many inputs)")
     add("--term", metavar="EXPR", action="append", default=[], help="a further term, as sin(x); repeatable")
     add("--size", metavar="N", type=int, help="the number of terms in all (default: the data decide)")
+    add("--strict", action="store_true", help="exit with 1 if the formula does not fit")
     return parser
 
 
@@ -39,6 +40,7 @@ def _throttled_progress() -> Callable[[str], None]:
 def _distill(options: argparse.Namespace) -> int:
     if options.out.suffix not in (".yaml", ".yml"):
         raise bad_config("--out", f"node-train would not take {options.out}.", "End its name with .yaml.")
+    from node_cli.checks.render import render
     from node_cli.distill.experiment import experiment_text
     from node_cli.runner.inference.destinations import check_file, data_files, write_file
     from node_cli.runner.inference.distilling import distill
@@ -49,13 +51,16 @@ def _distill(options: argparse.Namespace) -> int:
     for finding in trained.findings:
         say(finding)
     result = distill(trained, options.degree, options.term, options.size, _throttled_progress())
-    write_file(options.out, experiment_text(result.config))
+    write_file(options.out, experiment_text(result.config, result.finding))
     print(printable(str(result)), flush=True)
     for path in data_files(result.config):
         if not (Path(path).exists() or glob.glob(path, recursive=True)):  # noqa: PTH207
             say(f"The run's data is no longer at {path}: correct that path in {options.out}.")
-    say(f"Wrote {options.out}. Training it with node-train gives the coefficients' standard errors.")
-    return 0
+    next_step = " Training it with node-train gives the coefficients' standard errors."
+    say(f"Wrote {options.out}.{next_step * result.fits}")
+    if result.finding:
+        say(render(result.finding))
+    return 1 if options.strict and not result.fits else 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -3,15 +3,18 @@
 from dataclasses import MISSING, fields, is_dataclass
 from typing import Any
 
+from node_cli.checks.render import render
 from node_cli.config import yaml_text
 from node_cli.config.interpolation import escaped
 from node_cli.config.schema import Config
+from node_cli.diagnostic import Diagnostic
 from node_cli.ode.tableaus import TABLEAUS
 
 _HEADING = "# @package _global_\n# Written by node-distill. Parameters start from their fitted values.\n"
 
 
-def experiment_text(config: Config) -> str:
+def experiment_text(config: Config, caveat: Diagnostic | None = None) -> str:
+    """`caveat` goes into the heading, since the file outlives the terminal's output."""
     solver = config.solver.name if config.solver.name in TABLEAUS else "dopri5"
     options = {
         "model": "equations",
@@ -27,7 +30,8 @@ def experiment_text(config: Config) -> str:
         }
     defaults = {"defaults": [{f"override /{group}": option} for group, option in options.items()]}
     sections = [defaults, *({name: escaped(value)} for name, value in data.items() if value != {})]
-    return _HEADING + "\n".join(map(yaml_text.dump, sections))
+    comments = "".join(f"# {line}\n" for line in render(caveat, 108).splitlines()) if caveat else ""
+    return _HEADING + comments + "\n".join(map(yaml_text.dump, sections))
 
 
 def _non_default(value: Any) -> Any:

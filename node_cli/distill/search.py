@@ -1,7 +1,7 @@
 """Finds the formula of least loss for each number of terms, and chooses among those sizes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -92,16 +92,19 @@ def independent_samples(simulation: Simulation, scored: int) -> float:
 
     A wrong model has correlated residuals, and counting them as independent would favour too many terms.
     """
+    r = max(0.0, float(np.mean([r for r, _ in serial_correlation(simulation)] or [0])))
+    return max(scored * (1 - r) / (1 + r), min(scored, _FEWEST_INDEPENDENT))
+
+
+def serial_correlation(simulation: Simulation) -> Iterator[tuple[float, int]]:
+    """For each column, the lag-1 autocorrelation of its residuals, and their number."""
     timeline = simulation.timeline
     errors = simulation.observables - timeline.columns(timeline.model.observation.names)
-    correlations = []
     for column in errors.T:
         known = np.isfinite(column) & ~timeline.skipped
         values, together = column[known], np.diff(timeline.owner[known]) == 0
         if (size := values @ values) > 0:
-            correlations.append((values[1:] * values[:-1])[together].sum() / size)
-    r = max(0.0, float(np.mean(correlations or [0])))
-    return max(scored * (1 - r) / (1 + r), min(scored, _FEWEST_INDEPENDENT))
+            yield float((values[1:] * values[:-1])[together].sum() / size), len(values)
 
 
 def nearly_as_good(front: Front, network_loss: float) -> Candidate:

@@ -5,17 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from node_cli.config.schema import Config
+from node_cli.diagnostic import Diagnostic
 from node_cli.distill import trees
+from node_cli.distill.adequacy import Errors
 from node_cli.distill.library import Library, Term
 from node_cli.models.config import EquationsConfig, ParameterConfig
 
-_DIGITS, _MUCH_WORSE = 5, 10
-
-
-@dataclass(frozen=True)
-class Errors:
-    loss: float  # On the training rows, with no penalty.
-    rmse: dict[str, float]  # By split and column.
+_DIGITS = 5
 
 
 @dataclass(frozen=True)
@@ -25,6 +21,11 @@ class Distilled:
     coefficients: dict[Term, float]
     losses: dict[int, float]  # The least that each number of terms reached.
     errors: dict[str, Errors]  # Of the network, of the formula that imitates it, and after the refit.
+    finding: Diagnostic | None = None  # On how well it fits.
+
+    @property
+    def fits(self) -> bool:
+        return self.finding is None or self.finding.severity == "advice"
 
     def __str__(self) -> str:
         sections = (self._formulas(), self._equations(), self._parameters(), self._errors(), self._sizes())
@@ -32,7 +33,8 @@ class Distilled:
 
     def _formulas(self) -> Iterator[str]:
         library, numbers = self.library, {t: trees.number(v) for t, v in self.coefficients.items()}
-        yield f"Formulas ({len(numbers)} of {len(library.terms)} terms)"
+        caveat = "" if self.fits else ", which do not fit"
+        yield f"Formulas ({len(numbers)} of {len(library.terms)} terms){caveat}"
         for output in library.names:
             yield f"  {output[0]}[{output[1]}] = {trees.text(library.formula(output, numbers), _DIGITS)}"
 
@@ -55,8 +57,8 @@ class Distilled:
 
     def _errors(self) -> Iterator[str]:
         rows = {"loss": [each.loss for each in self.errors.values()]}
-        for name in next(iter(self.errors.values())).rmse:
-            rows[f"RMSE of {name}"] = [each.rmse[name] for each in self.errors.values()]
+        for key in next(iter(self.errors.values())).rmse:
+            rows[f"RMSE of {', '.join(key)}"] = [each.rmse[key] for each in self.errors.values()]
         width = max(map(len, rows)) + 2
         yield "Error".ljust(width) + "".join(f"{title:>12}" for title in self.errors)
         yield from (
@@ -65,11 +67,9 @@ class Distilled:
 
     def _sizes(self) -> Iterator[str]:
         yield "Loss by number of terms (--size picks another)"
+        mark = "  <- chosen" if self.fits else "  <- written, but it does not fit"
         for size, loss in self.losses.items():
-            yield f"  {size:3d}  {loss:.4g}{'  <- chosen' * (size == len(self.coefficients))}"
-        network, *_, refitted = (each.loss for each in self.errors.values())
-        if len(self.coefficients) == max(self.losses) and refitted > _MUCH_WORSE * network > 0:
-            yield "The network still fits far better: try a higher --degree or --size, or another --term."
+            yield f"  {size:3d}  {loss:.4g}{mark * (size == len(self.coefficients))}"
 
 
 def _other_expressions(spec: EquationsConfig) -> Iterator[tuple[str, Any]]:

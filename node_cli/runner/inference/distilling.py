@@ -11,11 +11,12 @@ from torch import Tensor
 from node_cli.config.schema import Config, DeviceConfig
 from node_cli.data.dataset import SPLITS, TRAIN, Dataset
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config
+from node_cli.distill.adequacy import Comparison, Errors, Misfit
 from node_cli.distill.as_equations import as_equations, started_at
 from node_cli.distill.library import Library, Term
 from node_cli.distill.refit import Candidate, Refitter
 from node_cli.distill.search import Evidence, Front, Search, independent_samples, nearly_as_good
-from node_cli.distill.summary import Distilled, Errors
+from node_cli.distill.summary import Distilled
 from node_cli.distill.visits import imitation, visited_arguments
 from node_cli.engines.registry import capabilities_of
 from node_cli.models.config import EquationsConfig
@@ -28,10 +29,11 @@ from node_cli.runner.tables import error_metrics
 from node_cli.runner.trained import TrainedModel
 from node_cli.training.backend import Ranks
 from node_cli.training.config import OptimizerConfig, TrainConfig
-from node_cli.training.simulation import simulate
+from node_cli.training.simulation import Simulation, simulate
 from node_cli.training.tasks.task import Task
 
 _FEWEST_VISITS, _MOST_TERMS_EACH = 300, 8
+_FEWEST_VALUES_A_WEIGHT = 4  # With this many, fitting the noise lowers the loss by about a quarter at most.
 
 
 def distill(
@@ -76,13 +78,15 @@ def _errors(setup: Setup, task: Task, x: Tensor) -> Errors:
     setup.variables.write(x)
     simulation = simulate(setup.model, setup.dataset, setup.backend)
     metrics = {name: error_metrics(simulation, split) or {"rmse": {}} for split, name in enumerate(SPLITS)}
-    return Errors(loss, {f"{c}, {name}": v for name, m in metrics.items() for c, v in m["rmse"].items()})
+    return Errors(loss, {(c, name): v for name, m in metrics.items() for c, v in m["rmse"].items()})
 
 
 class _Distiller:
     def __init__(self, original: Setup, library: Library) -> None:
         self.library, self.config, self.segment = library, original.config, original.config.train.segment
+        self.power = 1 if self.config.loss.name in ("mae", "norm") else 2
         task = original.tasks.get(TRAIN, self.segment)
+        self.can_fit_noise = task.terms < _FEWEST_VALUES_A_WEIGHT * original.variables.size
         self.before = _errors(original, task, task.start_from(original.variables.read()))
         everything = _with_formulas(self.config, library, dict.fromkeys(library.terms, 0.0))
         assert isinstance(everything.model, EquationsConfig)
@@ -130,14 +134,15 @@ class _Distiller:
     def choose(self, front: Front) -> Candidate:
         if not self.task.residuals:
             return nearly_as_good(front, self.before.loss)
-        best, setup = min(front.values(), key=lambda each: each.loss), self.setup
-        setup.variables.write(best.x)
-        simulation = simulate(setup.model, setup.dataset.training(), setup.backend)
-        others = setup.variables.size - len(self.terms)  # Each takes one degree of freedom.
-        samples = independent_samples(simulation, max(1, self.task.terms - others))
-        power = 1 if self.config.loss.name in ("mae", "norm") else 2
-        evidence = Evidence(samples, len(self.terms), power, self._solver_error(best) ** (power / 2))
-        return min(front.values(), key=evidence.cost)
+        best = min(front.values(), key=lambda each: each.loss)
+        others = self.setup.variables.size - len(self.terms)  # Each takes one degree of freedom.
+        samples = independent_samples(self._simulated(best), max(1, self.task.terms - others))
+        floor = self._solver_error(best) ** (self.power / 2)
+        return min(front.values(), key=Evidence(samples, len(self.terms), self.power, floor).cost)
+
+    def _simulated(self, candidate: Candidate) -> Simulation:
+        self.setup.variables.write(candidate.x)
+        return simulate(self.setup.model, self.setup.dataset.training(), self.setup.backend)
 
     def _solver_error(self, candidate: Candidate) -> float:
         """The loss that comes of each coefficient being wrong by about the solver's tolerance."""
@@ -154,7 +159,18 @@ class _Distiller:
         config = _with_formulas(self.config, self.library, coefficients)
         assert isinstance(config.model, EquationsConfig)
         config = replace(config, model=started_at(config.model, self.setup.model))
-        return Distilled(config, self.library, coefficients, {n: c.loss for n, c in front.items()}, table)
+        losses = {size: each.loss for size, each in front.items()}
+        misfit = Misfit.of(self._simulated(chosen)) if self.task.residuals else None
+        comparison = Comparison(
+            self.before,
+            table["refitted"],
+            losses,
+            misfit,
+            self.power,
+            self.can_fit_noise,
+            self.segment is None,
+        )
+        return Distilled(config, self.library, coefficients, losses, table, comparison.finding())
 
 
 def _visited(setup: Setup) -> Dataset:
