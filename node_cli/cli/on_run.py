@@ -1,10 +1,12 @@
 """What the commands that read a finished run share: from arguments to an exit status."""
 
 import argparse
+import json
 import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -30,13 +32,22 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
+def _recall_doubts(run: Path) -> None:
+    """A run that is unfinished, unreadable or older than `doubts` has none to recall."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        if doubts := json.loads((run / "result.json").read_bytes())["doubts"]:
+            say(f"This run's result is in doubt ({', '.join(doubts)}): see {run / 'diagnostics.md'}.")
+
+
 def run_command(
     parser: argparse.ArgumentParser, action: Callable[[argparse.Namespace], int], argv: Sequence[str] | None
 ) -> int:
     if argv is None:
         reduce_gc()
     try:
-        return action(parser.parse_args(argv))
+        options = parser.parse_args(argv)
+        _recall_doubts(options.run)
+        return action(options)
     except SystemExit as leaving:
         return int(leaving.code or 0)
     except DiagnosticError as error:

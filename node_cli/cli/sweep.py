@@ -147,4 +147,4 @@ def _finish(rows: list[Row], folder: Path, signal_number: int) -> int:
     if signal_number:
         print("The sweep was stopped. `node-train resume=FOLDER` carries on any of its jobs.")
         return 128 + signal_number
-    return 0 if all(row.outcome.status == "completed" for row in rows) else 1
+    return 0 if all(row.outcome.status == "completed" and not row.outcome.exit_status for row in rows) else 1

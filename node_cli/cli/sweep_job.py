@@ -94,7 +94,7 @@ class Task:
             return self._run_under_submitit(folder, resuming)
         with _silenced():  # Workers share one terminal. Each has its train.log.
             result = self._run(folder, resuming)
-        print(f"Job {folder.name}: {result.status}", flush=True)
+        print(f"Job {folder.name}: {result.standing}", flush=True)
         return result
 
     def _run_under_submitit(self, folder: Path, resuming: bool) -> Result:

@@ -1,7 +1,7 @@
 """The end of a sweep: summary.csv and a ranked table."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -57,6 +57,9 @@ def write_summary(rows: Sequence[Row], folder: Path) -> None:
             "reason": row.outcome.reason or "",
             "folder": str(row.folder or ""),
             **{f"{key}.name" if key == "loss" else key: value for key, value in row.point.items()},
+            "converged": row.outcome.converged,
+            "stop_reason": row.outcome.stop_reason or "",
+            "doubts": " ".join(row.outcome.doubts),
         }
         for row in rows
     )
@@ -76,11 +79,20 @@ def print_summary(rows: Sequence[Row], folder: Path) -> None:
             "" if loss is None else f"{loss:.6g}" for loss in (row.outcome.loss, row.outcome.validation_loss)
         )
         swept = " ".join(f"{key}={value}" for key, value in row.point.items())
-        table.add_row(str(rank.get(row.number, "")), str(row.number), swept, row.outcome.status, *losses)
+        table.add_row(str(rank.get(row.number, "")), str(row.number), swept, row.outcome.standing, *losses)
     console = Console(markup=False, emoji=False, highlight=False)
     console.width = console.width if console.is_terminal else 200
     console.print(table)
     for row in rows:
-        if row.outcome.status == "failed":
-            print(f"Job {row.number} failed: {row.outcome.reason}")
+        for remark in _remarks(row.outcome):
+            print(f"Job {row.number} {remark}")
     print(f"Summary: {folder / SUMMARY}")
+
+
+def _remarks(result: Result) -> Iterator[str]:
+    if result.status == "failed":
+        yield f"failed: {result.reason}"
+    if result.status == "completed" and result.doubts:
+        yield f"is in doubt: {', '.join(result.doubts)}. Its report.html says why, and what to try."
+    if result.status == "completed" and result.exit_status:
+        yield f"has exit status {result.exit_status}: {result.reason}"

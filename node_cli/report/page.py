@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from node_cli.report import sections
 from node_cli.report.markup import Html, tag
+from node_cli.report.verdict import judge
 from node_cli.report.view import View
 from node_cli.runs.files import write_bytes, write_text
 
@@ -51,11 +52,12 @@ def _page(view: View, plots: list[Plot]) -> str:
             figures[{"loss": "Training", "parameters": "Parameters"}.get(plot.name, other)].append(
                 _figure(plot)
             )
+    verdict = judge(view.result, view.findings, view.config.loss.name)
     findings = {"Findings": list(sections.findings(view))}
     serious = any(finding.severity != "advice" for finding in view.findings)
     parts = (findings if serious else {}) | {
         "Fit": [*figures["Fit"][:1], *sections.errors(view), *figures["Fit"][1:]],
-        "Parameters": [*sections.parameters(view), *figures["Parameters"]],
+        "Parameters": [*sections.parameters(view, verdict), *figures["Parameters"]],
         "Networks": figures["Networks"],
         "Training": figures["Training"],
         **findings,
@@ -63,12 +65,13 @@ def _page(view: View, plots: list[Plot]) -> str:
         "Method": list(sections.method(view)),
     }
     parts = {title: content for title, content in parts.items() if any(content)}
-    status = view.result.status
+    status = "in doubt" if verdict.doubts and view.result.status == "completed" else view.result.status
     body = tag(
         "main",
-        tag("h1", view.folder.name, " ", tag("span", status, kind=f"status {status}")),
+        tag("h1", view.folder.name, " ", tag("span", status, kind=f"status {status.replace(' ', '-')}")),
+        *sections.banner(view, verdict),
         tag("nav", *(tag("a", title, href=f"#{title.lower()}") for title in parts)),
-        *sections.overview(view),
+        *sections.overview(view, verdict),
         *(tag("section", tag("h2", title), *each, id=title.lower()) for title, each in parts.items()),
     )
     return f'<!doctype html>\n<html lang="en">\n{_head(view)}\n{tag("body", body)}\n</html>\n'

@@ -14,12 +14,28 @@ from node_cli.models.config import EquationsConfig, ParameterConfig
 from node_cli.report import digest
 from node_cli.report.digest import Table, counted, number
 from node_cli.report.markup import Html, facts, folded, grid, table, tag
+from node_cli.report.verdict import Verdict
 from node_cli.report.view import View
 
 _MOST_CORRELATED, _MOST_LISTED = 16, 3000
 
 
-def overview(view: View) -> Iterator[Html]:
+def banner(view: View, verdict: Verdict) -> Iterator[Html]:
+    if not verdict.doubts:
+        return
+    items = (
+        tag("li", tag("code", doubt.code.value), " ", doubt.why, *_what_to_try(doubt.fix))
+        for doubt in verdict.doubts
+    )
+    title = "This run failed." if view.result.status == "failed" else "This result is in doubt."
+    yield tag("div", tag("strong", title), tag("ul", *items), kind="doubts", role="alert")
+
+
+def _what_to_try(fix: str) -> list[Html]:
+    return [tag("p", tag("b", "Try:"), " ", fix)] if fix else []
+
+
+def overview(view: View, verdict: Verdict) -> Iterator[Html]:
     result = view.result
     figures = {
         "loss": number(result.loss, 5),
@@ -30,6 +46,8 @@ def overview(view: View) -> Iterator[Html]:
     }
     cards = (tag("div", tag("span", name), tag("strong", text)) for name, text in figures.items() if text)
     yield tag("div", *cards, kind="cards")
+    if verdict.ending:
+        yield tag("p", verdict.ending)
 
 
 def findings(view: View) -> Iterator[Html]:
@@ -44,10 +62,11 @@ def errors(view: View) -> Iterator[Html]:
         yield table(content)
 
 
-def parameters(view: View) -> Iterator[Html]:
+def parameters(view: View, verdict: Verdict) -> Iterator[Html]:
     result = view.result
     tables = digest.parameter_tables(result)
     yield tag("div", *map(table, tables), *_correlations(view), kind="beside") if tables else Html()
+    yield from (tag("p", note, kind="caution") for note in verdict.error_notes)
     if any(each["stderr"] is not None for each in result.parameters.values()):
         method = "Standard errors are from the Jacobian at the fit, with the residual variance SSE/(n − p)."
         yield tag("p", f"{method} They assume independent errors and a model of the right form.", kind="note")

@@ -3,17 +3,19 @@
 import os
 import shlex
 import sys
+import textwrap
 import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
-from node_cli.checks.render import printable, render
+from node_cli.checks.render import WIDTH, printable, render
 from node_cli.checks.stack import short_path
 from node_cli.diagnostic import Diagnostic
 from node_cli.report import digest
 from node_cli.report.progress import Bar, Lines, TrainingProgress
 from node_cli.report.streams import Stream
+from node_cli.report.verdict import Verdict
 from node_cli.runs.result import Result
 from node_cli.training.loop import Row
 from node_cli.training.stages import Stage
@@ -55,10 +57,11 @@ class Terminal:
         if display is not None:
             display.close()
 
-    def summary(self, result: Result) -> None:
+    def summary(self, result: Result, verdict: Verdict | None = None) -> None:
         self.end()
         if result.exit_status != _REFUSED:
-            lines = _completed(result) if result.status == "completed" else _cut_short(result)
+            completed = result.status == "completed"
+            lines = _completed(result, verdict or Verdict()) if completed else _cut_short(result)
             styled = (_styled(sys.stdout, printable(text), style) for text, style in lines)
             self._write(sys.stdout, "\n" + "\n".join(styled))
 
@@ -76,19 +79,45 @@ def _styled(file: TextIO | None, text: str, style: str) -> str:
     return f"\x1b[{style}m{text}\x1b[0m" if coloured else text
 
 
-def _completed(result: Result) -> Iterator[Line]:
+def _completed(result: Result, verdict: Verdict) -> Iterator[Line]:
     steps = f" {digest.counted(result.steps, 'step')}" if result.steps else ""
     loss = "" if result.loss is None else f": {digest.losses(result)}"
-    yield f"Completed{steps} in {digest.duration(result.seconds)}{loss}", _GREEN
-    tables = [table for table in (*digest.parameter_tables(result), digest.error_table(result)) if table]
-    for table in tables:
-        yield "", _PLAIN
+    colour = _YELLOW if verdict.doubts or result.exit_status else _GREEN
+    yield f"Completed{steps} in {digest.duration(result.seconds)}{loss}", colour
+    yield from _wrapped(verdict.ending)
+    parameters, errors = digest.parameter_tables(result), digest.error_table(result)
+    for table in parameters:
         yield from _aligned(table)
-    if tables:
+    for note in verdict.error_notes:
+        yield from _wrapped(note, 2)
+    if errors:
+        yield from _aligned(errors)
+    if parameters or errors:
         yield "", _PLAIN
     if result.outcomes:
         yield f"Outcomes: {digest.outcomes(result)}", _PLAIN
     yield from _files(result, "report.html", "diagnostics.md")
+    yield from _doubts(verdict)
+    if result.reason:
+        yield "", _PLAIN
+        yield from _wrapped(f"Exit status {result.exit_status}: {result.reason}", style=_RED)
+
+
+def _doubts(verdict: Verdict) -> Iterator[Line]:
+    if verdict.doubts:
+        yield "", _PLAIN
+        yield "This result is in doubt.", _YELLOW
+    for doubt in verdict.doubts:
+        yield from _wrapped(f"{doubt.code.value}: {doubt.why}", 2, hanging=2)
+        yield from _wrapped(doubt.fix and f"Try: {doubt.fix}", 4)
+
+
+def _wrapped(text: str, indent: int = 0, hanging: int = 0, style: str = _PLAIN) -> Iterator[Line]:
+    """Words stay whole, so that a key or a command can be copied."""
+    wrapper = textwrap.TextWrapper(
+        WIDTH, " " * indent, " " * (indent + hanging), break_long_words=False, break_on_hyphens=False
+    )
+    return ((line, style) for line in wrapper.wrap(text))
 
 
 def _cut_short(result: Result) -> Iterator[Line]:
@@ -109,6 +138,7 @@ def _files(result: Result, *names: str) -> Iterator[Line]:
 
 
 def _aligned(table: digest.Table) -> Iterator[Line]:
+    yield "", _PLAIN
     rows = [[printable(cell) for cell in row] for row in (table.head, *table.rows[:_MOST_ROWS])]
     widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
     for index, (name, *values) in enumerate(rows):

@@ -16,6 +16,7 @@ from node_cli.checks.summary import write_diagnostics
 from node_cli.config.job import Job
 from node_cli.diagnostic import Diagnostic, DiagnosticError
 from node_cli.report.terminal import Terminal
+from node_cli.report.verdict import Verdict, judge
 from node_cli.runs.earlier import EarlierResult
 from node_cli.runs.files import FORMAT, write_json
 from node_cli.runs.folder import is_first_rank, private_folder
@@ -114,9 +115,24 @@ class Session:
             # A refused resume leaves the run's files unchanged, so its result goes to a temporary folder.
             self.folder = private_folder()
             self.result.folder, self.earlier = str(self.folder), EarlierResult(self.folder)
+        has_fit = bool(self.result.metrics)  # Not after node-check, or a run that ended before it was scored.
+        verdict = judge(self.result, self.findings, self.config.loss.name) if has_fit else Verdict()
+        self.result.doubts = [doubt.code.value for doubt in verdict.doubts]
+        self._apply_strict()
         self.write()
-        self.terminal.summary(self.result)
+        self.terminal.summary(self.result, verdict)
         return self.result
+
+    def _apply_strict(self) -> None:
+        """The run stays completed, so that it is ranked, and protected, like any other.
+
+        Only the writing rank exits with 1: torchrun would kill it if another did so first.
+        """
+        codes = dict.fromkeys(each.code.value for each in self.findings if each.severity != "advice")
+        if self.config.train.strict and codes and self.writes and self.result.status == "completed":
+            self.result.exit_status = 1
+            self.result.reason = f"train.strict allows no warnings, and the job has: {', '.join(codes)}."
+            self.log(self.result.reason)
 
     def write(self) -> None:
         self.result.seconds = self.seconds

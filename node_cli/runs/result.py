@@ -11,7 +11,7 @@ class Result:
     status: Status
     folder: str
     exit_status: int = 0
-    reason: str | None = None  # Why it did not complete, in one line.
+    reason: str | None = None  # Why the exit status is not 0, in one line.
     engine: str | None = None
     solver: str | None = None
     device: str | None = None
@@ -28,3 +28,9 @@ class Result:
     correlations: dict[str, dict[str, float | None]] | None = None
     converged: bool | None = None  # Whether the last stage met its own test.
     stop_reason: str | None = None  # What ended it.
+    doubts: list[str] = field(default_factory=list)  # The codes of the findings that put it in doubt.
+
+    @property
+    def standing(self) -> str:
+        """The status in a word or two, which does not pass a doubtful result as simply completed."""
+        return "in doubt" if self.status == "completed" and self.doubts else self.status
