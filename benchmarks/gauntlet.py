@@ -23,6 +23,7 @@ from benchmarks.textbook.system import HALVES, systems
 from node_cli.cache import cache_folder
 
 MODES = (KnownEquations.mode, BlackBox.mode)
+SCIPY = ("scipy", "scipy-defaults")
 
 
 def _arguments() -> argparse.Namespace:
@@ -34,7 +35,7 @@ def _arguments() -> argparse.Namespace:
     add("--systems", nargs="+", choices=list(systems()), metavar="NAME", help="these, in place of a half")
     add("--seeds", nargs="+", type=int, default=[0, 1, 2])
     add("--mode", choices=[*MODES, "both"], default="both")
-    add("--contender", default="this", help="this (the default), scipy, or the path of another checkout")
+    add("--contender", default="this", help="this (the default), scipy, scipy-defaults, or a checkout's path")
     add("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides for node-train")
     add("--limit", type=float, default=120, help="CPU seconds for a case, after which it has failed")
     add(
@@ -54,9 +55,9 @@ def _arguments() -> argparse.Namespace:
         "--summarise", nargs="+", type=Path, metavar="FILE", help="only print the table for these --out files"
     )
     arguments = parser.parse_args()
-    if arguments.contender not in ("this", "scipy") and not Path(arguments.contender, "node_cli").is_dir():
+    if arguments.contender not in ("this", *SCIPY) and not Path(arguments.contender, "node_cli").is_dir():
         parser.error(f"--contender: {arguments.contender} is not a checkout, as it has no node_cli folder.")
-    if arguments.contender == "scipy" and arguments.mode == BlackBox.mode:
+    if arguments.contender in SCIPY and arguments.mode == BlackBox.mode:
         parser.error("SciPy fits no black boxes. Use --mode equations.")
     return arguments
 
@@ -67,7 +68,7 @@ def _cases(arguments: argparse.Namespace) -> Iterator[Case]:
     settings = arguments.natural_units, arguments.noise
     if arguments.mode != BlackBox.mode:
         yield from (KnownEquations(*each, *settings, arguments.literal) for each in chosen)
-    if arguments.mode != KnownEquations.mode and arguments.contender != "scipy":
+    if arguments.mode != KnownEquations.mode and arguments.contender not in SCIPY:
         yield from (BlackBox(system, seed, *settings) for system, seed in chosen if system.box)
 
 
@@ -87,7 +88,7 @@ def _write(case: Case, root: Path, cache: Path) -> None:
 def _run(arguments: argparse.Namespace, cache: Path) -> Iterator[Row]:
     name, limit = arguments.contender, arguments.limit
     root = Path(__file__).parents[1] if name == "this" else Path(name)
-    contender = SciPy(limit) if name == "scipy" else Checkout(root, arguments.set, limit)
+    contender = SciPy(limit, name == "scipy") if name in SCIPY else Checkout(root, arguments.set, limit)
     if arguments.keep:
         arguments.keep.mkdir(parents=True, exist_ok=True)
         kept = Path(tempfile.mkdtemp(prefix="gauntlet-", dir=arguments.keep))

@@ -54,7 +54,7 @@ def test_the_halves_are_alike_and_large_enough():
     halves = [[system for system in systems().values() if system.half == half] for half in HALVES]
     for trait in ("name", "box", "stiff"):
         tuning, held_out = (sum(bool(getattr(system, trait)) for system in half) for half in halves)
-        assert tuning == held_out >= {"name": 20, "box": 15, "stiff": 1}[trait]
+        assert tuning == held_out >= {"name": 20, "box": 20, "stiff": 1}[trait]
 
 
 def infusion(t, duration, k, V):
@@ -140,3 +140,9 @@ def test_scipy_fits_an_easy_case_unless_it_has_no_time(tmp_path):
     case = KnownEquations(systems()["filling_tank"], seed=0, natural_units=True)
     assert scoring.score(case, SciPy(60).fit(case, tmp_path), tmp_path)["outcome"] == scoring.RIGHT
     assert SciPy(0).fit(case, tmp_path).status == "time-limit"
+
+
+def test_random_units_do_not_handicap_scipy(tmp_path):
+    cases = [KnownEquations(systems()["logistic"], 0, natural_units) for natural_units in (True, False)]
+    natural, random = (case.natural(SciPy(60).fit(case, tmp_path).parameters) for case in cases)
+    assert random == pytest.approx(natural, rel=1e-4)

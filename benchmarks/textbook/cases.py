@@ -13,7 +13,7 @@ import pandas as pd
 import yaml
 from scipy.optimize import least_squares
 
-from benchmarks.textbook.reference import observed, solve
+from benchmarks.textbook.reference import DIFFERENCE_STEP, observed, solve
 from benchmarks.textbook.system import System, Values
 
 STATE_DECADES, TIME_DECADES, GUESS_FACTOR = 9, 6, 10
@@ -123,7 +123,7 @@ class KnownEquations(Case):
             lambda ratios: self.residuals(named(ratios * truth)),
             np.ones(len(names)),
             bounds=(0, highest),
-            diff_step=1e-6,
+            diff_step=DIFFERENCE_STEP,
             ftol=1e-6,
         )
         variance = 2 * fit.cost / (self.data.size - len(names))

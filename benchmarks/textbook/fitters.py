@@ -16,6 +16,7 @@ import pandas as pd
 from scipy.optimize import least_squares
 
 from benchmarks.textbook.cases import Case, KnownEquations
+from benchmarks.textbook.reference import DIFFERENCE_STEP
 
 TIME_LIMIT = "time-limit"
 
@@ -74,28 +75,31 @@ class Checkout:
 
 
 class SciPy:
-    """`least_squares` with its defaults, from the same guesses and bounds in the same units.
+    """`least_squares` from the same guesses and bounds.
 
     It is given the reference solver, which knows the natural units and where the equations jump, so that only
-    the optimiser is tried. `success=False` counts as its warning.
+    the optimiser is tried. `success=False` counts as its warning. Its defaults assume parameters of order 1,
+    so if `scaled`, each is divided by its guess and the difference step suits the solver's tolerance.
     """
 
-    def __init__(self, limit: float) -> None:
-        self.limit = limit
+    def __init__(self, limit: float, scaled: bool = True) -> None:
+        self.limit, self.scaled = limit, scaled
 
     def fit(self, case: KnownEquations, folder: Path) -> Fit:
         began, names = time.process_time(), list(case.guess)
+        guess = np.array(list(case.guess.values()))
+        unit, step = (guess, DIFFERENCE_STEP) if self.scaled else (np.ones(len(names)), None)
 
         def residuals(x: np.ndarray) -> np.ndarray:
             if time.process_time() - began > self.limit:
                 raise TimeoutError
-            return case.residuals(case.natural(dict(zip(names, x, strict=True))))
+            return case.residuals(case.natural(dict(zip(names, x * unit, strict=True))))
 
         ends = [("min", -np.inf), ("max", np.inf)]
-        bounds = [[case.bounds(name).get(end, default) for name in names] for end, default in ends]
+        bounds = np.array([[case.bounds(name).get(end, default) for name in names] for end, default in ends])
         try:
             with warnings.catch_warnings(action="ignore"):
-                found = least_squares(residuals, list(case.guess.values()), bounds=bounds)
+                found = least_squares(residuals, guess / unit, bounds=bounds / unit, diff_step=step)
         except TimeoutError:
             return Fit(TIME_LIMIT, self.limit)
         except ValueError:  # The residuals at the guess, or a Jacobian, are not finite.
@@ -104,7 +108,7 @@ class SciPy:
             "completed",
             time.process_time() - began,
             int(found.njev),
-            dict(zip(names, found.x.tolist(), strict=True)),
+            dict(zip(names, (found.x * unit).tolist(), strict=True)),
             findings=[] if found.success else [("warning", "not-converged")],
             converged=bool(found.success),
         )

@@ -11,6 +11,7 @@ from scipy.integrate import solve_ivp
 from benchmarks.textbook.system import System, Values, evaluate
 
 _RTOL, _ATOL = 1e-10, 1e-13
+DIFFERENCE_STEP = 1e-6  # A relative change of a parameter whose effect is far above these tolerances.
 _MOST_CALLS, _MOST_FIRINGS = 50_000, 200
 _DIRECTIONS = {"up": 1, "down": -1}
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from benchmarks.textbook.cases import BlackBox, Case, KnownEquations
 from benchmarks.textbook.fitters import Fit
+from node_cli.report.verdict import LEAVE_RESULT_SOUND
 
 # A fit has reached the optimum if its sum of squares is higher by at most this many residual variances. At 1,
 # every parameter is within a standard error.
@@ -15,19 +16,18 @@ MOST_EXCESS = 1.0
 # A black box is poor if it is further from the clean paths than the noisy data is.
 MOST_DISTANCE = 1.0
 RIGHT, FALSE_ALARM, WARNED, SILENT = "right", "right, warned", "wrong, warned", "SILENTLY WRONG"
-_ABOUT_SPEED = {"stiff", "host-sync", "too-small-for-gpu", "engine-fallback"}
 
 Row = dict[str, Any]
 
 
 def outcome(right: bool, fit: Fit) -> str:
-    """Any warning counts against a right fit, but one about speed does not excuse a wrong one."""
+    """Any warning counts against a right fit, but only one that casts doubt on it excuses a wrong one."""
     warnings = {code for severity, code in fit.findings if severity != "advice"}
     if fit.status != "completed":
         return WARNED
     if right:
         return FALSE_ALARM if warnings else RIGHT
-    return WARNED if warnings - _ABOUT_SPEED else SILENT
+    return WARNED if warnings - LEAVE_RESULT_SOUND else SILENT
 
 
 def excess(case: KnownEquations, fit: Fit, cache: Path) -> float:

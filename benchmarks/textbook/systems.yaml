@@ -293,6 +293,21 @@ epidemics:
     breaks: [onset]
     until: 70
     samples: 60
+  sird:
+    states: {S: 4950 N, I: 50 N, D: 0 N}
+    fit: {b: 8e-5 1/(N*T), g: 0.12 1/T, mu: 0.02 1/T}
+    equations: {S: -b*S*I, I: b*S*I - (g + mu)*I, D: mu*I}
+    measure: [I, D]
+    until: 50
+    box: {S: [3500, 5000], I: [30, 300], D: [0, 100]}
+  viral_dynamics:
+    states: {cells: 4e8 N, infected: 0 N, virus: 2e4 V}
+    fit: {b: 3e-6 1/(V*T), d: 1 1/T, p: 0.025 V/(N*T), c: 3 1/T}
+    equations: {cells: -b*cells*virus, infected: b*cells*virus - d*infected, virus: p*infected - c*virus}
+    measure: [infected, virus]
+    until: 6
+    samples: 50
+    box: {cells: [2.5e+8, 4.0e+8], infected: [0, 2.0e+7], virus: [2.0e+4, 2.0e+5]}
 
 dosing:
   oral_dose:
@@ -350,6 +365,21 @@ dosing:
     breaks: [duration, interval, interval + duration, 2*interval, 2*interval + duration]
     observe: {conc: body/V}
     until: 35
+  indirect_response:
+    states: {drug: 20|100 C, response: 50 R}
+    fit: {k: 0.3 1/T, kin: 20 R/T, kout: 0.4 1/T, IC50: 10 C}
+    equations: {drug: -k*drug, response: kin*IC50/(IC50 + drug) - kout*response}
+    until: 24
+    samples: 30
+    box: {drug: [20, 100], response: [30, 60]}
+  effect_compartment:
+    states: {plasma: 10|40 C, site: 0 C}
+    fit: {k: 0.35 1/T, ke0: 0.6 1/T, Emax: 80 R, EC50: 6 C}
+    equations: {plasma: -k*plasma, site: ke0*(plasma - site)}
+    observe: {conc: plasma, effect: Emax*site/(EC50 + site)}
+    until: 16
+    samples: 30
+    box: {plasma: [10, 40], site: [0, 10]}
 
 tanks:
   draining_tank:
@@ -381,6 +411,20 @@ tanks:
     breaks: [opens, closes]
     until: 40
     samples: 60
+  exothermic_tank:
+    states: {A: 0.2|2 C, temperature: 300 K}
+    fit: {k: 0.4 1/T, E: 4000 K, heat: 30 K/C}
+    known: {D: 0.5 1/T, feed: 2 C, inlet: 300 K}
+    define: {rate: k*exp(E/inlet - E/temperature)*A}
+    equations: {A: D*(feed - A) - rate, temperature: D*(inlet - temperature) + heat*rate}
+    until: 10
+    box: {A: [0.2, 2], temperature: [295, 320]}
+  interacting_tanks:
+    states: {first: 0.2|9 X, second: 0.2 X}
+    fit: {q: 0.9 X/T, k1: 0.5 1/T, k2: 0.55 X^0.5/T}
+    equations: {first: q - k1*(first - second), second: k1*(first - second) - k2*sqrt(second)}
+    until: 30
+    box: {first: [0.5, 9], second: [0.2, 6]}
 
 chaos:
   lorenz:
