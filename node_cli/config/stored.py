@@ -56,7 +56,10 @@ def read_document(folder: Path) -> Document:
         reason = f"it has no {SETTINGS}/{CONFIG}" if folder.exists() else "it does not exist"
         fix = "Name the folder that node-train printed; in a sweep, that of one job."
         raise DiagnosticError(Diagnostic(Code.BAD_RUN, f"{folder} is not a run folder: {reason}.", fix))
-    return yaml_text.read(path)
+    document = yaml_text.read(path)
+    if isinstance(train := document.data.get("train"), dict):
+        train.setdefault("estimate_start", False)  # A run from before that key took first samples as exact.
+    return document
 
 
 def write_job(job: Job, hydra: Mapping[str, Any], overrides: Sequence[str]) -> None:

@@ -20,7 +20,7 @@ class NetworkConfig:
     hidden: list[int] = field(default_factory=lambda: [16, 16])
     outputs: int = 1
     activation: str = "tanh"
-    penalty: float = 0.0
+    penalty: float | None = None  # null lets optimizer=auto set it from the noise.
     scale: float | None = None  # The outputs' typical size; null works it out from the data.
 
 
@@ -53,7 +53,7 @@ class MlpConfig:
     hidden: list[int] = field(default_factory=lambda: [32, 32])
     activation: str = "tanh"
     latent: int = 0
-    penalty: float = 0.0
+    penalty: float | None = None  # null lets optimizer=auto set it from the noise.
 
 
 @dataclass
@@ -61,7 +61,7 @@ class HamiltonianConfig:
     kind: str = "hamiltonian"
     hidden: list[int] = field(default_factory=lambda: [32, 32])
     activation: str = "tanh"
-    penalty: float = 0.0
+    penalty: float | None = None  # null lets optimizer=auto set it from the noise.
 
 
 @dataclass

@@ -109,8 +109,8 @@ class Model:
         values = np.array(
             [*parameters, *covariates, *(_first(trajectory, c) for c in (*layout.initial, *layout.firsts))]
         )
-        for column in self.unknown_starts(trajectory):
-            values[column] = learned.get(column, values[column])
+        for column in self.fitted_starts(trajectory):
+            values[column] = learned[column]
         return values
 
     def first_value(self, trajectory: Trajectory, column: int) -> float:
@@ -119,6 +119,10 @@ class Model:
     def mean_of(self, column: int) -> float:
         values = [learned[column] for learned in self.learned.values()]
         return float(np.mean(values)) if values else self.trajectory_parameters[column].init
+
+    def fitted_starts(self, trajectory: Trajectory) -> list[int]:
+        """The columns of Point.args for the initial values that were trained under this trajectory's id."""
+        return [column for column in self.learned.get(trajectory.id, {}) if column >= self.layout.first_initial]
 
     def unknown_starts(self, trajectory: Trajectory) -> list[int]:
         """The columns of Point.args for initial values that the first time's rows leave empty."""

@@ -34,7 +34,7 @@ class Network(nn.Module):
     gain: Tensor
     scale: Tensor
 
-    def __init__(self, sizes: Sequence[int], activation: str, penalty: float, key: str) -> None:
+    def __init__(self, sizes: Sequence[int], activation: str, penalty: float | None, key: str) -> None:
         super().__init__()
         _check(sizes, activation, penalty, key)
         self.activation, self.penalty = activation, penalty
@@ -75,7 +75,7 @@ class Network(nn.Module):
             self.gain.copy_(1 / torch.where(spread > 1e-6 * centre.abs(), spread, size))
 
 
-def _check(sizes: Sequence[int], activation: str, penalty: float, key: str) -> None:
+def _check(sizes: Sequence[int], activation: str, penalty: float | None, key: str) -> None:
     if activation not in ACTIVATIONS:
         raise bad_config(
             f"{key}.activation", f"Unknown activation '{activation}'.", suggest(activation, ACTIVATIONS)
@@ -85,5 +85,5 @@ def _check(sizes: Sequence[int], activation: str, penalty: float, key: str) -> N
             raise bad_config(
                 f"{key}.{name}", f"A network cannot have {min(part)} {name} units.", "Give one or more."
             )
-    if not penalty >= 0:
+    if penalty is not None and not penalty >= 0:
         raise bad_config(f"{key}.penalty", f"The penalty is {penalty}.", "Give 0 or more.")

@@ -7,7 +7,7 @@ from typing import Any
 
 from node_cli.diagnostic import bad_config
 from node_cli.runs.files import write_failed
-from node_cli.training.loop import Row
+from node_cli.training.position import Row
 
 _SECONDS_BETWEEN_FLUSHES = 1.0
 

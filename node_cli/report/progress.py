@@ -7,7 +7,7 @@ from typing import IO, cast
 
 from node_cli.report.digest import duration, number
 from node_cli.report.streams import Stream
-from node_cli.training.loop import Row
+from node_cli.training.position import Row
 from node_cli.training.stages import Stage
 
 _SHORTEST_GAP, _LONGEST_GAP, _GAP_SHARE = 5.0, 300.0, 0.1

@@ -17,7 +17,7 @@ from node_cli.report.progress import Bar, Lines, TrainingProgress
 from node_cli.report.streams import Stream
 from node_cli.report.verdict import Verdict
 from node_cli.runs.result import Result
-from node_cli.training.loop import Row
+from node_cli.training.position import Row
 from node_cli.training.stages import Stage
 
 _MOST_ROWS, _REFUSED = 24, 2

@@ -161,7 +161,7 @@ class TrainedModel:
         A fitted initial state is used only if its id and its data both match.
         """
         model, values = self.model, self.model.args_of(trajectory)
-        for column in model.unknown_starts(trajectory):
+        for column in model.fitted_starts(trajectory):
             name = model.layout.initial[column - model.layout.first_initial]
             fitted = [each.columns[name] for each in self.dataset.trajectories if each.id == trajectory.id]
             if not any(np.array_equal(cells, trajectory.columns[name], equal_nan=True) for cells in fitted):

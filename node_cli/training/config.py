@@ -26,6 +26,7 @@ class StageConfig:
     segment: int | None = None
     lr: float | None = None
     final_lr: float | None = None  # The rate falls to this along a cosine; null keeps it constant.
+    window: float | None = None  # Only this leading share of each trajectory's samples is fitted.
 
 
 @dataclass
@@ -35,6 +36,7 @@ class TrainConfig:
     batch_size: int | None = None
     stages: list[StageConfig] | None = None
     starts: int = 1
+    estimate_start: bool | None = None  # Fit the states that start from a first sample; null lets it choose.
     init_from: str | None = None
     patience: int | None = None  # Validation checks without a new best before stopping.
     checkpoint_seconds: float = 30.0

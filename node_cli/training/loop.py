@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Generator
-from dataclasses import dataclass
+from collections.abc import Callable, Generator
+from dataclasses import asdict, replace
 from functools import lru_cache
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from torch import Tensor
@@ -18,44 +18,20 @@ from node_cli.ode.problem import Ints
 from node_cli.tensors import widened
 from node_cli.training.config import TrainConfig
 from node_cli.training.optimizers.optimizer import Optimizer, Stuck
+from node_cli.training.planner import Finish, Iterate, Planner, Route, or_infinite
+from node_cli.training.position import Position, Row
+from node_cli.training.review import Review, StopReason
 from node_cli.training.stages import Stage
 from node_cli.training.tasks.factory import Tasks
-from node_cli.training.tasks.task import Task
+from node_cli.training.tasks.task import Scope, Task
 
 _FIRST_ORDER_VALIDATION_GAP, _PATIENCE = 10, 30
+_LATELY = 3  # Steps.
 
 # The trainer and its optimiser change their state only after these have returned.
 interrupt.breakable_modules(
     "node_cli.training.tasks", "node_cli.training.least_squares", "node_cli.training.variables"
 )
-
-
-class Row(NamedTuple):
-    """A step, with the losses at the point where it began."""
-
-    step: int
-    stage: int
-    loss: float
-    validation_loss: float | None
-    gradient_norm: float
-    solver_steps: int
-    rejected_steps: int
-    start: int
-
-
-@dataclass
-class Position:
-    start: int = 0
-    stage: int = 0
-    step: int = 0  # In all,
-    start_step: int = 0  # in this start,
-    stage_step: int = 0  # and in this stage.
-    stale: int = 0  # Validations since this start's best.
-    start_best: float = math.inf
-    best: float = math.inf  # The validation loss of the best point, or else the best finished start's loss.
-    refused: int = 0
-    failed_starts: int = 0
-    abandoned: bool = False  # This start failed, and an earlier one stands in for it.
 
 
 class Effects(Protocol):
@@ -68,20 +44,28 @@ class Effects(Protocol):
 
 
 class Trainer:
-    def __init__(
-        self, tasks: Tasks, stages: list[Stage], config: TrainConfig, seed: int, automatic: bool
-    ) -> None:
-        self.tasks, self.stages, self.config, self.seed = tasks, stages, config, seed
-        self.variables, self.at = tasks.variables, Position()
-        self.validation = tasks.get(VALIDATION) if tasks.dataset.has(VALIDATION) else None
-        self.automatic = automatic
+    def __init__(self, planner: Planner, config: TrainConfig, seed: int, automatic: bool) -> None:
+        self.planner, self.config, self.seed, self.automatic = planner, config, seed, automatic
+        self.variables, self.at = planner.tasks.variables, Position()
         self.effects: Effects | None = None
         self.findings: dict[str, Diagnostic] = {}
-        self.first = self.variables.read()  # Where this start began.
+        self.on_stage: Callable[[], None] = lambda: None  # Called when another stage has begun.
+        self.guess = self.variables.read()
+        self.route = Route(planner.outline, self.guess)
+        self.finishes: list[Finish] = []  # Of the earlier starts.
         self.best: Tensor | None = None
+        self.failure: Iterate | None = None  # Where the user's own starts failed, if all did.
         # The state when train.steps first cut a start short. A run with more steps would go on from there.
         self.fork: dict[str, Any] | None = None
-        self.optimizer = self.begin(0, self.first)
+        self.optimizer = self.begin(self.stage, self.guess)
+
+    @property
+    def tasks(self) -> Tasks:
+        return self.planner.tasks
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        return self.route.stages
 
     @property
     def stage(self) -> Stage:
@@ -91,9 +75,19 @@ class Trainer:
     def values(self) -> Tensor:
         return self.optimizer.x[: self.variables.size]
 
-    def begin(self, index: int, values: Tensor) -> Optimizer:
-        task = self.tasks.get(TRAIN, self.stages[index].segment)
-        return self.stages[index].build(task, task.start_from(values))
+    @property
+    def horizon(self) -> int | None:
+        """The samples in a segment, if `auto` found that no more can be predicted."""
+        segment = self.stages[-1].segment
+        return None if segment == self.planner.outline[-1].segment else segment
+
+    @property
+    def validation(self) -> Task | None:
+        return self.tasks.get(VALIDATION, Scope(self.horizon)) if self.planner.has_validation else None
+
+    def begin(self, stage: Stage, values: Tensor) -> Optimizer:
+        task = self.planner.task(stage)
+        return stage.build(task, task.start_from(values))
 
     @interrupt.unbroken
     def run(self) -> Generator[Row, None, None]:
@@ -103,15 +97,14 @@ class Trainer:
                     with self.tasks.backend.torch_threads_for(self.stage.optimizer != "lm"):
                         while not self.stage_is_over():
                             yield self.step()
-                elif self.has_next_stage():
-                    self.next_stage()
-                elif self.at.start + 1 < self.config.starts and self.config.steps != 0:
-                    self.next_start(self.candidate())
-                else:
-                    return
-            except Stuck:
-                if not self.recover():
+                elif not (self.next_stage() or self.next_start()):
+                    break
+            except Stuck as stuck:
+                if not self.recover(stuck):
                     raise
+        if self.failure is not None and not self.planner.rescued([*self.finishes, self.finish()[0]]):
+            task, x = self.planner.task(self.failure.stage), self.failure.x
+            raise Stuck(task, x, task.gradient(x))
 
     def prime(self, rank: int = 0) -> None:
         if self.effects is not None:
@@ -125,15 +118,15 @@ class Trainer:
         return each + (start < spare)
 
     def out_of_steps(self) -> bool:
+        if self.at.further:  # It has what the others left.
+            return self.config.steps is not None and self.at.step >= self.config.steps
         return self.at.start_step >= self.allowance(self.at.start)
-
-    def has_next_stage(self) -> bool:
-        return self.at.stage + 1 < len(self.stages) and not (self.out_of_steps() or self.at.abandoned)
 
     def stage_is_over(self) -> bool:
         open_ended = self.config.steps is not None and self.at.stage + 1 == len(self.stages)
         spent = self.out_of_steps() or (not open_ended and self.at.stage_step >= self.stage.steps)
-        return spent or self.has_settled()
+        dear = self.at.stage_solver_steps >= (self.stage.solver_steps or math.inf)
+        return spent or dear or self.has_settled()
 
     def has_settled(self) -> bool:
         """Whether this stage would end here however many steps it had."""
@@ -151,16 +144,20 @@ class Trainer:
         before, refused = optimizer.x, optimizer.refused
         if self.effects is not None:
             self.prime(optimizer.task.ranks.rank)
-        if self.validation and at.stage_step % self.validation_gap(self.validation) == 0:
+        if (validation := self.validation) and at.stage_step % self.validation_gap(validation) == 0:
             validation_loss = self.validate(before)
         progress = optimizer.step(self.minibatch() if stage.batch_size else None)
         if self.effects is not None:
             self.effects.keep()
         at.step, at.start_step, at.stage_step = at.step + 1, at.start_step + 1, at.stage_step + 1
+        done, was_refused = progress.evaluation, optimizer.refused > refused
+        solver_steps = done.accepted + done.rejected + progress.trial_steps
+        at.start_solver_steps += solver_steps
+        at.stage_solver_steps += solver_steps
+        at.refused_at = at.stage_step if was_refused else at.refused_at
         # Adam and SGD find out a step late that a point cannot be solved, so its validation does not count.
-        if validation_loss is not None and not (stage.first_order and optimizer.refused > refused):
+        if validation_loss is not None and self.planner.selects and not (stage.first_order and was_refused):
             self.note_validation(validation_loss, before[: self.variables.size])
-        done = progress.evaluation
         for finding in done.findings:
             self.findings.setdefault(finding.code, finding)
         return Row(
@@ -184,9 +181,9 @@ class Trainer:
 
     def validate(self, x: Tensor) -> float:
         """The first rank answers for all, which must agree to the last bit on when to stop."""
-        assert self.validation is not None
-        ranks = self.tasks.backend.ranks
-        loss = self.validation.value(x[: self.variables.size]).loss if ranks.rank == 0 else 0.0
+        task, ranks = self.validation, self.tasks.backend.ranks
+        assert task is not None
+        loss = task.value(task.start_from(x[: self.variables.size])).loss if ranks.rank == 0 else 0.0
         return loss if ranks.count == 1 else ranks.sum(widened(x[:0]).new_tensor(loss))[0].item()
 
     def note_validation(self, loss: float, values: Tensor) -> None:
@@ -196,7 +193,7 @@ class Trainer:
         elif at.start_best < math.inf:  # Until the held-out data can be solved at all, nothing is overfitted.
             at.stale += 1
         if loss < at.best:
-            at.best, self.best = loss, values
+            at.best, at.best_start, self.best = loss, at.start, values
 
     def minibatch(self) -> Ints | None:
         """A function of the position alone, so that a resumed run draws the same ones."""
@@ -208,50 +205,86 @@ class Trainer:
             _shuffled(units, self.seed, at.start, at.stage, epoch)[batch * size : (batch + 1) * size]
         )
 
-    def next_stage(self) -> None:
-        self.prime()
-        index, values = self.at.stage + 1, self.optimizer.final()[: self.variables.size]
-        if self.stage.warm_up and not self.stages[index].warm_up:
-            task = self.tasks.get(TRAIN, self.stages[index].segment)
-            warm, cold = (_or_infinite(task.value(task.start_from(x)).loss) for x in (values, self.first))
-            # Undo only a warm-up that did clear harm: on chaos, even the true model has a high loss.
-            values = self.first if warm > 4 * cold else values
-        self.enter(self.begin(index, values), index)
-
-    def enter(self, optimizer: Optimizer, index: int) -> None:
-        self.at.refused += self.optimizer.refused
-        self.optimizer, self.at.stage, self.at.stage_step, self.at.stale = optimizer, index, 0, 0
-
-    def next_start(self, candidate: tuple[float, Tensor] | None) -> None:
-        at, is_last_stage = self.at, self.at.stage + 1 == len(self.stages)
-        cut_short = candidate is not None and not (at.abandoned or (is_last_stage and self.has_settled()))
-        fork = self.fork or (self.state() if cut_short else None)
-        self.prime()
-        self.variables.write(self.first)  # What cannot be drawn anew starts where it did before.
-        first = self.variables.scattered(self.seed, at.start + 1)
-        self.enter(self.begin(0, first), 0)
-        if candidate is not None and candidate[0] < at.best:
-            at.best, self.best = candidate
-        self.first, self.fork = first, fork
-        at.start, at.start_step, at.start_best, at.abandoned = at.start + 1, 0, math.inf, False
-
-    def recover(self) -> bool:
-        """A warm-up that cannot be solved is skipped, and so is one start among several."""
-        if self.stage.warm_up:
-            self.next_stage()
-            return True
-        if self.at.start + 1 < self.config.starts:
-            self.next_start(None)
-        elif self.config.starts > 1 and self.best is not None:
-            self.at.abandoned = True
-        else:
+    def next_stage(self) -> bool:
+        if self.out_of_steps() or self.at.abandoned:
             return False
-        self.at.failed_starts += 1
+        if self.at.stage + 1 == len(self.stages) and not self.planner.adapts:
+            return False
+        self.prime()
+        if following := self.planner.after(self.route, self.at.stage, self.optimizer.final()):
+            self.follow(*following, self.at.stage + 1)
+        return following is not None
+
+    def follow(self, route: Route, x: Tensor, index: int) -> None:
+        """Begins a stage. Nothing changes until all that could be interrupted is done."""
+        stage, goal = route.stages[index], route.stages[-1].scope
+        optimizer, rescored = stage.build(self.planner.task(stage), x), goal != self.stages[-1].scope
+        before, self.route = self.route, route
+        try:
+            if rescored:
+                self.score_again()
+        except BaseException:
+            self.route = before
+            raise
+        at = self.at
+        at.refused += self.optimizer.refused
+        self.optimizer, at.stage = optimizer, index
+        at.stage_step = at.stage_solver_steps = at.stale = at.refused_at = 0
+        self.on_stage()
+
+    def next_start(self, failed: bool = False) -> bool:
+        at, config = self.at, self.config
+        own = at.start + 1 < config.starts and not at.further
+        cut_short = not (failed or at.abandoned or (at.stage + 1 == len(self.stages) and self.has_settled()))
+        cut_short &= own or self.out_of_steps()
+        if config.steps == 0 or not (own or (self.planner.adapts and not (cut_short or self.fork))):
+            return False
+        finish, x = self.finish(failed)
+        best = x if finish.score < at.best else self.best
+        self.prime()
+        if (route := self.route_for(own, [*self.finishes, finish], best)) is None:
+            return False
+        fork = self.fork or (self.state() if cut_short else None)
+        first = self.planner.task(route.stages[0]).start_from(route.first)
+        if finish.score < at.best:
+            at.best, at.best_start, self.best = finish.score, at.start, x
+        self.finishes, self.fork = [*self.finishes, finish], fork
+        at.start, at.start_best, at.abandoned, at.further = at.start + 1, math.inf, False, not own
+        at.start_step = at.start_solver_steps = 0
+        self.follow(route, first, 0)
+        return True
+
+    def route_for(self, own: bool, finishes: list[Finish], best: Tensor | None) -> Route | None:
+        if own:
+            self.variables.write(self.route.first)  # What cannot be drawn anew starts where it did before.
+            first = self.variables.scattered(self.seed, self.at.start + 1)
+            return Route((*self.planner.outline[:-1], self.stages[-1]), first)
+        if self.config.steps is not None and self.at.step >= self.config.steps:
+            return None
+        return self.planner.further(finishes, self.stages[-1], self.guess, best)
+
+    def recover(self, stuck: Stuck) -> bool:
+        """A warm-up that cannot be solved is skipped, and so is one start among several."""
+        at = self.at
+        if self.stage.warm_up and not at.further:
+            self.prime()
+            self.follow(*self.planner.skipped(self.route, at.stage, self.optimizer.final()), at.stage + 1)
+            return True
+        own, failure = not at.further, Iterate(self.stage, stuck.x)
+        hopeless = own and at.start + 1 >= self.config.starts and (self.best is None or self.config.starts == 1)
+        if hopeless and not (self.best is None and self.planner.may_rescue(stuck)):
+            return False
+        if not self.next_start(failed=True):
+            if hopeless:
+                return False
+            at.abandoned = True
+        at.failed_starts += own
+        self.failure = failure if hopeless else self.failure
         return True
 
     @property
     def final_task(self) -> Task:
-        return self.tasks.get(TRAIN, self.stages[-1].segment)
+        return self.tasks.get(TRAIN, self.stages[-1].scope)
 
     def completed(self, x: Tensor) -> Tensor:
         """The variables' values, with whatever the last stage's task adds to them."""
@@ -259,36 +292,66 @@ class Trainer:
 
     def score(self, x: Tensor) -> float:
         """The validation loss, or else the last stage's loss, whichever stage a start got to."""
-        loss = self.validate(x) if self.validation else self.final_task.value(self.completed(x)).loss
-        return _or_infinite(loss)
+        by_validation = self.planner.has_validation and self.planner.selects
+        return or_infinite(self.validate(x) if by_validation else self.final_task.value(self.completed(x)).loss)
 
-    def candidate(self) -> tuple[float, Tensor]:
-        """The present point, with its score if there is anything to compare it with."""
-        if self.at.abandoned:
-            return math.inf, self.values
+    def ending(self) -> StopReason:
+        """Why this start's optimiser believes that it stopped."""
+        at = self.at
+        if not self.variables.size:
+            return StopReason.NOTHING_TO_TRAIN
+        if at.abandoned or 0 < at.refused_at > at.stage_step - _LATELY:
+            return StopReason.FAILED_SOLVES
+        if not self.has_settled() or (at.stage + 1 < len(self.stages) and self.out_of_steps()):
+            return StopReason.STEPS
+        return StopReason.CONVERGED if self.optimizer.converged else StopReason.VALIDATION
+
+    def end_point(self) -> Tensor:
         self.prime()
         x = self.optimizer.final()
-        if self.optimizer.task is not self.final_task:
-            x = x[: self.variables.size]
-        return self.score(x) if self.config.starts > 1 or self.best is not None else math.inf, x
+        return self.completed(x if self.stage.scope == self.stages[-1].scope else x[: self.variables.size])
 
-    def outcome(self) -> tuple[Task, Tensor]:
+    def finish(self, failed: bool = False) -> tuple[Finish, Tensor]:
+        """The record of this start, if it ended here, and its point."""
+        at, places = self.at, list(self.variables.listed.values())
+        counts = (at.start_step, at.start_solver_steps)
+        if failed or at.abandoned:
+            values, reason = self.values[places].tolist(), StopReason.FAILED_SOLVES.value
+            return Finish(at.start + 1, math.inf, math.inf, None, *counts, reason, values, at.further), self.values
+        x = self.end_point()
+        review, loss = Review(self.final_task, x, self.ending()), or_infinite(self.final_task.value(x).loss)
+        held_out = self.validate(x) if self.planner.has_validation else None
+        score = or_infinite(held_out) if held_out is not None and self.planner.selects else loss
+        if at.further and self.stage.warm_up:  # It was no better than the best, so it was not finished.
+            score, reason, doubt = math.inf, review.ending, 0
+        else:
+            reason, doubt = review.stop_reason, self.planner.doubt(review, self.guess)
+        values = x[places].tolist()
+        return Finish(at.start + 1, loss, score, held_out, *counts, reason.value, values, at.further, doubt), x
+
+    def outcome(self) -> Review:
         """The point to report, in the terms of the last stage's task. It changes no state."""
-        score, x = self.candidate()
-        x = self.best if self.best is not None and self.at.best <= score else x
-        return self.final_task, self.completed(x)
-
-    def plan(self) -> list[tuple[str, int | None]]:
-        return [(stage.optimizer, stage.segment) for stage in self.stages]
+        at, out = self.at, self.at.abandoned or (self.at.further and self.stage.warm_up)
+        if self.best is None or not (out or at.best <= self.score(self.end_point())):
+            return Review(self.final_task, self.end_point(), self.ending())
+        endings = {each.start - 1: StopReason(each.stop_reason) for each in self.finishes}
+        ending = endings.get(at.best_start, self.ending())
+        if self.planner.has_validation and self.planner.selects and ending.converged:
+            ending = StopReason.VALIDATION
+        return Review(self.final_task, self.completed(self.best), ending)
 
     def state(self) -> dict[str, Any]:
         return {
             "position": dict(vars(self.at)),
-            "stages": self.plan(),
+            "stages": self.planner.signature(),
+            "route": self.route.state(),
+            "finishes": [asdict(finish) for finish in self.finishes],
             "steps": self.config.steps,
             "optimizer": self.optimizer.state(),
-            "first": self.first.cpu().clone(),
+            "guess": self.guess.cpu().clone(),
+            "first": self.route.first.cpu().clone(),
             "best": None if self.best is None else self.best.cpu().clone(),
+            "failure": self.failure and self.failure.state(),
             "fork": self.fork,
             "findings": [finding.as_json() for finding in self.findings.values()],
         }
@@ -296,7 +359,8 @@ class Trainer:
     def load_state(self, state: dict[str, Any], same_loss: bool = True) -> list[str]:
         """Returns a note on each way in which the run does not simply carry on."""
         notes, fork, steps = [], state["fork"], self.config.steps
-        unchanged = same_loss and state["stages"] == self.plan()
+        same_variables = len(state["first"]) == self.variables.size
+        unchanged = same_loss and same_variables and self.saved_route(state, len(state["stages"]) - 1) is not None
         if (
             fork
             and unchanged
@@ -307,49 +371,63 @@ class Trainer:
             notes.append(
                 f"Each start has more steps now, so start {fork['position']['start'] + 1} goes on first."
             )
-        self.at, like, saved = Position(**state["position"]), self.first, state["optimizer"]
-        self.first, self.fork = state["first"].to(like), state["fork"] if unchanged else None
-        self.best = None if state["best"] is None else state["best"].to(like)
+        self.at, self.fork = Position(**state["position"]), state["fork"] if unchanged else None
+        self.finishes = [Finish(**each) for each in state.get("finishes", [])]
         self.findings = {each["code"]: Diagnostic.from_json(each) for each in state["findings"] if same_loss}
-        reached, values = self.at.stage + 1, saved["x"][: self.variables.size].to(like)
-        if state["stages"][:reached] != self.plan()[:reached]:
-            self.begin_again(0, values)
+        if not same_variables:
+            self.at.best = self.at.start_best = math.inf
+            self.begin_again(self.route, 0, self.guess)
+            return ["Other initial values are trained now, so the stages begin again from the saved values."]
+        return notes + self.load_points(state, same_loss)
+
+    def load_points(self, state: dict[str, Any], same_loss: bool) -> list[str]:
+        like, saved, notes = self.guess, state["optimizer"], []
+        self.guess = state.get("guess", state["first"]).to(like)
+        self.best = None if state["best"] is None else state["best"].to(like)
+        self.failure = Iterate.from_state(state["failure"], like) if state.get("failure") else None
+        route, values = self.saved_route(state, self.at.stage), saved["x"][: self.variables.size].to(like)
+        self.route = route or self.route
+        if route is None:
+            self.begin_again(self.route, 0, values)
             notes.append("The stages have changed, so the new ones begin from the saved values.")
         elif not same_loss:
-            self.begin_again(self.at.stage, values)
-            notes.append(f"Stage {reached} begins again from the saved values.")
+            notes.append(f"Stage {self.at.stage + 1} begins again from the saved values.")
+            self.begin_again(route, self.at.stage, values)
         else:
-            self.optimizer = self.stage.build(self.tasks.get(TRAIN, self.stage.segment), saved["x"].to(like))
+            self.optimizer = self.stage.build(self.planner.task(self.stage), saved["x"].to(like))
             self.optimizer.load_state(saved)
-        if not same_loss or state["stages"][-1][1] != self.stages[-1].segment:
+        if not same_loss or route is None or state["stages"][-1][1:] != self.planner.signature()[-1][1:]:
             self.score_again()
         return notes
 
-    def begin_again(self, index: int, values: Tensor) -> None:
+    def saved_route(self, state: dict[str, Any], index: int) -> Route | None:
+        first = state["first"].to(self.guess)
+        route = Route.from_state(state["route"], first) if "route" in state else None
+        return self.planner.resumed(state["stages"], route, index, first)
+
+    def begin_again(self, route: Route, index: int, values: Tensor) -> None:
         """With none of the optimiser's memory, which includes that it had converged."""
         self.prime()
-        self.enter(self.begin(index, values), index)
-        self.first, self.at.abandoned = values, False
+        route = replace(route, first=values, to_beat=math.inf)
+        self.follow(route, self.planner.task(route.stages[index]).start_from(values), index)
+        self.at.abandoned, self.failure = False, None
 
     def carry_on_with(self, tasks: Tasks, values: Tensor) -> None:
         """The last stage begins again from these values, on tasks that are solved another way."""
-        self.tasks, self.validation = tasks, tasks.get(VALIDATION) if self.validation else None
-        self.begin_again(len(self.stages) - 1, values[: self.variables.size])
+        self.planner.tasks = tasks
+        self.begin_again(self.route, len(self.stages) - 1, values[: self.variables.size])
         self.score_again()
 
     def score_again(self) -> None:
         """A score by one loss says nothing of another."""
-        self.at.start_best = math.inf
         if self.best is not None:
             self.prime()
-            self.best = self.best[: self.variables.size]
-            self.at.best = self.score(self.best)
+            best = self.best[: self.variables.size]
+            self.at.best, self.best = self.score(best), best
+        self.at.start_best = math.inf
+        self.finishes = [replace(each, score=math.inf) for each in self.finishes]
 
 
 @lru_cache(maxsize=1)
 def _shuffled(count: int, *seed: int) -> Ints:
     return np.random.default_rng(seed).permutation(count)
-
-
-def _or_infinite(loss: float) -> float:
-    return loss if math.isfinite(loss) else math.inf

@@ -32,6 +32,11 @@ class Timeline:
     def __len__(self) -> int:
         return len(self.t)
 
+    @property
+    def begins_tail(self) -> Flags:
+        """The first held-out row of a trajectory that begins with training rows."""
+        return np.append(False, (np.diff(self.split) != 0) & (np.diff(self.owner) == 0))
+
     def locate(self, row: int | np.integer) -> tuple[Trajectory, int | None]:
         trajectory = self.trajectories[self.owner[row]]
         return trajectory, trajectory.line(int(row - self.offsets[self.owner[row]]))

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from node_cli.tensors import to_host, widened
+from node_cli.tensors import to_host
 from node_cli.training.least_squares import NormalEquations
 from node_cli.training.tasks.task import Task
 from node_cli.training.timeline import Flags
@@ -20,9 +20,8 @@ _MOST_CORRELATED, _MOST_SHARED, _MOST_ENTRIES = 60, 4000, 2**27
 class Uncertainty:
     stderr: dict[str, float] = field(default_factory=dict)  # Only where it is defined.
     correlations: dict[str, dict[str, float]] | None = None
-    inseparable: list[str] = field(
-        default_factory=list
-    )  # Other variables can make up for any change in these.
+    # Other variables can make up for any change in these.
+    inseparable: list[str] = field(default_factory=list)
     without_effect: list[str] = field(default_factory=list)
 
 
@@ -31,23 +30,36 @@ def on_bounds(task: Task, x: Tensor) -> Flags:
     return to_host((x <= tensor(task.space.low)) | (x >= tensor(task.space.high))).astype(bool)
 
 
-def uncertainty(task: Task, x: Tensor) -> Uncertainty:
-    """For a sum of squares. Network weights count as unknowns too, with their penalty as a prior."""
-    listed, shared = task.variables.listed, task.variables.shared
-    if not listed or not task.residuals or shared > _MOST_SHARED or shared * task.residuals > _MOST_ENTRIES:
-        return Uncertainty()
+def normal_equations(task: Task, x: Tensor) -> NormalEquations | None:
+    """None if the task has no residuals, if the equations would be too large, or if they are not finite."""
+    if not task.residuals or not len(x):
+        return None
+    if (shared := task.variables.shared) > _MOST_SHARED or shared * task.residuals > _MOST_ENTRIES:
+        return None
     if (jacobian := task.jacobian(x).jacobian) is None:
-        return Uncertainty()
+        return None
     equations = NormalEquations(jacobian, task.space.group, task.ranks)
+    return equations if equations.diagonal.isfinite().all() else None
+
+
+def prior_spreads(task: Task, x: Tensor, equations: NormalEquations) -> Tensor:
+    """One over the root of each variable's ridge. It is zero for one that is held, or that has no effect."""
     diagonal, ridge = to_host(equations.diagonal), task.space.ridge
     free = ~on_bounds(task, x) & (diagonal + ridge > 0)
-    inverse_root = free / np.sqrt(np.where(free, ridge + _RIDGE * diagonal, 1))
-    wide = torch.from_numpy(inverse_root).to(equations.diagonal.device)
+    spreads = free / np.sqrt(np.where(free, ridge + _RIDGE * diagonal, 1))
+    return torch.from_numpy(spreads).to(equations.diagonal.device)
+
+
+def uncertainty(task: Task, x: Tensor, equations: NormalEquations) -> Uncertainty:
+    """For a sum of squares. Network weights count as unknowns too, with their penalty as a prior."""
+    listed, shared, ridge = task.variables.listed, task.variables.shared, task.space.ridge
+    wide = prior_spreads(task, x, equations)
+    diagonal, free = to_host(equations.diagonal), to_host(wide) > 0
     variances = to_host(equations.variances(wide))
     inseparable = variances * diagonal > _MOST_INFLATION
     # A penalised weight is only partly free: it counts by the share of it that the data decides.
     freedom = task.residuals - (free * (1 - ridge * variances)).sum()
-    (squares,) = task.ranks.sum(widened(jacobian.residuals).square().sum())
+    (squares,) = task.ranks.sum(equations.residuals.square().sum())
     known = {
         name: i for name, i in listed.items() if free[i] and not inseparable[i] and np.isfinite(variances[i])
     }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from node_cli.data.dataset import TRAIN, Dataset, Floats
+from node_cli.data.dataset import TRAIN, Dataset, Floats, Trajectory
 from node_cli.models.model import Model, Scalar
 from node_cli.models.network import Network
 from node_cli.ode.problem import Ints
@@ -28,6 +28,7 @@ class ParameterSpace:
     ridge: Floats  # The loss has this times the variable's square.
     named: NDArray[np.bool_]  # False for a network's weights, which share one scale.
     group: Ints  # The trajectory that it belongs to, or -1 if it is shared.
+    unsized: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # Those whose scale is a mere guess.
 
     def __len__(self) -> int:
         return len(self.low)
@@ -39,7 +40,7 @@ class ParameterSpace:
     def extended(self, scale: Floats, group: Ints) -> ParameterSpace:
         """With more variables, unbounded and unpenalised."""
         ones = np.ones(len(scale))
-        more = (-np.inf * ones, np.inf * ones, scale, 0 * ones, ones > 0, group)
+        more = (-np.inf * ones, np.inf * ones, scale, 0 * ones, ones > 0, group, group[:0])
         return ParameterSpace(*(np.concatenate(pair) for pair in zip(vars(self).values(), more, strict=True)))  # type: ignore[arg-type]
 
 
@@ -52,8 +53,10 @@ class TrajectoryVariable:
 
 
 class Variables:
-    def __init__(self, model: Model, dataset: Dataset, placement: Placement) -> None:
+    def __init__(self, model: Model, dataset: Dataset, placement: Placement, estimate_start: bool = False) -> None:
+        """With `estimate_start`, a first sample is taken for a measurement with noise, like any other."""
         self.model, self.placement, self.shared = model, placement, model.weights.size
+        self.estimate_start = estimate_start
         self.per_trajectory = [
             variable
             for group in range(len(dataset.trajectories))
@@ -77,8 +80,16 @@ class Variables:
             for i, s in enumerate(model.trajectory_parameters)
         ]
         starts = model.unknown_starts(trajectory)
+        starts = sorted({*starts, *self._measured_starts(trajectory)}) if self.estimate_start else starts
         scalars += [(column, Scalar("", model.first_value(trajectory, column))) for column in starts]
         return [TrajectoryVariable(trajectory.id, group, column, scalar) for column, scalar in scalars]
+
+    def _measured_starts(self, trajectory: Trajectory) -> list[int]:
+        """Those whose first sample is fitted too. An exact zero is no measurement, but an empty state."""
+        model, fitted = self.model, self.model.observation.states.values()
+        columns = enumerate(model.layout.initial, start=model.layout.first_initial)
+        scored = [column for column, name in columns if name in fitted and not trajectory.skip]
+        return [column for column in scored if model.first_value(trajectory, column) != 0]
 
     @property
     def listed(self) -> dict[str, int]:
@@ -101,15 +112,25 @@ class Variables:
         group = np.array(
             [*[-1] * self.shared, *(variable.group for variable in self.per_trajectory)], np.int64
         )
-        return ParameterSpace(low, high, scale, self._ridge(), named, group)
+        unsized = [
+            i for i, each in self.scalars.items() if not (each.name and (each.init or np.isfinite(high[i] - low[i])))
+        ]
+        ridge = np.nan_to_num(self._penalties)
+        return ParameterSpace(low, high, scale, ridge, named, group, np.array(unsized, np.int64))
 
-    def _ridge(self) -> Floats:
+    @cached_property
+    def _penalties(self) -> Floats:
+        """NaN for the weights of a network that leaves its penalty to `auto`."""
         penalties = {
             id(layer.weight): net.penalty for net in self.model.networks.values() for layer in net.linear
         }
         weights = self.model.weights
-        ridge = np.repeat([penalties.get(id(tensor), 0.0) for tensor in weights.tensors], weights.sizes)
-        return np.concatenate([ridge, np.zeros(len(self.per_trajectory))])
+        each = np.array([penalties.get(id(tensor), 0.0) for tensor in weights.tensors], np.float64)
+        return np.concatenate([np.repeat(each, weights.sizes), np.zeros(len(self.per_trajectory))])
+
+    @property
+    def unpenalised(self) -> Ints:
+        return np.flatnonzero(np.isnan(self._penalties))
 
     def read(self) -> Tensor:
         """The model's present values."""

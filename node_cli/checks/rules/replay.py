@@ -27,6 +27,7 @@ from node_cli.ode.site import Call, calling, current_call
 from node_cli.ode.system import Point
 from node_cli.training.tasks.factory import Tasks
 from node_cli.training.tasks.solving import SolvingTask
+from node_cli.training.tasks.task import Scope
 from node_cli.training.tasks.task import Task
 
 SECONDS = 20.0
@@ -126,7 +127,7 @@ class Replay:
 
 
 def replay(
-    tasks: Tasks, segment: int | None, x: Tensor, indices: Ints | None, failure: Diagnostic | None
+    tasks: Tasks, scope: Scope, x: Tensor, indices: Ints | None, failure: Diagnostic | None
 ) -> Replay:
     """`failure` is the failed solve's finding, if there is one.
 
@@ -134,7 +135,7 @@ def replay(
     """
     outcome, recorder = Replay(), _Recorder()
     task = tasks_on(tasks, on_torch(tasks.backend, recorder, sensitivity=Sensitivity.BACKPROP)).get(
-        TRAIN, segment
+        TRAIN, scope
     )
     with at_most(SECONDS):
         if failure is not None:

@@ -27,6 +27,7 @@ from node_cli.models.names import wanted_columns
 from node_cli.ode.method import Method, build_method
 from node_cli.ode.solver import Engine
 from node_cli.training.backend import Backend, Placement, Ranks
+from node_cli.training.plan import estimates_start
 from node_cli.training.scaling import calibrate
 from node_cli.training.simulation import simulation_problem
 from node_cli.training.tasks.factory import Tasks
@@ -186,5 +187,6 @@ def assemble(config: Config, dataset: Dataset, model: Model, placement: Placemen
     timeline = Timeline(model, dataset)
     engine, findings = choose_engine(config.engine, timeline, placement, method, config.train.batch_size)
     backend = Backend(placement, engine, method, ranks)
-    tasks = Tasks(Variables(model, dataset, placement), dataset, backend, config.loss)
+    variables = Variables(model, dataset, placement, estimates_start(config.optimizer, config.train))
+    tasks = Tasks(variables, dataset, backend, config.loss)
     return Setup(config, dataset, model, backend, tasks, findings)

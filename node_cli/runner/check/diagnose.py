@@ -4,6 +4,7 @@ They run on every rank. The run's tasks sum over ranks, so all ranks must evalua
 Every other evaluation uses a single-rank backend.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -35,8 +36,8 @@ def before_training(session: Session, setup: Setup, trainer: Trainer) -> None:
     check_start(session, setup, trainer, detached="warning")
 
 
-def check_settings(session: Session, setup: Setup, stages: list[Stage]) -> None:
-    task = setup.tasks.get(TRAIN, stages[-1].segment)
+def check_settings(session: Session, setup: Setup, stages: Sequence[Stage]) -> None:
+    task = setup.tasks.get(TRAIN, stages[-1].scope)
     report(session, [tolerance_too_fine(task), too_small_for_gpu(task, stages[-1])])
 
 
@@ -58,7 +59,7 @@ def check_start(session: Session, setup: Setup, trainer: Trainer, detached: Seve
             report(session, [stiff.when_slow(setup.tasks, setup.dataset.training(), steps)])
         suspects = without_gradient(groups_of(setup.variables), to_host(evaluation.gradient))
         dead = dead_groups(task, to_host(x), trainer.stage.batch_size, suspects) if suspects else {}
-        if dead and task is not (last := setup.tasks.get(TRAIN, trainer.stages[-1].segment)):
+        if dead and task.scope != (last := trainer.final_task).scope:
             # Short segments may all miss an event that whole trajectories meet.
             dead = dead_groups(last, to_host(last.start_from(trainer.values)), None, list(dead))
         report(session, explain_dead(task, setup.dataset, dead, detached))
@@ -71,9 +72,9 @@ def explain_stuck(session: Session, setup: Setup, stuck: Stuck) -> None:
 
 
 def _reasons(session: Session, setup: Setup, stuck: Stuck) -> list[Diagnostic]:
-    segment, failure = setup.tasks.segment_of(stuck.task), stuck.evaluation.failure
+    failure = stuck.evaluation.failure
     if stuck.task.ranks.count > 1:  # The trajectory that failed may be another rank's.
-        alone = tasks_on(setup.tasks, with_method(setup.backend)).get(TRAIN, segment)
+        alone = tasks_on(setup.tasks, with_method(setup.backend)).get(TRAIN, stuck.task.scope)
         failure = alone.gradient(stuck.x, stuck.indices).failure
     if failure and failure.cause == FailedSolve(Status.EVENTS_PILED_UP):
         return [failure]
@@ -94,8 +95,7 @@ def _reasons(session: Session, setup: Setup, stuck: Stuck) -> list[Diagnostic]:
 def _replayed(session: Session, setup: Setup, stuck: Stuck, failure: Diagnostic | None) -> Diagnostic | None:
     from node_cli.checks.rules import replay
 
-    segment = setup.tasks.segment_of(stuck.task)
-    replayed = replay.replay(setup.tasks, segment, stuck.x, stuck.indices, failure)
+    replayed = replay.replay(setup.tasks, stuck.task.scope, stuck.x, stuck.indices, failure)
     if not replayed.finished:
         session.say(f"The replay of the failing step was given up after {replay.SECONDS:g} s.")
     return replayed.finding

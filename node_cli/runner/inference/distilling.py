@@ -30,7 +30,8 @@ from node_cli.runner.trained import TrainedModel
 from node_cli.training.backend import Ranks
 from node_cli.training.config import OptimizerConfig, TrainConfig
 from node_cli.training.simulation import Simulation, simulate
-from node_cli.training.tasks.task import Task
+from node_cli.training.plan import estimates_start
+from node_cli.training.tasks.task import Scope, Task
 
 _FEWEST_VISITS, _MOST_TERMS_EACH = 300, 8
 _FEWEST_VALUES_A_WEIGHT = 4  # With this many, fitting the noise lowers the loss by about a quarter at most.
@@ -60,7 +61,7 @@ def _plain(config: Config) -> Config:
         sensitivity=SensitivityConfig(),
         device=DeviceConfig(),
         optimizer=OptimizerConfig(),
-        train=TrainConfig(segment=config.train.segment),
+        train=TrainConfig(segment=config.train.segment, estimate_start=estimates_start(config.optimizer, config.train)),
         dtype="auto" if config.dtype == "float64" else config.dtype,
         engine="auto" if ours else config.engine,
         resume=None,
@@ -85,7 +86,7 @@ class _Distiller:
     def __init__(self, original: Setup, library: Library) -> None:
         self.library, self.config, self.segment = library, original.config, original.config.train.segment
         self.power = 1 if self.config.loss.name in ("mae", "norm") else 2
-        task = original.tasks.get(TRAIN, self.segment)
+        task = original.tasks.get(TRAIN, Scope(self.segment))
         self.can_fit_noise = task.terms < _FEWEST_VALUES_A_WEIGHT * original.variables.size
         self.before = _errors(original, task, task.start_from(original.variables.read()))
         everything = _with_formulas(self.config, library, dict.fromkeys(library.terms, 0.0))
@@ -98,7 +99,7 @@ class _Distiller:
         )
         self.imitation = imitation(library, self.terms, original.model, visits)
         self.setup = self._library_model(original)
-        self.task = self.setup.tasks.get(TRAIN, self.segment)
+        self.task = self.setup.tasks.get(TRAIN, Scope(self.segment))
         places = [self.setup.variables.listed[term.coefficient] for term in self.terms]
         self.refitter = Refitter(self.task, places)
         self.start = self._start(places)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,11 +15,20 @@ from node_cli.training.least_squares import Linearisation, linearisation
 from node_cli.training.optimizers.optimizer import Optimizer, Progress, Stuck
 from node_cli.training.tasks.task import Task
 
-_FIRST_DAMPING, _LEAST_DAMPING, _TRIALS = 1e-2, 1e-15, 12
+_FIRST_DAMPING, _LEAST_DAMPING, _TRIALS, _RETREAT = 1e-2, 1e-15, 12, 100
 _LONGEST_STEP, _APPROACH, _NEAR_BOUND = 3.0, 0.9, 1e-3
 _CORRECTIONS, _GOOD_ENOUGH, _LARGEST_CORRECTION = 4, 0.9, 0.5
 _GREATEST_FALL = (0.03, 0.3, 0.7, 1.0, 1.0)
-Proposer = Callable[[Tensor, Tensor], Tensor]  # From the residuals at a step already taken, to a point.
+# From the residuals at a step already taken, to a point and the step to it.
+Proposer = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+@dataclass(frozen=True)
+class _Point:
+    x: Tensor
+    model: Linearisation
+    gradient: Tensor
+    loss: float
 
 
 @dataclass(frozen=True)
@@ -30,39 +40,80 @@ class _Trial:
 
 
 class LevenbergMarquardt(Optimizer):
-    saved = ("damping", "metric")
+    saved = ("damping", "metric", "previous")
 
-    def __init__(self, task: Task, x: Tensor, tolerance: float) -> None:
-        """It has converged when an almost undamped step lowers the loss by less than this share."""
+    def __init__(self, task: Task, x: Tensor, tolerance: float, logarithmic: bool = False) -> None:
+        """It has converged when an almost undamped step lowers the loss by less than this share.
+
+        If `logarithmic`, it steps in the logarithms of the parameters that have a size, with equal damping.
+        """
         super().__init__(task, x)
         self.tolerance = max(tolerance, 4 * torch.finfo(x.dtype).eps)
         self.damping, self.metric = _FIRST_DAMPING, torch.zeros_like(widened(x))
-        space, device = task.space, self.metric.device
-        arrays = (space.named, space.scale, space.ridge, space.low, space.high)
-        self.named, self.scale, self.ridge, *self.bounds = (torch.from_numpy(a).to(device) for a in arrays)
+        self.previous: Tensor | None = None  # The last point that had a Jacobian.
+        space, device, listed = task.space, self.metric.device, np.zeros(len(x), bool)
+        sized = ~np.isin(np.arange(len(x)), space.unsized)
+        listed[list(task.variables.listed.values()) if logarithmic else []] = True
+        arrays = (space.named, sized, listed & sized, space.scale, space.ridge, space.low, space.high)
+        self.named, self.sized, self.logarithmic, self.guessed, self.ridge, *self.bounds = (
+            torch.from_numpy(array).to(device) for array in arrays
+        )
+        self.any_logarithmic = logarithmic
+        # Of the step in hand:
+        self.scale, self.by_factors, self.trial_steps = self.guessed, self.logarithmic, 0
 
     def step(self, indices: Ints | None) -> Progress:
-        here = self.task.jacobian(self.x)
-        if here.jacobian is None:
-            raise Stuck(self.task, self.x, here)
-        model = linearisation(here.jacobian, self.task.space.group, self.task.ranks)
-        here.jacobian, gradient = None, 2 * (model.half_gradient + self.ridge * widened(self.x))
-        if not math.isfinite(here.loss + (norm := gradient.norm().item())):
-            raise Stuck(self.task, self.x, here)
-        self.descend(model, gradient, here.loss)
-        return Progress(here, norm)
+        self.trial_steps = 0
+        try:
+            return self.step_from(self.x, self.damping)
+        except Stuck:  # A loss can be finite where its derivative is not. That step is taken back.
+            if self.previous is None:
+                raise
+        progress = self.step_from(self.previous, _RETREAT * max(self.damping, _FIRST_DAMPING))
+        self.refused += 1
+        return progress
 
-    def descend(self, model: Linearisation, gradient: Tensor, loss: float) -> None:
+    def final(self) -> Tensor:
+        if self.previous is None or self.converged:
+            return self.x
+        there = self.task.gradient(self.x)
+        return self.x if there.gradient is not None and there.gradient.isfinite().all() else self.previous
+
+    def step_from(self, x: Tensor, damping: float) -> Progress:
+        here = self.task.jacobian(x)
+        if here.jacobian is None:
+            raise Stuck(self.task, x, here)
+        model = linearisation(here.jacobian, self.task.space.group, self.task.ranks)
+        here.jacobian, gradient = None, 2 * (model.half_gradient + self.ridge * widened(x))
+        if not math.isfinite(here.loss + (norm := gradient.norm().item())):
+            raise Stuck(self.task, x, here)
+        self.measure(widened(x), model.diagonal, here.loss)
+        self.descend(_Point(x, model, gradient, here.loss), damping)
+        return Progress(here, norm, self.trial_steps)
+
+    def measure(self, x: Tensor, diagonal: Tensor, loss: float) -> None:
+        """A guess of zero says nothing of units. The change that could remove the loss does."""
+        self.scale = self.guessed
+        if len(self.task.space.unsized):
+            telling = torch.maximum((loss / diagonal).sqrt(), x.abs())
+            self.scale = torch.where(self.sized | ~telling.isfinite() | (telling == 0), self.scale, telling)
+        if self.any_logarithmic:
+            self.by_factors = self.logarithmic & (x != 0)
+            self.scale = torch.where(self.by_factors, x.abs(), self.scale)
+
+    def descend(self, point: _Point, damping: float) -> None:
         """Raise the damping until a step lowers the loss. If none does, this is the minimum."""
-        metric, free = self.new_metric(model.diagonal), ~self.held(self.x, gradient).to(gradient.device)
-        damping, growth, refused = self.damping, 3.0, 0
+        metric, loss = self.new_metric(point.model.diagonal), point.loss
+        free = ~self.held(point.x, point.gradient).to(point.gradient.device)
+        growth, refused = 3.0, 0
         for _ in range(_TRIALS):
             interrupt.poll()
-            trial = self.attempt(model, self.proposer(model, damping * metric, free), gradient, loss)
+            trial = self.attempt(point, self.proposer(point, damping * metric, free))
             refused += not math.isfinite(trial.gained)
             if trial.gained > 0 or 0 <= trial.promised <= self.tolerance * loss:
                 break
             damping, growth = damping * growth, 2 * growth
+        self.x = self.previous = point.x
         self.refused, self.converged = self.refused + refused, not trial.gained > 0
         if trial.gained > 0:
             # Nielsen's rule, but the fewer corrections a step needed, the further the damping may fall.
@@ -71,40 +122,41 @@ class LevenbergMarquardt(Optimizer):
             self.x, self.metric, self.damping = trial.x, metric, max(_LEAST_DAMPING, damping * change)
             self.converged = max(trial.gained, trial.promised) * (1 + damping) <= self.tolerance * loss
 
-    def attempt(self, model: Linearisation, propose: Proposer, gradient: Tensor, loss: float) -> _Trial:
+    def attempt(self, point: _Point, propose: Proposer) -> _Trial:
         """A step that gains less than promised is solved for again, from the residuals at its end.
 
         That is a second-order correction: it follows a curved valley for the price of a solve, with no
         Jacobian and no factorisation. See "Levenberg-Marquardt" in docs/numerics.md.
         """
-        here = widened(self.x)
-        x = propose(model.residuals, torch.zeros_like(here))
-        step = widened(x) - here
-        best = _Trial(x, -float(gradient @ step + model.curvature(step) + self.ridge @ step.square()))
-        for correction in range(1 + _CORRECTIONS if best.promised > 0 else 0):
+        x, step = propose(point.model.residuals, torch.zeros_like(point.gradient))
+        promised = -float(point.gradient @ step + point.model.curvature(step) + self.ridge @ step.square())
+        best, taken = _Trial(x, promised), step
+        for correction in range(1 + _CORRECTIONS if promised > 0 else 0):
             there = self.task.value(x)
-            if correction and not loss - there.loss > best.gained:
+            self.trial_steps += there.accepted + there.rejected
+            if correction and not point.loss - there.loss > best.gained:
                 break
-            best = _Trial(x, best.promised, loss - there.loss, correction)
-            if there.errors is None or not there.finite or best.gained >= _GOOD_ENOUGH * best.promised:
+            best = _Trial(x, promised, point.loss - there.loss, correction)
+            if there.errors is None or not there.finite or best.gained >= _GOOD_ENOUGH * promised:
                 break
-            x = propose(widened(there.errors), widened(x) - here)
-            if (
-                not ((widened(x) - here - step) / self.scale).norm()
-                <= _LARGEST_CORRECTION * (step / self.scale).norm()
-            ):
+            x, taken = propose(widened(there.errors), taken)
+            if not ((taken - step) / self.scale).norm() <= _LARGEST_CORRECTION * (step / self.scale).norm():
                 break
         return best
 
     def new_metric(self, diagonal: Tensor) -> Tensor:
         """Marquardt's scaling by the diagonal of J'J. Network weights share its mean, so they stay small."""
-        weights = ~self.named
+        weights, effects = ~self.named, diagonal * self.scale**2
         shared = (diagonal * weights).sum() / weights.sum().clamp(min=1)
-        floor = 1e-12 * (diagonal * self.scale**2).max() / self.scale**2 + 1e-200
-        return torch.maximum(0.5 * self.metric, torch.where(self.named, diagonal, shared)).maximum(floor)
+        floor = 1e-12 * effects.max() / self.scale**2 + 1e-200
+        metric = torch.maximum(0.5 * self.metric, torch.where(self.named, diagonal, shared))
+        if self.any_logarithmic:  # Marquardt's would let a parameter with little effect run off to infinity.
+            mean = (effects * self.by_factors).sum() / self.by_factors.sum().clamp(min=1)
+            metric = torch.where(self.by_factors, mean / self.scale**2, metric)
+        return metric.maximum(floor)
 
-    def proposer(self, model: Linearisation, damping: Tensor, free: Tensor) -> Proposer:
-        x, stiffness = widened(self.x), damping + self.ridge
+    def proposer(self, point: _Point, damping: Tensor, free: Tensor) -> Proposer:
+        model, x, stiffness = point.model, widened(point.x), damping + self.ridge
         inverse_root, start = free * stiffness.rsqrt(), free * -self.ridge * x / stiffness
         solve, blocked, stop = model.damped(inverse_root), torch.zeros_like(free), x
         if self.task.space.named.any():
@@ -113,16 +165,29 @@ class LevenbergMarquardt(Optimizer):
             if (blocked := (target - stop).abs() > 0).any():  # The others are fitted again around these.
                 solve, start = model.damped(inverse_root * ~blocked), torch.where(blocked, stop - x, start)
 
-        def propose(residuals: Tensor, taken: Tensor) -> Tensor:
-            point = torch.where(blocked, stop, x + solve(residuals, taken, start))
-            return self.project(point.to(self.x.dtype).to(self.x.device))
+        def propose(residuals: Tensor, taken: Tensor) -> tuple[Tensor, Tensor]:
+            target = torch.where(blocked, stop, x + solve(residuals, taken, start))
+            return self.reached(x, target)
 
         return propose
+
+    def reached(self, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """The point for a target of the linear model, and the step to it in that model's terms."""
+        if self.any_logarithmic:
+            target = torch.where(self.by_factors, x * (target / x - 1).exp(), target)
+        point = self.project(target.to(self.x.dtype).to(self.x.device))
+        return point, self.linearised(x, widened(point)) - x
+
+    def linearised(self, x: Tensor, values: Tensor) -> Tensor:
+        """Where the linear model has these values. On a log scale, zero and beyond are infinitely far."""
+        if not self.any_logarithmic:
+            return values
+        return torch.where(self.by_factors, x + x * (values / x).clamp(min=0).log(), values)
 
     def limited(self, x: Tensor, target: Tensor) -> Tensor:
         """Limits long steps and approaches bounds gradually: a parameter may have no effect out there."""
         longest = torch.where(self.named, _LONGEST_STEP * x.abs().maximum(self.scale), torch.inf)
         target = target.clamp(x - longest, x + longest)
-        inside = target.clamp(*self.bounds)
+        inside = target.clamp(*(self.linearised(x, bound) for bound in self.bounds))
         by_stages = (inside != target) & ((inside - x).abs() > _NEAR_BOUND * self.scale)
         return torch.where(by_stages, x.lerp(inside, _APPROACH), inside)

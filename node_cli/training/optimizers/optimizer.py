@@ -17,6 +17,7 @@ class Progress:
 
     evaluation: Evaluation
     gradient_norm: float
+    trial_steps: int = 0  # The solver's, at the points that were tried from there.
 
 
 class Stuck(Exception):

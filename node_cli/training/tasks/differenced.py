@@ -13,9 +13,10 @@ from node_cli.ode.solver import Solver
 from node_cli.training.backend import Backend
 from node_cli.training.config import LossConfig
 from node_cli.training.losses import build_loss, plain_residuals, residuals
-from node_cli.training.tasks.fit import scored_targets, terms_by_trajectory, weighted_jacobian
+from node_cli.training.misfit import Errors
+from node_cli.training.tasks.fit import errors_of, scored_targets, terms_by_trajectory, weighted_jacobian
 from node_cli.training.tasks.solving import SolvingTask, whole_trajectories
-from node_cli.training.tasks.task import Evaluation
+from node_cli.training.tasks.task import Evaluation, Scope
 from node_cli.training.timeline import Timeline
 from node_cli.training.variables import Variables
 
@@ -28,13 +29,13 @@ class DifferencedFit(SolvingTask):
         backend: Backend,
         config: LossConfig,
         split: int,
-        segment: int | None,
+        scope: Scope,
     ) -> None:
-        if segment:
+        if scope.segment:
             message = "diff() and diff2() need whole trajectories, so they cannot be fitted on segments."
             raise bad_config("train.segment", message, "Leave the segment out.")
         self.observation, self.loss = variables.model.observation, build_loss(config)
-        targets = scored_targets(config, timeline, split)
+        self.timeline, self.targets = timeline, (targets := scored_targets(config, timeline, split, scope.window))
         sampled = np.isin(timeline.owner, timeline.owner[targets.scored.any(1)])
         schedule, indices = timeline.schedule(sampled, land_on_all=False)
         trajectories, terms = (
@@ -63,18 +64,24 @@ class DifferencedFit(SolvingTask):
     def channels(self) -> Solver:
         return self.solver(self.observation.channels, self.observation.width)
 
-    def errors(self, differenced: Tensor) -> Tensor:
+    def scaled_errors(self, differenced: Tensor) -> Tensor:
         assert self.observation.combine is not None
         return residuals(
             self.observation.combine(differenced), self.values, self.weights, self.loss.logarithmic
         )
 
     def costs(self, channels: Tensor) -> Tensor:
-        return self.loss.cost(self.errors(self.differences(channels))).sum(1)
+        return self.loss.cost(self.scaled_errors(self.differences(channels))).sum(1)
+
+    def errors(self, x: Tensor) -> Errors | None:
+        solution = self.channels.solve(x, self.parameters(x))
+        solution.outputs = self.scaled_errors(self.differences(solution.outputs))
+        values = self.by_row(solution, len(self.timeline))
+        return None if values is None else errors_of(values, self.targets, self.timeline)
 
     def _value(self, x: Tensor) -> Evaluation:
         solution = self.channels.solve(x, self.parameters(x))
-        errors = self.errors(self.differences(solution.outputs))
+        errors = self.scaled_errors(self.differences(solution.outputs))
         evaluation = self.evaluation(solution, self.loss.cost(errors).sum(), self.terms, x)
         evaluation.errors = plain_residuals(errors, self.loss, self.used, self.terms)
         return evaluation
@@ -107,10 +114,10 @@ class DifferencedFit(SolvingTask):
         if evaluation.finite:
             assert solution.grad_weights is not None and solution.grad_parameters is not None
             differenced = self.differences(solution.outputs)
-            outer = state_jacobian(self.errors, differenced)
+            outer = state_jacobian(self.scaled_errors, differenced)
             solution.grad_weights, solution.grad_parameters = (
                 outer @ self.differences(by) for by in (solution.grad_weights, solution.grad_parameters)
             )
-            solution.outputs = self.errors(differenced)
+            solution.outputs = self.scaled_errors(differenced)
             evaluation.jacobian = weighted_jacobian(self, solution, self.loss, self.used, self.used.shape[1])
         return evaluation

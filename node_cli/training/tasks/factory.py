@@ -8,7 +8,7 @@ from node_cli.training.tasks.differenced import DifferencedFit
 from node_cli.training.tasks.fit import Fit
 from node_cli.training.tasks.objective import Objective
 from node_cli.training.tasks.regression import Regression
-from node_cli.training.tasks.task import Task
+from node_cli.training.tasks.task import WHOLE, Scope, Task
 from node_cli.training.timeline import Timeline
 from node_cli.training.variables import Variables
 
@@ -19,16 +19,13 @@ class Tasks:
     def __init__(self, variables: Variables, dataset: Dataset, backend: Backend, loss: LossConfig) -> None:
         self.variables, self.dataset, self.backend, self.loss = variables, dataset, backend, loss
         self.timeline = Timeline(variables.model, dataset)
-        self._built: dict[tuple[int, int | None], Task] = {}
+        self._built: dict[tuple[int, Scope], Task] = {}
 
-    def get(self, split: int = TRAIN, segment: int | None = None) -> Task:
-        if (split, segment) not in self._built:
-            arguments = (self.variables, self.timeline, self.backend, self.loss, split, segment)
-            self._built[split, segment] = self._kind()(*arguments)
-        return self._built[split, segment]
-
-    def segment_of(self, task: Task) -> int | None:
-        return next(segment for (_, segment), built in self._built.items() if built is task)
+    def get(self, split: int = TRAIN, scope: Scope = WHOLE) -> Task:
+        if (split, scope) not in self._built:
+            task = self._kind()(self.variables, self.timeline, self.backend, self.loss, split, scope)
+            task.scope, self._built[split, scope] = scope, task
+        return self._built[split, scope]
 
     def _kind(self) -> type[Fit | DifferencedFit | Objective | Regression]:
         model = self.variables.model

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from node_cli.data.dataset import SPLITS, TRAIN, Floats
 from node_cli.diagnostic import bad_config, suggest
+from node_cli.models.black_box import LeadingStates
 from node_cli.ode.problem import SAMPLE, Ints, Problem, Schedule
 from node_cli.ode.solution import Solution
 from node_cli.training.backend import Backend
@@ -23,14 +24,18 @@ from node_cli.training.losses import (
     plain_residuals,
     root_weights,
 )
+from node_cli.training.misfit import Errors
 from node_cli.training.simulation import simulate
 from node_cli.training.sizes import plausible_rows
 from node_cli.training.tasks.readouts import Cost, Residuals
 from node_cli.training.tasks.shooting import SegmentStart, segments_of
 from node_cli.training.tasks.solving import SolvingTask, whole_trajectories
-from node_cli.training.tasks.task import Evaluation
+from node_cli.training.tasks.task import Evaluation, Scope
 from node_cli.training.timeline import Flags, Timeline
 from node_cli.training.variables import Variables
+
+
+_NOISY_STARTS = 4.0  # The error of a segment's first sample adds to each later one's, and may grow.
 
 
 def terms_by_trajectory(schedule: Schedule, counts: Floats) -> Floats:
@@ -46,15 +51,17 @@ class Fit(SolvingTask):
         backend: Backend,
         config: LossConfig,
         split: int,
-        segment: int | None,
+        scope: Scope,
     ) -> None:
         model, self.timeline, self.loss = variables.model, timeline, build_loss(config)
-        targets = scored_targets(config, timeline, split)
+        self.targets = targets = scored_targets(config, timeline, split, scope.window)
         self.sampled = np.asarray(targets.scored.any(1))
+        if scope.segment:  # It lies a long solve away, so it only gives the first segment its start.
+            targets.weights[timeline.begins_tail] = 0
         schedule, indices = timeline.schedule(self.sampled, not backend.method.adaptive)
         trajectories, space = whole_trajectories(timeline, variables, schedule, indices), variables.space
         self.segments = segments = (
-            segments_of(trajectories, indices, timeline, space, segment) if segment else None
+            segments_of(trajectories, indices, timeline, space, scope) if scope.segment else None
         )
         jump_weights = (
             segments.jump_weights if segments and len(segments.rows) else np.zeros((len(timeline), 0))
@@ -83,22 +90,42 @@ class Fit(SolvingTask):
         )
         return replace(problem, system=replace(problem.system, start=start))
 
-    def start_from(self, values: Tensor) -> Tensor:
-        """Unknown starts of segments begin on the model's own trajectory, while that stays near the data."""
+    def start_from(self, values: Tensor, path: Floats | None = None) -> Tensor:
+        """Hidden states begin on the path or else the model's own trajectory, and others on the data."""
         if self.segments is None or not len(self.segments.rows):
             return values
-        self.variables.write(values)
-        simulation = simulate(self.variables.model, self.timeline.dataset, self.backend)
-        states = simulation.states
-        latest = np.maximum.accumulate(np.where(plausible_rows(simulation), np.arange(len(states)), 0))
-        starts = np.nan_to_num(states[latest[self.segments.rows], self.segments.states])
-        for state, column in self.variables.model.observation.states.items():  # A gap in a measured column.
+        model, starts = self.variables.model, np.zeros(len(self.segments.rows))
+        if len(model.observation.states) < len(model.states):
+            path = self._plausible_path(values) if path is None else path
+            latest = np.maximum.accumulate(np.where(np.isfinite(path).all(1), np.arange(len(path)), 0))
+            starts = np.nan_to_num(path[latest[self.segments.rows], self.segments.states])
+        for state, column in model.observation.states.items():
             measured = self.timeline.column(column)
             known, mine = np.flatnonzero(~np.isnan(measured)), self.segments.states == state
             starts[mine] = (
                 np.interp(self.segments.rows[mine], known, measured[known]) if len(known) else starts[mine]
             )
         return torch.cat([values, self.backend.placement.tensor(starts)])
+
+    def _plausible_path(self, values: Tensor) -> Floats:
+        self.variables.write(values)
+        simulation = simulate(self.variables.model, self.timeline.dataset, self.backend)
+        keep = plausible_rows(simulation) | (np.arange(len(simulation.states)) == 0)
+        return np.where(keep[:, None], simulation.states, np.nan)
+
+    def path(self, x: Tensor) -> Floats | None:
+        """The states at each data row that is sampled, and NaN at the others. None if a solve fails."""
+        count = len(self.variables.model.states)
+        readout = self.variables.model.readout("states", lambda: LeadingStates(count))
+        states = self.by_row(self.solver(readout, count).solve(x, self.parameters(x)), len(self.timeline))
+        return None if states is None else np.where(self.sampled[:, None], states, np.nan)
+
+    def errors(self, x: Tensor) -> Errors | None:
+        solution = self.solver(self.cost.errors, self.used.shape[1]).solve(x, self.parameters(x))
+        if (values := self.by_row(solution, len(self.timeline))) is None:
+            return None
+        noisy_starts = self.segments is not None and not self.scope.free_starts
+        return errors_of(values, self.targets, self.timeline, _NOISY_STARTS if noisy_starts else 1.0)
 
     def _value(self, x: Tensor) -> Evaluation:
         solution = self.solver(self.cost.errors, self.used.shape[1]).solve(x, self.parameters(x))
@@ -119,7 +146,7 @@ class Fit(SolvingTask):
         return evaluation
 
 
-def scored_targets(config: LossConfig, timeline: Timeline, split: int) -> Targets:
+def scored_targets(config: LossConfig, timeline: Timeline, split: int, window: float | None) -> Targets:
     model, targets = timeline.model, build_targets(config, timeline, split)
     measured = timeline.dataset.measured
     for name in model.observation.names:
@@ -142,7 +169,29 @@ def scored_targets(config: LossConfig, timeline: Timeline, split: int) -> Target
         raise bad_config(
             "dataset", message, "Check dataset.skip, dataset.rows, dataset.ignore and dataset.validation."
         )
-    return targets
+    return targets if window is None else _leading(targets, timeline, window)
+
+
+def _leading(targets: Targets, timeline: Timeline, share: float) -> Targets:
+    """Only that share of each trajectory's samples, and at least two."""
+    rows = np.flatnonzero(targets.scored.any(1))
+    owner = timeline.owner[rows]
+    number, count = np.arange(len(rows)) - np.searchsorted(owner, owner), np.bincount(owner)[owner]
+    weights = targets.weights.copy()
+    weights[rows[number >= np.maximum(np.ceil(share * count - 1e-9), 2)]] = 0
+    return replace(targets, weights=weights)
+
+
+def errors_of(values: Floats, targets: Targets, timeline: Timeline, inflation: float = 1.0) -> Errors:
+    """`values` has a row for each of the data's, which begins with its residuals."""
+    names, square = timeline.model.observation.names, targets.weights**2
+    count, total = np.maximum(targets.scored.sum(0), 1), square.sum(0)
+    mean = (square * targets.values).sum(0) / np.where(total > 0, total, 1)
+    variances, level = (square * (targets.values - mean) ** 2).sum(0) / count, total * mean**2 / count
+    # A constant column is compared with its size.
+    variances = np.where(variances > 1e-24 * level, variances, np.where(level > 0, level, 1))
+    scored = np.where(targets.scored, values[:, : len(names)], np.nan)
+    return Errors(scored, timeline.owner, variances, names, inflation)
 
 
 def weighted_jacobian(

@@ -9,7 +9,7 @@ from node_cli.ode.problem import Ints
 from node_cli.training.backend import Backend
 from node_cli.training.config import LossConfig
 from node_cli.training.tasks.solving import SolvingTask, whole_trajectories
-from node_cli.training.tasks.task import Evaluation
+from node_cli.training.tasks.task import Evaluation, Scope
 from node_cli.training.timeline import Timeline
 from node_cli.training.variables import Variables
 
@@ -22,7 +22,7 @@ class Objective(SolvingTask):
         backend: Backend,
         config: LossConfig,
         split: int,
-        segment: int | None,
+        scope: Scope,
     ) -> None:
         model, function_of = variables.model, variables.model.function_of
         if config.minimize is None:
@@ -33,10 +33,12 @@ class Objective(SolvingTask):
             )
         if function_of is None:
             raise bad_config("loss", "loss=objective needs named states.", "Use model=equations.")
-        if segment:
+        if scope.segment:
             raise bad_config(
                 "train.segment", "An objective has no data for segments to start from.", "Leave it out."
             )
+        if scope.window:
+            raise bad_config("train.stages", "An objective has no samples for a window.", "Leave it out.")
         self.readout = model.readout(
             ("objective", str(config.minimize)), lambda: function_of([(config.minimize, "loss.minimize")])
         )

@@ -17,7 +17,7 @@ from node_cli.training.losses import build_loss, plain_residuals, root_weights
 from node_cli.training.simulation import row_points
 from node_cli.training.tasks.fit import scored_targets
 from node_cli.training.tasks.readouts import Residuals
-from node_cli.training.tasks.task import Evaluation, Task
+from node_cli.training.tasks.task import Evaluation, Scope, Task
 from node_cli.training.timeline import Timeline
 from node_cli.training.variables import Variables
 
@@ -30,15 +30,15 @@ class Regression(Task):
         backend: Backend,
         config: LossConfig,
         split: int,
-        segment: int | None,
+        scope: Scope,
     ) -> None:
-        if segment:
+        if scope.segment:
             raise bad_config(
                 "train.segment", "This model solves nothing, so it has no segments.", "Leave it out."
             )
         super().__init__(variables, backend, variables.space, penalised=split == TRAIN)
         model, self.loss, tensor = variables.model, build_loss(config), backend.placement.tensor
-        targets = scored_targets(config, timeline, split)
+        targets = scored_targets(config, timeline, split, scope.window)
         rows = np.flatnonzero(targets.scored.any(1))
         for row, cell in np.argwhere(np.isnan(timeline.columns(model.layout.cells)[rows])):
             trajectory, line = timeline.locate(rows[row])
@@ -56,7 +56,7 @@ class Regression(Task):
         rows = rows[self.ranks.share(self.units)]
         table = tensor(timeline.table(targets.values, targets.weights)[rows])
         self.points = _select(row_points(timeline, backend.placement), tensor(rows))._replace(row=table)
-        self.errors, self.weights = Residuals(model, self.loss, jumps=False), model.weights
+        self.readout, self.weights = Residuals(model, self.loss, jumps=False), model.weights
         self.used = targets.scored[rows]
         self.t, self.names = (
             timeline.t[rows],
@@ -70,7 +70,7 @@ class Regression(Task):
             self.points if indices is None else _select(self.points, self.backend.placement.tensor(indices))
         )
         with calling("observe", self.t[rows], self.names[rows]) as call:
-            call.result = errors = self.errors(points)
+            call.result = errors = self.readout(points)
         return errors  # type: ignore[no-any-return]
 
     def loss_of(self, errors: Tensor) -> float:
@@ -97,7 +97,7 @@ class Regression(Task):
             torch.from_numpy(self.used),
         )
         shared = (
-            weight_jacobian(self.errors, self.points, self.weights, errors.shape[1]) * factor[..., None]
+            weight_jacobian(self.readout, self.points, self.weights, errors.shape[1]) * factor[..., None]
         )[used]
         jacobian = Jacobian(
             (errors * factor)[used], shared, shared[:, :0], np.zeros((len(shared), 0), np.int64)

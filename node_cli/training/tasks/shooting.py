@@ -14,6 +14,7 @@ from node_cli.data.dataset import Floats
 from node_cli.ode.problem import SAMPLE, Ints
 from node_cli.ode.system import Point
 from node_cli.training.tasks.solving import TrajectorySet
+from node_cli.training.tasks.task import Scope
 from node_cli.training.timeline import Timeline, cut
 from node_cli.training.variables import ParameterSpace
 
@@ -44,20 +45,22 @@ class SegmentStart(nn.Module):
 
 
 def segments_of(
-    trajectories: TrajectorySet, indices: Ints, timeline: Timeline, space: ParameterSpace, length: int
+    trajectories: TrajectorySet, indices: Ints, timeline: Timeline, space: ParameterSpace, scope: Scope
 ) -> Segments | None:
     """Neighbours share a sample. None if no trajectory is longer than one segment."""
-    whole, model = trajectories.schedule, timeline.model
+    whole, model, length = trajectories.schedule, timeline.model, scope.segment
+    assert length is not None
     points, owner = np.flatnonzero(whole.kind == SAMPLE), whole.sample_owner
     number = np.arange(len(points)) - whole.samples_before[whole.offsets[owner]]
-    after = points[(number > 0) & (number % (length - 1) == 0) & (number < whole.sample_counts[owner] - 1)]
+    cuts = (number > 0) | timeline.begins_tail[whole.row[points]]
+    after = points[cuts & (number % (length - 1) == 0) & (number < whole.sample_counts[owner] - 1)]
     if not len(after):
         return None
     schedule, parents = cut(whole, after)
     resumes = schedule.resumed == 1
     starts = np.zeros((len(schedule), len(model.states)))
     starts[resumes] = np.nan
-    for measured, column in model.observation.states.items():
+    for measured, column in () if scope.free_starts else model.observation.states.items():
         starts[resumes, measured] = timeline.column(column)[whole.row[after]]
     segment, state = np.nonzero(np.isnan(starts))
     positions = np.full(starts.shape, -1)

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from node_cli.data.dataset import Floats
-from node_cli.ode.problem import Ints, Problem, Schedule
+from node_cli.ode.problem import SAMPLE, Ints, Problem, Schedule
 from node_cli.ode.solution import Solution
 from node_cli.ode.solver import Solver
+from node_cli.tensors import to_host, widened
 from node_cli.training.backend import Backend
 from node_cli.training.simulation import failure_finding
 from node_cli.training.tasks.task import Evaluation, Task
@@ -96,6 +97,14 @@ class SolvingTask(Task):
             means = x[self.averaged].mean(1)
             untrained = torch.cat([means.expand(len(untrained), -1), untrained[:, len(means) :]], 1)
         return torch.where(self.is_trained, x[self.positions], untrained)
+
+    def by_row(self, solution: Solution, rows: int) -> Floats | None:
+        """The outputs of all ranks at each data row, zero where there is none. None if any solve failed."""
+        schedule, outputs = self.trajectories.schedule, widened(solution.outputs)
+        table = outputs.new_zeros((rows, outputs.shape[1]))
+        table[torch.from_numpy(schedule.row[schedule.kind == SAMPLE])] = outputs
+        values = to_host(self.ranks.sum(table.fill_(math.nan) if solution.failed else table)[0])
+        return values if np.isfinite(values).all() else None
 
     def summed_gradient(self, solver: Solver, x: Tensor, indices: Ints | None) -> Evaluation:
         on_this_rank = self.on_this_rank(indices)

@@ -2,19 +2,39 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 from torch import Tensor
 
+from node_cli.data.dataset import Floats
 from node_cli.diagnostic import Diagnostic
 from node_cli.ode.problem import Ints
 from node_cli.tensors import widened
 from node_cli.training.backend import Backend, Ranks
 from node_cli.training.least_squares import Jacobian
+from node_cli.training.misfit import Errors
 from node_cli.training.variables import ParameterSpace, Variables
+
+
+class Scope(NamedTuple):
+    """How much of each trajectory is solved in one piece."""
+
+    segment: int | None = None  # Samples in a segment.
+    window: float | None = None  # Only this leading share of the samples is fitted.
+    free_starts: bool = False  # Segments start from trained values, also where the data has some.
+
+    def __str__(self) -> str:
+        window = f"the first {self.window:.0%} of the data" if self.window else "all the data"
+        segments = f"segments of {self.segment} samples" + " with fitted starts" * self.free_starts
+        return window if not self.segment else segments + f" in {window}" * bool(self.window)
+
+
+WHOLE = Scope()
 
 
 @dataclass(slots=True)
@@ -41,6 +61,7 @@ class Task(ABC):
     units: int  # How many trajectories, segments or rows a minibatch is drawn from.
     terms: int  # How many the loss is the mean of.
     residuals = 0  # How many rows its Jacobian has; none if it is not least squares.
+    scope = WHOLE
 
     def __init__(
         self, variables: Variables, backend: Backend, space: ParameterSpace, penalised: bool
@@ -49,8 +70,22 @@ class Task(ABC):
         self.ranks = Ranks()  # Those that share this task's work.
         self.ridge = backend.placement.tensor(space.ridge) if penalised and space.ridge.any() else None
 
-    def start_from(self, values: Tensor) -> Tensor:
+    def with_penalty(self, penalty: float) -> Self:
+        """With this ridge on the weights of the networks that have no penalty of their own."""
+        if not penalty:
+            return self
+        task, ridge = copy.copy(self), self.space.ridge.copy()
+        ridge[self.variables.unpenalised] = penalty
+        task.space, task.ridge = replace(self.space, ridge=ridge), self.backend.placement.tensor(ridge)
+        return task
+
+    def start_from(self, values: Tensor, path: Floats | None = None) -> Tensor:
+        """The variables' values, then a first guess at its own. `path` has the states at each data row."""
         return values
+
+    def errors(self, x: Tensor) -> Errors | None:
+        """None if there are no measurements in time, or if the solve fails."""
+        return None
 
     def value(self, x: Tensor) -> Evaluation:
         return self._penalised(self._value(x), x)

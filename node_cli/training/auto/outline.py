@@ -1,0 +1,90 @@
+"""The first and the last stage of `optimizer=auto`, which follow from the problem's sizes alone."""
+
+import math
+
+import numpy as np
+
+from node_cli.data.dataset import TRAIN
+from node_cli.training.auto.noise import first_penalty
+from node_cli.training.config import TrainConfig
+from node_cli.training.stages import DEFAULT_STEPS, Stage
+from node_cli.training.tasks.differenced import DifferencedFit
+from node_cli.training.tasks.factory import Tasks
+from node_cli.training.tasks.fit import Fit
+from node_cli.training.tasks.task import Scope, Task
+
+_MOST_JACOBIAN_ENTRIES, _MOST_LM_WORK = 2**26, 5e10
+_SHORTEST_SEGMENT, _MOST_UNKNOWN_STARTS = 4, 400
+
+
+def outline(tasks: Tasks, train: TrainConfig, rate: float) -> list[Stage]:
+    task = tasks.get(TRAIN, Scope(train.segment))
+    if train.batch_size:
+        return [Stage("adam", 2 * DEFAULT_STEPS["adam"], train.segment, rate, rate / 100)]
+    length, penalty = None if train.segment else shortest_segment(tasks), first_penalty(task)
+    if _suits_lm(task):
+        # A network can go on improving for ever, so it gets fewer steps, and fewer still if they are dear.
+        brief, full = (30, 200) if task.space.named.all() else (20, 100) if _lm_work(task) < 1e9 else (10, 20)
+        warm_up = [Stage("lm", brief, length, warm_up=True, penalty=penalty)] if length else []
+        return [*warm_up, Stage("lm", full, train.segment, penalty=penalty)]
+    first = Stage("adam", 500, length or train.segment, rate, rate / 10, warm_up=bool(length), penalty=penalty)
+    return [first, Stage("lbfgs", DEFAULT_STEPS["lbfgs"], train.segment, penalty=penalty)]
+
+
+def _lm_work(task: Task) -> int:
+    rows, shared = task.residuals, task.variables.shared + 1
+    return rows * shared * min(rows, shared)
+
+
+def _suits_lm(task: Task) -> bool:
+    small = (
+        task.residuals * task.variables.shared <= _MOST_JACOBIAN_ENTRIES and _lm_work(task) <= _MOST_LM_WORK
+    )
+    return task.residuals > 0 and small
+
+
+def most_samples(tasks: Tasks) -> int:
+    """In one trajectory. It is zero unless there are measurements in time."""
+    task = tasks.get()
+    if not isinstance(task, Fit | DifferencedFit):
+        return 0
+    return int(np.bincount(tasks.timeline.owner[task.targets.scored.any(1)]).max())
+
+
+def shortest_segment(tasks: Tasks) -> int | None:
+    """Segments help only where the data gives them somewhere to start."""
+    model, samples = tasks.variables.model, most_samples(tasks)
+    if not isinstance(tasks.get(), Fit) or not model.observation.states:
+        return None
+    hidden = len(model.states) - len(model.observation.states)
+    length = max(_SHORTEST_SEGMENT * (1 + (hidden > 0)), math.ceil(samples * hidden / _MOST_UNKNOWN_STARTS))
+    return length if 2 * length <= samples else None
+
+
+def shortest_window(tasks: Tasks) -> float | None:
+    """It has a few values for each of a trajectory's parameters."""
+    model, samples = tasks.variables.model, most_samples(tasks)
+    unknowns = len(model.scalars) + len(model.trajectory_parameters)
+    needed = max(2 * unknowns / max(len(model.observation.names), 1) + 3, samples / 32)
+    return needed / samples if 1.5 * needed <= samples else None
+
+
+class Extent:
+    """The segments and windows that lie between the shortest and a goal."""
+
+    def __init__(self, tasks: Tasks, goal: Stage) -> None:
+        self.samples, self.states = most_samples(tasks), len(tasks.variables.model.states)
+        self.longest = goal.segment or self.samples
+
+    def doubled(self, scope: Scope) -> Scope | None:
+        """None if that would be about as long as the goal. A window's samples are dearer, so it grows by half."""
+        if scope.window:
+            return Scope(window=1.5 * scope.window) if 1.5 * scope.window < 0.9 else None
+        assert scope.segment is not None
+        return Scope(2 * scope.segment) if 2 * scope.segment < 0.8 * self.longest else None
+
+    def freed(self, scope: Scope, stage: Stage) -> Scope:
+        """A measured start passes its noise to the whole segment, so starts are fitted where that is cheap."""
+        if not scope.segment or stage.optimizer != "lm":
+            return scope
+        return scope._replace(free_starts=self.samples * self.states <= 2 * _MOST_UNKNOWN_STARTS * scope.segment)

@@ -1,0 +1,123 @@
+"""How far residuals are from being noise. See "Judging a fit" in docs/numerics.md."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+from scipy.special import chdtrc, ndtr
+
+from node_cli.data.dataset import Floats
+from node_cli.ode.problem import Ints
+
+_LAGS, _SAMPLES_A_LAG = 8, 12
+_SIGNIFICANT, _SUSPICIOUS = 1e-3, 0.05
+NEGLIGIBLE = 1e-6  # A share of the variance: residuals of a thousandth of the data's spread.
+
+
+@dataclass(frozen=True)
+class Errors:
+    """Scaled residuals, with a row for each of the data's. They are NaN where a cell is not scored."""
+
+    values: Floats
+    trajectory: Ints  # Of each row.
+    variances: Floats  # Of each column's data, in the same scale.
+    names: list[str]
+    # The residuals' variance over the noise's, if the model is right. A noisy start adds its own error.
+    inflation: float = 1.0
+
+    @property
+    def unexplained(self) -> float:
+        """The share of the data's variance that is left in the residuals."""
+        return float(np.nansum(self.values**2) / (np.isfinite(self.values).sum(0) @ self.variances))
+
+
+class Grade(IntEnum):
+    GOOD = 0
+    SUSPECT = 1  # Not enough evidence to report, but enough to look for a better fit.
+    IMPERFECT = 2  # A pattern above the noise, which is little of the data.
+    POOR = 3
+
+
+@dataclass(frozen=True)
+class Misfit:
+    """Of one column. Variances are shares of the data's."""
+
+    column: str
+    unexplained: float
+    noise: float
+    correlation: float  # Of neighbouring residuals.
+    p_value: float  # Of so much pattern, if the residuals were independent.
+
+    @property
+    def ratio(self) -> float:
+        return self.unexplained / max(self.noise, 1e-30)
+
+    @property
+    def missed(self) -> float:
+        """The share of the signal, which is the data less its noise, that the model misses."""
+        return max(self.unexplained - self.noise, 0) / max(1 - self.noise, 0.01)
+
+    @property
+    def patterned(self) -> bool:
+        return self.p_value < _SIGNIFICANT and self.unexplained > NEGLIGIBLE
+
+    @property
+    def grade(self) -> Grade:
+        if self.unexplained <= NEGLIGIBLE:
+            return Grade.GOOD
+        # A few samples can never be very significant, and too few show no pattern at all.
+        gross = self.unexplained > 2 or (self.missed > 0.3 and self.ratio > 4 and self.p_value < 0.02)
+        if gross or (self.patterned and self.missed > (0.01 if self.ratio > 3 else 0.1)):
+            return Grade.POOR
+        if self.patterned and self.ratio > 2:
+            return Grade.IMPERFECT
+        return Grade.SUSPECT if self.p_value < _SUSPICIOUS or self.unexplained > 0.2 else Grade.GOOD
+
+
+def worst_misfit(errors: Errors) -> Misfit | None:
+    columns = [column for column in range(len(errors.names)) if np.isfinite(errors.values[:, column]).any()]
+    misfits = [_misfit(errors, column, len(columns)) for column in columns]
+    return max(misfits, key=lambda each: (each.grade, each.patterned, each.unexplained), default=None)
+
+
+def _misfit(errors: Errors, column: int, tests: int) -> Misfit:
+    scored = np.isfinite(errors.values[:, column])
+    r = errors.values[scored, column] / np.sqrt(errors.variances[column])
+    trajectory, square = errors.trajectory[scored], float(np.mean(r * r))
+    lags = int(np.clip(len(r) // _SAMPLES_A_LAG, 1, _LAGS))
+    products = [runs(r, trajectory, lag + 1)[:, [0, -1]].prod(1) for lag in range(1, lags + 1)]
+    bends = runs(r, trajectory, 3) @ np.array([1, -2, 1]) / np.sqrt(6)
+    rough = float(np.mean(bends**2)) if len(bends) else square
+    noise = min(rough, _innovation(runs(r, trajectory, lags + 1)))
+    p_value = min(_p_of_correlations(products), _p_of_smoothness(square, rough, len(bends)))
+    correlation = float(products[0].mean() / square) if len(products[0]) and square else 0.0
+    noise = min(square, errors.inflation * noise)
+    return Misfit(errors.names[column], square, noise, correlation, min(1.0, tests * p_value))
+
+
+def runs(values: Floats, trajectory: Ints, length: int) -> Floats:
+    """A row for each `length` consecutive values of one trajectory."""
+    first = np.arange(len(values) - length + 1)
+    first = first[trajectory[first] == trajectory[first + length - 1]]
+    return values[first[:, None] + np.arange(length)]
+
+
+def _innovation(rows: Floats) -> float:
+    """The variance that an autoregression leaves. Second differences take a fast oscillation for noise."""
+    count, order = len(rows), rows.shape[1] - 1
+    if order < 2 or count < 4 * order:
+        return np.inf
+    left = rows[:, -1] - rows[:, :-1] @ np.linalg.lstsq(rows[:, :-1], rows[:, -1])[0]
+    return float(left @ left) / (count - order)
+
+
+def _p_of_correlations(products: list[Floats]) -> float:
+    """Each lag's sum is divided by its own spread, so outliers and noise of changing size pass."""
+    z = np.array([each.sum() / norm for each in products if (norm := np.linalg.norm(each))])
+    return min(float(ndtr(-z[0])), 4 * float(chdtrc(len(z), z @ z))) if len(z) else 1.0
+
+
+def _p_of_smoothness(square: float, rough: float, bends: int) -> float:
+    """For short records. White noise is q times this smooth only if `bends` of its coordinates are small."""
+    q = square / max(rough, 1e-300)
+    return float((q / 2) ** (-bends / 2)) if q > 6 else 1.0

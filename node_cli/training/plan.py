@@ -1,0 +1,104 @@
+"""From the config to a planner: the user's stages, checked, or those of `optimizer=auto`."""
+
+import math
+from dataclasses import replace
+
+from node_cli.data.dataset import TRAIN, VALIDATION
+from node_cli.diagnostic import bad_config, suggest
+from node_cli.training.auto.continuation import AutoPlanner
+from node_cli.training.auto.outline import outline
+from node_cli.training.config import OptimizerConfig, StageConfig, TrainConfig
+from node_cli.training.planner import Planner
+from node_cli.training.stages import DEFAULT_RATE, DEFAULT_STEPS, Stage
+from node_cli.training.tasks.factory import Tasks
+from node_cli.training.tasks.task import Scope, Task
+
+_MOST_LM_BYTES = 2**33
+
+
+def plan(optimizer: OptimizerConfig, train: TrainConfig, tasks: Tasks, seed: int) -> Planner:
+    """The plan does not depend on train.steps, which only cuts it short or lengthens its last stage."""
+    _check_counts(optimizer, train)
+    rate = optimizer.lr or DEFAULT_RATE
+    if train.batch_size and not train.stages and train.batch_size >= tasks.get(TRAIN, Scope(train.segment)).units:
+        train = replace(train, batch_size=None)
+    if optimizer.name != "auto":
+        _check_name(optimizer.name, "optimizer.name", ["auto"])
+        stages = [Stage(optimizer.name, DEFAULT_STEPS[optimizer.name], train.segment, rate)]
+    elif train.stages:
+        stages = [_written(stage, i, rate, train.segment) for i, stage in enumerate(train.stages)]
+    else:
+        stages = outline(tasks, train, rate)
+    if train.batch_size and not any(stage.first_order for stage in stages):
+        message = f"{stages[0].optimizer} needs all the data at each step, so it takes no minibatches."
+        raise bad_config("train.batch_size", message, "Use optimizer=adam, or set train.batch_size=null.")
+    for stage in stages:
+        _check_fits(stage, tasks.get(TRAIN, stage.scope))
+    stages = [replace(stage, batch_size=train.batch_size) if stage.first_order else stage for stage in stages]
+    adapts = optimizer.name == "auto" and not train.stages
+    selects = validation_selects(tasks)
+    return AutoPlanner(tasks, stages, selects, seed) if adapts else Planner(tasks, stages, selects)
+
+
+def validation_selects(tasks: Tasks) -> bool:
+    """A held-out trajectory has only the mean of each per-trajectory parameter, so its loss ranks nothing."""
+    held_out = any(each.split[0] == VALIDATION for each in tasks.dataset.trajectories)
+    return not (held_out and tasks.variables.model.trajectory_parameters)
+
+
+def estimates_start(optimizer: OptimizerConfig, train: TrainConfig) -> bool:
+    """Adam and SGD would only jitter a start around its first sample, at a cost in every step."""
+    if train.estimate_start is not None:
+        return train.estimate_start
+    last = train.stages[-1].optimizer if optimizer.name == "auto" and train.stages else optimizer.name
+    return last not in ("adam", "sgd") and not train.batch_size
+
+
+def _written(stage: StageConfig, index: int, rate: float, segment: int | None) -> Stage:
+    key = f"train.stages.{index}"
+    _check_name(stage.optimizer, f"{key}.optimizer", [])
+    _check_at_least({f"{key}.steps": (stage.steps, 1), f"{key}.segment": (stage.segment, 2)})
+    _check_rate(stage.lr, f"{key}.lr")
+    _check_at_least({f"{key}.final_lr": (stage.final_lr, 0)})
+    if stage.window is not None and not 0 < stage.window <= 1:
+        fix = "Give a share above 0 and at most 1: 0.25 is the first quarter of each trajectory's samples."
+        raise bad_config(f"{key}.window", f"The window is {stage.window:g}.", fix)
+    written = Stage(stage.optimizer, stage.steps, stage.segment or segment, stage.lr or rate, stage.final_lr)
+    return replace(written, window=None if stage.window == 1 else stage.window)
+
+
+def _check_name(name: str, key: str, others: list[str]) -> None:
+    if name not in DEFAULT_STEPS:
+        raise bad_config(key, f"Unknown optimiser '{name}'.", suggest(name, [*others, *DEFAULT_STEPS]))
+
+
+def _check_counts(optimizer: OptimizerConfig, train: TrainConfig) -> None:
+    least = {"steps": 0, "segment": 2, "batch_size": 1, "starts": 1, "patience": 1, "checkpoint_seconds": 0}
+    _check_at_least({f"train.{name}": (getattr(train, name), value) for name, value in least.items()})
+    _check_rate(optimizer.lr, "optimizer.lr")
+
+
+def _check_rate(rate: float | None, key: str) -> None:
+    if rate is not None and not 0 < rate < math.inf:
+        raise bad_config(key, f"The learning rate is {rate:g}.", "Give a number above zero.")
+
+
+def _check_at_least(values: dict[str, tuple[float | None, int]]) -> None:
+    for key, (value, least) in values.items():
+        if value is not None and not value >= least:
+            raise bad_config(key, f"{key} is {value}.", f"Give {least} or more.")
+
+
+def _check_fits(stage: Stage, task: Task) -> None:
+    if stage.optimizer != "lm":
+        return
+    if not task.residuals:
+        raise bad_config(
+            "optimizer",
+            "Levenberg-Marquardt needs residuals, and an objective has none.",
+            "Use optimizer=auto.",
+        )
+    size = 8 * task.residuals * task.variables.shared
+    if size > _MOST_LM_BYTES:
+        message = f"Levenberg-Marquardt's Jacobian would take {size / 2**30:.0f} GB."
+        raise bad_config("optimizer", message, "Use optimizer=auto, adam or lbfgs.")

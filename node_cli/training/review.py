@@ -1,0 +1,112 @@
+"""Whether the point that an optimiser ended on is a minimum, and how well it fits."""
+
+from enum import StrEnum
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from node_cli.tensors import to_host, widened
+from node_cli.training.least_squares import NormalEquations
+from node_cli.training.misfit import NEGLIGIBLE, Errors, Grade, Misfit, worst_misfit
+from node_cli.training.tasks.task import Task
+from node_cli.training.uncertainty import Uncertainty, normal_equations, on_bounds, uncertainty
+
+_DAMPING = 1e-8  # On a unit diagonal. It leaves out directions that only rounding decides.
+# In residual variances. A shortfall of s puts the minimum about sqrt(s) standard errors away.
+_AT_MINIMUM, _NEAR_MINIMUM = 0.01, 2.0
+
+
+class StopReason(StrEnum):
+    CONVERGED = "converged"
+    NOISE_LEVEL = "noise-level"
+    VALIDATION = "validation"
+    STEPS = "steps"
+    FAILED_SOLVES = "failed-solves"
+    STALLED = "stalled"
+    NOTHING_TO_TRAIN = "nothing-to-train"
+
+    @property
+    def converged(self) -> bool:
+        return self not in (StopReason.STEPS, StopReason.FAILED_SOLVES, StopReason.STALLED)
+
+
+class Review:
+    """`ending` is why the optimiser believes that it stopped. Each figure is computed when first read."""
+
+    def __init__(self, task: Task, x: Tensor, ending: StopReason) -> None:
+        self.task, self.x, self.ending = task, x, ending
+
+    @cached_property
+    def errors(self) -> Errors | None:
+        return self.task.errors(self.x)
+
+    @cached_property
+    def misfit(self) -> Misfit | None:
+        return None if self.errors is None else worst_misfit(self.errors)
+
+    @property
+    def grade(self) -> Grade:
+        return Grade.GOOD if self.misfit is None else self.misfit.grade
+
+    @property
+    def exact(self) -> bool:
+        return self.errors is not None and self.errors.unexplained <= NEGLIGIBLE
+
+    @cached_property
+    def equations(self) -> NormalEquations | None:
+        return normal_equations(self.task, self.x)
+
+    @cached_property
+    def uncertainty(self) -> Uncertainty:
+        if not self.task.variables.listed or self.equations is None:
+            return Uncertainty()
+        return uncertainty(self.task, self.x, self.equations)
+
+    @cached_property
+    def shortfall(self) -> float | None:
+        """What a Gauss-Newton step would take off the sum of squares, in residual variances.
+
+        None with a network, which can always fit a little more of the noise.
+        """
+        task = self.task
+        if not task.space.named.all() or self.equations is None:
+            return None
+        (squares,) = task.ranks.sum(self.equations.residuals.square().sum())
+        share = _gauss_newton_gain(task, self.x, self.equations) / (float(squares) or 1.0)
+        # With no noise, what is left is the solver's own error, which has no smooth minimum.
+        floor = max(NEGLIGIBLE / 100, (10 * task.backend.method.rtol) ** 2)
+        if self.errors is not None and share * self.errors.unexplained < floor:
+            return 0.0
+        return share * max(task.residuals - len(task.space), 1)
+
+    @cached_property
+    def stop_reason(self) -> StopReason:
+        ending = self.ending
+        if ending == StopReason.NOTHING_TO_TRAIN:
+            return ending
+        if self.shortfall is not None:
+            if self.shortfall <= (_AT_MINIMUM if ending == StopReason.STEPS else _NEAR_MINIMUM):
+                return StopReason.CONVERGED
+            return StopReason.STALLED if ending == StopReason.CONVERGED else ending
+        only_noise = self.misfit is not None and self.grade <= Grade.SUSPECT and not self.misfit.patterned
+        return StopReason.NOISE_LEVEL if only_noise and not ending.converged else ending
+
+    @property
+    def near_minimum(self) -> bool:
+        """Near enough for standard errors to mean something."""
+        if self.shortfall is not None:
+            return self.shortfall <= _NEAR_MINIMUM
+        return self.stop_reason.converged or (self.ending == StopReason.STEPS and self.grade < Grade.POOR)
+
+
+def _gauss_newton_gain(task: Task, x: Tensor, equations: NormalEquations) -> float:
+    here, slope, diagonal = (to_host(each) for each in (x, equations.half_gradient, equations.diagonal))
+    outward = np.where(here - task.space.low < task.space.high - here, slope > 0, slope < 0)
+    held = (on_bounds(task, x) & outward) | (diagonal == 0)
+    scale = torch.from_numpy(~held / np.sqrt(np.where(held, 1, _DAMPING * diagonal)))
+    zero = torch.zeros_like(widened(x))
+    step = equations.damped(scale.to(zero.device))(equations.residuals, zero, zero)
+    gain = -float(2 * equations.half_gradient @ step + equations.curvature(step))
+    return gain if np.isfinite(gain) else 0.0
