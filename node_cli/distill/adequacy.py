@@ -11,10 +11,10 @@ from node_cli.diagnostic import Code, Diagnostic
 from node_cli.distill.search import serial_correlation
 from node_cli.training.simulation import Simulation
 
-_WORSE_ON_TRAINING, _WORSE_ON_HELD_OUT = 1.5, 2.0  # Ratios of errors.
+_WORSE_ON_TRAINING, _WORSE_ON_HELD_OUT, _FAR_WORSE = 1.5, 2.0, 5.0  # Ratios of errors.
 _NEGLIGIBLE, _MUCH = 1e-4, 0.2  # Errors, as shares of a column's standard deviation.
 _SIGNIFICANT = 2.33  # Standard errors of an autocorrelation: 1%, one-sided.
-_STRONG = 0.75  # At this autocorrelation, the error is twice the noise that the residuals' differences show.
+_WELL_ABOVE_NOISE = 2.0
 _LEAST_SHARE_OF_GAIN = 0.9
 _OTHER_TERMS = (
     "Add the terms that you expect with --term, such as 'x^2/(1 + x^2)', 'exp(-x)' or 'sin(x)', or raise "
@@ -46,6 +46,10 @@ class Misfit:
         patterned = any(r * math.sqrt(count) > _SIGNIFICANT for r, count in found)
         return cls(spreads, max((r for r, _ in found), default=0.0), patterned)
 
+    def exceeds_noise(self, factor: float) -> bool:
+        """The residuals' differences put 1 - r of their variance down to noise, at autocorrelation r."""
+        return self.patterned and 1 - self.correlation < factor**-2
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -66,11 +70,12 @@ class Comparison:
             if better and not self._is_close(self.formula.loss):
                 fix = f"Use --size {better[0]}, which comes close to the network."
                 return Diagnostic(Code.POOR_FIT, f"This formula does not fit: {fault}.", fix, "warning")
-            return Diagnostic(Code.POOR_FIT, f"No formula fits: {fault}.", _OTHER_TERMS, "warning")
+            message = f"No formula fits. The one written falls short: {fault}."
+            return Diagnostic(Code.POOR_FIT, message, _OTHER_TERMS, "warning")
         if self.misfit and self._worse_on_training(self.misfit) and not self._held_out():
             message = (
                 f"The formula has {_times(self._ratio(self.formula.loss))} the network's error, but its "
-                "residuals show no pattern, so the network has probably fitted the noise."
+                "residuals are mostly noise, so the network has probably fitted that."
             )
             return Diagnostic(Code.POOR_FIT, message, "To tell, train with dataset.validation.", "advice")
         return None
@@ -81,7 +86,7 @@ class Comparison:
             if not self._is_close(self.formula.loss):
                 yield f"its loss is {self.formula.loss:.4g}, and the network's is {self.network.loss:.4g}"
             return
-        if self._worse_on_training(misfit) and (misfit.patterned or not self.can_fit_noise):
+        if self._worse_on_training(misfit) and not self._network_fitted_noise(misfit):
             yield f"it has {_times(self._ratio(self.formula.loss))} the network's error"
         if not self.whole:
             return
@@ -91,8 +96,13 @@ class Comparison:
                 yield f"it cannot be solved on the {split} data"
             if error > max(_WORSE_ON_HELD_OUT * before, _NEGLIGIBLE * misfit.spreads.get(column, 0.0)):
                 yield f"its {split} error in {column} is {error:.3g}, and the network's is {before:.3g}"
-        if misfit.patterned and misfit.correlation > _STRONG and (share := self._share(misfit)) > _MUCH:
+        if misfit.exceeds_noise(_WELL_ABOVE_NOISE) and (share := self._share(misfit)) > _MUCH:
             yield f"its residuals are patterned, and {share:.0%} of the data's spread"
+
+    def _network_fitted_noise(self, misfit: Misfit) -> bool:
+        """A weak pattern does not rule it out: a noisy first sample leaves one under a right formula."""
+        far_worse = misfit.patterned and self._ratio(self.formula.loss) > _FAR_WORSE
+        return self.can_fit_noise and not far_worse and not misfit.exceeds_noise(_WORSE_ON_TRAINING)
 
     def _held_out(self) -> list[tuple[str, str]]:
         scored = (key for key, error in self.network.rmse.items() if math.isfinite(error))

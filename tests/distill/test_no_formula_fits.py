@@ -69,7 +69,7 @@ def errors(train, **held_out):
     return Errors(train**2, {("x", split): error for split, error in {"train": train, **held_out}.items()})
 
 
-WHITE, PATTERNED = Misfit({"x": 1.0}, 0.05, False), Misfit({"x": 1.0}, 0.9, True)
+WHITE, WEAK, PATTERNED = (Misfit({"x": 1.0}, r, patterned=r > 0.2) for r in (0.05, 0.4, 0.9))
 NOISE_FITTED = Comparison(errors(0.002), errors(0.01), {0: 1.0, 1: 1e-4}, WHITE, 2, True, True)
 OBJECTIVE = {"misfit": None, "network": Errors(-10, {}), "losses": {0: 0.0, 1: -9.5}}
 
@@ -77,8 +77,10 @@ OBJECTIVE = {"misfit": None, "network": Errors(-10, {}), "losses": {0: 0.0, 1: -
 @pytest.mark.parametrize(
     ("change", "severity", "says"),
     [
-        ({}, "advice", "probably fitted the noise"),
-        ({"misfit": PATTERNED}, "warning", "No formula fits: it has 5.0 times"),
+        ({}, "advice", "mostly noise"),
+        ({"misfit": WEAK, "network": errors(0.005)}, "advice", "mostly noise"),
+        ({"misfit": WEAK, "network": errors(0.001)}, "warning", "10 times"),
+        ({"misfit": PATTERNED}, "warning", "falls short: it has 5.0 times"),
         ({"can_fit_noise": False}, "warning", "5.0 times"),
         ({"misfit": PATTERNED, "losses": {1: 1e-4, 3: 5e-6}}, "warning", "--size 3"),
         ({"misfit": PATTERNED, "network": errors(0.009)}, None, ""),
