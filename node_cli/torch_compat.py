@@ -174,6 +174,11 @@ def saved_operand(node: Any, name: str) -> Any:
     return None
 
 
+def gradient_hook_table(tensor: Tensor) -> dict[int, Function]:
+    """The hooks that `register_hook` put on a leaf, in their order. Emptying the table removes them."""
+    return getattr(tensor, "_backward_hooks", None) or {}
+
+
 def parameter_table(module: nn.Module) -> dict[str, Any]:
     """The module's own parameters by name. Unlike `setattr`, it accepts a tensor that is no Parameter."""
     try:

@@ -52,24 +52,42 @@ class Kernel:
         self, weights: Tensor, inputs: Sequence[Tensor], cotangent: Tensor
     ) -> tuple[Tensor, list[Tensor]]:
         """One call's output, and its VJP by each input and then by the flat weights."""
-        table, inputs = self.table, [tensor.detach().contiguous() for tensor in inputs]
-        sizes = (table.prepared, table.scratch, table.queue, table.saved + PAD, cotangent.numel())
-        *buffers, saved, output = (weights.new_zeros(size) for size in sizes)
-        constants = self.trace.constant_values()
-        context = _Context(*(tensor.data_ptr() for tensor in (weights, constants, *buffers)))
-        gradients = [torch.zeros_like(tensor) for tensor in (*inputs, weights)]
-        this = ctypes.byref(context)
-        table.prepare(this)
-        table.forward(this, _pointers(inputs), output.data_ptr(), saved.data_ptr())
-        table.vjp(
-            this, saved.data_ptr(), cotangent.data_ptr(), _pointers(gradients), gradients[-1].data_ptr()
+        output, (*grad_inputs, grad_weights) = self.evaluate_rows(
+            weights, [tensor[None] for tensor in inputs], cotangent.reshape(1, -1)
         )
-        table.flush(this, gradients[-1].data_ptr())
-        return output, gradients
+        return output[0], [*(gradient[0] for gradient in grad_inputs), grad_weights]
+
+    def evaluate_rows(
+        self, weights: Tensor, inputs: Sequence[Tensor], cotangents: Tensor
+    ) -> tuple[Tensor, list[Tensor]]:
+        """A call for each row of the inputs. The VJPs by the weights are summed."""
+        table, inputs = self.table, [tensor.detach().contiguous() for tensor in inputs]
+        sizes = (table.prepared, table.scratch, table.queue, table.saved + PAD)
+        *buffers, saved = (weights.new_zeros(size) for size in sizes)
+        constants, cotangents = self.trace.constant_values(), cotangents.contiguous()
+        context = _Context(*(tensor.data_ptr() for tensor in (weights, constants, *buffers)))
+        outputs, grad_weights = torch.zeros_like(cotangents), torch.zeros_like(weights)
+        grad_inputs = [torch.zeros_like(tensor) for tensor in inputs]
+        this, tape, total = ctypes.byref(context), saved.data_ptr(), grad_weights.data_ptr()
+        given, taken = _row_pointers(inputs), _row_pointers(grad_inputs)
+        rows = zip(*map(_rows, (given, outputs, cotangents, taken)), strict=True)
+        table.prepare(this)
+        for row, output, cotangent, grad_row in rows:
+            table.forward(this, row, output, tape)
+            table.vjp(this, tape, cotangent, grad_row, total)
+        table.flush(this, total)
+        return outputs, [*grad_inputs, grad_weights]
 
 
-def _pointers(tensors: Sequence[Tensor]) -> ctypes.Array[c_void_p]:
-    return (c_void_p * len(tensors))(*(tensor.data_ptr() for tensor in tensors))
+def _rows(tensor: Tensor) -> list[int]:
+    """The address of each row of a contiguous tensor."""
+    first, size = tensor.data_ptr(), tensor.nbytes // len(tensor)
+    return [first + row * size for row in range(len(tensor))]
+
+
+def _row_pointers(tensors: Sequence[Tensor]) -> Tensor:
+    """For each row, a C array of pointers to that row of each tensor."""
+    return torch.tensor(list(map(_rows, tensors))).T.contiguous()
 
 
 def cost(plan: Plan) -> int:

@@ -6,13 +6,14 @@ from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
 
 from node_cli.compiler.graph import Graph, Slots
-from node_cli.compiler.unsupported import Unsupported
+from node_cli.compiler.unsupported import LEAVES_TORCH, Unsupported
 
 
 class Memory:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        # Buffers, frozen parameters and globals. They are passed to a kernel, never compiled into it.
+        self.captured: list[Tensor] = []  # Buffers, frozen parameters and globals.
+        # Those of them that hold real numbers. They are passed to a kernel, never compiled into it.
         self.constants: list[Tensor] = []
         self._slots: dict[int, Slots] = {}
         self._outside: set[int] = set()
@@ -46,6 +47,9 @@ class Memory:
         return identity(tensor) in self._slots
 
     def _capture(self, tensor: Tensor) -> None:
+        if any(_overlap(tensor.untyped_storage(), storage) for storage in self._computed()):
+            raise Unsupported(LEAVES_TORCH)  # And back in, as through DLPack.
+        self.captured.append(tensor)
         whole = torch.as_strided(tensor.detach(), (_capacity(tensor),), (1,), 0)
         if not tensor.is_floating_point():
             self.provide(whole, self.graph.literals(whole.numpy()))
@@ -53,6 +57,10 @@ class Memory:
         offset = sum(map(len, self.constants))
         self.constants.append(whole)
         self.provide(whole, self.graph.source("constants", len(whole), static=True, offset=offset))
+
+    def _computed(self) -> list[torch.UntypedStorage]:
+        captured = set(map(identity, self.captured))
+        return [storage for storage in self._alive if id(storage) not in captured]
 
     def _view(self, tensor: Tensor) -> Slots:
         slots = self._slots[identity(tensor)][int(tensor.storage_offset()) :]
@@ -62,6 +70,10 @@ class Memory:
 def identity(tensor: Tensor) -> int:
     """The same for all views of a storage: torch keeps one Python object for each storage."""
     return id(tensor.untyped_storage())
+
+
+def _overlap(a: torch.UntypedStorage, b: torch.UntypedStorage) -> bool:
+    return max(a.data_ptr(), b.data_ptr()) < min(a.data_ptr() + a.nbytes(), b.data_ptr() + b.nbytes())
 
 
 def _capacity(tensor: Tensor) -> int:

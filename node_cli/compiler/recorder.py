@@ -9,7 +9,6 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from node_cli.compiler.graph import Slots
 from node_cli.compiler.memory import Memory
@@ -17,7 +16,7 @@ from node_cli.compiler.movement import INDEXING, MOVES, TAKES_INDEX_LIST, move
 from node_cli.compiler.nested import leaves, map_instances
 from node_cli.compiler.rules import BOOLEAN_RULES, RULES
 from node_cli.compiler.symbolic import Sym
-from node_cli.compiler.unsupported import Unsupported, traced_line
+from node_cli.compiler.unsupported import DATA_DEPENDENT, Unsupported, traced_line
 from node_cli.torch_compat import DispatchMode, MissingTorchName, internals, require
 
 OpOverload = Any  # One overload of an ATen operation. Torch has no public name for its class.
@@ -26,7 +25,6 @@ _SHAPED_LIKE = frozenset(
     {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "lift_fresh"}
 )
 _READS_A_VALUE = frozenset({"_local_scalar_dense", "is_nonzero", "equal", "allclose"})
-_DATA_DEPENDENT = "its Python code depends on a tensor's value (an `if`, .item() or float())"
 
 
 class Watcher(DispatchMode):
@@ -81,7 +79,7 @@ class Recorder(Watcher):
 
     def rule(self, func: OpOverload, name: str, args: Sequence[Any], result: Any) -> Callable[..., Any]:
         if name in _READS_A_VALUE:
-            raise Unsupported(_DATA_DEPENDENT)
+            raise Unsupported(DATA_DEPENDENT)
         if name in ("_to_copy", "copy"):
             return self.conversion(args[name == "copy"].dtype, result.dtype, name == "copy")
         if name in MOVES:
@@ -145,26 +143,3 @@ def _shaped(slots: Slots, tensor: Tensor) -> Slots:
     return (
         slots.reshape(tensor.shape) if slots.size == tensor.numel() else np.broadcast_to(slots, tensor.shape)
     )
-
-
-class EscapeGuard(TorchFunctionMode):
-    """Raises Unsupported when traced values leave torch unseen by the dispatcher, as by `.numpy()`."""
-
-    _EXITS = (Tensor.numpy, Tensor.tolist, Tensor.__array__)
-
-    def __init__(self, memory: Memory) -> None:
-        super().__init__()
-        self.memory = memory
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
-        rebuilds = func in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], list | tuple)
-        if (func in self._EXITS or rebuilds) and any(map(self.varies, leaves(args[0]))):
-            raise Unsupported("it takes a tensor's values out of torch", traced_line())
-        return func(*args, **(kwargs or {}))
-
-    def varies(self, value: Any) -> bool:
-        if not isinstance(value, Tensor) or not self.memory.holds(value):
-            return False
-        return self.memory.graph.values(self.memory.read(value)) is None

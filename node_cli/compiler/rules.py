@@ -44,13 +44,35 @@ def _power(x: Any, exponent: Any) -> Sym:
 
 
 def _divide(a: Sym, b: Any, rounding_mode: str | None = None) -> Sym:
+    if rounding_mode == "floor":
+        return _floor_divide(a, a.lift(b))
     quotient = a.apply("div", b)
     return quotient if rounding_mode is None else quotient.apply(rounding_mode)
 
 
-def _remainder(a: Sym, b: Any) -> Sym:
+def _floor_divide(a: Sym, b: Sym) -> Sym:
+    """Python's `//`, which floors the exact quotient: 1 // 0.1 is 9, though 1 / 0.1 rounds to 10."""
     rest = a.apply("fmod", b)
-    return (rest.apply("mul", b) < 0).choose(rest + b, rest)
+    quotient = (a - rest) / b - _differ_in_sign(rest, b)
+    whole = quotient.apply("floor")
+    return b.eq(0).choose(a / b, whole + (quotient - whole > 0.5))
+
+
+def _remainder(a: Any, b: Any) -> Sym:
+    a, b = (a, a.lift(b)) if isinstance(a, Sym) else (b.lift(a), b)
+    rest = a.apply("fmod", b)
+    return _differ_in_sign(rest, b).choose(rest + b, rest)
+
+
+def _differ_in_sign(rest: Sym, divisor: Sym) -> Sym:
+    """Not by their product, which may underflow."""
+    return (divisor < 0).choose(rest > 0, rest < 0)
+
+
+def _hypot(a: Sym, b: Sym) -> Sym:
+    """Scaled, so that the squares neither overflow nor underflow."""
+    size = a.apply("abs").maximum(b.apply("abs"))
+    return size.eq(0).choose(0, size * sqrt((a / size) * (a / size) + (b / size) * (b / size)))
 
 
 def _clamp(x: Sym, min: Any = None, max: Any = None) -> Sym:
@@ -193,7 +215,7 @@ _ARITHMETIC: dict[str, Rule] = {
     "log2": lambda x: log(x) / math.log(2),
     "log10": lambda x: log(x) / math.log(10),
     "atan2": lambda a, b: a.apply("atan2", b),
-    "hypot": lambda a, b: sqrt(a * a + b * b),
+    "hypot": _hypot,
     "sign": _sign,
     "sgn": _sign,
     "maximum": Sym.maximum,

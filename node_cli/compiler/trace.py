@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from node_cli.compiler.escapes import EscapeGuard
 from node_cli.compiler.graph import Graph, Slots
 from node_cli.compiler.memory import Memory
-from node_cli.compiler.recorder import EscapeGuard, Recorder
+from node_cli.compiler.recorder import Recorder
 from node_cli.compiler.unsupported import Unsupported
 
 
@@ -45,6 +46,7 @@ class Trace:
     grad_inputs: list[Slots]  # Flat; zero where there is no gradient.
     grad_weights: Slots
     constants: list[Tensor]  # Flat views of the other tensors that the function read.
+    captured: list[Tensor]  # Those, and the tensors of integers or truth values that became literals.
     dtype: torch.dtype
     shared: list[bool]  # Which inputs are 0-dim.
 
@@ -87,6 +89,7 @@ def trace(function: Function) -> Trace:
         flat[: len(inputs)],
         grad_weights,
         memory.constants,
+        memory.captured,
         dtype,
         [not tensor.dim() for tensor in inputs],
     )

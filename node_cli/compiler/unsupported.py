@@ -11,6 +11,9 @@ import torch
 _OURS = tuple(str(Path(file).parent) for file in (str(Path(__file__).parent), torch.__file__, numpy.__file__))
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"]
 
+DATA_DEPENDENT = "its Python code depends on a tensor's value (an `if`, .item() or float())"
+LEAVES_TORCH = "it takes a tensor's values out of torch"
+
 
 class Unsupported(BaseException):
     """Not an Exception, so that it passes through the traced code's own handlers."""
@@ -20,13 +23,17 @@ class Unsupported(BaseException):
         self.reason, self.place = reason, place
 
 
+def is_users_file(file: str) -> bool:
+    """Whether it is neither this package's nor Python's, torch's or NumPy's."""
+    standard = file.startswith(_STANDARD_LIBRARY) and "site-packages" not in file
+    return not (standard or file.startswith(_OURS) or file.startswith("<frozen"))
+
+
 def traced_line() -> tuple[str, int] | None:
     """The innermost line of the code being traced."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_name != "call_traced":
-        file = frame.f_code.co_filename
-        standard = file.startswith(_STANDARD_LIBRARY) and "site-packages" not in file
-        if not (standard or file.startswith(_OURS) or file.startswith("<frozen")):
-            return file, frame.f_lineno
+        if is_users_file(frame.f_code.co_filename):
+            return frame.f_code.co_filename, frame.f_lineno
         frame = frame.f_back
     return None

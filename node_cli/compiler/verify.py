@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,33 +14,103 @@ from node_cli.compiler.trace import Function, call_traced, row_of
 from node_cli.compiler.unsupported import Unsupported, traced_line
 
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-3}
+# Real rows may be far worse conditioned than the examples, and there rounding must not pass for a difference.
+_TOLERANCE_IN_USE = {torch.float64: 1e-6, torch.float32: 1e-2}
+_COTANGENT_FACTORS = (2.0**-24, 2.0**24)
+
+
+@dataclass(frozen=True)
+class Difference:
+    derivative: bool  # Else it is in the values.
+    row: int | None  # None for a derivative that is summed over the rows.
 
 
 def verify(function: Function, kernel: Kernel) -> None:
     """Compare values and derivatives on all the example rows, at other weights and times than were traced."""
-    generator = torch.Generator().manual_seed(0)
-    inputs = function.leaves([x if x.dim() else x * 1.01 + 0.003 for x in function.examples])
-    with _perturbed(function.weights, generator), torch.enable_grad():
-        output = function.call(*inputs)
-        cotangent = torch.randn(output.shape, generator=generator, dtype=output.dtype)
-        gradients = function.vjp(inputs, output, cotangent)
-        weights = torch.cat(
-            [output.new_zeros(0), *(tensor.detach().flatten() for tensor in function.weights)]
-        )
-    rows = [kernel.evaluate(weights, row_of(inputs, row), cotangent[row]) for row in range(len(output))]
-    if not _agree(torch.stack([value for value, _ in rows]), output.detach()):
+    inputs = [x if x.dim() else x * 1.01 + 0.003 for x in function.examples]
+    with _perturbed(function.weights, torch.Generator().manual_seed(0)):
+        found = difference(function, kernel, inputs, None, _TOLERANCE)
+        linear = _vjp_is_linear(function, kernel, inputs)
+    if found and not found.derivative:
         raise _disagreement(function)
-    tensors = [*inputs, *function.weights]
-    expected = [
-        torch.zeros_like(x) if gradient is None else gradient
-        for x, gradient in zip(tensors, gradients, strict=True)
-    ]
-    grad_weights = torch.cat([weights[:0], *(gradient.flatten() for gradient in expected[len(inputs) :])])
-    for position, wanted in enumerate([*expected[: len(inputs)], grad_weights]):
-        parts = torch.stack([grads[position] for _, grads in rows])
-        shared = position == len(inputs) or not wanted.dim()
-        if not _agree(parts.sum(0) if shared else parts[:, 0], wanted, parts.abs()):
-            raise Unsupported("its compiled derivative differs from autograd's")
+    if found:
+        raise Unsupported("its compiled derivative differs from autograd's")
+    if not linear:
+        raise Unsupported("its backward pass clips or normalises, so its result depends on who calls it")
+
+
+def difference(
+    function: Function,
+    kernel: Kernel,
+    inputs: Sequence[Tensor],
+    least: Tensor | float | None,
+    tolerances: Mapping[torch.dtype, float] = _TOLERANCE_IN_USE,
+) -> Difference | None:
+    """Where the kernel departs from the module on these rows.
+
+    Each output is judged by its own size or by `least` if that is larger; with None, by the largest output.
+    """
+    inputs = function.leaves(inputs)
+    with torch.enable_grad():
+        output = function.call(*inputs)
+        least = _size(output.detach()) + 1e-3 if least is None else least
+        tolerance, sizes = tolerances[output.dtype], _size(output.detach(), 0).clamp(min=least)
+        cotangent = _cotangent(output.shape, output.dtype) / sizes
+        gradients = function.vjp(inputs, output, cotangent)
+    values, (*by_inputs, by_weights) = _evaluate(function, kernel, inputs, cotangent)
+    if (wrong := _beyond(values, output.detach(), tolerance * sizes)).any():
+        return Difference(False, _first_row(wrong))
+    compiled = [*by_inputs, *by_weights.split([tensor.numel() for tensor in function.weights] or 1)]
+    for position, (x, wanted) in enumerate(zip([*inputs, *function.weights], gradients, strict=True)):
+        found, by_row = compiled[position], position < len(inputs) and x.dim() > 0
+        wanted = torch.zeros_like(x) if wanted is None else wanted
+        # The outputs are scaled to 1, so 1 / |x| is the size of a derivative that matters.
+        allowed = tolerance * (_size(wanted, zero=0) + 1 / _size(x.detach(), 0 if by_row else None))
+        if (wrong := _beyond(found.view_as(x) if x.dim() else found.sum(), wanted, allowed)).any():
+            return Difference(True, _first_row(wrong) if by_row else None)
+    return None
+
+
+def _evaluate(
+    function: Function, kernel: Kernel, inputs: Sequence[Tensor], cotangent: Tensor
+) -> tuple[Tensor, list[Tensor]]:
+    weights = torch.cat([cotangent.new_zeros(0), *(each.detach().flatten() for each in function.weights)])
+    return kernel.evaluate_rows(
+        weights, [x if x.dim() else x.expand(len(cotangent)) for x in inputs], cotangent
+    )
+
+
+def _cotangent(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.randn(tuple(shape), generator=torch.Generator().manual_seed(1), dtype=dtype)
+
+
+def _vjp_is_linear(function: Function, kernel: Kernel, inputs: Sequence[Tensor]) -> bool:
+    """Engines pass cotangents of different sizes, for one row or for many. That needs a linear VJP."""
+    cotangent = _cotangent(
+        (max(len(x) for x in inputs if x.dim()), kernel.trace.output.size), kernel.trace.dtype
+    )
+    small, large = (
+        torch.cat([each.flatten() for each in _evaluate(function, kernel, inputs, factor * cotangent)[1]])
+        / factor
+        for factor in _COTANGENT_FACTORS
+    )
+    return not _beyond(small, large, _TOLERANCE_IN_USE[large.dtype] * _size(large)).any()
+
+
+def _size(values: Tensor, dim: int | None = None, zero: float = 1) -> Tensor:
+    """The largest finite magnitude, or `zero` where there is none to speak of."""
+    if not values.numel():
+        return values.new_ones(())
+    largest = values.abs().nan_to_num(0, 0).amax(() if dim is None else dim)
+    return torch.where(largest > torch.finfo(values.dtype).tiny ** 0.5, largest, zero)
+
+
+def _beyond(found: Tensor, wanted: Tensor, allowed: Tensor) -> Tensor:
+    return wanted.isfinite() & ~((found - wanted).abs() <= allowed)
+
+
+def _first_row(wrong: Tensor) -> int:
+    return int(wrong.nonzero()[0, 0])
 
 
 @contextmanager
@@ -58,15 +129,6 @@ def _perturbed(weights: Sequence[Tensor], generator: torch.Generator) -> Iterato
                 tensor.copy_(original)
 
 
-def _agree(found: Tensor, wanted: Tensor, terms: Tensor | None = None) -> bool:
-    finite = wanted.isfinite()
-    if not finite.any():
-        return True
-    sizes = wanted.abs() if terms is None else terms
-    floor = sizes.nan_to_num(0, 0).max() + 1e-3
-    return bool(((found - wanted).abs() <= _TOLERANCE[wanted.dtype] * (floor + wanted.abs()))[finite].all())
-
-
 def _disagreement(function: Function) -> Unsupported:
     with torch.no_grad():
         together = function.call(*function.leaves(function.examples))
@@ -75,8 +137,8 @@ def _disagreement(function: Function) -> Unsupported:
             function.call(*function.leaves(row_of(function.examples, row))) for row in range(len(together))
         ]
     if not torch.equal(again.nan_to_num(), together.nan_to_num()):
-        return Unsupported("it gives another result each time that it is called", _changing_line(function))
-    if not _agree(torch.cat(alone), together):
+        return Unsupported("it gives another result each time that it is called", changing_line(function))
+    if _beyond(torch.cat(alone), together, _TOLERANCE[together.dtype] * _size(together, 0)).any():
         return Unsupported(
             "its rows depend on each other, though each is a separate trajectory", _mixing_line(function)
         )
@@ -97,7 +159,7 @@ class _Logger(Watcher):
         return result
 
 
-def _changing_line(function: Function) -> tuple[str, int] | None:
+def changing_line(function: Function) -> tuple[str, int] | None:
     """Where two calls on the same rows first part."""
     first, second = _Logger(), _Logger()
     for logger in (first, second):

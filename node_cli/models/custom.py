@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields
 from functools import partial
 from numbers import Real
@@ -15,8 +16,10 @@ from node_cli.data.dataset import Dataset
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config, suggest
 from node_cli.models.black_box import InitialFromData, data_layout, direct_observation
 from node_cli.models.config import EventConfig
+from node_cli.models.gradient_hooks import GradientHooks
 from node_cli.models.layout import Layout
 from node_cli.models.model import Dynamics, Model, RowEvent, Scalar
+from node_cli.models.modes import Modes
 from node_cli.models.triggers import trigger_of
 from node_cli.models.user_call import ScalarTimeCall
 from node_cli.ode.system import DIRECTIONS, Event, Point, Trigger
@@ -61,6 +64,25 @@ class UserFunction(nn.Module):
         return DiagnosticError(Diagnostic(Code.USER_EXCEPTION, message, fix, file=file, line=line))
 
 
+class UserField(UserFunction):
+    """The module's own `forward`, with what training needs to know of the module as it was built."""
+
+    def __init__(self, module: nn.Module, extra: Extra) -> None:
+        super().__init__(module, module, extra)
+        self.modes, self.gradient_hooks = Modes(module), GradientHooks(module)
+
+
+def in_mode(model: Model, training: bool) -> AbstractContextManager[None]:
+    """A user's module is in eval mode, but for the blocks that ask for training mode."""
+    field = model.dynamics and model.dynamics.field
+    return field.modes.using(training) if isinstance(field, UserField) else nullcontext()
+
+
+def gradient_hooks(model: Model) -> GradientHooks | None:
+    field = model.dynamics and model.dynamics.field
+    return field.gradient_hooks if isinstance(field, UserField) and field.gradient_hooks.by_name else None
+
+
 class Concatenate(nn.ModuleList):
     def forward(self, point: Point) -> Tensor:
         return torch.cat([part(point) for part in self], 1)
@@ -70,10 +92,10 @@ class EventTimes(nn.Module):
     def __init__(self, owner: nn.Module, times: Any) -> None:
         super().__init__()
         self.owner = owner
-        self.times: Callable[[], Any] = lambda: times() if callable(times) else times
+        self.user_function: Callable[[], Any] = times if callable(times) else lambda: times
 
     def values(self, like: Tensor) -> Tensor:
-        times = self.times()
+        times = self.user_function()
         parts = [like.new_zeros(0)]
         for part in _listed(times):
             parts.append(part.reshape(-1).to(like) if isinstance(part, Tensor) else like.new_full((1,), part))
@@ -146,7 +168,7 @@ def _dynamics(module: nn.Module, layout: Layout) -> Dynamics:
             row_events[index] = RowEvent(str(spec.rows))
         action, direction = _action(module, name, spec, layout), DIRECTIONS[spec.direction]
         events.append(Event(name, trigger, action, spec.stop, direction, len(times), times.requires_grad))
-    field = UserFunction(module, module, _drivers(module, layout))
+    field = UserField(module, _drivers(module, layout))
     return Dynamics(field, start, tuple(events), conditions if len(conditions) else None, row_events)
 
 

@@ -24,10 +24,13 @@ def instantiate(config: CustomConfig, folders: Sequence[Path]) -> nn.Module:
     before, paths = set(sys.modules), [str(folder) for folder in folders]
     sys.path[:0] = paths
     importlib.invalidate_caches()
+    # Bytecode is matched to its source by size and whole seconds, so it can outlive a quick edit.
+    wrote_none, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
         module = _build(config.target, config.arguments, "model")
     finally:
         del sys.path[: len(paths)]
+        sys.dont_write_bytecode = wrote_none
         _imported.update(
             name for name in set(sys.modules) - before if source_folder(sys.modules[name], folders)
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -12,6 +13,7 @@ from node_cli.diagnostic import Diagnostic
 from node_cli.ode.method import Method, Sensitivity
 from node_cli.ode.problem import Ints, Problem
 from node_cli.ode.solution import JacobianTape, Solution
+from node_cli.ode.system import Point
 
 
 class Solver(ABC):
@@ -82,6 +84,13 @@ class Engine(ABC):
     @abstractmethod
     def refusals(self, problem: Problem, method: Method) -> list[Diagnostic]:
         """Why it cannot solve this problem by this method; none if it can."""
+
+    def departures(self, problem: Problem, visits: Sequence[Point]) -> list[Diagnostic]:
+        """How what it runs departs from the problem's modules, at their present weights; none if it does not.
+
+        A departure counts only if it shows in every one of `visits`, so that rounding at a jump is none.
+        """
+        return []
 
     @abstractmethod
     def bind(self, problem: Problem, method: Method) -> Solver:

@@ -1,22 +1,16 @@
 """What a run folder needs, beside its config and a checkpoint, to predict wherever it is moved."""
 
 import json
-import sys
 import zipfile
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from node_cli.config.job import Job
 from node_cli.data.dataset import Dataset, Trajectory
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
-from node_cli.models.config import CustomConfig
-from node_cli.models.importing import source_folder, user_sources
 from node_cli.runner.build.assembly import Setup
 from node_cli.runs.files import replacing
 
@@ -31,28 +25,10 @@ class SavedModel:
     engine: str  # What `engine: auto` resolved to.
 
 
-def save_model(job: Job, setup: Setup) -> None:
-    if isinstance(job.config.model, CustomConfig):
-        for name, source in _sources(job.config.model, job.module_path).items():
-            with replacing(job.folder / PYTHON / name, durable=True) as file:
-                file.write(source.read_bytes())
+def save_model(folder: Path, setup: Setup) -> None:
     dtype = str(setup.backend.placement.dtype).removeprefix("torch.")
-    with replacing(job.folder / DATASET, durable=True) as file:
+    with replacing(folder / DATASET, durable=True) as file:
         np.savez(file, **_arrays(SavedModel(setup.dataset, dtype, setup.backend.engine.name)))
-
-
-def _sources(model: CustomConfig, folders: Sequence[Path]) -> dict[Path, Path]:
-    """The user's source files to copy into the run folder.
-
-    If a script imported the model before training, its imports were not recorded, so every loaded module from
-    the user's folders is taken.
-    """
-    sources, target = user_sources(folders), sys.modules.get(model.target.rpartition(".")[0])
-    if target is None or not source_folder(target, folders) or Path(str(target.__file__)) in sources.values():
-        return sources
-    loaded = [module for module in list(sys.modules.values()) if isinstance(module, ModuleType)]
-    located = [(Path(str(m.__file__)), folder) for m in loaded if (folder := source_folder(m, folders))]
-    return {file.relative_to(folder): file for file, folder in located if file.suffix == ".py"}
 
 
 def read_saved_model(folder: Path) -> SavedModel:

@@ -13,7 +13,7 @@ from node_cli.runs.folder import SETTINGS
 class EarlierResult:
     def __init__(self, folder: Path) -> None:
         self.path, self.aside = folder / "result.json", folder / SETTINGS / "earlier-result.json"
-        self.steps, self.seconds, self.completed = 0, 0.0, False
+        self.steps, self.seconds, self.completed, self.failed = 0, 0.0, False, False
         self.current = False  # Whether the folder is still as the resume found it.
         self._moved = False
 
@@ -25,7 +25,7 @@ class EarlierResult:
         with suppress(OSError, ValueError, LookupError, TypeError):
             result = json.loads(self.aside.read_bytes())
             self.steps, self.seconds = int(result["steps"]), float(result["seconds"])
-            self.completed = result["status"] == "completed"
+            self.completed, self.failed = result["status"] == "completed", result["status"] == "failed"
 
     def put_back(self) -> bool:
         """Restore result.json. False if the resume has already changed the folder."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from node_cli.data.dataset import TRAIN, Dataset
 from node_cli.diagnostic import Diagnostic
 from node_cli.engines.evaluator import Evaluator
 from node_cli.engines.jacobians import gradients
+from node_cli.engines.overwrites import naming_overwrites
 from node_cli.models.model import Model
 from node_cli.training.backend import Placement
 from node_cli.training.simulation import simulation_problem
@@ -57,8 +59,9 @@ class FirstCall:
         return (flat * factors).sum(), [y, *system.weights.tensors]
 
     def derivatives(self, moved: bool = False) -> list[Tensor]:
-        with preserved(self.model, self.placement), torch.enable_grad():
-            return gradients(*self.total(moved))
+        total = partial(self.total, moved)
+        with preserved(self.model, self.placement), torch.enable_grad(), naming_overwrites(total):
+            return gradients(*total())
 
     def along_data(self) -> None:
         """Differentiate the field at measured states, to run the branches that the start does not take."""
@@ -68,8 +71,10 @@ class FirstCall:
         with preserved(self.model, self.placement), torch.enable_grad():
             for rows in whole[:: 1 + len(whole) // _LATER_CALLS, None]:
                 y = self.placement.tensor(states[rows]).requires_grad_()
-                slope = evaluator.field(evaluator.context(timeline.owner[rows], rows), timeline.time[rows], y)
-                gradients(slope.sum(), [y, *self.model.weights.tensors])
+                context = evaluator.context(timeline.owner[rows], rows)
+                slope = partial(evaluator.field, context, timeline.time[rows], y)
+                with naming_overwrites(slope):
+                    gradients(slope().sum(), [y, *self.model.weights.tensors])
 
 
 @contextmanager

@@ -1,32 +1,50 @@
 """Compiles a problem's modules, or says why it cannot."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import nn
 
 from node_cli.compiler.kernel import Kernel, build_kernels
+from node_cli.compiler.snapshot import Snapshot
 from node_cli.compiler.toolchain import ToolchainError
-from node_cli.compiler.trace import Trace, trace
+from node_cli.compiler.trace import Function, Trace, trace
 from node_cli.compiler.unsupported import Unsupported
-from node_cli.compiler.verify import verify
+from node_cli.compiler.verify import difference, verify
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
 from node_cli.engines.eager.engine import TorchEngine
 from node_cli.engines.native.abi import load_driver
-from node_cli.engines.native.examples import as_function, definition_of, example_point
+from node_cli.engines.native.examples import as_function, definition_of, example_point, users_parts
+from node_cli.engines.native.following import Binding, FollowingSolver
 from node_cli.engines.native.job import Job
 from node_cli.engines.native.lanes import LaneSolver, can_use_lanes, grouped_problem
 from node_cli.engines.native.solver import NativeSolver
 from node_cli.ode.method import Method, Sensitivity
 from node_cli.ode.problem import Problem
-from node_cli.ode.solver import Capabilities, Engine
+from node_cli.ode.solver import Capabilities, Engine, Solver
+from node_cli.ode.system import Point
+
+_KEPT = 2  # Versions of a user's module: one for training mode, and one for eval mode.
+_MANY_CALLS = 10**9
+
+
+@dataclass
+class _Compiled:
+    kernel: Kernel
+    snapshot: Snapshot | None  # What the trace took for granted, if it ran the user's Python.
+    in_lanes: Kernel | None = None
 
 
 class NativeEngine(Engine):
-    """Remembers the modules that it has compiled. A solver sees their buffers as they were at binding."""
+    """Remembers the modules that it has compiled, and compiles a user's module again when it has changed.
+
+    A solver sees the buffers of this package's own modules as they were at binding.
+    """
 
     name = "native"
     capabilities = Capabilities(
@@ -35,9 +53,12 @@ class NativeEngine(Engine):
 
     def __init__(self) -> None:
         self.threads = torch.get_num_threads()
-        self.kernels: dict[nn.Module, Kernel] = {}
-        self.lane_kernels: dict[nn.Module, Kernel] = {}
+        self.versions: dict[nn.Module, list[_Compiled]] = {}  # The one in use comes first.
         self.drivers: dict[int, ctypes.CDLL] = {}
+
+    @property
+    def kernels(self) -> dict[nn.Module, Kernel]:
+        return {module: versions[0].kernel for module, versions in self.versions.items()}
 
     def refusals(self, problem: Problem, method: Method) -> list[Diagnostic]:
         if unknown := TorchEngine().refusals(problem, method):
@@ -55,43 +76,75 @@ class NativeEngine(Engine):
             return [_finding(unsupported)]
         return []
 
-    def bind(self, problem: Problem, method: Method) -> NativeSolver | LaneSolver:
+    def departures(self, problem: Problem, visits: Sequence[Point]) -> list[Diagnostic]:
+        try:
+            self.compile(problem)
+            for module in _present(problem):
+                self.compare(module, problem, visits)
+        except Unsupported as unsupported:
+            return [_finding(unsupported)]
+        return []
+
+    def compare(self, module: nn.Module, problem: Problem, visits: Sequence[Point]) -> None:
+        compiled, first, found = self.versions[module][0], visits[0], None
+        # A slope matters by how far it moves its state in the time that is solved.
+        span = float((problem.schedule.end - problem.schedule.start).max()) or 1.0
+        least = first.y.abs().amax(0) / span if module is problem.system.field else 0.0
+        function = as_function(module, first, problem.system.weights)
+        with _blaming(module), _leaving_no_mark(compiled.snapshot):
+            for points in reversed(visits):
+                if not (found := difference(function, compiled.kernel, points, least)):
+                    return
+            assert found is not None
+            what = "derivative differs from autograd's" if found.derivative else "values differ from its own"
+            where = "on the solved paths" if found.row is None else f"at t = {float(first.t[found.row]):.6g}"
+            raise Unsupported(f"its compiled {what} {where}")
+
+    def bind(self, problem: Problem, method: Method) -> Solver:
+        solver, snapshots = first = self.binding(problem, method)
+        return FollowingSolver(first, partial(self.binding, problem, method)) if snapshots else solver
+
+    def binding(self, problem: Problem, method: Method) -> Binding:
         try:
             self.compile(problem)
         except Unsupported as unsupported:
             raise DiagnosticError(_finding(unsupported)) from None
-        kernels = [None if module is None else self.kernels[module] for module in _modules(problem)]
+        compiled = [self.versions[module][0] for module in _present(problem)]
+        snapshots = [each.snapshot for each in compiled if each.snapshot]
+        kernels = [
+            None if module is None else self.versions[module][0].kernel for module in _modules(problem)
+        ]
         single = self.solver(problem, method, kernels)
-        if not can_use_lanes(problem, method) or not (wide := self.in_lanes(_modules(problem))):
-            return single
+        if not can_use_lanes(problem, method) or not (wide := _in_lanes(compiled)):
+            return single, snapshots
         lanes = wide[0].lanes
-        return LaneSolver(single, self.solver(grouped_problem(problem, lanes), method, [*wide, None]), lanes)
+        grouped = self.solver(grouped_problem(problem, lanes), method, [*wide, None])
+        return LaneSolver(single, grouped, lanes), snapshots
 
     def solver(self, problem: Problem, method: Method, kernels: list[Kernel | None]) -> NativeSolver:
         driver = self.drivers[8 * problem.table.element_size()]
         return NativeSolver(driver, Job(problem, method, kernels), problem, method, self.threads)
 
-    def in_lanes(self, modules: list[nn.Module | None]) -> list[Kernel]:
-        """Empty if a module multiplies by a matrix that differs between trajectories."""
-        present = [module for module in modules if module is not None]
-        missing = [module for module in dict.fromkeys(present) if module not in self.lane_kernels]
-        try:
-            kernels = (
-                build_kernels([self.kernels[m].trace for m in missing], in_lanes=True) if missing else []
-            )
-        except ToolchainError as error:
-            raise DiagnosticError(_finding(error)) from None
-        except Unsupported:
-            return []
-        self.lane_kernels.update(zip(missing, kernels, strict=True))
-        return [self.lane_kernels[module] for module in present]
+    def is_compiled(self, module: nn.Module) -> bool:
+        """Whether a version was traced from the module as it is now. That one is moved to the front."""
+        versions = self.versions.get(module, [])
+        for position, compiled in enumerate(versions):
+            if compiled.snapshot is None or compiled.snapshot.holds():
+                versions.insert(0, versions.pop(position))
+                return True
+        return False
 
     def compile(self, problem: Problem) -> None:
-        missing = [m for m in dict.fromkeys(_modules(problem)) if m is not None and m not in self.kernels]
+        missing = [module for module in dict.fromkeys(_present(problem)) if not self.is_compiled(module)]
         if not missing:
             return
         bits, point = 8 * problem.table.element_size(), example_point(problem)
         functions = {module: as_function(module, point, problem.system.weights) for module in missing}
+        snapshots = {
+            module: Snapshot(parts, problem.system.weights.tensors)
+            for module in missing
+            if (parts := users_parts(module))
+        }
         # The readout is a library of its own, since a run has several for one model.
         groups = [
             [m for m in missing if m is not problem.readout],
@@ -101,7 +154,7 @@ class NativeEngine(Engine):
             driver = None if bits in self.drivers else pool.submit(load_driver, bits)
             traces: dict[nn.Module, Trace] = {}
             for module in missing:
-                with _blaming(module):
+                with _blaming(module), _leaving_no_mark(snapshots.get(module)):
                     traces[module] = trace(functions[module])
             built = [
                 (group, pool.submit(build_kernels, [traces[m] for m in group])) for group in groups if group
@@ -111,8 +164,46 @@ class NativeEngine(Engine):
             for group, kernels in built:
                 for module, kernel in zip(group, kernels.result(), strict=True):
                     with _blaming(module):
-                        verify(functions[module], kernel)
-                    self.kernels[module] = kernel
+                        compiled = _verified(functions[module], kernel, snapshots.get(module))
+                    self.versions[module] = [compiled, *self.versions.get(module, [])][:_KEPT]
+
+
+def _verified(function: Function, kernel: Kernel, snapshot: Snapshot | None) -> _Compiled:
+    with _leaving_no_mark(snapshot):
+        verify(function, kernel)
+        if snapshot is not None:
+            snapshot.include(kernel.trace.captured)
+            _check_counters(function, kernel, snapshot)
+    return _Compiled(kernel, snapshot)
+
+
+def _check_counters(function: Function, kernel: Kernel, snapshot: Snapshot) -> None:
+    """Compiled code does not count its calls, so a count must not matter however high it gets."""
+    counters = [
+        (entries, key) for entries, key, old in snapshot.changed_entries() if type(old) in (int, float)
+    ]
+    for entries, key in counters:
+        entries[key] += _MANY_CALLS
+        if difference(function, kernel, function.examples, None):
+            raise Unsupported(f"its result depends on '{key}', which changes as it is called")
+
+
+def _leaving_no_mark(snapshot: Snapshot | None) -> AbstractContextManager[None]:
+    return snapshot.restored() if snapshot else nullcontext()
+
+
+def _in_lanes(compiled: list[_Compiled]) -> list[Kernel]:
+    """Empty if a module multiplies by a matrix that differs between trajectories."""
+    missing = [each for each in compiled if each.in_lanes is None]
+    try:
+        kernels = build_kernels([each.kernel.trace for each in missing], in_lanes=True) if missing else []
+    except ToolchainError as error:
+        raise DiagnosticError(_finding(error)) from None
+    except Unsupported:
+        return []
+    for each, kernel in zip(missing, kernels, strict=True):
+        each.in_lanes = kernel
+    return [each.in_lanes for each in compiled if each.in_lanes]
 
 
 def _finding(unsupported: Unsupported) -> Diagnostic:
@@ -134,6 +225,10 @@ def _modules(problem: Problem) -> list[nn.Module | None]:
         system.conditions,
         *(e.action for e in system.events),
     ]
+
+
+def _present(problem: Problem) -> list[nn.Module]:
+    return [module for module in _modules(problem) if module is not None]
 
 
 @contextmanager

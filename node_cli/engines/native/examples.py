@@ -37,8 +37,13 @@ def as_function(module: nn.Module, point: Point, weights: Weights) -> Function:
     return Function(lambda *inputs: module(Point(*inputs)), point, differentiated, weights.tensors)
 
 
+def users_parts(module: nn.Module) -> list[nn.Module]:
+    """The submodules that call the user's Python."""
+    return [part for part in module.modules() if hasattr(part, "user_function")]
+
+
 def definition_of(module: nn.Module) -> tuple[str, int] | None:
     """Where the user's function behind a module is defined, if there is one."""
-    function = getattr(module, "user_function", None)
-    code = getattr(inspect.unwrap(function), "__code__", None) if function else None
+    functions = (inspect.unwrap(vars(part)["user_function"]) for part in users_parts(module))
+    code = next(filter(None, (getattr(function, "__code__", None) for function in functions)), None)
     return (code.co_filename, code.co_firstlineno) if code else None

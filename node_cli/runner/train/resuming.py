@@ -1,16 +1,24 @@
 """Resuming from a checkpoint: what must be unchanged, and what may differ."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from node_cli.config.stored import to_plain
+from node_cli.config.resume import check_same_problem
+from node_cli.config.stored import from_plain, to_plain
 from node_cli.data.dataset import Dataset
 from node_cli.data.tabulate import NO_FILE, fingerprint
-from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config, bad_data
+from node_cli.diagnostic import BAD_INPUT, Code, Diagnostic, DiagnosticError, bad_config, bad_data
 from node_cli.models.config import CustomConfig
+from node_cli.models.custom import in_mode
+from node_cli.runner.behaviour import ANOTHER_MODEL, departs_from, record_behaviour
 from node_cli.runner.build.assembly import Setup, load_dataset
+from node_cli.runner.findings import logged
+from node_cli.runner.saved_model import PYTHON
 from node_cli.runner.session import Session
+from node_cli.runner.sources import edited_sources
 from node_cli.runner.train.transfer import names_of
 from node_cli.runs.checkpoint import Checkpoint, has_checkpoint, read_checkpoint
 from node_cli.training.loop import Trainer
@@ -20,7 +28,13 @@ _MOST_NAMES = 5
 
 def identity(setup: Setup) -> dict[str, Any]:
     """The parts of a checkpoint that say which problem it belongs to."""
-    return {"data": fingerprint(setup.dataset), "settings": _settings(setup), "names": names_of(setup)}
+    return {
+        "data": fingerprint(setup.dataset),
+        "settings": _settings(setup),
+        "names": names_of(setup),
+        "config": to_plain(setup.config),
+        "behaviour": record_behaviour(setup.model, setup.dataset, setup.backend.placement),
+    }
 
 
 def _settings(setup: Setup) -> dict[str, Any]:
@@ -45,9 +59,44 @@ def find_checkpoint(session: Session) -> Checkpoint | None:
         return None
     checkpoint, findings = read_checkpoint(folder, "last")
     session.report(findings)
+    if "config" in checkpoint:  # The folder's own config may have been edited.
+        check_same_problem(from_plain(checkpoint["config"]), session.config)
+    if session.writes:
+        _check_sources(session)
+    if session.earlier.completed:
+        session.stack.enter_context(_keeping_results(session))
+    elif not checkpoint["step"]:  # Nothing was learned or reported, so a mended model may take its place.
+        checkpoint["behaviour"] = None
     session.result.steps = checkpoint["step"]
     session.began -= max(0.0, checkpoint["seconds"] - session.earlier.seconds)
     return checkpoint
+
+
+def _check_sources(session: Session) -> None:
+    """It runs before the files are imported, so that an edit that breaks them cannot fail the run."""
+    if not (edited := _listing(list(map(str, edited_sources(session.job))))):
+        return
+    if session.earlier.failed:  # Mending the fault is the way on. `restore_model` compares the results.
+        session.say(f"Edited since the run failed: {edited}.")
+        return
+    run = session.job.folder
+    message = f"The model's code is not what the run was trained with. Changed or missing: {edited}."
+    fix = f"Copy it back from {run / PYTHON}, or train the new code with train.init_from={run}"
+    raise DiagnosticError(Diagnostic(Code.BAD_RUN, message, fix, key="model"))
+
+
+@contextmanager
+def _keeping_results(session: Session) -> Iterator[None]:
+    """An error before the resume has saved anything becomes a refusal, which leaves the folder as it was."""
+    try:
+        yield
+    except Exception as error:
+        refused = isinstance(error, DiagnosticError) and error.diagnostic.code in BAD_INPUT
+        if refused or not session.earlier.current:
+            raise
+        cause = logged(session, error)
+        message = f"The finished run is left as it was, since it cannot be resumed: {cause.message}"
+        raise DiagnosticError(replace(cause, code=Code.BAD_RUN, message=message)) from error
 
 
 def restore_model(setup: Setup, checkpoint: Checkpoint, now: dict[str, Any]) -> None:
@@ -64,6 +113,10 @@ def restore_model(setup: Setup, checkpoint: Checkpoint, now: dict[str, Any]) -> 
         message = f"The model's tensors are not those of the checkpoint: {_listing(changed)}."
         fix = "Undo the change to the model's code, or start a new run."
         raise DiagnosticError(Diagnostic(Code.BAD_RUN, message, fix, key="model"))
+    if departs_from(checkpoint.get("behaviour"), setup.model, setup.dataset, setup.backend.placement):
+        run = setup.config.resume or "RUN"
+        fix = f"Undo the change, or start a new run from these weights with train.init_from={run}"
+        raise DiagnosticError(Diagnostic(Code.BAD_RUN, ANOTHER_MODEL, fix, key="model"))
     setup.model.load_state(checkpoint["model"])
 
 
@@ -81,7 +134,8 @@ def restore_trainer(session: Session, trainer: Trainer, checkpoint: Checkpoint, 
     if trainer.effects is not None and trainer.at.step:
         # A module's first calls probe how to pass it the time, and draw extra random numbers. Make them now,
         # so that the next step draws what an uninterrupted run would.
-        trainer.optimizer.task.gradient(trainer.optimizer.x)
+        with in_mode(trainer.variables.model, training=True):
+            trainer.optimizer.task.gradient(trainer.optimizer.x)
 
 
 def _check_data(setup: Setup, checkpoint: Checkpoint, now: dict[str, str]) -> None:

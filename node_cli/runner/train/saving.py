@@ -8,6 +8,7 @@ from node_cli.report.board import Board
 from node_cli.runner.build.assembly import Setup
 from node_cli.runner.saved_model import save_model
 from node_cli.runner.session import Session
+from node_cli.runner.sources import read_sources, save_sources
 from node_cli.runner.train.resuming import identity
 from node_cli.runner.train.side_effects import ModuleEffects
 from node_cli.runs.checkpoint import write_checkpoints
@@ -22,7 +23,7 @@ class Saver:
     def __init__(self, session: Session, setup: Setup) -> None:
         self.session, self.setup = session, setup
         self.log = LossLog(session.folder / "loss.csv")
-        self.identity = identity(setup)
+        self.identity, self.sources = identity(setup), read_sources(session.job)
         self.board: Board | None = None
         self.has_begun = self.same_data = False
         self.saved_step: int | None = None
@@ -34,6 +35,12 @@ class Saver:
         if self.session.writes and self.log.kept < step:
             self.session.say(f"loss.csv has only {self.log.kept} of the {step} steps before the checkpoint.")
 
+    def follow(self, setup: Setup) -> None:
+        """The run goes on with this setup. Predictions take its engine."""
+        another_engine, self.setup = setup.backend.engine is not self.setup.backend.engine, setup
+        if another_engine and self.has_begun and self.session.writes:
+            save_model(self.session.folder, setup)
+
     def open_board(self, first_step: int) -> None:
         if self.session.config.train.tensorboard and self.session.writes:
             self.board = Board(self.session.folder, first_step)
@@ -44,7 +51,8 @@ class Saver:
             self.session.earlier.current, table = False, self.session.folder / "data.csv"
             if not (self.same_data and table.exists()):
                 write_csv(to_frame(self.setup.dataset), table)
-            save_model(self.session.job, self.setup)
+            save_sources(self.session.folder, self.sources)
+            save_model(self.session.folder, self.setup)
         self.has_begun = True
 
     def flush(self, durable: bool = False) -> None:

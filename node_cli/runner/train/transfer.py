@@ -92,6 +92,8 @@ class _Transfer:
                 mine[name].copy_(theirs[name])
             if name in names["trained"]:
                 (self.taken if name in theirs else self.new).append(name)
+        if whole:  # The module may work out attributes as it loads.
+            model.module.load_state_dict(mine)
 
     def take_network(self, name: str, new: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         label = f"network {name}"

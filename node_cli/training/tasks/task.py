@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from node_cli.diagnostic import Diagnostic
+from node_cli.models.custom import gradient_hooks
 from node_cli.ode.problem import Ints
 from node_cli.tensors import widened
 from node_cli.training.backend import Backend, Ranks
@@ -46,6 +47,7 @@ class Task(ABC):
         self, variables: Variables, backend: Backend, space: ParameterSpace, penalised: bool
     ) -> None:
         self.variables, self.backend, self.space = variables, backend, space
+        self.hooks = gradient_hooks(variables.model)
         self.ranks = Ranks()  # Those that share this task's work.
         self.ridge = backend.placement.tensor(space.ridge) if penalised and space.ridge.any() else None
 
@@ -56,7 +58,10 @@ class Task(ABC):
         return self._penalised(self._value(x), x)
 
     def gradient(self, x: Tensor, indices: Ints | None = None) -> Evaluation:
-        return self._penalised(self._gradient(x, indices), x)
+        evaluation = self._penalised(self._gradient(x, indices), x)
+        if self.hooks and evaluation.gradient is not None and evaluation.finite:
+            self.hooks.apply(self.variables.model.weights, x, evaluation.gradient)
+        return evaluation
 
     def jacobian(self, x: Tensor) -> Evaluation:
         return self._penalised(self._jacobian(x), x)

@@ -1,0 +1,57 @@
+"""The ways in which a value leaves torch unseen by the dispatcher. A trace would take it for a constant."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from node_cli.compiler.memory import Memory
+from node_cli.compiler.nested import leaves
+from node_cli.compiler.unsupported import DATA_DEPENDENT, LEAVES_TORCH, Unsupported, traced_line
+
+# torch.Tensor([...]) calls these with the dispatcher switched off.
+_TO_A_NUMBER = {
+    Tensor.item, Tensor.__float__, Tensor.__int__, Tensor.__bool__, Tensor.__index__, Tensor.__complex__,
+}  # fmt: skip
+_TO_MEMORY = {
+    Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__, Tensor.__reduce_ex__,
+    Tensor.data_ptr, Tensor.storage, Tensor.untyped_storage, Tensor.apply_, Tensor.map_, Tensor.map2_,
+}  # fmt: skip
+# These read the tensors in a Python sequence as numbers.
+_FROM_A_SEQUENCE = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}
+
+
+class EscapeGuard(TorchFunctionMode):
+    def __init__(self, memory: Memory) -> None:
+        super().__init__()
+        self.memory = memory
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if any(map(self.varies, leaves(_taken_out(func, args, kwargs)))):
+            raise Unsupported(DATA_DEPENDENT if func in _TO_A_NUMBER else LEAVES_TORCH, traced_line())
+        return func(*args, **kwargs)
+
+    def varies(self, value: Any) -> bool:
+        if not isinstance(value, Tensor):
+            return False
+        try:
+            held = self.memory.holds(value)
+        except NotImplementedError:  # A wrapper of torch.func, which has no storage of its own.
+            return True
+        return held and self.memory.graph.values(self.memory.read(value)) is None
+
+
+def _taken_out(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    if func in _TO_A_NUMBER or func in _TO_MEMORY:
+        return list(args)
+    if func in _FROM_A_SEQUENCE:
+        return [each for each in (*args, *kwargs.values()) if isinstance(each, Sequence)]
+    if func in (Tensor.__getitem__, Tensor.__setitem__):
+        indices = args[1] if isinstance(args[1], tuple) else args[1:2]
+        return [each for each in indices if isinstance(each, list | tuple)]
+    return []

@@ -1,0 +1,44 @@
+"""Leaves the native engine when its code turns out to differ from the modules."""
+
+from dataclasses import replace
+
+from node_cli.checks.groups import is_custom
+from node_cli.checks.rules.compiled_code import departures
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
+from node_cli.engines.eager.engine import TorchEngine
+from node_cli.models.custom import in_mode
+from node_cli.runner.build.assembly import Setup
+from node_cli.runner.session import Session
+from node_cli.runner.train.ranks import gather
+from node_cli.training.simulation import simulate, simulation_problem
+from node_cli.training.tasks.factory import Tasks
+
+
+def on_faithful_engine(session: Session, setup: Setup) -> Setup:
+    """The same setup, unless compiled code departs from the model as it is now. All ranks must call it."""
+    if not setup.backend.engine.capabilities.compiled:
+        return setup
+    reasons = [reason for each in gather(setup.backend.ranks, _reasons(setup)) for reason in each]
+    if not reasons:
+        return setup
+    if session.config.engine != "auto":
+        message = f"The {setup.backend.engine.name} engine cannot do this job: {reasons[0].message}."
+        raise DiagnosticError(replace(reasons[0], code=Code.BAD_CONFIG, message=message, key="engine"))
+    message = f"The torch engine takes over from the much faster native engine: {reasons[0].message}."
+    session.report([replace(reasons[0], message=message, severity="warning")])
+    backend = replace(setup.backend, engine=TorchEngine())
+    session.result.engine = backend.engine.name
+    return replace(
+        setup, backend=backend, tasks=Tasks(setup.variables, setup.dataset, backend, setup.config.loss)
+    )
+
+
+def _reasons(setup: Setup) -> list[Diagnostic]:
+    backend, problem = setup.backend, simulation_problem(setup.tasks.timeline, setup.backend.placement)
+    if refusals := backend.engine.refusals(problem, backend.method):
+        return refusals
+    simulation = simulate(setup.model, setup.dataset, backend)
+    if found := departures(simulation, backend):
+        return found
+    with in_mode(setup.model, training=True):
+        return departures(simulation, backend) if is_custom(setup.model) else []
