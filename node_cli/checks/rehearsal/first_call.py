@@ -19,6 +19,7 @@ from node_cli.diagnostic import Diagnostic
 from node_cli.engines.evaluator import Evaluator
 from node_cli.engines.jacobians import gradients
 from node_cli.engines.overwrites import naming_overwrites
+from node_cli.models.custom import in_mode
 from node_cli.models.model import Model
 from node_cli.training.backend import Placement
 from node_cli.training.simulation import simulation_problem
@@ -58,9 +59,14 @@ class FirstCall:
         factors = self.placement.tensor(np.random.default_rng(0).uniform(0.5, 1.5, len(flat)))
         return (flat * factors).sum(), [y, *system.weights.tensors]
 
+    @contextmanager
+    def as_in_training(self) -> Iterator[None]:
+        with preserved(self.model, self.placement), in_mode(self.model, training=True), torch.enable_grad():
+            yield
+
     def derivatives(self, moved: bool = False) -> list[Tensor]:
         total = partial(self.total, moved)
-        with preserved(self.model, self.placement), torch.enable_grad(), naming_overwrites(total):
+        with self.as_in_training(), naming_overwrites(total):
             return gradients(*total())
 
     def along_data(self) -> None:
@@ -68,7 +74,7 @@ class FirstCall:
         timeline, evaluator = self.timeline, Evaluator(self.problem, self.problem.args)
         states = timeline.columns(self.model.states)
         whole = np.flatnonzero(np.isfinite(states).all(1) & (timeline.split == TRAIN))
-        with preserved(self.model, self.placement), torch.enable_grad():
+        with self.as_in_training():
             for rows in whole[:: 1 + len(whole) // _LATER_CALLS, None]:
                 y = self.placement.tensor(states[rows]).requires_grad_()
                 context = evaluator.context(timeline.owner[rows], rows)

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from torch import Tensor
+
 from node_cli.checks.groups import is_custom
 from node_cli.checks.rules.compiled_code import departures
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
@@ -14,11 +16,15 @@ from node_cli.training.simulation import simulate, simulation_problem
 from node_cli.training.tasks.factory import Tasks
 
 
-def on_faithful_engine(session: Session, setup: Setup) -> Setup:
-    """The same setup, unless compiled code departs from the model as it is now. All ranks must call it."""
-    if not setup.backend.engine.capabilities.compiled:
-        return setup
-    reasons = [reason for each in gather(setup.backend.ranks, _reasons(setup)) for reason in each]
+def on_faithful_engine(session: Session, setup: Setup, x: Tensor | None = None) -> Setup:
+    """The same setup, unless compiled code departs from the model at `x`, or else at its present values.
+
+    Every rank must call it.
+    """
+    if x is not None:
+        setup.variables.write(x)
+    own = _reasons(setup) if setup.backend.engine.capabilities.compiled else []
+    reasons = [reason for each in gather(setup.backend.ranks, own) for reason in each]
     if not reasons:
         return setup
     if session.config.engine != "auto":
