@@ -42,6 +42,7 @@ class Code(StrEnum):
     POOR_FIT = "poor-fit"
     NOT_CONVERGED = "not-converged"
     CORRELATED_RESIDUALS = "correlated-residuals"
+    SHORT_HORIZON = "short-horizon"
     LATE_START = "late-start"
     NOT_IDENTIFIABLE = "not-identifiable"
     AT_BOUND = "at-bound"

@@ -84,7 +84,7 @@ class FineSolve:
         squares = tasks.loss.name in ("mse", "log", "objective")  # Other losses give no plain residuals.
         loss = tasks.loss if squares else replace(tasks.loss, name="mse")
         self.tasks = Tasks(tasks.variables, tasks.dataset, replace(tasks.backend, ranks=Ranks()), loss)
-        self.segment, self.x, self.dtype = tasks.segment_of(task), x, tasks.backend.placement.dtype
+        self.scope, self.x, self.dtype = task.scope, x, tasks.backend.placement.dtype
         self.span = time_scale(tasks.dataset.training())
         self.reads_time = reads_time(tasks)
         self.solved: dict[Method, Residuals | None] = {}
@@ -96,7 +96,7 @@ class FineSolve:
         return self.solved[method]
 
     def solve(self, method: Method) -> Residuals | None:
-        task = tasks_on(self.tasks, replace(self.tasks.backend, method=method)).get(TRAIN, self.segment)
+        task = tasks_on(self.tasks, replace(self.tasks.backend, method=method)).get(TRAIN, self.scope)
         found = task.value(self.x)
         if not found.finite:
             return None

@@ -122,7 +122,9 @@ class Model:
 
     def fitted_starts(self, trajectory: Trajectory) -> list[int]:
         """The columns of Point.args for the initial values that were trained under this trajectory's id."""
-        return [column for column in self.learned.get(trajectory.id, {}) if column >= self.layout.first_initial]
+        return [
+            column for column in self.learned.get(trajectory.id, {}) if column >= self.layout.first_initial
+        ]
 
     def unknown_starts(self, trajectory: Trajectory) -> list[int]:
         """The columns of Point.args for initial values that the first time's rows leave empty."""

@@ -15,7 +15,7 @@ _SHORTEST_GAP, _LONGEST_GAP, _GAP_SHARE = 5.0, 300.0, 0.1
 
 @dataclass
 class TrainingProgress:
-    """The planned stages, and the position in them as inferred from the rows seen so far."""
+    """The present start's stages, and the position in them as inferred from the rows seen so far."""
 
     stages: Sequence[Stage]
     steps: int | None

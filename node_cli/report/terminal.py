@@ -46,6 +46,10 @@ class Terminal:
             tracker = TrainingProgress(stages, steps, starts)
             self._display = Bar(tracker) if _interactive(sys.stdout) else Lines(tracker, self.say)
 
+    def replan(self, stages: Sequence[Stage], starts: int) -> None:
+        if self._display is not None:
+            self._display.tracker.stages, self._display.tracker.starts = stages, starts
+
     def progress(self, row: Row, seconds: float) -> None:
         """Called a few times a second, with the latest step."""
         if self._display is not None:

@@ -23,7 +23,16 @@ LOCK = "lock"
 
 # What a run or a sweep writes beside .hydra/. A folder of the user's may hold anything else.
 _RECORDS = ("result.json", "diagnostics.json", "diagnostics.md", "loss.csv", "train.log")
-_OUTPUTS = (*_RECORDS, "data.csv", "predictions.csv", "events.csv", "report.html", "plots", "checkpoints")
+_OUTPUTS = (
+    *_RECORDS,
+    "data.csv",
+    "predictions.csv",
+    "events.csv",
+    "starts.csv",
+    "report.html",
+    "plots",
+    "checkpoints",
+)
 _SWEEP_OUTPUTS = ("summary.csv", "multirun.yaml")
 
 _held: dict[Path, tuple[IO[bytes], int]] = {}  # Each claimed folder's open lock, and the claiming thread.

@@ -72,6 +72,11 @@ class Trainer:
         return self.stages[self.at.stage]
 
     @property
+    def own_stages(self) -> tuple[Stage, ...]:
+        """Those of the first start."""
+        return tuple(Stage(**each) for each in self.finishes[0].stages) if self.finishes else self.stages
+
+    @property
     def values(self) -> Tensor:
         return self.optimizer.x[: self.variables.size]
 
@@ -271,7 +276,9 @@ class Trainer:
             self.follow(*self.planner.skipped(self.route, at.stage, self.optimizer.final()), at.stage + 1)
             return True
         own, failure = not at.further, Iterate(self.stage, stuck.x)
-        hopeless = own and at.start + 1 >= self.config.starts and (self.best is None or self.config.starts == 1)
+        hopeless = (
+            own and at.start + 1 >= self.config.starts and (self.best is None or self.config.starts == 1)
+        )
         if hopeless and not (self.best is None and self.planner.may_rescue(stuck)):
             return False
         if not self.next_start(failed=True):
@@ -293,7 +300,9 @@ class Trainer:
     def score(self, x: Tensor) -> float:
         """The validation loss, or else the last stage's loss, whichever stage a start got to."""
         by_validation = self.planner.has_validation and self.planner.selects
-        return or_infinite(self.validate(x) if by_validation else self.final_task.value(self.completed(x)).loss)
+        return or_infinite(
+            self.validate(x) if by_validation else self.final_task.value(self.completed(x)).loss
+        )
 
     def ending(self) -> StopReason:
         """Why this start's optimiser believes that it stopped."""
@@ -314,10 +323,12 @@ class Trainer:
     def finish(self, failed: bool = False) -> tuple[Finish, Tensor]:
         """The record of this start, if it ended here, and its point."""
         at, places = self.at, list(self.variables.listed.values())
-        counts = (at.start_step, at.start_solver_steps)
+        counts = ([asdict(stage) for stage in self.stages], at.start_step, at.start_solver_steps)
         if failed or at.abandoned:
             values, reason = self.values[places].tolist(), StopReason.FAILED_SOLVES.value
-            return Finish(at.start + 1, math.inf, math.inf, None, *counts, reason, values, at.further), self.values
+            return Finish(
+                at.start + 1, math.inf, math.inf, None, *counts, reason, values, at.further
+            ), self.values
         x = self.end_point()
         review, loss = Review(self.final_task, x, self.ending()), or_infinite(self.final_task.value(x).loss)
         held_out = self.validate(x) if self.planner.has_validation else None
@@ -327,7 +338,9 @@ class Trainer:
         else:
             reason, doubt = review.stop_reason, self.planner.doubt(review, self.guess)
         values = x[places].tolist()
-        return Finish(at.start + 1, loss, score, held_out, *counts, reason.value, values, at.further, doubt), x
+        return Finish(
+            at.start + 1, loss, score, held_out, *counts, reason.value, values, at.further, doubt
+        ), x
 
     def outcome(self) -> Review:
         """The point to report, in the terms of the last stage's task. It changes no state."""
@@ -360,7 +373,9 @@ class Trainer:
         """Returns a note on each way in which the run does not simply carry on."""
         notes, fork, steps = [], state["fork"], self.config.steps
         same_variables = len(state["first"]) == self.variables.size
-        unchanged = same_loss and same_variables and self.saved_route(state, len(state["stages"]) - 1) is not None
+        unchanged = (
+            same_loss and same_variables and self.saved_route(state, len(state["stages"]) - 1) is not None
+        )
         if (
             fork
             and unchanged

@@ -99,7 +99,7 @@ def runs(values: Floats, trajectory: Ints, length: int) -> Floats:
     """A row for each `length` consecutive values of one trajectory."""
     first = np.arange(len(values) - length + 1)
     first = first[trajectory[first] == trajectory[first + length - 1]]
-    return values[first[:, None] + np.arange(length)]
+    return np.asarray(values[first[:, None] + np.arange(length)])
 
 
 def _innovation(rows: Floats) -> float:
@@ -108,7 +108,7 @@ def _innovation(rows: Floats) -> float:
     if order < 2 or count < 4 * order:
         return np.inf
     left = rows[:, -1] - rows[:, :-1] @ np.linalg.lstsq(rows[:, :-1], rows[:, -1])[0]
-    return float(left @ left) / (count - order)
+    return float(left @ left / (count - order))
 
 
 def _p_of_correlations(products: list[Floats]) -> float:

@@ -20,7 +20,11 @@ def plan(optimizer: OptimizerConfig, train: TrainConfig, tasks: Tasks, seed: int
     """The plan does not depend on train.steps, which only cuts it short or lengthens its last stage."""
     _check_counts(optimizer, train)
     rate = optimizer.lr or DEFAULT_RATE
-    if train.batch_size and not train.stages and train.batch_size >= tasks.get(TRAIN, Scope(train.segment)).units:
+    if (
+        train.batch_size
+        and not train.stages
+        and train.batch_size >= tasks.get(TRAIN, Scope(train.segment)).units
+    ):
         train = replace(train, batch_size=None)
     if optimizer.name != "auto":
         _check_name(optimizer.name, "optimizer.name", ["auto"])

@@ -44,7 +44,11 @@ class Route:
 
     def state(self) -> dict[str, Any]:
         fallback = self.fallback and self.fallback.state()
-        return {"stages": [asdict(each) for each in self.stages], "fallback": fallback, "to_beat": self.to_beat}
+        return {
+            "stages": [asdict(each) for each in self.stages],
+            "fallback": fallback,
+            "to_beat": self.to_beat,
+        }
 
     @classmethod
     def from_state(cls, state: dict[str, Any], first: Tensor) -> Route:
@@ -60,6 +64,7 @@ class Finish:
     loss: float
     score: float  # What starts are compared by; infinite for one that is out of the running.
     validation_loss: float | None
+    stages: list[dict[str, Any]]
     steps: int
     solver_steps: int
     stop_reason: str
@@ -124,7 +129,9 @@ class Planner:
     def doubt(self, review: Review, guess: Tensor) -> int:
         return 0
 
-    def further(self, finishes: list[Finish], goal: Stage, guess: Tensor, best: Tensor | None) -> Route | None:
+    def further(
+        self, finishes: list[Finish], goal: Stage, guess: Tensor, best: Tensor | None
+    ) -> Route | None:
         """Another start, after those that the user asked for."""
         return None
 

@@ -53,7 +53,9 @@ class TrajectoryVariable:
 
 
 class Variables:
-    def __init__(self, model: Model, dataset: Dataset, placement: Placement, estimate_start: bool = False) -> None:
+    def __init__(
+        self, model: Model, dataset: Dataset, placement: Placement, estimate_start: bool = False
+    ) -> None:
         """With `estimate_start`, a first sample is taken for a measurement with noise, like any other."""
         self.model, self.placement, self.shared = model, placement, model.weights.size
         self.estimate_start = estimate_start
@@ -113,7 +115,9 @@ class Variables:
             [*[-1] * self.shared, *(variable.group for variable in self.per_trajectory)], np.int64
         )
         unsized = [
-            i for i, each in self.scalars.items() if not (each.name and (each.init or np.isfinite(high[i] - low[i])))
+            i
+            for i, each in self.scalars.items()
+            if not (each.name and (each.init or np.isfinite(high[i] - low[i])))
         ]
         ridge = np.nan_to_num(self._penalties)
         return ParameterSpace(low, high, scale, ridge, named, group, np.array(unsized, np.int64))

@@ -9,6 +9,7 @@ import torch
 
 from node_cli.data.dataset import TRAIN
 from node_cli.ode.tableaus import TABLEAUS
+from node_cli.training.tasks.task import Scope
 from tests.engines.rig import (
     CONTINUOUS,
     Rig,
@@ -190,7 +191,7 @@ def test_segments_fire_each_event_once_and_have_the_right_gradient(engine, sensi
     rig.model.weights.load(rig.weights)
     rig.model.state_sizes, rig.model.learned = [1.0, 3.0], {}
     every = tasks(rig.model, data, rig.backend(engine, sensitivity=sensitivity, name="rk4", step=0.05))
-    task = every.get(TRAIN, 3)
+    task = every.get(TRAIN, Scope(3))
     x = task.start_from(every.variables.read())
     assert task.units == 6 and task.value(x).loss < 1e-24
     x = x + 0.02 * directional(lambda x: 0, x)[0].flip(0)

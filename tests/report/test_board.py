@@ -4,7 +4,7 @@ import pytest
 
 from node_cli.diagnostic import DiagnosticError
 from node_cli.report.board import Board
-from node_cli.training.loop import Row
+from node_cli.training.position import Row
 
 
 def log(folder, steps, loss):

@@ -9,7 +9,7 @@ from node_cli.diagnostic import Code, Diagnostic
 from node_cli.report.digest import with_error
 from node_cli.report.terminal import Terminal
 from node_cli.runs.result import Result
-from node_cli.training.loop import Row
+from node_cli.training.position import Row
 from node_cli.training.stages import Stage
 
 STAGES = [Stage("adam", 1000), Stage("lm", 50)]

@@ -11,6 +11,7 @@ from node_cli.data.dataset import TRAIN
 from node_cli.training.config import TrainConfig
 from node_cli.training.loop import Trainer
 from node_cli.training.optimizers.optimizer import Stuck
+from node_cli.training.planner import Planner
 from node_cli.training.stages import Stage
 from node_cli.training.tasks.task import Evaluation, Task
 from node_cli.training.variables import ParameterSpace
@@ -40,20 +41,20 @@ class Curve(Task):
 def trainer(loss, stages, starts=(0.0,), held_out=None, segmented=None, **config):
     points = [torch.tensor([x], dtype=torch.float64) for x in starts]
     variables = SimpleNamespace(
-        size=1, read=lambda: points[0], write=lambda x: None, scattered=lambda _, i: points[i]
+        size=1, listed={}, read=lambda: points[0], write=lambda x: None, scattered=lambda _, i: points[i]
     )
     whole, validation, pieces = Curve(loss), Curve(held_out), Curve(segmented)
     tasks = SimpleNamespace(
         variables=variables,
         backend=BACKEND,
         dataset=SimpleNamespace(has=lambda split: held_out is not None),
-        get=lambda split, segment=None: validation if split != TRAIN else pieces if segment else whole,
+        get=lambda split, scope: validation if split != TRAIN else pieces if scope.segment else whole,
     )
-    return Trainer(tasks, stages, TrainConfig(starts=len(starts), **config), 0, False)
+    return Trainer(Planner(tasks, stages), TrainConfig(starts=len(starts), **config), 0, False)
 
 
 def finish(loop):
-    return list(loop.run()), loop.outcome()[1].item()
+    return list(loop.run()), loop.outcome().x.item()
 
 
 def wells(x):

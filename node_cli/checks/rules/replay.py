@@ -27,8 +27,7 @@ from node_cli.ode.site import Call, calling, current_call
 from node_cli.ode.system import Point
 from node_cli.training.tasks.factory import Tasks
 from node_cli.training.tasks.solving import SolvingTask
-from node_cli.training.tasks.task import Scope
-from node_cli.training.tasks.task import Task
+from node_cli.training.tasks.task import Scope, Task
 
 SECONDS = 20.0
 _RECENT_CALLS = 200  # Enough for a few steps of any method.
@@ -126,9 +125,7 @@ class Replay:
     finding: Diagnostic | None = None
 
 
-def replay(
-    tasks: Tasks, scope: Scope, x: Tensor, indices: Ints | None, failure: Diagnostic | None
-) -> Replay:
+def replay(tasks: Tasks, scope: Scope, x: Tensor, indices: Ints | None, failure: Diagnostic | None) -> Replay:
     """`failure` is the failed solve's finding, if there is one.
 
     A solution that grows without bound has no operation at fault, and gets no finding here.

@@ -28,7 +28,8 @@ from node_cli.runs.checkpoint import read_checkpoint, write_checkpoints
 from node_cli.training.backend import Placement, Ranks
 from node_cli.training.loop import Trainer
 from node_cli.training.optimizers.optimizer import Stuck
-from node_cli.training.stages import plan_stages
+from node_cli.training.plan import plan
+from node_cli.training.planner import Planner
 
 _STEPS, _TRAJECTORIES = 24, 32  # Further solver steps and trajectories would repeat the same operations.
 
@@ -59,12 +60,10 @@ def at_start(session: Session, setup: Setup) -> Setup:
 
 def begin_training(setup: Setup) -> Trainer:
     config = setup.config
-    stages, train = (
-        plan_stages(config.optimizer, config.train, setup.tasks),
-        replace(config.train, steps=None),
-    )
+    planner = plan(config.optimizer, config.train, setup.tasks, config.seed)
+    train = replace(config.train, steps=None, starts=1)
     return Trainer(
-        setup.tasks, stages, replace(train, starts=1), config.seed, config.optimizer.name == "auto"
+        Planner(setup.tasks, list(planner.outline)), train, config.seed, config.optimizer.name == "auto"
     )
 
 
@@ -107,13 +106,13 @@ def _take_step(session: Session, whole: Setup) -> str:
     whole.calibrate(part)
     whole = whole.retuned()
     stages, tasks = (
-        plan_stages(config.optimizer, config.train, whole.tasks),
+        plan(config.optimizer, config.train, whole.tasks, config.seed).outline,
         tasks_on(whole.tasks, whole.backend, part),
     )
     check_settings(session, whole, stages)
     kinds = {(stage.optimizer, bool(stage.segment)): stage for stage in reversed(stages)}
     for stage in kinds.values():
-        trainer = Trainer(tasks, [replace(stage, warm_up=False)], config.train, config.seed, False)
+        trainer = Trainer(Planner(tasks, [replace(stage, warm_up=False)]), config.train, config.seed, False)
         with suppress(Stuck):  # The later check on all the data reports that.
             if whole.variables.size:
                 trainer.step()

@@ -131,7 +131,7 @@ def _examine(
             trainer = begin_training(setup := refined)
         if device_name(session.config.device) == "cpu":
             announce(session, setup, "cpu")
-        task, x = trainer.outcome()
+        task, x = trainer.final_task, trainer.end_point()
         evaluation = task.gradient(x)
         if device_name(session.config.device) == "cpu":
             report(session, setup.findings)

@@ -9,7 +9,7 @@ from node_cli.runs.files import write_failed, write_text
 
 _OF_A_RUN = {".hydra", "checkpoints", "model", "plots", "tensorboard", "report.html", "train.log"}
 _OF_A_RUN |= {"result.json", "diagnostics.json", "diagnostics.md"}
-_OF_A_RUN |= {"data.csv", "events.csv", "loss.csv", "predictions.csv"}
+_OF_A_RUN |= {"data.csv", "events.csv", "loss.csv", "predictions.csv", "starts.csv"}
 
 
 def refuse_run_files(path: Path, key: str) -> None:

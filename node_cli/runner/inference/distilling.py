@@ -29,8 +29,8 @@ from node_cli.runner.tables import error_metrics
 from node_cli.runner.trained import TrainedModel
 from node_cli.training.backend import Ranks
 from node_cli.training.config import OptimizerConfig, TrainConfig
-from node_cli.training.simulation import Simulation, simulate
 from node_cli.training.plan import estimates_start
+from node_cli.training.simulation import Simulation, simulate
 from node_cli.training.tasks.task import Scope, Task
 
 _FEWEST_VISITS, _MOST_TERMS_EACH = 300, 8
@@ -61,7 +61,9 @@ def _plain(config: Config) -> Config:
         sensitivity=SensitivityConfig(),
         device=DeviceConfig(),
         optimizer=OptimizerConfig(),
-        train=TrainConfig(segment=config.train.segment, estimate_start=estimates_start(config.optimizer, config.train)),
+        train=TrainConfig(
+            segment=config.train.segment, estimate_start=estimates_start(config.optimizer, config.train)
+        ),
         dtype="auto" if config.dtype == "float64" else config.dtype,
         engine="auto" if ours else config.engine,
         resume=None,

@@ -3,19 +3,22 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 
+import pandas as pd
 from torch import Tensor
 
-from node_cli.data.dataset import SPLITS, VALIDATION
-from node_cli.diagnostic import Code, Diagnostic
+from node_cli.checks.rules.late_start import late_start
+from node_cli.data.dataset import SPLITS
+from node_cli.diagnostic import Diagnostic
 from node_cli.runner.build.assembly import Setup
 from node_cli.runner.tables import error_metrics
+from node_cli.runner.train.judgement import horizon_time, judge
 from node_cli.runs.result import Result
+from node_cli.training.loop import Trainer
 from node_cli.training.optimizers.optimizer import Stuck
+from node_cli.training.review import Review, StopReason
 from node_cli.training.simulation import Simulation, failure_finding, simulate
 from node_cli.training.tasks.task import Task
-from node_cli.training.uncertainty import Uncertainty, on_bounds, uncertainty
-
-_MOST_NAMES, _NEARLY_ONE = 8, 0.9999
+from node_cli.training.uncertainty import Uncertainty
 
 
 @dataclass(frozen=True)
@@ -28,16 +31,23 @@ class Conclusion:
     stuck: Stuck | None  # Set if the loss or its gradient is not finite there.
 
 
-def conclude(setup: Setup, task: Task, x: Tensor, result: Result) -> Conclusion:
+def conclude(setup: Setup, trainer: Trainer, review: Review, result: Result) -> Conclusion:
     """Fills in the result, as far as that point can be solved, and leaves the model at it."""
-    variables, evaluation = setup.variables, task.gradient(x)
+    variables, task, x = setup.variables, review.task, review.x
+    evaluation = task.gradient(x)
     sound = (
         evaluation.finite and evaluation.gradient is not None and bool(evaluation.gradient.isfinite().all())
     )
     least_squares = sound and setup.config.loss.name in ("mse", "log")
-    errors = uncertainty(task, x) if least_squares else Uncertainty()
-    if setup.dataset.has(VALIDATION):
-        result.validation_loss = setup.tasks.get(VALIDATION).value(x[: variables.size]).loss
+    errors = review.uncertainty if least_squares else Uncertainty()
+    judged = list(judge(setup, trainer, review, errors)) if sound else []
+    if sound and not review.near_minimum:
+        errors = Uncertainty()
+    reason = review.stop_reason if sound else StopReason.FAILED_SOLVES
+    result.converged, result.stop_reason = reason.converged, reason.value
+    result.horizon = horizon_time(setup, trainer.horizon) if trainer.horizon else None
+    if trainer.validation:
+        result.validation_loss = trainer.validate(x)
     variables.write(x)
     simulation = simulate(setup.model, setup.dataset, setup.backend, log_events=True)
     values, slopes = (
@@ -51,7 +61,7 @@ def conclude(setup: Setup, task: Task, x: Tensor, result: Result) -> Conclusion:
         for name, i in variables.listed.items()
     }
     result.correlations = errors.correlations  # type: ignore[assignment]
-    findings = [*evaluation.findings, *_bound_findings(task, x), *_identifiability_findings(errors)]
+    findings = [*evaluation.findings, *judged, *filter(None, [late_start(setup.config, simulation)])]
     if sound and simulation.schedule and simulation.solution and simulation.solution.failed:
         findings.append(
             replace(failure_finding(simulation.solution, simulation.schedule), severity="warning")
@@ -61,38 +71,10 @@ def conclude(setup: Setup, task: Task, x: Tensor, result: Result) -> Conclusion:
     )
 
 
-def _listing(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(names[:_MOST_NAMES]) + more
-
-
-def _key(name: str) -> str:
-    return f"model.parameters.{name.partition('[')[0]}"
-
-
-def _bound_findings(task: Task, x: Tensor) -> list[Diagnostic]:
-    bound = on_bounds(task, x)
-    names = [name for name, position in task.variables.listed.items() if bound[position]]
-    if not names:
-        return []
-    message = f"On a bound, and so with no standard error: {_listing(names)}."
-    fix = "Widen the bound if values beyond it are possible; if not, make the parameter a constant."
-    return [Diagnostic(Code.AT_BOUND, message, fix, "warning", key=_key(names[0]))]
-
-
-def _identifiability_findings(errors: Uncertainty) -> list[Diagnostic]:
-    rows = (errors.correlations or {}).items()
-    twins = [
-        name for name, row in rows if any(other != name and abs(r) > _NEARLY_ONE for other, r in row.items())
-    ]
-    names = list(dict.fromkeys([*errors.inseparable, *twins]))
-    if not names:
-        return []
-    listed = _listing(names)
-    message = (
-        f"Other trained values can make up for a change in these, so the data cannot fix them: {listed}."
-    )
-    fix = (
-        "Make one of them a constant, fit their combination, measure another state, or penalise the network."
-    )
-    return [Diagnostic(Code.NOT_IDENTIFIABLE, message, fix, "warning", key=_key(names[0]))]
+def starts_frame(trainer: Trainer, failed: bool) -> pd.DataFrame:
+    """The table of starts.csv. A parameter with the name of another column gets the suffix " (parameter)"."""
+    finishes = [*trainer.finishes, trainer.finish(failed)[0]]
+    leading = ["start", "loss", *["validation_loss"] * trainer.planner.has_validation, "steps", "stop_reason"]
+    names = [f"{name} (parameter)" if name in leading else name for name in trainer.variables.listed]
+    rows = [[*(getattr(each, column) for column in leading), *each.values] for each in finishes]
+    return pd.DataFrame(rows, columns=[*leading, *names])

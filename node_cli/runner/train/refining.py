@@ -38,7 +38,11 @@ def first_point(setup: Setup, trainer: Trainer) -> tuple[Task, Tensor]:
     """Where to check before training. Steps on short segments may meet a pulse that whole solves miss."""
     with preserved(setup.model, setup.backend.placement):
         whole = applies(setup.tasks) and reads_time(setup.tasks)
-        return trainer.outcome() if whole else (trainer.optimizer.task, trainer.optimizer.x)
+        return (
+            (trainer.final_task, trainer.end_point())
+            if whole
+            else (trainer.optimizer.task, trainer.optimizer.x)
+        )
 
 
 def note_stiffness(setup: Setup, x: Tensor) -> None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from node_cli import interrupt
 from node_cli.config.job import Job
 from node_cli.diagnostic import Diagnostic, DiagnosticError
@@ -15,7 +13,7 @@ from node_cli.runner.build.preparation import prepare
 from node_cli.runner.check.diagnose import after_training, before_training, explain_stuck
 from node_cli.runner.session import Session
 from node_cli.runner.tables import events_frame, predictions_frame
-from node_cli.runner.train.conclusion import Conclusion, conclude
+from node_cli.runner.train.conclusion import Conclusion, conclude, starts_frame
 from node_cli.runner.train.ranks import agree, gather, joined
 from node_cli.runner.train.refining import first_point, note_stiffness, refine
 from node_cli.runner.train.resuming import find_checkpoint, restore_model, restore_trainer
@@ -27,11 +25,8 @@ from node_cli.runs.result import Result
 from node_cli.runs.tables import write_csv
 from node_cli.training.loop import Effects, Trainer
 from node_cli.training.optimizers.optimizer import Stuck
-from node_cli.training.stages import Stage, plan_stages
-from node_cli.training.tasks.task import Task
-
-if TYPE_CHECKING:  # Not at run time: `interrupt` must be imported before torch.
-    from torch import Tensor
+from node_cli.training.plan import plan
+from node_cli.training.review import Review, StopReason
 
 _SECONDS_BETWEEN_UPDATES = 0.25
 _MOST_REFINEMENTS = 3
@@ -55,15 +50,18 @@ def _train(session: Session) -> None:
         setup, trainer = _refined_at_start(session, setup, trainer)
     saver.open_board(trainer.at.step + 1)
     before_training(session, setup, trainer)
-    setup, task, x, inaccuracy = _optimise(session, setup, trainer, saver)
+    _announce_stages(session, trainer)
+    setup, review, inaccuracy = _optimise(session, setup, trainer, saver)
     session.report(trainer.findings.values())
     trainer.prime()
-    conclusion = conclude(setup, task, x, session.result)
+    conclusion = conclude(setup, trainer, review, session.result)
     if conclusion.stuck is not None and session.result.status != "failed":
         explain_stuck(session, setup, conclusion.stuck)
     after_training(session, setup, trainer, conclusion, inaccuracy)
+    starts = starts_frame(trainer, failed=conclusion.stuck is not None)  # All ranks take part in its solves.
     if session.writes:
-        _write_outputs(session, setup, conclusion, trainer.stages)
+        write_csv(starts, session.folder / "starts.csv")
+        _write_outputs(session, setup, conclusion, trainer)
     gather(ranks, None)  # Wait for the writing rank: torchrun kills it if another exits with an error.
 
 
@@ -78,24 +76,38 @@ def _ready_model(session: Session, setup: Setup, saver: Saver, checkpoint: Check
 
 
 def _ready_trainer(session: Session, setup: Setup, saver: Saver, checkpoint: Checkpoint | None) -> Trainer:
-    config = session.config
     agree(setup, None if checkpoint is None else checkpoint["step"])
-    effects = _effects(setup)
-    stages = plan_stages(config.optimizer, config.train, setup.tasks)
-    for number, stage in enumerate(stages, start=1):
-        session.say(f"Stage {number}: {stage}.")
-    trainer = _new_trainer(setup, stages, effects)
+    trainer = _new_trainer(setup, _effects(setup))
     if checkpoint is not None:
         restore_trainer(session, trainer, checkpoint, saver.identity)
         saver.carry_on(trainer.at.step, checkpoint["data"])
     return trainer
 
 
-def _new_trainer(setup: Setup, stages: list[Stage], effects: Effects | None) -> Trainer:
+def _new_trainer(setup: Setup, effects: Effects | None) -> Trainer:
     config = setup.config
-    trainer = Trainer(setup.tasks, stages, config.train, config.seed, config.optimizer.name == "auto")
+    planner = plan(config.optimizer, config.train, setup.tasks, config.seed)
+    trainer = Trainer(planner, config.train, config.seed, config.optimizer.name == "auto")
     trainer.effects = effects
     return trainer
+
+
+def _announce_stages(session: Session, trainer: Trainer) -> None:
+    """A fixed plan is printed at once, and `auto`'s stages as it chooses them."""
+
+    def announce() -> None:
+        at = trainer.at
+        session.terminal.replan(trainer.stages, max(trainer.config.starts, at.start + 1))
+        if at.start == 0:
+            session.say(f"Stage {at.stage + 1}: {trainer.stage}.")
+        elif at.further and at.start == trainer.config.starts and at.stage == 0:
+            session.say("There may be a better fit, so more starts are tried. starts.csv will list them.")
+
+    if trainer.planner.adapts:
+        trainer.on_stage = announce
+        return announce()
+    for number, stage in enumerate(trainer.stages, start=1):
+        session.say(f"Stage {number}: {stage}.")
 
 
 def _refined_at_start(session: Session, setup: Setup, trainer: Trainer) -> tuple[Setup, Trainer]:
@@ -109,7 +121,7 @@ def _refined_at_start(session: Session, setup: Setup, trainer: Trainer) -> tuple
     if not setup.config.train.init_from:  # A hidden state may have been measured without its pulse.
         refined.calibrate()
         refined = refined.retuned()
-    return refined, _new_trainer(refined, trainer.stages, trainer.effects)
+    return refined, _new_trainer(refined, trainer.effects)
 
 
 def _effects(setup: Setup) -> ModuleEffects | None:
@@ -121,8 +133,8 @@ def _effects(setup: Setup) -> ModuleEffects | None:
 
 def _optimise(
     session: Session, setup: Setup, trainer: Trainer, saver: Saver
-) -> tuple[Setup, Task, Tensor, Diagnostic | None]:
-    """Train, and return the setup, the task and the point to report, and any finding on the solver's error.
+) -> tuple[Setup, Review, Diagnostic | None]:
+    """Train, and return the setup, the point to report, and any finding on the solver's error.
 
     The steps taken are saved however it ends.
     """
@@ -130,8 +142,8 @@ def _optimise(
     try:
         for left in reversed(range(_MOST_REFINEMENTS + 1)):
             take_steps(session, trainer, saver)
-            task, x = trainer.outcome()
-            refined, inaccuracy = refine(session, setup, task, x, may_tighten=left > 0)
+            review = trainer.outcome()
+            refined, inaccuracy = refine(session, setup, review.task, x := review.x, may_tighten=left > 0)
             if refined is setup:
                 break
             trainer.carry_on_with((setup := refined).tasks, x)
@@ -140,14 +152,14 @@ def _optimise(
     except Stuck as stuck:
         saver.save(trainer, stuck.x)
         explain_stuck(session, setup, stuck)
-        return setup, stuck.task, stuck.x, None
+        return setup, Review(stuck.task, stuck.x, StopReason.FAILED_SOLVES), None
     except interrupt.Interrupted:
         saver.save_progress(trainer)
         raise
     except BaseException:
         _save_after_error(session, trainer, saver)
         raise
-    return setup, task, x, inaccuracy
+    return setup, review, inaccuracy
 
 
 @interrupt.unbroken
@@ -184,7 +196,7 @@ def take_steps(session: Session, trainer: Trainer, saver: Saver) -> None:
         session.terminal.end()
 
 
-def _write_outputs(session: Session, setup: Setup, conclusion: Conclusion, stages: list[Stage]) -> None:
+def _write_outputs(session: Session, setup: Setup, conclusion: Conclusion, trainer: Trainer) -> None:
     write_csv(predictions_frame(conclusion.simulation), session.folder / "predictions.csv")
     write_csv(events_frame(conclusion.simulation), session.folder / "events.csv")
     session.result.seconds = session.seconds
@@ -196,6 +208,6 @@ def _write_outputs(session: Session, setup: Setup, conclusion: Conclusion, stage
             session.findings,
             setup.backend,
             conclusion.simulation,
-            stages,
+            trainer.own_stages,
         )
     )

@@ -26,12 +26,16 @@ def amplification(task: Fit, x: Tensor) -> float:
         halves = np.array_split(np.flatnonzero(owner == trajectory)[:-1], 2)
         if len(halves[1]) > 1:
             less, more = sorted(np.linalg.norm(starts[half].std(0)) for half in halves)
-            growths.append(2 * min(_growth(transitions[half]) for half in halves) * (more < _RECURRENT * less))
+            growths.append(
+                2 * min(_growth(transitions[half]) for half in halves) * (more < _RECURRENT * less)
+            )
     return float(np.median(growths)) if growths else 0.0
 
 
 def _starts(task: Fit, x: Tensor) -> Floats:
-    return np.asarray(x[task.variables.size :].cpu(), np.float64).reshape(-1, len(task.variables.model.states))
+    return np.asarray(x[task.variables.size :].cpu(), np.float64).reshape(
+        -1, len(task.variables.model.states)
+    )
 
 
 def _transitions(task: Fit, x: Tensor) -> Floats | None:

@@ -58,7 +58,9 @@ class AutoPlanner(Planner):
         votes = stuck.task.ranks.sum(widened(stuck.x).new_tensor(float(blew_up)))
         return bool(votes[0] > 0) and bool(self.tasks.variables.space.named.all())
 
-    def further(self, finishes: list[Finish], goal: Stage, guess: Tensor, best: Tensor | None) -> Route | None:
+    def further(
+        self, finishes: list[Finish], goal: Stage, guess: Tensor, best: Tensor | None
+    ) -> Route | None:
         return Restarts(self.tasks, self.outline, self.seed).route(finishes, goal, guess, best)
 
     def after(self, route: Route, index: int, x: Tensor) -> tuple[Route, Tensor] | None:
@@ -119,7 +121,11 @@ class AutoPlanner(Planner):
         errors = self.task(done.stage).errors(done.x)
         if errors is not None and (misfit := worst_misfit(errors)) and misfit.grade < Grade.POOR:
             return None
-        return self.at_horizon(route.fallback, done.stage) if self.amplification(route.fallback) > _CHAOTIC else None
+        return (
+            self.at_horizon(route.fallback, done.stage)
+            if self.amplification(route.fallback) > _CHAOTIC
+            else None
+        )
 
     def with_next_penalty(self, route: Route, done: Iterate) -> Iterate | None:
         stage = done.stage

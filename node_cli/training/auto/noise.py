@@ -26,8 +26,12 @@ def first_penalty(task: Task) -> float:
     timeline, targets, squares = task.timeline, task.targets, 0.0
     for values, weights, scored in zip(targets.values.T, targets.weights.T, targets.scored.T, strict=True):
         rows = np.flatnonzero(scored)
-        rows = rows[(np.diff(timeline.time[rows], prepend=-1) != 0) | (np.diff(timeline.owner[rows], prepend=-1) != 0)]
-        squares += scored.sum() * _noise(timeline.time[rows], values[rows], weights[rows], timeline.owner[rows]) ** 2
+        rows = rows[
+            (np.diff(timeline.time[rows], prepend=-1) != 0) | (np.diff(timeline.owner[rows], prepend=-1) != 0)
+        ]
+        squares += (
+            scored.sum() * _noise(timeline.time[rows], values[rows], weights[rows], timeline.owner[rows]) ** 2
+        )
     return squares / task.terms**2
 
 
@@ -45,9 +49,7 @@ def _differences(t: Floats, values: Floats, weights: Floats, trajectory: Ints, o
     """The typical divided difference, scaled so that it would be the standard deviation of white noise."""
     times, samples, scales = (runs(each, trajectory, order + 1) for each in (t, values, weights))
     times = (times - times[:, :1]) / (times[:, -1:] - times[:, :1])
-    factors = 1 / np.column_stack(
-        [np.delete(times[:, [j]] - times, j, 1).prod(1) for j in range(order + 1)]
-    )
+    factors = 1 / np.column_stack([np.delete(times[:, [j]] - times, j, 1).prod(1) for j in range(order + 1)])
     differences = (factors * samples).sum(1) / np.linalg.norm(factors / scales, axis=1)
     return float(np.median(np.abs(differences))) / _MEDIAN_NORMAL
 

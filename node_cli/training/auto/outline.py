@@ -27,7 +27,9 @@ def outline(tasks: Tasks, train: TrainConfig, rate: float) -> list[Stage]:
         brief, full = (30, 200) if task.space.named.all() else (20, 100) if _lm_work(task) < 1e9 else (10, 20)
         warm_up = [Stage("lm", brief, length, warm_up=True, penalty=penalty)] if length else []
         return [*warm_up, Stage("lm", full, train.segment, penalty=penalty)]
-    first = Stage("adam", 500, length or train.segment, rate, rate / 10, warm_up=bool(length), penalty=penalty)
+    first = Stage(
+        "adam", 500, length or train.segment, rate, rate / 10, warm_up=bool(length), penalty=penalty
+    )
     return [first, Stage("lbfgs", DEFAULT_STEPS["lbfgs"], train.segment, penalty=penalty)]
 
 
@@ -87,4 +89,6 @@ class Extent:
         """A measured start passes its noise to the whole segment, so starts are fitted where that is cheap."""
         if not scope.segment or stage.optimizer != "lm":
             return scope
-        return scope._replace(free_starts=self.samples * self.states <= 2 * _MOST_UNKNOWN_STARTS * scope.segment)
+        return scope._replace(
+            free_starts=self.samples * self.states <= 2 * _MOST_UNKNOWN_STARTS * scope.segment
+        )

@@ -20,7 +20,15 @@ from node_cli.training.uncertainty import on_bounds
 _STARTS = {Grade.GOOD: 0, Grade.SUSPECT: 8, Grade.IMPERFECT: 24, Grade.POOR: 60}
 _CONFIRMATIONS = {Grade.SUSPECT: 2, Grade.IMPERFECT: 6}
 _NETWORK_STARTS = 2
-_DECADES = (1.0, 0.3, 1.0, 2.0, 1.0, 0.5, 4.0)  # How far each scattered start may be from its centre, in turn.
+_DECADES = (
+    1.0,
+    0.3,
+    1.0,
+    2.0,
+    1.0,
+    0.5,
+    4.0,
+)  # How far each scattered start may be from its centre, in turn.
 _VAGUE = 0.3  # A standard error of this share of its value leaves room for another minimum.
 # Work is counted in solver steps of a small compiled model, so that it is the same in every run.
 _BUDGET, _TIMES_THE_FIRST = 2e7, 3
@@ -112,6 +120,10 @@ def _inside(moved: Floats, sign: Floats, low: Floats, high: Floats, share: Float
     outside = (values <= low) | (values >= high)
     with np.errstate(all="ignore"):
         place = 2 * share % 1
-        between = np.where((low > 0) & (high > 100 * low), low * (high / low) ** place, low + place * (high - low))
-        reflected = np.where(values < low, 2 * low - values, np.where(values > high, 2 * high - values, values))
+        between = np.where(
+            (low > 0) & (high > 100 * low), low * (high / low) ** place, low + place * (high - low)
+        )
+        reflected = np.where(
+            values < low, 2 * low - values, np.where(values > high, 2 * high - values, values)
+        )
     return np.where(np.isfinite(high - low) & (outside | (far & (share < 0.5))), between, reflected)

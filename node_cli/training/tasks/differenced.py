@@ -35,7 +35,10 @@ class DifferencedFit(SolvingTask):
             message = "diff() and diff2() need whole trajectories, so they cannot be fitted on segments."
             raise bad_config("train.segment", message, "Leave the segment out.")
         self.observation, self.loss = variables.model.observation, build_loss(config)
-        self.timeline, self.targets = timeline, (targets := scored_targets(config, timeline, split, scope.window))
+        self.timeline, self.targets = (
+            timeline,
+            (targets := scored_targets(config, timeline, split, scope.window)),
+        )
         sampled = np.isin(timeline.owner, timeline.owner[targets.scored.any(1)])
         schedule, indices = timeline.schedule(sampled, land_on_all=False)
         trajectories, terms = (

@@ -34,7 +34,6 @@ from node_cli.training.tasks.task import Evaluation, Scope
 from node_cli.training.timeline import Flags, Timeline
 from node_cli.training.variables import Variables
 
-
 _NOISY_STARTS = 4.0  # The error of a segment's first sample adds to each later one's, and may grow.
 
 

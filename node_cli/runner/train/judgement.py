@@ -1,0 +1,151 @@
+"""The findings on a finished fit: its residuals, its convergence and its parameters."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from node_cli.diagnostic import Code, Diagnostic, Severity
+from node_cli.models.config import EquationsConfig, HamiltonianConfig, MlpConfig
+from node_cli.runner.build.assembly import Setup
+from node_cli.training.loop import Trainer
+from node_cli.training.misfit import Grade, Misfit
+from node_cli.training.review import Review, StopReason
+from node_cli.training.uncertainty import Uncertainty, on_bounds
+
+_MOST_NAMES, _NEARLY_ONE = 8, 0.9999
+_UNDETERMINED = 0.5  # A standard error, as a share of its value.
+_CORRELATED = 0.2  # Errors are then about a fifth larger than stated.
+
+
+def judge(setup: Setup, trainer: Trainer, review: Review, errors: Uncertainty) -> Iterator[Diagnostic]:
+    yield from _on_bounds(review)
+    yield from _not_identifiable(review, errors)
+    yield from _not_converged(setup, trainer, review)
+    if trainer.horizon:
+        yield _short_horizon(setup, trainer.horizon)
+    # Nobody expects a run that was cut short on purpose to fit, and not-converged has said so.
+    unfinished = review.stop_reason == StopReason.STEPS and _steps_are_the_users(setup)
+    if (misfit := review.misfit) and misfit.grade >= Grade.IMPERFECT and not unfinished:
+        yield _poor_fit(setup, trainer, misfit)
+    if misfit and errors.stderr and misfit.patterned and misfit.correlation > _CORRELATED:
+        yield _correlated(misfit)
+
+
+def _listing(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + more
+
+
+def _key(name: str) -> str:
+    return f"model.parameters.{name.partition('[')[0]}"
+
+
+def _on_bounds(review: Review) -> Iterator[Diagnostic]:
+    bound = on_bounds(review.task, review.x)
+    if names := [name for name, position in review.task.variables.listed.items() if bound[position]]:
+        message = f"On a bound, and so with no standard error: {_listing(names)}."
+        fix = "Widen the bound if values beyond it are possible; if not, make the parameter a constant."
+        yield Diagnostic(Code.AT_BOUND, message, fix, "warning", key=_key(names[0]))
+
+
+def _not_identifiable(review: Review, errors: Uncertainty) -> Iterator[Diagnostic]:
+    """Precise data can fix two values however correlated they are, so their errors have the last word."""
+    values = {name: abs(float(review.x[i])) for name, i in review.task.variables.listed.items()}
+    twins = [
+        name
+        for name, row in (errors.correlations or {}).items()
+        if any(other != name and abs(r) > _NEARLY_ONE for other, r in row.items())
+        and errors.stderr.get(name, math.inf) > _UNDETERMINED * values[name]
+    ]
+    if names := list(dict.fromkeys([*errors.inseparable, *twins])):
+        message = "Other trained values can make up for a change in these, so the data cannot fix them"
+        fix = "Make one of them a constant, fit their combination, measure another state, or penalise the network."
+        yield Diagnostic(
+            Code.NOT_IDENTIFIABLE, f"{message}: {_listing(names)}.", fix, "warning", key=_key(names[0])
+        )
+
+
+def _steps_are_the_users(setup: Setup) -> bool:
+    config = setup.config
+    return config.train.steps is not None or (config.optimizer.name == "auto" and bool(config.train.stages))
+
+
+def _not_converged(setup: Setup, trainer: Trainer, review: Review) -> Iterator[Diagnostic]:
+    reason, shortfall = review.stop_reason, review.shortfall
+    if reason.converged:
+        return
+    severity: Severity = "warning"
+    if reason == StopReason.FAILED_SOLVES:
+        message = "Training stopped against points where the model cannot be solved, not at a minimum."
+        fix = (
+            "Bound the parameters to where the equations hold, or guard the term that fails, as in max(x, 0)."
+        )
+    elif reason == StopReason.STALLED:
+        message = "No step lowers the loss, although its slope is not zero."
+        fix = "Look for a parameter that has run far from its guess, and bound it; or tighten solver.rtol."
+    else:
+        message = "Training ran out of steps before it reached a minimum."
+        fix = (
+            "Resume the run with a larger train.steps"
+            + ", or use optimizer=auto" * (not trainer.automatic)
+            + "."
+        )
+        # A network can always improve, and an objective has no measure of how far there is to go.
+        harmless = review.near_minimum if shortfall is not None or review.misfit else True
+        severity = "advice" if harmless or _steps_are_the_users(setup) else "warning"
+    if shortfall is not None and setup.config.loss.name in ("mse", "log"):
+        message += f" The minimum seems about {math.sqrt(shortfall):.2g} standard errors away."
+    yield Diagnostic(Code.NOT_CONVERGED, message, fix, severity)
+
+
+def _poor_fit(setup: Setup, trainer: Trainer, misfit: Misfit) -> Diagnostic:
+    left = f"{100 * misfit.unexplained:.2g}%" if misfit.unexplained < 0.995 else "all"
+    message = f"The fit leaves {left} of the variance of {misfit.column} unexplained"
+    if misfit.ratio > 2:
+        times = f"{math.sqrt(misfit.ratio):.2g} times" if misfit.ratio < 1e4 else "over 100 times"
+        message += f", in a pattern: its residuals are {times} the noise"
+    if trainer.finishes:
+        message += f". It is the best of {len(trainer.finishes) + 1} starts"
+    severity: Severity = "warning" if misfit.grade == Grade.POOR else "advice"
+    return Diagnostic(Code.POOR_FIT, f"{message}.", _remedy(setup, trainer), severity)
+
+
+def _remedy(setup: Setup, trainer: Trainer) -> str:
+    spec, look = setup.config.model, "See plots/residuals.png."
+    if not trainer.planner.adapts:
+        return (
+            f"{look} It may be a local minimum: try optimizer=auto with no train.stages, or train.starts=16."
+        )
+    if isinstance(spec, MlpConfig | HamiltonianConfig):
+        hidden = "model.latent=1 for a state that is not measured, " * isinstance(spec, MlpConfig)
+        return f"{look} Try {hidden}dataset.inputs for what drives the system, or a wider model.hidden."
+    differ = isinstance(spec, EquationsConfig) and len(setup.dataset.trajectories) > 1
+    own = ", and make a parameter per_trajectory if they differ" * (
+        differ and not setup.model.trajectory_parameters
+    )
+    return f"{look} Check the equations, the initial values and the units{own}; or try other guesses, or train.starts=32."
+
+
+def _correlated(misfit: Misfit) -> Diagnostic:
+    correlation = min(misfit.correlation, 0.99)
+    message = (
+        f"Neighbouring residuals of {misfit.column} are correlated ({correlation:.2f}), which the standard errors do "
+        f"not allow for. They may be about {math.sqrt((1 + correlation) / (1 - correlation)):.2g} times too small."
+    )
+    fix = "Model what the residuals show, or treat the standard errors as lower bounds."
+    return Diagnostic(Code.CORRELATED_RESIDUALS, message, fix, "advice")
+
+
+def horizon_time(setup: Setup, samples: int) -> float:
+    timeline = setup.tasks.timeline
+    return (samples - 1) * float(np.mean(np.diff(timeline.time)[np.diff(timeline.owner) == 0]))
+
+
+def _short_horizon(setup: Setup, samples: int) -> Diagnostic:
+    message = (
+        f"The dynamics are chaotic, so the model is fitted and scored on segments of {samples} samples (a time of "
+        f"{horizon_time(setup, samples):.3g}). A whole path parts from the data after about that long."
+    )
+    fix = "Judge it by the loss and by its long-run behaviour, not by the errors of whole paths."
+    return Diagnostic(Code.SHORT_HORIZON, message, fix, "advice")
