@@ -25,6 +25,7 @@ from node_cli.training.losses import build_targets
 from node_cli.training.simulation import row_points
 from node_cli.training.sizes import initial_states, time_scale
 from node_cli.training.tasks.factory import Tasks
+from node_cli.training.tasks.task import Scope
 
 _TIGHTENING = 100
 _FINEST_RTOL = {torch.float64: 1e-13, torch.float32: 2e-6}
@@ -41,6 +42,7 @@ _OTHER_GRIDS = (1.13, 1.29, 1.41)  # Shorter steps by these factors, which only 
 class Residuals:
     columns: list[Floats]  # Weighted, as the loss has them. An objective is one column with one value.
     steps: int
+    rounding: float  # The share of a value that it may have cost: up to half an epsilon a step.
 
 
 @dataclass(frozen=True)
@@ -79,11 +81,11 @@ def _at_initial_states(tasks: Tasks, shift: Floats | float = 0.0) -> Point:
 class FineSolve:
     """Evaluates on this rank alone. It may leave the model's values and the random generators changed."""
 
-    def __init__(self, tasks: Tasks, split: int, segment: int | None, x: Tensor) -> None:
+    def __init__(self, tasks: Tasks, split: int, scope: Scope, x: Tensor) -> None:
         squares = tasks.loss.name in ("mse", "log", "objective")  # Other losses give no plain residuals.
         loss = tasks.loss if squares else replace(tasks.loss, name="mse")
         self.tasks = Tasks(tasks.variables, tasks.dataset, replace(tasks.backend, ranks=Ranks()), loss)
-        self.split, self.segment, self.x, self.dtype = split, segment, x, tasks.backend.placement.dtype
+        self.split, self.scope, self.x, self.dtype = split, scope, x, tasks.backend.placement.dtype
         self.dataset = tasks.dataset.training() if split == TRAIN else tasks.dataset
         self.span, self.compiled = time_scale(self.dataset), tasks.backend.engine.capabilities.compiled
         self.reads_time = reads_time(tasks)
@@ -96,15 +98,17 @@ class FineSolve:
         return self.solved[key]
 
     def solve(self, method: Method) -> Residuals | None:
-        task = tasks_on(self.tasks, replace(self.tasks.backend, method=method)).get(self.split, self.segment)
+        task = tasks_on(self.tasks, replace(self.tasks.backend, method=method)).get(self.split, self.scope)
         found = task.value(self.x)
         if not found.finite:
             return None
+        steps = found.accepted + found.rejected
+        rounding = 0.5 * torch.finfo(self.dtype).eps * found.accepted / task.units
         if found.errors is None:
-            return Residuals([np.array([found.loss])], found.accepted + found.rejected)
+            return Residuals([np.array([found.loss])], steps, rounding)
         errors, used = to_host(found.errors) * math.sqrt(task.terms), task.used  # type: ignore[attr-defined]
         column = np.nonzero(used)[1]
-        return Residuals([errors[column == j] for j in range(used.shape[1])], found.accepted + found.rejected)
+        return Residuals([errors[column == j] for j in range(used.shape[1])], steps, rounding)
 
     def finer(self, method: Method, steps: int) -> Iterator[Method]:
         """The methods to compare with, best first. `steps` are those that `method` took."""
@@ -153,25 +157,28 @@ class FineSolve:
         if own is None or best is None:
             return None
         for j, (a, b) in enumerate(zip(own.columns, best.columns, strict=True)):
-            name, spread = self.scale_of(j, b)
+            name, spread, size = self.scale_of(j, b)
             residual = min(rms(a), rms(b))
             noise = OF_NOISE * min(noise_level(a), noise_level(b))
-            allowed = max(_OF_SPREAD[self.dtype] * spread, noise, _OF_RESIDUAL * residual)
+            allowed = max(
+                _OF_SPREAD[self.dtype] * spread, noise, _OF_RESIDUAL * residual, best.rounding * size
+            )
             if rms(a - b) > worst * allowed > 0:
                 worst = rms(a - b) / allowed
                 found = Discrepancy(name, rms(a - b) / spread, rms(a) / spread, fine)
         return found
 
-    def scale_of(self, column: int, residuals: Floats) -> tuple[str, float]:
-        """A column's name, and the spread of its data in the residuals' unit."""
+    def scale_of(self, column: int, residuals: Floats) -> tuple[str, float, float]:
+        """A column's name, and the spread and the size of its data in the residuals' unit."""
         model = self.tasks.variables.model
         if (
             self.tasks.loss.name == "objective"
         ):  # It may be near zero because it is a miss that was minimised.
-            return "the objective", max(rms(residuals), self.objective_size)
+            size = max(rms(residuals), self.objective_size)
+            return "the objective", size, size
         if column >= len(names := model.observation.names):
-            return "the ends of the segments", 1.0
-        return names[column], self.spreads[column]
+            return "the ends of the segments", 1.0, max(size / spread for spread, size in self.scales)
+        return names[column], *self.scales[column]
 
     @cached_property
     def objective_size(self) -> float:
@@ -183,16 +190,12 @@ class FineSolve:
             return rms(to_host(model.function_of([(self.tasks.loss.minimize, "loss.minimize")])(points)))
 
     @cached_property
-    def spreads(self) -> list[float]:
-        targets = build_targets(self.tasks.loss, self.tasks.timeline, TRAIN)
-        return [
-            float((values[rows].std() or np.abs(values[rows]).max()) * np.median(weights[rows]) or 1.0)
-            if rows.any()
-            else 1.0
-            for values, weights, rows in zip(
-                targets.values.T, targets.weights.T, targets.scored.T, strict=True
-            )
-        ]
+    def scales(self) -> list[tuple[float, float]]:
+        targets, scales = build_targets(self.tasks.loss, self.tasks.timeline, TRAIN), []
+        for values, weights, rows in zip(targets.values.T, targets.weights.T, targets.scored.T, strict=True):
+            data = values[rows] * np.median(weights[rows]) if rows.any() else np.ones(1)
+            scales.append((float(data.std() or rms(data) or 1.0), rms(data)))
+        return scales
 
     def is_random(self, method: Method) -> bool:
         """Then two solves differ whatever their steps."""

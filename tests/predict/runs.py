@@ -118,6 +118,15 @@ model: {states: {x: 0, z: 1}, parameters: {k: {init: 1000}}, equations: {x: k*(z
 """,
         "data.csv": DRIVEN,
     },
+    "switching": {
+        "run.yaml": TABLE % ("equations", "auto")
+        + """
+dataset: {path: data.csv, inputs: [u], hold: cubic, start: -1}
+train: {steps: 0}
+model: {states: {x: 0, z: 1}, parameters: {k: {init: 1e7}}, equations: {x: k*(z - x), z: u - z*x}}
+""",
+        "data.csv": DRIVEN,
+    },
     "black_box": {
         "run.yaml": TABLE % ("mlp", "tsit5")
         + """

@@ -118,7 +118,11 @@ def bouncing(folder, metre, second, *overrides):
 @pytest.mark.parametrize(("metre", "second"), [(1e-12, 1e12), (1e12, 1e-12), (1e-12, 1e-12)])
 def test_events_are_found_in_any_units(metre, second, tmp_path):
     run = bouncing(tmp_path, metre, second)
-    assert (run["g"] / metre * second**2, run["e"], run.codes) == (pytest.approx(10), pytest.approx(0.85), set())
+    assert (run["g"] / metre * second**2, run["e"], run.codes) == (
+        pytest.approx(10),
+        pytest.approx(0.85),
+        set(),
+    )
 
 
 def test_node_check_finds_nothing_in_extreme_units(tmp_path):

@@ -16,7 +16,7 @@ from node_cli.ode.method import Method
 from node_cli.tensors import to_host
 from node_cli.training.losses import build_targets
 from node_cli.training.tasks.factory import Tasks
-from node_cli.training.tasks.task import Task
+from node_cli.training.tasks.task import WHOLE, Task
 
 
 def examine(tasks: Tasks, task: Task, x: Tensor) -> tuple[Diagnostic, Refinement | None] | None:
@@ -33,15 +33,14 @@ def examine(tasks: Tasks, task: Task, x: Tensor) -> tuple[Diagnostic, Refinement
 def _checks(tasks: Tasks, task: Task, x: Tensor) -> Iterator[FineSolve]:
     if not applies(tasks):
         return
-    segment = tasks.segment_of(task)
-    yield (check := FineSolve(tasks, TRAIN, segment, x))
+    yield (check := FineSolve(tasks, TRAIN, task.scope, x))
     if not check.reads_time:
         return
     if (moved := _off_zero(tasks, x)) is not None:
-        yield FineSolve(tasks, TRAIN, segment, moved)
+        yield FineSolve(tasks, TRAIN, task.scope, moved)
     for split in (VALIDATION, TEST):  # A pulse may come after the training rows.
         if tasks.dataset.has(split) and build_targets(tasks.loss, tasks.timeline, split).scored.any():
-            yield FineSolve(tasks, split, None, x[: tasks.variables.size])
+            yield FineSolve(tasks, split, WHOLE, x[: tasks.variables.size])
 
 
 def _off_zero(tasks: Tasks, x: Tensor) -> Tensor | None:

@@ -25,9 +25,10 @@ from node_cli.ode.method import Method, Sensitivity
 from node_cli.ode.problem import Ints, Problem
 from node_cli.ode.site import Call, calling, current_call
 from node_cli.ode.system import Point
+from node_cli.tensors import to_host
 from node_cli.training.tasks.factory import Tasks
 from node_cli.training.tasks.solving import SolvingTask
-from node_cli.training.tasks.task import Task
+from node_cli.training.tasks.task import Scope, Task
 
 SECONDS = 20.0
 _RECENT_CALLS = 200  # Enough for a few steps of any method.
@@ -69,7 +70,8 @@ class _Record:
 class _Recorder(TorchEngine):
     """An engine whose model functions note their calls."""
 
-    def __init__(self) -> None:
+    def __init__(self, sizes: list[float]) -> None:
+        self.sizes = np.array(sizes)  # Of the leading states.
         self.first: _Record | None = None  # Of the field.
         self.recent: deque[_Record] = deque(maxlen=_RECENT_CALLS)  # Those with a finite state.
         self.differentiated: list[_Record] = []  # Those with a finite cotangent, in the backward order.
@@ -103,8 +105,10 @@ class _Recorder(TorchEngine):
             self.differentiated.append(replace(record, cotangent=cotangent))
 
     def has_blown_up(self, record: _Record) -> bool:
-        start = 0.0 if self.first is None else float(self.first.point.y.detach().abs().max())
-        return float(record.point.y.detach().abs().max()) > _BLOWN_UP * (1 + start)
+        start, now = (
+            np.abs(to_host(each.point.y)).max(0)[: len(self.sizes)] for each in (self.first or record, record)
+        )
+        return bool((now > _BLOWN_UP * (self.sizes + start)).any())
 
 
 class _Noting(nn.Module):
@@ -125,16 +129,15 @@ class Replay:
     finding: Diagnostic | None = None
 
 
-def replay(
-    tasks: Tasks, segment: int | None, x: Tensor, indices: Ints | None, failure: Diagnostic | None
-) -> Replay:
+def replay(tasks: Tasks, scope: Scope, x: Tensor, indices: Ints | None, failure: Diagnostic | None) -> Replay:
     """`failure` is the failed solve's finding, if there is one.
 
     A solution that grows without bound has no operation at fault, and gets no finding here.
     """
-    outcome, recorder = Replay(), _Recorder()
+    model = tasks.variables.model
+    outcome, recorder = Replay(), _Recorder(model.state_sizes or [1.0] * len(model.states))
     task = tasks_on(tasks, on_torch(tasks.backend, recorder, sensitivity=Sensitivity.BACKPROP)).get(
-        TRAIN, segment
+        TRAIN, scope
     )
     with at_most(SECONDS):
         if failure is not None:

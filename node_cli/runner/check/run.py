@@ -131,7 +131,7 @@ def _examine(
             trainer = begin_training(setup := refined)
         if device_name(session.config.device) == "cpu":
             announce(session, setup, "cpu")
-        task, x = trainer.outcome()
+        task, x = trainer.final_task, trainer.end_point()
         evaluation = task.gradient(x)
         if device_name(session.config.device) == "cpu":
             report(session, setup.findings)
@@ -143,6 +143,8 @@ def _examine(
         setup.variables.write(x)
         simulation = simulate(setup.model, dataset, setup.backend)
         check_solution(session, setup, x, simulation, trainer.stages[-1].segment)
+        if inaccuracy and session.config.solver.rtol is not None:  # It was chosen, and has done no harm yet.
+            inaccuracy = replace(inaccuracy, severity="advice")
         report_inaccuracy(session, inaccuracy)
         _check_gradient(session, setup, dead)
         try:
