@@ -120,7 +120,14 @@ class LevenbergMarquardt(Optimizer):
             change = 1 - (2 * min(trial.gained / trial.promised, 1) - 1) ** 3
             change = max(change, _GREATEST_FALL[trial.corrections])
             self.x, self.metric, self.damping = trial.x, metric, max(_LEAST_DAMPING, damping * change)
-            self.converged = max(trial.gained, trial.promised) * (1 + damping) <= self.tolerance * loss
+            undamped = max(trial.gained, trial.promised) * self.shortening(damping, metric)
+            self.converged = undamped <= self.tolerance * loss
+
+    def shortening(self, damping: float, metric: Tensor) -> float:
+        """By how much the damping may cut a step's gain. Some weights feel no curvature but their penalty."""
+        if self.task.ridge is None:
+            return 1 + damping
+        return 1 + damping * max(1, float((metric / self.ridge)[self.ridge > 0].max()))
 
     def attempt(self, point: _Point, propose: Proposer) -> _Trial:
         """A step that gains less than promised is solved for again, from the residuals at its end.
