@@ -83,6 +83,13 @@ def test_a_dispatch_mode_sees_each_operation_with_no_frame_between_it_and_the_ca
     assert (mode.seen, mode.callers) == ([aten.sin.default], [__file__])
 
 
+def test_emptying_the_table_of_gradient_hooks_removes_them(x):
+    x.register_hook(torch.zeros_like)
+    assert list(torch_compat.gradient_hook_table(x).values()) == [torch.zeros_like]
+    torch_compat.gradient_hook_table(x).clear()
+    assert torch.autograd.grad(2 * x, x)[0] == 2
+
+
 def test_disable_dispatch_hides_operations_from_a_dispatch_mode(x):
     with Operations() as mode, internals.disable_dispatch():
         x.sin()

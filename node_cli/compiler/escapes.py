@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from node_cli.compiler.memory import Memory
 from node_cli.compiler.nested import leaves
+from node_cli.compiler.recorder import Recorder
 from node_cli.compiler.unsupported import DATA_DEPENDENT, LEAVES_TORCH, Unsupported, traced_line
 
 # torch.Tensor([...]) calls these with the dispatcher switched off.
@@ -24,15 +24,15 @@ _FROM_A_SEQUENCE = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_ten
 
 
 class EscapeGuard(TorchFunctionMode):
-    def __init__(self, memory: Memory) -> None:
+    def __init__(self, recorder: Recorder) -> None:
         super().__init__()
-        self.memory = memory
+        self.recorder, self.memory = recorder, recorder.memory
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if any(map(self.varies, leaves(_taken_out(func, args, kwargs)))):
+        if not self.recorder.recording and any(map(self.varies, leaves(_taken_out(func, args, kwargs)))):
             raise Unsupported(DATA_DEPENDENT if func in _TO_A_NUMBER else LEAVES_TORCH, traced_line())
         return func(*args, **kwargs)
 

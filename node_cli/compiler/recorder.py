@@ -42,15 +42,19 @@ class Recorder(Watcher):
     def __init__(self, memory: Memory, dtype: torch.dtype) -> None:
         super().__init__()
         self.memory, self.graph, self.dtype = memory, memory.graph, dtype
+        self.recording = False  # While it is, the torch calls are its own and not the function's.
 
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
+        self.recording = True
         try:
             return self.record(func, args, kwargs or {})
         except Unsupported as unsupported:
             unsupported.place = unsupported.place or traced_line()
             raise
+        finally:
+            self.recording = False
 
     def record(self, func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         name = func.overloadpacket.__name__

@@ -43,9 +43,15 @@ def _power(x: Any, exponent: Any) -> Sym:
     return sqrt(x) if exponent == 0.5 else reduce(operator.mul, [x] * int(exponent), x.lift(1))
 
 
-def _divide(a: Sym, b: Any, rounding_mode: str | None = None) -> Sym:
+def _lifted(a: Any, b: Any) -> tuple[Sym, Sym]:
+    """Either may be a plain number."""
+    return (a, a.lift(b)) if isinstance(a, Sym) else (b.lift(a), b)
+
+
+def _divide(dividend: Any, divisor: Any, rounding_mode: str | None = None) -> Sym:
+    a, b = _lifted(dividend, divisor)
     if rounding_mode == "floor":
-        return _floor_divide(a, a.lift(b))
+        return _floor_divide(a, b)
     quotient = a.apply("div", b)
     return quotient if rounding_mode is None else quotient.apply(rounding_mode)
 
@@ -58,8 +64,8 @@ def _floor_divide(a: Sym, b: Sym) -> Sym:
     return b.eq(0).choose(a / b, whole + (quotient - whole > 0.5))
 
 
-def _remainder(a: Any, b: Any) -> Sym:
-    a, b = (a, a.lift(b)) if isinstance(a, Sym) else (b.lift(a), b)
+def _remainder(dividend: Any, divisor: Any) -> Sym:
+    a, b = _lifted(dividend, divisor)
     rest = a.apply("fmod", b)
     return _differ_in_sign(rest, b).choose(rest + b, rest)
 

@@ -5,57 +5,61 @@ It is compared by identity, and arrays by their bytes, which takes a few microse
 
 import ctypes
 import gc
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from operator import is_
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from node_cli.compiler.unsupported import is_users_file
+from node_cli.compiler.reachable import Array, Reachable
 
-# A larger container or array is a table of data. It is followed by identity alone, unless the trace read it.
-_MOST_ITEMS, _MOST_BYTES = 4096, 2**16
 _ABSENT = object()
-Array = Tensor | np.ndarray[Any, Any]
+
+
+class Change(NamedTuple):
+    name: str
+    old: Any
+    assign: Callable[[Any], None]
 
 
 class Snapshot:
     def __init__(self, roots: Iterable[object], trained: Iterable[Tensor]) -> None:
         """The values of the `trained` tensors are free to change."""
-        self._trained = set(map(id, trained))
-        self._containers: list[Any] = []
-        self._arrays: list[Array] = []
-        self._reach(list(roots))
-        self._items = gc.get_referents(*self._containers)
-        self._contents = list(map(_bytes_of, self._arrays))
-        self._copies = [(each, each.copy()) for each in self._containers if isinstance(each, dict | list)]
+        self._state = state = Reachable(roots, trained)
+        self._containers = [*state.dicts, *state.collections, *state.cells]
+        self._items = gc.get_referents(*self._containers)  # The items of them all, in one call.
+        self._arrays, self._contents = state.arrays, list(map(_bytes_of, state.arrays))
+        self._dicts = list(map(dict, state.dicts))
+        self._collections = list(map(list, state.collections))
+        self._cells = list(map(gc.get_referents, state.cells))
 
     def include(self, tensors: Iterable[Tensor]) -> None:
-        known = set(map(id, self._arrays))
-        self._arrays += [tensor for tensor in tensors if id(tensor) not in known]
-        self._contents += map(_bytes_of, self._arrays[len(known) :])
+        """Also follow these tensors' values, wherever they are kept."""
+        known = {each.untyped_storage().data_ptr() for each in self._arrays if isinstance(each, Tensor)}
+        self._arrays += [tensor for tensor in tensors if tensor.untyped_storage().data_ptr() not in known]
+        self._contents += map(_bytes_of, self._arrays[len(self._contents) :])
 
     def holds(self) -> bool:
         """Whether everything is as it was."""
-        items = gc.get_referents(*self._containers)  # The items of them all, in one call.
+        items = gc.get_referents(*self._containers)
         return (
             len(items) == len(self._items)
             and all(map(is_, items, self._items))
             and list(map(_bytes_of, self._arrays)) == self._contents
         )
 
-    def changed_entries(self) -> Iterator[tuple[dict[Any, Any], Any, Any]]:
-        """The dictionary, the key and the earlier value of each attribute or entry that has changed."""
-        for now, then in self._copies:
-            for key in [*now, *then.keys() - now.keys()] if isinstance(now, dict) else ():
-                if now.get(key, _ABSENT) is not then.get(key, _ABSENT):
-                    yield now, key, then.get(key, _ABSENT)
+    def changes(self) -> Iterator[Change]:
+        """The attributes, entries and variables that have been assigned since."""
+        for now, then in zip(self._state.dicts, self._dicts, strict=True):
+            for key in then | now:
+                if now.get(key, _ABSENT) is not (old := then.get(key, _ABSENT)):
+                    yield Change(str(key), old, partial(self._assign, now, key))
+        for cell, held in zip(self._state.cells, self._cells, strict=True):
+            if held and cell.cell_contents is not held[0]:
+                yield Change("a variable of its closure", held[0], partial(setattr, cell, "cell_contents"))
 
     @contextmanager
     def restored(self) -> Iterator[None]:
@@ -63,79 +67,27 @@ class Snapshot:
         try:
             yield
         finally:
-            for entries, key, value in list(self.changed_entries()):
-                entries.update({key: value}) if value is not _ABSENT else entries.pop(key)
-            for now, then in self._copies:
-                if isinstance(now, list):
-                    now[:] = then
+            if not self.holds():
+                self._restore()
 
-    def _reach(self, pending: list[Any]) -> None:
-        seen: dict[int, object] = {}
-        names: set[str] = set()  # The globals and attributes that the user's code mentions.
-        namespaces: list[dict[str, Any]] = []
-        while pending:
-            value = pending.pop()
-            if id(value) not in seen:
-                seen[id(value)] = value
-                pending += self._parts(value, names, namespaces)
-            if not pending:  # Only the names in use are followed: a notebook's globals lead everywhere.
-                mentioned = (space[name] for space in namespaces for name in names & space.keys())
-                pending = [each for each in mentioned if id(each) not in seen]
-        self._containers += {id(space): space for space in namespaces}.values()
+    def _restore(self) -> None:
+        for change in list(self.changes()):
+            change.assign(change.old)
+        for now, then in zip(self._state.collections, self._collections, strict=True):
+            if len(now) != len(then) or not all(map(is_, now, then)):
+                now.clear()
+                now.extend(then) if isinstance(now, list) else now.update(then)
+        for array, content in zip(self._arrays, self._contents, strict=True):
+            if isinstance(array, np.ndarray) and array.tobytes() != content:
+                array[...] = np.frombuffer(content, array.dtype).reshape(array.shape)
 
-    def _parts(self, value: Any, names: set[str], namespaces: list[dict[str, Any]]) -> list[Any]:
-        if isinstance(value, Tensor | np.ndarray):
-            if id(value) not in self._trained and _is_small_and_dense(value):
-                self._arrays.append(value)
-            return []
-        if isinstance(value, dict | list | set | tuple | CellType):
-            if not isinstance(value, CellType) and len(value) > _MOST_ITEMS:
-                return []
-            self._containers += [] if isinstance(value, tuple) else [value]
-            return gc.get_referents(value)
-        if isinstance(value, FunctionType):
-            if is_users_file(value.__code__.co_filename):
-                names.update(_names_in(value.__code__))
-                namespaces.append(value.__globals__)
-            return [value.__closure__, value.__defaults__, value.__kwdefaults__]
-        if isinstance(value, ModuleType):
-            namespaces += [vars(value)] if _is_users(value) else []
-            return []
-        if isinstance(value, type):
-            if not _is_users(sys.modules.get(value.__module__)):
-                return []
-            self._containers += (own := gc.get_referents(vars(value)))
-            return [*value.__bases__, *own[0].values()]
-        return _held_by(value)
-
-
-def _held_by(value: Any) -> list[Any]:
-    if isinstance(value, MethodType):
-        return [value.__func__, value.__self__]
-    if isinstance(value, partial):
-        return [value.func, value.args, value.keywords]
-    if isinstance(value, property | staticmethod | classmethod):
-        return gc.get_referents(value)
-    if isinstance(value, nn.Module | SimpleNamespace) or _is_users(sys.modules.get(type(value).__module__)):
-        return [getattr(value, "__dict__", None), type(value)]
-    return []
-
-
-def _is_users(module: ModuleType | None) -> bool:
-    file = module and vars(module).get("__file__")
-    return is_users_file(file) if file else getattr(module, "__name__", None) == "__main__"
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _names_in(inner)
-
-
-def _is_small_and_dense(array: Array) -> bool:
-    dense = isinstance(array, np.ndarray) or (array.layout == torch.strided and array.is_cpu)
-    return dense and not nn.parameter.is_lazy(array) and array.nbytes <= _MOST_BYTES
+    def _assign(self, entries: dict[Any, Any], key: Any, value: Any) -> None:
+        """A class's dictionary must be changed through the class, which caches its attributes."""
+        owner = self._state.classes.get(id(entries))
+        if value is _ABSENT:
+            delattr(owner, key) if owner else entries.pop(key)
+        else:
+            setattr(owner, key, value) if owner else entries.update({key: value})
 
 
 def _bytes_of(array: Array) -> bytes:

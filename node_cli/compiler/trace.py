@@ -70,7 +70,7 @@ def trace(function: Function) -> Trace:
     dtype, graph = inputs[0].dtype, Graph()
     memory = _provide(Memory(graph), inputs, function.weights)
     with torch.enable_grad():
-        with Recorder(memory, dtype), EscapeGuard(memory):
+        with Recorder(memory, dtype) as recorder, EscapeGuard(recorder):
             output = call_traced(function, inputs)
         if output.dtype != dtype:
             raise Unsupported(f"it returns {output.dtype} in a {dtype} run")

@@ -30,13 +30,10 @@ def verify(function: Function, kernel: Kernel) -> None:
     inputs = [x if x.dim() else x * 1.01 + 0.003 for x in function.examples]
     with _perturbed(function.weights, torch.Generator().manual_seed(0)):
         found = difference(function, kernel, inputs, None, _TOLERANCE)
-        linear = _vjp_is_linear(function, kernel, inputs)
     if found and not found.derivative:
         raise _disagreement(function)
     if found:
         raise Unsupported("its compiled derivative differs from autograd's")
-    if not linear:
-        raise Unsupported("its backward pass clips or normalises, so its result depends on who calls it")
 
 
 def difference(
@@ -63,6 +60,8 @@ def difference(
     compiled = [*by_inputs, *by_weights.split([tensor.numel() for tensor in function.weights] or 1)]
     for position, (x, wanted) in enumerate(zip([*inputs, *function.weights], gradients, strict=True)):
         found, by_row = compiled[position], position < len(inputs) and x.dim() > 0
+        if wanted is None and not found.any():
+            continue
         wanted = torch.zeros_like(x) if wanted is None else wanted
         # The outputs are scaled to 1, so 1 / |x| is the size of a derivative that matters.
         allowed = tolerance * (_size(wanted, zero=0) + 1 / _size(x.detach(), 0 if by_row else None))
@@ -84,8 +83,9 @@ def _cotangent(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.randn(tuple(shape), generator=torch.Generator().manual_seed(1), dtype=dtype)
 
 
-def _vjp_is_linear(function: Function, kernel: Kernel, inputs: Sequence[Tensor]) -> bool:
+def verify_linearity(function: Function, kernel: Kernel) -> None:
     """Engines pass cotangents of different sizes, for one row or for many. That needs a linear VJP."""
+    inputs = function.examples
     cotangent = _cotangent(
         (max(len(x) for x in inputs if x.dim()), kernel.trace.output.size), kernel.trace.dtype
     )
@@ -94,7 +94,8 @@ def _vjp_is_linear(function: Function, kernel: Kernel, inputs: Sequence[Tensor])
         / factor
         for factor in _COTANGENT_FACTORS
     )
-    return not _beyond(small, large, _TOLERANCE_IN_USE[large.dtype] * _size(large)).any()
+    if _beyond(small, large, _TOLERANCE_IN_USE[large.dtype] * _size(large)).any():
+        raise Unsupported("its backward pass clips or normalises, so its result depends on who calls it")
 
 
 def _size(values: Tensor, dim: int | None = None, zero: float = 1) -> Tensor:

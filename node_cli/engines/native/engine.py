@@ -15,7 +15,7 @@ from node_cli.compiler.snapshot import Snapshot
 from node_cli.compiler.toolchain import ToolchainError
 from node_cli.compiler.trace import Function, Trace, trace
 from node_cli.compiler.unsupported import Unsupported
-from node_cli.compiler.verify import difference, verify
+from node_cli.compiler.verify import difference, verify, verify_linearity
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
 from node_cli.engines.eager.engine import TorchEngine
 from node_cli.engines.native.abi import load_driver
@@ -38,6 +38,14 @@ class _Compiled:
     kernel: Kernel
     snapshot: Snapshot | None  # What the trace took for granted, if it ran the user's Python.
     in_lanes: Kernel | None = None
+
+    @property
+    def may_depart(self) -> bool:
+        """Not if it is one of this package's modules and only copies numbers."""
+        graph, output = self.kernel.trace.graph, self.kernel.trace.output
+        return bool(self.snapshot) or any(
+            graph.owner(slot).op not in ("source", "literal") for slot in output
+        )
 
 
 class NativeEngine(Engine):
@@ -80,7 +88,8 @@ class NativeEngine(Engine):
         try:
             self.compile(problem)
             for module in _present(problem):
-                self.compare(module, problem, visits)
+                if self.versions[module][0].may_depart:
+                    self.compare(module, problem, visits)
         except Unsupported as unsupported:
             return [_finding(unsupported)]
         return []
@@ -169,23 +178,27 @@ class NativeEngine(Engine):
 
 
 def _verified(function: Function, kernel: Kernel, snapshot: Snapshot | None) -> _Compiled:
-    with _leaving_no_mark(snapshot):
+    if snapshot is None:
         verify(function, kernel)
-        if snapshot is not None:
-            snapshot.include(kernel.trace.captured)
-            _check_counters(function, kernel, snapshot)
+        return _Compiled(kernel, None)
+    snapshot.include(kernel.trace.captured)
+    with snapshot.restored():
+        function.call(*function.leaves(function.examples))  # What one call leaves must not change the next.
+        verify(function, kernel)
+        verify_linearity(function, kernel)
+        _check_counters(function, kernel, snapshot)
     return _Compiled(kernel, snapshot)
 
 
 def _check_counters(function: Function, kernel: Kernel, snapshot: Snapshot) -> None:
     """Compiled code does not count its calls, so a count must not matter however high it gets."""
-    counters = [
-        (entries, key) for entries, key, old in snapshot.changed_entries() if type(old) in (int, float)
-    ]
-    for entries, key in counters:
-        entries[key] += _MANY_CALLS
-        if difference(function, kernel, function.examples, None):
-            raise Unsupported(f"its result depends on '{key}', which changes as it is called")
+    for change in list(snapshot.changes()):
+        if type(change.old) in (int, float):
+            change.assign(change.old + _MANY_CALLS)
+            if difference(function, kernel, function.examples, None):
+                raise Unsupported(
+                    f"its result depends on a number that changes as it is called: {change.name}"
+                )
 
 
 def _leaving_no_mark(snapshot: Snapshot | None) -> AbstractContextManager[None]:

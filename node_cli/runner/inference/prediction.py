@@ -5,8 +5,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
+from node_cli.checks.groups import is_custom
+from node_cli.checks.rules.compiled_code import departures
 from node_cli.data.dataset import Dataset, Floats
 from node_cli.diagnostic import Diagnostic
+from node_cli.engines.eager.engine import TorchEngine
 from node_cli.runner.inference.grid import Flags
 from node_cli.runner.tables import events_frame, predictions_frame
 from node_cli.training.backend import Backend
@@ -29,6 +32,17 @@ class Prediction:
     outcomes: dict[str, str]  # For each trajectory: reached_end, the event that stopped it, or a failure.
     failure: Diagnostic | None
     notes: tuple[str, ...]  # What was read and assumed.
+
+
+def solve_faithfully(
+    timeline: Timeline, sampled: Flags, args: Floats, backend: Backend
+) -> tuple[Simulation, list[str]]:
+    """Also gives a note, if compiled code departs from a user's module on these paths and torch took over."""
+    simulation = solve_at(timeline, sampled, args, backend)
+    for found in departures(simulation, backend) if is_custom(timeline.model) else ():
+        note = f"The torch engine made this prediction, since {found.message}."
+        return solve_at(timeline, sampled, args, replace(backend, engine=TorchEngine())), [note]
+    return simulation, []
 
 
 def solve_at(timeline: Timeline, sampled: Flags, args: Floats, backend: Backend) -> Simulation:
