@@ -78,8 +78,8 @@ class Snapshot:
                 now.clear()
                 now.extend(then) if isinstance(now, list) else now.update(then)
         for array, content in zip(self._arrays, self._contents, strict=True):
-            if isinstance(array, np.ndarray) and array.tobytes() != content:
-                array[...] = np.frombuffer(content, array.dtype).reshape(array.shape)
+            if (now_held := _bytes_of(array)) != content and len(now_held) == len(content):
+                _write_bytes(array, content)
 
     def _assign(self, entries: dict[Any, Any], key: Any, value: Any) -> None:
         """A class's dictionary must be changed through the class, which caches its attributes."""
@@ -88,6 +88,13 @@ class Snapshot:
             delattr(owner, key) if owner else entries.pop(key)
         else:
             setattr(owner, key, value) if owner else entries.update({key: value})
+
+
+def _write_bytes(array: Array, content: bytes) -> None:
+    if isinstance(array, np.ndarray):
+        array[...] = np.frombuffer(content, array.dtype).reshape(array.shape)
+    else:
+        ctypes.memmove(array.untyped_storage().data_ptr(), content, len(content))
 
 
 def _bytes_of(array: Array) -> bytes:

@@ -26,7 +26,7 @@ class _UnusedTime(Tensor):
         raise _TimeWasUsed
 
 
-_UNUSED = torch.zeros((), device="cpu").as_subclass(_UnusedTime)
+_UNUSED = torch.full((), torch.nan, device="cpu").as_subclass(_UnusedTime)
 
 
 class ScalarTimeCall:

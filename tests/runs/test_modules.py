@@ -137,6 +137,16 @@ def test_a_forecast_is_compared_on_its_own_paths(write, train, faulty_compiler, 
     assert "torch engine" in forecast.notes[-1]
 
 
+def test_a_further_start_draws_only_what_is_trained(write, train, tmp_path):
+    init = """self.reset_parameters()
+
+    def reset_parameters(self):
+        self.scale = 1 + torch.rand(())"""
+    train(write("return -self.k * self.scale * y", init), "run", "train.starts=2", "optimizer=lm")
+    for found in (predicted(tmp_path / "run"), node_cli.load(tmp_path / "run").simulate()["y"]):
+        assert list(found) == pytest.approx(decay(RATE), rel=1e-5)
+
+
 HELPED = {"forward": "return -self.k * y * helper.FACTOR * self.scale", "top": "import helper"}
 READS = "self.scale = float((Path(os.environ['FIELD_DATA']) / 'scale.txt').read_text())"
 

@@ -22,6 +22,7 @@ from node_cli.runner.sources import edited_sources
 from node_cli.runner.train.transfer import names_of
 from node_cli.runs.checkpoint import Checkpoint, has_checkpoint, read_checkpoint
 from node_cli.training.loop import Trainer
+from node_cli.training.tasks.factory import Tasks
 
 _MOST_NAMES = 5
 
@@ -61,28 +62,11 @@ def find_checkpoint(session: Session) -> Checkpoint | None:
     session.report(findings)
     if "config" in checkpoint:  # The folder's own config may have been edited.
         check_same_problem(from_plain(checkpoint["config"]), session.config)
-    if session.writes:
-        _check_sources(session)
     if session.earlier.completed:
         session.stack.enter_context(_keeping_results(session))
-    elif not checkpoint["step"]:  # Nothing was learned or reported, so a mended model may take its place.
-        checkpoint["behaviour"] = None
     session.result.steps = checkpoint["step"]
     session.began -= max(0.0, checkpoint["seconds"] - session.earlier.seconds)
     return checkpoint
-
-
-def _check_sources(session: Session) -> None:
-    """It runs before the files are imported, so that an edit that breaks them cannot fail the run."""
-    if not (edited := _listing(list(map(str, edited_sources(session.job))))):
-        return
-    if session.earlier.failed:  # Mending the fault is the way on. `restore_model` compares the results.
-        session.say(f"Edited since the run failed: {edited}.")
-        return
-    run = session.job.folder
-    message = f"The model's code is not what the run was trained with. Changed or missing: {edited}."
-    fix = f"Copy it back from {run / PYTHON}, or train the new code with train.init_from={run}"
-    raise DiagnosticError(Diagnostic(Code.BAD_RUN, message, fix, key="model"))
 
 
 @contextmanager
@@ -113,14 +97,12 @@ def restore_model(setup: Setup, checkpoint: Checkpoint, now: dict[str, Any]) -> 
         message = f"The model's tensors are not those of the checkpoint: {_listing(changed)}."
         fix = "Undo the change to the model's code, or start a new run."
         raise DiagnosticError(Diagnostic(Code.BAD_RUN, message, fix, key="model"))
-    if departs_from(checkpoint.get("behaviour"), setup.model, setup.dataset, setup.backend.placement):
-        run = setup.config.resume or "RUN"
-        fix = f"Undo the change, or start a new run from these weights with train.init_from={run}"
-        raise DiagnosticError(Diagnostic(Code.BAD_RUN, ANOTHER_MODEL, fix, key="model"))
     setup.model.load_state(checkpoint["model"])
 
 
 def restore_trainer(session: Session, trainer: Trainer, checkpoint: Checkpoint, now: dict[str, Any]) -> None:
+    if session.writes:  # Only that rank knows how the run ended. Its refusal ends the others too.
+        _check_module(session, trainer.tasks, checkpoint)
     before, after = checkpoint["settings"], now["settings"]
     changed = [key for key in after if key != "init_from" and after[key] != before[key]]
     session.say(f"Resuming after step {checkpoint['step']}.")
@@ -136,6 +118,23 @@ def restore_trainer(session: Session, trainer: Trainer, checkpoint: Checkpoint, 
         # so that the next step draws what an uninterrupted run would.
         with in_mode(trainer.variables.model, training=True):
             trainer.optimizer.task.gradient(trainer.optimizer.x)
+
+
+def _check_module(session: Session, tasks: Tasks, checkpoint: Checkpoint) -> None:
+    """Refuse a user's module that has changed. After a failure it may be mended, if its results stay."""
+    run, record, failed = session.job.folder, checkpoint.get("behaviour"), session.earlier.failed
+    if failed and not checkpoint["step"]:
+        return  # Nothing was learned.
+    edited, anew = _listing(list(map(str, edited_sources(session.job)))), f"train.init_from={run}"
+    if edited and not (failed and (record or not (run / "predictions.csv").exists())):
+        message = f"The model's code is not what the run was trained with. Changed or missing: {edited}."
+        fix = f"Copy it back from {run / PYTHON}, or train the new code with {anew}"
+        raise DiagnosticError(Diagnostic(Code.BAD_RUN, message, fix, key="model"))
+    if departs_from(record, tasks.variables.model, tasks.dataset, tasks.backend.placement):
+        fix = f"Undo the change, or start a new run from these weights with {anew}"
+        raise DiagnosticError(Diagnostic(Code.BAD_RUN, ANOTHER_MODEL, fix, key="model"))
+    if edited:
+        session.say(f"Edited since the run failed: {edited}.")
 
 
 def _check_data(setup: Setup, checkpoint: Checkpoint, now: dict[str, str]) -> None:
