@@ -1,4 +1,4 @@
-# The spring starts from rest, where the square root of its squared speed has no slope.
+# The energy of the launch is first guessed as zero, where its square root has no slope.
 #   node-train examples/broken/zero_speed.yaml
 defaults:
   - override /model: equations
@@ -6,13 +6,13 @@ defaults:
 
 dataset: {path: spring.csv}
 model:
-  states: {x: 1, v: v0}
+  states: {x: 1, v: speed}
   parameters:
     k: {init: 3}
     drag: {init: 0.5}
-    v0: {init: 0}
+    energy: {init: 0}
   define:
-    speed: sqrt(v^2)
+    speed: sqrt(2*energy)
   equations:
     x: v
-    v: -k*x - drag*speed*v
+    v: -k*x - drag*v

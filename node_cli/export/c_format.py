@@ -8,7 +8,7 @@ import pandas as pd
 
 from node_cli.compiler.toolchain import HEADERS
 from node_cli.export import c_text
-from node_cli.export.c_functions import functions_source
+from node_cli.export.c_functions import functions_source, solved_system
 from node_cli.export.c_method import method_files
 from node_cli.export.readme import c_readme
 from node_cli.export.subject import Files, Subject
@@ -25,6 +25,7 @@ def c_files(subject: Subject) -> Files:
         **{file.name: file.read_text(encoding="utf-8") for file in _shipped()},
         "rules.h": rules_header(),
         "sizes.h": _sizes(subject),
+        "switches.h": _switches(subject),
         **method_files(subject),
         "model.c": _model(subject),
         "example.c": _examples(subject),
@@ -76,17 +77,27 @@ def _sizes(subject: Subject) -> str:
     return c_text.header("NODE_SIZES_H", "The sizes of this model.", sizes, real)
 
 
+def _switches(subject: Subject) -> str:
+    system = solved_system(subject)
+    sizes: dict[str, float] = {
+        "HIDDEN_STATES": system.states - len(subject.model.states) if system else 0,
+        "HIDDEN_EVENTS": len(system.events) - len(_events(subject)) if system else 0,
+    }
+    return c_text.header("NODE_SWITCHES_H", "What the solver adds to follow the equations' switches.", sizes)
+
+
 def _description(subject: Subject) -> list[str]:
     """Defines node_model, and the column of the table in which each `rows` event fires."""
-    events, first = _events(subject), subject.model.layout.row_width
+    system, first = solved_system(subject), subject.model.layout.row_width
+    events = system.events if system else ()
     tables, on_rows = description.event_tables(events), _triggered(subject, Trigger.ROWS)
     rows = [f"{{{', '.join(map(str, row))}}}" for row in tables.pop("event")]
     fields = {
-        "states": "NODE_STATES",
+        "states": "NODE_STATES + HIDDEN_STATES",
         "args": "NODE_CONSTANTS",
         "row_width": "NODE_COLUMNS",
         "outputs": "NODE_STATES + NODE_CHANNELS",
-        "functions": "COMBINE + 1",
+        "functions": "FUNCTIONS",
         **description.event_counts(events),
         **{name: f"model_{name}" for name in ("event", *tables)},
     }

@@ -16,22 +16,30 @@ from node_cli.engines.native.engine import NativeEngine
 from node_cli.engines.native.examples import example_point
 from node_cli.export import c_text
 from node_cli.export.subject import Subject, cannot_export
-from node_cli.ode.system import Point
+from node_cli.ode.locking import locked, locking_of
+from node_cli.ode.system import Point, System
 from node_cli.training.simulation import Everything, row_points, simulation_problem
 
 Call = Callable[[Point], Tensor]
 
 
+def solved_system(subject: Subject) -> System | None:
+    """With the hidden states and events of its switches."""
+    if subject.model.dynamics is None:
+        return None
+    system = subject.model.system
+    return locking.system(system) if (locking := locking_of(system)) else system
+
+
 def functions_source(subject: Subject) -> str:
-    """Defines node_functions, in the order of problem.h, and then COMBINE."""
-    sources, entries = [], []
+    """Defines node_functions, in the order of problem.h and then of solver.h."""
+    sources, entries, kernels = [], [], dict[Call, str]()
     try:
         for name, call, point, derivative in _functions(subject, _checked_point(subject)):
-            if call is not None:
-                sources.append(_source(f"node_{name}_kernel", call, point, derivative, subject))
-            entries.append(
-                f"{{&node_{name}_kernel, node_{name}_kernel_constants}}" if call else "{NULL, NULL}"
-            )
+            if call is not None and call not in kernels:
+                kernels[call] = f"node_{name}_kernel"
+                sources.append(_source(kernels[call], call, point, derivative, subject))
+            entries.append(f"{{&{kernels[call]}, {kernels[call]}_constants}}" if call else "{NULL, NULL}")
     except Unsupported as unsupported:
         fix = "Use --format torch, or write it with tensor operations alone (torch.where for an `if`)."
         raise cannot_export(
@@ -45,7 +53,7 @@ def _checked_point(subject: Subject) -> Point:
     if subject.model.dynamics is None:
         rows = row_points(subject.timeline, subject.placement)
         return rows._replace(t=rows.t[0])
-    problem = simulation_problem(subject.timeline, subject.placement)
+    problem = locked(simulation_problem(subject.timeline, subject.placement))
     with suppress(ToolchainError):
         NativeEngine().compile(problem)
     return example_point(problem)
@@ -53,15 +61,20 @@ def _checked_point(subject: Subject) -> Point:
 
 def _functions(subject: Subject, point: Point) -> Iterator[tuple[str, Call | None, Point, bool]]:
     """Each with an example, and whether the solver differentiates it."""
-    parts, observation = subject.model.dynamics, subject.model.observation
+    model, observation = subject.model, subject.model.observation
+    parts, readout = solved_system(subject), Everything(observation.channels)
+    locking = locking_of(model.system) if parts else None
     combine, channels = observation.combine, point.y.new_ones((len(point.y), observation.width))
     yield "field", parts.field if parts else None, point, bool(parts) and subject.method.implicit
     yield "start", parts.start if parts else None, point, False
-    yield "readout", Everything(observation.channels), point, False
+    yield "readout", locking.readout(readout) if locking else readout, point, False
     yield "conditions", parts.conditions if parts else None, point, True
     for index, event in enumerate(parts.events if parts else ()):
         yield f"action{index}", event.action, point, False
     yield "combine", (lambda p: combine(p.y)) if combine else None, point._replace(y=channels), False
+    named = locking.named(point) if locking else point
+    yield "written_field", model.system.field if parts else None, named, False
+    yield "initial_modes", locking.initial if locking else None, named, False
 
 
 def _source(name: str, call: Call, point: Point, derivative: bool, subject: Subject) -> str:

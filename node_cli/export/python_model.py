@@ -11,6 +11,7 @@ from node_cli.models.config import CustomConfig, EquationsConfig, HamiltonianCon
 from node_cli.models.coordinates import CoordinateNetwork
 from node_cli.models.formulas import Formulas
 from node_cli.models.observables import Combination
+from node_cli.ode.locking import locking_of
 
 _OF_A_POINT = "self, t, state, inputs, constants"
 _SIGNATURES = {"__init__": "self", "combine": "self, values"}
@@ -62,7 +63,13 @@ def _formulas(function: nn.Module, outputs: int, subject: Subject) -> list[str]:
         "args": "constants[..., {}]",
         "t": "t",
     }
-    arrays |= {"input": "inputs[..., {}]", "cell": "inputs[..., {}]"}
+    arrays |= {
+        "input": "inputs[..., {}]",
+        "cell": "inputs[..., {}]",
+        "slope": "inputs[..., len(INPUTS) + {}]",
+    }
+    arrays |= {"coefficient": "inputs[..., 2 * len(INPUTS) + {}]"}
+    arrays |= {name: f"like(state, torch.finfo(state.dtype).{name})" for name in ("eps", "tiny")}
     leaves = {name: arrays[kind].format(position) for name, kind, position in function.leaves}
     networks = {name: f"self.network_{index}" for index, name in enumerate(subject.model.networks)}
     return Body(function.program, leaves, networks).returning(outputs, "state")
@@ -76,6 +83,11 @@ def _equations(result: ModelClass, subject: Subject) -> None:
         )
     result.methods["initial"] = _formulas(model.system.start, count, subject)
     result.methods["derivative"] = _formulas(model.system.field, count, subject)
+    if locking := locking_of(model.system):
+        result.methods["locked_derivative"] = _formulas(locking.field, count, subject)
+        result.methods["guards"] = _formulas(locking.guards, len(locking.actions), subject)
+        result.methods["initial_modes"] = _formulas(locking.initial, locking.hidden, subject)
+        result.methods["next_modes"] = _formulas(locking.after_any, locking.hidden, subject)
     result.methods["channels"] = _formulas(observation.channels, observation.width, subject)
     if isinstance(observation.combine, Combination):
         program = observation.combine.program

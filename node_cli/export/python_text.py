@@ -21,7 +21,7 @@ _RESERVED = {
     "columns",
     "gate",
 }
-_RESERVED |= {"larger", "smaller", "__debug__"}
+_RESERVED |= {"larger", "smaller", "len", "INPUTS", "__debug__"}
 _ATOM = 9
 _INFIX = {"or": ("|", 2), "and": ("&", 3), "+": ("+", 4), "-": ("-", 4), "*": ("*", 5), "/": ("/", 5)}
 _INFIX |= {symbol: (symbol, 1) for symbol in ("<", "<=", ">", ">=", "==", "!=")}

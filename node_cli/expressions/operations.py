@@ -67,6 +67,7 @@ OPERATIONS: dict[str, Operation] = {
 ARITY: dict[str, int | None] = {
     **dict.fromkeys((*_REGULAR, *_SINGULAR), 1),
     "atan2": 2,
+    "mod": 2,
     "where": 3,
     "min": None,
     "max": None,

@@ -24,6 +24,7 @@ _HINTS = {
     "&": "Write `and`.",
     "|": "Write `or`, or abs(x).",
     "!": "Write `not`.",
+    "%": "Write mod(a, b).",
     ".": "Functions need no prefix: write sin(x).",
     "−": "That is a typographic minus: type - instead.",
     "if": "Write where(condition, a, b).",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any
 
 import torch
@@ -140,6 +140,9 @@ class Builder:
             return (yield from self.where(*slots))
         if name in ("min", "max"):
             return reduce(lambda a, b: self.apply(name, a, b), slots)
+        if name == "mod":
+            periods = self.apply("floor", self.apply("/", *slots))
+            return self.apply("-", slots[0], self.apply("*", slots[1], periods))
         return self.apply(name, *slots)
 
     def check_function(self, name: str, count: int) -> None:
@@ -245,7 +248,16 @@ class Program:
         self.results = [run_trampoline(builder.add(node, key)) for node, key in expressions]
         self.instructions = builder.instructions
         self.check_constants()
-        self.live = [(slot, self.instructions[slot]) for slot in self.needed(self.results)]
+
+    @classmethod
+    def of(cls, builder: Builder, results: list[int]) -> Program:
+        program = cls([], builder.scope)
+        program.results, program.instructions = results, builder.instructions
+        return program
+
+    @cached_property
+    def live(self) -> list[tuple[int, Instruction]]:
+        return [(slot, self.instructions[slot]) for slot in self.needed(self.results)]
 
     def check_constants(self) -> None:
         """Refuse a constant that is not finite, except in a branch of `where`, which may never be taken."""

@@ -15,6 +15,7 @@ from node_cli.models.model import Dynamics, Model, RowEvent, Scalar
 from node_cli.models.names import bounds, check_equations, check_states, first_columns, row_names
 from node_cli.models.network import Network
 from node_cli.models.observables import build_observation, observed_expressions, state_columns
+from node_cli.models.switches import Field
 from node_cli.models.triggers import trigger_of
 from node_cli.ode.system import DIRECTIONS, Event, Trigger
 
@@ -42,8 +43,9 @@ class _Builder:
         self.networks = {name: self.network(name) for name in config.networks}
         learned = Learned([scalar.init for scalar in self.scalars], self.networks.values())
         names = [scalar.name for scalar in self.scalars]
+        equations = {n: _keyed(config.equations[n], f"{root}.equations.{n}") for n in config.states}
         self.symbols = SymbolTable(
-            learned, self.layout(), list(config.states), names, self.defines(), self.signatures()
+            learned, self.layout(), list(config.states), names, self.defines(), self.signatures(), equations
         )
 
     def model(self) -> Model:
@@ -126,9 +128,7 @@ class _Builder:
 
     def dynamics(self) -> Dynamics:
         config, root, symbols = self.config, self.root, self.symbols
-        field = symbols.function(
-            _keyed(config.equations[name], f"{root}.equations.{name}") for name in config.states
-        )
+        field = Field(symbols)
         start = [self.initial_value(name) for name in config.states]
         events, conditions, row_events = [], [], {}
         for index, (name, spec) in enumerate(config.events.items()):

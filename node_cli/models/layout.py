@@ -48,6 +48,13 @@ class Layout:
             value = value * point.since + point.row[:, first + power]
         return value
 
+    def input_slope(self, point: Point, index: int) -> Tensor:
+        first = index * self.terms
+        slope = point.row[:, first + self.terms - 1] * (self.terms - 1)
+        for power in reversed(range(1, self.terms - 1)):
+            slope = slope * point.since + point.row[:, first + power] * power
+        return slope
+
     def drivers(self, point: Point) -> list[Tensor]:
         """The inputs and then the covariates, a column each."""
         covariates = [point.args[:, len(self.trajectory_parameters) + i] for i in range(len(self.covariates))]

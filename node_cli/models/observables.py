@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from node_cli.data.dataset import Dataset
+from node_cli.expressions.algebra import Graph
 from node_cli.expressions.evaluate import evaluate
 from node_cli.expressions.parser import Node, parse
 from node_cli.expressions.program import Keyed, Program, Scope
@@ -20,6 +23,19 @@ class Combination:
     """The observables as a function of the differenced channels, which are named "0", "1", ..."""
 
     program: Program
+    written: list[Keyed]
+    scope: Scope
+
+    def masked(self) -> "Combination":
+        """It takes one more column for each observable, and computes that one only where it is not zero."""
+        graph, count = Graph(self.scope), len(self.scope.leaves)
+        masks = [str(count + i) for i in range(len(self.written))]
+        return replace(self, program=graph.masked(graph.written(self.written), masks))
+
+    def uses(self) -> NDArray[np.bool_]:
+        """(observables, channels)"""
+        used = (self.program.uses("leaf", i) for i in range(len(self.written)))
+        return np.array([[leaf in leaves for leaf in self.scope.leaves] for leaves in used])
 
     def __call__(self, values: Tensor) -> Tensor:
         return evaluate(
@@ -46,8 +62,8 @@ def build_observation(observed: dict[str, Keyed], symbols: SymbolTable) -> Obser
         return Observation(names, symbols.function(observed.values()), states)
     channels: list[tuple[Keyed, int]] = []
     outer = [(_split(node, key, symbols, channels), key) for node, key in observed.values()]
-    leaves = [str(position) for position in range(len(channels))]
-    combine = Combination(Program(outer, Scope(leaves)))
+    scope = Scope([str(position) for position in range(len(channels))])
+    combine = Combination(Program(outer, scope), outer, scope)
     inner = symbols.function(keyed for keyed, _ in channels)
     return Observation(names, inner, states, [order for _, order in channels], combine)
 

@@ -31,6 +31,8 @@ class Trigger(IntEnum):
 
 
 DIRECTIONS = {"both": 0, "up": 1, "down": -1}
+# The direction of a switch's condition, which is above zero after each event, and fires whenever it is not.
+GUARD = -2
 
 
 @dataclass(frozen=True)

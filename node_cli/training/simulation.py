@@ -10,6 +10,7 @@ from node_cli.data.dataset import Dataset, Floats
 from node_cli.diagnostic import Code, Diagnostic, FailedSolve
 from node_cli.models.model import Model
 from node_cli.models.observation import Differences
+from node_cli.ode.locking import locked
 from node_cli.ode.problem import Problem, Schedule
 from node_cli.ode.solution import Solution, Status, status_name
 from node_cli.ode.system import Point
@@ -31,7 +32,7 @@ _FAILURES = {
         "Check the equations there; with fixed steps, try a smaller solver.step.",
     ),
     Status.EVENTS_PILED_UP: (
-        "its events come ever faster, without end",
+        "its events or the switches in its equations come ever faster, without end",
         "Add an event that stops it or switches its mode before then, such as a least bounce speed.",
     ),
 }
@@ -69,6 +70,12 @@ def simulation_problem(timeline: Timeline, placement: Placement) -> Problem:
     return Problem(model.system, schedule, table, placement.tensor(timeline.args()), readout, width)
 
 
+def as_solved(problem: Problem, backend: Backend) -> Problem:
+    """With its switches locked, unless the engine cannot solve that."""
+    tracked = locked(problem)
+    return problem if tracked is problem or backend.engine.refusals(tracked, backend.method) else tracked
+
+
 def simulate(model: Model, dataset: Dataset, backend: Backend, log_events: bool = False) -> Simulation:
     timeline, observation = Timeline(model, dataset), model.observation
     if model.dynamics is None:
@@ -82,7 +89,8 @@ def solve_simulation(problem: Problem, timeline: Timeline, backend: Backend, log
     """`timeline` has a row for each sample of the problem."""
     model, observation = timeline.model, timeline.model.observation
     weights = model.weights.flatten(model.weights.tensors, problem.args)
-    solution = backend.bind(problem).solve(weights, problem.parameters, log_events)
+    solution = backend.bind(as_solved(problem, backend)).solve(weights, problem.parameters, log_events)
+    solution.firings = [each for each in solution.firings if each.event < len(problem.system.events)]
     states, channels = solution.outputs.tensor_split([len(model.states)], 1)
     if observation.combine is not None:
         times = np.split(timeline.time, timeline.offsets[1:-1])

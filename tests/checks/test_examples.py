@@ -17,7 +17,7 @@ EXPECTED = {
     "typo": (1, [("user-exception", "self.stifness")]),
     "van_der_pol": (1, [("solver-failed", None), ("stiff", None)]),
     "wrong_backward": (1, [("wrong-gradient", "return gradient * x**2")]),
-    "zero_speed": (1, [("non-finite", "speed: sqrt(v^2)")]),
+    "zero_speed": (1, [("non-finite", "speed: sqrt(2*energy)")]),
 }
 
 

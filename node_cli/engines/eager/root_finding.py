@@ -13,6 +13,7 @@ from numpy.polynomial import chebyshev
 
 from node_cli.ode.problem import Floats, Ints
 from node_cli.ode.rules import NODES, ROOT_ITERATIONS, TO_CHEBYSHEV, Precision
+from node_cli.ode.system import GUARD
 
 # Rows and fractions of their steps -> a column for each condition.
 Conditions = Callable[[Ints, Floats], Floats]
@@ -27,11 +28,28 @@ class Roots:
 
 
 def find_roots(conditions: Conditions, directions: Ints, surface_band: Floats, precision: Precision) -> Roots:
+    """A long step can hide a guard's root among many, so the part before the first root is searched again."""
+    found = _search(conditions, directions, surface_band, precision)
+    first = found.theta.min(1)
+    later = (directions == GUARD) & (found.theta > first[:, None])
+    if len(cut := np.flatnonzero(later.any(1) & (first > 0))):
+
+        def before_first(rows: Ints, theta: Floats) -> Floats:
+            return np.where(later[cut[rows]], conditions(cut[rows], theta * first[cut[rows]]), 1.0)
+
+        again = _search(before_first, directions, np.zeros((len(cut), len(directions))), precision)
+        found.theta[cut] = np.minimum(found.theta[cut], again.theta * first[cut, None])
+    return found
+
+
+def _search(conditions: Conditions, directions: Ints, surface_band: Floats, precision: Precision) -> Roots:
     """A condition that starts on its surface is measured from there, so leaving it is no crossing."""
     count, width = surface_band.shape
     samples = conditions(np.repeat(np.arange(count), len(NODES)), np.tile(NODES, count))
     samples = samples.reshape(count, len(NODES), width).transpose(0, 2, 1)
     on_surface = np.abs(samples[..., 0]) <= surface_band
+    on_surface &= directions != GUARD
+    broken = (directions == GUARD) & (samples[..., 0] <= 0)
     level = np.where(on_surface, samples[..., 0], 0.0)
     samples = samples - level[..., None]
     amplitude = np.abs(samples).max(-1)
@@ -41,8 +59,8 @@ def find_roots(conditions: Conditions, directions: Ints, surface_band: Floats, p
     series = samples @ TO_CHEBYSHEV.T
     # A Chebyshev series has no zero if its constant term outweighs the rest; 1.5 allows for its own error.
     may_cross = np.abs(series[..., 0]) <= 1.5 * np.abs(series[..., 1:]).sum(-1)
-    theta = np.full((count, width), np.inf)
-    rows, which = np.nonzero(may_cross & (amplitude > 0) & np.isfinite(amplitude))
+    theta = np.where(broken, 0.0, np.inf)
+    rows, which = np.nonzero(may_cross & ~broken & (amplitude > 0) & np.isfinite(amplitude))
     if len(rows):
 
         def value(pairs: Ints, at: Floats) -> Floats:

@@ -11,7 +11,7 @@ from node_cli.engines.eager.entries import NONE
 from node_cli.ode.problem import INPUT, SAMPLE, Floats, Ints, Schedule
 from node_cli.ode.rules import Precision
 from node_cli.ode.solution import Status
-from node_cli.ode.system import System, Trigger
+from node_cli.ode.system import GUARD, System, Trigger
 
 IDLE = -3  # Beside the kinds of schedule point: nothing is due.
 # A time source is what the current time depends on: nothing, an event time (from 0 up), or a root.
@@ -50,6 +50,7 @@ class IntegratorState:
         self.far_side = np.zeros((count, len(conditions)))  # See penetration.py.
         # For each condition: when it last fired, its last and longest gaps, and how often they have shrunk.
         self.history = np.zeros((4, count, len(conditions)))
+        self.is_guard = np.array([system.events[event].direction == GUARD for event in conditions], bool)
         self.history[0] = schedule.start[:, None]
         self.event_of_time = np.array(system.event_of_time(), np.int64)
         self.moving = np.array([system.events[event].moving for event in self.event_of_time], bool)
@@ -102,6 +103,8 @@ class IntegratorState:
         """Records a firing. Zeno: the gaps shrink, and the next would be below zeno_ratio of the longest."""
         last, previous, longest, shrinking = self.history[:, indices, conditions]
         gap = self.t[indices] - last
+        # A guard may fire again within rounding of its root, so only a run of short gaps counts.
+        shrinking[self.is_guard[conditions] & (previous > precision.zeno_ratio * longest)] = 0
         longest, shrinking = (
             np.maximum(longest, gap),
             np.where((gap < previous) | (gap == 0), shrinking + 1, 0),

@@ -46,7 +46,8 @@ void node_field(NodeModel *m, const NodeTrajectory *data, double t, const real *
     }
     const real *row = before > 0 && data->table ? data->table + before * NODE_COLUMNS : data->table;
     const double knot = before == NONE ? t : data->t[before];
-    if (NODE_STATES > 0) evaluate_alone(&m->workspace, FIELD, t, knot, data->constants, row, y, slope);
+    if (NODE_STATES > 0)
+        evaluate_alone(&m->workspace, WRITTEN_FIELD, t, knot, data->constants, row, y, slope);
 }
 
 /* The table gets one more row, for the time before its first: that row's inputs, held constant. */
@@ -78,6 +79,10 @@ static void solve(Workspace *w, const real *initial) {
     }
     begin_trajectory(w);
     if (initial) copy(w->y, initial, NODE_STATES);
+    if (initial && HIDDEN_STATES > 0) {
+        evaluate(w, INITIAL_MODES, path->start, path->first_row, w->y, w->values, w->saved);
+        copy(w->y + NODE_STATES, w->values, HIDDEN_STATES);
+    }
     integrate(w, TO_THE_END);
 }
 

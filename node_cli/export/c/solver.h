@@ -9,10 +9,16 @@
 #include "kernel.h"
 #include "method.h"
 #include "rules.h"
+#include "switches.h"
 
 #include "problem.h"
 
-enum { COMBINE = FIRST_ACTION + NODE_EVENTS }; /* the function from differenced channels to observables */
+enum {
+    COMBINE = FIRST_ACTION + NODE_EVENTS + HIDDEN_EVENTS, /* from differenced channels to observables */
+    WRITTEN_FIELD,                                        /* of the named states alone, as in the equations */
+    INITIAL_MODES,                                        /* the hidden states, from the named ones */
+    FUNCTIONS
+};
 
 /* model.c and method.c */
 extern const Model node_model;

@@ -7,8 +7,9 @@ from torch import Tensor
 from node_cli.data.dataset import TRAIN
 from node_cli.diagnostic import bad_config
 from node_cli.engines.jacobians import gradients, state_jacobian
+from node_cli.models.observables import Combination
 from node_cli.models.observation import Differences
-from node_cli.ode.problem import SAMPLE, Ints
+from node_cli.ode.problem import SAMPLE, Ints, Schedule
 from node_cli.ode.solver import Solver
 from node_cli.training.backend import Backend
 from node_cli.training.config import LossConfig
@@ -18,6 +19,16 @@ from node_cli.training.tasks.solving import SolvingTask, whole_trajectories
 from node_cli.training.tasks.task import Evaluation
 from node_cli.training.timeline import Timeline
 from node_cli.training.variables import Variables
+
+
+def _sampled(
+    schedule: Schedule, timeline: Timeline, orders: list[int], like: Tensor
+) -> tuple[Ints, Differences]:
+    """The rows that a schedule samples, and the differences on their times."""
+    rows = schedule.row[schedule.kind == SAMPLE]
+    return rows, Differences(
+        orders, np.split(timeline.time[rows], np.cumsum(schedule.sample_counts)[:-1]), like
+    )
 
 
 class DifferencedFit(SolvingTask):
@@ -41,19 +52,28 @@ class DifferencedFit(SolvingTask):
             whole_trajectories(timeline, variables, schedule, indices),
             terms_by_trajectory(schedule, self.loss.counts(targets.scored)),
         )
+        assert isinstance(self.observation.combine, Combination)
+        self.combine, wanted = (
+            self.observation.combine.masked(),
+            targets.scored @ self.observation.combine.uses(),
+        )
+        rows, differences = _sampled(
+            schedule, timeline, self.observation.orders, backend.placement.tensor(0.0)
+        )
+        wanted[rows] = differences.reach(wanted[rows])
         super().__init__(
             variables,
             backend,
             variables.space,
             trajectories,
-            timeline.table(),
+            timeline.table(wanted),
             terms,
             training=split == TRAIN,
         )
-        schedule = self.trajectories.schedule
-        rows = schedule.row[schedule.kind == SAMPLE]
-        times = np.split(timeline.time[rows], np.cumsum(schedule.sample_counts)[:-1])
-        self.differences = Differences(self.observation.orders, times, self.base)
+        rows, self.differences = _sampled(self.trajectories.schedule, timeline, differences.orders, self.base)
+        self.readout = variables.model.readout(
+            "channels", lambda: self.observation.channels_where(variables.model.layout.row_width)
+        )
         self.values, self.weights = (
             backend.placement.tensor(part[rows]) for part in (targets.values, targets.weights)
         )
@@ -61,13 +81,11 @@ class DifferencedFit(SolvingTask):
 
     @property
     def channels(self) -> Solver:
-        return self.solver(self.observation.channels, self.observation.width)
+        return self.solver(self.readout, self.observation.width)
 
     def errors(self, differenced: Tensor) -> Tensor:
-        assert self.observation.combine is not None
-        return residuals(
-            self.observation.combine(differenced), self.values, self.weights, self.loss.logarithmic
-        )
+        predicted = self.combine(torch.cat([differenced, self.weights], 1))
+        return residuals(predicted, self.values, self.weights, self.loss.logarithmic)
 
     def costs(self, channels: Tensor) -> Tensor:
         return self.loss.cost(self.errors(self.differences(channels))).sum(1)

@@ -13,12 +13,9 @@ class Residuals(nn.Module):
 
     def __init__(self, model: Model, loss: Loss, jumps: bool) -> None:
         super().__init__()
-        self.channels, self.layout, self.logarithmic = (
-            model.observation.channels,
-            model.layout,
-            loss.logarithmic,
-        )
+        self.layout, self.logarithmic = model.layout, loss.logarithmic
         self.observed, self.jumps = len(model.observation.names), len(model.states) * jumps
+        self.channels = model.observation.channels_where(self.layout.row_width + self.observed)
 
     def forward(self, point: Point) -> Tensor:
         values, weights, jump_weights = point.row[:, self.layout.row_width :].split(

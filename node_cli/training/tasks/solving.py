@@ -14,7 +14,7 @@ from node_cli.ode.problem import Ints, Problem, Schedule
 from node_cli.ode.solution import Solution
 from node_cli.ode.solver import Solver
 from node_cli.training.backend import Backend
-from node_cli.training.simulation import failure_finding
+from node_cli.training.simulation import as_solved, failure_finding
 from node_cli.training.tasks.task import Evaluation, Task
 from node_cli.training.timeline import Timeline
 from node_cli.training.variables import ParameterSpace, Variables
@@ -84,7 +84,7 @@ class SolvingTask(Task):
 
     def solver(self, readout: nn.Module, outputs: int) -> Solver:
         if readout not in self.solvers:
-            self.solvers[readout] = self.backend.bind(self.problem(readout, outputs))
+            self.solvers[readout] = self.backend.bind(as_solved(self.problem(readout, outputs), self.backend))
         return self.solvers[readout]
 
     def parameters(self, x: Tensor) -> Tensor:
