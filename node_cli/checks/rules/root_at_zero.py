@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from node_cli.data.dataset import Floats
-from node_cli.diagnostic import Code, Diagnostic
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
 from node_cli.expressions.algebra import Term
 from node_cli.expressions.roots import bases_in_use
 from node_cli.models.formulas import Formulas
@@ -15,7 +15,7 @@ from node_cli.ode.system import Point
 from node_cli.tensors import to_host
 from node_cli.training.backend import Placement
 from node_cli.training.simulation import Simulation, row_points
-from node_cli.training.timeline import Flags
+from node_cli.training.timeline import Flags, Timeline
 
 # As shares of the base's largest size. The second allows for a noisy first sample, and for a coarse step.
 _ZERO, _FAR_BELOW = 1e-6, 0.05
@@ -43,12 +43,23 @@ def has_roots(model: Model) -> bool:
     return any(_bases(model))
 
 
-def root_findings(simulation: Simulation, placement: Placement) -> list[Diagnostic]:
+def refuse_negative_bases(simulation: Simulation, placement: Placement, args: Floats | None = None) -> None:
+    for finding in root_findings(simulation, placement, args):
+        if finding.severity == "error":
+            raise DiagnosticError(finding)
+
+
+def root_findings(
+    simulation: Simulation, placement: Placement, args: Floats | None = None
+) -> list[Diagnostic]:
+    """`args` are those that it was solved with, if they are not the timeline's."""
     timeline, findings = simulation.timeline, []
     for root, base, column in _bases(timeline.model):
         with torch.no_grad():
-            values = to_host(base(_with_starts(simulation, placement, simulation.states)))[:, 0]
-            measured = to_host(base(_with_starts(simulation, placement, _measured_states(simulation))))[:, 0]
+            values, measured = (
+                to_host(base(_with_starts(simulation.timeline, placement, states, args)))[:, 0]
+                for states in (simulation.states, _measured_states(simulation))
+            )
         size = np.nan_to_num(np.abs([values, measured]), posinf=0).max()
         values[~_rows_used(simulation, column)] = np.nan
         if (values <= _ZERO * size).any():
@@ -65,10 +76,10 @@ def _measured_states(simulation: Simulation) -> Floats:
     return states
 
 
-def _with_starts(simulation: Simulation, placement: Placement, states: Floats) -> Point:
+def _with_starts(timeline: Timeline, placement: Placement, states: Floats, args: Floats | None) -> Point:
     """Each trajectory's start, which need not be a row of the data, and then the rows."""
-    timeline = simulation.timeline
     rows, first = row_points(timeline, placement, states), torch.from_numpy(timeline.offsets[:-1])
+    rows = rows if args is None else rows._replace(args=placement.tensor(args[timeline.owner]))
     starts = Point(*(x[first] if x.dim() else x for x in rows))._replace(t=placement.tensor(timeline.origin))
     starts = starts._replace(y=timeline.model.system.start(starts)[:, : states.shape[1]])
     return Point(*(torch.cat([a, b]) if b.dim() else b for a, b in zip(starts, rows, strict=True)))
