@@ -18,14 +18,16 @@ from node_cli.models.config import EquationsConfig
 from node_cli.models.model import Model
 from node_cli.ode.method import Method
 from node_cli.ode.solver import Engine
+from node_cli.runner.behaviour import behaviour_findings
 from node_cli.runner.build.assembly import build_model, choose_engine, method_of, user_module
 from node_cli.runner.build.devices import choose_placement, torch_settings
 from node_cli.runner.inference.changes import Changes, GivenStart, trained_values
 from node_cli.runner.inference.field import TrajectoryField
 from node_cli.runner.inference.grid import Sampling, longest_gap, resample, usual_gap
 from node_cli.runner.inference.new_data import read_new_data
-from node_cli.runner.inference.prediction import Prediction, as_prediction, solve_at
+from node_cli.runner.inference.prediction import Prediction, as_prediction, solve_faithfully
 from node_cli.runner.saved_model import PYTHON, SavedModel, read_saved_model
+from node_cli.runner.train.side_effects import seeded_globals
 from node_cli.runs.checkpoint import read_checkpoint
 from node_cli.training.backend import Backend
 from node_cli.training.simulation import simulation_problem
@@ -45,7 +47,7 @@ class TrainedModel:
         self.config = config = _for_device(job.config, saved, device)
         self.placement = choose_placement(config, rehearsing=False)
         checkpoint, self.findings = read_checkpoint(self.folder, "best")
-        with torch_settings(config, self.placement):
+        with torch_settings(config, self.placement), seeded_globals(config.seed):
             module = user_module(config, [self.folder / PYTHON])
             self.model = build_model(config, self.dataset, module, self.placement)
         try:
@@ -54,6 +56,8 @@ class TrainedModel:
             message = f"The checkpoint in {run} does not fit the model of its config."
             fix = "Undo any edit to the run folder's .hydra/ and model/."
             raise DiagnosticError(Diagnostic(Code.BAD_RUN, message, fix)) from error
+        with torch_settings(config, self.placement):
+            self.findings += behaviour_findings(checkpoint, self.model, self.dataset, self.placement)
         self.method = method_of(config, self.model, self.placement)
         self._given_start: Model | None = None
         self._engine: Engine | None = None
@@ -136,8 +140,9 @@ class TrainedModel:
             timeline = Timeline(model, grid)
             backend = Backend(self.placement, self._engine_for(timeline), method)
             with changes.in_weights(model):
-                simulation = solve_at(timeline, sampled, args, backend)
-        return as_prediction(simulation, dataset, self._notes(dataset, sampling, data is not None))
+                simulation, remarks = solve_faithfully(timeline, sampled, args, backend)
+        notes = [*self._notes(dataset, sampling, data is not None), *remarks]
+        return as_prediction(simulation, dataset, notes)
 
     @property
     def bounded_method(self) -> Method:

@@ -7,7 +7,7 @@ import numpy as np
 from node_cli.ode import rules
 from node_cli.ode.problem import INPUT, SAMPLE
 from node_cli.ode.solution import Status
-from node_cli.ode.system import Trigger
+from node_cli.ode.system import GUARD, Trigger
 
 CORE, PLATFORM = (Path(__file__).parent / name for name in ("core", "platform"))
 _NUMBERS = ("SAFETY", "MIN_FACTOR", "MAX_FACTOR", "UNDERFLOW_RATIO", "SLIVER", "STIFF_H_RHO")
@@ -19,7 +19,8 @@ _TABLES = ("NODES", "TO_CHEBYSHEV", "TO_POWERS")
 def rules_header() -> str:
     """The constants that the core shares with the torch engine, as C. They must come before the core."""
     constants = {name: getattr(rules, name) for name in (*_NUMBERS, *_COUNTS, *_STIFF_COUNTS)}
-    constants |= {each.name: each.value for each in (*Status, *Trigger)} | {"SAMPLE": SAMPLE, "INPUT": INPUT}
+    constants |= {each.name: each.value for each in (*Status, *Trigger)}
+    constants |= {"SAMPLE": SAMPLE, "INPUT": INPUT, "GUARD": GUARD}
     tables = {name: ", ".join(map(repr, np.ravel(getattr(rules, name)).tolist())) for name in _TABLES}
     lines = [
         "/* The constants of step control and event location. */",

@@ -14,6 +14,7 @@ from torch import Tensor
 from node_cli import interrupt
 from node_cli.data.dataset import TRAIN, VALIDATION
 from node_cli.diagnostic import Diagnostic
+from node_cli.models.custom import in_mode
 from node_cli.ode.problem import Ints
 from node_cli.tensors import widened
 from node_cli.training.config import TrainConfig
@@ -99,7 +100,10 @@ class Trainer:
         while self.variables.size:
             try:
                 if not self.stage_is_over():
-                    with self.tasks.backend.torch_threads_for(self.stage.optimizer != "lm"):
+                    with (
+                        self.tasks.backend.torch_threads_for(self.stage.optimizer != "lm"),
+                        in_mode(self.variables.model, training=True),
+                    ):
                         while not self.stage_is_over():
                             yield self.step()
                 elif not (self.next_stage() or self.next_start()):
@@ -188,7 +192,8 @@ class Trainer:
         """The first rank answers for all, which must agree to the last bit on when to stop."""
         task, ranks = self.validation, self.tasks.backend.ranks
         assert task is not None
-        loss = task.value(task.start_from(x[: self.variables.size])).loss if ranks.rank == 0 else 0.0
+        with in_mode(self.variables.model, training=False):
+            loss = task.value(task.start_from(x[: self.variables.size])).loss if ranks.rank == 0 else 0.0
         return loss if ranks.count == 1 else ranks.sum(widened(x[:0]).new_tensor(loss))[0].item()
 
     def note_validation(self, loss: float, values: Tensor) -> None:

@@ -102,6 +102,10 @@ def _check_fits(stage: Stage, task: Task) -> None:
             "Levenberg-Marquardt needs residuals, and an objective has none.",
             "Use optimizer=auto.",
         )
+    if task.hooks:
+        names = ", ".join(task.hooks.by_name)
+        message = f"Levenberg-Marquardt takes no gradient, so it would ignore the gradient hook on {names}."
+        raise bad_config("optimizer", message, "Use optimizer=auto, adam or lbfgs, or remove the hook.")
     size = 8 * task.residuals * task.variables.shared
     if size > _MOST_LM_BYTES:
         message = f"Levenberg-Marquardt's Jacobian would take {size / 2**30:.0f} GB."

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from node_cli.compiler.snapshot import Snapshot
 from node_cli.data.dataset import TRAIN, Dataset, Floats, Trajectory
 from node_cli.models.model import Model, Scalar
 from node_cli.models.network import Network
@@ -169,7 +170,9 @@ class Variables:
         tensors = self.model.module.state_dict(keep_vars=True)
         fixed = {name: tensor.cpu().clone() for name, tensor in tensors.items() if not tensor.requires_grad}
         self.model.module.to("cpu")  # The CPU's generator, so that every device has the same starts.
-        with torch.random.fork_rng(devices=[]):
+        # Whatever is not trained stays as it is, also in a plain attribute, which no checkpoint would hold.
+        untrained = Snapshot([self.model.module], self.model.weights.tensors)
+        with torch.random.fork_rng(devices=[]), untrained.restored():
             torch.manual_seed(int(random.integers(2**31)))
             _reset(self.model.module)
         self.model.module.load_state_dict(fixed, strict=False)  # A frozen layer is the same in every start.

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torch import nn
 
+from node_cli.checks.rules.random_field import random_field
 from node_cli.checks.stack import register_model
 from node_cli.config.schema import Config
 from node_cli.data.config import ImageConfig, ScenariosConfig, TableConfig
@@ -19,12 +20,13 @@ from node_cli.expressions.columns import names_in
 from node_cli.models.black_box import build_black_box
 from node_cli.models.config import CoordinateMlpConfig, CustomConfig, EquationsConfig
 from node_cli.models.coordinates import build_coordinates, wanted_coordinates
-from node_cli.models.custom import build_custom, dose_columns
+from node_cli.models.custom import build_custom, dose_columns, in_mode
 from node_cli.models.equations import build_equations
 from node_cli.models.importing import instantiate
 from node_cli.models.model import Model
 from node_cli.models.names import wanted_columns
 from node_cli.ode.method import Method, build_method
+from node_cli.ode.problem import Problem
 from node_cli.ode.solver import Engine
 from node_cli.training.backend import Backend, Placement, Ranks
 from node_cli.training.plan import estimates_start
@@ -156,11 +158,18 @@ def choose_engine(
         if advice := torch_is_faster(problem, method, batch_size):
             return engine, advice
         native = NativeEngine()
-        if not (findings := native.refusals(problem, method)):
+        if not (findings := _refusals(native, timeline.model, problem, method)):
             return native, []
-    for refusal in engine.refusals(problem, method):
+    for refusal in _refusals(engine, timeline.model, problem, method):
         raise _refused(engine.name, refusal)
     return engine, [_fallback(refusal) for refusal in findings]
+
+
+def _refusals(engine: Engine, model: Model, problem: Problem, method: Method) -> list[Diagnostic]:
+    """A user's module may compute other things in training mode than in eval mode."""
+    with in_mode(model, training=True):
+        found = engine.refusals(problem, method)
+    return found or engine.refusals(problem, method)
 
 
 def _refused(engine: str, refusal: Diagnostic) -> DiagnosticError:
@@ -185,8 +194,10 @@ def method_of(config: Config, model: Model, placement: Placement) -> Method:
 def assemble(config: Config, dataset: Dataset, model: Model, placement: Placement, ranks: Ranks) -> Setup:
     method = method_of(config, model, placement)
     timeline = Timeline(model, dataset)
+    with in_mode(model, training=True):
+        noise = random_field(timeline, placement, method)
     engine, findings = choose_engine(config.engine, timeline, placement, method, config.train.batch_size)
     backend = Backend(placement, engine, method, ranks)
     variables = Variables(model, dataset, placement, estimates_start(config.optimizer, config.train))
     tasks = Tasks(variables, dataset, backend, config.loss)
-    return Setup(config, dataset, model, backend, tasks, findings)
+    return Setup(config, dataset, model, backend, tasks, [*noise, *findings])

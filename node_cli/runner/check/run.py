@@ -26,6 +26,7 @@ from node_cli.runner.build.devices import (
     torch_settings,
 )
 from node_cli.runner.build.preparation import announce, note_device
+from node_cli.runner.check.compiled import on_faithful_engine
 from node_cli.runner.check.diagnose import check_solution, check_start, explain_stuck, report_inaccuracy
 from node_cli.runner.check.one_step import at_start, begin_training, fresh_setup, real_step, rehearse_step
 from node_cli.runner.findings import can_run, errors, logged, report
@@ -123,7 +124,7 @@ def _examine(
 ) -> None:
     """Check the loss on all the data at the start, then the gradient, then the first training step."""
     with rules:
-        setup = at_start(session, fresh_setup(session, dataset, placement))
+        setup = on_faithful_engine(session, at_start(session, fresh_setup(session, dataset, placement)))
         trainer = begin_training(setup)
         refined, inaccuracy = refine(session, setup, *first_point(setup, trainer))
         if refined is not setup:

@@ -6,10 +6,12 @@ from node_cli import interrupt
 from node_cli.config.job import Job
 from node_cli.diagnostic import Diagnostic, DiagnosticError
 from node_cli.models.config import CustomConfig
+from node_cli.models.custom import in_mode
 from node_cli.report.page import write_report
 from node_cli.report.view import View
 from node_cli.runner.build.assembly import Setup
 from node_cli.runner.build.preparation import prepare
+from node_cli.runner.check.compiled import on_faithful_engine
 from node_cli.runner.check.diagnose import after_training, before_training, explain_stuck
 from node_cli.runner.session import Session
 from node_cli.runner.tables import events_frame, predictions_frame
@@ -49,7 +51,8 @@ def _train(session: Session) -> None:
     if checkpoint is None and session.config.train.steps != 0:
         setup, trainer = _refined_at_start(session, setup, trainer)
     saver.open_board(trainer.at.step + 1)
-    before_training(session, setup, trainer)
+    with in_mode(setup.model, training=True):
+        before_training(session, setup, trainer)
     _announce_stages(session, trainer)
     setup, review, inaccuracy = _optimise(session, setup, trainer, saver)
     session.report(trainer.findings.values())
@@ -72,7 +75,8 @@ def _ready_model(session: Session, setup: Setup, saver: Saver, checkpoint: Check
         restore_model(setup, checkpoint, saver.identity)
     elif config.train.init_from:
         take_weights(session, setup, config.train.init_from)
-    return setup.retuned()
+    saver.follow(setup := on_faithful_engine(session, setup.retuned()))
+    return setup
 
 
 def _ready_trainer(session: Session, setup: Setup, saver: Saver, checkpoint: Checkpoint | None) -> Trainer:
@@ -143,6 +147,12 @@ def _optimise(
         for left in reversed(range(_MOST_REFINEMENTS + 1)):
             take_steps(session, trainer, saver)
             review = trainer.outcome()
+            if (faithful := on_faithful_engine(session, setup, review.x)) is not setup:
+                saver.follow(setup := faithful)
+                trainer.effects = _effects(setup)
+                trainer.carry_on_with(setup.tasks, review.x)
+                take_steps(session, trainer, saver)
+                review = trainer.outcome()
             refined, inaccuracy = refine(session, setup, review.task, x := review.x, may_tighten=left > 0)
             if refined is setup:
                 break

@@ -125,7 +125,7 @@ static void fire(Workspace *w, count_t index, count_t row) {
         save_current_state(w, w->trajectory.point_count); /* all later samples read the final state */
         finish(w, STOPPED + index);
     } else if (event->trigger == WHEN &&
-               is_zeno(w->conditions + event->condition, s->t, w->method.zeno_ratio)) {
+               is_zeno(w->conditions + event->condition, s->t, w->method.zeno_ratio, event->direction == GUARD)) {
         finish(w, EVENTS_PILED_UP);
     }
 }

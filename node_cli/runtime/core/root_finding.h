@@ -94,18 +94,23 @@ static double refine_root(Workspace *w, const TapeEntry *e, count_t which, doubl
     return b.theta;
 }
 
-/* Looks for a change of sign among the nodes and the extrema of the polynomial through them. */
-static double first_root(Workspace *w, const TapeEntry *e, count_t which, const double *values,
-                         double level) {
-    const count_t direction = w->model.event[w->model.event_of_condition[which]].direction;
+static count_t direction_of(const Workspace *w, count_t which) {
+    return w->model.event[w->model.event_of_condition[which]].direction;
+}
+
+/* Looks for a change of sign among the nodes and the extrema of the polynomial through them. The nodes lie
+   in the first `span` of the step. */
+static double first_root(Workspace *w, const TapeEntry *e, count_t which, const double *values, double level,
+                         double span) {
+    const count_t direction = direction_of(w, which);
     double powers[CROSSING_NODES], turns[CROSSING_NODES];
     transform(TO_POWERS, values, powers);
     const int count = extrema(powers, turns);
     ConditionValue a = {0, values[0]};
     for (int node = 1, turn = 0; node < CROSSING_NODES;) {
-        ConditionValue b = {NODES[node], values[node]};
-        if (turn < count && (turns[turn] + 1) / 2 < b.theta) {
-            b.theta = (turns[turn++] + 1) / 2;
+        ConditionValue b = {span * NODES[node], values[node]};
+        if (turn < count && (turns[turn] + 1) / 2 < NODES[node]) {
+            b.theta = span * (turns[turn++] + 1) / 2;
             b.value = conditions_at(w, e, b.theta)[which] - level;
         } else {
             node++;
@@ -118,28 +123,46 @@ static double first_root(Workspace *w, const TapeEntry *e, count_t which, const 
     return INFINITY;
 }
 
-/* A condition that starts on its surface is measured from its starting value, so leaving is no crossing. */
-static double find_root(Workspace *w, const TapeEntry *e, count_t which) {
+/* A condition that starts on its surface is measured from its starting value, so leaving is no crossing.
+   A guard has no such grace: it fires whenever it is not above zero. */
+static double find_root(Workspace *w, const TapeEntry *e, count_t which, double span) {
     ConditionState *c = w->conditions + which;
     double *values = w->node_values + which * CROSSING_NODES, amplitude = 0;
-    const bool on_surface = fabs(values[0]) <= c->surface_band;
+    const bool guard = direction_of(w, which) == GUARD;
+    const bool on_surface = !guard && fabs(values[0]) <= c->surface_band;
     const double level = on_surface ? values[0] : 0;
     if (!on_surface) c->surface_band = c->far_side = 0;
     EACH(i, CROSSING_NODES) amplitude = larger(amplitude, fabs(values[i] -= level));
     if (fabs(values[CROSSING_NODES - 1]) <= w->method.same_time * amplitude) values[CROSSING_NODES - 1] = 0;
     w->amplitudes[which] = amplitude;
+    if (guard && values[0] <= 0) return 0;
     if (!(amplitude > 0 && isfinite(amplitude) && may_cross(values))) return INFINITY;
-    return first_root(w, e, which, values, level);
+    return first_root(w, e, which, values, level, span);
 }
 
-/* Sets w->roots to each condition's first root, as a fraction of the step or infinity. Returns the least. */
+static void sample_conditions(Workspace *w, const TapeEntry *e, double span, bool guards_only) {
+    EACH(node, CROSSING_NODES) {
+        const real *values = conditions_at(w, e, span * NODES[node]);
+        EACH(which, w->model.conditions) if (!guards_only || direction_of(w, which) == GUARD)
+            w->node_values[which * CROSSING_NODES + node] = values[which];
+    }
+}
+
+/* Sets w->roots to each condition's first root, as a fraction of the step or infinity. Returns the least.
+   A long step can hide a guard's root among many, so the part before the first root is searched again. */
 static double find_roots(Workspace *w, const TapeEntry *e) {
     double first = INFINITY;
-    EACH(node, CROSSING_NODES) {
-        const real *values = conditions_at(w, e, NODES[node]);
-        EACH(which, w->model.conditions) w->node_values[which * CROSSING_NODES + node] = values[which];
+    sample_conditions(w, e, 1, false);
+    EACH(which, w->model.conditions) first = smaller(first, w->roots[which] = find_root(w, e, which, 1));
+    const double span = first;
+    bool sampled = false;
+    EACH(which, w->model.conditions) {
+        if (direction_of(w, which) != GUARD || !(span > 0 && w->roots[which] > span)) continue;
+        if (!sampled) sample_conditions(w, e, span, true);
+        sampled = true;
+        w->roots[which] = smaller(w->roots[which], find_root(w, e, which, span));
+        first = smaller(first, w->roots[which]);
     }
-    EACH(which, w->model.conditions) first = smaller(first, w->roots[which] = find_root(w, e, which));
     return first;
 }
 
@@ -168,9 +191,11 @@ static void note_root(Workspace *w, const TapeEntry *e, count_t which) {
         4 * fabs(w->values[which]) + 256 * w->method.epsilon * w->amplitudes[which];
 }
 
-/* Records a firing. Zeno: the gaps shrink, and the next would be below zeno_ratio of the longest. */
-static bool is_zeno(ConditionState *c, double t, double zeno_ratio) {
+/* Records a firing. Zeno: the gaps shrink, and the next would be below zeno_ratio of the longest.
+   A guard may fire again within rounding of its root, so only a run of short gaps counts. */
+static bool is_zeno(ConditionState *c, double t, double zeno_ratio, bool guard) {
     const double previous = c->gap;
+    if (guard && previous > zeno_ratio * c->longest_gap) c->shrinking_gaps = 0;
     c->gap = t - c->last_firing, c->last_firing = t, c->longest_gap = larger(c->longest_gap, c->gap);
     c->shrinking_gaps = c->gap < previous || c->gap == 0 ? c->shrinking_gaps + 1 : 0;
     return c->shrinking_gaps >= 3 && c->gap * c->gap <= zeno_ratio * c->longest_gap * previous;

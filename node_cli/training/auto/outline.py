@@ -42,7 +42,7 @@ def _suits_lm(task: Task) -> bool:
     small = (
         task.residuals * task.variables.shared <= _MOST_JACOBIAN_ENTRIES and _lm_work(task) <= _MOST_LM_WORK
     )
-    return task.residuals > 0 and small
+    return task.residuals > 0 and small and not task.hooks
 
 
 def most_samples(tasks: Tasks) -> int:
