@@ -35,7 +35,7 @@ def c_files(subject: Subject) -> Files:
 
 def _shipped() -> list[Path]:
     """The core without its derivatives, on the C99 platform."""
-    core = [file for file in CORE.glob("*.h") if file.stem not in ("adjoint", "sensitivity")]
+    core = [file for file in CORE.glob("*.h") if file.stem not in ("adjoint", "sensitivity", "batch")]
     platform = [PLATFORM / "c99.h", PLATFORM / "hosted.h", HEADERS / "kernel.h", HEADERS / "scalar.h"]
     return [*(Path(__file__).parent / "c").iterdir(), *core, *platform]
 

@@ -19,8 +19,10 @@ typedef double real;
 typedef float real;
 #endif
 
-/* Arrays that vectors touch take whole multiples of this many numbers, on every machine. */
+/* Arrays that vectors touch take whole multiples of this many numbers, on every CPU. */
+#ifndef PAD
 #define PAD 16
+#endif
 #define PADDED(n) (((n) + PAD - 1) / PAD * PAD)
 
 /* What one thread needs to call one kernel. */

@@ -8,7 +8,6 @@ typedef real vec;
 typedef int mask;
 
 #define LANES 1
-#define EACH_VECTOR(i, n) for (int i = 0; i < (n); i++)
 
 static inline real load(const real *from) { return *from; }
 static inline void store(real *to, real x) { *to = x; }
@@ -26,6 +25,9 @@ static inline real v_truth(mask m) { return (real)m; }
 #define v_erf(x) erf(x)
 #define v_sin(x) sin(x)
 #define v_cos(x) cos(x)
+
+#ifndef TEAM /* team.h shares these loops among a team's threads */
+#define EACH_VECTOR(i, n) for (int i = 0; i < (n); i++)
 
 static inline void copy(real *to, const real *from, long long n) {
     memcpy(to, from, (size_t)n * sizeof(real));
@@ -74,5 +76,6 @@ static inline void add_outers(real *to, int down, int across, const real *queue,
         for (int i = 0; i < rows; i++)
             for (int j = 0; j < columns; j++) to[i * down + j * across] += entry[i] * entry[rows + j];
 }
+#endif
 
 #endif

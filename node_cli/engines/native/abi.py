@@ -1,4 +1,4 @@
-"""The compiled driver, and the mirror of the structures in batch.c and runtime/core/problem.h."""
+"""The compiled driver, and the mirror of the structures in runtime/core/problem.h and batch.h."""
 
 import ctypes
 from ctypes import Structure, c_double, c_int64, c_void_p
@@ -41,7 +41,7 @@ class _Closed(Structure):
 class Model(_Closed):
     __slots__ = ()
     _fields_ = _fields(
-        counts="states weights args parameters row_width outputs functions events conditions event_times "
+        counts="parameters row_width states weights args outputs functions events conditions event_times "
         "moving_times",
         pointers="event event_of_time time_moves event_of_condition parameter_columns",
     )
@@ -50,7 +50,7 @@ class Model(_Closed):
 class Tableau(_Closed):
     __slots__ = ()
     _fields_ = _fields(
-        counts="stages implicit dense_terms error_order fsal", pointers="a b error coarse_error c dense"
+        counts="implicit stages dense_terms error_order fsal", pointers="a b error coarse_error c dense"
     )
 
 
@@ -93,7 +93,7 @@ class Job(_Closed):
 class Call(_Closed):
     __slots__ = ()
     _fields_ = _fields(
-        counts="mode checkpoints count chunks threads stiff_steps",
+        counts="mode checkpoints count chunks teams stiff_steps",
         pointers="indices weights args cotangent outputs grad_weights grad_parameters jacobian counts end "
         "tapes firings event_log_offsets event_log",
     )

@@ -126,12 +126,12 @@ class NativeSolver(Solver):
         if threads > 1:
             worthwhile = inputs.count * self.steps_each * self.step_cost / _WORK_FOR_A_THREAD
             threads = int(min(threads, self.threads, worthwhile))
-        call.threads = self.threads_used = max(1, threads)
+        call.teams = self.threads_used = max(1, threads)
         try:
             workers = self.idle.pop()
         except IndexError:
             workers = _Workers(self.driver, self.job)
-        outcome = self.driver.run_batch(self.job.address, workers.first(call.threads), ctypes.addressof(call))
+        outcome = self.driver.run_batch(self.job.address, workers.first(call.teams), ctypes.addressof(call))
         self.idle.append(workers)
         if outcome:
             interrupt.poll()

@@ -83,7 +83,7 @@ static void solve(Workspace *w, const real *initial) {
         evaluate(w, INITIAL_MODES, path->start, path->first_row, w->y, w->values, w->saved);
         copy(w->y + NODE_STATES, w->values, HIDDEN_STATES);
     }
-    integrate(w, TO_THE_END);
+    integrate(w);
 }
 
 /* How many samples are reported. After a stop, the next one moves to the time of the stop. */

@@ -5,7 +5,6 @@
 
 #include "root_finding.h"
 
-#define TO_THE_END 0x7fffffffffffffffLL
 #define EACH_SAMPLE(point, w, e)                                                 \
     for (const SchedulePoint *point = (w)->trajectory.points + (e)->first_point, \
                              *past_last = point + (e)->point_count;              \
@@ -273,7 +272,7 @@ static void truncate_at_root(Workspace *w, TapeEntry *e) {
 static void commit_step(Workspace *w, TapeEntry *e) {
     IntegratorState *s = w->state;
     if (w->method.control.adaptive) save_samples(w, e, first_point_from(w, e->t_end));
-    commit_entry(w, e), keep_fsal(w, e);
+    keep_fsal(w, e), commit_entry(w, e);
     copy_state(w->y, w->y_next, w->model.states);
     s->t = e->t_end, s->last_dt = e->t_end - e->t, s->last_step_row = e->row, s->accepted++;
     s->stiff_steps += e->stiff;
@@ -292,15 +291,17 @@ static void attempt_step(Workspace *w) {
 }
 
 static bool may_continue(Workspace *w) {
-    if (*w->interrupt) w->outcome = INTERRUPTED;
+    if (w->outcome == DONE && is_interrupted(w)) w->outcome = INTERRUPTED;
     return w->outcome == DONE;
 }
 
-/* Each pass handles one due event or attempts one step. Says whether the trajectory is still running. */
-static bool integrate(Workspace *w, count_t passes) {
-    while (passes-- && w->state->running && may_continue(w))
-        if (!handle_due_event(w)) attempt_step(w);
-    return w->state->running && w->outcome == DONE;
+/* One pass of the loop: it handles one due event, or attempts one step. */
+static void advance(Workspace *w) {
+    if (!handle_due_event(w)) attempt_step(w);
+}
+
+static void integrate(Workspace *w) {
+    while (w->state->running && may_continue(w)) advance(w);
 }
 
 #endif

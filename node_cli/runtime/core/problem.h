@@ -13,6 +13,11 @@ typedef long long count_t;
 #define MAX_STAGES 16
 #define EACH(i, n) for (count_t i = 0; i < (n); i++)
 
+/* A count that a platform may fix when it compiles, so that loops unroll and unused parts drop out. */
+#ifndef KNOWN
+#define KNOWN(name) count_t name
+#endif
+
 enum { FIELD, START, READOUT, CONDITIONS, FIRST_ACTION }; /* the model's functions */
 
 typedef struct {
@@ -21,8 +26,10 @@ typedef struct {
 } Event;
 
 typedef struct {
-    count_t states, weights, args, parameters, row_width, outputs, functions, events, conditions, event_times;
-    count_t moving_times; /* whether any event's time depends on what is differentiated */
+    count_t parameters, row_width;
+    KNOWN(states); KNOWN(weights); KNOWN(args); KNOWN(outputs);
+    KNOWN(functions); KNOWN(events); KNOWN(conditions); KNOWN(event_times);
+    KNOWN(moving_times); /* whether any event's time depends on what is differentiated */
     const Event *event;
     const count_t *event_of_time, *time_moves, *event_of_condition;
     const count_t *parameter_columns; /* the args that are differentiated */
@@ -30,14 +37,16 @@ typedef struct {
 
 /* A Butcher tableau. Dense output weighs stage i by sum_j dense[i][j] theta^(j+1). */
 typedef struct {
-    count_t stages, implicit, dense_terms, error_order;
+    KNOWN(implicit);
+    count_t stages, dense_terms, error_order;
     count_t fsal; /* the stage that is also the next step's first, or NONE */
     const real *a, *b, *error, *coarse_error; /* the last may be NULL */
     const double *c, *dense;
 } Tableau;
 
 typedef struct {
-    count_t adaptive, max_steps;
+    KNOWN(adaptive);
+    count_t max_steps;
     count_t controlled; /* how many of the leading states have an atol, and count in the error */
     double rtol;
     double max_step;   /* with fixed steps, the longest step of the grid */

@@ -1,12 +1,12 @@
-/* What a driver calls for one trajectory: solve it, record it, take a VJP from its tape, or its Jacobian. */
+/* What a driver calls for one trajectory: solve it, record it, take a VJP from its tape, or its Jacobian.
+
+   Each has a `begin` and a `continue`. If the latter is interrupted, calling it again goes on from there. */
 #ifndef CORE_SENSITIVITY_H
 #define CORE_SENSITIVITY_H
 
 #include "adjoint.h"
 
-static void solve_trajectory(Workspace *w) {
-    use_tape(w, &w->scratch_tape, false), begin_trajectory(w), integrate(w, TO_THE_END);
-}
+static void begin_solve(Workspace *w) { use_tape(w, &w->scratch_tape, false), begin_trajectory(w); }
 
 static unsigned char *checkpoint_at(const Workspace *w, const Tape *tape, count_t i) {
     return tape->data + (size_t)i * w->state_bytes;
@@ -21,27 +21,22 @@ static void add_checkpoint(Workspace *w, Tape *tape) {
     if (checkpoint_count(w, tape) == 4 * tape->spacing) {
         tape->used /= 2, tape->spacing *= 2;
         for (count_t i = 1; i < checkpoint_count(w, tape); i++)
-            memcpy(checkpoint_at(w, tape, i), checkpoint_at(w, tape, 2 * i), w->state_bytes);
+            team_copy(checkpoint_at(w, tape, i), checkpoint_at(w, tape, 2 * i), w->state_bytes);
     }
     if (!reserve(w, tape, w->state_bytes)) return;
-    memcpy(tape->data + tape->used, w->state, w->state_bytes);
-    tape->used += w->state_bytes;
+    team_copy(tape->data + tape->used, w->state, w->state_bytes);
+    tape->used += w->state_bytes, w->progress.passes_left = tape->spacing;
 }
 
-static void record_trajectory(Workspace *w, Tape *tape, bool checkpoints) {
+static void begin_record(Workspace *w, Tape *tape, bool checkpoints) {
     use_tape(w, checkpoints ? &w->scratch_tape : tape, !checkpoints), begin_trajectory(w);
-    if (checkpoints) tape->used = 0, tape->spacing = 16;
-    do {
-        if (checkpoints) add_checkpoint(w, tape);
-    } while (integrate(w, checkpoints ? tape->spacing : TO_THE_END));
+    if (checkpoints) tape->used = 0, tape->spacing = 16, w->progress.passes_left = 0;
 }
 
-static void reverse_sweep(Workspace *w, const Tape *tape) {
-    for (size_t end = tape->used, size = tape->last_size; end && may_continue(w);) {
-        const TapeEntry *e = (const TapeEntry *)(tape->data + (end -= size));
-        w->factorised_entry = NULL;
-        entry_vjp(w, e, true);
-        size = e->previous_size;
+static void continue_record(Workspace *w, Tape *tape) {
+    for (; w->state->running && may_continue(w); w->progress.passes_left--) {
+        if (tape->spacing && !w->progress.passes_left) add_checkpoint(w, tape);
+        advance(w);
     }
 }
 
@@ -53,15 +48,42 @@ static void clear_adjoint(Workspace *w) {
     clear_padded(w->adjoint, adjoint_size(&w->model)), clear_padded(w->grad_args, w->model.args);
 }
 
-/* Adds to w->grad_weights. The tape is only read, so it serves any number of VJPs, in any workspace. */
-static void trajectory_vjp(Workspace *w, const Tape *tape, real *grad_parameters) {
-    clear_adjoint(w);
-    w->trajectory.outputs = NULL;
-    if (!tape->spacing) reverse_sweep(w, tape);
-    for (count_t i = tape->spacing ? checkpoint_count(w, tape) : 0; i--;) {
-        memcpy(w->state, checkpoint_at(w, tape, i), w->state_bytes);
-        use_tape(w, &w->scratch_tape, true); /* the FSAL slope is computed again, to the same bits */
-        integrate(w, tape->spacing), reverse_sweep(w, w->tape);
+static void begin_sweep(Workspace *w, const Tape *tape) {
+    w->progress.sweep_end = tape->used, w->progress.sweep_size = tape->last_size;
+}
+
+static void sweep_entry(Workspace *w, const Tape *tape) {
+    const TapeEntry *e = (const TapeEntry *)(tape->data + (w->progress.sweep_end -= w->progress.sweep_size));
+    w->factorised_entry = NULL, w->progress.sweep_size = e->previous_size;
+    entry_vjp(w, e, true);
+}
+
+static void restore_checkpoint(Workspace *w, const Tape *tape) {
+    memcpy(w->state, checkpoint_at(w, tape, --w->progress.checkpoints_left), w->state_bytes);
+    use_tape(w, &w->scratch_tape, true); /* the FSAL slope is computed again, to the same bits */
+    w->progress.passes_left = tape->spacing;
+}
+
+static void repeat_pass(Workspace *w) {
+    advance(w);
+    if (!--w->progress.passes_left || !w->state->running) w->progress.passes_left = 0, begin_sweep(w, w->tape);
+}
+
+/* The tape is only read, so it serves any number of VJPs, in any workspace. */
+static void begin_vjp(Workspace *w, const Tape *tape) {
+    const Progress progress = {true, 0, tape->spacing ? checkpoint_count(w, tape) : 0, 0, 0, 0};
+    clear_adjoint(w), w->trajectory.outputs = NULL, w->progress = progress;
+    if (!tape->spacing) begin_sweep(w, tape);
+}
+
+/* Adds to w->grad_weights. */
+static void continue_vjp(Workspace *w, const Tape *tape, real *grad_parameters) {
+    const Progress *p = &w->progress;
+    while (p->passes_left || p->sweep_end || p->checkpoints_left) {
+        if (!may_continue(w)) return;
+        if (p->passes_left) repeat_pass(w);
+        else if (p->sweep_end) sweep_entry(w, tape->spacing ? &w->scratch_tape : tape);
+        else restore_checkpoint(w, tape);
     }
     start_vjp(w), gather_parameters(w, grad_parameters);
 }
@@ -71,7 +93,7 @@ static void trajectory_vjp(Workspace *w, const Tape *tape, real *grad_parameters
 static inline count_t tangent_size(const Model *m) { return PADDED(m->weights + m->parameters); }
 
 static void begin_row(Workspace *w, real *row) {
-    memset(row, 0, (size_t)tangent_size(&w->model) * sizeof(real));
+    team_clear(row, tangent_size(&w->model));
     clear_adjoint(w), w->grad_weights = row;
 }
 
@@ -79,7 +101,7 @@ static void begin_row(Workspace *w, real *row) {
 static void finish_row(Workspace *w, const real *tangents) {
     const count_t size = tangent_size(&w->model);
     real *row = w->grad_weights;
-    flush_gradient(w), gather_parameters(w, row + w->model.weights);
+    flush_gradient(w), gather_parameters(w, row + w->model.weights), barrier();
     if (tangents)
         EACH(j, adjoint_size(&w->model)) {
             const real factor = w->adjoint[j], *tangent = tangents + j * size;
@@ -97,7 +119,8 @@ static void sample_rows(Workspace *w, const TapeEntry *e, const SchedulePoint *p
         sample_vjp(w, e, e->kind == STEP ? &v : NULL, point);
         if (e->kind == STEP) finish_step_vjp(w, &v);
         finish_row(w, tangents);
-        copy(w->trajectory.jacobian + (point->sample * w->model.outputs + output) * width, row, width);
+        const count_t index = point->sample * w->model.outputs + output;
+        team_copy_reals(w->trajectory.jacobian + index * width, row, width);
     }
 }
 
@@ -113,23 +136,29 @@ static bool entry_tangents(Workspace *w, const TapeEntry *e, const real *before,
     return true;
 }
 
-/* `tangents` has room for 2 x adjoint_size x tangent_size numbers. The tape holds one pass at a time. */
-static void trajectory_jacobian(Workspace *w, real *tangents) {
-    const count_t n = w->model.states, size = tangent_size(&w->model), rows = adjoint_size(&w->model);
-    real *before = tangents, *after = tangents + rows * size;
-    Tape *tape = &w->scratch_tape;
-    use_tape(w, tape, true), begin_trajectory(w);
-    EACH(i, rows) {
-        begin_row(w, before + i * size), w->adjoint[i] = 1;
+static inline count_t tangents_size(const Model *m) { return adjoint_size(m) * tangent_size(m); }
+
+/* `tangents` is the team's, and has room for two sets of tangents_size numbers. */
+static void begin_jacobian(Workspace *w, real *tangents) {
+    const count_t n = w->model.states, size = tangents_size(&w->model);
+    use_tape(w, &w->scratch_tape, true), begin_trajectory(w);
+    EACH(i, adjoint_size(&w->model)) {
+        begin_row(w, tangents + i * tangent_size(&w->model)), w->adjoint[i] = 1;
         if (i != n && i != n + 1) start_vjp(w), finish_row(w, NULL); /* the clock starts as a constant */
     }
-    copy(after, before, rows * size); /* the event times' rows never change */
-    for (bool running = true; running; tape->used = tape->last_size = 0) {
-        running = integrate(w, 1);
+    team_copy_reals(tangents + size, tangents, size); /* the event times' rows never change */
+    w->progress.newest_tangents = 0;
+}
+
+/* The tape holds one pass at a time. */
+static void continue_jacobian(Workspace *w, real *tangents) {
+    const count_t size = tangents_size(&w->model);
+    count_t *newest = &w->progress.newest_tangents;
+    for (Tape *tape = &w->scratch_tape; w->state->running && may_continue(w); tape->used = tape->last_size = 0) {
+        advance(w);
         for (size_t at = 0; at < tape->used; at += ((const TapeEntry *)(tape->data + at))->size) {
-            real *const older = before;
-            if (entry_tangents(w, (const TapeEntry *)(tape->data + at), before, after))
-                before = after, after = older;
+            const TapeEntry *e = (const TapeEntry *)(tape->data + at);
+            *newest ^= entry_tangents(w, e, tangents + *newest * size, tangents + !*newest * size);
         }
     }
 }

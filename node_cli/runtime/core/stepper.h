@@ -138,7 +138,7 @@ static void keep_fsal(Workspace *w, const TapeEntry *e) {
     w->fsal_valid = stage != NONE && e->root == NONE;
     if (!w->fsal_valid) return;
     copy(w->fsal, slope_of(w, e, stage), w->model.states);
-    if (w->recording) copy(w->fsal + w->stride, saved_of(w, e, stage), w->saved_size);
+    if (w->recording) team_copy_reals(w->fsal_saved, saved_of(w, e, stage), w->saved_size);
 }
 
 /* Fills in the entry's slopes and w->y_next. False if Newton's corrections did not get below newton_scale. */
@@ -147,7 +147,7 @@ static bool take_step(Workspace *w, TapeEntry *e) {
     bool converged = true;
     if (w->fsal_valid && !tableau->implicit) { /* the Jacobian needs the first stage's saved values */
         copy(slope_of(w, e, 0), w->fsal, w->model.states);
-        if (w->recording) copy(saved_of(w, e, 0), w->fsal + w->stride, w->saved_size);
+        if (w->recording) team_copy_reals(saved_of(w, e, 0), w->fsal_saved, w->saved_size);
     } else {
         evaluate(w, FIELD, e->t, e->row, state_of(e), slope_of(w, e, 0), saved_of(w, e, 0));
     }

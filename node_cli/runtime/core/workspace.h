@@ -1,11 +1,13 @@
-/* The memory in which one thread solves one trajectory at a time, and the tape that it writes. */
+/* The memory in which one team solves one trajectory at a time, and the tape that it writes. */
 #ifndef CORE_WORKSPACE_H
 #define CORE_WORKSPACE_H
 
 #include "linear_solver.h"
 #include "stiffness.h"
+#include "teamwork.h"
 
-enum { DONE, INTERRUPTED, OUT_OF_MEMORY }; /* how a call ends, whatever became of its trajectories */
+/* How a call ends, whatever became of its trajectories. One that was interrupted can be continued. */
+enum { DONE, INTERRUPTED, OUT_OF_MEMORY };
 
 /* What the current time depends on: nothing, an event time (from 0 up), or the root of a condition. */
 enum { CONSTANT_TIME = -1 };
@@ -51,6 +53,15 @@ typedef struct {
     count_t spacing;
 } Tape;
 
+/* How far the derivative of a trajectory has got. */
+typedef struct {
+    bool reversing;
+    count_t passes_left;          /* until the next checkpoint */
+    count_t checkpoints_left;     /* whose stretches are still to be solved again and swept */
+    size_t sweep_end, sweep_size; /* the end and the size of the next entry to sweep */
+    count_t newest_tangents;      /* which of the two sets */
+} Progress;
+
 typedef struct Function Function; /* a compiled model function, as the platform holds it */
 
 typedef struct {
@@ -61,8 +72,10 @@ typedef struct {
     const volatile int *interrupt;
     count_t most_stages;
     count_t stride, saved_size; /* of a slope and of the field's saved values, in whole vectors */
-    size_t step_bytes, entry_bytes, state_bytes;
+    size_t entry_bytes, head_bytes, step_bytes, state_bytes; /* a step's head is all but its saved values */
     int outcome;
+    Progress progress;
+    count_t stiff_steps; /* of all the trajectories so far */
 
     IntegratorState *state;
     real *y;
@@ -72,8 +85,10 @@ typedef struct {
 
     Tape *tape, scratch_tape;
     bool recording, fsal_valid;
-    real *fsal; /* the slope at the current state, then its saved values */
-    real *saved, *stage, *y_next, *base, *values, *newton_scale;
+    TapeEntry *draft;         /* NULL unless PRIVATE_DRAFTS */
+    real *fsal;               /* the slope at the current state */
+    real *saved, *fsal_saved; /* the team's, which the platform sets: of any function, and of that slope */
+    real *stage, *y_next, *base, *values, *newton_scale;
     LinearSolver *linear;              /* one for each stage */
     const TapeEntry *factorised_entry; /* the step whose transposed stage matrices they hold */
     double *node_values, *roots, *amplitudes;
@@ -90,8 +105,9 @@ static inline void function_vjp(Workspace *w, count_t function, const real *save
                                 real *const *grad_in, real *grad_weights);
 static inline void flush_gradient(Workspace *w); /* grad_weights is complete only after this */
 static inline bool grow(Tape *tape, size_t bytes);
+static inline bool is_interrupted(Workspace *w);
 
-#define ALIGNED(bytes) (((bytes) + 63) / 64 * 64)
+#define ALIGNED(bytes) (((bytes) + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT)
 #define OVERREAD (PAD * sizeof(real)) /* kernels may read one vector past an array */
 
 /* Hands out consecutive parts of a zeroed block. With no block, it only adds up their sizes. */
@@ -137,20 +153,21 @@ static void lay_out_linear_solvers(Workspace *w, Arena *arena) {
     }
 }
 
-/* The model, the method and saved_size must be set. `most_saved` is the longest of any function's. */
-static void lay_out_workspace(Workspace *w, Arena *arena, count_t most_saved) {
+/* The model, the method and saved_size must be set. */
+static void lay_out_workspace(Workspace *w, Arena *arena) {
     const Model *m = &w->model;
     const count_t n = m->states, stages = largest(w->method.tableau.stages, w->method.stiff_tableau.stages);
     const count_t widest = largest(largest(n + m->event_times, m->outputs), m->conditions);
     real **const states[] = {&w->stage, &w->y_next, &w->base, &w->grad_start, &w->grad_stage};
     w->stride = PADDED(n), w->most_stages = stages;
     w->entry_bytes = ALIGNED(sizeof(TapeEntry)) + ALIGNED((size_t)w->stride * sizeof(real));
-    w->step_bytes = w->entry_bytes + ALIGNED((size_t)(stages * (w->stride + w->saved_size)) * sizeof(real));
+    w->head_bytes = w->entry_bytes + (size_t)(stages * w->stride) * sizeof(real);
+    w->step_bytes = ALIGNED(w->head_bytes + (size_t)(stages * w->saved_size) * sizeof(real));
+    if (PRIVATE_DRAFTS) w->draft = (TapeEntry *)take_bytes(arena, w->head_bytes);
     lay_out_state(w, arena), lay_out_linear_solvers(w, arena);
     EACH(i, 5) *states[i] = take_reals(arena, n);
-    w->newton_scale = take_reals(arena, n);
+    w->newton_scale = take_reals(arena, n), w->fsal = take_reals(arena, n);
     w->values = take_reals(arena, widest), w->cotangent = take_reals(arena, widest);
-    w->saved = take_reals(arena, most_saved), w->fsal = take_reals(arena, w->stride + w->saved_size);
     w->grad_args = take_reals(arena, m->args), w->discarded = take_reals(arena, m->args);
     w->grad_slopes = take_reals(arena, stages * w->stride), w->adjoint = take_reals(arena, adjoint_size(m));
     w->node_values = TAKE(arena, double, CROSSING_NODES * m->conditions);
@@ -169,7 +186,11 @@ static inline real *slope_of(const Workspace *w, const TapeEntry *e, count_t sta
     return state_of(e) + (1 + stage) * w->stride;
 }
 
+static inline TapeEntry *end_of(const Tape *tape) { return (TapeEntry *)(tape->data + tape->used); }
+
+/* They are the team's, so even those of a private draft are on the tape. */
 static inline real *saved_of(const Workspace *w, const TapeEntry *e, count_t stage) {
+    if (PRIVATE_DRAFTS && e == w->draft) e = end_of(w->tape);
     return slope_of(w, e, w->most_stages) + stage * w->saved_size;
 }
 
@@ -196,7 +217,7 @@ static bool reserve(Workspace *w, Tape *tape, size_t bytes) {
 static TapeEntry *draft_entry(Workspace *w, count_t kind) {
     const size_t size = kind == STEP ? w->step_bytes : w->entry_bytes;
     if (!reserve(w, w->tape, size)) return NULL;
-    TapeEntry *e = (TapeEntry *)(w->tape->data + w->tape->used);
+    TapeEntry *e = PRIVATE_DRAFTS ? w->draft : end_of(w->tape);
     const IntegratorState *s = w->state;
     e->kind = kind, e->size = size, e->previous_size = w->tape->last_size;
     e->row = s->row, e->t_moves = s->time_source != CONSTANT_TIME;
@@ -208,7 +229,9 @@ static TapeEntry *draft_entry(Workspace *w, count_t kind) {
 }
 
 static void commit_entry(Workspace *w, const TapeEntry *e) {
-    if (w->recording) w->tape->used += e->size, w->tape->last_size = e->size;
+    if (!w->recording) return;
+    if (PRIVATE_DRAFTS) team_copy(end_of(w->tape), e, e->kind == STEP ? w->head_bytes : w->entry_bytes);
+    w->tape->used += e->size, w->tape->last_size = e->size;
 }
 
 static void use_tape(Workspace *w, Tape *tape, bool recording) {

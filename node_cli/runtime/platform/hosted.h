@@ -38,6 +38,8 @@ static inline void flush_gradient(Workspace *w) {
         if (f->context.queued) f->kernel.flush(&f->context, w->grad_weights);
 }
 
+static inline bool is_interrupted(Workspace *w) { return *w->interrupt != 0; }
+
 static inline unsigned char *aligned(void *allocation) {
     return (unsigned char *)ALIGNED((uintptr_t)allocation);
 }
@@ -64,7 +66,8 @@ static void lay_out(Workspace *w, Arena *arena, const FunctionSource *sources) {
         most_saved = largest(most_saved, kernel->saved);
     }
     w->saved_size = sources[FIELD].kernel ? sources[FIELD].kernel->saved : 0;
-    lay_out_workspace(w, arena, most_saved);
+    w->saved = take_reals(arena, most_saved), w->fsal_saved = take_reals(arena, w->saved_size);
+    lay_out_workspace(w, arena);
 }
 
 /* Fills a zeroed workspace that has its model and method. Returns the allocation to free, or NULL. */
