@@ -2,13 +2,15 @@
 
 import math
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 from torch import Tensor
 
-from node_cli.data.dataset import Floats
+from node_cli.data.dataset import TRAIN, Floats
 from node_cli.tensors import to_host
 from node_cli.training.auto.outline import most_samples, shortest_window
+from node_cli.training.auto.survey import Survey
 from node_cli.training.misfit import Grade
 from node_cli.training.planner import Finish, Route
 from node_cli.training.review import Review
@@ -20,15 +22,8 @@ from node_cli.training.uncertainty import on_bounds
 _STARTS = {Grade.GOOD: 0, Grade.SUSPECT: 8, Grade.IMPERFECT: 24, Grade.POOR: 60}
 _CONFIRMATIONS = {Grade.SUSPECT: 2, Grade.IMPERFECT: 6}
 _NETWORK_STARTS = 2
-_DECADES = (
-    1.0,
-    0.3,
-    1.0,
-    2.0,
-    1.0,
-    0.5,
-    4.0,
-)  # How far each scattered start may be from its centre, in turn.
+# How far each scattered start may be from its centre, in turn. The far ones are the best of several draws.
+_DECADES, _FAR, _DRAWS = (1.0, 0.3, 1.0, 2.0, 1.0, 0.5, 4.0), 2.0, 16
 _VAGUE = 0.3  # A standard error of this share of its value leaves room for another minimum.
 # Work is counted in solver steps of a small compiled model, so that it is the same in every run.
 _BUDGET, _TIMES_THE_FIRST = 2e7, 3
@@ -69,8 +64,10 @@ class Restarts:
         if self.has_network:
             self.variables.write(guess)
             return Route((*self.outline[:-1], goal), self.variables.scattered(self.seed, finishes[-1].start))
-        ways = self.ways(goal, min(left, allowed / 20) / self.solver_step_work())
-        first = guess if len(tried) < len(ways) else self.scattered(len(tried) - len(ways), guess, best)
+        solver_steps = min(left, allowed / 20) / self.solver_step_work()
+        ways, survey = self.ways(goal, solver_steps), Survey(self.tasks.get(TRAIN, goal.scope), solver_steps)
+        values = self.first(len(tried) - len(ways), to_host(guess), best, survey)
+        first = self.variables.placement.tensor(values)
         return Route((ways[len(tried) % len(ways)], goal), first, to_beat=leader.loss * (1 - self.margin))
 
     @property
@@ -99,22 +96,38 @@ class Restarts:
             ways.append(replace(stage, window=window))
         return ways + [stage.on(warm_up.scope) for warm_up in self.outline[:-1]]
 
-    def scattered(self, number: int, guess: Tensor, best: Tensor | None) -> Tensor:
-        """Around the guess, and now and then near the best fit. One name's values all move by one factor."""
-        random, space = np.random.default_rng([self.seed, number]), self.variables.space
-        decades, listed = _DECADES[number % len(_DECADES)], self.variables.listed
-        guessed, found = to_host(guess), to_host(guess if best is None else best)[: len(guess)]
-        centre = np.where((guessed == 0) | (decades < 1), found, guessed)
-        names, name_of = np.unique([name.partition("[")[0] for name in listed], return_inverse=True)
-        places, values = list(listed.values()), guessed.copy()
-        share, flip, anywhere = random.random((3, len(names)))[:, name_of]
-        signed = np.where((guessed[places] == 0) & (flip < 0.5) | (decades > 1) & (flip < 0.1), -1, 1)
-        moved = centre[places] * 10 ** (decades * (2 * share - 1))
-        values[places] = _inside(moved, signed, space.low[places], space.high[places], anywhere, decades >= 1)
-        return self.variables.placement.tensor(values)
+    @cached_property
+    def groups(self) -> list[list[int]]:
+        """The places of each name's values, which all move by one factor."""
+        groups: dict[str, list[int]] = {}
+        for name, place in self.variables.listed.items():
+            groups.setdefault(name.partition("[")[0], []).append(place)
+        return list(groups.values())
+
+    def first(self, number: int, guess: Floats, best: Tensor | None, survey: Survey) -> Floats:
+        """The guess by each way, then the best that a scan finds, and then draws around either."""
+        if number < 0 or not self.groups:
+            return guess
+        if number == 0:  # A mistake in the unit of time moves all the rates together.
+            return survey.scanned(guess, [*self.groups, list(self.variables.listed.values())])
+        random, decades = np.random.default_rng([self.seed, number]), _DECADES[(number - 1) % len(_DECADES)]
+        found = guess if best is None else to_host(best)[: len(guess)]
+        centre = np.where((guess == 0) | (decades < 1), found, guess)
+        if decades < _FAR:
+            return self.drawn(guess, centre, decades, random)
+        return survey.best(self.drawn(guess, centre, decades, random) for _ in range(_DRAWS))
+
+    def drawn(self, guess: Floats, centre: Floats, decades: float, random: np.random.Generator) -> Floats:
+        values, space = guess.copy(), self.variables.space
+        for places in self.groups:
+            share, flip, anywhere = random.random(3)
+            sign = np.where((guess[places] == 0) & (flip < 0.5) | (decades > 1) & (flip < 0.1), -1, 1)
+            moved = centre[places] * 10 ** (decades * (2 * share - 1))
+            values[places] = _inside(moved, sign, space.low[places], space.high[places], anywhere, decades >= 1)
+        return values
 
 
-def _inside(moved: Floats, sign: Floats, low: Floats, high: Floats, share: Floats, far: bool) -> Floats:
+def _inside(moved: Floats, sign: Floats, low: Floats, high: Floats, share: float, far: bool) -> Floats:
     """A value that has two bounds is drawn between them if it leaves them, and half of the time if `far`."""
     values = np.where((low <= sign * moved) & (sign * moved <= high), sign * moved, moved)
     outside = (values <= low) | (values >= high)
