@@ -47,6 +47,7 @@ class Code(StrEnum):
     NOT_IDENTIFIABLE = "not-identifiable"
     AT_BOUND = "at-bound"
     DAMAGED_CHECKPOINT = "damaged-checkpoint"
+    OUT_OF_MEMORY = "out-of-memory"
     WRITE_FAILED = "write-failed"
     INTERNAL_ERROR = "internal-error"
 

@@ -52,7 +52,7 @@ class Memory:
         self.captured.append(tensor)
         whole = torch.as_strided(tensor.detach(), (_capacity(tensor),), (1,), 0)
         if not tensor.is_floating_point():
-            self.provide(whole, self.graph.literals(whole.numpy()))
+            self.provide(whole, self.graph.literals(whole.cpu().numpy()))
             return
         offset = sum(map(len, self.constants))
         self.constants.append(whole)

@@ -17,6 +17,7 @@ from node_cli.compiler.nested import leaves, map_instances
 from node_cli.compiler.rules import BOOLEAN_RULES, RULES
 from node_cli.compiler.symbolic import Sym
 from node_cli.compiler.unsupported import DATA_DEPENDENT, Unsupported, traced_line
+from node_cli.tensors import to_host
 from node_cli.torch_compat import DispatchMode, MissingTorchName, internals, require
 
 OpOverload = Any  # One overload of an ATen operation. Torch has no public name for its class.
@@ -117,7 +118,7 @@ class Recorder(Watcher):
     ) -> list[Tensor | None]:
         if not all(map(self.is_literal, symbols)):
             raise Unsupported("it indexes with a mask or positions that change from call to call")
-        return tensors
+        return [None if tensor is None else tensor.cpu() for tensor in tensors]
 
     def symbol(self, tensor: Tensor) -> Sym:
         if tensor.is_complex() or tensor.layout != torch.strided:
@@ -132,7 +133,7 @@ class Recorder(Watcher):
             if isinstance(tensor, Tensor):
                 if tensor.is_complex():
                     raise Unsupported("it uses a complex or sparse tensor")
-                values = np.zeros(tensor.shape) if blank else tensor.detach().double().numpy()
+                values = np.zeros(tensor.shape) if blank else to_host(tensor)
                 self.memory.write(tensor, self.graph.literals(values))
         return result
 

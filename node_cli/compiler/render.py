@@ -14,23 +14,29 @@ _SHORTEST_LOOP = 4
 
 def render(plan: Plan, name: str) -> str:
     """Defines `const Kernel <name>`, for a file that has included kernel.h and the vector headers."""
+    functions, queue = functions_of(plan, name, Writer)
+    return f"{functions}\n{kernel_table(name, plan, plan.saved.size, plan.scratch.size + PAD, queue)}"
+
+
+def functions_of(plan: Plan, name: str, writer: type["Writer"]) -> tuple[str, int]:
+    """The four functions of a Kernel, and the length of its queue."""
     outers = [addition for addition in plan.additions if isinstance(addition, OuterAddition)]
     starts = np.cumsum([0, *(QUEUE * (padded(len(o.left)) + padded(len(o.right))) for o in outers)]).tolist()
     queued = list(zip(outers, starts, strict=False))
-    signature = "const real *saved, const real *cotangent, real *const *grad_in, real *gradient"
-    functions = [
-        c_function(f"{name}_prepare", "", Writer(plan).compute(plan.prepare)),
-        c_function(
-            f"{name}_forward",
-            "const real *const *in, real *out, real *saved",
-            forward_body(plan, Writer(plan)),
+    parts = {
+        "prepare": ("", writer(plan).compute(plan.prepare)),
+        "forward": ("const real *const *in, real *out, real *saved", forward_body(plan, writer(plan))),
+        "flush": ("real *gradient", _flush(writer(plan), queued)),
+        "vjp": (
+            "const real *saved, const real *cotangent, real *const *grad_in, real *gradient",
+            _vjp(writer(plan, inputs_saved=True), queued, name),
         ),
-        c_function(f"{name}_flush", "real *gradient", _flush(queued)),
-        c_function(f"{name}_vjp", signature, _vjp(plan, queued, name)),
-    ]
-    return "\n".join(
-        [*functions, kernel_table(name, plan, plan.saved.size, plan.scratch.size + PAD, starts[-1])]
+    }
+    functions = (
+        c_function(f"{name}_{part}", parameters, [*writer.barrier, *body], linkage=writer.linkage)
+        for part, (parameters, body) in parts.items()
     )
+    return "\n".join(functions), starts[-1]
 
 
 def kernel_table(name: str, plan: Plan, *sizes: int | str) -> str:
@@ -40,25 +46,26 @@ def kernel_table(name: str, plan: Plan, *sizes: int | str) -> str:
     )
 
 
-def c_function(name: str, parameters: str, body: Iterable[str], unpack: str = "UNPACK(context);") -> str:
+def c_function(name: str, parameters: str, body: Iterable[str], unpack: str = "UNPACK(context);", linkage: str = "static") -> str:
     names = [parameter.rpartition("*")[2] for parameter in parameters.split(", ") if parameter]
     lines = [unpack, *(f"(void){name};" for name in names), *body]
     signature = ", ".join(filter(None, ["Context *context", parameters]))
-    return f"static void {name}({signature}) {{\n" + "".join(f"    {line}\n" for line in lines) + "}\n"
+    return f"{linkage} void {name}({signature}) {{\n" + "".join(f"    {line}\n" for line in lines) + "}\n"
 
 
 def forward_body(plan: Plan, writer: "Writer") -> Iterator[str]:
     for node, length in plan.saved_inputs.items():
-        yield f"memcpy(saved + {plan.saved.offsets[node]}, {node.detail[0]}, {length} * sizeof *saved);"
+        yield writer.save(node, length)
     yield from writer.compute(plan.forward)
     for node, offset in plan.saved.offsets.items():
         if not node.array:
-            yield f"saved[{offset}] = {writer.variables[node]};"
+            yield f"{writer.alone}saved[{offset}] = {writer.variables[node]};"
+    yield from writer.barrier
     yield from writer.copy("out", "=", np.arange(len(plan.output)), plan.output)
 
 
-def _vjp(plan: Plan, queued: list[tuple[OuterAddition, int]], name: str) -> Iterator[str]:
-    writer = Writer(plan, inputs_saved=True)
+def _vjp(writer: "Writer", queued: list[tuple[OuterAddition, int]], name: str) -> Iterator[str]:
+    plan = writer.plan
     yield from writer.compute(plan.vjp)
     for position, slots in enumerate(plan.grad_inputs):
         used = np.flatnonzero(slots != ZERO)
@@ -67,6 +74,7 @@ def _vjp(plan: Plan, queued: list[tuple[OuterAddition, int]], name: str) -> Iter
     for addition in plan.additions:
         if isinstance(addition, Addition):
             yield from writer.copy("gradient", "+=", addition.positions, addition.slots)
+            yield from writer.barrier
     for outer, start in queued:
         left, right = (f"{writer.pointer(slots)}, {len(slots)}" for slots in (outer.left, outer.right))
         yield f"enqueue(context->queue + {start}, context->queued, {left}, {right});"
@@ -74,11 +82,12 @@ def _vjp(plan: Plan, queued: list[tuple[OuterAddition, int]], name: str) -> Iter
         yield f"if (++context->queued == {QUEUE}) {name}_flush(context, gradient);"
 
 
-def _flush(queued: list[tuple[OuterAddition, int]]) -> Iterator[str]:
+def _flush(writer: "Writer", queued: list[tuple[OuterAddition, int]]) -> Iterator[str]:
     for outer, start in queued:
         target = f"gradient + {outer.base}, {outer.down}, {outer.across}"
         shape = f"{len(outer.left)}, {len(outer.right)}"
         yield f"add_outers({target}, context->queue + {start}, context->queued, {shape});"
+        yield from writer.barrier
     yield "context->queued = 0;"
 
 
@@ -91,7 +100,10 @@ def _literal(value: float) -> str:
 class Writer:
     """The statements of one C function."""
 
-    number = "real"
+    number, linkage = "real", "static"
+    # For threads that share the arrays: waiting for each other, a statement by one, and a loop among all.
+    barrier: tuple[str, ...] = ()
+    alone, each = "", "for (int i = 0; i < {}; i++)"
 
     def __init__(self, plan: Plan, inputs_saved: bool = False) -> None:
         self.plan, self.graph, self.inputs_saved = plan, plan.graph, inputs_saved
@@ -121,11 +133,18 @@ class Writer:
         for node in nodes:
             if node.array:
                 yield from self.array(node)
+                yield from self.barrier
             elif node.static:
-                yield f"{self.element(node.start)} = {self.scalar(node)};"
+                yield from self.static_scalar(node)
             else:
                 self.variables[node] = f"s{len(self.variables)}"
                 yield f"const {self.number} {self.variables[node]} = {self.scalar(node)};"
+
+    def save(self, node: Node, length: int) -> str:
+        return f"memcpy(saved + {self.plan.saved.offsets[node]}, {node.detail[0]}, {length} * sizeof *saved);"
+
+    def static_scalar(self, node: Node) -> Iterator[str]:
+        yield f"{self.element(node.start)} = {self.scalar(node)};"
 
     def scalar(self, node: Node) -> str:
         if node.op == "total":
@@ -156,19 +175,19 @@ class Writer:
         ]
         if primitive.vector:
             return f"EACH_VECTOR(i, {node.size}) store({out} + i, {primitive.vector.format(*args)});"
-        return f"for (int i = 0; i < {node.size}; i++) ({out})[i] = {primitive.scalar.format(*args)};"
+        return f"{self.each.format(node.size)} ({out})[i] = {primitive.scalar.format(*args)};"
 
     def copy(self, array: str, assign: str, positions: Slots, slots: Slots) -> Iterator[str]:
         for first, count, step in self.stretches(positions, slots):
             if count == 1:
-                yield f"{array}[{positions[first]}] {assign} {self.element(slots[first])};"
+                yield f"{self.alone}{array}[{positions[first]}] {assign} {self.element(slots[first])};"
                 continue
             target, source = f"{array} + {positions[first]}", slots[first : first + 1]
             if step == 1:
                 yield self.run(target, assign, source, count)
             else:
                 value = self.nth(source, f"i * {step}") if step else self.element(source[0])
-                yield f"for (int i = 0; i < {count}; i++) ({target})[i] {assign} {value};"
+                yield f"{self.each.format(count)} ({target})[i] {assign} {value};"
 
     def run(self, target: str, assign: str, source: Slots, count: int) -> str:
         return f"{'copy' if assign == '=' else 'add'}_run({target}, {self.pointer(source)}, {count});"

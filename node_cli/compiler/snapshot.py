@@ -12,6 +12,7 @@ from operator import is_
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from node_cli.compiler.reachable import Array, Reachable
@@ -94,11 +95,11 @@ def _write_bytes(array: Array, content: bytes) -> None:
     if isinstance(array, np.ndarray):
         array[...] = np.frombuffer(content, array.dtype).reshape(array.shape)
     else:
-        ctypes.memmove(array.untyped_storage().data_ptr(), content, len(content))
+        array.untyped_storage().copy_(torch.frombuffer(bytearray(content), dtype=torch.uint8).untyped_storage())
 
 
 def _bytes_of(array: Array) -> bytes:
     if isinstance(array, np.ndarray):
         return array.tobytes()
-    storage = array.untyped_storage()
+    storage: Any = array.untyped_storage().cpu()  # type: ignore[no-untyped-call]
     return ctypes.string_at(storage.data_ptr(), storage.nbytes())

@@ -45,6 +45,13 @@ def find_compiler() -> list[str]:
     raise ToolchainError("there is no C compiler")
 
 
+def has_compiler() -> bool:
+    try:
+        return bool(find_compiler())
+    except ToolchainError:
+        return False
+
+
 def _command(bits: int) -> list[str]:
     compiler = find_compiler()
     chosen = any(word.startswith(("-march=", "-mcpu=")) for word in compiler)
@@ -63,14 +70,14 @@ def _processor() -> str:
 
 
 @cache
-def _contents(folder: Path) -> bytes:
+def contents_of(folder: Path) -> bytes:
     return b"".join(path.read_bytes() for path in sorted(folder.glob("*.[ch]")))
 
 
 def _cached_path(source: str, command: list[str], includes: Sequence[Path]) -> Path:
     program = Path(command[0]).resolve().stat()
     identity = repr((source, command, program.st_size, program.st_mtime_ns, _processor()))
-    digest = hashlib.sha256(identity.encode() + b"".join(map(_contents, includes)))
+    digest = hashlib.sha256(identity.encode() + b"".join(map(contents_of, includes)))
     return cache_folder("compiled") / f"{digest.hexdigest()[:32]}.so"
 
 
@@ -78,17 +85,22 @@ def build(source: str, bits: int, includes: Sequence[Path] = ()) -> ctypes.CDLL:
     command, includes = _command(bits), (HEADERS, *includes)
     path = _cached_path(source, command, includes)
     try:
-        if not _is_whole(path):
+        if not read_sealed(path):
             _compile(source, [*command, *(f"-I{folder}" for folder in includes)], path)
         return ctypes.CDLL(str(path))
     except OSError as error:
         raise ToolchainError(f"compiled code could not be built or loaded: {error}") from error
 
 
-def _is_whole(path: Path) -> bool:
-    """A library ends with its own checksum, since loading a truncated one would crash the process."""
-    content = path.read_bytes() if path.exists() else b""
-    return hashlib.sha256(content[:-32]).digest() == content[-32:]
+def seal(content: bytes) -> bytes:
+    """Cached code ends with its own checksum, since loading a truncated library would crash the process."""
+    return content + hashlib.sha256(content).digest()
+
+
+def read_sealed(path: Path) -> bytes:
+    """Empty if the file is absent or damaged."""
+    sealed = path.read_bytes() if path.exists() else b""
+    return sealed[:-32] if seal(sealed[:-32]) == sealed else b""
 
 
 def _compile(source: str, command: list[str], path: Path) -> None:
@@ -103,6 +115,5 @@ def _compile(source: str, command: list[str], path: Path) -> None:
             lines = done.stderr.decode(errors="replace").splitlines()
             complaint = next((line for line in lines if "error" in line), f"exit status {done.returncode}")
             raise ToolchainError(f"the C compiler {Path(command[0]).name} failed: {complaint[:200]}")
-        content = library.read_bytes()
-        library.write_bytes(content + hashlib.sha256(content).digest())
+        library.write_bytes(seal(library.read_bytes()))
         library.replace(path)

@@ -39,7 +39,7 @@ class Function:
         return [next(found) if tensor.requires_grad else None for tensor in everything]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Trace:
     graph: Graph
     output: Slots
@@ -51,9 +51,9 @@ class Trace:
     shared: list[bool]  # Which inputs are 0-dim.
 
     def constant_values(self) -> Tensor:
-        """Those tensors as they are now, end to end."""
+        """Those tensors as they are now, end to end on the CPU."""
         return torch.cat(
-            [torch.zeros(0, dtype=self.dtype), *(tensor.to(self.dtype) for tensor in self.constants)]
+            [torch.zeros(0, dtype=self.dtype), *(tensor.to("cpu", self.dtype) for tensor in self.constants)]
         )
 
 

@@ -8,10 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from node_cli.compiler.interpreter import Interpreted
 from node_cli.compiler.kernel import Kernel
 from node_cli.compiler.recorder import Watcher
 from node_cli.compiler.trace import Function, call_traced, row_of
 from node_cli.compiler.unsupported import Unsupported, traced_line
+
+Evaluable = Kernel | Interpreted
 
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-3}
 # Real rows may be far worse conditioned than the examples, and there rounding must not pass for a difference.
@@ -25,7 +28,7 @@ class Difference:
     row: int | None  # None for a derivative that is summed over the rows.
 
 
-def verify(function: Function, kernel: Kernel) -> None:
+def verify(function: Function, kernel: Evaluable) -> None:
     """Compare values and derivatives on all the example rows, at other weights and times than were traced."""
     inputs = [x if x.dim() else x * 1.01 + 0.003 for x in function.examples]
     with _perturbed(function.weights, torch.Generator().manual_seed(0)):
@@ -38,7 +41,7 @@ def verify(function: Function, kernel: Kernel) -> None:
 
 def difference(
     function: Function,
-    kernel: Kernel,
+    kernel: Evaluable,
     inputs: Sequence[Tensor],
     least: Tensor | float | None,
     tolerances: Mapping[torch.dtype, float] = _TOLERANCE_IN_USE,
@@ -52,7 +55,7 @@ def difference(
         output = function.call(*inputs)
         least = _size(output.detach()) + 1e-3 if least is None else least
         tolerance, sizes = tolerances[output.dtype], _size(output.detach(), 0).clamp(min=least)
-        cotangent = _cotangent(output.shape, output.dtype) / sizes
+        cotangent = _cotangent(output.shape, output) / sizes
         gradients = function.vjp(inputs, output, cotangent)
     values, (*by_inputs, by_weights) = _evaluate(function, kernel, inputs, cotangent)
     if (wrong := _beyond(values, output.detach(), tolerance * sizes)).any():
@@ -71,23 +74,23 @@ def difference(
 
 
 def _evaluate(
-    function: Function, kernel: Kernel, inputs: Sequence[Tensor], cotangent: Tensor
+    function: Function, kernel: Evaluable, inputs: Sequence[Tensor], cotangent: Tensor
 ) -> tuple[Tensor, list[Tensor]]:
     weights = torch.cat([cotangent.new_zeros(0), *(each.detach().flatten() for each in function.weights)])
-    return kernel.evaluate_rows(
-        weights, [x if x.dim() else x.expand(len(cotangent)) for x in inputs], cotangent
-    )
+    rows = [(x if x.dim() else x.expand(len(cotangent))).detach().cpu() for x in inputs]
+    output, gradients = kernel.evaluate_rows(weights.cpu(), rows, cotangent.cpu())
+    return output.to(cotangent.device), [gradient.to(cotangent.device) for gradient in gradients]
 
 
-def _cotangent(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return torch.randn(tuple(shape), generator=torch.Generator().manual_seed(1), dtype=dtype)
+def _cotangent(shape: Sequence[int], like: Tensor) -> Tensor:
+    return torch.randn(tuple(shape), generator=torch.Generator().manual_seed(1), dtype=like.dtype).to(like.device)
 
 
-def verify_linearity(function: Function, kernel: Kernel) -> None:
+def verify_linearity(function: Function, kernel: Evaluable) -> None:
     """Engines pass cotangents of different sizes, for one row or for many. That needs a linear VJP."""
     inputs = function.examples
     cotangent = _cotangent(
-        (max(len(x) for x in inputs if x.dim()), kernel.trace.output.size), kernel.trace.dtype
+        (max(len(x) for x in inputs if x.dim()), kernel.trace.output.size), inputs[0]
     )
     small, large = (
         torch.cat([each.flatten() for each in _evaluate(function, kernel, inputs, factor * cotangent)[1]])
@@ -121,7 +124,8 @@ def _perturbed(weights: Sequence[Tensor], generator: torch.Generator) -> Iterato
         for tensor in weights:
             # A scalar keeps its sign and size, and so stays in its model's domain.
             spread = torch.where(tensor == 0, 1.0, tensor.abs()) if tensor.numel() == 1 else 1.0
-            tensor += 0.05 * spread * torch.rand(tensor.shape, generator=generator, dtype=tensor.dtype)
+            noise = torch.rand(tensor.shape, generator=generator, dtype=tensor.dtype)
+            tensor += 0.05 * spread * noise.to(tensor.device)
     try:
         yield
     finally:
@@ -186,7 +190,7 @@ class _MixingWatcher(Watcher):
 
 
 def _mixing_line(function: Function) -> tuple[str, int] | None:
-    inputs = [x.index_fill(0, torch.tensor(0), torch.nan) if x.dim() else x for x in function.examples]
+    inputs = [torch.cat([x[:1] * torch.nan, x[1:]]) if x.dim() else x for x in function.examples]
     inputs = function.leaves(inputs)
     watcher = _MixingWatcher()
     with watcher:

@@ -78,7 +78,15 @@ class Schedule:
         return self.time[ends[np.searchsorted(ends, np.arange(len(ends_step)))]]
 
     def select(self, indices: Ints) -> Schedule:
-        counts = np.diff(self.offsets)[indices]
+        return self._first_points(indices, np.diff(self.offsets)[indices])
+
+    def leading(self, samples: int) -> Schedule:
+        """Each trajectory only as far as this many samples."""
+        first = self.offsets[:-1]
+        ends = np.searchsorted(self.samples_before, self.samples_before[first] + samples)
+        return self._first_points(np.arange(len(self)), np.minimum(ends, self.offsets[1:]) - first)
+
+    def _first_points(self, indices: Ints, counts: Ints) -> Schedule:
         points, offsets = ranges(self.offsets[indices], counts), np.concatenate([[0], np.cumsum(counts)])
         return replace(
             self.repeated(indices),

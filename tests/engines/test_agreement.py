@@ -163,9 +163,9 @@ def test_the_thread_count_changes_no_bit(sensitivity):
     rig, found = everything().on(data_of(70, True)), []
     for threads in (1, 2, 5):
         solver = rig.solver("native", sensitivity=sensitivity)
-        solver.threads = threads
+        solver.driver.threads = threads
         found.append(solver.gradient(rig.weights, rig.parameters))
-        assert solver.threads_used == threads
+        assert solver.driver.threads_used == threads
     for other in found[1:]:
         assert torch.equal(other.outputs, found[0].outputs)
         assert np.array_equal(whole_gradient(other), whole_gradient(found[0]))

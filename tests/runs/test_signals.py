@@ -91,7 +91,7 @@ def test_the_command_saves_and_ends_inside_a_call_that_never_returns(train, resu
 
 
 def test_compiled_code_is_stopped_in_the_middle_of_a_solve(spring, train, monkeypatch):
-    from node_cli.engines.native.solver import _Workers
+    from node_cli.engines.native.threads import _Workers
 
     entered, first = threading.Event(), _Workers.first  # The last call before the C.
     monkeypatch.setattr(_Workers, "first", lambda *each: (first(*each), entered.set())[0])

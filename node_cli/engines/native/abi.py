@@ -27,81 +27,81 @@ class Outcome(IntEnum):
     DONE, INTERRUPTED, OUT_OF_MEMORY = range(3)
 
 
-def _fields(counts: str = "", numbers: str = "", pointers: str = "") -> list[tuple[str, Any]]:
+def fields(counts: str = "", numbers: str = "", pointers: str = "") -> list[tuple[str, Any]]:
     groups = ((counts, c_int64), (numbers, c_double), (pointers, c_void_p))
     return [(name, kind) for names, kind in groups for name in names.split()]
 
 
-class _Closed(Structure):
+class Closed(Structure):
     """A misspelt field would otherwise become an attribute, and leave C a null pointer."""
 
     __slots__ = ()
 
 
-class Model(_Closed):
+class Model(Closed):
     __slots__ = ()
-    _fields_ = _fields(
+    _fields_ = fields(
         counts="parameters row_width states weights args outputs functions events conditions event_times "
         "moving_times",
         pointers="event event_of_time time_moves event_of_condition parameter_columns",
     )
 
 
-class Tableau(_Closed):
+class Tableau(Closed):
     __slots__ = ()
-    _fields_ = _fields(
+    _fields_ = fields(
         counts="implicit stages dense_terms error_order fsal", pointers="a b error coarse_error c dense"
     )
 
 
-class StepControl(_Closed):
+class StepControl(Closed):
     __slots__ = ()
-    _fields_ = _fields(
+    _fields_ = fields(
         counts="adaptive max_steps controlled",
         numbers="rtol max_step time_scale",
         pointers="atol",
     )
 
 
-class Method(_Closed):
+class Method(Closed):
     __slots__ = ()
     _fields_ = (
         ("tableau", Tableau),
         ("stiff_tableau", Tableau),
         ("control", StepControl),
-        *_fields(
+        *fields(
             numbers="stiff_cost newton_tolerance epsilon same_time zeno_ratio", pointers="slope_gap state_gap"
         ),
     )
 
 
-class Schedule(_Closed):
+class Schedule(Closed):
     __slots__ = ()
-    _fields_ = _fields(pointers="origin start knots first_row resumed offsets sample_counts points table")
+    _fields_ = fields(pointers="origin start knots first_row resumed offsets sample_counts points table")
 
 
-class Job(_Closed):
+class Job(Closed):
     __slots__ = ()
     _fields_ = (
         ("model", Model),
         ("method", Method),
         ("schedule", Schedule),
-        *_fields(pointers="functions interrupt"),
+        *fields(pointers="functions interrupt"),
     )
 
 
-class Call(_Closed):
+class Call(Closed):
     __slots__ = ()
-    _fields_ = _fields(
+    _fields_ = fields(
         counts="mode checkpoints count chunks teams stiff_steps",
         pointers="indices weights args cotangent outputs grad_weights grad_parameters jacobian counts end "
         "tapes firings event_log_offsets event_log",
     )
 
 
-class Tape(_Closed):
+class Tape(Closed):
     __slots__ = ()
-    _fields_ = _fields(pointers="data allocation") + _fields(counts="used capacity last_size spacing")
+    _fields_ = fields(pointers="data allocation") + fields(counts="used capacity last_size spacing")
 
 
 def driver_source() -> str:

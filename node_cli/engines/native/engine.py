@@ -1,29 +1,35 @@
 """Compiles a problem's modules, or says why it cannot."""
 
 import ctypes
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import nn
 
+from node_cli.compiler import nvrtc
+from node_cli.compiler.interpreter import Interpreted
 from node_cli.compiler.kernel import Kernel, build_kernels
 from node_cli.compiler.snapshot import Snapshot
-from node_cli.compiler.toolchain import ToolchainError
+from node_cli.compiler.toolchain import ToolchainError, has_compiler
 from node_cli.compiler.trace import Function, Trace, trace
 from node_cli.compiler.unsupported import Unsupported
-from node_cli.compiler.verify import difference, verify, verify_linearity
+from node_cli.compiler.verify import Evaluable, difference, verify, verify_linearity
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
 from node_cli.engines.eager.engine import TorchEngine
 from node_cli.engines.native.abi import load_driver
+from node_cli.engines.native.cuda import gpu
+from node_cli.engines.native.cuda.kernels import CheckedSolver, CudaKernels
+from node_cli.engines.native.cuda.source import Purpose, TooLarge
 from node_cli.engines.native.examples import as_function, definition_of, example_point, users_parts
 from node_cli.engines.native.following import Binding, FollowingSolver
 from node_cli.engines.native.job import Job
 from node_cli.engines.native.lanes import LaneSolver, can_use_lanes, grouped_problem
 from node_cli.engines.native.solver import NativeSolver
+from node_cli.engines.native.threads import ThreadDriver
 from node_cli.ode.method import Method, Sensitivity
 from node_cli.ode.problem import Problem
 from node_cli.ode.solver import Capabilities, Engine, Solver
@@ -35,7 +41,7 @@ _MANY_CALLS = 10**9
 
 @dataclass
 class _Compiled:
-    kernel: Kernel
+    kernel: Evaluable  # Only interpreted on a GPU's host that has no C compiler.
     snapshot: Snapshot | None  # What the trace took for granted, if it ran the user's Python.
     in_lanes: Kernel | None = None
 
@@ -63,25 +69,45 @@ class NativeEngine(Engine):
         self.threads = torch.get_num_threads()
         self.versions: dict[nn.Module, list[_Compiled]] = {}  # The one in use comes first.
         self.drivers: dict[int, ctypes.CDLL] = {}
+        self.cuda = CudaKernels()
 
     @property
-    def kernels(self) -> dict[nn.Module, Kernel]:
+    def kernels(self) -> dict[nn.Module, Evaluable]:
         return {module: versions[0].kernel for module, versions in self.versions.items()}
 
     def refusals(self, problem: Problem, method: Method) -> list[Diagnostic]:
         if unknown := TorchEngine().refusals(problem, method):
             return unknown
-        if problem.table.device.type != "cpu":
-            return [Diagnostic(Code.BAD_CONFIG, "it runs on the CPU only", "Use engine=torch.", key="engine")]
+        if not runs_on(problem.table):
+            message = "it runs on the CPU and on CUDA, but not on mps or in a rehearsal"
+            return [Diagnostic(Code.BAD_CONFIG, message, "Use engine=torch.", key="engine")]
         if method.sensitivity not in (offered := self.capabilities.sensitivities):
             fix = f"Use engine=torch, or one of the sensitivities {', '.join(offered)}."
             return [
                 Diagnostic(Code.BAD_CONFIG, f"it has no sensitivity={method.sensitivity}", fix, key="engine")
             ]
         try:
+            if problem.table.is_cuda:
+                nvrtc.target(gpu.gpu(problem.table.device.index).capability)
+        except (ToolchainError, gpu.DriverError) as error:
+            return [_without_cuda(error)]
+        try:
             self.compile(problem)
+            if problem.table.is_cuda:
+                self.cuda.source(self.traces(problem), problem, method)
         except Unsupported as unsupported:
             return [_finding(unsupported)]
+        return []
+
+    def build_for_cuda(self, problem: Problem, method: Method, purposes: Iterable[Purpose], capability: int) -> list[Diagnostic]:
+        """Builds the kernels of a problem on any device, and does not load them. Returns why it cannot."""
+        try:
+            self.compile(problem)
+            source = self.cuda.source(self.traces(problem), problem, method)
+            for purpose in purposes:
+                source.build(purpose, capability)
+        except Unsupported as unsupported:
+            return [_without_cuda(unsupported) if isinstance(unsupported, ToolchainError) else _finding(unsupported)]
         return []
 
     def departures(self, problem: Problem, visits: Sequence[Point]) -> list[Diagnostic]:
@@ -120,9 +146,10 @@ class NativeEngine(Engine):
             raise DiagnosticError(_finding(unsupported)) from None
         compiled = [self.versions[module][0] for module in _present(problem)]
         snapshots = [each.snapshot for each in compiled if each.snapshot]
-        kernels = [
-            None if module is None else self.versions[module][0].kernel for module in _modules(problem)
-        ]
+        kernels = self.kernels_of(problem)
+        if problem.table.is_cuda:
+            reference = partial(self.reference, kernels)
+            return CheckedSolver(self.cuda, self.traces(problem), problem, method, reference), snapshots
         single = self.solver(problem, method, kernels)
         if not can_use_lanes(problem, method) or not (wide := _in_lanes(compiled)):
             return single, snapshots
@@ -130,9 +157,24 @@ class NativeEngine(Engine):
         grouped = self.solver(grouped_problem(problem, lanes), method, [*wide, None])
         return LaneSolver(single, grouped, lanes), snapshots
 
-    def solver(self, problem: Problem, method: Method, kernels: list[Kernel | None]) -> NativeSolver:
-        driver = self.drivers[8 * problem.table.element_size()]
-        return NativeSolver(driver, Job(problem, method, kernels), problem, method, self.threads)
+    def kernels_of(self, problem: Problem) -> list[Evaluable | None]:
+        return [None if module is None else self.versions[module][0].kernel for module in _modules(problem)]
+
+    def traces(self, problem: Problem) -> list[Trace | None]:
+        return [each and each.trace for each in self.kernels_of(problem)]
+
+    def solver(self, problem: Problem, method: Method, kernels: Sequence[Evaluable | None]) -> NativeSolver:
+        assert isinstance(field := kernels[0], Kernel)
+        addresses = [each.address if isinstance(each, Kernel) else 0 for each in kernels]
+        job = Job(problem, method, [each and each.trace for each in kernels], addresses)
+        library = self.drivers[8 * problem.table.element_size()]
+        return NativeSolver(ThreadDriver(library, job, self.threads, field.cost), problem, method)
+
+    def reference(self, kernels: Sequence[Evaluable | None], problem: Problem, method: Method) -> Solver:
+        """What a CUDA kernel is held to: the same traces on the CPU, or without a C compiler the torch engine."""
+        if isinstance(kernels[0], Interpreted):
+            return TorchEngine().bind(problem, method)
+        return self.solver(replace(problem, table=problem.table.cpu(), args=problem.args.cpu()), method, kernels)
 
     def is_compiled(self, module: nn.Module) -> bool:
         """Whether a version was traced from the module as it is now. That one is moved to the front."""
@@ -159,14 +201,16 @@ class NativeEngine(Engine):
             [m for m in missing if m is not problem.readout],
             [m for m in missing if m is problem.readout],
         ]
+        in_c = not problem.table.is_cuda or has_compiler()
+        build = build_kernels if in_c else lambda traces: list(map(Interpreted, traces))
         with ThreadPoolExecutor() as pool:
-            driver = None if bits in self.drivers else pool.submit(load_driver, bits)
+            driver = None if bits in self.drivers or not in_c else pool.submit(load_driver, bits)
             traces: dict[nn.Module, Trace] = {}
             for module in missing:
                 with _blaming(module), _leaving_no_mark(snapshots.get(module)):
                     traces[module] = trace(functions[module])
             built = [
-                (group, pool.submit(build_kernels, [traces[m] for m in group])) for group in groups if group
+                (group, pool.submit(build, [traces[m] for m in group])) for group in groups if group
             ]
             if driver is not None:
                 self.drivers[bits] = driver.result()
@@ -177,7 +221,11 @@ class NativeEngine(Engine):
                     self.versions[module] = [compiled, *self.versions.get(module, [])][:_KEPT]
 
 
-def _verified(function: Function, kernel: Kernel, snapshot: Snapshot | None) -> _Compiled:
+def runs_on(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu or gpu.is_on_gpu(tensor)
+
+
+def _verified(function: Function, kernel: Evaluable, snapshot: Snapshot | None) -> _Compiled:
     if snapshot is None:
         verify(function, kernel)
         return _Compiled(kernel, None)
@@ -190,7 +238,7 @@ def _verified(function: Function, kernel: Kernel, snapshot: Snapshot | None) -> 
     return _Compiled(kernel, snapshot)
 
 
-def _check_counters(function: Function, kernel: Kernel, snapshot: Snapshot) -> None:
+def _check_counters(function: Function, kernel: Evaluable, snapshot: Snapshot) -> None:
     """Compiled code does not count its calls, so a count must not matter however high it gets."""
     for change in list(snapshot.changes()):
         if type(change.old) in (int, float):
@@ -219,7 +267,14 @@ def _in_lanes(compiled: list[_Compiled]) -> list[Kernel]:
     return [each.in_lanes for each in compiled if each.in_lanes]
 
 
+def _without_cuda(error: BaseException) -> Diagnostic:
+    fix = "Install this package's `cuda` extra and a current driver, or use device=cpu."
+    return Diagnostic(Code.ENGINE_FALLBACK, str(error), fix)
+
+
 def _finding(unsupported: Unsupported) -> Diagnostic:
+    if isinstance(unsupported, TooLarge):
+        return Diagnostic(Code.ENGINE_FALLBACK, unsupported.reason, "Use device=cpu, which compiles any size.")
     if isinstance(unsupported, ToolchainError):
         fix = "Install gcc or clang, or this package's `zig` extra, and leave $CC unset or correct."
         return Diagnostic(Code.ENGINE_FALLBACK, unsupported.reason, fix)

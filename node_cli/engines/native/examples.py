@@ -29,7 +29,7 @@ def example_point(problem: Problem) -> Point:
     with torch.no_grad():
         y = problem.system.start(point)[:, :states].nan_to_num(0, 0, 0)
     noise = 0.05 * torch.rand(y.shape, generator=torch.Generator().manual_seed(0), dtype=y.dtype)
-    return point._replace(y=y + noise * torch.where(y == 0, 1.0, y))
+    return point._replace(y=y + noise.to(y.device) * torch.where(y == 0, 1.0, y))
 
 
 def as_function(module: nn.Module, point: Point, weights: Weights) -> Function:

@@ -1,14 +1,17 @@
-"""A problem and a method in the form that the C driver reads."""
+"""A problem and a method in the form that the C core reads."""
 
 import ctypes
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import DTypeLike, NDArray
+from torch import Tensor
 
 from node_cli import interrupt
-from node_cli.compiler.kernel import Kernel
+from node_cli.compiler.trace import Trace
 from node_cli.engines.native import abi
 from node_cli.ode.method import Method
 from node_cli.ode.problem import Problem, Schedule
@@ -18,33 +21,37 @@ from node_cli.runtime import description
 
 
 class Job:
-    """Owns every array that the structure points to. Kernels: field, start, readout, conditions, actions."""
+    """Owns every array that the structure points to, on the problem's device.
 
-    def __init__(self, problem: Problem, method: Method, kernels: Sequence[Kernel | None]) -> None:
-        self.kernels = kernels
-        self.arrays: list[NDArray[Any]] = []
-        self.real = problem.table.numpy().dtype
-        parts = self.model(problem), self.method(problem, method), self.schedule(problem, method)
-        self.structure = abi.Job(*parts, self.functions(), ctypes.addressof(interrupt.requested))
+    The functions are the field, the start, the readout, the conditions and the actions. `kernels` has the
+    addresses of their code for the CPU.
+    """
+
+    def __init__(
+        self, problem: Problem, method: Method, traces: Sequence[Trace | None], kernels: Sequence[int] = ()
+    ) -> None:
+        self.table = problem.table.detach().contiguous()
+        self.arrays: list[Tensor] = []
+        self.real = np.float64 if self.table.dtype == torch.float64 else np.float32
+        parts = self.model(problem, len(traces)), self.method(problem, method), self.schedule(problem, method)
+        self.structure = abi.Job(*parts, self.functions(traces, kernels), ctypes.addressof(interrupt.requested))
         self.address = ctypes.addressof(self.structure)
 
     def pointer(self, values: Any, dtype: DTypeLike = np.int64) -> int | None:
         if values is None:
             return None
-        self.arrays.append(np.ascontiguousarray(values, dtype))
-        return int(self.arrays[-1].ctypes.data)
+        content = np.array(values, dtype, order="C").reshape(-1).view(np.uint8)
+        self.arrays.append(torch.from_numpy(content).to(self.table.device, non_blocking=True))
+        return self.arrays[-1].data_ptr()
 
     def pointers(self, dtype: DTypeLike, **arrays: Any) -> dict[str, int | None]:
         return {name: self.pointer(values, dtype) for name, values in arrays.items()}
 
-    def functions(self) -> int | None:
-        sources = [
-            (each.address, self.pointer(each.trace.constant_values().numpy(), self.real)) if each else (0, 0)
-            for each in self.kernels
-        ]
-        return self.pointer(sources, np.uintp)
+    def functions(self, traces: Sequence[Trace | None], kernels: Sequence[int]) -> int | None:
+        constants = [self.pointer(each.constant_values().numpy(), self.real) if each else 0 for each in traces]
+        return self.pointer(list(zip_longest(kernels, constants, fillvalue=0)), np.uintp)
 
-    def model(self, problem: Problem) -> abi.Model:
+    def model(self, problem: Problem, functions: int) -> abi.Model:
         system = problem.system
         return abi.Model(
             states=system.states,
@@ -53,7 +60,7 @@ class Job:
             parameters=len(problem.parameter_columns),
             row_width=problem.table.shape[1],
             outputs=problem.outputs,
-            functions=len(self.kernels),
+            functions=functions,
             moving_times=system.moving_times,
             parameter_columns=self.pointer(problem.parameter_columns),
             **description.event_counts(system.events),
@@ -91,7 +98,7 @@ class Job:
             **self.pointers(np.int64, first_row=s.first_row, resumed=s.resumed, offsets=s.offsets),
             sample_counts=self.pointer(s.sample_counts),
             points=self.pointer(_points(s, method.adaptive), abi.SCHEDULE_POINT),
-            table=self.pointer(problem.table.numpy(), self.real),
+            table=self.table.data_ptr(),
         )
 
 

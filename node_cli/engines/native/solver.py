@@ -1,55 +1,70 @@
-"""Calls the C driver. A small model's whole step takes microseconds, so this path stays short."""
+"""Turns a solver's methods into calls of the compiled core. A driver runs them, on threads or on a GPU."""
 
 from __future__ import annotations
 
-import ctypes
-import weakref
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from node_cli import interrupt
-from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
-from node_cli.engines.native import abi
-from node_cli.engines.native.abi import MAX_THREADS, Call, Mode, Outcome
-from node_cli.engines.native.job import Job
+from node_cli.engines.native.abi import Call, Mode
 from node_cli.ode.method import Method, Sensitivity
-from node_cli.ode.problem import Ints, Problem
+from node_cli.ode.problem import Floats, Ints, Problem
 from node_cli.ode.solution import Firing, Gradient, Solution
 from node_cli.ode.solver import Solver
 
-_WORK_FOR_A_THREAD = 1e6  # Arithmetic operations; less is done before a thread has started.
-_STAGE_OVERHEAD = 500
-_PARTIAL_SUMS = 2**21  # Numbers, in the chunks' gradients together.
+Tapes = TypeVar("Tapes")
+
+
+@dataclass(slots=True)
+class Inputs:
+    weights: Tensor
+    args: Tensor
+    indices: Ints | None
+    count: int
+    shape: tuple[int, int]  # Of the outputs.
+
+
+class Driver(ABC, Generic[Tapes]):
+    """Completes a Call with what depends on the device, and runs it. `gradient` receives that by the weights."""
+
+    @abstractmethod
+    def new_tapes(self, count: int) -> Tapes:
+        """Room for a RECORD to keep a tape for each trajectory, for as long as the result lives."""
+
+    @abstractmethod
+    def solve(
+        self, call: Call, inputs: Inputs, tapes: Tapes | None = None, gradient: Tensor | None = None
+    ) -> tuple[Ints, Floats]:
+        """Each trajectory's counts and end, as a Solution has them."""
+
+    @abstractmethod
+    def run(self, call: Call, inputs: Inputs, tapes: Tapes | None, gradient: Tensor | None) -> object:
+        """For a call that has no counts."""
 
 
 class NativeSolver(Solver):
-    def __init__(self, driver: ctypes.CDLL, job: Job, problem: Problem, method: Method, threads: int) -> None:
-        self.driver, self.job, self.problem, self.method, self.threads = driver, job, problem, method, threads
-        self.schedule, self.dtype = problem.schedule, problem.table.dtype
+    def __init__(self, driver: Driver[Any], problem: Problem, method: Method) -> None:
+        self.driver, self.problem, self.method, self.schedule = driver, problem, method, problem.schedule
         self.weights, self.parameters = problem.system.weights.size, len(problem.parameter_columns)
         self.count, self.samples = len(self.schedule), int(self.schedule.samples_before[-1])
         self.checkpoints = method.sensitivity == Sensitivity.CHECKPOINT
         self.reverse = method.sensitivity != Sensitivity.FORWARD
-        self.most_chunks = min(MAX_THREADS, max(8, _PARTIAL_SUMS // max(1, self.weights)))
-        field = job.kernels[0]
-        assert field is not None
-        self.step_cost = method.tableau.stages * (field.cost + _STAGE_OVERHEAD)
-        self.steps_each = np.inf  # In the last solve. It only decides how many threads run.
-        self.threads_used = 0
-        self.idle: list[_Workers] = []  # A call takes one set for itself, and puts it back.
+        self.empty, self.dtype, self.device = problem.table.new_empty, problem.table.dtype, problem.table.device
 
     def solve(self, weights: Tensor, parameters: Tensor, log_events: bool = False) -> Solution:
         inputs = self._inputs(weights, parameters, None)
         if not (log_events and self.problem.system.events):
-            return self._solve(Call(Mode.SOLVE), inputs)
-        counts = np.zeros(self.count, np.int64)  # One solve counts the firings, and a second logs them.
-        self._solve(Call(Mode.SOLVE, firings=counts.ctypes.data), inputs)
-        offsets, log = np.cumsum(counts) - counts, np.zeros((counts.sum(), 2))
-        call = Call(Mode.SOLVE, event_log_offsets=offsets.ctypes.data, event_log=log.ctypes.data)
-        solution, owners = self._solve(call, inputs), np.repeat(np.arange(self.count), counts).tolist()
+            return self._solve(_call(Mode.SOLVE, inputs), inputs)
+        firings = self.empty(self.count, dtype=torch.int64)  # One solve counts them, and a second logs them.
+        self._solve(_call(Mode.SOLVE, inputs, firings=firings.data_ptr()), inputs)
+        owners = np.repeat(np.arange(self.count), firings.tolist()).tolist()
+        offsets, log = firings.cumsum(0) - firings, self.empty((len(owners), 2), dtype=torch.float64)
+        call = _call(Mode.SOLVE, inputs, event_log_offsets=offsets.data_ptr(), event_log=log.data_ptr())
+        solution = self._solve(call, inputs)
         solution.firings = [
             Firing(i, int(event), t) for i, (event, t) in zip(owners, log.tolist(), strict=True)
         ]
@@ -57,8 +72,8 @@ class NativeSolver(Solver):
 
     def jacobian(self, weights: Tensor, parameters: Tensor, indices: Ints | None = None) -> Solution:
         inputs = self._inputs(weights, parameters, indices)
-        whole = torch.empty(*inputs.shape, self.weights + self.parameters, dtype=self.dtype)
-        solution = self._solve(Call(Mode.JACOBIAN, jacobian=whole.data_ptr()), inputs)
+        whole = self.empty((*inputs.shape, self.weights + self.parameters))
+        solution = self._solve(_call(Mode.JACOBIAN, inputs, jacobian=whole.data_ptr()), inputs)
         solution.grad_weights, solution.grad_parameters = whole.tensor_split([self.weights], 2)
         return solution
 
@@ -71,124 +86,63 @@ class NativeSolver(Solver):
     ) -> Solution:
         if not self.reverse:
             return super().gradient(weights, parameters, indices, cotangent)
-        inputs, call = self._inputs(weights, parameters, indices), Call(Mode.GRADIENT, self.checkpoints)
-        cotangent = _dense(cotangent, inputs)
+        inputs = self._inputs(weights, parameters, indices)
+        call, cotangent = _call(Mode.GRADIENT, inputs, checkpoints=self.checkpoints), _dense(cotangent, inputs)
         gradient = self._room_for_gradient(call, inputs, cotangent)
-        solution = self._solve(call, inputs)
+        solution = self._solve(call, inputs, None, gradient[0])
         solution.grad_weights, solution.grad_parameters = gradient
         return solution
 
     def _record_for_reverse(self, weights: Tensor, parameters: Tensor, indices: Ints | None) -> Solution:
-        indices = None if indices is None else indices.copy()
-        tape = _NativeTape(self, self._inputs(weights.detach().clone(), parameters, indices))
-        solution = self._solve(Call(Mode.RECORD, self.checkpoints, tapes=tape.address), tape.inputs)
+        inputs = self._inputs(weights.detach().clone(), parameters, None if indices is None else indices.copy())
+        tape = _NativeTape(self, inputs, self.driver.new_tapes(inputs.count))
+        solution = self._solve(_call(Mode.RECORD, inputs, checkpoints=self.checkpoints), inputs, tape.tapes)
         solution.tape = None if solution.failed else tape
         return solution
 
     def vjp(self, tape: _NativeTape, cotangent: Tensor | None) -> Gradient:
-        call, cotangent = Call(Mode.VJP, tapes=tape.address), _dense(cotangent, tape.inputs)
+        call, cotangent = _call(Mode.VJP, tape.inputs), _dense(cotangent, tape.inputs)
         gradient = self._room_for_gradient(call, tape.inputs, cotangent)
-        self._run(call, tape.inputs)
+        self.driver.run(call, tape.inputs, tape.tapes, gradient[0])
         return Gradient(*gradient)
 
-    def _inputs(self, weights: Tensor, parameters: Tensor, indices: Ints | None) -> _Inputs:
-        assert weights.dtype == self.dtype and weights.numel() >= self.weights
+    def _inputs(self, weights: Tensor, parameters: Tensor, indices: Ints | None) -> Inputs:
+        assert weights.dtype == self.dtype and weights.device == self.device and weights.numel() >= self.weights
         count, samples = self.count, self.samples
         if indices is not None:
             indices = np.ascontiguousarray(indices, np.int64)
             count, samples = len(indices), int(self.schedule.sample_counts[indices].sum())
         args = self.problem.args_with(parameters).contiguous()
-        return _Inputs(weights.contiguous(), args, indices, count, (samples, self.problem.outputs))
+        return Inputs(weights.contiguous(), args, indices, count, (samples, self.problem.outputs))
 
-    def _room_for_gradient(
-        self, call: Call, inputs: _Inputs, cotangent: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        weights = torch.empty(self.weights, dtype=self.dtype)
-        parameters = torch.empty(inputs.count, self.parameters, dtype=self.dtype)
-        call.grad_weights, call.grad_parameters = weights.data_ptr(), parameters.data_ptr()
+    def _room_for_gradient(self, call: Call, inputs: Inputs, cotangent: Tensor | None) -> tuple[Tensor, Tensor]:
+        weights, parameters = self.empty(self.weights), self.empty((inputs.count, self.parameters))
+        call.grad_parameters = parameters.data_ptr()
         call.cotangent = None if cotangent is None else cotangent.data_ptr()
         return weights, parameters
 
-    def _solve(self, call: Call, inputs: _Inputs) -> Solution:
-        outputs, count = torch.empty(*inputs.shape, dtype=self.dtype), inputs.count
-        counts, end = np.empty((count, 3), np.int64), np.empty(count)
-        call.outputs, call.counts, call.end = outputs.data_ptr(), counts.ctypes.data, end.ctypes.data
-        self._run(call, inputs)
-        if count > 1:
-            self.steps_each = counts[:, 1].sum() / count
+    def _solve(self, call: Call, inputs: Inputs, tapes: Any = None, gradient: Tensor | None = None) -> Solution:
+        outputs = self.empty(inputs.shape)
+        call.outputs = outputs.data_ptr()
+        counts, end = self.driver.solve(call, inputs, tapes, gradient)
         return Solution(outputs, counts, end, stiff_steps=call.stiff_steps)
 
-    def _run(self, call: Call, inputs: _Inputs) -> None:
-        call.count, call.weights, call.args = inputs.count, inputs.weights.data_ptr(), inputs.args.data_ptr()
-        if inputs.indices is not None:
-            call.indices = inputs.indices.ctypes.data
-        call.chunks = threads = min(inputs.count, self.most_chunks)
-        if threads > 1:
-            worthwhile = inputs.count * self.steps_each * self.step_cost / _WORK_FOR_A_THREAD
-            threads = int(min(threads, self.threads, worthwhile))
-        call.teams = self.threads_used = max(1, threads)
-        try:
-            workers = self.idle.pop()
-        except IndexError:
-            workers = _Workers(self.driver, self.job)
-        outcome = self.driver.run_batch(self.job.address, workers.first(call.teams), ctypes.addressof(call))
-        self.idle.append(workers)
-        if outcome:
-            interrupt.poll()
-            assert outcome == Outcome.OUT_OF_MEMORY
-            raise _out_of_memory()
+
+def _call(mode: Mode, inputs: Inputs, **fields: int) -> Call:
+    return Call(mode, count=inputs.count, weights=inputs.weights.data_ptr(), args=inputs.args.data_ptr(), **fields)
 
 
-@dataclass(slots=True)
-class _Inputs:
-    weights: Tensor
-    args: Tensor
-    indices: Ints | None
-    count: int
-    shape: tuple[int, int]  # Of the outputs.
+def _dense(cotangent: Tensor | None, inputs: Inputs) -> Tensor | None:
+    return None if cotangent is None else cotangent.to(inputs.weights).expand(inputs.shape).contiguous()
 
 
-def _dense(cotangent: Tensor | None, inputs: _Inputs) -> Tensor | None:
-    return None if cotangent is None else cotangent.to(inputs.weights.dtype).expand(inputs.shape).contiguous()
-
-
+@dataclass(frozen=True)
 class _NativeTape:
-    """Owns a C tape for each trajectory, and the values that they were recorded at."""
+    """The driver's tapes, and the values that they were recorded at."""
 
-    def __init__(self, solver: NativeSolver, inputs: _Inputs) -> None:
-        self.solver, self.inputs = solver, inputs
-        tapes = (abi.Tape * inputs.count)()
-        self.address = ctypes.addressof(tapes)
-        weakref.finalize(self, solver.driver.tapes_free, tapes, inputs.count)
+    solver: NativeSolver
+    inputs: Inputs
+    tapes: Any
 
     def vjp(self, cotangent: Tensor | None = None) -> Gradient:
         return self.solver.vjp(self, cotangent)
-
-
-class _Workers:
-    """The working memory of one call's threads, made as it is needed."""
-
-    def __init__(self, driver: ctypes.CDLL, job: Job) -> None:
-        self.driver, self.job, self.made = driver, job, 0
-        self.pointers = (ctypes.c_void_p * MAX_THREADS)()
-        self.address = ctypes.addressof(self.pointers)
-        weakref.finalize(self, _free, driver, self.pointers)
-
-    def first(self, count: int) -> int:
-        """The address of an array of at least this many."""
-        while self.made < count:
-            self.pointers[self.made] = worker = self.driver.worker_new(self.job.address)
-            if not worker:
-                raise _out_of_memory()
-            self.made += 1
-        return self.address
-
-
-def _free(driver: ctypes.CDLL, workers: ctypes.Array[ctypes.c_void_p]) -> None:
-    for i in range(len(workers)):
-        driver.worker_free(workers[i])
-
-
-def _out_of_memory() -> DiagnosticError:
-    fix = "Use sensitivity=checkpoint, whose memory grows as the square root of the steps."
-    return DiagnosticError(Diagnostic(Code.SOLVER_FAILED, "There is not enough memory for this solve.", fix))

@@ -10,7 +10,7 @@
 #define GRAD_EVENT_TIMES(w) ((w)->adjoint + (w)->model.states + 2)
 
 /* The sums of one step's VJP. The workspace holds the rest, in grad_slopes and grad_start. */
-typedef struct {
+typedef struct StepVjp {
     const TapeEntry *e;
     bool ends_move; /* whether t or t_next has a derivative */
     real grad_t, grad_t_next, grad_h;

@@ -1,0 +1,126 @@
+"""Builds and caches CUDA code with NVRTC, which needs no GPU, no driver and no toolkit."""
+
+import base64
+import hashlib
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from node_cli import interrupt, notices
+from node_cli.cache import cache_folder
+from node_cli.compiler.toolchain import HEADERS, ToolchainError, contents_of, read_sealed, seal
+
+# Never --use_fast_math: NaN checks must hold. 177 is the warning about an unused function.
+OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--diag-suppress=177")
+_OLDEST = 70  # The first architecture whose threads can wait for each other within a warp.
+_POLL, _REMIND, _LONGEST = 0.05, 10.0, 600.0  # Seconds.
+
+
+@dataclass(frozen=True)
+class Image:
+    architecture: str
+    ptx: str
+    cubin: bytes  # Empty for a GPU that is newer than NVRTC, whose driver compiles the PTX.
+    log: str
+    seconds: float
+    cached: bool
+
+    @property
+    def loadable(self) -> bytes:
+        return self.cubin or self.ptx.encode() + b"\0"
+
+    @property
+    def registers(self) -> int | None:
+        return max(map(int, re.findall(r"Used (\d+) registers", self.log)), default=None)
+
+    @property
+    def spills(self) -> int | None:
+        return sum(map(int, re.findall(r"(\d+) bytes spill stores", self.log))) if self.cubin else None
+
+
+@cache
+def installed() -> tuple[str, list[int]]:
+    """NVRTC's version, and the architectures that it compiles for."""
+    try:
+        from cuda.bindings import nvrtc
+
+        _, major, minor = nvrtc.nvrtcVersion()
+        return f"{major}.{minor}", sorted(each for each in nvrtc.nvrtcGetSupportedArchs()[1] if each >= _OLDEST)
+    except (ImportError, RuntimeError, OSError) as error:
+        raise ToolchainError(f"NVRTC cannot be loaded ({str(error).partition(chr(10))[0][:200]})") from None
+
+
+def target(capability: int) -> str:
+    """The architecture to compile for, given a GPU's compute capability such as 86."""
+    version, known = installed()
+    if capability < known[0]:
+        raise ToolchainError(f"this GPU is sm_{capability}, and NVRTC {version} needs sm_{known[0]} or newer")
+    nearest = max(each for each in known if each <= capability)
+    return f"sm_{nearest}" if nearest == capability else f"compute_{nearest}"
+
+
+def build_image(source: str, capability: int, includes: Sequence[Path], purpose: str) -> Image:
+    architecture, includes = target(capability), (HEADERS, *includes)
+    options = [*OPTIONS, f"--gpu-architecture={architecture}"]
+    options += ["--ptxas-options=-v"] * architecture.startswith("sm")
+    identity = repr((source, options, installed()[0])).encode() + b"".join(map(contents_of, includes))
+    path = cache_folder("compiled") / f"{hashlib.sha256(identity).hexdigest()[:32]}.cuda"
+    try:
+        if kept := read_sealed(path):
+            built = json.loads(kept)
+        else:
+            notices.post(f"Compiling a CUDA kernel for {purpose} ({architecture}). Later runs will reuse it.")
+            built = _compile(source, [*options, *(f"--include-path={folder}" for folder in includes)])
+            _keep(built, path)
+    except OSError as error:
+        raise ToolchainError(f"the CUDA kernel could not be built: {error}") from error
+    cubin = base64.b64decode(built["cubin"])
+    return Image(architecture, built["ptx"], cubin, built["log"], built["seconds"], bool(kept))
+
+
+def _keep(built: dict[str, Any], path: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        Path(folder, "new").write_bytes(seal(json.dumps(built).encode()))
+        Path(folder, "new").replace(path)
+
+
+def _compile(source: str, options: list[str]) -> dict[str, Any]:
+    command, began = [sys.executable, "-P", str(Path(__file__).with_name("nvrtc_worker.py"))], time.monotonic()
+    with tempfile.TemporaryFile("w+") as request:
+        json.dump({"source": source, "options": options}, request)
+        request.seek(0)
+        # Its own session: Ctrl-C is for the run to answer, and must not look like a broken compiler.
+        with subprocess.Popen(
+            command, stdin=request, stdout=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True
+        ) as worker:
+            try:
+                output, errors = _waited_for(worker, began)
+            finally:
+                worker.kill()
+    built: dict[str, Any] = {"log": errors.decode(errors="replace")} if worker.returncode else json.loads(output)
+    if "ptx" not in built:
+        lines = (line for line in built["log"].splitlines() if "error" in line.lower())
+        raise ToolchainError(f"NVRTC failed: {next(lines, f'exit status {worker.returncode}')[:200]}")
+    return built | {"seconds": time.monotonic() - began}
+
+
+def _waited_for(worker: subprocess.Popen[bytes], began: float) -> tuple[bytes, bytes]:
+    reminder = _REMIND
+    while (waited := time.monotonic() - began) < _LONGEST:
+        interrupt.poll()
+        if waited >= reminder:
+            notices.post(f"Still compiling, after {waited:.0f} s.")
+            reminder += _REMIND
+        try:
+            return worker.communicate(timeout=_POLL)
+        except subprocess.TimeoutExpired:
+            continue
+    raise ToolchainError(f"NVRTC did not finish in {_LONGEST / 60:.0f} minutes")
