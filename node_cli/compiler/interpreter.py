@@ -38,7 +38,10 @@ class Interpreted:
         trace, rows = self.trace, len(cotangents)
         given = {f"in[{i}]": x for i, x in enumerate(inputs)} | {"cotangent": cotangents}
         sources = {name: x.detach().reshape(rows, x.numel() // rows).numpy().T for name, x in given.items()}
-        sources |= {"weights": weights.numpy()[:, None], "constants": trace.constant_values().numpy()[:, None]}
+        sources |= {
+            "weights": weights.numpy()[:, None],
+            "constants": trace.constant_values().numpy()[:, None],
+        }
         values = np.zeros((trace.graph.size, rows), weights.numpy().dtype)
         with np.errstate(all="ignore"):
             for node in Plan(trace).ancestors([trace.output, *trace.grad_inputs, trace.grad_weights]):

@@ -53,7 +53,9 @@ def installed() -> tuple[str, list[int]]:
         from cuda.bindings import nvrtc
 
         _, major, minor = nvrtc.nvrtcVersion()
-        return f"{major}.{minor}", sorted(each for each in nvrtc.nvrtcGetSupportedArchs()[1] if each >= _OLDEST)
+        return f"{major}.{minor}", sorted(
+            each for each in nvrtc.nvrtcGetSupportedArchs()[1] if each >= _OLDEST
+        )
     except (ImportError, RuntimeError, OSError) as error:
         raise ToolchainError(f"NVRTC cannot be loaded ({str(error).partition(chr(10))[0][:200]})") from None
 
@@ -93,7 +95,10 @@ def _keep(built: dict[str, Any], path: Path) -> None:
 
 
 def _compile(source: str, options: list[str]) -> dict[str, Any]:
-    command, began = [sys.executable, "-P", str(Path(__file__).with_name("nvrtc_worker.py"))], time.monotonic()
+    command, began = (
+        [sys.executable, "-P", str(Path(__file__).with_name("nvrtc_worker.py"))],
+        time.monotonic(),
+    )
     with tempfile.TemporaryFile("w+") as request:
         json.dump({"source": source, "options": options}, request)
         request.seek(0)
@@ -105,7 +110,9 @@ def _compile(source: str, options: list[str]) -> dict[str, Any]:
                 output, errors = _waited_for(worker, began)
             finally:
                 worker.kill()
-    built: dict[str, Any] = {"log": errors.decode(errors="replace")} if worker.returncode else json.loads(output)
+    built: dict[str, Any] = (
+        {"log": errors.decode(errors="replace")} if worker.returncode else json.loads(output)
+    )
     if "ptx" not in built:
         lines = (line for line in built["log"].splitlines() if "error" in line.lower())
         raise ToolchainError(f"NVRTC failed: {next(lines, f'exit status {worker.returncode}')[:200]}")

@@ -46,7 +46,9 @@ def kernel_table(name: str, plan: Plan, *sizes: int | str) -> str:
     )
 
 
-def c_function(name: str, parameters: str, body: Iterable[str], unpack: str = "UNPACK(context);", linkage: str = "static") -> str:
+def c_function(
+    name: str, parameters: str, body: Iterable[str], unpack: str = "UNPACK(context);", linkage: str = "static"
+) -> str:
     names = [parameter.rpartition("*")[2] for parameter in parameters.split(", ") if parameter]
     lines = [unpack, *(f"(void){name};" for name in names), *body]
     signature = ", ".join(filter(None, ["Context *context", parameters]))

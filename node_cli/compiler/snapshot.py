@@ -95,7 +95,9 @@ def _write_bytes(array: Array, content: bytes) -> None:
     if isinstance(array, np.ndarray):
         array[...] = np.frombuffer(content, array.dtype).reshape(array.shape)
     else:
-        array.untyped_storage().copy_(torch.frombuffer(bytearray(content), dtype=torch.uint8).untyped_storage())
+        array.untyped_storage().copy_(
+            torch.frombuffer(bytearray(content), dtype=torch.uint8).untyped_storage()
+        )
 
 
 def _bytes_of(array: Array) -> bytes:

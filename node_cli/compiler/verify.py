@@ -83,15 +83,15 @@ def _evaluate(
 
 
 def _cotangent(shape: Sequence[int], like: Tensor) -> Tensor:
-    return torch.randn(tuple(shape), generator=torch.Generator().manual_seed(1), dtype=like.dtype).to(like.device)
+    return torch.randn(tuple(shape), generator=torch.Generator().manual_seed(1), dtype=like.dtype).to(
+        like.device
+    )
 
 
 def verify_linearity(function: Function, kernel: Evaluable) -> None:
     """Engines pass cotangents of different sizes, for one row or for many. That needs a linear VJP."""
     inputs = function.examples
-    cotangent = _cotangent(
-        (max(len(x) for x in inputs if x.dim()), kernel.trace.output.size), inputs[0]
-    )
+    cotangent = _cotangent((max(len(x) for x in inputs if x.dim()), kernel.trace.output.size), inputs[0])
     small, large = (
         torch.cat([each.flatten() for each in _evaluate(function, kernel, inputs, factor * cotangent)[1]])
         / factor

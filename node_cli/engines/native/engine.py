@@ -99,7 +99,9 @@ class NativeEngine(Engine):
             return [_finding(unsupported)]
         return []
 
-    def build_for_cuda(self, problem: Problem, method: Method, purposes: Iterable[Purpose], capability: int) -> list[Diagnostic]:
+    def build_for_cuda(
+        self, problem: Problem, method: Method, purposes: Iterable[Purpose], capability: int
+    ) -> list[Diagnostic]:
         """Builds the kernels of a problem on any device, and does not load them. Returns why it cannot."""
         try:
             self.compile(problem)
@@ -107,7 +109,11 @@ class NativeEngine(Engine):
             for purpose in purposes:
                 source.build(purpose, capability)
         except Unsupported as unsupported:
-            return [_without_cuda(unsupported) if isinstance(unsupported, ToolchainError) else _finding(unsupported)]
+            return [
+                _without_cuda(unsupported)
+                if isinstance(unsupported, ToolchainError)
+                else _finding(unsupported)
+            ]
         return []
 
     def departures(self, problem: Problem, visits: Sequence[Point]) -> list[Diagnostic]:
@@ -174,7 +180,9 @@ class NativeEngine(Engine):
         """What a CUDA kernel is held to: the same traces on the CPU, or without a C compiler the torch engine."""
         if isinstance(kernels[0], Interpreted):
             return TorchEngine().bind(problem, method)
-        return self.solver(replace(problem, table=problem.table.cpu(), args=problem.args.cpu()), method, kernels)
+        return self.solver(
+            replace(problem, table=problem.table.cpu(), args=problem.args.cpu()), method, kernels
+        )
 
     def is_compiled(self, module: nn.Module) -> bool:
         """Whether a version was traced from the module as it is now. That one is moved to the front."""
@@ -209,9 +217,7 @@ class NativeEngine(Engine):
             for module in missing:
                 with _blaming(module), _leaving_no_mark(snapshots.get(module)):
                     traces[module] = trace(functions[module])
-            built = [
-                (group, pool.submit(build, [traces[m] for m in group])) for group in groups if group
-            ]
+            built = [(group, pool.submit(build, [traces[m] for m in group])) for group in groups if group]
             if driver is not None:
                 self.drivers[bits] = driver.result()
             for group, kernels in built:
@@ -274,7 +280,9 @@ def _without_cuda(error: BaseException) -> Diagnostic:
 
 def _finding(unsupported: Unsupported) -> Diagnostic:
     if isinstance(unsupported, TooLarge):
-        return Diagnostic(Code.ENGINE_FALLBACK, unsupported.reason, "Use device=cpu, which compiles any size.")
+        return Diagnostic(
+            Code.ENGINE_FALLBACK, unsupported.reason, "Use device=cpu, which compiles any size."
+        )
     if isinstance(unsupported, ToolchainError):
         fix = "Install gcc or clang, or this package's `zig` extra, and leave $CC unset or correct."
         return Diagnostic(Code.ENGINE_FALLBACK, unsupported.reason, fix)

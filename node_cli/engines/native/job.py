@@ -34,7 +34,9 @@ class Job:
         self.arrays: list[Tensor] = []
         self.real = np.float64 if self.table.dtype == torch.float64 else np.float32
         parts = self.model(problem, len(traces)), self.method(problem, method), self.schedule(problem, method)
-        self.structure = abi.Job(*parts, self.functions(traces, kernels), ctypes.addressof(interrupt.requested))
+        self.structure = abi.Job(
+            *parts, self.functions(traces, kernels), ctypes.addressof(interrupt.requested)
+        )
         self.address = ctypes.addressof(self.structure)
 
     def pointer(self, values: Any, dtype: DTypeLike = np.int64) -> int | None:
@@ -48,7 +50,9 @@ class Job:
         return {name: self.pointer(values, dtype) for name, values in arrays.items()}
 
     def functions(self, traces: Sequence[Trace | None], kernels: Sequence[int]) -> int | None:
-        constants = [self.pointer(each.constant_values().numpy(), self.real) if each else 0 for each in traces]
+        constants = [
+            self.pointer(each.constant_values().numpy(), self.real) if each else 0 for each in traces
+        ]
         return self.pointer(list(zip_longest(kernels, constants, fillvalue=0)), np.uintp)
 
     def model(self, problem: Problem, functions: int) -> abi.Model:

@@ -53,7 +53,11 @@ class NativeSolver(Solver):
         self.count, self.samples = len(self.schedule), int(self.schedule.samples_before[-1])
         self.checkpoints = method.sensitivity == Sensitivity.CHECKPOINT
         self.reverse = method.sensitivity != Sensitivity.FORWARD
-        self.empty, self.dtype, self.device = problem.table.new_empty, problem.table.dtype, problem.table.device
+        self.empty, self.dtype, self.device = (
+            problem.table.new_empty,
+            problem.table.dtype,
+            problem.table.device,
+        )
 
     def solve(self, weights: Tensor, parameters: Tensor, log_events: bool = False) -> Solution:
         inputs = self._inputs(weights, parameters, None)
@@ -87,14 +91,19 @@ class NativeSolver(Solver):
         if not self.reverse:
             return super().gradient(weights, parameters, indices, cotangent)
         inputs = self._inputs(weights, parameters, indices)
-        call, cotangent = _call(Mode.GRADIENT, inputs, checkpoints=self.checkpoints), _dense(cotangent, inputs)
+        call, cotangent = (
+            _call(Mode.GRADIENT, inputs, checkpoints=self.checkpoints),
+            _dense(cotangent, inputs),
+        )
         gradient = self._room_for_gradient(call, inputs, cotangent)
         solution = self._solve(call, inputs, None, gradient[0])
         solution.grad_weights, solution.grad_parameters = gradient
         return solution
 
     def _record_for_reverse(self, weights: Tensor, parameters: Tensor, indices: Ints | None) -> Solution:
-        inputs = self._inputs(weights.detach().clone(), parameters, None if indices is None else indices.copy())
+        inputs = self._inputs(
+            weights.detach().clone(), parameters, None if indices is None else indices.copy()
+        )
         tape = _NativeTape(self, inputs, self.driver.new_tapes(inputs.count))
         solution = self._solve(_call(Mode.RECORD, inputs, checkpoints=self.checkpoints), inputs, tape.tapes)
         solution.tape = None if solution.failed else tape
@@ -107,7 +116,9 @@ class NativeSolver(Solver):
         return Gradient(*gradient)
 
     def _inputs(self, weights: Tensor, parameters: Tensor, indices: Ints | None) -> Inputs:
-        assert weights.dtype == self.dtype and weights.device == self.device and weights.numel() >= self.weights
+        assert (
+            weights.dtype == self.dtype and weights.device == self.device and weights.numel() >= self.weights
+        )
         count, samples = self.count, self.samples
         if indices is not None:
             indices = np.ascontiguousarray(indices, np.int64)
@@ -115,13 +126,17 @@ class NativeSolver(Solver):
         args = self.problem.args_with(parameters).contiguous()
         return Inputs(weights.contiguous(), args, indices, count, (samples, self.problem.outputs))
 
-    def _room_for_gradient(self, call: Call, inputs: Inputs, cotangent: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _room_for_gradient(
+        self, call: Call, inputs: Inputs, cotangent: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         weights, parameters = self.empty(self.weights), self.empty((inputs.count, self.parameters))
         call.grad_parameters = parameters.data_ptr()
         call.cotangent = None if cotangent is None else cotangent.data_ptr()
         return weights, parameters
 
-    def _solve(self, call: Call, inputs: Inputs, tapes: Any = None, gradient: Tensor | None = None) -> Solution:
+    def _solve(
+        self, call: Call, inputs: Inputs, tapes: Any = None, gradient: Tensor | None = None
+    ) -> Solution:
         outputs = self.empty(inputs.shape)
         call.outputs = outputs.data_ptr()
         counts, end = self.driver.solve(call, inputs, tapes, gradient)
@@ -129,7 +144,9 @@ class NativeSolver(Solver):
 
 
 def _call(mode: Mode, inputs: Inputs, **fields: int) -> Call:
-    return Call(mode, count=inputs.count, weights=inputs.weights.data_ptr(), args=inputs.args.data_ptr(), **fields)
+    return Call(
+        mode, count=inputs.count, weights=inputs.weights.data_ptr(), args=inputs.args.data_ptr(), **fields
+    )
 
 
 def _dense(cotangent: Tensor | None, inputs: Inputs) -> Tensor | None:

@@ -37,7 +37,9 @@ def _call(name: str, *arguments: Any) -> Any:
     try:
         status, *results = getattr(_api(), name)(*arguments)
     except (ImportError, RuntimeError, OSError) as error:
-        raise DriverError(f"the CUDA driver cannot be called ({str(error).partition(chr(10))[0][:200]})") from None
+        raise DriverError(
+            f"the CUDA driver cannot be called ({str(error).partition(chr(10))[0][:200]})"
+        ) from None
     if status != _api().CUresult.CUDA_SUCCESS:
         raise DriverError(f"the CUDA driver answered {name} with {status.name}")
     return results[0] if results else None
@@ -48,7 +50,9 @@ class Gpu:
         _call("cuInit", 0)
         self.index, self.handle = index, _call("cuDeviceGet", index)
         self.context = _call("cuDevicePrimaryCtxRetain", self.handle)  # The one that torch uses.
-        self.capability = 10 * self.attribute("COMPUTE_CAPABILITY_MAJOR") + self.attribute("COMPUTE_CAPABILITY_MINOR")
+        self.capability = 10 * self.attribute("COMPUTE_CAPABILITY_MAJOR") + self.attribute(
+            "COMPUTE_CAPABILITY_MINOR"
+        )
         self.multiprocessors = self.attribute("MULTIPROCESSOR_COUNT")
 
     def attribute(self, name: str) -> int:

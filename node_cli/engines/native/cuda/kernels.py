@@ -49,7 +49,9 @@ class CudaKernels:
 
     def unchecked(self, traces: Traces, problem: Problem, method: Method) -> NativeSolver:
         programs = partial(self.program, problem.table.device.index, self.source(traces, problem, method))
-        return NativeSolver(WarpDriver(programs, Job(problem, method, traces), problem, method), problem, method)
+        return NativeSolver(
+            WarpDriver(programs, Job(problem, method, traces), problem, method), problem, method
+        )
 
     def abandon(self, reason: str) -> None:
         self.abandoned = True
@@ -62,11 +64,15 @@ class CudaKernels:
 class CheckedSolver(Solver):
     """`reference` binds the solver that the kernels are held to."""
 
-    def __init__(self, kernels: CudaKernels, traces: Traces, problem: Problem, method: Method, reference: Bind) -> None:
+    def __init__(
+        self, kernels: CudaKernels, traces: Traces, problem: Problem, method: Method, reference: Bind
+    ) -> None:
         self.kernels, self.problem, self.method, self.reference = kernels, problem, method, reference
         self.traces, self.bind = traces, partial(kernels.unchecked, traces)
         self.ready: set[Purpose] = set()
-        self.for_gradients = Purpose.JACOBIAN if method.sensitivity == Sensitivity.FORWARD else Purpose.REVERSE
+        self.for_gradients = (
+            Purpose.JACOBIAN if method.sensitivity == Sensitivity.FORWARD else Purpose.REVERSE
+        )
 
     @cached_property
     def on_gpu(self) -> NativeSolver:
@@ -89,7 +95,9 @@ class CheckedSolver(Solver):
 
     def check(self, purpose: Purpose, weights: Tensor, parameters: Tensor) -> None:
         problem, method = self.problem, self.method
-        program = self.kernels.program(problem.table.device.index, self.kernels.source(self.traces, problem, method), purpose)
+        program = self.kernels.program(
+            problem.table.device.index, self.kernels.source(self.traces, problem, method), purpose
+        )
         if program.trusted:
             return
         given = replace(problem, args=problem.args_with(parameters).detach())
@@ -110,7 +118,9 @@ class CheckedSolver(Solver):
         indices: Ints | None = None,
         cotangent: Tensor | None = None,
     ) -> Solution:
-        return self.trusted(self.for_gradients, weights, parameters).gradient(weights, parameters, indices, cotangent)
+        return self.trusted(self.for_gradients, weights, parameters).gradient(
+            weights, parameters, indices, cotangent
+        )
 
     def _record_for_reverse(self, weights: Tensor, parameters: Tensor, indices: Ints | None) -> Solution:
         return self.trusted(Purpose.REVERSE, weights, parameters).record(weights, parameters, indices)

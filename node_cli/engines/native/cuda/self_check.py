@@ -47,8 +47,13 @@ def disagreement(
         noise = _errors(_computed(purpose, nearby, _nudged(values, rounding)), wanted)
         if last or _MARGIN * max(noise.values()) <= _TOO_LOOSE:
             errors = _errors(found, wanted).items()
-            wrong = [(what, error) for what, error in errors if not error <= tolerance + _MARGIN * noise[what]]
-            return next((f"its {what} differ from the CPU's by {error:.1e} of their size" for what, error in wrong), None)
+            wrong = [
+                (what, error) for what, error in errors if not error <= tolerance + _MARGIN * noise[what]
+            ]
+            return next(
+                (f"its {what} differ from the CPU's by {error:.1e} of their size" for what, error in wrong),
+                None,
+            )
     raise AssertionError("The last trial always decides.")
 
 

@@ -48,7 +48,9 @@ class _Room:
 
 
 class WarpDriver(Driver[_Tapes]):
-    def __init__(self, programs: Callable[[Purpose], Program], job: Job, problem: Problem, method: Method) -> None:
+    def __init__(
+        self, programs: Callable[[Purpose], Program], job: Job, problem: Problem, method: Method
+    ) -> None:
         self.programs, self.job, self.schedule = programs, job, problem.schedule
         self.device, schedule = problem.table.device, problem.schedule
         self.sizes: dict[Program, Sizes] = {}
@@ -115,7 +117,9 @@ class WarpDriver(Driver[_Tapes]):
         call.tapes = tapes.memory[0].data_ptr() if tapes else None
         pointers = {name: tensor.data_ptr() for name, tensor in held.items() if tensor is not None}
         lengths = sizes.team, room.tape, room.scratch_tape
-        return self.launched(Launch(self.job.structure, call, False, LAUNCH_CYCLES, *lengths, **pointers), program)
+        return self.launched(
+            Launch(self.job.structure, call, False, LAUNCH_CYCLES, *lengths, **pointers), program
+        )
 
     def chosen(self, call: Call, inputs: Inputs) -> Tensor:
         """Where each trajectory's outputs begin. Any indices follow in the same tensor."""
