@@ -126,9 +126,11 @@ class Variables:
     @cached_property
     def _penalties(self) -> Floats:
         """NaN for the weights of a network that leaves its penalty to `auto`."""
-        penalties = {
-            id(layer.weight): net.penalty for net in self.model.networks.values() for layer in net.linear
-        }
+        penalties: dict[int, float | None] = {}
+        for network in self.model.networks.values():
+            penalties |= {id(layer.weight): network.penalty for layer in network.linear}
+            if network.penalty is None:  # Free hidden biases would leave the evidence nothing to weigh.
+                penalties |= {id(layer.bias): None for layer in network.linear[:-1]}
         weights = self.model.weights
         each = np.array([penalties.get(id(tensor), 0.0) for tensor in weights.tensors], np.float64)
         return np.concatenate([np.repeat(each, weights.sizes), np.zeros(len(self.per_trajectory))])

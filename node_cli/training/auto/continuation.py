@@ -27,7 +27,7 @@ _PREDICTS, _SLACK = 0.1, 3.0
 _DESCRIBES = 0.3  # The most that a fit to segments may leave, for its model to be believed.
 # Errors that grow by the first factor over a record rule out a fit to all of it. The second explains a failure.
 _HOPELESS, _CHAOTIC = math.log(1e5), math.log(1e2)
-_PENALTY_ROUNDS, _SETTLED = 4, 2.0
+_PENALTY_ROUNDS, _SETTLED, _STIFFEST = 4, 2.0, 4.0
 
 
 class AutoPlanner(Planner):
@@ -132,8 +132,9 @@ class AutoPlanner(Planner):
         rounds = sum(each.scope == stage.scope for each in route.stages)
         if not stage.penalty or rounds >= _PENALTY_ROUNDS or stage.optimizer != "lm":
             return None
-        penalty = next_penalty(self.task(stage), done.x)
-        if penalty is None or 1 / _SETTLED < penalty / stage.penalty < _SETTLED:
+        penalty = next_penalty(self.task(stage), done.x) or stage.penalty
+        penalty = min(penalty, _STIFFEST * self.outline[-1].penalty)  # Or a weak signal could be shrunk away.
+        if 1 / _SETTLED < penalty / stage.penalty < _SETTLED:
             return None
         return Iterate(replace(stage, penalty=penalty), done.x)
 

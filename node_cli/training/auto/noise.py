@@ -14,11 +14,13 @@ from node_cli.training.uncertainty import normal_equations, prior_spreads
 
 _ORDER, _PLATEAU = 8, 0.3
 _LEAST_NOISE = 1e-4  # As a share of a column's spread.
+# The penalty with the most evidence still fits some noise. Paths are nearest the truth at about this multiple.
+_SMOOTHER = 4.0
 _MEDIAN_NORMAL = 0.6745  # Of the size of a standard normal number.
 
 
 def first_penalty(task: Task) -> float:
-    """That of a standard normal prior on each weight, beside the noise of the data. Zero if it has none."""
+    """From a standard normal prior on each weight and the noise of the data. Zero if it has none."""
     if not (isinstance(task, Fit | DifferencedFit) and len(task.variables.unpenalised)):
         return 0.0
     if task.loss.weight is not None:  # The evidence below is that of a sum of squares.
@@ -32,7 +34,7 @@ def first_penalty(task: Task) -> float:
         squares += (
             scored.sum() * _noise(timeline.time[rows], values[rows], weights[rows], timeline.owner[rows]) ** 2
         )
-    return squares / task.terms**2
+    return _SMOOTHER * squares / task.terms**2
 
 
 def _noise(t: Floats, values: Floats, weights: Floats, trajectory: Ints) -> float:
@@ -65,4 +67,4 @@ def next_penalty(task: Task, x: Tensor) -> float | None:
     if misfit is not None and misfit.patterned:  # Taking that for noise would only make the fit stiffer.
         variance /= misfit.ratio
     penalty = decided[weights].sum() * variance / (task.terms * np.sum(to_host(x)[weights] ** 2))
-    return float(penalty) if 0 < penalty < np.inf else None
+    return _SMOOTHER * float(penalty) if 0 < penalty < np.inf else None
