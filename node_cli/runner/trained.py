@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from torch import nn
 
+from node_cli.checks.rules.root_at_zero import refuse_negative_bases
 from node_cli.config.schema import Config
 from node_cli.config.stored import read_job
 from node_cli.data.dataset import Dataset, Floats, Trajectory
@@ -141,6 +142,7 @@ class TrainedModel:
             backend = Backend(self.placement, self._engine_for(timeline), method)
             with changes.in_weights(model):
                 simulation, remarks = solve_faithfully(timeline, sampled, args, backend)
+                refuse_negative_bases(simulation, self.placement, args)
         notes = [*self._notes(dataset, sampling, data is not None), *remarks]
         return as_prediction(simulation, dataset, notes)
 

@@ -39,10 +39,6 @@ def _bases(model: Model) -> Iterator[tuple[Term, Formulas, str | None]]:
             yield root, field.symbols.function_of_terms(flow, [base]), column
 
 
-def has_roots(model: Model) -> bool:
-    return any(_bases(model))
-
-
 def refuse_negative_bases(simulation: Simulation, placement: Placement, args: Floats | None = None) -> None:
     for finding in root_findings(simulation, placement, args):
         if finding.severity == "error":

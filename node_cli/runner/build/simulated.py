@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from node_cli.cache import cache_folder
+from node_cli.checks.rules.root_at_zero import refuse_negative_bases
 from node_cli.config.build import build
 from node_cli.data.config import SimulatedConfig
 from node_cli.data.dataset import TEST, TRAIN, Dataset, Floats, Trajectory
@@ -23,6 +24,7 @@ from node_cli.engines.native.engine import NativeEngine
 from node_cli.expressions.parser import NAME
 from node_cli.models.config import EquationsConfig, EventConfig
 from node_cli.models.equations import build_equations
+from node_cli.ode.locking import locked
 from node_cli.ode.method import Method
 from node_cli.ode.solver import Engine
 from node_cli.runner.build.devices import default_dtype
@@ -33,7 +35,7 @@ from node_cli.training.sizes import simulated_sizes, time_scale
 from node_cli.training.timeline import Timeline
 
 _TOLERANCE = 1e-11
-_RECIPE = 2  # Raise this when the same config would give other data, so that cached sets are made again.
+_RECIPE = 3  # Raise this when the same config would give other data, so that cached sets are made again.
 
 
 def simulate_dataset(config: SimulatedConfig, seed: int) -> Dataset:
@@ -168,7 +170,7 @@ def _truth(config: SimulatedConfig, blank: Dataset, names: list[str]) -> Floats:
         model.function_of([(text, "dataset.plane") for text in config.plane])
     name = "rk4" if config.step else "stiff" if config.stiff else "dopri8"
     method = Method(name, rtol=_TOLERANCE, atol=_TOLERANCE / 100, step=config.step or math.inf)
-    problem = simulation_problem(Timeline(model, blank), placement)
+    problem = locked(simulation_problem(Timeline(model, blank), placement))
     engines: list[Engine] = [TorchdiffeqEngine(land_on_samples=True)] if name == "dopri8" else []
     engine = next(e for e in (*engines, NativeEngine(), TorchEngine()) if not e.refusals(problem, method))
     backend = Backend(placement, engine, method)
@@ -179,4 +181,5 @@ def _truth(config: SimulatedConfig, blank: Dataset, names: list[str]) -> Floats:
     if simulation.solution is not None and simulation.solution.failed:
         reason = failure_finding(simulation.solution, problem.schedule).message
         raise bad_config("dataset", f"The dataset could not be simulated. {reason}", "Check its parameters.")
+    refuse_negative_bases(simulation, placement)
     return simulation.observables

@@ -15,7 +15,9 @@ from node_cli.checks.groups import Group, groups_of
 from node_cli.checks.probing import is_sound, preserved, tasks_on, with_method
 from node_cli.checks.rules import coarse_step, stiff
 from node_cli.checks.rules.no_gradient import dead_groups, explain_dead, unpenalised, without_gradient
+from node_cli.checks.rules.root_at_zero import root_findings
 from node_cli.checks.rules.settings import tolerance_too_fine, too_small_for_gpu
+from node_cli.checks.rules.untracked_jump import untracked_jumps
 from node_cli.data.dataset import TRAIN
 from node_cli.diagnostic import Code, Diagnostic, FailedSolve, Severity
 from node_cli.ode.solution import Status
@@ -42,11 +44,12 @@ def check_settings(session: Session, setup: Setup, stages: Sequence[Stage]) -> N
 
 
 def check_start(session: Session, setup: Setup, trainer: Trainer, detached: Severity) -> list[Group]:
-    """Check for stiffness and for values with no gradient, and return the groups that cannot learn.
+    """Check for jumps, stiffness and values with no gradient, and return the groups that cannot learn.
 
     It costs one gradient unless that gradient shows a problem.
     """
     task, x, indices = trainer.optimizer.task, trainer.optimizer.x, trainer.minibatch()
+    report(session, untracked_jumps(setup.tasks.timeline, setup.backend))
     if not setup.variables.size:
         return []
     with preserved(setup.model, setup.backend.placement):
@@ -142,6 +145,10 @@ def check_solution(
         return
     with preserved(setup.model, setup.backend.placement):
         setup.variables.write(x)
+        for finding in root_findings(simulation, setup.backend.placement):
+            if finding.severity == "error":
+                session.fail(finding)
+            report(session, [finding])
         if coarse_step.applies(setup.tasks):
             report(session, [coarse_step.coarse_step(setup.tasks, simulation, segment)])
         elif not solution.failed and not any(each.code == Code.STIFF for each in session.findings):
