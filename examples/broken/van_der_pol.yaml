@@ -1,9 +1,10 @@
-# Stiff, so an explicit solver spends its budget of steps. The finding says what to add.
+# Stiff, so the explicit solver that it asks for spends its budget of steps. The finding says what to use.
 #   node-train examples/broken/van_der_pol.yaml
 defaults:
   - override /model: equations
   - override /dataset: scenarios
   - override /loss: objective
+  - override /solver: dopri5
 
 dataset: {until: 3000}
 loss: {minimize: x^2}

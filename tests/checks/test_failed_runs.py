@@ -107,8 +107,9 @@ def test_a_fault_of_our_own_says_so(bench, monkeypatch):
 def test_van_der_pol_is_found_stiff_and_the_advised_solver_works(bench):
     outcome = bench.train(BROKEN / "van_der_pol.yaml")
     assert outcome.codes == ["solver-failed", "stiff"] and outcome.one("stiff").fix == "Use solver=stiff."
-    fixed = bench.train(BROKEN / "van_der_pol.yaml", "solver=stiff")
-    assert (fixed.status, fixed.codes) == (0, [])
+    for solver in ("stiff", "auto"):
+        fixed = bench.train(BROKEN / "van_der_pol.yaml", f"solver={solver}")
+        assert (fixed.status, fixed.codes) == (0, [])
 
 
 @pytest.mark.parametrize(

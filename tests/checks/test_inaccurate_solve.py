@@ -116,7 +116,7 @@ def spring(folder, *overrides):
 
 def test_a_loose_tolerance_is_tightened_or_reported(tmp_path):
     loose = ("solver.rtol=1e-2", "solver.atol=1e-2")
-    assert "inaccurate-solve" in spring(tmp_path, "solver=dopri5", *loose).codes
+    assert "inaccurate-solve" in spring(tmp_path, "solver=dopri5", "optimizer=lm", *loose).codes
     run = spring(tmp_path, *loose)
     assert run["w"] == pytest.approx(2, rel=1e-5) and "inaccurate-solve" not in run.codes
 

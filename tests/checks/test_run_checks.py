@@ -141,7 +141,7 @@ def test_a_rehearsed_run_ends_on_the_values_of_a_cpu_run(bench):
     assert "not a run on `cuda`" in (Path(rehearsed.result.folder) / "diagnostics.md").read_text()
 
 
-@pytest.mark.parametrize(("condition", "steps"), [("True", 0), ("self.k > 0.725", 3)])
+@pytest.mark.parametrize(("condition", "steps"), [("True", 0), ("self.k > 0.745", 5)])
 def test_an_error_ends_a_rehearsed_run_as_soon_as_it_shows(bench, condition, steps):
     file = bench.module(f"{DECAY} * (self.scale if {condition} else 1)", TWO)
     outcome = bench.train(file, *FINE, "train.steps=1000", "device=cuda", "device.rehearse=true")

@@ -83,15 +83,16 @@ def test_a_name_that_the_tracer_lacks_falls_back_to_the_torch_engine(bench, rena
 
 
 def test_a_run_of_equations_needs_neither_the_rehearsal_nor_the_dispatch_mode_class(bench, tmp_path):
-    """The loss is mae, since least squares calls torch.func, which needs the deleted names itself."""
+    """The loss is an objective: a fit is judged through torch.func, which needs the deleted names itself."""
     file = bench.equations(states={"y": 1}, parameters={"k": {"init": 0.7}}, equations={"y": "-k*y"})
     script = f"""
 import sys, torch.utils._python_dispatch, node_cli
 del torch.utils._python_dispatch.TorchDispatchMode, torch._C._DisableFuncTorch
-result = node_cli.train({str(file)!r}, ["train.steps=1", "optimizer=adam", "loss=mae", "hydra.run.dir=run"])
+job = ["train.steps=1", "optimizer=adam", "loss=objective", "loss.minimize=y", "hydra.run.dir=run"]
+result = node_cli.train({str(file)!r}, job)
 assert (result.status, result.engine) == ("completed", "torch")
 assert not [name for name in sys.modules if name.startswith("node_cli.checks.rehearsal")]
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
     findings = json.loads((tmp_path / "run" / "diagnostics.json").read_text())["findings"]
-    assert [finding["code"] for finding in findings] == ["engine-fallback"]
+    assert [finding["code"] for finding in findings] == ["engine-fallback", "not-converged"]
