@@ -51,6 +51,7 @@ class Trainer:
         self.effects: Effects | None = None
         self.findings: dict[str, Diagnostic] = {}
         self.on_stage: Callable[[], None] = lambda: None  # Called when another stage has begun.
+        self.holds_further_starts = False  # While set, `run` ends before the planner's first further start.
         self.guess = self.variables.read()
         self.route = Route(planner.outline, self.guess)
         self.finishes: list[Finish] = []  # Of the earlier starts.
@@ -247,7 +248,8 @@ class Trainer:
         own = at.start + 1 < config.starts and not at.further
         cut_short = not (failed or at.abandoned or (at.stage + 1 == len(self.stages) and self.has_settled()))
         cut_short &= own or self.out_of_steps()
-        if config.steps == 0 or not (own or (self.planner.adapts and not (cut_short or self.fork))):
+        held = self.holds_further_starts and not (failed or at.further)
+        if config.steps == 0 or not (own or (self.planner.adapts and not (cut_short or self.fork or held))):
             return False
         finish, x = self.finish(failed)
         best = x if finish.score < at.best else self.best

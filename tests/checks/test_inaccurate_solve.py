@@ -119,6 +119,7 @@ def test_a_loose_tolerance_is_tightened_or_reported(tmp_path):
     assert "inaccurate-solve" in spring(tmp_path, "solver=dopri5", "optimizer=lm", *loose).codes
     run = spring(tmp_path, *loose)
     assert run["w"] == pytest.approx(2, rel=1e-5) and "inaccurate-solve" not in run.codes
+    assert len(run.table("starts")) < 10  # No search is spent on a misfit that is the solver's.
 
 
 def test_auto_goes_on_when_only_the_end_is_too_coarse(tmp_path, monkeypatch):

@@ -69,7 +69,7 @@ def test_help_lists_built_in_and_own_experiments_with_their_first_comment(cwd, c
     (cwd / "conf/experiment/mine.yaml").write_text("# @package _global_\n# My 100% [own].\n# More.\n")
     assert train.main(["--help"]) == 0
     rows = dict(line.split(None, 1) for line in capsys.readouterr().out.splitlines() if len(line.split()) > 1)
-    assert rows["mine"] == "My 100% [own]." and rows["solver"].startswith("dopri5, ")
+    assert rows["mine"] == "My 100% [own]." and rows["solver"].startswith("auto, ")
     assert {path.stem for path in BUILT_IN.glob("experiment/*.yaml")} <= set(rows)
 
 

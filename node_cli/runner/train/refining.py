@@ -23,6 +23,7 @@ def refine(
         finding, cure = examine(setup.tasks, task, x) or (None, None)
     if cure is None or not (may_tighten and setup.backend.method.automatic):
         return setup, finding
+    session.save_now()  # Or a signal could save the new settings beside a stage that converged by the old.
     accuracy = setup.model.accuracy
     setup.model.accuracy = replace(accuracy, refinement=accuracy.refinement.then(cure))
     setup = setup.retuned()

@@ -50,6 +50,7 @@ def _train(session: Session) -> None:
     trainer = _ready_trainer(session, setup, saver, checkpoint)
     if checkpoint is None and session.config.train.steps != 0:
         setup, trainer = _refined_at_start(session, setup, trainer)
+        saver.follow(setup)
     saver.open_board(trainer.at.step + 1)
     with in_mode(setup.model, training=True):
         before_training(session, setup, trainer)
@@ -144,25 +145,20 @@ def _optimise(
     """
     session.save_now = lambda: saver.save_progress(trainer)
     try:
-        for left in reversed(range(_MOST_REFINEMENTS + 1)):
-            take_steps(session, trainer, saver)
-            review = trainer.outcome()
-            if (faithful := on_faithful_engine(session, setup, review.x)) is not setup:
-                saver.follow(setup := faithful)
-                trainer.effects = _effects(setup)
-                trainer.carry_on_with(setup.tasks, review.x)
-                take_steps(session, trainer, saver)
-                review = trainer.outcome()
-            refined, inaccuracy = refine(session, setup, review.task, x := review.x, may_tighten=left > 0)
-            if refined is setup:
-                break
-            trainer.carry_on_with((setup := refined).tasks, x)
-        note_stiffness(setup, x)
-        saver.save(trainer, x)
+        # The solver's error can make a good fit look poor, so it is checked before any further start.
+        trainer.holds_further_starts = True
+        take_steps(session, trainer, saver)
+        setup, review, inaccuracy = _checked(session, setup, trainer, saver)
+        trainer.holds_further_starts, start = False, trainer.at.start
+        take_steps(session, trainer, saver)
+        if trainer.at.start > start:
+            setup, review, inaccuracy = _checked(session, setup, trainer, saver)
+        note_stiffness(setup, review.x)
+        saver.save(trainer, review.x)
     except Stuck as stuck:
         saver.save(trainer, stuck.x)
-        explain_stuck(session, setup, stuck)
-        return setup, Review(stuck.task, stuck.x, StopReason.FAILED_SOLVES), None
+        explain_stuck(session, saver.setup, stuck)
+        return saver.setup, Review(stuck.task, stuck.x, StopReason.FAILED_SOLVES), None
     except interrupt.Interrupted:
         saver.save_progress(trainer)
         raise
@@ -170,6 +166,23 @@ def _optimise(
         _save_after_error(session, trainer, saver)
         raise
     return setup, review, inaccuracy
+
+
+def _checked(
+    session: Session, setup: Setup, trainer: Trainer, saver: Saver, rounds: int = _MOST_REFINEMENTS
+) -> tuple[Setup, Review, Diagnostic | None]:
+    """Trains on if the compiled code or the solver turns out to be wrong at the point reached."""
+    review = trainer.outcome()
+    if (changed := on_faithful_engine(session, setup, review.x)) is not setup:
+        trainer.effects = _effects(changed)
+    else:
+        changed, inaccuracy = refine(session, setup, review.task, review.x, may_tighten=rounds > 0)
+        if changed is setup:
+            return setup, review, inaccuracy
+    saver.follow(changed)
+    trainer.carry_on_with(changed.tasks, review.x)
+    take_steps(session, trainer, saver)
+    return _checked(session, changed, trainer, saver, rounds - 1)
 
 
 @interrupt.unbroken
