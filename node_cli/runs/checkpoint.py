@@ -9,6 +9,7 @@ import io
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
@@ -55,10 +56,19 @@ def read_checkpoint(folder: Path, name: str) -> tuple[Checkpoint, list[Diagnosti
 
 def _sealed(checkpoint: Checkpoint) -> bytes:
     archive = io.BytesIO()  # On a full disk, torch.save would raise an error that does not say so.
-    torch.save(checkpoint, archive)
+    torch.save(_plain(checkpoint), archive)
     # An archive ends with the length of its comment, in two bytes.
     content = archive.getvalue()[:-2] + (len(_SEAL) + _DIGEST_LENGTH).to_bytes(2, "little") + _SEAL
     return content + _digest(content)
+
+
+def _plain(value: Any) -> Any:
+    """A NumPy number passes for a float everywhere, but a file that holds one cannot be loaded safely."""
+    if type(value) is dict:
+        return {key: _plain(each) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def _digest(content: bytes) -> bytes:
