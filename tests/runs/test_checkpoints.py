@@ -4,6 +4,7 @@ import pickle
 import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -158,3 +159,9 @@ def test_the_log_is_cut_back_to_whole_rows_up_to_the_checkpoint(tail, steps, exp
     path.write_bytes(path.read_bytes() + tail)
     log_steps(LossLog(path, steps), 9)
     assert [int(row["step"]) for row in log_of(tmp_path)] == expected
+
+
+def test_numpy_numbers_are_saved_as_plain_ones(tmp_path):
+    stages = [{"penalty": np.float64(0.5), "scope": (np.int64(4), np.True_)}]
+    write_checkpoints(tmp_path, {"step": 1, "stages": stages}, {}, {})
+    assert read_checkpoint(tmp_path, "last")[0]["stages"] == [{"penalty": 0.5, "scope": (4, True)}]
