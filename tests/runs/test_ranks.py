@@ -83,7 +83,8 @@ def pair(files, tmp_path_factory):
     jobs = {}
     for name, arguments in SAME.items():
         jobs |= job(name, *arguments)
-    jobs |= job("stuck", "blow-up", "model.parameters.r.init=2")
+    jobs |= job("stuck", "blow-up", "model.parameters.r.init=2", "optimizer=lm")
+    jobs |= job("rescued", "blow-up", "model.parameters.r.init=2")
     jobs |= job("differing", "spring", "train.steps=1RANK")
     for name in FAULTS:
         jobs |= job(name, name, *ADAM)
@@ -110,7 +111,7 @@ def numbers(run):
         found |= {name: parameter["value"], f"{name} stderr": parameter["stderr"]}
     for name, tensor in model["tensors"].items():
         found |= {f"{name} {i}": value for i, value in enumerate(tensor.flatten().tolist())}
-    return {**found, "loss": result["loss"]}
+    return {key: value for key, value in found.items() if value is not None} | {"loss": result["loss"]}
 
 
 @pytest.mark.parametrize("name", SAME)
@@ -139,6 +140,11 @@ def test_only_the_first_rank_prints_and_writes(pair):
 def test_a_trajectory_that_is_stuck_on_another_rank_is_named(pair):
     assert [status for status, _ in endings(pair, "stuck")] == [1, 1]
     assert findings_of(pair / "stuck")[0]["trajectory"] == "s1"
+
+
+def test_auto_rescues_a_guess_that_is_stuck_on_another_rank(pair):
+    assert endings(pair, "rescued") == [[0, None]] * 2
+    assert result_of(pair / "rescued")["parameters"]["r"]["value"] == pytest.approx(0.975, rel=0.02)
 
 
 def test_ranks_with_different_configs_are_refused(pair):

@@ -46,7 +46,7 @@ def test_a_run_stopped_inside_its_steps_ends_as_an_unbroken_one(
 
 @pytest.mark.parametrize("optimizer", ["adam", "lbfgs"])
 def test_a_module_that_draws_random_numbers_resumes_exactly(optimizer, train, resume, evaluations, tmp_path):
-    overrides = [f"optimizer={optimizer}", "train.steps=3", "train.starts=2"]
+    overrides = [f"optimizer={optimizer}", "train.steps=6", "train.starts=2"]
     break_and_resume(train, resume, evaluations, problems.custom(tmp_path / "noisy"), overrides, breaks=2)
     assert record_of(tmp_path / "broken") == record_of(tmp_path / "whole")
 
@@ -118,8 +118,9 @@ def test_a_converged_run_goes_on_under_another_loss(train, resume, tmp_path):
     assert changed.parameters["k"]["value"] != converged.parameters["k"]["value"]
 
 
-def test_a_best_score_by_the_old_loss_does_not_outrank_the_new(spring, train, resume, tmp_path):
-    before = train(spring, "run", "optimizer=lm", "train.steps=2", "dataset.validation=0.2")
+def test_a_best_score_by_the_old_loss_does_not_outrank_the_new(train, resume, tmp_path):
+    file = problems.spring(tmp_path / "shared", model=problems.SPRING.replace(", per_trajectory: true", ""))
+    before = train(file, "run", "optimizer=lm", "train.steps=2", "dataset.validation=0.2")
     after = resume("run", "train.steps=8", "loss.sigma.x=0.001")  # Every loss is now far larger.
     held_out = [float(row["validation_loss"]) for row in log_of(tmp_path / "run")[2:]]
     assert before.validation_loss < after.validation_loss <= min(held_out) < held_out[0]

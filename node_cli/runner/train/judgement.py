@@ -28,7 +28,8 @@ def judge(setup: Setup, trainer: Trainer, review: Review, errors: Uncertainty) -
     unfinished = review.stop_reason == StopReason.STEPS and _steps_are_the_users(setup)
     if (misfit := review.misfit) and misfit.grade >= Grade.IMPERFECT and not unfinished:
         yield _poor_fit(setup, trainer, misfit)
-    if misfit and errors.stderr and misfit.patterned and misfit.correlation > _CORRELATED:
+    has_errors = errors.stderr and review.near_minimum
+    if misfit and has_errors and misfit.patterned and misfit.correlation > _CORRELATED:
         yield _correlated(misfit)
 
 
