@@ -15,6 +15,7 @@ from node_cli.export.python_text import literal
 from node_cli.export.readme import torch_readme
 from node_cli.export.subject import Files, Subject, cannot_export
 from node_cli.models.config import CustomConfig
+from node_cli.ode.locking import locking_of
 from node_cli.runs.tables import as_text
 
 _FORMAT = 1
@@ -24,13 +25,14 @@ _METHODS = {"heun": "heun2", "tsit5": "dopri5", "stiff": "scipy_solver"}
 
 def torch_files(subject: Subject, without_events: bool) -> tuple[Files, list[str]]:
     """Also gives what the user should know of the result."""
-    remarks = [*_event_remarks(subject, without_events), *_method_remarks(subject)]
+    remarks = [*_event_remarks(subject, without_events), *_switch_remarks(subject), *_method_remarks(subject)]
     model, weights = model_class(subject), io.BytesIO()
     torch.save({"format": _FORMAT, "model": model.tensors, "trajectories": _trajectories(subject)}, weights)
     custom = isinstance(subject.config.model, CustomConfig)
     parts = {
         "custom": _template("custom") if custom else "",
         "network": "" if custom else _template("network"),
+        "switches": _template("switches") if _has_switches(subject) else "",
     }
     source = Template(_template("node_model")).substitute(parts, names=_names(subject), model=model.source())
     written: Files = {"node_model.py": source, "weights.pt": weights.getvalue(), **_user_files(subject)}
@@ -39,6 +41,15 @@ def torch_files(subject: Subject, without_events: bool) -> tuple[Files, list[str
 
 def _template(name: str) -> str:
     return (files("node_cli.export") / "python" / f"{name}.py.template").read_text(encoding="utf-8")
+
+
+def _has_switches(subject: Subject) -> bool:
+    return subject.model.dynamics is not None and locking_of(subject.model.system) is not None
+
+
+def _switch_remarks(subject: Subject) -> list[str]:
+    remark = "The equations have switches. solve() lands on them, but odeint alone may step over one."
+    return [f"{remark} Neither gives a gradient for a switch's time."] if _has_switches(subject) else []
 
 
 def _event_remarks(subject: Subject, without_events: bool) -> list[str]:

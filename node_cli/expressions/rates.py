@@ -39,6 +39,7 @@ _PARTIALS: dict[str, Callable[..., tuple[Operand, ...]]] = {
     "erf": lambda r, a: ((-a * a).apply("exp") * (2 / math.sqrt(math.pi)),),
     "sigmoid": lambda r, a: (r * (1 - r),),
     "atan2": lambda r, a, b: (b / (a * a + b * b), -a / (a * a + b * b)),
+    "gate": lambda r, taken, a: (0, 1),
     "max": lambda r, a, b: (a > b, a <= b),
     "min": lambda r, a, b: (a < b, a >= b),
 }

@@ -29,6 +29,10 @@ class Flow:
             name in self.slopes and self.slopes[name].constant != 0 for name in self.graph.leaves(term)
         )
 
+    def varies(self, term: Term) -> bool:
+        """Whether it depends on anything but trained values: a state, the time or the data."""
+        return bool(self.graph.leaves(term).difference(self.trained))
+
     def is_trained(self, term: Term) -> bool:
         parts = self.graph.below([term])
         return any(p.op == "network" or (p.op == "leaf" and p.step.detail in self.trained) for p in parts)
@@ -61,8 +65,7 @@ def reaches_zero(flow: Flow, root: Term) -> bool:
     """Whether the base may be zero somewhere on a trajectory, and the user has not provided for that."""
     base = root.args[0]
     bounded = base.op == "max" and any(arg.constant is not None and arg.constant >= 0 for arg in base.args)
-    varies = bool(flow.graph.leaves(base).difference(flow.trained))
-    return varies and not bounded and _sign(base) != POSITIVE
+    return flow.varies(base) and not bounded and _sign(base) != POSITIVE
 
 
 def may_overshoot(flow: Flow, root: Term) -> bool:

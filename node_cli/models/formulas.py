@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
 
 from node_cli.expressions.algebra import Graph, Term
 from node_cli.expressions.evaluate import evaluate
+from node_cli.expressions.identities import standard_form
 from node_cli.expressions.program import Keyed, Program, Scope, Signature, leaf_of_first
 from node_cli.expressions.roots import Flow, with_roots_at_zero
 from node_cli.models.layout import Layout
@@ -77,16 +78,17 @@ class SymbolTable:
     def flow(self, role: str = "flow") -> Flow:
         """In a new graph. At the start, nothing has a slope yet."""
         graph, equations = Graph(self.scope(role)), {} if role == "start" else self.equations
-        slopes = dict(zip(equations, graph.written(equations.values()), strict=True))
-        return Flow(graph, slopes, [*self.scalars, *self.layout.trajectory_parameters])
+        flow = Flow(graph, {}, [*self.scalars, *self.layout.trajectory_parameters])
+        slopes = standard_form(flow, graph.written(equations.values()))
+        return replace(flow, slopes=dict(zip(equations, slopes, strict=True)))
 
     def program(self, expressions: Sequence[Keyed], role: str) -> Program:
         program = Program(expressions, self.scope(role))
-        if not any(step.op in ("sqrt", "^") for _, step in program.live):
+        if not any(step.op in ("sqrt", "^", "abs") for _, step in program.live):
             return program
         flow = self.flow(role)
         terms = flow.graph.written(expressions)
-        guarded = with_roots_at_zero(flow, terms)
+        guarded = with_roots_at_zero(flow, standard_form(flow, terms))
         return program if guarded == terms else flow.graph.program(guarded)
 
     def function(self, expressions: Iterable[Keyed], role: str = "flow") -> Formulas:
@@ -128,13 +130,16 @@ class Formulas(nn.Module):
         }
         return evaluate(self.program, values, point.y, self.networks)
 
+    def terms(self, flow: Flow) -> list[Term]:
+        return standard_form(flow, flow.graph.written(self.written))
+
     def masked(self, first: int) -> Formulas:
         """Each result only where the row has a number other than zero, in the columns from `first` on."""
         if not any(step.singular for _, step in self.program.live):
             return self
         flow, first = self.symbols.flow(self.role), first - self.layout.first_cell
         masks = {f"mask({i})": ("cell", first + i) for i in range(len(self.written))}
-        program = flow.graph.masked(with_roots_at_zero(flow, flow.graph.written(self.written)), list(masks))
+        program = flow.graph.masked(with_roots_at_zero(flow, self.terms(flow)), list(masks))
         return Formulas(program, self.symbols.sources(self.role) | masks, self.symbols)
 
     def read(self, point: Point, kind: str, position: int) -> Tensor:

@@ -14,9 +14,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from node_cli.checks.groups import (
     Group,
+    groups_of,
     inward,
     is_custom,
     listing,
@@ -118,6 +120,17 @@ class _Probe:
 
 def without_gradient(groups: list[Group], gradient: Floats) -> list[Group]:
     return [group for group in groups if len(group.positions) and not gradient[group.positions].any()]
+
+
+def outdated(findings: list[Diagnostic], task: Task, x: Tensor) -> list[Diagnostic]:
+    """The warnings on values that have a gradient at `x`, such as a threshold that the start never reached."""
+    warnings = [each for each in findings if each.code == Code.NO_GRADIENT and each.key]
+    model = task.variables.model
+    if is_custom(model) or not warnings or (gradient := unpenalised(task).gradient(x).gradient) is None:
+        return []
+    dead = without_gradient(groups_of(task.variables), to_host(gradient))
+    keys = {key for _, _, key in (place_of_group(model, group) for group in dead)}
+    return [each for each in warnings if each.key not in keys]
 
 
 def dead_groups(

@@ -29,7 +29,7 @@ def _bases(model: Model) -> Iterator[tuple[Term, Formulas, str | None]]:
     if not any(step.singular for f in (field, observation.channels) for _, step in f.program.live):
         return
     flow = field.symbols.flow()
-    channels = flow.graph.written(observation.channels.written)
+    channels = observation.channels.terms(flow)
     columns = [None] * len(channels) if observation.combine else observation.names
     for terms, column in [
         (list(flow.slopes.values()), None),

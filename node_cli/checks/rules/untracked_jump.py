@@ -39,7 +39,7 @@ def _in_observables(channels: object) -> list[Diagnostic]:
     if not isinstance(channels, Formulas) or not any(step.op in JUMPS for _, step in channels.program.live):
         return []
     flow = channels.symbols.flow()
-    finder, terms = Finder(flow, ["t", *channels.layout.inputs]), flow.graph.written(channels.written)
+    finder, terms = Finder(flow, ["t", *channels.layout.inputs]), channels.terms(flow)
     jumps = [term for term in flow.graph.below(terms) if term.op in JUMPS and finder.matters(term, terms)]
     message = (
         "A prediction jumps as this condition changes, so the loss has a step wherever a sample changes "

@@ -14,7 +14,7 @@ from node_cli.checks.availability import REPLAY
 from node_cli.checks.groups import Group, groups_of
 from node_cli.checks.probing import is_sound, preserved, tasks_on, with_method
 from node_cli.checks.rules import coarse_step, stiff
-from node_cli.checks.rules.no_gradient import dead_groups, explain_dead, unpenalised, without_gradient
+from node_cli.checks.rules.no_gradient import dead_groups, explain_dead, outdated, unpenalised, without_gradient
 from node_cli.checks.rules.root_at_zero import root_findings
 from node_cli.checks.rules.settings import tolerance_too_fine, too_small_for_gpu
 from node_cli.checks.rules.untracked_jump import untracked_jumps
@@ -126,6 +126,10 @@ def after_training(
             f"{failed} of {setup.config.train.starts} starts failed, and the best of the rest is kept."
         )
     if conclusion.stuck is None:
+        with preserved(setup.model, setup.backend.placement):
+            for finding in outdated(session.findings, conclusion.task, conclusion.x):
+                session.findings.remove(finding)
+                session.say(f"{finding.tensor} has a gradient by now, so the warning about it is withdrawn.")
         check_solution(session, setup, conclusion.x, conclusion.simulation, trainer.stages[-1].segment)
         report_inaccuracy(session, inaccuracy)
 
