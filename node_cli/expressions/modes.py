@@ -43,6 +43,7 @@ class Modes:
         graph, interpolated = flow.graph, inputs if terms > 1 else ()
         finder = Finder(flow, ["t", *interpolated])
         slopes = finder.locked(list(flow.slopes.values()))
+        finder.note_exhaustion(list(flow.slopes.values()))
         self.untracked, self.keys, found = finder.untracked, finder.keys, finder.switches
         read = graph.leaves(*(each.argument for each in found))
         self.inputs = [name for name in inputs if name in read]

@@ -75,6 +75,23 @@ def may_overshoot(flow: Flow, root: Term) -> bool:
     return _sign(base) == UNKNOWN and flow.moves(base) and plain
 
 
+def may_be_steep(exponent: float | None) -> bool:
+    """Whether a power may fall to zero more abruptly than a square root."""
+    return exponent is None or 0 < exponent < 0.5
+
+
+def drained_by(flow: Flow, term: Term) -> Term | None:
+    """The x of a steep `x^n` or `max(x, 0)^n` that is part of x's own rate, and so may use it up."""
+    if term.op != "^" or not may_be_steep(term.args[1].constant):
+        return None
+    base = term.args[0]
+    if base.op == "max" and len(rest := [arg for arg in base.args if arg.constant != 0]) == 1:
+        (base,) = rest
+    if _sign(base) != UNKNOWN or not flow.moves(base):
+        return None
+    return base if term in flow.graph.below([rate(base, flow.rates(list(flow.slopes.values())))]) else None
+
+
 def is_fractional(flow: Flow, root: Term) -> Term:
     """A whole power of a negative number is no root. A trained exponent does not stay whole."""
     if root.op == "sqrt" or flow.is_trained(exponent := root.args[1]):

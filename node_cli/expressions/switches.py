@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from node_cli.expressions.algebra import Term
 from node_cli.expressions.parser import COMPARISONS
-from node_cli.expressions.roots import Flow
+from node_cli.expressions.roots import Flow, drained_by
 
 STAIRS = ("floor", "ceil")
 JUMPS = (*COMPARISONS, "sign", *STAIRS)
@@ -86,7 +86,7 @@ class Finder:
     clocks: Collection[str]
     switches: list[Switch] = field(default_factory=list)
     untracked: list[Term] = field(default_factory=list)
-    keys: list[str] = field(default_factory=list)  # Where each switch was written.
+    keys: list[str] = field(default_factory=list)  # Where each switch was written, if the field reads it.
 
     def varies(self, term: Term) -> bool:
         return self.flow.moves(term) or not self.flow.graph.leaves(term).isdisjoint(self.clocks)
@@ -113,6 +113,14 @@ class Finder:
             return None
 
         return graph.rewritten(terms, rule)
+
+    def note_exhaustion(self, terms: Sequence[Term]) -> None:
+        """A step ends where a power uses up its base, and the event's derivative clears the base's own."""
+        keys, graph = list(self.keys), self.flow.graph
+        for base in filter(None, [drained_by(self.flow, term) for term in graph.below(terms)]):
+            if not any(part.op in JUMPS for part in graph.below([base])):
+                self.lock(base > 0, None)
+        self.keys[:] = keys
 
     def choice(self, term: Term, args: list[Term]) -> Term | None:
         """`abs`, `min` or `max` as a `where`. A tie goes to a constant, as they have it."""

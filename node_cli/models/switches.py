@@ -5,6 +5,7 @@ from itertools import product
 
 from node_cli.expressions.algebra import Term
 from node_cli.expressions.modes import EPSILON, TINY, Modes, leaf_before, leaf_of_coefficient, leaf_of_slope
+from node_cli.expressions.roots import may_be_steep
 from node_cli.expressions.switches import JUMPS, KINKS
 from node_cli.models.formulas import Formulas, Source, SymbolTable
 from node_cli.ode.locking import Locking
@@ -19,7 +20,10 @@ class Field(Formulas):
 
     @cached_property
     def modes(self) -> Modes | None:
-        if not any(step.op in JUMPS or step.op in KINKS for _, step in self.program.live):
+        steps = [step for _, step in self.program.live]
+        exponents = [self.program.instructions[step.args[1]] for step in steps if step.op == "^"]
+        steep = any(may_be_steep(each.detail if each.op == "constant" else None) for each in exponents)
+        if not steep and not any(step.op in JUMPS or step.op in KINKS for step in steps):
             return None
         return Modes(self.symbols.flow(), self.layout.inputs, self.layout.terms)
 
