@@ -29,6 +29,10 @@ class Flow:
             name in self.slopes and self.slopes[name].constant != 0 for name in self.graph.leaves(term)
         )
 
+    def varies(self, term: Term) -> bool:
+        """Whether it depends on anything but trained values: a state, the time or the data."""
+        return bool(self.graph.leaves(term).difference(self.trained))
+
     def is_trained(self, term: Term) -> bool:
         parts = self.graph.below([term])
         return any(p.op == "network" or (p.op == "leaf" and p.step.detail in self.trained) for p in parts)
@@ -61,8 +65,7 @@ def reaches_zero(flow: Flow, root: Term) -> bool:
     """Whether the base may be zero somewhere on a trajectory, and the user has not provided for that."""
     base = root.args[0]
     bounded = base.op == "max" and any(arg.constant is not None and arg.constant >= 0 for arg in base.args)
-    varies = bool(flow.graph.leaves(base).difference(flow.trained))
-    return varies and not bounded and _sign(base) != POSITIVE
+    return flow.varies(base) and not bounded and _sign(base) != POSITIVE
 
 
 def may_overshoot(flow: Flow, root: Term) -> bool:
@@ -70,6 +73,23 @@ def may_overshoot(flow: Flow, root: Term) -> bool:
     base = root.args[0]
     plain = all(part.op in _ARITHMETIC or not flow.moves(part) for part in flow.graph.below([base]))
     return _sign(base) == UNKNOWN and flow.moves(base) and plain
+
+
+def may_be_steep(exponent: float | None) -> bool:
+    """Whether a power may fall to zero more abruptly than a square root."""
+    return exponent is None or 0 < exponent < 0.5
+
+
+def drained_by(flow: Flow, term: Term) -> Term | None:
+    """The x of a steep `x^n` or `max(x, 0)^n` that is part of x's own rate, and so may use it up."""
+    if term.op != "^" or not may_be_steep(term.args[1].constant):
+        return None
+    base = term.args[0]
+    if base.op == "max" and len(rest := [arg for arg in base.args if arg.constant != 0]) == 1:
+        (base,) = rest
+    if _sign(base) != UNKNOWN or not flow.moves(base):
+        return None
+    return base if term in flow.graph.below([rate(base, flow.rates(list(flow.slopes.values())))]) else None
 
 
 def is_fractional(flow: Flow, root: Term) -> Term:
