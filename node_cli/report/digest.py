@@ -101,7 +101,7 @@ def error_table(result: Result) -> Table | None:
     for key, title in (("sse", "sum of squares"), ("psnr", "PSNR (dB)")):
         if any(key in each for each in splits.values()):
             rows.append([title, *(number(each.get(key), 5) for each in splits.values())])
-    return Table(["error", *splits], rows)
+    return Table(["error in segments" if result.horizon else "error", *splits], rows)
 
 
 def outcomes(result: Result) -> str:

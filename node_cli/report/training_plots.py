@@ -26,14 +26,19 @@ def loss(curves: Curves) -> Iterator[Plot]:
     step, stage, start, train, validation = (drawable(log[name].to_numpy()) for name in _COLUMNS)
     step = step - 1  # A row has the loss at the point where its step began.
     axes = canvas.panel("steps taken", f"loss ({view.config.loss.name})")
-    for number in np.unique(stage).astype(int):
-        colour = _STAGE_COLOURS[int(stage.max() - number) % len(_STAGE_COLOURS)]
-        _line(axes, step, np.where(stage == number, train, np.nan), start, colour)
-        canvas.legend[_stage_name(view, number, stage.max() > 1)] = Line2D([], [], color=colour)
+    further = start > view.config.train.starts  # Those that `auto` added have stages of their own.
+    numbers = np.unique(stage[~further]).astype(int)
+    for number in numbers:
+        colour = _STAGE_COLOURS[(numbers[-1] - number) % len(_STAGE_COLOURS)]
+        _line(axes, step, np.where((stage == number) & ~further, train, np.nan), start, colour)
+        canvas.legend[_stage_name(view, number, numbers[-1] > 1)] = Line2D([], [], color=colour)
+    if further.any():
+        _line(axes, step, np.where(further, train, np.nan), start, GREY)
+        canvas.legend["further starts"] = Line2D([], [], color=GREY)
     if np.isfinite(validation).any():
         _line(axes, step, validation, start, COLOURS[1])
         canvas.legend["validation"] = Line2D([], [], color=COLOURS[1])
-    if len(restarts := step[1:][np.diff(start) != 0]):
+    if len(restarts := step[1:][(np.diff(start) != 0) & ~further[1:]]):
         across = axes.get_xaxis_transform()
         axes.vlines(restarts - 0.5, 0, 1, transform=across, colors=GREY, linewidth=0.7, linestyles=":")
         canvas.legend["new start"] = Line2D([], [], color=GREY, linestyle=":")
@@ -52,6 +57,7 @@ def _stage_name(view: View, number: int, several: bool) -> str:
         return f"stage {number}" if several else "train"
     stage = view.stages[number - 1]
     name = stage.optimizer + (f", segments of {stage.segment}" if stage.segment else "")
+    name += f", first {stage.window:.0%}" if stage.window else ""
     return f"{number}: {name}" if several else f"train ({name})"
 
 

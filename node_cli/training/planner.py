@@ -79,7 +79,7 @@ class Planner:
     adapts = False
 
     def __init__(self, tasks: Tasks, stages: list[Stage], selects: bool = True) -> None:
-        """If it `selects`, the validation loss chooses the point to report. If not, that loss is only logged."""
+        """If it `selects`, the validation loss chooses the point to report. If not, it is only logged."""
         self.tasks, self.outline, self.selects = tasks, tuple(stages), selects
         self.has_validation = tasks.dataset.has(VALIDATION)
 
@@ -90,7 +90,7 @@ class Planner:
         return [(stage.optimizer, stage.segment, *filter(None, [stage.window])) for stage in self.outline]
 
     def resumed(self, saved: Signature, route: Route | None, index: int, first: Tensor) -> Route | None:
-        """The route on which a saved start goes on in its stage `index`, or None if its stages have changed."""
+        """The route on which a saved start goes on in stage `index`, or None if its stages have changed."""
         same = saved[: index + 1] == self.signature()[: index + 1]
         taken = self.outline if route is None else route.stages
         same &= [stage.scope for stage in taken[: index + 1]] == [s.scope for s in self.outline[: index + 1]]

@@ -62,12 +62,16 @@ class Simulation:
         return [status_name(status, self.timeline.model.system.events) for status in statuses]
 
 
+def everything(model: Model) -> tuple[nn.Module, int]:
+    """The readout of the states and then the observation's channels, and its width."""
+    readout = model.readout("everything", lambda: Everything(model.observation.channels))
+    return readout, len(model.states) + model.observation.width
+
+
 def simulation_problem(timeline: Timeline, placement: Placement) -> Problem:
-    model, observation = timeline.model, timeline.model.observation
     schedule, _ = timeline.schedule(np.ones(len(timeline), bool), land_on_all=False)
-    readout = model.readout("everything", lambda: Everything(observation.channels))
-    table, width = placement.tensor(timeline.table()), len(model.states) + observation.width
-    return Problem(model.system, schedule, table, placement.tensor(timeline.args()), readout, width)
+    table, args = placement.tensor(timeline.table()), placement.tensor(timeline.args())
+    return Problem(timeline.model.system, schedule, table, args, *everything(timeline.model))
 
 
 def as_solved(problem: Problem, backend: Backend) -> Problem:

@@ -3,12 +3,13 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pandas as pd
 from torch import Tensor
 
 from node_cli.checks.rules.late_start import late_start
-from node_cli.data.dataset import SPLITS
-from node_cli.diagnostic import Diagnostic
+from node_cli.data.dataset import SPLITS, TRAIN
+from node_cli.diagnostic import Code, Diagnostic
 from node_cli.runner.build.assembly import Setup
 from node_cli.runner.tables import error_metrics
 from node_cli.runner.train.judgement import horizon_time, judge
@@ -17,7 +18,8 @@ from node_cli.training.loop import Trainer
 from node_cli.training.optimizers.optimizer import Stuck
 from node_cli.training.review import Review, StopReason
 from node_cli.training.simulation import Simulation, failure_finding, simulate
-from node_cli.training.tasks.task import Task
+from node_cli.training.tasks.fit import Fit
+from node_cli.training.tasks.task import Scope, Task
 from node_cli.training.uncertainty import Uncertainty
 
 
@@ -27,6 +29,7 @@ class Conclusion:
     x: Tensor
     gradient: Tensor | None
     simulation: Simulation
+    scored: Simulation  # The same, unless only segments can be predicted.
     findings: list[Diagnostic]
     stuck: Stuck | None  # Set if the loss or its gradient is not finite there.
 
@@ -50,25 +53,47 @@ def conclude(setup: Setup, trainer: Trainer, review: Review, result: Result) -> 
         result.validation_loss = trainer.validate(x)
     variables.write(x)
     simulation = simulate(setup.model, setup.dataset, setup.backend, log_events=True)
+    scored = _in_segments(setup, review, simulation) if trainer.horizon and sound else simulation
     values, slopes = (
         x.tolist(),
         evaluation.gradient.tolist() if sound and evaluation.gradient is not None else None,
     )
     result.loss, result.outcomes = evaluation.loss, dict(Counter(simulation.outcomes()))
-    result.metrics = {name: error_metrics(simulation, split) for split, name in enumerate(SPLITS)}
+    result.metrics = {name: error_metrics(scored, split) for split, name in enumerate(SPLITS)}
     result.parameters = {
         name: {"value": values[i], "stderr": errors.stderr.get(name), "gradient": slopes and slopes[i]}  # type: ignore[dict-item]
         for name, i in variables.listed.items()
     }
     result.correlations = errors.correlations  # type: ignore[assignment]
-    findings = [*evaluation.findings, *judged, *filter(None, [late_start(setup.config, simulation)])]
+    findings = [*evaluation.findings, *_with_likely_cause(judged, late_start(setup.config, simulation))]
     if sound and simulation.schedule and simulation.solution and simulation.solution.failed:
         findings.append(
             replace(failure_finding(simulation.solution, simulation.schedule), severity="warning")
         )
-    return Conclusion(
-        task, x, evaluation.gradient, simulation, findings, None if sound else Stuck(task, x, evaluation)
-    )
+    stuck = None if sound else Stuck(task, x, evaluation)
+    return Conclusion(task, x, evaluation.gradient, simulation, scored, findings, stuck)
+
+
+def _with_likely_cause(judged: list[Diagnostic], cause: Diagnostic | None) -> list[Diagnostic]:
+    """Its fix comes first in that of a poor fit, which is the one that the verdict shows."""
+    if cause is None:
+        return judged
+    lead = f"{cause.message} {cause.fix} Otherwise:"
+    return [*(replace(f, fix=f"{lead} {f.fix}") if f.code == Code.POOR_FIT else f for f in judged), cause]
+
+
+def _in_segments(setup: Setup, review: Review, whole: Simulation) -> Simulation:
+    """Held-out segments start on their data, since no start was fitted for them."""
+    timeline, values = whole.timeline, np.column_stack([whole.states, whole.observables])
+    measured = np.isfinite(timeline.columns(setup.model.observation.names)).any(1) & ~timeline.skipped
+    for split in np.unique(timeline.split[measured]).tolist():
+        task = review.task if split == TRAIN else setup.tasks.get(split, Scope(review.task.scope.segment))
+        assert isinstance(task, Fit)
+        x = review.x if split == TRAIN else task.start_from(review.x[: setup.variables.size])
+        found = task.states_and_observables(x)
+        values[task.sampled] = np.nan if found is None else found[task.sampled]
+    states, observables = np.hsplit(values, [len(setup.model.states)])
+    return replace(whole, states=states, observables=observables)
 
 
 def starts_frame(trainer: Trainer, failed: bool) -> pd.DataFrame:

@@ -19,15 +19,15 @@ _CORRELATED = 0.2  # Errors are then about a fifth larger than stated.
 
 
 def judge(setup: Setup, trainer: Trainer, review: Review, errors: Uncertainty) -> Iterator[Diagnostic]:
-    yield from _on_bounds(review)
-    yield from _not_identifiable(review, errors)
-    yield from _not_converged(setup, trainer, review)
-    if trainer.horizon:
-        yield _short_horizon(setup, trainer.horizon)
-    # Nobody expects a run that was cut short on purpose to fit, and not-converged has said so.
+    # Nobody expects a run that was cut short on purpose to fit, and not-converged says so.
     unfinished = review.stop_reason == StopReason.STEPS and _steps_are_the_users(setup)
     if (misfit := review.misfit) and misfit.grade >= Grade.IMPERFECT and not unfinished:
         yield _poor_fit(setup, trainer, misfit)
+    yield from _not_converged(setup, trainer, review)
+    yield from _on_bounds(review)
+    yield from _not_identifiable(review, errors)
+    if trainer.horizon:
+        yield _short_horizon(setup, trainer.horizon)
     has_errors = errors.stderr and review.near_minimum
     if misfit and has_errors and misfit.patterned and misfit.correlation > _CORRELATED:
         yield _correlated(misfit)
@@ -61,7 +61,7 @@ def _not_identifiable(review: Review, errors: Uncertainty) -> Iterator[Diagnosti
     ]
     if names := list(dict.fromkeys([*errors.inseparable, *twins])):
         message = "Other trained values can make up for a change in these, so the data cannot fix them"
-        fix = "Make one of them a constant, fit their combination, measure another state, or penalise the network."
+        fix = "Make one a constant, fit their combination, measure another state, or penalise the network."
         yield Diagnostic(
             Code.NOT_IDENTIFIABLE, f"{message}: {_listing(names)}.", fix, "warning", key=_key(names[0])
         )
@@ -125,14 +125,16 @@ def _remedy(setup: Setup, trainer: Trainer) -> str:
     own = ", and make a parameter per_trajectory if they differ" * (
         differ and not setup.model.trajectory_parameters
     )
-    return f"{look} Check the equations, the initial values and the units{own}; or try other guesses, or train.starts=32."
+    others = "or try other guesses, or train.starts=32"
+    return f"{look} Check the equations, the initial values and the units{own}; {others}."
 
 
 def _correlated(misfit: Misfit) -> Diagnostic:
     correlation = min(misfit.correlation, 0.99)
+    factor = math.sqrt((1 + correlation) / (1 - correlation))
     message = (
-        f"Neighbouring residuals of {misfit.column} are correlated ({correlation:.2f}), which the standard errors do "
-        f"not allow for. They may be about {math.sqrt((1 + correlation) / (1 - correlation)):.2g} times too small."
+        f"Neighbouring residuals of {misfit.column} are correlated ({correlation:.2f}), which the standard "
+        f"errors do not allow for. They may be about {factor:.2g} times too small."
     )
     fix = "Model what the residuals show, or treat the standard errors as lower bounds."
     return Diagnostic(Code.CORRELATED_RESIDUALS, message, fix, "advice")
@@ -145,8 +147,9 @@ def horizon_time(setup: Setup, samples: int) -> float:
 
 def _short_horizon(setup: Setup, samples: int) -> Diagnostic:
     message = (
-        f"The dynamics are chaotic, so the model is fitted and scored on segments of {samples} samples (a time of "
-        f"{horizon_time(setup, samples):.3g}). A whole path parts from the data after about that long."
+        f"The dynamics are chaotic, so the model is fitted, scored and drawn in segments of {samples} "
+        f"samples (a time of {horizon_time(setup, samples):.3g}). The whole path in predictions.csv parts "
+        "from the data after a few of those."
     )
-    fix = "Judge it by the loss and by its long-run behaviour, not by the errors of whole paths."
+    fix = "Judge long forecasts by their range and rhythm, not point by point."
     return Diagnostic(Code.SHORT_HORIZON, message, fix, "advice")

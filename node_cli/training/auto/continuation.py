@@ -25,7 +25,7 @@ from node_cli.training.tasks.task import Scope, Task
 # A prediction holds while it leaves this much of the variance, plus a multiple of what the fit itself left.
 _PREDICTS, _SLACK = 0.1, 3.0
 _DESCRIBES = 0.3  # The most that a fit to segments may leave, for its model to be believed.
-# Errors that grow by the first factor over a record rule out a fit to all of it. The second explains a failure.
+# Errors that grow by the first factor over a record rule out a whole fit. The second explains a failed one.
 _HOPELESS, _CHAOTIC = math.log(1e5), math.log(1e2)
 _PENALTY_ROUNDS, _SETTLED, _STIFFEST = 4, 2.0, 4.0
 

@@ -14,7 +14,7 @@ from node_cli.training.uncertainty import normal_equations, prior_spreads
 
 _ORDER, _PLATEAU = 8, 0.3
 _LEAST_NOISE = 1e-4  # As a share of a column's spread.
-# The penalty with the most evidence still fits some noise. Paths are nearest the truth at about this multiple.
+# The penalty with the most evidence still fits some noise. About this multiple comes nearest the truth.
 _SMOOTHER = 4.0
 _MEDIAN_NORMAL = 0.6745  # Of the size of a standard normal number.
 

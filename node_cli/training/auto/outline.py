@@ -79,14 +79,14 @@ class Extent:
         self.longest = goal.segment or self.samples
 
     def doubled(self, scope: Scope) -> Scope | None:
-        """None if that would be about as long as the goal. A window's samples are dearer, so it grows by half."""
+        """None if that would be about as long as the goal. A window grows only by half."""
         if scope.window:
             return Scope(window=1.5 * scope.window) if 1.5 * scope.window < 0.9 else None
         assert scope.segment is not None
         return Scope(2 * scope.segment) if 2 * scope.segment < 0.8 * self.longest else None
 
     def freed(self, scope: Scope, stage: Stage) -> Scope:
-        """A measured start passes its noise to the whole segment, so starts are fitted where that is cheap."""
+        """A measured start passes its noise to the whole segment, so starts are fitted if that is cheap."""
         if not scope.segment or stage.optimizer != "lm":
             return scope
         return scope._replace(

@@ -72,7 +72,7 @@ class Restarts:
 
     @property
     def margin(self) -> float:
-        """The share of the loss that is a tenth of a residual variance. Fits that differ by less are one fit."""
+        """A tenth of a residual variance, as a share of the loss. Fits that differ by less are one fit."""
         return 0.1 / self.tasks.get().residuals
 
     def enough(self, tried: list[Finish], leader: Finish, doubt: Grade) -> bool:
@@ -123,7 +123,9 @@ class Restarts:
             share, flip, anywhere = random.random(3)
             sign = np.where((guess[places] == 0) & (flip < 0.5) | (decades > 1) & (flip < 0.1), -1, 1)
             moved = centre[places] * 10 ** (decades * (2 * share - 1))
-            values[places] = _inside(moved, sign, space.low[places], space.high[places], anywhere, decades >= 1)
+            values[places] = _inside(
+                moved, sign, space.low[places], space.high[places], anywhere, decades >= 1
+            )
         return values
 
 

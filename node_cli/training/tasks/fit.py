@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from node_cli.data.dataset import SPLITS, TRAIN, Floats
 from node_cli.diagnostic import bad_config, suggest
-from node_cli.models.black_box import LeadingStates
 from node_cli.ode.problem import SAMPLE, Ints, Problem, Schedule
 from node_cli.ode.solution import Solution
 from node_cli.training.backend import Backend
@@ -25,7 +24,7 @@ from node_cli.training.losses import (
     root_weights,
 )
 from node_cli.training.misfit import Errors
-from node_cli.training.simulation import simulate
+from node_cli.training.simulation import everything, simulate
 from node_cli.training.sizes import plausible_rows
 from node_cli.training.tasks.readouts import Cost, Residuals
 from node_cli.training.tasks.shooting import SegmentStart, segments_of
@@ -114,10 +113,13 @@ class Fit(SolvingTask):
 
     def path(self, x: Tensor) -> Floats | None:
         """The states at each data row that is sampled, and NaN at the others. None if a solve fails."""
-        count = len(self.variables.model.states)
-        readout = self.variables.model.readout("states", lambda: LeadingStates(count))
-        states = self.by_row(self.solver(readout, count).solve(x, self.parameters(x)), len(self.timeline))
-        return None if states is None else np.where(self.sampled[:, None], states, np.nan)
+        values = self.states_and_observables(x)
+        return None if values is None else values[:, : len(self.variables.model.states)]
+
+    def states_and_observables(self, x: Tensor) -> Floats | None:
+        solver = self.solver(*everything(self.variables.model))
+        values = self.by_row(solver.solve(x, self.parameters(x)), len(self.timeline))
+        return None if values is None else np.where(self.sampled[:, None], values, np.nan)
 
     def errors(self, x: Tensor) -> Errors | None:
         solution = self.solver(self.cost.errors, self.used.shape[1]).solve(x, self.parameters(x))
