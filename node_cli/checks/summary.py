@@ -5,11 +5,13 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from node_cli.checks.render import printable, render
 from node_cli.diagnostic import Diagnostic
+from node_cli.notices import KernelBuilt
 from node_cli.runs.files import FORMAT, write_json, write_text
 
 SEVERITIES = ("error", "warning", "advice")
@@ -40,6 +42,17 @@ def write_diagnostics(
     write_json(folder / "diagnostics.json", content)
     sections = ["# Diagnostics", *_device(device), *_findings(ordered), *_tensors(tensors)]
     write_text(folder / "diagnostics.md", "\n\n".join(sections) + "\n")
+
+
+def kernel_summary(kernels: Sequence[KernelBuilt]) -> dict[str, Any]:
+    """The most registers and spills of a job's CUDA kernels, the time to compile them all, and then each."""
+    return {
+        "architecture": kernels[0].architecture,
+        "registers": max((each.registers for each in kernels if each.registers is not None), default=None),
+        "spills": max((each.spills for each in kernels if each.spills is not None), default=None),
+        "compile_seconds": sum(each.compile_seconds for each in kernels),
+        "each": list(map(asdict, kernels)),
+    }
 
 
 def _device(device: Mapping[str, Any]) -> list[str]:

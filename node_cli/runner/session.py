@@ -10,9 +10,9 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from typing import Any
 
-from node_cli import interrupt
+from node_cli import interrupt, notices
 from node_cli.checks.rules.user_errors import explain
-from node_cli.checks.summary import write_diagnostics
+from node_cli.checks.summary import kernel_summary, write_diagnostics
 from node_cli.config.job import Job
 from node_cli.diagnostic import Diagnostic, DiagnosticError
 from node_cli.report.terminal import Terminal
@@ -34,6 +34,7 @@ class Session:
         self.findings: list[Diagnostic] = []
         self.tensors: list[dict[str, Any]] = []
         self.device: dict[str, Any] = {"requested": job.config.device.name, "used": None, "rehearsed": False}
+        self.kernels: list[notices.KernelBuilt] = []
         self.stack = ExitStack()  # Unwound when the work ends.
         self.began = time.perf_counter()
         self.earlier = EarlierResult(self.folder)
@@ -63,6 +64,16 @@ class Session:
                 self.log(str(finding))
                 self.terminal.finding(finding)
 
+    def notice(self, notice: notices.Notice) -> None:
+        if isinstance(notice, str):
+            self.say(notice)
+        elif isinstance(notice, notices.KernelBuilt):
+            self.kernels.append(notice)
+            self.device["kernel"] = kernel_summary(self.kernels)
+        else:
+            self.result.engine = notice.engine
+            self.report([notice.finding])
+
     def fail(self, *findings: Diagnostic) -> None:
         """The first finding is the reason, and decides the exit status."""
         self.report(findings)
@@ -78,7 +89,7 @@ class Session:
                 self.result.steps = self.earlier.steps
                 self.began -= self.earlier.seconds
             try:
-                with self.stack:
+                with notices.listening(self.notice), self.stack:
                     _attempt(work, self)
             except BaseException as error:
                 self._record(error)

@@ -14,7 +14,7 @@ from node_cli.data.dataset import Dataset, Wanted
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config
 from node_cli.engines.eager.engine import TorchEngine
 from node_cli.engines.native.crossover import torch_is_faster
-from node_cli.engines.native.engine import NativeEngine
+from node_cli.engines.native.engine import NativeEngine, runs_on
 from node_cli.engines.registry import ENGINES
 from node_cli.expressions.columns import names_in
 from node_cli.models.black_box import build_black_box
@@ -154,7 +154,7 @@ def choose_engine(
         return TorchEngine(), []
     problem = simulation_problem(timeline, placement)
     engine, findings = ENGINES["torch" if name == "auto" else name](), []
-    if name == "auto" and placement.device.type == "cpu" and not engine.refusals(problem, method):
+    if name == "auto" and runs_on(problem.table) and not engine.refusals(problem, method):
         if advice := torch_is_faster(problem, method, batch_size):
             return engine, advice
         native = NativeEngine()

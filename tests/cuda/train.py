@@ -1,0 +1,28 @@
+"""`node-train ARGS` on the CUDA kernel with no GPU: CUDA is rehearsed, and NVRTC's PTX runs on the emulator."""
+
+import os
+import sys
+
+from node_cli.cli import train
+from tests.cuda.stand_in import Device, standing_in, why_unavailable
+
+EMULATOR_FAULT = 70
+
+
+class _Aborting(Device):
+    def fault(self, error):
+        """The run would otherwise go on with the torch engine."""
+        print(f"The emulator stopped: {type(error).__name__}: {error}", file=sys.stderr, flush=True)
+        os._exit(EMULATOR_FAULT)
+
+
+def main(arguments):
+    if reason := why_unavailable():
+        sys.exit(f"CUDA cannot be emulated here: {reason}.")
+    chosen = any(each.partition("=")[0] in ("device", "device.name") for each in arguments)
+    with standing_in(_Aborting()):
+        return train.main([*arguments, *["device=cuda"] * (not chosen), "device.rehearse=true"])
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
