@@ -33,10 +33,16 @@ class Watcher(DispatchMode):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         try:
-            require(("dispatch_mode", "schema_of"))
+            require(("dispatch_mode", "schema_of", "disable_torch_function"))
         except MissingTorchName as missing:
             raise Unsupported(f"{missing}, which the tracer needs") from missing
         return super().__new__(cls)
+
+
+def run(func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Any:
+    """Passes an operation on. A function mode, such as a rehearsal's, must not take it for the model's call."""
+    with internals.disable_torch_function():
+        return func(*args, **(kwargs or {}))
 
 
 class Recorder(Watcher):
@@ -62,11 +68,11 @@ class Recorder(Watcher):
         if torch.Tag.nondeterministic_seeded in func.tags:
             raise Unsupported(f"it draws random numbers ({name})")
         if name in _SHAPED_LIKE or "empty" in name:
-            return self.as_literals(func(*args, **kwargs), blank="empty" in name)
+            return self.as_literals(run(func, args, kwargs), blank="empty" in name)
         if func.is_view or torch.Tag.inplace_view in func.tags or name == "_unsafe_view":
             if func is torch.ops.aten.view.dtype:
                 raise Unsupported("it reinterprets a tensor's bits")
-            return func(*args, **kwargs)
+            return run(func, args, kwargs)
         symbols, options = map_instances(Tensor, self.symbol, (list(args), dict(kwargs)))
         written = options.pop("out", None) is not None or name.endswith("_")
         if internals.schema_of(func).is_mutable and not written:
@@ -74,7 +80,7 @@ class Recorder(Watcher):
         if written:  # Refuse before the user's tensor is changed.
             target = kwargs.get("out", args[0])
             self.memory.overwrite(target, self.memory.read(target))
-        result = func(*args, **kwargs)
+        result = run(func, args, kwargs)
         if all(self.is_literal(leaf) for leaf in leaves((symbols, options))):
             return self.as_literals(result)
         if name.removesuffix("_") in TAKES_INDEX_LIST:
@@ -118,7 +124,7 @@ class Recorder(Watcher):
     ) -> list[Tensor | None]:
         if not all(map(self.is_literal, symbols)):
             raise Unsupported("it indexes with a mask or positions that change from call to call")
-        return [None if tensor is None else tensor.cpu() for tensor in tensors]
+        return [None if each is None else torch.from_numpy(each.cpu().numpy()) for each in tensors]
 
     def symbol(self, tensor: Tensor) -> Sym:
         if tensor.is_complex() or tensor.layout != torch.strided:

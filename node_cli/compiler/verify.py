@@ -10,7 +10,7 @@ from torch import Tensor
 
 from node_cli.compiler.interpreter import Interpreted
 from node_cli.compiler.kernel import Kernel
-from node_cli.compiler.recorder import Watcher
+from node_cli.compiler.recorder import Watcher, run
 from node_cli.compiler.trace import Function, call_traced, row_of
 from node_cli.compiler.unsupported import Unsupported, traced_line
 
@@ -158,7 +158,7 @@ class _Logger(Watcher):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        result = func(*args, **(kwargs or {}))
+        result = run(func, args, kwargs)
         if isinstance(result, Tensor) and "empty" not in func.__name__:
             self.results.append((traced_line(), result.detach().nan_to_num()))
         return result
@@ -183,7 +183,7 @@ class _MixingWatcher(Watcher):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        result = func(*args, **(kwargs or {}))
+        result = run(func, args, kwargs)
         if self.place is None and isinstance(result, Tensor) and result.numel() and result.isnan().all():
             self.place = traced_line()
         return result
