@@ -11,7 +11,9 @@ typedef long long count_t;
 
 #define NONE (-1)
 #define MAX_STAGES 16
+#ifndef EACH
 #define EACH(i, n) for (count_t i = 0; i < (n); i++)
+#endif
 
 /* A count that a platform may fix when it compiles, so that loops unroll and unused parts drop out. */
 #ifndef KNOWN

@@ -14,6 +14,9 @@ template <long long value> struct Known {
 };
 #define KNOWN(name) known_##name name
 
+/* The compiler would unroll every loop of the core, for half as much code again and as much more time. */
+#define EACH(i, n) _Pragma("unroll 1") for (int i = 0; i < (int)(n); i++)
+
 #define PRIVATE_DRAFTS 1
 #define ALIGNMENT 8
 #define RED_ZONE 0
@@ -21,12 +24,12 @@ template <long long value> struct Known {
 
 /* The device's own memcpy and memset go byte by byte. */
 static inline void copy(real *to, const real *from, long long n) {
-    for (int i = 0; i < (int)n; i++) to[i] = from[i];
+    EACH(i, n) to[i] = from[i];
 }
 #define copy_state copy
 
 static inline void clear_padded(real *x, long long n) {
-    for (int i = 0; i < (int)n; i++) x[i] = 0;
+    EACH(i, n) x[i] = 0;
 }
 
 /* Whole structures are copied too, so it must be allowed to alias anything. */

@@ -20,10 +20,11 @@ COMPILER = shutil.which("g++") or shutil.which("clang++")
 # Integers wrap as in PTX, and no product is fused with a sum unless the PTX says so.
 _FLAGS = (
     "-std=c++20",
-    "-O1",
-    "-ftree-vectorize",
+    "-O2",
+    "-fvect-cost-model=dynamic" if COMPILER and "clang" not in COMPILER else "-fvectorize",
     "-march=native",
     "-fwrapv",
+    "-fno-strict-aliasing",
     "-ffp-contract=off",
     "-fno-math-errno",
     "-fPIC",
@@ -49,16 +50,16 @@ class _Launch(abi.Closed):
     )
 
 
-def built(source, *flags):
+def built(source):
     """A shared library from a file of this folder, kept with the product's own compiled code."""
     content = b"".join(path.read_bytes() for path in [source, *sorted(FOLDER.glob("*.h"))])
     processor = subprocess.run(
         [COMPILER, "-march=native", "-dM", "-E", "-xc++", "-"], input=b"", capture_output=True
     )
-    path = cache_folder("compiled") / f"{hashlib.sha256(content + processor.stdout).hexdigest()[:32]}.so"
+    path = cache_folder("compiled") / f"{hashlib.sha256(repr(_FLAGS).encode() + content + processor.stdout).hexdigest()[:32]}.so"
     if not path.exists():
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            subprocess.run([COMPILER, *_FLAGS, *flags, source, "-o", Path(folder, "new")], check=True)
+            subprocess.run([COMPILER, *_FLAGS, source, "-o", Path(folder, "new")], check=True)
             Path(folder, "new").replace(path)
     return ctypes.CDLL(str(path))
 

@@ -28,40 +28,49 @@ template <class F> void pure(Machine &m, const Instruction &i, Lanes lanes) {
     apply(m, i, lanes, &F::operator(), indices(&F::operator()));
 }
 
-// Memory. Most addresses are the same in every lane, which is a shortcut and changes nothing.
-
-inline bool is_uniform(Machine &m, const u64 *values, Lanes lanes) {
-    if (lanes != ALL || (m.finds_races && !m.is_local(values[0]))) return false;
-    u64 differences = 0;
-    for (int l = 0; l < WARP; l++) differences |= values[l] ^ values[0];
-    return !differences;
-}
+// Memory. A whole warp's access is checked at once where it can be, which is a shortcut and changes nothing.
 
 inline u64 address_of(const Instruction &i, u64 base) {
     if ((base + i.offset) & (i.alignment - 1)) throw Fault("a misaligned access");
     return base + i.offset;
 }
 
+// The word of local memory that all lanes address, if there is one.
+inline u64 *common_word(Machine &m, const Instruction &i, const u64 *base, Lanes lanes) {
+    if (lanes != ALL || !m.is_local(base[0] + i.offset)) return nullptr;
+    u64 differences = 0;
+    for (int l = 0; l < WARP; l++) differences |= base[l] ^ base[0];
+    return differences ? nullptr : m.local_word(address_of(i, base[0])).lane;
+}
+
+// If all lanes address one tensor or the shared memory, each within 64 kB after the first: the first one's place.
+inline u8 *common_block(Machine &m, const Instruction &i, const u64 *base, Lanes lanes, int size) {
+    if (lanes != ALL || m.finds_races || m.is_local(base[0] + i.offset)) return nullptr;
+    u64 distances = 0;  // At least the longest.
+    for (int l = 0; l < WARP; l++) distances |= base[l] - base[0];
+    if (distances >> 16 || distances & (i.alignment - 1)) return nullptr;
+    return m.find(address_of(i, base[0]), distances + size);
+}
+
 template <class T> void load(Machine &m, const Instruction &i, Lanes lanes) {
-    u64 *result = m[i.operand[0]], *base = m[i.operand[1]];
-    if (!is_uniform(m, base, lanes) || (m.finds_races && !m.is_local(base[0] + i.offset)))
-        return each_lane(lanes, [&](int l) { result[l] = bits_of(m.read<T>(address_of(i, base[l]), l)); });
-    const u64 address = address_of(i, base[0]);
-    if (m.is_local(address)) {
-        const u64 *word = m.local_word(address).lane;
-        return assign(result, ALL, [&](int l) { return T(word[l] >> address % 8 * 8); });
-    }
-    const T value = m.read<T>(address, 0);
-    assign(result, ALL, [&](int) { return value; });
+    u64 *result = m[i.operand[0]];
+    const u64 *base = m[i.operand[1]], first = base[0], shift = (first + i.offset) % 8 * 8;
+    if (const u64 *word = common_word(m, i, base, lanes))
+        assign(result, ALL, [=](int l) { return T(word[l] >> shift); });
+    else if (const u8 *block = common_block(m, i, base, lanes, sizeof(T)))
+        assign(result, ALL, [=](int l) { return *(const T *)(block + (base[l] - first)); });
+    else
+        each_lane(lanes, [&](int l) { result[l] = bits_of(m.read<T>(address_of(i, base[l]), l)); });
 }
 
 template <class T> void store(Machine &m, const Instruction &i, Lanes lanes) {
-    const u64 *value = m[i.operand[0]], *base = m[i.operand[1]];
-    if (!m.is_local(base[0] + i.offset) || !is_uniform(m, base, lanes))
-        return each_lane(lanes, [&](int l) { m.write(address_of(i, base[l]), l, T(value[l])); });
-    const u64 address = address_of(i, base[0]), shift = address % 8 * 8, kept = ~(u64(T(-1)) << shift);
-    u64 *word = m.local_word(address).lane;
-    assign(word, ALL, [&](int l) { return (word[l] & kept) | u64(T(value[l])) << shift; });
+    const u64 *value = m[i.operand[0]], *base = m[i.operand[1]], first = base[0], shift = (first + i.offset) % 8 * 8;
+    if (u64 *word = common_word(m, i, base, lanes))
+        assign(word, ALL, [=](int l) { return (word[l] & ~(u64(T(-1)) << shift)) | u64(T(value[l])) << shift; });
+    else if (u8 *block = common_block(m, i, base, lanes, sizeof(T)))
+        for (int l = 0; l < WARP; l++) *(T *)(block + (base[l] - first)) = T(value[l]);
+    else
+        each_lane(lanes, [&](int l) { m.write(address_of(i, base[l]), l, T(value[l])); });
 }
 
 // Arithmetic that carries from one instruction to the next. `term` is what is added to the last operand.

@@ -110,19 +110,21 @@ struct Machine {
         return local[(address - LOCAL) / 8];
     }
 
-    u8 *locate(u64 address, int size, int lane) {
-        if (is_local(address)) return (u8 *)&local_word(address).lane[lane] + address % 8;
-        if (address >= SHARED) {
-            if (address - SHARED + size > shared_bytes) throw Fault("an access beyond shared memory");
-            return (u8 *)shared.data() + (address - SHARED);
-        }
+    // Where these bytes of shared or global memory are, or null.
+    u8 *find(u64 address, u64 size) {
+        if (address >= SHARED) return address - SHARED + size <= shared_bytes ? (u8 *)shared.data() + (address - SHARED) : nullptr;
         if (address < recent.begin || address + size > recent.end) {
             auto after = std::partition_point(global.begin(), global.end(), [&](Range r) { return r.begin <= address; });
-            if (after == global.begin() || address + size > after[-1].end)
-                throw Fault("an access outside every live tensor on the device");
+            if (after == global.begin() || address + size > after[-1].end) return nullptr;
             recent = after[-1];
         }
         return (u8 *)address;
+    }
+
+    u8 *locate(u64 address, int size, int lane) {
+        if (is_local(address)) return (u8 *)&local_word(address).lane[lane] + address % 8;
+        if (u8 *place = find(address, size)) return place;
+        throw Fault(address >= SHARED ? "an access beyond shared memory" : "an access outside every live tensor on the device");
     }
 
     template <class T> T read(u64 address, int lane) {

@@ -67,12 +67,12 @@ static __noinline__ void lay_out(Worker *w, const Launch *l, Arena *own, Arena *
 }
 
 static __noinline__ void clear_worker(Worker *w, const Launch *l) {
-    for (size_t i = 0; i < sizeof *w / sizeof(word); i++) ((word *)w)[i] = 0;
+    EACH(i, sizeof *w / sizeof(word)) ((word *)w)[i] = 0;
     w->model = l->job.model, w->method = l->job.method;
 }
 
 static void restore_worker(Worker *w, const unsigned char *kept) {
-    for (size_t i = 0; i < sizeof *w / sizeof(word); i++) ((word *)w)[i] = ((const word *)kept)[i];
+    EACH(i, sizeof *w / sizeof(word)) ((word *)w)[i] = ((const word *)kept)[i];
 }
 
 static void begin_position(Worker *w, const Launch *l, count_t team) {
