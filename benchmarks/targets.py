@@ -15,6 +15,8 @@ from pathlib import Path
 import matplotlib
 import numpy as np
 import pandas as pd
+import torch
+from scipy.integrate import solve_ivp
 
 import node_cli
 from node_cli.runs.result import Result
@@ -67,6 +69,22 @@ def distance_ratio(train: Train) -> float:
     return float(after / before)
 
 
+def lorenz_errors(run: Path | str) -> tuple[float, float]:
+    """The field's relative error on the attractor, and the worst of the states' long-run spreads."""
+
+    def lorenz(t: float, state: np.ndarray) -> np.ndarray:
+        x, y, z = state
+        return np.array([10 * (y - x), x * (28 - z) - y, x * y - 8 / 3 * z])
+
+    times, model = np.arange(0, 1000, 0.02), node_cli.load(run)
+    path = solve_ivp(lorenz, (0, 1000), [-8, 7, 27], "DOP853", times, rtol=1e-8).y
+    with torch.no_grad():
+        learned = model.field(torch.tensor(0.0), torch.from_numpy(path.T)).numpy()
+    field_error = np.linalg.norm(learned - lorenz(0, path).T) / np.linalg.norm(lorenz(0, path))
+    spreads = model.simulate(times=times)[["x", "y", "z"]].to_numpy().std(0)
+    return float(field_error), float(np.abs(spreads / path.std(1) - 1).max())
+
+
 def worst_error_of(**truth: float) -> Callable[[Train], float]:
     def measure(train: Train) -> float:
         found = train().parameters
@@ -115,6 +133,8 @@ CASES = {
     "landing": Case("mean distance, after over before", distance_ratio),
     "robertson": Case("relative error of k1 and k2", worst_error_of(k1=0.04, k2=3e7)),
     "pendulum": Case("held-out RMSE", held_out_error),
+    "lorenz": Case("relative error of the field", lambda train: lorenz_errors(train().folder)[0]),
+    "lorenz spread": Case("error of the long-run spread", lambda train: lorenz_errors(train().folder)[1]),
     "image": Case("held-out PSNR in dB", held_out_psnr),
     "image photograph": Case("held-out PSNR in dB", held_out_psnr, (_PHOTOGRAPH,), random=False),
     "image photograph fourier": Case(

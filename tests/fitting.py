@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pandas as pd
+import pytest
 import yaml
+from scipy.optimize import curve_fit
 
 import node_cli
 from node_cli.runs.result import Result
@@ -26,6 +29,10 @@ class Run:
     @property
     def findings(self):
         return json.loads(Path(self.result.folder, "diagnostics.json").read_bytes())["findings"]
+
+    @property
+    def warnings(self):
+        return [finding for finding in self.findings if finding["severity"] != "advice"]
 
     @property
     def codes(self):
@@ -51,3 +58,16 @@ def fit(folder, columns, model, /, *overrides, kind="equations", **dataset):
 
 def decay(k=0.3, y0=1, **parameter):
     return {"states": {"y": y0}, "parameters": {"k": {"init": k, **parameter}}, "equations": {"y": "-k*y"}}
+
+
+def noisy(values, size, seed=3):
+    return values + size * np.random.default_rng(seed).standard_normal(len(values))
+
+
+def assert_least_squares(run, curve, t, y, **truth):
+    best, covariance = curve_fit(curve, t, y, list(truth.values()))
+    for name, value, error in zip(truth, best, np.sqrt(np.diag(covariance)), strict=True):
+        assert run[name] == pytest.approx(value, abs=0.02 * error)
+        assert run.result.parameters[name]["stderr"] == pytest.approx(error, rel=0.02)
+    assert run.result.exit_status == 0
+    assert not run.warnings

@@ -19,6 +19,7 @@ from tests.problems import backend
 from tests.runs import problems
 
 BACKEND = backend("torch")
+MODEL = SimpleNamespace()
 SPACE = ParameterSpace(*map(np.array, ([-np.inf], [np.inf], [1.0], [0.0], [True], [-1])))
 
 
@@ -26,7 +27,7 @@ class Curve(Task):
     units = terms = 7
 
     def __init__(self, function):
-        super().__init__(None, BACKEND, SPACE, False)
+        super().__init__(SimpleNamespace(model=MODEL), BACKEND, SPACE, False)
         self.function, self.batches = function, []
 
     def _value(self, x):

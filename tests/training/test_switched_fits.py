@@ -2,29 +2,15 @@
 
 import numpy as np
 import pytest
-from scipy.optimize import curve_fit
 
 from tests.engines.test_switches import coulomb
-from tests.fitting import fit
+from tests.fitting import assert_least_squares, fit, noisy
 
 T = np.linspace(0, 30, 31)
 
 
 def infused(t, rate, k, start, end):
     return rate / k * (np.exp(-k * np.maximum(t - end, 0)) - np.exp(-k * np.maximum(t - start, 0)))
-
-
-def noisy(values, size):
-    return values + size * np.random.default_rng(3).standard_normal(len(values))
-
-
-def assert_least_squares(run, curve, t, y, **truth):
-    best, covariance = curve_fit(curve, t, y, list(truth.values()))
-    for name, value, error in zip(truth, best, np.sqrt(np.diag(covariance)), strict=True):
-        assert run[name] == pytest.approx(value, abs=0.02 * error)
-        assert run.result.parameters[name]["stderr"] == pytest.approx(error, rel=0.02)
-    assert run.result.exit_status == 0
-    assert not [finding for finding in run.findings if finding["severity"] != "advice"]
 
 
 def model(slope, y0=0, **guesses):

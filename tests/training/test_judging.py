@@ -1,0 +1,98 @@
+"""What a run says of its own fit."""
+
+import numpy as np
+import pytest
+from scipy.signal import lfilter
+
+from node_cli.training.misfit import Errors, Grade, worst_misfit
+from tests.fitting import assert_least_squares, decay, fit, noisy
+
+T = np.linspace(0, 6, 80)
+
+
+def severity(run, code):
+    return next((each["severity"] for each in run.findings if each["code"] == code), None)
+
+
+def test_the_wrong_equation_is_a_poor_fit_and_fails_a_strict_run(tmp_path):
+    columns = {"t": T, "y": noisy(np.exp(-0.2 * T) * np.cos(2 * T), 0.02)}
+    run = fit(tmp_path, columns, decay())
+    assert (severity(run, "poor-fit"), run.result.exit_status) == ("warning", 0)
+    assert fit(tmp_path, columns, decay(), "optimizer=lm", "train.strict=true").result.exit_status == 1
+
+
+def test_a_small_pattern_is_only_advice(tmp_path):
+    run = fit(tmp_path, {"t": T, "y": noisy(np.exp(-T) + 0.004 * np.sin(3 * T), 0.0005)}, decay())
+    assert severity(run, "poor-fit") == "advice"
+    assert not run.warnings
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_good_fit_to_very_noisy_data_has_no_warning(tmp_path, seed):
+    y = noisy(np.exp(-0.5 * T), 0.5, seed)
+    assert_least_squares(fit(tmp_path, {"t": T, "y": y}, decay()), lambda t, k: np.exp(-k * t), T, y, k=0.5)
+
+
+@pytest.mark.parametrize("samples", [6, 15, 60, 1000])
+@pytest.mark.parametrize("kind", ["normal", "heavy tails", "growing"])
+def test_independent_noise_is_seldom_graded_poor(samples, kind):
+    random, poor = np.random.default_rng(samples), 0
+    for _ in range(200):
+        noise = random.standard_t(3 if kind == "heavy tails" else 1e3, (samples, 1))
+        noise *= np.geomspace(1, 30 if kind == "growing" else 1, samples)[:, None]
+        errors = Errors(noise, np.zeros(samples, int), 3 * np.mean(noise**2, 0), ["y"])
+        poor += worst_misfit(errors).grade == Grade.POOR
+    assert poor <= 2
+
+
+def test_correlated_noise_puts_a_caution_on_the_standard_errors(tmp_path, capsys):
+    t = np.linspace(0, 6, 400)
+    drift = lfilter([1], [1, -0.7], noisy(0 * t, 0.004))
+    run = fit(tmp_path, {"t": t, "y": np.exp(-0.5 * t) + drift}, decay())
+    assert severity(run, "correlated-residuals") == "advice"
+    assert run.result.parameters["k"]["stderr"] > 0
+    assert "Caution" in capsys.readouterr().out
+
+
+def test_a_run_that_was_cut_short_has_no_standard_errors(tmp_path):
+    columns = {"t": T, "y": noisy(np.exp(-T), 0.01)}
+    run = fit(tmp_path, columns, decay(k=0.05), "optimizer=adam", "train.steps=3")
+    assert (run.result.converged, run.result.stop_reason) == (False, "steps")
+    assert (severity(run, "not-converged"), run.result.parameters["k"]["stderr"]) == ("advice", None)
+    assert (fit(tmp_path, columns, decay(k=0.05)).result.stop_reason) == "converged"
+
+
+def test_the_edge_of_where_solves_succeed_is_no_minimum(tmp_path):
+    model = decay(k=0.1)
+    model["equations"]["y"] = "-k*y + 0*log(0.4 - k)"
+    run = fit(tmp_path, {"t": T, "y": noisy(np.exp(-0.45 * T), 0.002)}, model)
+    assert (run.result.converged, run.result.stop_reason) == (False, "failed-solves")
+    assert (severity(run, "not-converged"), run.result.parameters["k"]["stderr"]) == ("warning", None)
+
+
+def test_a_fixed_start_with_later_data_is_pointed_out(tmp_path):
+    t = np.linspace(2, 20, 19)
+    y = noisy(50 * np.exp(-0.12 * t), 0.3)
+    run = fit(tmp_path, {"t": t, "y": y}, decay(y0=50))
+    assert all(
+        "dataset.start=0" in each["fix"] for each in run.findings if each["code"] != "correlated-residuals"
+    )
+    assert severity(run, "late-start") == "advice"
+    cured = fit(tmp_path, {"t": t, "y": y}, decay(y0=50), start=0)
+    assert_least_squares(cured, lambda t, k: 50 * np.exp(-k * t), t, y, k=0.12)
+    assert not cured.findings
+
+
+def test_parameters_that_precise_data_fix_are_identifiable_however_correlated(tmp_path):
+    def curve(t, a, b):
+        return a / b + (12 - a / b) * np.exp(-b * t)
+
+    y = noisy(curve(T, 3.1, 0.25), 1e-5)
+    model = {
+        "states": {"y": 12},
+        "parameters": {"a": {"init": 1}, "b": {"init": 1}},
+        "equations": {"y": "a - b*y"},
+    }
+    run = fit(tmp_path, {"t": T, "y": y}, model, "solver.rtol=1e-10")
+    assert run.result.correlations["a"]["b"] > 0.9999
+    assert_least_squares(run, curve, T, y, a=3.1, b=0.25)
