@@ -7,7 +7,7 @@ PARALLEL_TESTS := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
 READY := $(VENV)/.installed
 
 .DEFAULT_GOAL := help
-.PHONY: help install run test lint smoke test-gpu test-matrix test-sanitizers test-exhaustive test-all bench
+.PHONY: help install run test lint smoke test-cuda test-gpu test-matrix test-sanitizers test-exhaustive test-all bench
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -18,7 +18,7 @@ run: $(READY) ## Train the orbit experiment; ARGS="seed=1" adds overrides
 	$(BIN)/node-train +experiment=orbit $(ARGS)
 
 test: $(READY) ## Run the test suite
-	$(PARALLEL_TESTS) -m "not exhaustive" $(ARGS)
+	$(PARALLEL_TESTS) -m "not exhaustive and not cuda" $(ARGS)
 
 lint: $(READY) ## Check style, formatting, types and the import layers
 	$(BIN)/ruff check .
@@ -28,6 +28,9 @@ lint: $(READY) ## Check style, formatting, types and the import layers
 
 smoke: $(READY) ## Run every built-in experiment for a few steps, and check its outputs
 	$(BIN)/python -m pytest tests/test_smoke.py $(ARGS)
+
+test-cuda: $(READY) ## Build the CUDA kernels with NVRTC, and run them on an emulator
+	$(PARALLEL_TESTS) tests/cuda -m "cuda and not exhaustive" $(ARGS)
 
 test-gpu: $(READY) ## Run the tests that need a real CUDA or MPS device
 	$(BIN)/python -m pytest -m gpu $(ARGS)
@@ -42,7 +45,8 @@ test-exhaustive: $(READY) ## Run the other tests that are too slow for `make tes
 	$(PARALLEL_TESTS) -m "exhaustive and not sanitizers" $(ARGS)
 
 test-all: $(READY) ## Run every test, with the whole matrix, the sanitizers and other compilers
-	$(PARALLEL_TESTS) $(ARGS)
+	$(PARALLEL_TESTS) -m "not cuda" $(ARGS)
+	$(PARALLEL_TESTS) -m cuda $(ARGS)
 
 bench: $(VENV)/.bench ## Time training steps beside other libraries, which it installs
 	$(BIN)/python -m benchmarks.steps $(ARGS)

@@ -11,3 +11,10 @@ def shared():
     if not (SHARED / "data").is_dir():
         pytest.skip("the public data files are not beside this checkout")
     return SHARED
+
+
+@pytest.fixture(autouse=True)
+def no_kernel_for_a_check(request, monkeypatch):
+    """`node-check device=cuda` would spend seconds in NVRTC. tests/cuda covers that."""
+    if request.path.parent.name != "cuda":
+        monkeypatch.setattr("node_cli.runner.check.speed.build_kernel", lambda *_: True)

@@ -16,6 +16,7 @@ _TO_WATCH_OPERATIONS = (
     *("graph_task_id", "current_node", "is_zero_tensor"),
 )
 DTYPES = Check("The check of the module's tensors and dtypes", (*_TO_WATCH_OPERATIONS, "function_mode_stack"))
+LAUNCHES = Check("The count of kernel launches", ("dispatch_mode", "schema_of", "disable_torch_function"))
 _TO_TRACE_DERIVATIVES = (
     "intercept_backward",
     "disable_functorch",

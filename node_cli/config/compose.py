@@ -31,6 +31,7 @@ class Plan:
     overrides: list[str]
     # The `hydra` node and the config's keys together, so that `${...}` in one can refer to the other.
     root: DictConfig
+    file: str | None = None  # As it was given.
 
 
 def compose_config(file: str | Path | None = None, overrides: Sequence[str] = ()) -> Config:
@@ -65,14 +66,15 @@ def make_plan(file: str | Path | None, overrides: Sequence[str], conf: Sequence[
     earlier = stored.read_job(run).module_path if run else ()
     modules = tuple(dict.fromkeys([*earlier, *paths.module_path(tree, path)]))
     _record(root, config, overrides)
-    return Plan(config, tree, modules, list(overrides), root)
+    return Plan(config, tree, modules, list(overrides), root, None if file is None else str(file))
 
 
 def open_job(plan: Plan, folder: Path | None = None) -> Job:
     """Lock the job's folder and write .hydra/. A sweep passes `folder`, which gets a number if it exists."""
     resume = plan.config.resume
     check_files(plan)
-    job = Job(plan.config, _claim(plan, folder), plan.module_path, plan.tree.places, bool(resume))
+    arguments = (*filter(None, [plan.file]), *plan.overrides)
+    job = Job(plan.config, _claim(plan, folder), plan.module_path, plan.tree.places, bool(resume), arguments)
     plan.root.hydra.runtime.output_dir = str(job.folder)
     if folders.is_first_rank() or not resume:
         earlier = stored.read_overrides(job.folder) if resume else []

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from node_cli.ode.system import Point, Weights
+from node_cli.tensors import is_out_of_memory
 from node_cli.torch_compat import MissingTorchName, parameter_table
 
 
@@ -38,7 +39,9 @@ def weight_jacobian(module: nn.Module, point: Point, weights: Weights, outputs: 
         return point.y.new_zeros((len(point.y), outputs, weights.size))
     try:
         found = _mapped(module, point, {id(w): w.detach() for w in weights.tensors if id(w) in held})
-    except (RuntimeError, TypeError, ValueError, MissingTorchName):
+    except (RuntimeError, TypeError, ValueError, MissingTorchName) as error:
+        if is_out_of_memory(error):
+            raise
         # vmap refuses Python control flow and autograd.grad, so take the rows one at a time.
         return torch.stack([_one_row(module, _row(point, i), weights) for i in range(len(point.y))])
     blocks = [

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from node_cli.tensors import is_out_of_memory
+
 
 class _TimeWasUsed(BaseException):
     pass
@@ -56,8 +58,10 @@ class ScalarTimeCall:
                 in_dims = tuple(0 if a.dim() else None for a in arguments)
                 mapped: Tensor = torch.func.vmap(self.one_row, in_dims)(*arguments)
                 return mapped
-            except (RuntimeError, TypeError, ValueError):  # If the function is at fault, it will raise again.
-                self.can_vmap = False
+            except (RuntimeError, TypeError, ValueError) as error:
+                if is_out_of_memory(error):
+                    raise
+                self.can_vmap = False  # If the function is at fault, it will raise again.
         rows = range(len(arguments[1]))
         return torch.stack([self.one_row(*(a[i] if a.dim() else a for a in arguments)) for i in rows])
 

@@ -115,7 +115,7 @@ class FilledOnTheCpu(Field):
 class NumpyReadsTheState(Field):
     def forward(self, t, y):
         wave = np.sin(y.detach().numpy())  # device-mismatch y
-        return self.net(y) + torch.as_tensor(wave, device=y.device)
+        return self.net(y) + torch.as_tensor(wave, device=y.device)  # host-sync
 
 
 class NumpyRoundTrip(Field):
@@ -235,7 +235,7 @@ class NumpyDoublesMovedToMps(Field):
     device = "mps"
 
     def forward(self, t, y):
-        rates = torch.as_tensor(np.array([0.3, 0.7]), device=y.device)  # unsupported-dtype
+        rates = torch.from_numpy(np.array([0.3, 0.7])).to(y.device, non_blocking=True)  # unsupported-dtype
         return (self.net(y) * rates).to(y.dtype)
 
 
@@ -302,6 +302,39 @@ class MatmulOfTwoDtypes(Field):
 
     def forward(self, t, y):
         return self.net(y) @ self.coupling  # unsupported-dtype self.coupling
+
+
+class MovedAtEachCall(Field):
+    def forward(self, t, y):
+        rates = self.net(y) * y.new_tensor([0.1, 0.2])  # host-sync
+        rates = rates + torch.tensor(0.5, device=y.device)  # host-sync
+        rates = rates + torch.as_tensor(NUMPY_RATES, dtype=y.dtype, device=y.device)  # host-sync
+        rates = rates + y.new_empty(2).copy_(torch.ones(2))  # host-sync
+        return rates * torch.ones(2).to(y)  # host-sync
+
+
+class ScalarsWhereNoneIsRead(Field):
+    def forward(self, t, y):
+        low, step = torch.tensor(0.1), torch.tensor(0.5)
+        rates = self.net(y).lerp(y, step).addcmul(y, step).maximum(low)
+        return rates.clamp(min=low)  # device-mismatch low
+
+
+class ScalarAsEndOfLerp(Field):
+    def forward(self, t, y):
+        end = torch.tensor(2.0)
+        return self.net(y).lerp(end, y)  # device-mismatch end
+
+
+class SingularValuesOnMps(Field):
+    device, dtype = "mps", "float32"
+
+    def forward(self, t, y):
+        weight = self.net.weight
+        rates = y @ torch.linalg.pinv(weight) * torch.linalg.svd(weight).S
+        rates = rates * torch.linalg.cond(weight)  # unsupported-dtype
+        rates = rates * torch.linalg.matrix_norm(weight, 2)  # unsupported-dtype
+        return rates * torch.linalg.svdvals(weight)  # unsupported-dtype
 
 
 class Item(Field):

@@ -75,7 +75,7 @@ class MovedBeforeUse(Field):
         self.unused = torch.ones(3)
 
     def forward(self, t, y):
-        return self.net(y) * self.scale.to(y) + RATES.type_as(y) * (2 * self.scale).to(y.device, y.dtype)
+        return self.net(y) * self.scale.to(y, non_blocking=True) + (2 * RATES).to(y.device, y.dtype, True)
 
 
 class MadeOnTheDevice(Field):
@@ -85,7 +85,7 @@ class MadeOnTheDevice(Field):
 
 class NewMethods(Field):
     def forward(self, t, y):
-        return self.net(y) * y.new_tensor([0.1, 0.2]) + y.new_zeros(2) + y.new_full((2,), 0.1)
+        return self.net(y) * y.new_ones(2) + y.new_zeros(2) + y.new_full((2,), 0.1)
 
 
 class LikeFunctions(Field):
@@ -95,7 +95,7 @@ class LikeFunctions(Field):
 
 class NumpyConstantMoved(Field):
     def forward(self, t, y):
-        return self.net(y) * torch.as_tensor(NUMPY_RATES, dtype=y.dtype, device=y.device)
+        return self.net(y) * torch.as_tensor(NUMPY_RATES, dtype=y.dtype).to(y.device, non_blocking=True)
 
 
 class Unbind(Field):

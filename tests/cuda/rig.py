@@ -9,11 +9,12 @@ from tests.engines.rig import assert_close
 
 
 class Pair:
-    def __init__(self, rig, kernels=None, **method):
-        self.rig, self.kernels, self.cpu = rig, kernels or CudaKernels(), rig.solver("native", **method)
+    def __init__(self, rig, **method):
+        self.rig, self.kernels, self.cpu = rig, CudaKernels(), rig.solver("native", **method)
         self.problem = replace(rig.problem, table=rig.problem.table.cuda(), args=rig.problem.args.cuda())
         self.traces = rig.engines["native"].traces(rig.problem)
         self.gpu = self.kernels.unchecked(self.traces, self.problem, self.cpu.method)
+        self.source = self.kernels.source(self.traces, self.problem, self.cpu.method)
         self.values = rig.weights.cuda(), rig.parameters.cuda()
 
     def on_gpu(self, call, *arguments):

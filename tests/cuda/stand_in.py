@@ -51,6 +51,14 @@ def why_unavailable():
     return None if emulator.COMPILER else "there is no C++ compiler for the emulator"
 
 
+class RealDriverInUse(Exception):
+    """One process cannot have both."""
+
+
+def has_stood_in():
+    return bool(_connected.cache_info().currsize)
+
+
 @dataclass
 class Device:
     """Its fields may be changed between launches."""
@@ -64,6 +72,7 @@ class Device:
     watchdog: int = 20 * 10**8  # Instructions of one block in one launch.
     refused: dict[str, int] = field(default_factory=dict)  # The error that a function answers with.
     edit: object = staticmethod(lambda ptx: ptx)  # Applied to each module as it is loaded.
+    is_real: bool = False  # Then it only holds settings, for a test that also runs on a real GPU.
 
     def __post_init__(self):
         self.modules, self.functions, self.launches, self.longest = [], [], Counter(), 0
@@ -166,7 +175,7 @@ def _connected():
     ):
         driver.cuInit(0)
     if loader._inspect_function_pointer("__cuInit") != addresses[b"cuInit"]:
-        raise RuntimeError("This process has already used the real driver. Run `make test-cuda` on its own.")
+        raise RealDriverInUse
     return callbacks, find
 
 

@@ -139,10 +139,14 @@ def host_syncs(file, overrides, target):
         setup = assemble(config, dataset, build_model(config, dataset, None, placement), placement, Ranks())
         task, x = setup.tasks.get(), setup.variables.read()
         if rehearsal:
-            before = rehearsal.host_syncs
+
+            def waits():  # On mps, each copy of a step's times does wait.
+                return rehearsal.host_syncs + rehearsal.blocking_uploads * (target[0] == "cuda")
+
+            before = waits()
             steps = task.gradient(x).accepted
             assert rehearsal.findings == []
-            return rehearsal.host_syncs - before, steps
+            return waits() - before, steps
         with pytest.warns(UserWarning, match="synchroniz") as caught:
             torch.cuda.set_sync_debug_mode("warn")
             try:

@@ -17,8 +17,8 @@ from node_cli.diagnostic import Code, Diagnostic
 from node_cli.ode.site import current_call
 
 _MAKE_IT_THERE = (
-    "Make it where the state is: pass device=y.device and dtype=y.dtype, or call .to(y) on a tensor "
-    "that comes from NumPy."
+    "Make it where the state is: pass device=y.device and dtype=y.dtype. If it holds numbers from a list or "
+    "from NumPy, make it once in __init__, with self.register_buffer."
 )
 
 
@@ -34,7 +34,7 @@ def fix_for(held: Held | None) -> str:
     if held.kind in ("parameter", "buffer"):
         return "Register it in __init__, before the model is moved to its device."
     if held.name != held.root:
-        return f"Keep it in a buffer of its own (self.register_buffer), or use {held.name}.to(y)."
+        return "Keep it in a buffer of its own, with self.register_buffer."
     if held.kind == "global":
         return f'In __init__, write self.register_buffer("{held.root.lower()}", {held.root}) and use that.'
     return f'Write self.register_buffer("{held.variable}", ...) in place of the assignment.'
@@ -52,8 +52,9 @@ class DeviceMismatch:
         operands = tensors_in([*args, *kwargs.values()])
         if operation.is_indexing:
             operands = self._beyond_indexing_rules(args)
+        numbers = tensors_in(each for i, each in enumerate(args) if i in operation.scalar_positions)
         for tensor in operands:
-            as_number = operation.reads_cpu_scalars and tensor.dim() == 0
+            as_number = tensor.dim() == 0 and any(tensor is number for number in numbers)
             legal = as_number and not any(tensor is target for target in written)
             if not legal and not self._log.on_device(tensor):
                 report = self._report_returned_gradient if self._log.inside_derivative() else self._report
@@ -113,8 +114,8 @@ class DeviceMismatch:
         name = held.label if held else assigned_name(origin.place) if returned and origin.place else None
         message = self._message(operation, tensor, name, returned)
         fix = fix_for(held)
-        if tensor.dim() == 0 and not lasting and not operation.reads_cpu_scalars:
-            fix = "Make the scalar on the device, as y.new_zeros(()) or y.new_tensor(value) do."
+        if tensor.dim() == 0 and not lasting:
+            fix = "Make the scalar on the device, as y.new_full((), value) does, or pass a Python number."
         if not is_users(frame) and not returned:
             fix = "This is a fault in node-train, not in your model: please report it."
         created = creation_of(tensor, held)
@@ -142,7 +143,7 @@ class DeviceMismatch:
 
     def other_device(self, named: str, operation: str) -> None:
         message = f"this line asks for {named}, but the run is on {self._log.device}"
-        self._once(message, "Name no device: use y.device, or .to(y).", operation)
+        self._once(message, "Name no device: use y.device.", operation)
 
     def cpu_generator(self, operation: str) -> None:
         message = f"{operation} draws on {self._log.device} with a generator that is on the CPU"

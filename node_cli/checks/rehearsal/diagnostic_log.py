@@ -25,6 +25,7 @@ class DiagnosticLog:
         # While set, PythonMode tags the running call's result, so OperationMode does not.
         self.placing = False
         self.unplaced = False  # The running call made a tensor that is tagged ANYWHERE.
+        self.falls_back = False  # The running call is one that MPS hands to the CPU.
         # Stored on tensors that were reported. A reference to the log would keep it alive.
         self.token = object()
         self._seen: set[Hashable] = set()

@@ -24,7 +24,10 @@ _FEWEST_ROWS = 3
 _KEEP_IT_A_TENSOR = "Keep the value in a tensor: use torch.where for a branch, and torch.sin, not math.sin."
 _KEEP_THE_SHAPE = "Use torch.where(mask, a, b), whose shape does not depend on the values."
 _VECTORISE = "Work on whole tensors: y[:, 0] for a state, slices or torch.roll for neighbours."
-_STAY_THERE = "Stay on the device: use torch functions, and make new tensors with device=y.device."
+_STAY_THERE = "Stay on the device: use torch functions, and keep constants in buffers."
+_MAKE_IT_ONCE = (
+    "Make it once in __init__, with self.register_buffer. For one number, use y.new_full((), value)."
+)
 _COPIES = ("copy_", "cpu", "to", "type", "numpy", "as_tensor", "asarray")
 _SHAPED_BY_VALUES = ("index", "nonzero", "masked_select", "unique")
 
@@ -32,7 +35,7 @@ _SHAPED_BY_VALUES = ("index", "nonzero", "masked_select", "unique")
 class HostSync:
     def __init__(self, log: DiagnosticLog) -> None:
         self._log = log
-        self.outside_models = 0
+        self.outside_models = self.uploads = 0
         self._picks: Counter[tuple[CodeType, int]] = Counter()
 
     def finish_call(self, call: Call) -> None:
@@ -40,6 +43,8 @@ class HostSync:
 
     def check(self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         """Report an operation on the device that syncs because its result or shape depends on values."""
+        if operation.is_indexing and current_call() is None:  # Torch copies indices from the CPU, and waits.
+            self.uploads += sum(not self._log.on_device(index) for index in tensors_in(args[1]))
         if operation.is_indexing and not self._indexes_by_mask(args):
             return
         if kwargs.get("output_size") is not None:
@@ -70,6 +75,14 @@ class HostSync:
             action, fix = "a copy to the CPU", _STAY_THERE
         message = f"{action} makes the CPU wait for {self._log.device} at every evaluation"
         self._report(message, fix, operation, tensor, blamed_frame())
+
+    def upload(self, operation: str, tensor: Tensor | None) -> None:
+        """A blocking copy to the device, which waits for all the work that was queued before it."""
+        if current_call() is None:
+            self.uploads += 1
+            return
+        message = f"a copy to {self._log.device} makes the CPU wait for it at every evaluation"
+        self._report(message, _MAKE_IT_ONCE, operation, tensor, blamed_frame())
 
     def pick(self, tensor: Tensor, index: Any, frame: FrameType) -> None:
         """Count how often one expression indexes with an integer during one call of a model function."""

@@ -5,14 +5,27 @@ from __future__ import annotations
 import re
 from functools import cache
 
+import torch
+
 from node_cli.torch_compat import internals
 
-# Missing from the table but usable on MPS: composite operations choose these only for CPU tensors, or (svd,
-# renorm) MPS falls back to the CPU for them.
+# Missing from the table but usable on MPS: composite operations choose these only for CPU tensors, or (renorm)
+# MPS falls back to the CPU for them.
 # The table lists no kernel for lu_solve, yet PyTorch's own tests run it on MPS.
 _NEVER_REACH_MPS = re.compile(
     r"for_cpu|mkldnn|slow_conv|_fused_sdp_choice|_native_multi_head|_transformer_encoder|_addmm_activation"
-    r"|_linalg_svd|embedding_renorm|narrow_copy|linalg_lu_solve"
+    r"|embedding_renorm|narrow_copy|linalg_lu_solve"
+)
+
+
+# MPS hands these to the CPU. Others that need an SVD, such as svdvals, cond and matrix norms, raise.
+FALL_BACK = (
+    torch.linalg.svd,
+    torch.svd,
+    torch.Tensor.svd,
+    torch.linalg.pinv,
+    torch.pinverse,
+    torch.Tensor.pinverse,
 )
 
 

@@ -80,6 +80,8 @@ class OperationMode(DispatchMode):
                 self._devices.check(operation, args, kwargs)
             if operation.aten_name == "copy_" and on_cpu and on_cpu[0] is args[0]:
                 self._syncs.sync("copy_", args[1])
+            elif operation.aten_name == "copy_" and on_cpu and on_cpu[0].dim() and not any(args[2:]):
+                self._syncs.upload("copy_", args[1])
             return self._device
         deciding = [tensor for tensor in on_cpu if tensor.dim()] or ([] if ANYWHERE in tags else on_cpu)
         return origin_of(deciding[0]) if deciding else ANYWHERE
@@ -87,7 +89,7 @@ class OperationMode(DispatchMode):
     def _check_on_device(self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         if operation.may_sync:
             self._syncs.check(operation, args, kwargs)
-        if operation.aten_name in self._missing:
+        if operation.aten_name in self._missing and not self._log.falls_back:
             self._dtypes.missing_on_mps(operation.name)
         if kwargs.get("generator") is not None:
             self._devices.cpu_generator(operation.name)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +13,15 @@ from node_cli.torch_compat import direct_call, internals
 # These read no values, so their operands may have any device and dtype.
 _METADATA = {"set_", "is_same_size", "_has_same_storage_numel", "is_set_to", "resize_", "resize_as_"}
 _INDEXING = {"index", "_unsafe_index", "index_put", "_index_put_impl", "_unsafe_index_put"}
-# These lack torch's pointwise tag, but also accept a 0-dim CPU tensor as a number.
-_READ_SCALARS = {"fill", "masked_fill", "index_fill", "floor_divide", "rsub", "isclose", "normal", "where"}
+# Where a 0-dim CPU tensor is read as a number. A pointwise operation on two tensors takes one on either side.
+_ANY = range(64)
+_SCALAR_POSITIONS: dict[str, Container[int]] = {
+    **dict.fromkeys(
+        ("fill", "masked_fill", "index_fill", "floor_divide", "rsub", "isclose", "normal", "where"), _ANY
+    ),
+    **dict.fromkeys(("lerp", "addcmul"), (2,)),
+    **dict.fromkeys(("clamp", "clip"), ()),
+}
 _SYNCS = {"_linalg_check_errors", "_assert_async", "allclose", "equal"}
 _SPELLINGS = {
     "_local_scalar_dense": "item",
@@ -37,7 +44,7 @@ class Operation:
     is_view: bool
     is_pointwise: bool
     is_indexing: bool
-    reads_cpu_scalars: bool
+    scalar_positions: Container[int]  # Of the arguments that may be 0-dim CPU tensors.
     writes_first: bool
     may_sync: bool
     makes_fresh: bool  # Wraps data from Python or NumPy.
@@ -61,6 +68,9 @@ def _describe(overload: Any) -> Operation:
     first = next(iter(schema.arguments), None)
     tags = set(overload.tags)
     pointwise = torch.Tag.pointwise in tags or _is_pointwise(stem)
+    binary = (
+        pointwise and sum("Tensor" in str(each.type) and not each.is_out for each in schema.arguments) <= 2
+    )
     name = _SPELLINGS.get(stem, stem.strip("_").removesuffix("_ex").replace("linalg_", "linalg."))
     return Operation(
         run=direct_call(overload),
@@ -69,7 +79,7 @@ def _describe(overload: Any) -> Operation:
         is_view=(overload.is_view and stem != "lift_fresh") or aten_name in _METADATA,
         is_pointwise=pointwise,
         is_indexing=stem in _INDEXING,
-        reads_cpu_scalars=pointwise or stem in _READ_SCALARS or stem.startswith("_foreach"),
+        scalar_positions=_SCALAR_POSITIONS.get(stem, _ANY if binary or stem.startswith("_foreach") else ()),
         writes_first=bool(first and first.alias_info and first.alias_info.is_write),
         may_sync=bool(tags & {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
         or stem in _SYNCS | _INDEXING,

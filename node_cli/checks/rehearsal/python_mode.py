@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from node_cli.checks.rehearsal.device_mismatch import DeviceMismatch
 from node_cli.checks.rehearsal.diagnostic_log import DiagnosticLog
 from node_cli.checks.rehearsal.host_sync import HostSync
-from node_cli.checks.rehearsal.mps_support import missing_on_mps
+from node_cli.checks.rehearsal.mps_support import FALL_BACK, missing_on_mps
 from node_cli.checks.rehearsal.tags import ANYWHERE, Tag, new_origin, set_tag, storage_of, tag_of, tensors_in
 from node_cli.checks.rehearsal.unsupported_dtype import DOUBLES, UnsupportedDtype
 from node_cli.ode.site import current_call
@@ -51,6 +51,7 @@ class PythonMode(TorchFunctionMode):
             **dict.fromkeys((Tensor.numpy, Tensor.__array__), self._numpy),
             **dict.fromkeys((Tensor.tolist, Tensor.__repr__, Tensor.__format__), self._read),
             **dict.fromkeys((Tensor.__getitem__, Tensor.__setitem__), self._index),
+            **dict.fromkeys(FALL_BACK, self._falling_back),
             _getter("grad"): self._grad,
             Tensor.grad.__set__: self._set_grad,  # type: ignore[union-attr]
             internals.parse_to: self._parse_to,
@@ -59,7 +60,9 @@ class PythonMode(TorchFunctionMode):
             torch.nn.functional.one_hot: self._one_hot,
             Tensor.to: self._to,
             Tensor.cpu: lambda func, args, kwargs: self._move(args[0], _CPU, kwargs, "cpu"),
-            Tensor.cuda: lambda func, args, kwargs: self._move(args[0], "cuda", {}, "cuda"),
+            Tensor.cuda: lambda func, args, kwargs: self._move(
+                args[0], "cuda", {"non_blocking": kwargs.get("non_blocking", False)}, "cuda"
+            ),
             Tensor.type_as: lambda func, args, kwargs: self._to(func, (*args, *kwargs.values()), {}),
             Tensor.type: self._type,
             Tensor.unbind: self._unbind,
@@ -102,11 +105,22 @@ class PythonMode(TorchFunctionMode):
         with self:
             return dispatch_custom_function(args, kwargs)
 
+    def _falling_back(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
+        self._log.falls_back = True
+        try:
+            return func(*args, **kwargs)
+        finally:
+            self._log.falls_back = False
+
     def wants_device(self, requested: Any, operation: str) -> bool:
         kind = "cuda" if isinstance(requested, int) else torch.device(requested).type
         if kind not in ("cpu", self._log.device):
             self._devices.other_device(kind, operation)
         return kind != "cpu" and self._log.device != "cpu"
+
+    def _is_the_devices(self, requested: Any) -> bool:
+        """A line that names another device has been reported for that."""
+        return isinstance(requested, int) or torch.device(requested).type == self._log.device
 
     def _placing(self, func: Function, *args: Any, **kwargs: Any) -> Any:
         """Run a call whose result the caller will tag."""
@@ -122,6 +136,7 @@ class PythonMode(TorchFunctionMode):
             return func(*args, **kwargs)
         sources = tensors_in([*args, kwargs.get("data")])
         model = args[0] if args and isinstance(args[0], Tensor) and func not in _FROM_NUMBERS else None
+        data = sources[func is Tensor.new_tensor :]
         there = model is not None and self._on_device(model)
         if requested is not None:
             there, kwargs = self.wants_device(requested, name), {**kwargs, "device": _CPU}
@@ -130,6 +145,8 @@ class PythonMode(TorchFunctionMode):
             return func(moved, *args[1:], **kwargs)
         if func in _FROM_DATA and any(map(self._on_device, sources)) and not (there and model is not None):
             self._syncs.sync(f"torch.{name}", None)
+        elif there and func in (*_FROM_DATA, Tensor.new_tensor) and not any(map(self._on_device, data)):
+            self._syncs.upload(name, next(iter(data), None))
         if there and kwargs.get("generator") is not None:
             self._devices.cpu_generator(name)
         if there and self._log.device == "mps" and name in missing_on_mps():
@@ -159,11 +176,11 @@ class PythonMode(TorchFunctionMode):
         kwargs = dict(kwargs)
         flags = [value for value in rest if isinstance(value, bool)]
         copy = rest.pop() if len(flags) == 2 else kwargs.pop("copy", False)
-        device, dtype, _, memory_format = self._parse_to(func, rest, kwargs)
+        device, dtype, non_blocking, memory_format = self._parse_to(func, rest, kwargs)
         options = {"dtype": dtype, "copy": copy, "memory_format": memory_format or torch.preserve_format}
         if device is None or device.type == "meta":
             return tensor.to(device=device, **options)
-        return self._move(tensor, device, options, "to")
+        return self._move(tensor, device, options | {"non_blocking": non_blocking}, "to")
 
     def _move(self, tensor: Tensor, device: Any, options: Keywords, operation: str) -> Tensor:
         there = self.wants_device(device, operation)
@@ -171,6 +188,8 @@ class PythonMode(TorchFunctionMode):
             return tensor.to(device=_CPU, **options)
         if not there and tag_of(tensor) != ANYWHERE:
             self._syncs.sync(operation, tensor)
+        if there and not options.get("non_blocking") and self._is_the_devices(device):
+            self._syncs.upload(operation, tensor)
         moved: Tensor = self._placing(tensor.to, device=_CPU, **{**options, "copy": True})
         self._tag_new(moved, there, operation, [tensor])
         if moved.grad_fn is not None:

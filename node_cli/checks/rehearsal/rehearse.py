@@ -51,6 +51,11 @@ class Rehearsal:
         """How often code outside the model's functions has waited for the device."""
         return self._syncs.outside_models
 
+    @property
+    def blocking_uploads(self) -> int:
+        """How often it has copied to the device and waited for that. These are not among `host_syncs`."""
+        return self._syncs.uploads
+
     def device_of(self, tensor: Tensor) -> torch.device:
         """The device that the tensor would be on. It also works outside the context."""
         return self._python_mode.device if self._log.on_device(tensor) else tensor.device

@@ -119,7 +119,7 @@ def value_at(operand: Any, result: Tensor, element: tuple[int, ...]) -> Any:
 def _largest(tensor: Tensor) -> float:
     if not has_values(tensor) or not tensor.numel():
         return 0.0
-    values = tensor.detach()
+    values = tensor.detach().cpu()  # MPS has no float64.
     return float((values if values.is_complex() else values.double()).abs().max())
 
 

@@ -14,6 +14,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from node_cli.checks.rehearsal.backward import current_phase
@@ -63,6 +64,8 @@ class NonFiniteWatch(DispatchMode):
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             stack.enter_context(internals.intercept_backward(self._run_backward))
+            # A GPU's own thread for the backward pass has neither the caller's frames nor its nodes' numbers.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             site.observers.append(self._finish_call)
             stack.callback(site.observers.remove, self._finish_call)
             super().__enter__()

@@ -9,10 +9,11 @@ from dataclasses import replace
 from node_cli.checks.stack import Owner, owner
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
 from node_cli.ode.site import Call
+from node_cli.tensors import is_out_of_memory
 from node_cli.torch_compat import BACKWARD_ENTRY
 
 _LONGEST = 300
-_BUFFER = "register constants with self.register_buffer, and make new tensors with"
+_BUFFER = "register constants with self.register_buffer, and make zeros or ones with"
 # Torch has no exception types for these errors, so they are recognised by their text.
 _KNOWN = (
     (
@@ -42,6 +43,9 @@ _KNOWN = (
 def explain(exception: BaseException) -> Diagnostic:
     if isinstance(exception, DiagnosticError):
         return exception.diagnostic
+    if full := next(filter(is_out_of_memory, _chain(exception)), None):
+        fix = "Use a smaller train.batch_size, sensitivity=checkpoint, optimizer=adam or dtype=float32; or device=cpu."
+        return Diagnostic(Code.OUT_OF_MEMORY, f"The GPU ran out of memory. {_summary(full)}", fix)
     for cause in _chain(exception):
         if finding := _in_users_code(cause):
             return finding

@@ -1,7 +1,7 @@
 """Compiles a problem's modules, or says why it cannot."""
 
 import ctypes
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -34,6 +34,7 @@ from node_cli.ode.method import Method, Sensitivity
 from node_cli.ode.problem import Problem
 from node_cli.ode.solver import Capabilities, Engine, Solver
 from node_cli.ode.system import Point
+from node_cli.tensors import is_out_of_memory
 
 _KEPT = 2  # Versions of a user's module: one for training mode, and one for eval mode.
 _MANY_CALLS = 10**9
@@ -100,14 +101,12 @@ class NativeEngine(Engine):
         return []
 
     def build_for_cuda(
-        self, problem: Problem, method: Method, purposes: Iterable[Purpose], capability: int
+        self, problem: Problem, method: Method, purpose: Purpose, capability: int
     ) -> list[Diagnostic]:
-        """Builds the kernels of a problem on any device, and does not load them. Returns why it cannot."""
+        """Builds a kernel for a problem on any device, and does not load it. Returns why it cannot."""
         try:
             self.compile(problem)
-            source = self.cuda.source(self.traces(problem), problem, method)
-            for purpose in purposes:
-                source.build(purpose, capability)
+            self.cuda.source(self.traces(problem), problem, method).build(purpose, capability)
         except Unsupported as unsupported:
             return [
                 _without_cuda(unsupported)
@@ -316,5 +315,7 @@ def _blaming(module: nn.Module) -> Iterator[None]:
         unsupported.place = unsupported.place or definition_of(module)
         raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         reason = f"tracing it on one row raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
         raise Unsupported(reason, definition_of(module)) from error

@@ -162,7 +162,7 @@ def choose_engine(
             return native, []
     for refusal in _refusals(engine, timeline.model, problem, method):
         raise _refused(engine.name, refusal)
-    return engine, [_fallback(refusal) for refusal in findings]
+    return engine, [fallback(name, refusal) for refusal in findings]
 
 
 def _refusals(engine: Engine, model: Model, problem: Problem, method: Method) -> list[Diagnostic]:
@@ -179,7 +179,10 @@ def _refused(engine: str, refusal: Diagnostic) -> DiagnosticError:
     )
 
 
-def _fallback(refusal: Diagnostic) -> Diagnostic:
+def fallback(chosen: str, refusal: Diagnostic) -> Diagnostic:
+    """The finding when the native engine refuses: an error, unless `auto` was chosen."""
+    if chosen != "auto":
+        return _refused(chosen, refusal).diagnostic
     message = (
         f"The torch engine runs this job, since the much faster native engine cannot: {refusal.message}."
     )

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
@@ -69,11 +69,28 @@ def default_dtype(dtype: torch.dtype) -> Iterator[None]:
         torch.set_default_dtype(previous)
 
 
+def current_device(placement: Placement) -> AbstractContextManager[object]:
+    """Makes the job's GPU the one that "cuda" means, for a model that names no index."""
+    return (
+        torch.cuda.device(placement.device)
+        if placement.device.type == "cuda" and is_present("cuda")
+        else nullcontext()
+    )
+
+
 @contextmanager
 def torch_settings(config: Config, placement: Placement) -> Iterator[None]:
-    """Apply the job's dtype, threads and seed, and restore the caller's afterwards."""
+    """Apply the job's device, dtype, threads and seed, and restore the caller's afterwards.
+
+    Backward passes stay on the calling thread on a GPU too, where the checks can see who called them.
+    """
     threads = torch.get_num_threads()
-    with default_dtype(placement.dtype), torch.random.fork_rng(devices=[]):
+    with (
+        current_device(placement),
+        default_dtype(placement.dtype),
+        torch.random.fork_rng(devices=[]),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
         torch.manual_seed(config.seed)
         torch.set_num_threads(config.threads or threads)
         try:

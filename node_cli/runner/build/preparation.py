@@ -22,6 +22,7 @@ from node_cli.models.model import Model
 from node_cli.ode.method import Method
 from node_cli.ode.solver import Capabilities
 from node_cli.runner.build.assembly import Setup, assemble, build_model, load_dataset, user_module
+from node_cli.runner.build.auto_device import settle_device
 from node_cli.runner.build.devices import choose_placement, torch_settings
 from node_cli.runner.findings import can_run, errors, logged, report
 from node_cli.runner.session import Session
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 
 def prepare(session: Session, ranks: Ranks) -> Setup:
+    dataset = settle_device(session)
     config, placement = session.config, _placement(session)
     rehearsing = config.device.rehearse and placement.device.type != "cpu"
     note_device(session, placement, "cpu" if rehearsing else placement.device.type, rehearsing)
@@ -39,7 +41,7 @@ def prepare(session: Session, ranks: Ranks) -> Setup:
     rehearsal = _new_rehearsal(placement) if rehearsing else None
     with rehearsal or nullcontext():
         module = user_module(config, session.job.module_path)
-    dataset = load_dataset(config, module)  # Outside the rehearsal: it is meant to be float64 on the CPU.
+    dataset = dataset or load_dataset(config, module)  # Outside the rehearsal: it is float64 on the CPU.
     for note in dataset.notes:
         session.say(note)
     if rehearsal:

@@ -14,14 +14,21 @@ from node_cli.checks.availability import REPLAY
 from node_cli.checks.groups import Group, groups_of
 from node_cli.checks.probing import is_sound, preserved, tasks_on, with_method
 from node_cli.checks.rules import coarse_step, stiff
-from node_cli.checks.rules.no_gradient import dead_groups, explain_dead, outdated, unpenalised, without_gradient
+from node_cli.checks.rules.no_gradient import (
+    dead_groups,
+    explain_dead,
+    outdated,
+    unpenalised,
+    without_gradient,
+)
 from node_cli.checks.rules.root_at_zero import root_findings
-from node_cli.checks.rules.settings import tolerance_too_fine, too_small_for_gpu
+from node_cli.checks.rules.settings import tolerance_too_fine
 from node_cli.checks.rules.untracked_jump import untracked_jumps
 from node_cli.data.dataset import TRAIN
 from node_cli.diagnostic import Code, Diagnostic, FailedSolve, Severity
 from node_cli.ode.solution import Status
 from node_cli.runner.build.assembly import Setup
+from node_cli.runner.check.speed import advise_before_training
 from node_cli.runner.findings import can_run, report
 from node_cli.runner.session import Session
 from node_cli.runner.train.conclusion import Conclusion
@@ -35,12 +42,13 @@ from node_cli.training.tasks.solving import SolvingTask
 
 def before_training(session: Session, setup: Setup, trainer: Trainer) -> None:
     check_settings(session, setup, trainer.stages)
+    advise_before_training(session, setup, trainer)
     check_start(session, setup, trainer, detached="warning")
 
 
 def check_settings(session: Session, setup: Setup, stages: Sequence[Stage]) -> None:
     task = setup.tasks.get(TRAIN, stages[-1].scope)
-    report(session, [tolerance_too_fine(task), too_small_for_gpu(task, stages[-1])])
+    report(session, [tolerance_too_fine(task)])
 
 
 def check_start(session: Session, setup: Setup, trainer: Trainer, detached: Severity) -> list[Group]:

@@ -8,19 +8,22 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from node_cli.checks.availability import LAUNCHES, why_skipped
 from node_cli.checks.excerpt import coverage, excerpt
 from node_cli.checks.groups import is_custom
 from node_cli.checks.probing import tasks_on
 from node_cli.checks.rehearsal.first_call import FirstCall
 from node_cli.checks.rehearsal.inventory import misplaced, unconfirmed
 from node_cli.checks.rehearsal.rehearse import Rehearsal
+from node_cli.checks.rules.gpu_speed import LaunchCounter
 from node_cli.checks.tensor_list import tensor_rows
 from node_cli.data.dataset import Dataset
 from node_cli.engines.registry import capabilities_of
 from node_cli.runner.build.assembly import Setup, assemble, build_model, user_module
-from node_cli.runner.build.devices import choose_placement
+from node_cli.runner.build.devices import choose_placement, current_device
 from node_cli.runner.build.preparation import announce, note_device
 from node_cli.runner.check.diagnose import check_settings
+from node_cli.runner.check.speed import solver_steps
 from node_cli.runner.findings import report
 from node_cli.runner.session import Session
 from node_cli.runner.train.transfer import take_weights
@@ -30,6 +33,7 @@ from node_cli.training.loop import Trainer
 from node_cli.training.optimizers.optimizer import Stuck
 from node_cli.training.plan import plan
 from node_cli.training.planner import Planner
+from node_cli.training.tasks.task import Task
 
 _STEPS, _TRAJECTORIES = 24, 32  # Further solver steps and trajectories would repeat the same operations.
 
@@ -72,7 +76,7 @@ def rehearse_step(
 ) -> None:
     """If the model raises, the findings until then are still reported, with those of the static check."""
     config, kind, suspected = session.config, placement.device.type, []
-    if kind == "cpu" and capabilities_of(config.engine).compiled:  # Compiled code has no operations to watch.
+    if kind != "mps" and capabilities_of(config.engine).compiled:  # Compiled code has no operations to watch.
         config = replace(config, engine="torch")
     try:
         with rehearsal:
@@ -96,7 +100,8 @@ def rehearse_step(
 def real_step(session: Session, dataset: Dataset) -> None:
     placement = choose_placement(session.config, rehearsing=False)
     note_device(session, placement, placement.device.type, rehearsed=True)
-    part = _take_step(session, fresh_setup(session, dataset, placement))
+    with current_device(placement):
+        part = _take_step(session, fresh_setup(session, dataset, placement))
     session.say(f"Took one step on {placement.device} itself, on {part}.")
 
 
@@ -117,9 +122,23 @@ def _take_step(session: Session, whole: Setup) -> str:
             if whole.variables.size:
                 trainer.step()
             # A Levenberg-Marquardt step runs no backward pass, but the end of its run does.
-            tasks.get().gradient(trainer.values)
+            _count_launches(session, tasks.get(), trainer.values)
         _save_and_load(whole, trainer)
     return coverage(part, whole.dataset)
+
+
+def _count_launches(session: Session, task: Task, x: torch.Tensor) -> None:
+    """Takes a gradient. Only the torch engine's launches on a GPU are worth counting."""
+    if (
+        task.backend.placement.device.type == "cpu"
+        or task.backend.engine.capabilities.compiled
+        or why_skipped(LAUNCHES)
+    ):
+        task.gradient(x)
+        return
+    with LaunchCounter() as counter:
+        evaluation = task.gradient(x)
+    session.launches_a_solver_step = counter.launches / solver_steps(evaluation, task.units)
 
 
 def _save_and_load(setup: Setup, trainer: Trainer) -> None:

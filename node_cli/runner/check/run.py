@@ -18,10 +18,10 @@ from node_cli.config.job import Job
 from node_cli.data.dataset import Dataset
 from node_cli.diagnostic import BAD_INPUT, Code, Diagnostic, DiagnosticError
 from node_cli.runner.build.assembly import Setup, build_model, load_dataset, user_module
+from node_cli.runner.build.auto_device import settle_device
 from node_cli.runner.build.devices import (
     choose_placement,
     default_dtype,
-    device_name,
     is_present,
     torch_settings,
 )
@@ -29,6 +29,7 @@ from node_cli.runner.build.preparation import announce, note_device
 from node_cli.runner.check.compiled import on_faithful_engine
 from node_cli.runner.check.diagnose import check_solution, check_start, explain_stuck, report_inaccuracy
 from node_cli.runner.check.one_step import at_start, begin_training, fresh_setup, real_step, rehearse_step
+from node_cli.runner.check.speed import check_for_gpu
 from node_cli.runner.findings import can_run, errors, logged, report
 from node_cli.runner.session import Session
 from node_cli.runner.train.refining import first_point, refine
@@ -48,6 +49,7 @@ def run(job: Job) -> Result:
 
 
 def _check(session: Session) -> None:
+    read = settle_device(session)
     config, placement = session.config, _placement(session)
     kind = placement.device.type
     rehearsal = Rehearsal(kind) if can_run(session, rehearsal_of(kind)) else None
@@ -56,7 +58,7 @@ def _check(session: Session) -> None:
     session.stack.enter_context(seeded_globals(config.seed))
     with rehearsal or nullcontext():
         module = user_module(config, session.job.module_path)
-    dataset = load_dataset(config, module)  # Outside the rehearsal: it is meant to be float64 on the CPU.
+    dataset = read or load_dataset(config, module)  # Outside the rehearsal: it is float64 on the CPU.
     for note in dataset.notes:
         session.say(note)
     if _finishes(session, lambda: _rehearse(session, rehearsal, module, dataset, placement)):
@@ -73,7 +75,7 @@ def _check(session: Session) -> None:
 
 def _placement(session: Session) -> Placement:
     config = session.config
-    if device_name(config.device) == "mps" and config.dtype == "float64":
+    if config.device.name == "mps" and config.dtype == "float64":
         message, fix = "mps has no float64.", "Use dtype=float32, or device=cpu."
         session.report([Diagnostic(Code.UNSUPPORTED_DTYPE, message, fix, key="dtype")])
         config = replace(config, dtype="float32")  # So that the other faults show in this pass too.
@@ -130,11 +132,11 @@ def _examine(
         if refined is not setup:
             setup.variables.write(trainer.values)
             trainer = begin_training(setup := refined)
-        if device_name(session.config.device) == "cpu":
+        if session.config.device.name == "cpu":
             announce(session, setup, "cpu")
         task, x = trainer.final_task, trainer.end_point()
         evaluation = task.gradient(x)
-        if device_name(session.config.device) == "cpu":
+        if session.config.device.name == "cpu":
             report(session, setup.findings)
         if not is_sound(evaluation):
             return explain_stuck(session, setup, Stuck(task, x, evaluation))
@@ -148,6 +150,8 @@ def _examine(
             inaccuracy = replace(inaccuracy, severity="advice")
         report_inaccuracy(session, inaccuracy)
         _check_gradient(session, setup, dead)
+        if (device := session.config.device.name) != "cpu":
+            check_for_gpu(session, setup, trainer, device)
         try:
             next(trainer.run(), None)
         except Stuck as stuck:

@@ -28,6 +28,7 @@ from node_cli.diagnostic import Diagnostic, DiagnosticError, bad_config
 from node_cli.runner.build.assembly import Setup
 from node_cli.runner.build.devices import choose_placement, device_name, is_present
 from node_cli.runs.folder import has_other_ranks, is_first_rank
+from node_cli.tensors import is_out_of_memory
 from node_cli.training.backend import Ranks
 
 Value = TypeVar("Value")
@@ -57,6 +58,8 @@ def _collective() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
         interrupt.poll()
         raise _RankLost(signal.SIGTERM) from error
 
@@ -96,6 +99,11 @@ def joined(config: Config) -> Iterator[Ranks]:
     if not has_other_ranks():
         yield Ranks()
         return
+    if config.device.name == "mps":
+        fix = "Use device=cpu, or start the job without torchrun."
+        raise bad_config(
+            "device", "PyTorch has no distributed backend for mps, so ranks cannot share it.", fix
+        )
     on_gpus = not config.device.rehearse and device_name(config.device) == "cuda" and is_present("cuda")
     store, rank, count = _connect("cpu:gloo,cuda:nccl" if on_gpus else "gloo")
     try:
