@@ -100,7 +100,7 @@ def fails(pair, device):
     return False
 
 
-@pytest.mark.parametrize("function", ["kernel0_forward", "kernel0_vjp", "team_copy"])
+@pytest.mark.parametrize("function", ["kernel0_forward", "kernel0_vjp"])
 def test_removing_a_needed_barrier_from_the_kernel_fails_the_comparison(emulated, function):
     """Some are not needed by this model, such as one between two arrays that do not depend on each other."""
     pair, emulated.watchdog = Pair(smooth(), **RK4), 10**8

@@ -280,7 +280,9 @@ def _without_cuda(error: BaseException) -> Diagnostic:
 def _finding(unsupported: Unsupported) -> Diagnostic:
     if isinstance(unsupported, TooLarge):
         return Diagnostic(
-            Code.ENGINE_FALLBACK, unsupported.reason, "Use device=cpu, which compiles any size."
+            Code.ENGINE_FALLBACK,
+            unsupported.reason,
+            "Use device=cpu, or an explicit solver such as dopri5, which needs less.",
         )
     if isinstance(unsupported, ToolchainError):
         fix = "Install gcc or clang, or this package's `zig` extra, and leave $CC unset or correct."

@@ -56,7 +56,10 @@ def built(source):
     processor = subprocess.run(
         [COMPILER, "-march=native", "-dM", "-E", "-xc++", "-"], input=b"", capture_output=True
     )
-    path = cache_folder("compiled") / f"{hashlib.sha256(repr(_FLAGS).encode() + content + processor.stdout).hexdigest()[:32]}.so"
+    path = (
+        cache_folder("compiled")
+        / f"{hashlib.sha256(repr(_FLAGS).encode() + content + processor.stdout).hexdigest()[:32]}.so"
+    )
     if not path.exists():
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             subprocess.run([COMPILER, *_FLAGS, source, "-o", Path(folder, "new")], check=True)

@@ -52,6 +52,7 @@ struct Worker : TimedWorkspace {
 /* Sets every pointer, and changes nothing that they point to. With no blocks, the arenas only add up sizes. */
 static __noinline__ void lay_out(Worker *w, const Launch *l, Arena *own, Arena *team, Arena *common, real *scratch) {
     TAKE(team, Worker, 1); /* where it is kept between launches */
+    if (!SCRATCH_FITS) scratch = take_reals(team, MOST_SCRATCH + MOST_SAVED);
     w->functions = w->own_functions, w->saved_size = kernel0_saved;
 #define LAY_OUT(f)                                                                            \
     {                                                                                         \
@@ -109,11 +110,14 @@ static void run_chunks(Worker *w, const Launch *l, count_t team) {
 }
 
 #define ENTRY_POINT extern "C" __global__ __launch_bounds__(32) void
-#if TEAM == 1
-#define TEAM_INDEX ((count_t)blockIdx.x * blockDim.x + threadIdx.x)
+#define TEAM_INDEX (TEAM == 1 ? (count_t)blockIdx.x * blockDim.x + threadIdx.x : (count_t)blockIdx.x)
+
+/* The layers' values are kept close at hand if they fit, and else in the team's part of global memory. */
+#if !SCRATCH_FITS
+#define TEAM_SCRATCH real *const scratch = NULL
+#elif TEAM == 1
 #define TEAM_SCRATCH real scratch[MOST_SCRATCH + MOST_SAVED + 1]
 #else
-#define TEAM_INDEX ((count_t)blockIdx.x)
 #define TEAM_SCRATCH __shared__ real scratch[MOST_SCRATCH + MOST_SAVED + 1]
 #endif
 
@@ -129,12 +133,11 @@ ENTRY_POINT describe(const __grid_constant__ Launch l, count_t *sizes) {
 
 /* For one team. It computes what depends on the weights alone, which all teams then read. */
 ENTRY_POINT prepare(const __grid_constant__ Launch l) {
-    TEAM_SCRATCH;
     Arena common = {(unsigned char *)l.prepared, 0};
 #define PREPARE(f)                                                                                     \
     {                                                                                                  \
         real *prepared = take_reals(&common, kernel##f##_prepared);                                    \
-        Context context = {l.call.weights, l.job.functions[f].constants, prepared, scratch, NULL, 0}; \
+        Context context = {l.call.weights, l.job.functions[f].constants, prepared, NULL, NULL, 0}; \
         kernel##f##_prepare(&context);                                                                 \
     }
     EACH_FUNCTION(PREPARE)

@@ -7,7 +7,7 @@ from pathlib import Path
 from node_cli import notices
 from node_cli.compiler.nvrtc import Image, build_image
 from node_cli.compiler.plan import Plan
-from node_cli.compiler.team import render_team, team_size
+from node_cli.compiler.team import WARP, render_team, team_size
 from node_cli.compiler.trace import Trace
 from node_cli.compiler.unsupported import Unsupported
 from node_cli.engines.native.abi import Mode
@@ -17,7 +17,8 @@ from node_cli.runtime import CORE, PLATFORM, description, rules_header
 
 # The driver sets a thread's own memory aside for every thread that the GPU can hold: over 2 GB on an H100.
 MOST_PRIVATE_BYTES = 8 * 1024
-MOST_SHARED_BYTES = 48 * 1024  # What every architecture gives a block.
+# The layers' values, in a thread's own memory or a warp's shared memory. More would leave room for few warps.
+_SCRATCH_BYTES = {1: 1024, WARP: 16 * 1024}
 
 
 class Purpose(Enum):
@@ -36,7 +37,7 @@ PURPOSES = {
 
 
 class TooLarge(Unsupported):
-    """The model's working memory does not fit a thread or a warp."""
+    """The model's working memory does not fit a thread."""
 
 
 class Functions:
@@ -57,12 +58,15 @@ class Source:
     def __init__(self, functions: Functions, problem: Problem, method: Method) -> None:
         self.team, self.private_bytes = functions.team, private_bytes(problem, method)
         size = problem.table.element_size()
-        _check_sizes(problem, method, functions.team, size * (functions.scratch + functions.saved))
+        _check_size(problem, method)
         constants = {
             "REAL_BITS": 8 * size,
             "TEAM": functions.team,
             "FUNCTIONS": functions.count,
             "PRIVATE_BYTES": self.private_bytes,
+            "SCRATCH_FITS": int(
+                size * (functions.scratch + functions.saved) <= _SCRATCH_BYTES[functions.team]
+            ),
             "MOST_SCRATCH": functions.scratch,
             "MOST_SAVED": functions.saved,
             "EACH_FUNCTION(DO)": " ".join(f"DO({i})" for i in functions.numbers),
@@ -113,16 +117,10 @@ def private_bytes(problem: Problem, method: Method) -> int:
     return -(-(size * reals + linear_solvers + 120 * conditions + 8 * times + events + 512) // 8) * 8
 
 
-def _check_sizes(problem: Problem, method: Method, team: int, layer_bytes: int) -> None:
-    own = private_bytes(problem, method) + (layer_bytes if team == 1 else 0)
-    if own > MOST_PRIVATE_BYTES:
-        solver = " and the stiff method" if method.implicit else ""
+def _check_size(problem: Problem, method: Method) -> None:
+    if (own := private_bytes(problem, method)) > MOST_PRIVATE_BYTES:
+        solver = " and a method that may be stiff" if method.implicit else ""
         raise TooLarge(
-            f"with {problem.system.states} states{solver}, a GPU thread would need {own / 1024:.0f} kB "
+            f"with {problem.system.states} states{solver}, a GPU thread would need {own / 1024:.1f} kB "
             f"of its own, and may have {MOST_PRIVATE_BYTES // 1024}"
-        )
-    if layer_bytes >= MOST_SHARED_BYTES:
-        raise TooLarge(
-            f"its layers would need {layer_bytes / 1024:.0f} kB of a GPU's shared memory, "
-            f"and may have {MOST_SHARED_BYTES // 1024}"
         )
