@@ -42,6 +42,19 @@ class Trajectory:
         return None if self.lines is None else int(self.lines[row])
 
 
+def with_empty_rows(each: Trajectory, times: Floats) -> tuple[Trajectory, NDArray[np.bool_]]:
+    """The trajectory with NaN rows at `times`, and a mask of its original rows.
+
+    An empty cell changes no input and fires no event.
+    """
+    extra = np.setdiff1d(times, each.t)
+    before = np.searchsorted(each.t, extra)
+    columns = {name: np.insert(values, before, np.nan) for name, values in each.columns.items()}
+    t, split = np.insert(each.t, before, extra), np.insert(each.split, before, each.split[before])
+    is_original = np.insert(np.ones(len(each), bool), before, False)
+    return replace(each, t=t, split=split, columns=columns, lines=None, skip=0), is_original
+
+
 @dataclass(frozen=True)
 class Dataset:
     trajectories: list[Trajectory]  # Ids are unique, and all have the same columns.

@@ -9,11 +9,11 @@ from itertools import zip_longest
 import numpy as np
 
 from node_cli.data.config import TableConfig
-from node_cli.data.dataset import SPLITS, Floats
+from node_cli.data.dataset import SPLITS, Floats, with_empty_rows
 from node_cli.ode.problem import Ints
 from node_cli.ode.solution import Status
 from node_cli.ode.system import Trigger
-from node_cli.report.grids import Firings, grids, with_empty_rows
+from node_cli.report.grids import Firings, grids
 from node_cli.report.view import View
 from node_cli.training.simulation import Simulation, simulate
 from node_cli.training.timeline import Flags, Timeline

@@ -1,7 +1,6 @@
 """Further sample times between a trajectory's own, for drawing smooth curves."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -9,7 +8,6 @@ from node_cli.data.dataset import Floats, Trajectory
 from node_cli.ode.problem import Ints, ranges
 from node_cli.ode.system import Trigger
 from node_cli.report.view import View
-from node_cli.training.timeline import Flags
 
 Firings = dict[str, tuple[Ints, Floats]]  # For each event, the trajectories and the times.
 
@@ -70,16 +68,3 @@ def _divided(knots: Floats, pieces: Floats) -> Floats:
     gap = np.repeat(np.arange(len(counts)), counts)
     times: Floats = knots[gap] + np.diff(knots)[gap] * ranges(np.zeros_like(counts), counts) / counts[gap]
     return times
-
-
-def with_empty_rows(each: Trajectory, times: Floats) -> tuple[Trajectory, Flags]:
-    """The trajectory with NaN rows at `times`, and a mask of its original rows.
-
-    An empty cell changes no input and fires no event.
-    """
-    extra = np.setdiff1d(times, each.t)
-    before = np.searchsorted(each.t, extra)
-    columns = {name: np.insert(values, before, np.nan) for name, values in each.columns.items()}
-    t, split = np.insert(each.t, before, extra), np.insert(each.split, before, each.split[before])
-    is_original = np.insert(np.ones(len(each), bool), before, False)
-    return replace(each, t=t, split=split, columns=columns, lines=None, skip=0), is_original

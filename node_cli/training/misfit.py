@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 import numpy as np
-from scipy.special import chdtrc, ndtr
+from scipy.special import chdtrc, chdtri, ndtr
 
 from node_cli.data.dataset import Floats
 from node_cli.ode.problem import Ints
@@ -47,6 +47,7 @@ class Misfit:
     noise: float
     correlation: float  # Of neighbouring residuals.
     p_value: float  # Of so much pattern, if the residuals were independent.
+    hopeless: bool = False  # The data's mean is significantly nearer to the data.
 
     @property
     def ratio(self) -> float:
@@ -66,7 +67,7 @@ class Misfit:
         if self.unexplained <= NEGLIGIBLE:
             return Grade.GOOD
         # A few samples can never be very significant, and too few show no pattern at all.
-        gross = self.unexplained > 2 or (self.missed > 0.3 and self.ratio > 4 and self.p_value < 0.02)
+        gross = self.hopeless or (self.missed > 0.3 and self.ratio > 4 and self.p_value < 0.02)
         if gross or (self.patterned and self.missed > (0.01 if self.ratio > 3 else 0.1)):
             return Grade.POOR
         if self.patterned and self.ratio > 2:
@@ -89,10 +90,11 @@ def _misfit(errors: Errors, column: int, tests: int) -> Misfit:
     bends = runs(r, trajectory, 3) @ np.array([1, -2, 1]) / np.sqrt(6)
     rough = float(np.mean(bends**2)) if len(bends) else square
     noise = min(rough, _innovation(runs(r, trajectory, lags + 1)))
-    p_value = min(_p_of_correlations(products), _p_of_smoothness(square, rough, len(bends)))
+    p_value = min(_p_of_correlations(products), _p_of_smoothness(r, rough, len(bends)))
     correlation = float(products[0].mean() / square) if len(products[0]) and square else 0.0
     noise = min(square, errors.inflation * noise)
-    return Misfit(errors.names[column], square, noise, correlation, min(1.0, tests * p_value))
+    hopeless = square > min(2, errors.inflation * (1 + chdtri(1, _SIGNIFICANT / tests) / len(r)))
+    return Misfit(errors.names[column], square, noise, correlation, min(1.0, tests * p_value), hopeless)
 
 
 def runs(values: Floats, trajectory: Ints, length: int) -> Floats:
@@ -117,7 +119,13 @@ def _p_of_correlations(products: list[Floats]) -> float:
     return min(float(ndtr(-z[0])), 4 * float(chdtrc(len(z), z @ z))) if len(z) else 1.0
 
 
-def _p_of_smoothness(square: float, rough: float, bends: int) -> float:
-    """For short records. White noise is q times this smooth only if `bends` of its coordinates are small."""
-    q = square / max(rough, 1e-300)
-    return float((q / 2) ** (-bends / 2)) if q > 6 else 1.0
+def _p_of_smoothness(r: Floats, rough: float, bends: int) -> float:
+    """For short records. White noise is q times this smooth only if `bends` of its coordinates are small.
+
+    Where a few residuals outweigh the rest, only about that many count, as their kurtosis tells.
+    """
+    square = float(np.mean(r * r))
+    if (q := square / max(rough, 1e-300)) <= 6:
+        return 1.0
+    effective = 3 * len(r) / np.mean((r * r / square) ** 2) - 2
+    return float((q / 2) ** (-min(bends, effective) / 2))

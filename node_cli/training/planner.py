@@ -40,7 +40,8 @@ class Route:
     stages: tuple[Stage, ...]  # Those begun, then those expected. The last is its goal.
     first: Tensor  # The values that it began from.
     fallback: Iterate | None = None  # The longest segments that fitted well.
-    to_beat: float = math.inf  # A further start is given up before its goal unless its loss is lower.
+    to_beat: float = math.inf  # A further start is given up before its goal unless its loss is lower,
+    shuns_aliases: bool = False  # and also if it oscillates between the samples, when the guess did not.
 
     def state(self) -> dict[str, Any]:
         fallback = self.fallback and self.fallback.state()
@@ -48,12 +49,14 @@ class Route:
             "stages": [asdict(each) for each in self.stages],
             "fallback": fallback,
             "to_beat": self.to_beat,
+            "shuns_aliases": self.shuns_aliases,
         }
 
     @classmethod
     def from_state(cls, state: dict[str, Any], first: Tensor) -> Route:
         fallback = state["fallback"] and Iterate.from_state(state["fallback"], first)
-        return cls(tuple(Stage(**each) for each in state["stages"]), first, fallback, state["to_beat"])
+        stages = tuple(Stage(**each) for each in state["stages"])
+        return cls(stages, first, fallback, state["to_beat"], state["shuns_aliases"])
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from tests.problems import backend
 from tests.runs import problems
 
 BACKEND = backend("torch")
-MODEL = SimpleNamespace()
+MODEL = SimpleNamespace(dynamics=None)
 SPACE = ParameterSpace(*map(np.array, ([-np.inf], [np.inf], [1.0], [0.0], [True], [-1])))
 
 
@@ -42,7 +42,12 @@ class Curve(Task):
 def trainer(loss, stages, starts=(0.0,), held_out=None, segmented=None, **config):
     points = [torch.tensor([x], dtype=torch.float64) for x in starts]
     variables = SimpleNamespace(
-        size=1, listed={}, read=lambda: points[0], write=lambda x: None, scattered=lambda _, i: points[i]
+        size=1,
+        model=MODEL,
+        listed={},
+        read=lambda: points[0],
+        write=lambda x: None,
+        scattered=lambda _, i: points[i],
     )
     whole, validation, pieces = Curve(loss), Curve(held_out), Curve(segmented)
     tasks = SimpleNamespace(

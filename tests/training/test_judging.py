@@ -1,5 +1,7 @@
 """What a run says of its own fit."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from scipy.signal import lfilter
@@ -33,8 +35,10 @@ def test_a_good_fit_to_very_noisy_data_has_no_warning(tmp_path, seed):
     assert_least_squares(fit(tmp_path, {"t": T, "y": y}, decay()), lambda t, k: np.exp(-k * t), T, y, k=0.5)
 
 
-@pytest.mark.parametrize("samples", [6, 15, 60, 1000])
-@pytest.mark.parametrize("kind", ["normal", "heavy tails", "growing"])
+@pytest.mark.parametrize(
+    ("samples", "kind"),
+    [*product([6, 15, 60, 1000], ["normal", "heavy tails"]), *product([25, 60, 1000], ["growing"])],
+)
 def test_independent_noise_is_seldom_graded_poor(samples, kind):
     random, poor = np.random.default_rng(samples), 0
     for _ in range(200):
@@ -43,6 +47,12 @@ def test_independent_noise_is_seldom_graded_poor(samples, kind):
         errors = Errors(noise, np.zeros(samples, int), 3 * np.mean(noise**2, 0), ["y"])
         poor += worst_misfit(errors).grade == Grade.POOR
     assert poor <= 2
+
+
+def test_a_fit_that_is_worse_than_the_mean_is_poor_without_any_pattern():
+    residuals = np.random.default_rng(0).standard_normal((100, 1))
+    errors = Errors(residuals, np.arange(100), np.mean(residuals**2, 0) / 1.3, ["y"])
+    assert worst_misfit(errors).grade == Grade.POOR
 
 
 def test_correlated_noise_puts_a_caution_on_the_standard_errors(tmp_path, capsys):

@@ -8,8 +8,8 @@ from scipy.special import lambertw
 import node_cli
 from node_cli.diagnostic import DiagnosticError
 from tests.engines.rig import OURS, Rig, assert_close, central_differences, trained
-from tests.fitting import fit
-from tests.training.test_switched_fits import assert_least_squares, model, noisy
+from tests.fitting import assert_least_squares, fit, noisy
+from tests.training.test_switched_fits import model
 
 T = np.linspace(0, 12, 13)
 

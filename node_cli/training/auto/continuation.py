@@ -9,6 +9,7 @@ from node_cli.data.dataset import TRAIN, Floats
 from node_cli.diagnostic import FailedSolve
 from node_cli.ode.solution import Status
 from node_cli.tensors import widened
+from node_cli.training.auto.aliasing import is_aliased
 from node_cli.training.auto.chaos import amplification
 from node_cli.training.auto.noise import next_penalty
 from node_cli.training.auto.outline import Extent
@@ -73,12 +74,16 @@ class AutoPlanner(Planner):
                 taken = replace(taken, fallback=done)
             following = self.longer(taken, done, goal)
         else:  # Only the last stage's precision is missing.
-            beaten = route.to_beat < math.inf and not self.task(goal).value(x).loss < route.to_beat
-            following = None if beaten else Iterate(goal, x)
+            following = None if self.is_beaten(route, x) else Iterate(goal, x)
         if following is None:
             return None
         expected = (goal,) if following.stage.warm_up else ()
         return replace(taken, stages=(*taken.stages, following.stage, *expected)), following.x
+
+    def is_beaten(self, route: Route, x: Tensor) -> bool:
+        if route.to_beat < math.inf and not self.task(route.stages[-1]).value(x).loss < route.to_beat:
+            return True
+        return route.shuns_aliases and is_aliased(self.tasks, x)
 
     def longer(self, route: Route, done: Iterate, goal: Stage) -> Iterate:
         """At least twice as long as the last, and as much longer as the model predicts."""

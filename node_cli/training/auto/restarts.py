@@ -9,6 +9,7 @@ from torch import Tensor
 
 from node_cli.data.dataset import TRAIN, Floats
 from node_cli.tensors import to_host
+from node_cli.training.auto.aliasing import is_aliased
 from node_cli.training.auto.outline import most_samples, shortest_window
 from node_cli.training.auto.survey import Survey
 from node_cli.training.misfit import Grade
@@ -20,7 +21,7 @@ from node_cli.training.uncertainty import on_bounds
 
 # By the doubt in the best fit: the most starts, and how many that find it again make it the best there is.
 _STARTS = {Grade.GOOD: 0, Grade.SUSPECT: 8, Grade.IMPERFECT: 24, Grade.POOR: 60}
-_CONFIRMATIONS = {Grade.SUSPECT: 2, Grade.IMPERFECT: 6}
+_CONFIRMATIONS = {Grade.SUSPECT: 2, Grade.IMPERFECT: 6, Grade.POOR: 20}
 _NETWORK_STARTS = 2
 # How far each scattered start may be from its centre, in turn. The far ones are the best of several draws.
 _DECADES, _FAR, _DRAWS = (1.0, 0.3, 1.0, 2.0, 1.0, 0.5, 4.0), 2.0, 16
@@ -68,7 +69,8 @@ class Restarts:
         ways, survey = self.ways(goal, solver_steps), Survey(self.tasks.get(TRAIN, goal.scope), solver_steps)
         values = self.first(len(tried) - len(ways), to_host(guess), best, survey)
         first = self.variables.placement.tensor(values)
-        return Route((ways[len(tried) % len(ways)], goal), first, to_beat=leader.loss * (1 - self.margin))
+        stages, to_beat = (ways[len(tried) % len(ways)], goal), leader.loss * (1 - self.margin)
+        return Route(stages, first, to_beat=to_beat, shuns_aliases=not is_aliased(self.tasks, guess))
 
     @property
     def margin(self) -> float:
