@@ -46,7 +46,7 @@ def test_a_run_stopped_inside_its_steps_ends_as_an_unbroken_one(
 
 @pytest.mark.parametrize("optimizer", ["adam", "lbfgs"])
 def test_a_module_that_draws_random_numbers_resumes_exactly(optimizer, train, resume, evaluations, tmp_path):
-    overrides = [f"optimizer={optimizer}", "train.steps=6", "train.starts=2"]
+    overrides = [f"optimizer={optimizer}", "train.steps=12", "train.starts=2"]
     break_and_resume(train, resume, evaluations, problems.custom(tmp_path / "noisy"), overrides, breaks=2)
     assert record_of(tmp_path / "broken") == record_of(tmp_path / "whole")
 
