@@ -46,7 +46,9 @@ def _as_sign(flow: Flow, numerator: Term, divisor: Term) -> Term | None:
             if (inner := _inside_magnitude(factor)) is not None and inner in others and flow.varies(inner):
                 ones.remove(factor)
                 others.remove(inner)
-                return math.prod(above, start=inner.apply("sign")) / math.prod(below, start=flow.graph.term(1))
+                return math.prod(above, start=inner.apply("sign")) / math.prod(
+                    below, start=flow.graph.term(1)
+                )
     return None
 
 

@@ -118,6 +118,9 @@ CASES = {
         {"v": "a*t - mu*sign(v)"}, {"v0": 1.0, "mu": 1.5, "a": 0.25}, sticking, {"v": "v0"}
     ),
     "coulomb": Case({"x": "v", "v": "-x - mu*sign(v)"}, {"x0": 2.0, "mu": 0.45}, coulomb, {"x": "x0"}),
+    "sign_as_a_quotient": Case(
+        {"x": "v", "v": "-x - mu*v/abs(v)"}, {"x0": 2.0, "mu": 0.45}, coulomb, {"x": "x0"}
+    ),
     "two_slide_together": Case(
         {"y": "u + v", "u": "-a*sign(u) - sign(v)/4", "v": "-b*(v > 0) + b*(v < 0)"},
         {"a": 1.0, "b": 0.5},

@@ -6,8 +6,8 @@ from scipy.integrate import quad
 from scipy.special import lambertw
 
 import node_cli
-from node_cli.diagnostic import DiagnosticError
-from tests.engines.rig import OURS, Rig, assert_close, central_differences, trained
+from node_cli.diagnostic import Code, DiagnosticError
+from tests.engines.rig import CONTINUOUS, OURS, TIGHT, Rig, assert_close, central_differences, trained
 from tests.fitting import fit
 from tests.training.test_switched_fits import assert_least_squares, model, noisy
 
@@ -52,6 +52,30 @@ def test_an_exponent_is_fitted_from_above_one_to_below(tmp_path):
     assert_least_squares(fit(tmp_path, {"t": T, "y": y}, written), hill, T, y, a=0.5, n=0.7)
 
 
+def used_up(t, k, n):
+    return np.maximum(2 ** (1 - n) - (1 - n) * k * t, 0) ** (1 / (1 - n))
+
+
+@pytest.mark.parametrize("power", ["y^n", pytest.param("max(y, 0)^n", marks=pytest.mark.exhaustive)])
+def test_a_reaction_of_low_order_has_the_right_standard_errors(tmp_path, power):
+    t = np.linspace(0, 20, 41)
+    y = noisy(used_up(t, 0.4, 0.08), 0.01)
+    run = fit(tmp_path, {"t": t, "y": y}, model(f"-k*{power}", 2, k=0.2, n=1))
+    assert_least_squares(run, used_up, t, y, k=0.4, n=0.08)
+
+
+@pytest.mark.parametrize("slope", ["1/(1 + (1/x)^n)", "1/(1 + x^-n)"])
+def test_a_hill_term_may_divide_by_its_state(slope):
+    equations = {"y": slope, "x": "a"}
+    rig = Rig.of(T, states={"y": 0, "x": 0}, parameters=trained(a=0.5, n=0.7), equations=equations)
+    cotangent = rig.blank()
+    cotangent[:, 0] = 1
+    solution = rig.gradient("torch", "backprop", cotangent)
+    assert_close(solution.outputs[:, 0], hill(T, 0.5, 0.7), 1e-6)
+    wanted = central_differences(lambda x: hill(T, *x.tolist()).sum(), rig.weights)
+    assert_close(solution.grad_weights, wanted, 1e-4)
+
+
 CASES = {
     "draining": ("-k*sqrt(y)", 9, {"k": 0.7}, draining),
     "filling": ("q - k*sqrt(y)", 0, {"q": 2, "k": 0.8}, filling),
@@ -66,12 +90,23 @@ WAYS = [
 @pytest.mark.parametrize(("engine", "sensitivity"), WAYS)
 @pytest.mark.parametrize("name", CASES)
 def test_gradients_are_those_of_the_closed_forms(name, engine, sensitivity):
+    if name == "draining" and sensitivity in CONTINUOUS:
+        pytest.skip("The adjoint equation is singular where the tank runs empty; see the next test.")
     slope, start, parameters, exact = CASES[name]
     rig = Rig.of(T, states={"y": start}, parameters=trained(**parameters), equations={"y": slope})
-    solution = rig.gradient(engine, sensitivity)
+    # Past an empty tank, the gradient's error goes as the square root of the tolerance.
+    solution = rig.gradient(engine, sensitivity, **(TIGHT if name == "draining" else {}))
     assert_close(solution.outputs[:, 0], exact(T, *parameters.values()), 1e-6)
     wanted = central_differences(lambda x: exact(T, *x.tolist()).sum(), rig.weights)
     assert_close(solution.grad_weights, wanted, 1e-4)
+
+
+@pytest.mark.exhaustive
+def test_the_continuous_adjoints_say_that_they_cannot_pass_an_empty_tank():
+    rig = Rig.of(T, states={"y": 9}, parameters=trained(k=0.7), equations={"y": "-k*sqrt(y)"})
+    assert [each.code for each in rig.gradient("torch", "adjoint").findings] == [Code.ADJOINT_DRIFT]
+    with pytest.raises(DiagnosticError, match="could not be solved backward"):
+        rig.gradient("torch", "interpolating")
 
 
 def test_an_observed_root_of_an_empty_tank_is_zero():

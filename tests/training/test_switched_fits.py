@@ -1,9 +1,13 @@
 """Whole fits of models whose equations have conditions."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from scipy.optimize import curve_fit
 
+from node_cli.data.config import SimulatedConfig
+from node_cli.runner.build.simulated import simulate_dataset
 from tests.engines.test_switches import coulomb
 from tests.fitting import fit
 
@@ -63,6 +67,25 @@ def test_friction_that_sticks_is_fitted(tmp_path):
     assert_least_squares(fit(tmp_path, {"t": t, "x": x}, friction), coulomb, t, x, x0=3.0, mu=0.46)
 
 
+def test_a_limit_that_the_guess_never_reaches_is_fitted_without_a_warning(tmp_path):
+    def curve(t, k, U):
+        free = (5 - U / k) / U  # When the rate falls below its limit.
+        return np.where(t < free, U * t, 5 - U / k * np.exp(-k * (t - free)))
+
+    t = np.linspace(0, 12, 49)
+    y = noisy(curve(t, 0.8, 1.2), 0.02)
+    run = fit(tmp_path, {"t": t, "y": y}, model("min(k*(5 - y), U)", k=0.3, U=1.6))
+    assert "withdrawn" in Path(run.result.folder, "train.log").read_text()
+    assert_least_squares(run, curve, t, y, k=0.8, U=1.2)
+
+
+def test_simulated_data_have_their_pulses():
+    equations = {"y": "where(11.2 < t < 11.201, 3000, 0) - 0.2*y"}
+    config = SimulatedConfig(states={"y": 0}, equations=equations, until=30, samples=len(T))
+    (found,) = simulate_dataset(config, seed=0).trajectories
+    np.testing.assert_allclose(found.columns["y"], infused(T, 3000, 0.2, 11.2, 11.201), atol=1e-8)
+
+
 @pytest.mark.parametrize(
     ("changes", "engine", "key", "severity"),
     [
@@ -78,7 +101,7 @@ def test_friction_that_sticks_is_fitted(tmp_path):
     ids=["engine", "network", "observable"],
 )
 def test_a_jump_that_is_not_followed_is_reported(tmp_path, changes, engine, key, severity):
-    written = model("(t < 1) - k*y", 1, k=0.3) | changes
+    written = model("(y > 2) - k*y", 1, k=0.3) | changes
     run = fit(tmp_path, {"t": T[:4], "y": np.exp(-T[:4])}, written, f"engine={engine}", "train.steps=0")
     found = [(each["key"], each["severity"]) for each in run.findings if each["code"] == "untracked-jump"]
     assert found == [(key, severity)]

@@ -123,7 +123,7 @@ def without_gradient(groups: list[Group], gradient: Floats) -> list[Group]:
 
 
 def outdated(findings: list[Diagnostic], task: Task, x: Tensor) -> list[Diagnostic]:
-    """The warnings on values that have a gradient at `x`, such as a threshold that the start never reached."""
+    """The warnings on values that have a gradient at `x`, such as a limit that the start never reached."""
     warnings = [each for each in findings if each.code == Code.NO_GRADIENT and each.key]
     model = task.variables.model
     if is_custom(model) or not warnings or (gradient := unpenalised(task).gradient(x).gradient) is None:

@@ -14,7 +14,13 @@ from node_cli.checks.availability import REPLAY
 from node_cli.checks.groups import Group, groups_of
 from node_cli.checks.probing import is_sound, preserved, tasks_on, with_method
 from node_cli.checks.rules import coarse_step, stiff
-from node_cli.checks.rules.no_gradient import dead_groups, explain_dead, outdated, unpenalised, without_gradient
+from node_cli.checks.rules.no_gradient import (
+    dead_groups,
+    explain_dead,
+    outdated,
+    unpenalised,
+    without_gradient,
+)
 from node_cli.checks.rules.root_at_zero import root_findings
 from node_cli.checks.rules.settings import tolerance_too_fine, too_small_for_gpu
 from node_cli.checks.rules.untracked_jump import untracked_jumps
