@@ -52,6 +52,7 @@ class Trainer:
         self.findings: dict[str, Diagnostic] = {}
         self.on_stage: Callable[[], None] = lambda: None  # Called when another stage has begun.
         self.holds_further_starts = False  # While set, `run` ends before the planner's first further start.
+        self.reviewed: Review | None = None
         self.guess = self.variables.read()
         self.route = Route(planner.outline, self.guess)
         self.finishes: list[Finish] = []  # Of the earlier starts.
@@ -327,6 +328,13 @@ class Trainer:
         x = self.optimizer.final()
         return self.completed(x if self.stage.scope == self.stages[-1].scope else x[: self.variables.size])
 
+    def review(self, x: Tensor, ending: StopReason) -> Review:
+        """It costs a Jacobian, and a run asks several times about the point that it ends on."""
+        last, task = self.reviewed, self.final_task
+        if last is None or last.task is not task or last.ending != ending or not last.x.equal(x):
+            self.reviewed = last = Review(task, x, ending)
+        return last
+
     def finish(self, failed: bool = False) -> tuple[Finish, Tensor]:
         """The record of this start, if it ended here, and its point."""
         at, places = self.at, list(self.variables.listed.values())
@@ -337,7 +345,7 @@ class Trainer:
                 at.start + 1, math.inf, math.inf, None, *counts, reason, values, at.further
             ), self.values
         x = self.end_point()
-        review, loss = Review(self.final_task, x, self.ending()), or_infinite(self.final_task.value(x).loss)
+        review, loss = self.review(x, self.ending()), or_infinite(self.final_task.value(x).loss)
         held_out = self.validate(x) if self.planner.has_validation else None
         score = or_infinite(held_out) if held_out is not None and self.planner.selects else loss
         if at.further and self.stage.warm_up:  # It was no better than the best, so it was not finished.
@@ -353,12 +361,12 @@ class Trainer:
         """The point to report, in the terms of the last stage's task. It changes no state."""
         at, out = self.at, self.at.abandoned or (self.at.further and self.stage.warm_up)
         if self.best is None or not (out or at.best <= self.score(self.end_point())):
-            return Review(self.final_task, self.end_point(), self.ending())
+            return self.review(self.end_point(), self.ending())
         endings = {each.start - 1: StopReason(each.stop_reason) for each in self.finishes}
         ending = endings.get(at.best_start, self.ending())
         if self.planner.has_validation and self.planner.selects and ending.converged:
             ending = StopReason.VALIDATION
-        return Review(self.final_task, self.completed(self.best), ending)
+        return self.review(self.completed(self.best), ending)
 
     def state(self) -> dict[str, Any]:
         return {
