@@ -31,7 +31,10 @@ METHODS = _ADAPTIVE + _FIXED
 class TorchdiffeqEngine(Engine):
     name = "torchdiffeq"
     capabilities = Capabilities(
-        (Sensitivity.BACKPROP, Sensitivity.ADJOINT, Sensitivity.FORWARD), implicit=False, classical_rk4=False
+        (Sensitivity.BACKPROP, Sensitivity.ADJOINT, Sensitivity.FORWARD),
+        implicit=False,
+        classical_rk4=False,
+        events=False,
     )
 
     def __init__(self, land_on_samples: bool = False) -> None:

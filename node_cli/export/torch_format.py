@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from node_cli.data.dataset import SPLITS
+from node_cli.engines.registry import capabilities_of
 from node_cli.export.python_model import model_class
 from node_cli.export.python_text import literal
 from node_cli.export.readme import torch_readme
@@ -44,7 +45,9 @@ def _template(name: str) -> str:
 
 
 def _has_switches(subject: Subject) -> bool:
-    return subject.model.dynamics is not None and locking_of(subject.model.system) is not None
+    """That the run's engine followed."""
+    followed = subject.model.dynamics is not None and capabilities_of(subject.config.engine).events
+    return followed and locking_of(subject.model.system) is not None
 
 
 def _switch_remarks(subject: Subject) -> list[str]:
@@ -83,6 +86,8 @@ def _names(subject: Subject) -> str:
         "atol": subject.atol,
         "longest_step": method.longest_step,
     }
+    if _has_switches(subject) and not method.adaptive:
+        solver |= {"a": method.tableau.a.tolist(), "dense": method.tableau.dense.tolist()}
     values = {
         "STATES": model.states,
         "OBSERVABLES": model.observation.names,

@@ -72,6 +72,7 @@ class Capabilities:
     reference: bool = False  # Its steps and its backprop are the definition that the others are held to.
     implicit: bool = True  # It has the stiff method.
     classical_rk4: bool = True  # Else its rk4 is the 3/8 rule.
+    events: bool = True  # It locates them, and so can follow switches too.
 
     def takes_three_eighths_rule(self, method: Method) -> bool:
         return method.name == "rk4" and not self.classical_rk4

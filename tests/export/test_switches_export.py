@@ -50,6 +50,18 @@ def test_torch(run, tmp_path):
     assert_expected(read_table(subprocess.check_output([sys.executable, script], text=True)))
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("solver", ["dopri5", "stiff"])
+def test_torch_finds_two_crossings_between_rows(tmp_path, solver):
+    crest = {"states": {"x": 0, "v": 1, "y": 0}, "equations": {"x": "v", "v": "-x", "y": "x > 0.9"}}
+    folder = fit(
+        tmp_path, {"t": [0, 3], "y": [0, 1]}, crest, "train.steps=0", f"solver={solver}"
+    ).result.folder
+    script = exported(folder, "torch", tmp_path / "out") / "node_model.py"
+    table = read_table(subprocess.check_output([sys.executable, script], text=True))
+    assert table["y"][1] == pytest.approx(2 * np.arccos(0.9), rel=1e-4)
+
+
 OWN_START = """
 #include <stdio.h>
 #include "example.h"
