@@ -19,7 +19,7 @@ def standard_form(flow: Flow, terms: Sequence[Term]) -> list[Term]:
 
 
 def _factors(term: Term) -> list[Term]:
-    factors, pending = [], [term]
+    factors, pending = list[Term](), [term]
     while pending:
         part = pending.pop()
         if part.op == "*" and len(factors) + len(pending) < _MOST_FACTORS:

@@ -70,7 +70,7 @@ class DifferencedFit(SolvingTask):
             backend,
             variables.space,
             trajectories,
-            timeline.table(wanted),
+            timeline.table(wanted.astype(float)),
             terms,
             training=split == TRAIN,
         )
