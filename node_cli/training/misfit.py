@@ -48,6 +48,7 @@ class Misfit:
     correlation: float  # Of neighbouring residuals.
     p_value: float  # Of so much pattern, if the residuals were independent.
     hopeless: bool = False  # The data's mean is significantly nearer to the data.
+    minor: bool = False  # The loss gives this column almost no weight, so a good fit may neglect it.
 
     @property
     def ratio(self) -> float:
@@ -69,7 +70,7 @@ class Misfit:
         # A few samples can never be very significant, and too few show no pattern at all.
         gross = self.hopeless or (self.missed > 0.3 and self.ratio > 4 and self.p_value < 0.02)
         if gross or (self.patterned and self.missed > (0.01 if self.ratio > 3 else 0.1)):
-            return Grade.POOR
+            return Grade.IMPERFECT if self.minor else Grade.POOR
         if self.patterned and self.ratio > 2:
             return Grade.IMPERFECT
         return Grade.SUSPECT if self.p_value < _SUSPICIOUS or self.unexplained > 0.2 else Grade.GOOD
@@ -94,7 +95,13 @@ def _misfit(errors: Errors, column: int, tests: int) -> Misfit:
     correlation = float(products[0].mean() / square) if len(products[0]) and square else 0.0
     noise = min(square, errors.inflation * noise)
     hopeless = square > min(2, errors.inflation * (1 + chdtri(1, _SIGNIFICANT / tests) / len(r)))
-    return Misfit(errors.names[column], square, noise, correlation, min(1.0, tests * p_value), hopeless)
+    p_value, minor = min(1.0, tests * p_value), _is_minor(errors, column)
+    return Misfit(errors.names[column], square, noise, correlation, p_value, hopeless, minor)
+
+
+def _is_minor(errors: Errors, column: int) -> bool:
+    variances, squares = np.isfinite(errors.values).sum(0) * errors.variances, np.nansum(errors.values**2, 0)
+    return bool(variances[column] < 0.01 * variances.mean() and squares[column] < squares.sum() / 2)
 
 
 def runs(values: Floats, trajectory: Ints, length: int) -> Floats:

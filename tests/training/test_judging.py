@@ -55,6 +55,13 @@ def test_a_fit_that_is_worse_than_the_mean_is_poor_without_any_pattern():
     assert worst_misfit(errors).grade == Grade.POOR
 
 
+@pytest.mark.parametrize(("weight", "grade"), [(1, Grade.POOR), (0.02, Grade.IMPERFECT)])
+def test_a_column_that_the_loss_neglects_is_no_cause_for_a_warning(weight, grade):
+    residuals = np.column_stack([noisy(0 * T, 0.05), weight * np.sin(T)])
+    errors = Errors(residuals, np.zeros(len(T), int), np.array([1, weight**2]), ["large", "small"])
+    assert worst_misfit(errors).grade == grade
+
+
 def test_correlated_noise_puts_a_caution_on_the_standard_errors(tmp_path, capsys):
     t = np.linspace(0, 6, 400)
     drift = lfilter([1], [1, -0.7], noisy(0 * t, 0.004))

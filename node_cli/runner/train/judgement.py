@@ -108,8 +108,10 @@ def _poor_fit(setup: Setup, trainer: Trainer, misfit: Misfit) -> Diagnostic:
         message += f", in a pattern: its residuals are {times} the noise"
     if trainer.finishes:
         message += f". It is the best of {len(trainer.finishes) + 1} starts"
+    weight = "The loss gives this column almost no weight; loss.scale=std makes the columns equal."
+    fix = weight if misfit.minor and setup.config.loss.scale == "none" else _remedy(setup, trainer)
     severity: Severity = "warning" if misfit.grade == Grade.POOR else "advice"
-    return Diagnostic(Code.POOR_FIT, f"{message}.", _remedy(setup, trainer), severity)
+    return Diagnostic(Code.POOR_FIT, f"{message}.", fix, severity)
 
 
 def _remedy(setup: Setup, trainer: Trainer) -> str:
