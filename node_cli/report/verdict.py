@@ -25,7 +25,7 @@ LEAVE_RESULT_SOUND = frozenset(
 )
 _STOP_REASONS = {
     "converged": "it reached a minimum",
-    "noise-level": "the residuals came down to the noise",
+    "noise-level": "the residuals are negligible, or only noise",
     "validation": "the validation loss stopped falling",
     "steps": "it ran out of steps",
     "failed-solves": "the solves failed at the points that it tried next",

@@ -230,7 +230,7 @@ def _write_outputs(session: Session, setup: Setup, conclusion: Conclusion, train
             session.result,
             session.findings,
             setup.backend,
-            conclusion.simulation,
+            conclusion.scored,
             trainer.own_stages,
         )
     )

@@ -24,7 +24,7 @@ def outline(tasks: Tasks, train: TrainConfig, rate: float) -> list[Stage]:
     length, penalty = None if train.segment else shortest_segment(tasks), first_penalty(task)
     if _suits_lm(task):
         # A network can go on improving for ever, so it gets fewer steps, and fewer still if they are dear.
-        brief, full = (30, 200) if task.space.named.all() else (20, 100) if _lm_work(task) < 1e9 else (10, 20)
+        brief, full = (30, 200) if task.space.named.all() else (20, 100) if _lm_work(task) < 1e9 else (10, 30)
         warm_up = [Stage("lm", brief, length, warm_up=True, penalty=penalty)] if length else []
         return [*warm_up, Stage("lm", full, train.segment, penalty=penalty)]
     first = Stage(
