@@ -4,6 +4,7 @@ from itertools import product
 
 import numpy as np
 import pytest
+import torch
 from scipy.signal import lfilter
 
 from node_cli.training.misfit import Errors, Grade, worst_misfit
@@ -113,3 +114,22 @@ def test_parameters_that_precise_data_fix_are_identifiable_however_correlated(tm
     run = fit(tmp_path, {"t": T, "y": y}, model, "solver.rtol=1e-10")
     assert run.result.correlations["a"]["b"] > 0.9999
     assert_least_squares(run, curve, T, y, a=3.1, b=0.25)
+
+
+class Infusion(torch.nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.width = width
+        self.end, self.k = (torch.nn.Parameter(torch.tensor(value)) for value in (2.0, 0.4))
+
+    def forward(self, t, y):
+        running = torch.sigmoid((self.end - t) / self.width) if self.width else t < self.end
+        return running * 9 / self.end - self.k * y
+
+
+@pytest.mark.parametrize(("width", "found"), [(0, ["end"]), (0.02, [])], ids=["jump", "smooth"])
+def test_a_module_whose_jump_moves_with_a_parameter_is_reported(tmp_path, width, found):
+    y = noisy(np.exp(-0.3 * T) + 12 * (np.exp(-0.3 * np.maximum(T - 2.5, 0)) - np.exp(-0.3 * T)), 0.1)
+    run = fit(tmp_path, {"t": T, "y": y}, {"_target_": f"{__name__}.Infusion", "width": width}, kind="custom")
+    assert [each["tensor"] for each in run.warnings if each["code"] == "wrong-gradient"] == found
+    assert run.result.status == "completed"

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from node_cli.checks.rules.missed_effect import missed_effect
 from node_cli.diagnostic import Code, Diagnostic, Severity
 from node_cli.models.config import EquationsConfig, HamiltonianConfig, MlpConfig
 from node_cli.runner.build.assembly import Setup
@@ -24,6 +25,8 @@ def judge(setup: Setup, trainer: Trainer, review: Review, errors: Uncertainty) -
     if (misfit := review.misfit) and misfit.grade >= Grade.IMPERFECT and not unfinished:
         yield _poor_fit(setup, trainer, misfit)
     yield from _not_converged(setup, trainer, review)
+    if errors.stderr:
+        yield from filter(None, [missed_effect(review)])
     yield from _on_bounds(review)
     yield from _not_identifiable(review, errors)
     if trainer.horizon:
