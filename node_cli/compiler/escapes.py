@@ -27,11 +27,23 @@ class EscapeGuard(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self.recorder, self.memory = recorder, recorder.memory
+        self.refusal: Unsupported | None = None
+
+    def __exit__(self, *raised: Any) -> None:
+        super().__exit__(*raised)  # type: ignore[no-untyped-call]
+        if self.refusal and raised[0] is None:  # A bare `except` in the module has swallowed it.
+            raise self.refusal
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
+        try:
+            return self.call(func, args, kwargs or {})
+        except Unsupported as refusal:
+            self.refusal = self.refusal or refusal
+            raise
+
+    def call(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if not self.recorder.recording and any(map(self.varies, leaves(_taken_out(func, args, kwargs)))):
             raise Unsupported(DATA_DEPENDENT if func in _TO_A_NUMBER else LEAVES_TORCH, traced_line())
         return func(*args, **kwargs)

@@ -1,6 +1,7 @@
 """Calls a function that expects one 0-dim time on a batch whose rows may be at different times."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -17,12 +18,16 @@ class _UnusedTime(Tensor):
     It needs both hooks: where torch takes a tensor as a plain number, only the dispatcher sees it.
     """
 
+    uses = 0
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        cls.uses += 1
         raise _TimeWasUsed
 
     @classmethod
     def __torch_dispatch__(cls, *arguments: Any, **options: Any) -> Any:
+        cls.uses += 1
         raise _TimeWasUsed
 
 
@@ -47,10 +52,13 @@ class ScalarTimeCall:
         if len(arguments[1]) == 1:
             return self.call(*(a[0] if a.dim() == 1 else a for a in arguments))
         if not self.uses_time:
-            try:
-                return self.call(*(_UNUSED if a.dim() == 1 else a for a in arguments))
-            except _TimeWasUsed:
-                self.uses_time = True
+            with suppress(_TimeWasUsed):
+                uses = _UnusedTime.uses
+                result = self.call(*(_UNUSED if a.dim() == 1 else a for a in arguments))
+                if _UnusedTime.uses == uses:
+                    return result
+                self.can_vmap = False  # It has a bare `except`, which would hide vmap's refusals as well.
+            self.uses_time = True
         if self.can_vmap:
             try:
                 in_dims = tuple(0 if a.dim() else None for a in arguments)

@@ -7,11 +7,13 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import node_cli
 from node_cli.cli.export import main as export
 from node_cli.compiler import rules
 from node_cli.diagnostic import DiagnosticError
+from node_cli.models.user_call import ScalarTimeCall
 from tests.runs.problems import findings_of, log_of
 from tests.runs.test_resuming import files_of
 
@@ -95,6 +97,28 @@ def test_a_tensor_from_a_list_runs_on_torch_or_is_refused(write, train, tmp_path
     assert "torch.Tensor" in finding(tmp_path / "run", "engine-fallback")["source"]
     with pytest.raises(DiagnosticError, match="native engine cannot"):
         train(file, "native", "engine=native")
+
+
+def test_a_bare_except_hides_no_use_of_the_time(write, train, tmp_path):
+    late = "def late(t):\n    try:\n        return float(t > 2.9)\n    except:\n        return 0.0"
+    file = write("return -self.k * y * (1 + late(t))", top=late)
+    assert train(file, "run", "train.steps=0", "solver=euler").engine == "torch"
+    assert "float(t" in finding(tmp_path / "run", "engine-fallback")["source"]
+    whole = np.cumprod([1, *(1 - 0.1 * (1 + (T[:-1] > 2.9)))])
+    assert predicted(tmp_path / "run") == pytest.approx(np.outer(STARTS, whole).ravel())
+    exec(late, names := {})
+    call = ScalarTimeCall(lambda t, y: y * names["late"](t))  # Rows at different times, as on segments.
+    assert call(torch.tensor([1.0, 3.0]), torch.ones(2, 1)).tolist() == [[0], [1]]
+
+
+@pytest.mark.parametrize(
+    ("init", "codes"), [("self.c = torch.rand(())", 1), ("self.register_buffer('c', torch.rand(()))", 0)]
+)
+def test_weights_from_another_run_warn_of_state_that_was_not_saved(init, codes, write, train, tmp_path):
+    file = write("return -self.k * self.c * y", init)
+    train(file, "first", *ADAM)
+    train(file, "second", *ADAM, "seed=1", f"train.init_from={tmp_path / 'first'}")
+    assert [each["code"] for each in findings_of(tmp_path / "second")].count("bad-run") == codes
 
 
 @pytest.fixture

@@ -7,10 +7,14 @@ from typing import Any
 
 from torch import Tensor
 
-from node_cli.diagnostic import DiagnosticError, bad_config
+from node_cli.config.stored import to_plain
+from node_cli.data.tabulate import fingerprint
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config
 from node_cli.models.config import CoordinateMlpConfig, CustomConfig, EquationsConfig
+from node_cli.runner.behaviour import departs_from
 from node_cli.runner.build.assembly import Setup
 from node_cli.runner.session import Session
+from node_cli.runner.sources import edited_sources
 from node_cli.runs.checkpoint import Checkpoint, read_checkpoint
 
 _KEY, _MOST_NAMES = "train.init_from", 8
@@ -63,6 +67,23 @@ def take_weights(session: Session, setup: Setup, run: str) -> None:
     ):
         if names:
             session.say(f"{heading}: {_listing(names)}.")
+    if _lacks_state(session, setup, checkpoint, run):
+        message = (
+            f"With the same code and the tensors of {run}, the module computes something else than there."
+        )
+        fix = "Only parameters and buffers are saved. Register its random or cached tensors as buffers."
+        session.report([Diagnostic(Code.BAD_RUN, message, fix, "warning", key=_KEY)])
+
+
+def _lacks_state(session: Session, setup: Setup, source: Checkpoint, run: str) -> bool:
+    """It can be told only if the code, its arguments and the data are those of the other run."""
+    return (
+        source.get("behaviour") is not None
+        and source["config"]["model"] == to_plain(setup.config)["model"]
+        and list(source["data"].values()) == list(fingerprint(setup.dataset).values())
+        and not edited_sources(replace(session.job, folder=Path(run)))
+        and departs_from(source["behaviour"], setup.model, setup.dataset, setup.backend.placement)
+    )
 
 
 @dataclass
