@@ -69,7 +69,7 @@ def reads_time(tasks: Tasks) -> bool:
     if not field.call.uses_time:  # It finds out when it is given two rows at once.
         points = _at_initial_states(tasks)
         with torch.no_grad():
-            field(points._make(part[[0, -1]] if part.dim() else part for part in points))
+            field(Point(*(part[[0, -1]] if part.dim() else part for part in points)))
     return field.call.uses_time
 
 
@@ -141,7 +141,7 @@ class FineSolve:
         if (own := self.residuals(method)) is None or not (method.adaptive or self.reads_time):
             return None
         fine = next((each for each in self.finer(method, own.steps) if self.residuals(each)), None)
-        found = fine and self.beside(method, fine)
+        found = None if fine is None else self.beside(method, fine)
         return None if found is None or self.is_random(method) else found
 
     def beside(self, method: Method, fine: Method) -> Discrepancy | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 
@@ -29,4 +29,4 @@ class Accuracy:
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> Accuracy:
-        return cls(**fields | {"refinement": Refinement(**fields.get("refinement", {}))})
+        return replace(cls(**fields), refinement=Refinement(**fields.get("refinement", {})))

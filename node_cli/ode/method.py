@@ -48,7 +48,7 @@ class Method:
 
     def atols(self, states: int) -> Floats:
         """The absolute tolerance of each state whose error is controlled."""
-        return self.atol * np.array(self.sizes or [1.0] * states)
+        return np.asarray(self.atol * np.array(self.sizes or [1.0] * states))
 
     def tightened(self, factor: float) -> Method:
         return replace(self, rtol=self.rtol / factor, atol=self.atol / factor)

@@ -2,23 +2,22 @@
 
 import numpy as np
 
-from node_cli.config.schema import Config
-from node_cli.data.config import TableConfig
+from node_cli.data.config import DatasetConfig, TableConfig
 from node_cli.diagnostic import Code, Diagnostic
 from node_cli.expressions.columns import names_in
-from node_cli.models.config import EquationsConfig, ParameterConfig
+from node_cli.models.config import EquationsConfig, ModelConfig, ParameterConfig
 from node_cli.training.simulation import Simulation
 
 _MATCHES = 1e-3  # Of a column's range.
 
 
-def late_start(config: Config, simulation: Simulation) -> Diagnostic | None:
+def late_start(spec: ModelConfig, source: DatasetConfig, simulation: Simulation) -> Diagnostic | None:
     """Not for times such as calendar years, where the record is far shorter than its distance from zero."""
-    spec, timeline = config.model, simulation.timeline
-    if not (isinstance(spec, EquationsConfig) and isinstance(config.dataset, TableConfig)):
+    timeline = simulation.timeline
+    if not (isinstance(spec, EquationsConfig) and isinstance(source, TableConfig)):
         return None
     late = [i for i, each in enumerate(timeline.trajectories) if 0 < each.start < each.t[-1] / 2]
-    if config.dataset.start is not None or not late or timeline.model.layout.initial:
+    if source.start is not None or not late or timeline.model.layout.initial:
         return None
     fixed = [state for state, text in spec.states.items() if _is_fixed(spec, text, f"model.states.{state}")]
     if not fixed or _begins_on_the_data(simulation, timeline.offsets[late]):

@@ -65,7 +65,8 @@ def conclude(setup: Setup, trainer: Trainer, review: Review, result: Result) -> 
         for name, i in variables.listed.items()
     }
     result.correlations = errors.correlations  # type: ignore[assignment]
-    findings = [*evaluation.findings, *_with_likely_cause(judged, late_start(setup.config, simulation))]
+    late = late_start(setup.config.model, setup.config.dataset, simulation)
+    findings = [*evaluation.findings, *_with_likely_cause(judged, late)]
     if sound and simulation.schedule and simulation.solution and simulation.solution.failed:
         findings.append(
             replace(failure_finding(simulation.solution, simulation.schedule), severity="warning")

@@ -110,7 +110,8 @@ def _announce_stages(session: Session, trainer: Trainer) -> None:
 
     if trainer.planner.adapts:
         trainer.on_stage = announce
-        return announce()
+        announce()
+        return
     for number, stage in enumerate(trainer.stages, start=1):
         session.say(f"Stage {number}: {stage}.")
 
