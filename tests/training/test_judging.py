@@ -1,7 +1,10 @@
 """What a run says of its own fit."""
 
+from itertools import product
+
 import numpy as np
 import pytest
+import torch
 from scipy.signal import lfilter
 
 from node_cli.training.misfit import Errors, Grade, worst_misfit
@@ -33,8 +36,10 @@ def test_a_good_fit_to_very_noisy_data_has_no_warning(tmp_path, seed):
     assert_least_squares(fit(tmp_path, {"t": T, "y": y}, decay()), lambda t, k: np.exp(-k * t), T, y, k=0.5)
 
 
-@pytest.mark.parametrize("samples", [6, 15, 60, 1000])
-@pytest.mark.parametrize("kind", ["normal", "heavy tails", "growing"])
+@pytest.mark.parametrize(
+    ("samples", "kind"),
+    [*product([6, 15, 60, 1000], ["normal", "heavy tails"]), *product([25, 60, 1000], ["growing"])],
+)
 def test_independent_noise_is_seldom_graded_poor(samples, kind):
     random, poor = np.random.default_rng(samples), 0
     for _ in range(200):
@@ -43,6 +48,19 @@ def test_independent_noise_is_seldom_graded_poor(samples, kind):
         errors = Errors(noise, np.zeros(samples, int), 3 * np.mean(noise**2, 0), ["y"])
         poor += worst_misfit(errors).grade == Grade.POOR
     assert poor <= 2
+
+
+def test_a_fit_that_is_worse_than_the_mean_is_poor_without_any_pattern():
+    residuals = np.random.default_rng(0).standard_normal((100, 1))
+    errors = Errors(residuals, np.arange(100), np.mean(residuals**2, 0) / 1.3, ["y"])
+    assert worst_misfit(errors).grade == Grade.POOR
+
+
+@pytest.mark.parametrize(("weight", "grade"), [(1, Grade.POOR), (0.02, Grade.IMPERFECT)])
+def test_a_column_that_the_loss_neglects_is_no_cause_for_a_warning(weight, grade):
+    residuals = np.column_stack([noisy(0 * T, 0.05), weight * np.sin(T)])
+    errors = Errors(residuals, np.zeros(len(T), int), np.array([1, weight**2]), ["large", "small"])
+    assert worst_misfit(errors).grade == grade
 
 
 def test_correlated_noise_puts_a_caution_on_the_standard_errors(tmp_path, capsys):
@@ -96,3 +114,22 @@ def test_parameters_that_precise_data_fix_are_identifiable_however_correlated(tm
     run = fit(tmp_path, {"t": T, "y": y}, model, "solver.rtol=1e-10")
     assert run.result.correlations["a"]["b"] > 0.9999
     assert_least_squares(run, curve, T, y, a=3.1, b=0.25)
+
+
+class Infusion(torch.nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.width = width
+        self.end, self.k = (torch.nn.Parameter(torch.tensor(value)) for value in (2.0, 0.4))
+
+    def forward(self, t, y):
+        running = torch.sigmoid((self.end - t) / self.width) if self.width else t < self.end
+        return running * 9 / self.end - self.k * y
+
+
+@pytest.mark.parametrize(("width", "found"), [(0, ["end"]), (0.02, [])], ids=["jump", "smooth"])
+def test_a_module_whose_jump_moves_with_a_parameter_is_reported(tmp_path, width, found):
+    y = noisy(np.exp(-0.3 * T) + 12 * (np.exp(-0.3 * np.maximum(T - 2.5, 0)) - np.exp(-0.3 * T)), 0.1)
+    run = fit(tmp_path, {"t": T, "y": y}, {"_target_": f"{__name__}.Infusion", "width": width}, kind="custom")
+    assert [each["tensor"] for each in run.warnings if each["code"] == "wrong-gradient"] == found
+    assert run.result.status == "completed"

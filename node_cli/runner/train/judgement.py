@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from node_cli.checks.rules.missed_effect import missed_effect
 from node_cli.diagnostic import Code, Diagnostic, Severity
 from node_cli.models.config import EquationsConfig, HamiltonianConfig, MlpConfig
 from node_cli.runner.build.assembly import Setup
@@ -24,6 +25,8 @@ def judge(setup: Setup, trainer: Trainer, review: Review, errors: Uncertainty) -
     if (misfit := review.misfit) and misfit.grade >= Grade.IMPERFECT and not unfinished:
         yield _poor_fit(setup, trainer, misfit)
     yield from _not_converged(setup, trainer, review)
+    if errors.stderr:
+        yield from filter(None, [missed_effect(review)])
     yield from _on_bounds(review)
     yield from _not_identifiable(review, errors)
     if trainer.horizon:
@@ -108,8 +111,10 @@ def _poor_fit(setup: Setup, trainer: Trainer, misfit: Misfit) -> Diagnostic:
         message += f", in a pattern: its residuals are {times} the noise"
     if trainer.finishes:
         message += f". It is the best of {len(trainer.finishes) + 1} starts"
+    weight = "The loss gives this column almost no weight; loss.scale=std makes the columns equal."
+    fix = weight if misfit.minor and setup.config.loss.scale == "none" else _remedy(setup, trainer)
     severity: Severity = "warning" if misfit.grade == Grade.POOR else "advice"
-    return Diagnostic(Code.POOR_FIT, f"{message}.", _remedy(setup, trainer), severity)
+    return Diagnostic(Code.POOR_FIT, f"{message}.", fix, severity)
 
 
 def _remedy(setup: Setup, trainer: Trainer) -> str:

@@ -110,7 +110,8 @@ def _announce_stages(session: Session, trainer: Trainer) -> None:
 
     if trainer.planner.adapts:
         trainer.on_stage = announce
-        return announce()
+        announce()
+        return
     for number, stage in enumerate(trainer.stages, start=1):
         session.say(f"Stage {number}: {stage}.")
 
@@ -230,7 +231,7 @@ def _write_outputs(session: Session, setup: Setup, conclusion: Conclusion, train
             session.result,
             session.findings,
             setup.backend,
-            conclusion.simulation,
+            conclusion.scored,
             trainer.own_stages,
         )
     )
