@@ -12,7 +12,12 @@ def to_host(tensor: Tensor) -> NDArray[np.float64]:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Only torch's CUDA allocator has a type for it. MPS, the driver and cuBLAS raise a RuntimeError."""
-    signs = ("MPS backend out of memory", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
+    signs = (
+        "MPS backend out of memory",
+        "CUDA error: out of memory",
+        "_ALLOC_FAILED",
+        "CUDA_ERROR_OUT_OF_MEMORY",
+    )
     return isinstance(error, torch.OutOfMemoryError) or (
         isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     )

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
+from node_cli import notices
 from node_cli.cli.on_run import run_command, run_parser, say
 
 _DESCRIPTION = "Simulate a trained model with its own solver settings, in the form of predictions.csv."
@@ -54,12 +55,17 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _relay(notice: notices.Notice) -> None:
+    if not isinstance(notice, notices.KernelBuilt):
+        say(notice if isinstance(notice, str) else notice.finding)
+
+
 def _predict(options: argparse.Namespace) -> int:
     from node_cli.runner.inference.destinations import check_file, data_files, write_file
     from node_cli.runner.trained import TrainedModel
     from node_cli.runs.tables import csv_text
 
-    with redirect_stdout(sys.stderr):  # A custom model may print.
+    with redirect_stdout(sys.stderr), notices.listening(_relay):  # A custom model may print.
         trained = TrainedModel(options.run, options.device)
         in_use = [*data_files(trained.config), *filter(None, [options.data])]
         for key, path in (("--out", options.out), ("--events", options.events)):

@@ -14,9 +14,7 @@ class Job:
     module_path: tuple[Path, ...] = ()  # Where the user's Python modules are looked for.
     places: dict[str, tuple[str, int]] = field(default_factory=dict)  # Dotted key -> file and line.
     resuming: bool = False  # Carry on from the folder's checkpoint, if it has one.
-    arguments: tuple[str, ...] = field(
-        default=(), compare=False
-    )  # The file and overrides, as they were given.
+    arguments: tuple[str, ...] = field(default=(), compare=False)  # The file and overrides, as given.
 
     def locate(self, finding: Diagnostic) -> Diagnostic:
         """Add the file and line at which the finding's key, or its nearest parent, was written."""

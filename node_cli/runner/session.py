@@ -35,9 +35,8 @@ class Session:
         self.tensors: list[dict[str, Any]] = []
         self.device: dict[str, Any] = {"requested": job.config.device.name, "used": None, "rehearsed": False}
         self.kernels: list[notices.KernelBuilt] = []
-        self.launches_a_solver_step: float | None = (
-            None  # The torch engine's, if a rehearsal has counted them.
-        )
+        # The torch engine's, if a rehearsal has counted them.
+        self.launches_a_solver_step: float | None = None
         self.stack = ExitStack()  # Unwound when the work ends.
         self.began = time.perf_counter()
         self.earlier = EarlierResult(self.folder)

@@ -43,3 +43,9 @@ def assert_same_bits(found, wanted):
     assert found.counts.tolist() == wanted.counts.tolist()
     for ours, theirs in zip(numbers(found), numbers(wanted), strict=True):
         np.testing.assert_array_equal(ours, theirs)
+
+
+def decay(bench):
+    """A job's arguments. Its kernels are quick to compile, and tests that use it share them."""
+    model = {"states": {"y": 1}, "parameters": {"k": {"init": 0.7}}, "equations": {"y": "-k*y*y"}}
+    return bench.equations(**model), "solver=rk4"

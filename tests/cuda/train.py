@@ -2,27 +2,29 @@
 
 import os
 import sys
+from unittest.mock import patch
 
 from node_cli.cli import train
+from node_cli.runner.build import auto_device
 from tests.cuda.stand_in import Device, standing_in, why_unavailable
 
 EMULATOR_FAULT = 70
 
 
-class _Aborting(Device):
+class Aborting(Device):
     def fault(self, error):
         """The run would otherwise go on with the torch engine."""
         print(f"The emulator stopped: {type(error).__name__}: {error}", file=sys.stderr, flush=True)
         os._exit(EMULATOR_FAULT)
 
 
-def main(arguments):
+def main(arguments, device):
     if reason := why_unavailable():
         sys.exit(f"CUDA cannot be emulated here: {reason}.")
     chosen = any(each.partition("=")[0] in ("device", "device.name") for each in arguments)
-    with standing_in(_Aborting()):
+    with standing_in(device), patch.object(auto_device, "device_name", lambda _: "cuda"):
         return train.main([*arguments, *["device=cuda"] * (not chosen), "device.rehearse=true"])
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main(sys.argv[1:], Aborting()))

@@ -100,7 +100,7 @@ def _advise(session: Session, trainer: Trainer, size: JobSize, device: str, laun
     kept = [
         each
         for each in session.job.arguments
-        if not each.startswith(("device=", "device.", "hydra.run.dir="))
+        if not each.startswith(("device=", "device.", "engine=", "hydra.run.dir="))
     ]
     command = shlex.join(["node-train", *kept, "device=cpu"])
     report(

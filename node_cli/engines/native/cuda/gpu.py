@@ -11,6 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
+from node_cli.ode.problem import Ints
+
 Handle = Any
 
 
@@ -27,6 +30,16 @@ def current_stream(index: int) -> int:
     return int(torch.cuda.current_stream(index).cuda_stream)
 
 
+def fetched(results: Tensor) -> Ints:
+    """It waits for the kernels, so this is where a fault in one shows."""
+    try:
+        return results.cpu().numpy()
+    except torch.AcceleratorError as error:  # After it, nothing more can run on the GPU in this process.
+        message = f"The GPU failed during a compiled solve: {str(error).partition(chr(10))[0]}."
+        fix = "Run it again with engine=torch or device=cpu, and please report this."
+        raise DiagnosticError(Diagnostic(Code.INTERNAL_ERROR, message, fix)) from error
+
+
 def _api() -> Any:
     from cuda.bindings import driver
 
@@ -36,7 +49,7 @@ def _api() -> Any:
 def _call(name: str, *arguments: Any) -> Any:
     try:
         status, *results = getattr(_api(), name)(*arguments)
-    except (ImportError, RuntimeError, OSError) as error:
+    except (ImportError, RuntimeError, OSError, ValueError) as error:  # The last is for an unknown status.
         raise DriverError(
             f"the CUDA driver cannot be called ({str(error).partition(chr(10))[0][:200]})"
         ) from None

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -26,6 +27,7 @@ from node_cli.ode.method import Method, Sensitivity
 from node_cli.ode.problem import Ints, Problem
 from node_cli.ode.solution import Solution
 from node_cli.ode.solver import Solver
+from node_cli.ode.system import Weights
 
 Traces = Sequence[Trace | None]
 
@@ -59,6 +61,18 @@ class CudaKernels:
         fix = "The results are sound. For speed, try device=cpu."
         finding = Diagnostic(Code.ENGINE_FALLBACK, message, fix, "warning")
         notices.post(notices.EngineReplaced(TorchEngine.name, finding))
+
+
+@contextmanager
+def _keeping(weights: Weights) -> Iterator[None]:
+    """Where the torch engine is the reference, it loads the check's weights into the model."""
+    with weights.lock:
+        kept = [tensor.detach().clone() for tensor in weights.tensors]
+        try:
+            yield
+        finally:
+            for tensor, values in zip(weights.tensors, kept, strict=True):
+                tensor.data.copy_(values)
 
 
 class CheckedSolver(Solver):
@@ -101,7 +115,9 @@ class CheckedSolver(Solver):
         if program.trusted:
             return
         given = replace(problem, args=problem.args_with(parameters).detach())
-        if reason := disagreement(purpose, given, method, weights, self.bind, self.reference):
+        with _keeping(problem.system.weights):
+            reason = disagreement(purpose, given, method, weights, self.bind, self.reference)
+        if reason:
             raise ToolchainError(f"in a check before its first use, {reason}")
         program.trusted = True
 

@@ -9,7 +9,7 @@ from node_cli.compiler.nvrtc import Image
 from node_cli.compiler.team import WARP
 from node_cli.compiler.toolchain import ToolchainError
 from node_cli.engines.native import abi
-from node_cli.engines.native.cuda.gpu import Gpu
+from node_cli.engines.native.cuda.gpu import Gpu, fetched
 from node_cli.engines.native.cuda.source import Source
 
 
@@ -47,7 +47,7 @@ class Program:
     def sizes(self, job: abi.Job) -> Sizes:
         found = torch.zeros(len(Sizes._fields), dtype=torch.int64, device=f"cuda:{self.gpu.index}")
         self.gpu.launch(self._describe, 1, self.team, Launch(job), ctypes.c_void_p(found.data_ptr()))
-        sizes = Sizes(*found.tolist())
+        sizes = Sizes(*fetched(found).tolist())
         if sizes.launch != ctypes.sizeof(Launch) or sizes.private > self.private_bytes:
             raise ToolchainError("the CUDA kernel does not lay out its memory as the host expects")
         return sizes

@@ -18,6 +18,7 @@ from node_cli import interrupt
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
 from node_cli.engines.native import abi
 from node_cli.engines.native.abi import Call, Mode, Outcome
+from node_cli.engines.native.cuda.gpu import fetched
 from node_cli.engines.native.cuda.program import Launch, Program, Sizes
 from node_cli.engines.native.cuda.source import PURPOSES, Purpose
 from node_cli.engines.native.job import Job
@@ -140,7 +141,7 @@ class WarpDriver(Driver[_Tapes]):
         while True:
             interrupt.poll()
             program.run(launch)
-            found: Ints = _fetched(results)
+            found = fetched(results)
             outcomes = found[4 * count :: 2]
             if Outcome.OUT_OF_MEMORY in outcomes:
                 return None
@@ -161,15 +162,6 @@ class WarpDriver(Driver[_Tapes]):
         if call.mode == Mode.VJP:
             return [replace(stretches if tapes and tapes.checkpoints else whole, tape=0)]
         return [stretches] if call.checkpoints else [whole, stretches]
-
-
-def _fetched(results: Tensor) -> Ints:
-    try:
-        return results.cpu().numpy()
-    except torch.AcceleratorError as error:  # After it, nothing more can run on the GPU in this process.
-        message = f"The GPU failed during a compiled solve: {str(error).partition(chr(10))[0]}."
-        fix = "Run it again with engine=torch or device=cpu, and please report this."
-        raise DiagnosticError(Diagnostic(Code.INTERNAL_ERROR, message, fix)) from error
 
 
 def _fitting(rooms: list[_Room], program: Program, sizes: Sizes, kept: int) -> _Room:
