@@ -5,6 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # One thread each, or the workers' idle threads spin on each other's cores.
 PARALLEL_TESTS := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
 READY := $(VENV)/.installed
+BENCH := $(if $(findstring cuda,$(ARGS)),bench-cuda,bench)
 
 .DEFAULT_GOAL := help
 .PHONY: help install run test lint smoke test-cuda test-gpu test-matrix test-sanitizers test-exhaustive test-all bench
@@ -32,7 +33,7 @@ smoke: $(READY) ## Run every built-in experiment for a few steps, and check its 
 test-cuda: $(READY) ## Build the CUDA kernels with NVRTC, and run them on an emulator
 	$(PARALLEL_TESTS) tests/cuda -m "cuda and not exhaustive" $(ARGS)
 
-test-gpu: $(READY) ## Run the tests that need a real CUDA or MPS device
+test-gpu: $(READY) ## Run the tests that need a real CUDA or MPS device, the CUDA kernel's among them
 	$(BIN)/python -m pytest -m gpu $(ARGS)
 
 test-matrix: $(READY) ## Check gradients for every solver, sensitivity, event and engine
@@ -48,7 +49,7 @@ test-all: $(READY) ## Run every test, with the whole matrix, the sanitizers and 
 	$(PARALLEL_TESTS) -m "not cuda" $(ARGS)
 	$(PARALLEL_TESTS) -m cuda $(ARGS)
 
-bench: $(VENV)/.bench ## Time training steps beside other libraries, which it installs
+bench: $(VENV)/.$(BENCH) ## Time training steps beside other libraries, which it installs; ARGS=--device=cuda for a GPU
 	$(BIN)/python -m benchmarks.steps $(ARGS)
 
 $(BIN)/python:
@@ -58,6 +59,6 @@ $(READY): pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable ".[dev]"
 	@touch $@
 
-$(VENV)/.bench: $(READY)
-	$(INSTALL) --editable ".[bench]"
+$(VENV)/.$(BENCH): $(READY)
+	$(INSTALL) --editable ".[$(BENCH)]"
 	@touch $@

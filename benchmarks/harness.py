@@ -26,6 +26,8 @@ def _begin(library: str, workload: Workload, setting: str) -> None:
     global _contender
     if "one-core" in setting:  # XLA's thread pool can cost more than it gives.
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    # JAX would otherwise take any GPU that it finds, and most of the memory that the others need.
+    os.environ.update(JAX_PLATFORMS=workload.device, XLA_PYTHON_CLIENT_PREALLOCATE="false")
     module, _, name = CLASSES[library].partition(".")
     _contender = getattr(importlib.import_module(f"benchmarks.contenders.{module}"), name)(workload, setting)
 
@@ -38,7 +40,7 @@ def _call(method: str, *arguments: Any) -> Any:
 
 class Entry:
     def __init__(self, library: str, workload: Workload, setting: str) -> None:
-        self.library, self.setting = library, setting
+        self.library, self.setting, self.device = library, setting, workload.device
         self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         self.pool.submit(_begin, library, workload, setting).result()
         self.first_step, self.steps = 0.0, 1

@@ -1,27 +1,34 @@
 """Times whole training steps (loss, gradient, update, logging) beside other libraries, in turns.
 
-python -m benchmarks.steps [WORKLOAD ...] [--variations] [--only LIBRARY ...] [--rounds N]
+python -m benchmarks.steps [WORKLOAD ...] [--variations] [--device cuda] [--only LIBRARY ...] [--rounds N]
 """
 
 import argparse
+import json
 import os
 import statistics
+import tempfile
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from benchmarks.harness import CLASSES, Entry, alternate
-from benchmarks.workloads import MAIN, VARIATIONS, WORKLOADS, Workload
+from benchmarks.time_to_target import command
+from benchmarks.workloads import ENSEMBLES, MAIN, VARIATIONS, WORKLOADS, Workload
 
 # Adaptive solvers choose different steps, so they agree to their tolerance and not to rounding.
 _AGREEMENT = 5e-3
+_PEERS = {"cpu": list(CLASSES)[1:], "cuda": ["diffrax", "torchdiffeq"]}
 
 
 def settings(library: str, workload: Workload) -> list[str]:
     """Those worth trying. Each library is reported at its fastest."""
     batched, smooth = workload.trajectories > 1, workload.physics not in ("fall", "stiff")
-    threads = [f"{os.cpu_count()} threads"] * (batched and smooth) + ["1 thread"]
+    on_cpu = workload.device == "cpu"
+    threads = [f"{os.cpu_count()} threads"] * (batched and smooth and on_cpu) + ["1 thread"]
     methods = [" Kvaerno3", " Kvaerno5"] if workload.solver == "stiff" else [""]
-    cores = ["", " one-core"] if hasattr(os, "sched_setaffinity") else [""]
+    cores = ["", " one-core"] if on_cpu and hasattr(os, "sched_setaffinity") else [""]
     return {
         "node-train": [""],
         "diffrax": [
@@ -81,12 +88,14 @@ def compare(workload: Workload, peers: list[str], rounds: int) -> dict[str, floa
     peers, ours = [library for library in peers if settings(library, workload)], {}
     distances = {library: f"{disagreement(library, workload, ours):.0e}" for library in peers}
     entries = [fastest(library, workload) for library in ("node-train", *peers)]
+    if workload.device != "cpu":
+        entries.append(fastest("node-train", replace(workload, device="cpu")))
     alternate(entries, rounds)
     for entry in entries:
         spread = f"{1e3 * min(entry.samples):.4g} to {1e3 * max(entry.samples):.4g}"
         cells = [
             workload.name,
-            entry.library,
+            entry.library + f" on {entry.device}" * (workload.device != "cpu"),
             f"{1e3 * entry.median:.4g}",
             spread,
             f"{entry.median / entries[0].median:.1f}",
@@ -99,7 +108,22 @@ def compare(workload: Workload, peers: list[str], rounds: int) -> dict[str, floa
         ]
         print(f"| {' | '.join(cells)} |", flush=True)
         entry.close()
-    return {entry.library: entry.median / entries[0].median for entry in entries}
+    return {entry.library: entry.median / entries[0].median for entry in entries[1:]}
+
+
+def whole_orbit(device: str) -> None:
+    with tempfile.TemporaryDirectory() as cache:
+        cold, warm = (command(Path(cache, name), cache, f"device={device}")[0] for name in ("cold", "warm"))
+        engine = json.loads(Path(cache, "warm", "result.json").read_bytes())["engine"]
+    print(f"The orbit, by the {engine} engine on {device}: {cold:.1f} s, and {warm:.1f} s with its caches\n")
+
+
+def gpu_name() -> str:
+    import torch
+
+    if not torch.cuda.is_available():
+        raise SystemExit("--device=cuda needs an NVIDIA GPU, and PyTorch finds none here.")
+    return torch.cuda.get_device_name()
 
 
 def main() -> None:
@@ -108,15 +132,21 @@ def main() -> None:
     parser.add_argument(
         "--variations", action="store_true", help="other shapes, activations and Python modules"
     )
-    parser.add_argument("--only", nargs="*", choices=list(CLASSES)[1:], default=list(CLASSES)[1:])
+    parser.add_argument("--only", nargs="*", choices=_PEERS["cpu"])
+    parser.add_argument("--device", choices=list(_PEERS), default="cpu")
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
-    workloads = [WORKLOADS[name] for name in arguments.names] or (
-        VARIATIONS if arguments.variations else MAIN
-    )
+    device, chosen = arguments.device, [WORKLOADS[name] for name in arguments.names]
+    usual = MAIN if device == "cpu" else [WORKLOADS["orbit"], *ENSEMBLES]
+    workloads = [replace(w, device=device) for w in chosen or (VARIATIONS if arguments.variations else usual)]
+    peers = _PEERS[device] if arguments.only is None else arguments.only
+    if device == "cuda":
+        print(f"{gpu_name()}, beside {os.cpu_count()} CPU cores", flush=True)
+        for each in () if chosen else ("cuda", "cpu"):
+            whole_orbit(each)
     print("| workload | library | ms | range | ratio | first step, s | peak MB | differs by | setting |")
     print("|---" * 9 + "|")
-    ratios = {workload.name: compare(workload, arguments.only, arguments.rounds) for workload in workloads}
+    ratios = {workload.name: compare(workload, peers, arguments.rounds) for workload in workloads}
     headline = [ratios.get(name, {}).get("diffrax") for name in ("spiral", "orbit", "batch")]
     if all(headline):
         print(

@@ -28,6 +28,7 @@ class Workload:
     atol: float = 1e-7
     activation: str = "tanh"
     as_module: bool = False  # Give node-train a Python module rather than equations.
+    device: str = "cpu"
 
     @property
     def states(self) -> int:
@@ -135,4 +136,9 @@ VARIATIONS = [
     replace(_BATCH, name="batch-states-relu", sizes=(30, 100, 30), activation="relu"),
     replace(_BATCH, name="batch-wide", sizes=(4, 150, 150, 4)),
 ]
-WORKLOADS = {workload.name: workload for workload in (*MAIN, *VARIATIONS)}
+# The same 50 steps with fewer samples, so that the largest table is still quick to read.
+ENSEMBLES = [
+    replace(_BATCH, name=f"batch-{count}", trajectories=count, times=even(1, 11), substeps=5)
+    for count in (1, 16, 256, 4096, 65536)
+]
+WORKLOADS = {workload.name: workload for workload in (*MAIN, *VARIATIONS, *ENSEMBLES)}

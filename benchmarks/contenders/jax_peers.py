@@ -50,6 +50,7 @@ class JaxPeer(Looping):
     def __init__(self, workload: Workload, setting: str) -> None:
         super().__init__(workload, setting)
         jax.config.update("jax_enable_x64", workload.dtype == "float64")
+        jax.config.update("jax_default_matmul_precision", "highest")  # A GPU's default has 10 bits.
         self.layers = [(jnp.asarray(weight.T), jnp.asarray(bias)) for weight, bias in workload.layers]
         self.start, self.targets, self.times = map(
             jnp.asarray, (workload.start, workload.targets, workload.times)

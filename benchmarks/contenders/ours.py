@@ -63,6 +63,7 @@ def write_experiment(workload: Workload, folder: Path) -> Path:
         "model": "custom" if workload.as_module else "equations",
         "dataset": "table",
         "optimizer": "adam",
+        "device": workload.device,
     }
     experiment = {
         "defaults": [
@@ -104,14 +105,15 @@ class Ours(Contender):
 
     def evaluate(self) -> tuple[float, np.ndarray, float, str]:
         config = compose_config(self.file, self.setting.split())
-        placement = choose_placement(config, rehearsing=False)
+        placement = choose_placement(config, config.device.rehearse)
         with self.given_weights(), torch_settings(config, placement):
             module = assembly.user_module(config, [])
             dataset = assembly.load_dataset(config, module)
             model, began = assembly.build_model(config, dataset, module, placement), time.perf_counter()
             setup = assembly.assemble(config, dataset, model, placement, Ranks())
             found = setup.tasks.get().gradient(setup.variables.read())
-        return found.loss, found.gradient.numpy(), time.perf_counter() - began, setup.backend.engine.name
+            gradient = found.gradient.cpu().numpy()
+        return found.loss, gradient, time.perf_counter() - began, setup.backend.engine.name
 
     def loss_and_gradient(self) -> tuple[float, np.ndarray]:
         return self.evaluate()[:2]
@@ -133,5 +135,6 @@ class Ours(Contender):
                 overrides = [*self.setting.split(), f"train.steps={_WARM_UP + steps}", f"hydra.run.dir={run}"]
                 result = node_cli.train(self.file, overrides)
             assert result.status == "completed", result.reason
+            assert self.workload.device == "cpu" or result.engine == "native", quiet.getvalue()
             seconds = pd.read_csv(Path(run, "loss.csv"))["seconds"]
         return float(seconds.iloc[-1] - seconds.iloc[_WARM_UP - 1]) / steps

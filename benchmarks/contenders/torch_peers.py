@@ -17,9 +17,10 @@ class TorchPeer(Looping):
     def __init__(self, workload: Workload, setting: str) -> None:
         super().__init__(workload, setting)
         torch.set_num_threads(int(setting.split()[0]))
-        self.field, dtype = Field(workload), getattr(torch, workload.dtype)
+        self.field, dtype = Field(workload).to(workload.device), getattr(torch, workload.dtype)
         self.start, self.targets, self.times = (
-            torch.tensor(values, dtype=dtype) for values in (workload.start, workload.targets, workload.times)
+            torch.tensor(values, dtype=dtype, device=workload.device)
+            for values in (workload.start, workload.targets, workload.times)
         )
         self.optimizer = torch.optim.Adam(self.field.parameters(), LEARNING_RATE, fused=True)
 
@@ -34,9 +35,8 @@ class TorchPeer(Looping):
         return loss.item()
 
     def loss_and_gradient(self) -> tuple[float, np.ndarray]:
-        return self.backward(), torch.cat(
-            [weight.grad.flatten() for weight in self.field.parameters()]
-        ).numpy()
+        loss = self.backward()
+        return loss, torch.cat([weight.grad.flatten() for weight in self.field.parameters()]).cpu().numpy()
 
     def step(self) -> float:
         loss = self.backward()

@@ -40,7 +40,7 @@ class Watcher(DispatchMode):
 
 
 def run(func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Any:
-    """Passes an operation on. A function mode, such as a rehearsal's, must not take it for the model's call."""
+    """Passes an operation on. A rehearsal's function mode must not take it for the model's call."""
     with internals.disable_torch_function():
         return func(*args, **(kwargs or {}))
 

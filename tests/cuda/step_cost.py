@@ -1,7 +1,7 @@
 """`python -m tests.cuda.step_cost ARGS`: as tests.cuda.train, with the launches and syncs of each step.
 
 A launch is a kernel of ours or an operation of torch's, which may itself be several kernels. A sync is a read
-from the device, or a blocking copy to it. A stage's first step also binds its solvers and checks their kernels.
+from the device, or a blocking copy to it. A stage's first step also builds and checks its kernels.
 """
 
 import sys

@@ -10,6 +10,7 @@ from torch import nn
 
 from node_cli.compiler.primitives import PRIMITIVES
 from node_cli.compiler.team import WARP
+from node_cli.engines.native.cuda import source, warps
 from node_cli.engines.native.cuda.source import Purpose
 from node_cli.ode.tableaus import TABLEAUS
 from tests.cuda.emulator import Order
@@ -50,7 +51,7 @@ def test_the_gradient_matrix_by_single_threads_and_by_warps_in_each_order(device
     device.finds_races, device.multiprocessors = True, 1
     (pair := Pair(rig, **method)).assert_agree("gradient", None, rig.cotangent())
     assert pair.source.team == 1
-    monkeypatch.setattr("node_cli.engines.native.cuda.source.team_size", lambda _: WARP)
+    monkeypatch.setattr(source, "team_size", lambda _: WARP)
     pair = Pair(rig, **method)
     for order in ORDERS:
         device.order = Order[order]
@@ -81,6 +82,16 @@ def test_float32_is_as_close_to_float64_as_on_the_cpu(device, name):
     assert found.outputs.dtype == found.grad_weights.dtype == torch.float32
     for ours, cpus, wanted in zip(*map(numbers, (found, pair.on_cpu("gradient"), exact)), strict=True):
         assert_close(ours, wanted, 1e-5 + 10 * np.abs(cpus - wanted).max() / np.abs(wanted).max())
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("call", ["gradient", "jacobian"])
+def test_layers_too_wide_for_shared_memory_are_kept_in_global_memory(device, call, monkeypatch):
+    device.order, device.finds_races = Order.SHUFFLED, True
+    monkeypatch.setattr(source, "_SCRATCH_BYTES", {WARP: 0})
+    monkeypatch.setattr(warps, "LAUNCH_CYCLES", 300_000)
+    (pair := Pair(test_agreement.everything(), name="rk4", **LOOSE)).assert_agree(call)
+    assert "#define SCRATCH_FITS 0" in pair.source.text
 
 
 def test_it_logs_the_same_events(device):
@@ -126,7 +137,7 @@ def test_a_failed_trajectory_has_the_cpus_status_and_nan_after_it(device):
 
 
 def every_operation(module, t, y):
-    """Each primitive on scalars and on a layer; a sum; a matrix that is used twice and one that is computed."""
+    """Each primitive on scalars and on a layer; a sum; a matrix that is used twice, and a computed one."""
     layer = module.shared(module.shared(module.first(y)).tanh()) @ module.shared.weight.exp() / 9
     terms = []
     for x in (0.9 * layer.tanh(), 0.9 * (module.k * y).tanh()):

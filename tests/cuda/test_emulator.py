@@ -106,15 +106,12 @@ def test_removing_a_needed_barrier_from_the_kernel_fails_the_comparison(emulated
     pair, emulated.watchdog = Pair(smooth(), **RK4), 10**8
     assert not fails(pair, emulated)
     (module,), exposed = emulated.modules, {}
-    for emulated.order, emulated.finds_races in [
-        *((order, False) for order in Order),
-        (Order.LOCKSTEP, True),
-    ]:  # noqa: B020
-        found = set()
+    for order, finds_races in [*((order, False) for order in Order), (Order.LOCKSTEP, True)]:
+        emulated.order, emulated.finds_races, found = order, finds_races, set()
         for position in module.barriers(function):
             module.remove(position)
             found |= {position} if fails(pair, emulated) else set()
-        exposed["races" if emulated.finds_races else emulated.order] = found
+        exposed["races" if finds_races else order] = found
     by_orders = exposed[Order.FORWARD] | exposed[Order.BACKWARD] | exposed[Order.SHUFFLED]
     assert by_orders and exposed[Order.LOCKSTEP] < by_orders <= exposed["races"]
 

@@ -1,4 +1,4 @@
-"""`node-train ARGS` on the CUDA kernel with no GPU: CUDA is rehearsed, and NVRTC's PTX runs on the emulator."""
+"""`node-train ARGS` on the CUDA kernel with no GPU: CUDA is rehearsed, and NVRTC's PTX is emulated."""
 
 import os
 import sys

@@ -73,7 +73,7 @@ def launches(finding):
 def test_the_advice_counts_launches_and_gives_a_command_that_runs(bench, job):
     file, job = ensemble(bench, 1), (*SHORT, *job, "device.rehearse=true")
     few, many = (bench.train(file, *job, f"solver.step={h}").one("too-small-for-gpu") for h in (0.1, 0.01))
-    assert 10 <= launches(few) and 4 < launches(many) / launches(few) <= 10
+    assert launches(few) >= 10 and 4 < launches(many) / launches(few) <= 10
     checked = bench.check(file, *job, "solver.step=0.01").one("too-small-for-gpu")
     assert launches(checked) == pytest.approx(launches(many), rel=0.5)
     program, *arguments = shlex.split(many.fix.partition("The faster command is: ")[2])

@@ -99,6 +99,8 @@ def test_running_out_of_memory_is_not_taken_for_a_refusal_by_vmap(full, monkeypa
     layer.forward = lambda point: point.y * layer.weight
     with pytest.raises(type(full)):
         weight_jacobian(layer, Point(y[0, 0], y[0, 0], y[0, 0], y, y, y), Weights(layer), 1)
+    with pytest.raises(type(full)):
+        ScalarTimeCall(lambda t, y: t * y)(y[:, 0], y)
 
 
 @every_way_to_be_full

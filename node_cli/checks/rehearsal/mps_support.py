@@ -9,8 +9,8 @@ import torch
 
 from node_cli.torch_compat import internals
 
-# Missing from the table but usable on MPS: composite operations choose these only for CPU tensors, or (renorm)
-# MPS falls back to the CPU for them.
+# Missing from the table but usable on MPS: composite operations choose these only for CPU tensors, or
+# (renorm) MPS falls back to the CPU for them.
 # The table lists no kernel for lu_solve, yet PyTorch's own tests run it on MPS.
 _NEVER_REACH_MPS = re.compile(
     r"for_cpu|mkldnn|slow_conv|_fused_sdp_choice|_native_multi_head|_transformer_encoder|_addmm_activation"

@@ -44,7 +44,7 @@ def explain(exception: BaseException) -> Diagnostic:
     if isinstance(exception, DiagnosticError):
         return exception.diagnostic
     if full := next(filter(is_out_of_memory, _chain(exception)), None):
-        fix = "Use a smaller train.batch_size, sensitivity=checkpoint, optimizer=adam or dtype=float32; or device=cpu."
+        fix = "Use a smaller train.batch_size, sensitivity=checkpoint, optimizer=adam or device=cpu."
         return Diagnostic(Code.OUT_OF_MEMORY, f"The GPU ran out of memory. {_summary(full)}", fix)
     for cause in _chain(exception):
         if finding := _in_users_code(cause):

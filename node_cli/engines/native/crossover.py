@@ -8,8 +8,8 @@ from node_cli.ode.problem import Problem
 # Once the weights outgrow a core's cache, their cost is in fetching them: torch does so once for all rows,
 # and the native engine once for each trajectory or lane group. With few rows, torch's overhead dominates.
 _FEWEST_ROWS, _BYTES_ALONE, _BYTES_IN_LANES = 32, 1e6, 6e6
-# On a GPU each warp fetches them all, while torch's launches take about 0.3 ms a call, whatever the rows. That
-# is the time for this many bytes from the GPU's cache. It is an estimate: no GPU has been timed.
+# On a GPU each warp fetches them all, while torch's launches take about 0.3 ms a call, whatever the rows.
+# That is the time for this many bytes from the GPU's cache. It is an estimate: no GPU has been timed.
 _BYTES_ON_A_GPU, _WARPS_AT_FULL_SPEED, _FEWEST_WEIGHTS = 5e8, 64, 10_000
 
 

@@ -169,14 +169,15 @@ class NativeEngine(Engine):
         return [each and each.trace for each in self.kernels_of(problem)]
 
     def solver(self, problem: Problem, method: Method, kernels: Sequence[Evaluable | None]) -> NativeSolver:
-        assert isinstance(field := kernels[0], Kernel)
+        field = kernels[0]
+        assert isinstance(field, Kernel)
         addresses = [each.address if isinstance(each, Kernel) else 0 for each in kernels]
         job = Job(problem, method, [each and each.trace for each in kernels], addresses)
         library = self.drivers[8 * problem.table.element_size()]
         return NativeSolver(ThreadDriver(library, job, self.threads, field.cost), problem, method)
 
     def reference(self, kernels: Sequence[Evaluable | None], problem: Problem, method: Method) -> Solver:
-        """What a CUDA kernel is held to: the same traces on the CPU, or without a C compiler the torch engine."""
+        """What a CUDA kernel is held to: the same traces on the CPU, or with no C compiler, torch."""
         if isinstance(kernels[0], Interpreted):
             return TorchEngine().bind(problem, method)
         return self.solver(

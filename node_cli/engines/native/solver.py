@@ -29,7 +29,7 @@ class Inputs:
 
 
 class Driver(ABC, Generic[Tapes]):
-    """Completes a Call with what depends on the device, and runs it. `gradient` receives that by the weights."""
+    """Completes a Call with what depends on the device, and runs it. `gradient` is by the weights."""
 
     @abstractmethod
     def new_tapes(self, count: int) -> Tapes:

@@ -1,4 +1,4 @@
-"""The driver for the CPU, which calls batch.c. A small model's whole step takes microseconds, so it is short."""
+"""The driver for the CPU, which calls batch.c. It is short, as a small model's step takes microseconds."""
 
 from __future__ import annotations
 

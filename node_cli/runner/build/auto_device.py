@@ -45,7 +45,7 @@ def _on(config: Config, name: str) -> Config:
 
 
 def _measured(session: Session, config: Config, gpu: str) -> tuple[Dataset, JobSize]:
-    """From a model that is built on the CPU and thrown away, which leaves the random generators as they were."""
+    """From a model that is built on the CPU and thrown away. The random generators stay as they were."""
     placement = choose_placement(config, rehearsing=False)
     with torch_settings(config, placement), seeded_globals(config.seed):
         module = user_module(config, session.job.module_path)

@@ -23,7 +23,7 @@ _CHECKED_CAPABILITY = 80  # With no GPU at hand. Every NVRTC that torch ships ha
 
 
 def solver_steps(evaluation: Evaluation, trajectories: int) -> float:
-    """Of a typical trajectory, and 1 for a model that solves nothing. The torch engine's launches follow them."""
+    """Of a typical trajectory, or 1 if nothing is solved. The torch engine's launches follow them."""
     return max(1, (evaluation.accepted + evaluation.rejected) / trajectories)
 
 

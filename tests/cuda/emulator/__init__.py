@@ -1,4 +1,4 @@
-"""Runs the PTX of a kernel on the CPU. It stops at anything that it does not know, or that a GPU may get wrong."""
+"""Runs a kernel's PTX on the CPU. It stops at what it does not know, and at what a GPU may get wrong."""
 
 import ctypes
 import hashlib

@@ -19,12 +19,16 @@ INSTRUCTION = np.dtype(
 # Rounding to nearest is the host's too, an approximation is computed exactly, and the others are hints.
 _NO_EFFECT = re.compile(r"\.(rn|uni|nc|volatile|approx\.ftz|approx|full)\b")
 _IGNORED = re.compile(r"//.*|^\s*\.(version|target|address_size|maxntid|pragma)\b.*", re.MULTILINE)
-_HEADER = r"(?:\.visible\s+)?\.(?P<kind>func|entry)\s+(?:\((?P<result>[^)]*)\))?\s*(?P<name>\w+)\s*\((?P<parameters>[^)]*)\)"
+_HEADER = (
+    r"(?:\.visible\s+)?\.(?P<kind>func|entry)\s+(?:\((?P<result>[^)]*)\))?\s*"
+    r"(?P<name>\w+)\s*\((?P<parameters>[^)]*)\)"
+)
 _TOKEN = re.compile(
     rf"\s*(?:{_HEADER}\s*(?P<opens>[;{{])|(?P<brace>[{{}}])|(?P<label>[$\w]+):|(?P<statement>[^;]+);)"
 )
 _VARIABLE = re.compile(
-    r"\.(?P<space>local|param|shared|global|const)\s+(?:\.align \d+\s+)?\.[a-z](?P<bits>\d+)\s+(?:\.ptr\s+\.align \d+\s+)?"
+    r"\.(?P<space>local|param|shared|global|const)\s+(?:\.align \d+\s+)?\.[a-z](?P<bits>\d+)\s+"
+    r"(?:\.ptr\s+\.align \d+\s+)?"
     r"(?P<name>[$\w]+)(?:\[(?P<count>\d+)\])?(?:\s*=\s*\{(?P<values>.*)\})?",
     re.DOTALL,
 )
@@ -115,9 +119,7 @@ class Program:
     def place_of(self, variable):
         if variable["space"] in self.sizes:
             return self.allocate(variable["space"], variable)
-        if (
-            variable["space"] == "param"
-        ):  # An argument or the result of the next call: it is the callee's own.
+        if variable["space"] == "param":  # An argument or the result of the next call: the callee's own.
             following = (self.tokens[i]["statement"] or "" for i in range(self.position, len(self.tokens)))
             result, name, arguments = _call(next(text for text in following if text.startswith("call")))
             callee = self.functions[name]

@@ -79,7 +79,7 @@ def _computed(purpose: Purpose, solver: Solver, weights: Tensor) -> Solution:
 
 
 def _errors(found: Solution, wanted: Solution) -> dict[str, float]:
-    """The largest difference in each result, as a share of its largest number. Outputs go column by column."""
+    """The largest difference in each result, as a share of its largest number. Outputs go by columns."""
     errors = {"outputs": _error(to_host(found.outputs), to_host(wanted.outputs), axis=0)}
     for name, what in (("grad_weights", "weights"), ("grad_parameters", "trajectories' parameters")):
         if getattr(wanted, name) is not None and not wanted.failed:

@@ -175,7 +175,8 @@ def _fitting(rooms: list[_Room], program: Program, sizes: Sizes, kept: int) -> _
         if needed <= SURELY_FREE or needed <= (allowed := program.gpu.available_bytes() // 2):
             return room
     if fixed + each > allowed:
-        message = f"This solve needs {(fixed + each) / 1e6:,.0f} MB of the GPU's memory, and may take {allowed / 1e6:,.0f}."
+        least = (fixed + each) / 1e6
+        message = f"This solve needs {least:,.0f} MB of the GPU's memory, and may take {allowed / 1e6:,.0f}."
         fix = "Use a smaller train.batch_size, shorter stretches with train.segment, or device=cpu."
         raise DiagnosticError(Diagnostic(Code.OUT_OF_MEMORY, message, fix))
     return replace(room, teams=(allowed - fixed) // each)
