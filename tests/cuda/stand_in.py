@@ -18,6 +18,7 @@ from unittest.mock import patch
 
 import torch
 
+from node_cli import interrupt
 from node_cli.compiler import nvrtc
 from node_cli.compiler.toolchain import ToolchainError
 from node_cli.engines.native.cuda import gpu, source
@@ -157,6 +158,7 @@ _current = []
 
 
 @cache
+@interrupt.unbroken  # As in the real driver, a signal raises nothing during a call.
 def _connected():
     """Makes cuda.bindings call the current Device. It looks the driver up once in a process."""
     from cuda.bindings import driver

@@ -64,9 +64,11 @@ def test_a_users_module_with_a_buffer_is_compiled(driver, bench, on_cuda):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["ball", "robertson"])
 def test_a_whole_experiment_ends_at_the_cpus_loss(driver, bench, on_cuda, name):
+    """Each step magnifies the rounding of the one before, so only the first are held closely."""
     found, wanted = on_cuda(driver, None, f"+experiment={name}"), bench.train(None, f"+experiment={name}")
     assert_on_the_kernel(found)
-    assert found.result.loss == pytest.approx(wanted.result.loss, rel=1e-4)
+    np.testing.assert_allclose(losses(found)[:20], losses(wanted)[:20], rtol=1e-6)
+    assert found.result.loss == pytest.approx(wanted.result.loss, rel=0.1)
 
 
 def test_a_run_predicts_on_the_gpu_as_on_the_cpu(driver, bench, monkeypatch):

@@ -28,6 +28,7 @@ _FLAGS = (
     "-ffp-contract=off",
     "-fno-math-errno",
     "-fPIC",
+    "-fno-semantic-interposition",
     "-shared",
 )
 

@@ -8,11 +8,9 @@
 
 #include "machine.h"
 
-// Sets the result in these lanes. For a whole warp, the C++ compiler makes vector code of it.
+// Sets the result in these lanes.
 template <class Value> void assign(u64 *result, Lanes lanes, Value value) {
-    if (lanes != ALL) return each_lane(lanes, [&](int l) { result[l] = bits_of(value(l)); });
-#pragma GCC ivdep
-    for (int l = 0; l < WARP; l++) result[l] = bits_of(value(l));
+    each_lane(lanes, [&](int l) { result[l] = bits_of(value(l)); });
 }
 
 // The handler of a function without state, whose own parameters say how to read the operands.
@@ -24,53 +22,49 @@ void apply(Machine &m, const Instruction &i, Lanes lanes, R (F::*)(T...) const, 
 
 template <class F, class R, class... T> auto indices(R (F::*)(T...) const) { return std::index_sequence_for<T...>{}; }
 
-template <class F> void pure(Machine &m, const Instruction &i, Lanes lanes) {
+template <class F> [[gnu::flatten]] void pure(Machine &m, const Instruction &i, Lanes lanes) {
     apply(m, i, lanes, &F::operator(), indices(&F::operator()));
 }
 
-// Memory. A whole warp's access is checked at once where it can be, which is a shortcut and changes nothing.
+// Memory. The lanes' accesses are checked at once where they can be, which is a shortcut and changes nothing.
 
 inline u64 address_of(const Instruction &i, u64 base) {
     if ((base + i.offset) & (i.alignment - 1)) throw Fault("a misaligned access");
     return base + i.offset;
 }
 
-// The word of local memory that all lanes address, if there is one.
-inline u64 *common_word(Machine &m, const Instruction &i, const u64 *base, Lanes lanes) {
-    if (lanes != ALL || !m.is_local(base[0] + i.offset)) return nullptr;
-    u64 differences = 0;
-    for (int l = 0; l < WARP; l++) differences |= base[l] ^ base[0];
-    return differences ? nullptr : m.local_word(address_of(i, base[0])).lane;
-}
+// What the lanes of one instruction address.
+struct Access {
+    u64 first, spread = 0;  // The first lane's base, and at least the longest distance after it.
+    u64 *word = nullptr;    // Set if all address one word of local memory.
+    u8 *block = nullptr;    // Set if all lie within 64 kB after the first, in one tensor or in shared memory.
 
-// If all lanes address one tensor or the shared memory, each within 64 kB after the first: the first one's place.
-inline u8 *common_block(Machine &m, const Instruction &i, const u64 *base, Lanes lanes, int size) {
-    if (lanes != ALL || m.finds_races || m.is_local(base[0] + i.offset)) return nullptr;
-    u64 distances = 0;  // At least the longest.
-    for (int l = 0; l < WARP; l++) distances |= base[l] - base[0];
-    if (distances >> 16 || distances & (i.alignment - 1)) return nullptr;
-    return m.find(address_of(i, base[0]), distances + size);
-}
+    Access(Machine &m, const Instruction &i, const u64 *base, Lanes lanes, int size) : first(base[__builtin_ctz(lanes)]) {
+        each_lane(lanes, [&](int l) { spread |= base[l] - first; });
+        if (m.is_local(first + i.offset)) word = spread ? nullptr : m.local_word(address_of(i, first)).lane;
+        else if (!m.finds_races && !(spread >> 16) && !(spread & (i.alignment - 1)))
+            block = m.find(address_of(i, first), spread + size);
+    }
+};
 
-template <class T> void load(Machine &m, const Instruction &i, Lanes lanes) {
+template <class T> [[gnu::flatten]] void load(Machine &m, const Instruction &i, Lanes lanes) {
     u64 *result = m[i.operand[0]];
-    const u64 *base = m[i.operand[1]], first = base[0], shift = (first + i.offset) % 8 * 8;
-    if (const u64 *word = common_word(m, i, base, lanes))
-        assign(result, ALL, [=](int l) { return T(word[l] >> shift); });
-    else if (const u8 *block = common_block(m, i, base, lanes, sizeof(T)))
-        assign(result, ALL, [=](int l) { return *(const T *)(block + (base[l] - first)); });
-    else
-        each_lane(lanes, [&](int l) { result[l] = bits_of(m.read<T>(address_of(i, base[l]), l)); });
+    const u64 *base = m[i.operand[1]];
+    const Access a(m, i, base, lanes, sizeof(T));
+    const u64 shift = (a.first + i.offset) % 8 * 8;
+    if (a.word) assign(result, lanes, [=](int l) { return T(a.word[l] >> shift); });
+    else if (a.block && !a.spread) assign(result, lanes, [value = *(const T *)a.block](int) { return value; });
+    else if (a.block) assign(result, lanes, [=](int l) { return *(const T *)(a.block + (base[l] - a.first)); });
+    else in_turn(lanes, [&](int l) { result[l] = bits_of(m.read<T>(address_of(i, base[l]), l)); });
 }
 
-template <class T> void store(Machine &m, const Instruction &i, Lanes lanes) {
-    const u64 *value = m[i.operand[0]], *base = m[i.operand[1]], first = base[0], shift = (first + i.offset) % 8 * 8;
-    if (u64 *word = common_word(m, i, base, lanes))
-        assign(word, ALL, [=](int l) { return (word[l] & ~(u64(T(-1)) << shift)) | u64(T(value[l])) << shift; });
-    else if (u8 *block = common_block(m, i, base, lanes, sizeof(T)))
-        for (int l = 0; l < WARP; l++) *(T *)(block + (base[l] - first)) = T(value[l]);
-    else
-        each_lane(lanes, [&](int l) { m.write(address_of(i, base[l]), l, T(value[l])); });
+template <class T> [[gnu::flatten]] void store(Machine &m, const Instruction &i, Lanes lanes) {
+    const u64 *value = m[i.operand[0]], *base = m[i.operand[1]];
+    const Access a(m, i, base, lanes, sizeof(T));
+    const u64 shift = (a.first + i.offset) % 8 * 8, others = ~(u64(T(-1)) << shift);
+    if (a.word) assign(a.word, lanes, [=](int l) { return (a.word[l] & others) | u64(T(value[l])) << shift; });
+    else if (a.block) in_turn(lanes, [=](int l) { *(T *)(a.block + (base[l] - a.first)) = T(value[l]); });
+    else in_turn(lanes, [&](int l) { m.write(address_of(i, base[l]), l, T(value[l])); });
 }
 
 // Arithmetic that carries from one instruction to the next. `term` is what is added to the last operand.

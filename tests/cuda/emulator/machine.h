@@ -56,8 +56,20 @@ template <class T> u64 bits_of(T value) {
     else return u64(value);
 }
 
-template <class Body> void each_lane(Lanes lanes, Body body) {
+template <class Body> void in_turn(Lanes lanes, Body body) {
     for (; lanes; lanes &= lanes - 1) body(__builtin_ctz(lanes));
+}
+
+template <int count, class Body> void first_lanes(Body body) {
+#pragma GCC ivdep
+    for (int l = 0; l < count; l++) body(l);
+}
+
+// For a body whose lanes do not depend on each other. The usual sets of lanes get vector code.
+template <class Body> void each_lane(Lanes lanes, Body body) {
+    if (lanes == ALL) first_lanes<WARP>(body);
+    else if (lanes == ALL >> WARP / 2) first_lanes<WARP / 2>(body);
+    else in_turn(lanes, body);
 }
 
 // Between two barriers, no lane may read what only others wrote, or change what others read or wrote.

@@ -1,4 +1,5 @@
 // Runs a kernel's blocks one after another. A block is one warp, whose lanes take turns between barriers.
+#include <array>
 #include <numeric>
 #include <random>
 
@@ -28,6 +29,13 @@ static const std::vector<Handler> handlers = [] {
     return all;
 }();
 
+// Each lane's bit, as a table, which makes better vector code than a shift.
+static constexpr auto BIT = [] {
+    std::array<u64, WARP> bits;
+    for (int l = 0; l < WARP; l++) bits[l] = u64(1) << l;
+    return bits;
+}();
+
 class Warp {
     Launch &launch;
     Machine m;
@@ -37,9 +45,8 @@ class Warp {
 
     Lanes guarded(const Instruction &i, Lanes lanes) {
         const u64 *predicate = m[i.guard];
-        Lanes set = 0;
-        if (lanes != ALL) each_lane(lanes, [&](int l) { set |= Lanes(predicate[l] != 0) << l; });
-        else for (int l = 0; l < WARP; l++) set |= Lanes(predicate[l] != 0) << l;
+        u64 set = 0;
+        each_lane(lanes, [&](int l) { set |= -u64(predicate[l] != 0) & BIT[l]; });
         return lanes & (i.guard_is ? set : ~set);
     }
 
@@ -48,13 +55,13 @@ class Warp {
     }
 
     Lanes those_at(Lanes lanes, s64 at) {
-        Lanes found = 0;
-        each_lane(lanes, [&](int l) { found |= Lanes(next[l] == at) << l; });
+        u64 found = 0;
+        each_lane(lanes, [&](int l) { found |= -u64(next[l] == at) & BIT[l]; });
         return found;
     }
 
     // Runs lanes that are at one instruction, until they part, wait or end.
-    void run(Lanes lanes, s64 &at) {
+    [[gnu::flatten]] void run(Lanes lanes, s64 &at) {
         for (;; at++) {
             const Instruction &i = launch.code[at];
             const Lanes active = i.guard == DISCARD ? lanes : guarded(i, lanes);
