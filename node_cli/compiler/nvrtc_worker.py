@@ -13,7 +13,7 @@ from cuda.bindings import nvrtc
 
 def _result(program: Any, kind: str) -> bytes:
     _, size = getattr(nvrtc, f"nvrtcGet{kind}Size")(program)
-    content = b" " * size
+    content: bytes = b" " * size
     if size:
         getattr(nvrtc, f"nvrtcGet{kind}")(program, content)
     return content

@@ -103,5 +103,5 @@ def _write_bytes(array: Array, content: bytes) -> None:
 def _bytes_of(array: Array) -> bytes:
     if isinstance(array, np.ndarray):
         return array.tobytes()
-    storage: Any = array.untyped_storage().cpu()  # type: ignore[no-untyped-call]
+    storage: Any = array.untyped_storage().cpu()
     return ctypes.string_at(storage.data_ptr(), storage.nbytes())

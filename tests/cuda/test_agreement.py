@@ -17,7 +17,7 @@ from tests.cuda.emulator import Order
 from tests.cuda.rig import Pair, numbers
 from tests.engines import test_agreement, test_auto, test_gradient_matrix
 from tests.engines.custom_rig import Field, custom
-from tests.engines.rig import DISCRETE, Rig, assert_close, firing_times
+from tests.engines.rig import DISCRETE, Rig, assert_close, firing_times, trained
 from tests.engines.test_gradient_matrix import EVENTS, covering
 
 SOLVERS, ORDERS = (*TABLEAUS, "auto"), ("FORWARD", "BACKWARD", "SHUFFLED")
@@ -82,6 +82,26 @@ def test_float32_is_as_close_to_float64_as_on_the_cpu(device, name):
     assert found.outputs.dtype == found.grad_weights.dtype == torch.float32
     for ours, cpus, wanted in zip(*map(numbers, (found, pair.on_cpu("gradient"), exact)), strict=True):
         assert_close(ours, wanted, 1e-5 + 10 * np.abs(cpus - wanted).max() / np.abs(wanted).max())
+
+
+_SHAPES = list(product((1, 2, 3), (3, 9), ("bosh3", "rk4", "stiff"), DISCRETE))
+
+
+@pytest.mark.parametrize("case", some_by_default(_SHAPES, [(3, 9, "bosh3", "checkpoint")]), ids=str)
+def test_float32_arrays_of_odd_lengths_do_not_overlap(device, case):
+    """Nothing is padded on a GPU, so an array may end in the middle of an aligned word."""
+    states, units, solver, sensitivity = case
+    names = ["h", "v", "w"][:states]
+    rig = Rig.of(
+        test_agreement.data_of(2, False),
+        torch.float32,
+        states=dict.fromkeys(names, 1),
+        parameters=trained(k=0.7),
+        networks={"n": {"inputs": names, "hidden": [units]}},
+        equations={name: f"n[0] - k*{name}^2" for name in names},
+    )
+    device.finds_races, method = True, {"name": solver, "sensitivity": sensitivity, "step": 0.25}
+    Pair(rig, **method, rtol=0.01, atol=0.01).assert_agree("gradient", tolerance=1e-3)
 
 
 @pytest.mark.exhaustive

@@ -59,6 +59,20 @@ def test_a_refusal_by_the_driver_is_named(stand_in, bench, on_cuda, call, error,
     assert_torch_took_over(bench, on_cuda(stand_in, *decay(bench), *SHORT), reason, *SHORT)
 
 
+def test_a_start_at_which_rounding_decides_an_event_excuses_no_wrong_kernel(stand_in, bench, on_cuda):
+    stand_in.edit = miscompiled("kernel0_vjp")
+    file = bench.equations(
+        states={"y": None},
+        parameters={"k": {"init": 0.7}},
+        equations={"y": "-k*y*y"},
+        events={"back": {"when": "y - 1", "direction": "down", "set": {"y": "y + 1"}}},
+    )
+    assert (
+        "by the weights differ"
+        in on_cuda(stand_in, file, "solver=rk4", *SHORT).one("engine-fallback").message
+    )
+
+
 def test_a_gpu_that_is_too_old_is_named(stand_in, bench, on_cuda):
     stand_in.capability = 61
     assert_torch_took_over(bench, on_cuda(stand_in, *decay(bench), *SHORT), "this GPU is sm_61", *SHORT)

@@ -39,7 +39,7 @@ def assert_on_the_kernel(outcome):
         "optimizer=lm train.segment=2",
         "optimizer=lm dataset.validation=0.5 train.starts=2",
         pytest.param("optimizer=adam dtype=float32", marks=pytest.mark.exhaustive),
-        pytest.param("optimizer=lm dtype=float32", marks=pytest.mark.exhaustive),
+        "optimizer=lm dtype=float32",
     ],
 )
 def test_each_step_has_the_cpus_loss(driver, bench, on_cuda, choice):

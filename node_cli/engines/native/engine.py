@@ -166,13 +166,13 @@ class NativeEngine(Engine):
         return [None if module is None else self.versions[module][0].kernel for module in _modules(problem)]
 
     def traces(self, problem: Problem) -> list[Trace | None]:
-        return [each and each.trace for each in self.kernels_of(problem)]
+        return _traces(self.kernels_of(problem))
 
     def solver(self, problem: Problem, method: Method, kernels: Sequence[Evaluable | None]) -> NativeSolver:
         field = kernels[0]
         assert isinstance(field, Kernel)
         addresses = [each.address if isinstance(each, Kernel) else 0 for each in kernels]
-        job = Job(problem, method, [each and each.trace for each in kernels], addresses)
+        job = Job(problem, method, _traces(kernels), addresses)
         library = self.drivers[8 * problem.table.element_size()]
         return NativeSolver(ThreadDriver(library, job, self.threads, field.cost), problem, method)
 
@@ -210,14 +210,15 @@ class NativeEngine(Engine):
             [m for m in missing if m is problem.readout],
         ]
         in_c = not problem.table.is_cuda or has_compiler()
-        build = build_kernels if in_c else lambda traces: list(map(Interpreted, traces))
         with ThreadPoolExecutor() as pool:
             driver = None if bits in self.drivers or not in_c else pool.submit(load_driver, bits)
             traces: dict[nn.Module, Trace] = {}
             for module in missing:
                 with _blaming(module), _leaving_no_mark(snapshots.get(module)):
                     traces[module] = trace(functions[module])
-            built = [(group, pool.submit(build, [traces[m] for m in group])) for group in groups if group]
+            built = [
+                (group, pool.submit(_built, [traces[m] for m in group], in_c)) for group in groups if group
+            ]
             if driver is not None:
                 self.drivers[bits] = driver.result()
             for group, kernels in built:
@@ -229,6 +230,14 @@ class NativeEngine(Engine):
 
 def runs_on(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu or gpu.is_on_gpu(tensor)
+
+
+def _built(traces: list[Trace], in_c: bool) -> Sequence[Evaluable]:
+    return build_kernels(traces) if in_c else list(map(Interpreted, traces))
+
+
+def _traces(kernels: Sequence[Evaluable | None]) -> list[Trace | None]:
+    return [each.trace if each else None for each in kernels]
 
 
 def _verified(function: Function, kernel: Evaluable, snapshot: Snapshot | None) -> _Compiled:

@@ -161,7 +161,7 @@ static void lay_out_workspace(Workspace *w, Arena *arena) {
     real **const states[] = {&w->stage, &w->y_next, &w->base, &w->grad_start, &w->grad_stage};
     w->stride = PADDED(n), w->most_stages = stages;
     w->entry_bytes = ALIGNED(sizeof(TapeEntry)) + ALIGNED((size_t)w->stride * sizeof(real));
-    w->head_bytes = w->entry_bytes + (size_t)(stages * w->stride) * sizeof(real);
+    w->head_bytes = ALIGNED(sizeof(TapeEntry)) + (size_t)((1 + stages) * w->stride) * sizeof(real);
     w->step_bytes = ALIGNED(w->head_bytes + (size_t)(stages * w->saved_size) * sizeof(real));
     if (PRIVATE_DRAFTS) w->draft = (TapeEntry *)take_bytes(arena, w->head_bytes);
     lay_out_state(w, arena), lay_out_linear_solvers(w, arena);

@@ -40,21 +40,25 @@ def disagreement(
         found = _computed(purpose, on_gpu(part, method), values)
         if not np.array_equal(found.status < 0, wanted.status < 0) and last:
             return "its solves do not end as the CPU's do"
+        errors = _errors(found, wanted)
+        if max(errors.values()) <= tolerance:
+            return None
         # Where rounding has led to other steps, the two may differ by the method's own error too.
         other = method if np.array_equal(found.counts, wanted.counts) else method.tightened(2)
         rounding = _ROUNDINGS * torch.finfo(weights.dtype).eps
         nearby = reference(replace(part, args=_nudged(part.args, rounding)), other)
         noise = _errors(_computed(purpose, nearby, _nudged(values, rounding)), wanted)
         if last or _MARGIN * max(noise.values()) <= _TOO_LOOSE:
-            errors = _errors(found, wanted).items()
-            wrong = [
-                (what, error) for what, error in errors if not error <= tolerance + _MARGIN * noise[what]
-            ]
-            return next(
-                (f"its {what} differ from the CPU's by {error:.1e} of their size" for what, error in wrong),
-                None,
-            )
+            return _beyond(errors, noise, tolerance)
     raise AssertionError("The last trial always decides.")
+
+
+def _beyond(errors: dict[str, float], noise: dict[str, float], tolerance: float) -> str | None:
+    """However sensitive the problem is, a large difference is never put down to rounding."""
+    for what, error in errors.items():
+        if error > tolerance + min(_MARGIN * noise[what], _TOO_LOOSE):
+            return f"its {what} differ from the CPU's by {error:.1e} of their size"
+    return None
 
 
 def _random(like: Tensor) -> Tensor:

@@ -114,7 +114,8 @@ def private_bytes(problem: Problem, method: Method) -> int:
     widest = max(n + times, problem.outputs, conditions)
     reals = (10 + 2 * stages) * n + 2 * widest + 2 * problem.args.shape[1] + times + 2
     linear_solvers = implicit_stages * (size * n * n + 8 * n + 48)
-    return -(-(size * reals + linear_solvers + 120 * conditions + 8 * times + events + 512) // 8) * 8
+    total: int = size * reals + linear_solvers + 120 * conditions + 8 * times + events + 512
+    return -(-total // 8) * 8
 
 
 def _check_size(problem: Problem, method: Method) -> None:
