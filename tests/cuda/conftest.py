@@ -1,5 +1,6 @@
 """Most tests here run twice: on the emulator (`make test-cuda`), and on a real GPU (`make test-gpu`)."""
 
+import sys
 from contextlib import ExitStack, nullcontext
 
 import pytest
@@ -23,7 +24,7 @@ def _device(kind, rehearsed):
         yield Device(is_real=True)
         return
     if reason := why_unavailable():
-        pytest.skip(reason)
+        (pytest.fail if sys.platform == "linux" else pytest.skip)(reason)  # NVRTC is for Linux alone.
     with ExitStack() as stack:
         try:
             device = stack.enter_context(standing_in(Device(PTX_ONLY)))

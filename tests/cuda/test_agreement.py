@@ -91,7 +91,7 @@ _SHAPES = list(product((1, 2, 3), (3, 9), ("bosh3", "rk4", "stiff"), DISCRETE))
 def test_float32_arrays_of_odd_lengths_do_not_overlap(device, case):
     """Nothing is padded on a GPU, so an array may end in the middle of an aligned word."""
     states, units, solver, sensitivity = case
-    names = ["h", "v", "w"][:states]
+    names = ["h", "v", "z"][:states]
     rig = Rig.of(
         test_agreement.data_of(2, False),
         torch.float32,

@@ -133,7 +133,7 @@ def test_the_torchdiffeq_engine_trains(bench, target, choice):
 
 
 def host_syncs(file, overrides, target):
-    config = make_plan(file, [*overrides, *keys(target)]).config
+    config = make_plan(file, [*overrides, "engine=torch", *keys(target)]).config
     placement, dataset = choose_placement(config, target[1]), load_dataset(config, None)
     with torch_settings(config, placement), Rehearsal(target[0]) if target[1] else nullcontext() as rehearsal:
         setup = assemble(config, dataset, build_model(config, dataset, None, placement), placement, Ranks())
