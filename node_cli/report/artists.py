@@ -77,7 +77,8 @@ def model_lines(canvas: Canvas, axes: Axes, samples: Samples, x: Floats, y: Floa
         kept = kept[envelope(y[kept])] if x is samples.t else kept
         path = with_gaps(x[kept], owner[kept]), with_gaps(y[kept], owner[kept])
         axes.plot(*path, color=COLOURS[index], linewidth=width, alpha=0.75 if many else 1)
-        canvas.legend[f"model, {name}" if split.any() else "model"] = Line2D([], [], color=COLOURS[index])
+        label = f"{samples.label}, {name}" if split.any() else samples.label
+        canvas.legend[label] = Line2D([], [], color=COLOURS[index])
 
 
 def time_panel(canvas: Canvas, curves: Curves, name: str, title: str = "") -> Axes:

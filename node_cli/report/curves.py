@@ -33,6 +33,7 @@ class Samples:
 
     simulation: Simulation
     indices: Ints  # Their positions in the dataset.
+    label: str = "model"
 
     @property
     def timeline(self) -> Timeline:
@@ -66,7 +67,8 @@ class Curves:
     def __init__(self, view: View) -> None:
         self.view, self.timeline = view, view.simulation.timeline
         self.model, self.dataset = self.timeline.model, self.timeline.dataset
-        self.rows = Samples(view.simulation, np.arange(len(self.dataset.trajectories)))
+        label = "model in segments" if view.result.horizon else "model"
+        self.rows = Samples(view.simulation, np.arange(len(self.dataset.trajectories)), label)
         columns = {name: drawable(self.timeline.column(name)) for name in self.model.observation.names}
         self.measured = {name: values for name, values in columns.items() if np.isfinite(values).any()}
 
@@ -91,6 +93,8 @@ class Curves:
     @cached_property
     def smooth(self) -> Samples:
         """A simulation on a denser grid; or `rows`, if that would be slow or would change the solution."""
+        if self.view.result.horizon:  # A whole solve would part from the segments.
+            return self.rows
         indices, best = np.sort(self.shown), self.rows
         original = self.view.simulation.states[np.isin(self.rows.owner, indices)]
         for grid in grids(self.view, indices, self.log_time, self.events):

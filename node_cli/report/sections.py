@@ -143,7 +143,7 @@ def method(view: View) -> Iterator[Html]:
             "Solver": _solver(view) if model.dynamics else None,
             "Gradients": config.sensitivity.name if model.dynamics else None,
             "Loss": config.loss.name + ("" if config.loss.minimize is None else f": {config.loss.minimize}"),
-            "Optimiser": stages + (f"; best of {config.train.starts} starts" * (config.train.starts > 1)),
+            "Optimiser": stages + (f"; best of {view.starts} starts" * (view.starts > 1)),
             "Computed by": f"the {result.engine} engine, in {result.dtype}, on {result.device}"
             + rehearsed * config.device.rehearse,
             "Seed": str(config.seed),

@@ -384,57 +384,6 @@ class Trainer:
             "findings": [finding.as_json() for finding in self.findings.values()],
         }
 
-    def load_state(self, state: dict[str, Any], same_loss: bool = True) -> list[str]:
-        """Returns a note on each way in which the run does not simply carry on."""
-        notes, fork, steps = [], state["fork"], self.config.steps
-        same_variables = len(state["first"]) == self.variables.size
-        unchanged = (
-            same_loss and same_variables and self.saved_route(state, len(state["stages"]) - 1) is not None
-        )
-        if (
-            fork
-            and unchanged
-            and steps not in (None, state["steps"])
-            and self.allowance(fork["position"]["start"]) > fork["position"]["start_step"]
-        ):
-            state = fork
-            notes.append(
-                f"Each start has more steps now, so start {fork['position']['start'] + 1} goes on first."
-            )
-        self.at, self.fork = Position(**state["position"]), state["fork"] if unchanged else None
-        self.finishes = [Finish(**each) for each in state.get("finishes", [])]
-        self.findings = {each["code"]: Diagnostic.from_json(each) for each in state["findings"] if same_loss}
-        if not same_variables:
-            self.at.best = self.at.start_best = math.inf
-            self.begin_again(self.route, 0, self.guess)
-            return ["Other initial values are trained now, so the stages begin again from the saved values."]
-        return notes + self.load_points(state, same_loss)
-
-    def load_points(self, state: dict[str, Any], same_loss: bool) -> list[str]:
-        like, saved, notes = self.guess, state["optimizer"], []
-        self.guess = state.get("guess", state["first"]).to(like)
-        self.best = None if state["best"] is None else state["best"].to(like)
-        self.failure = Iterate.from_state(state["failure"], like) if state.get("failure") else None
-        route, values = self.saved_route(state, self.at.stage), saved["x"][: self.variables.size].to(like)
-        self.route = route or self.route
-        if route is None:
-            self.begin_again(self.route, 0, values)
-            notes.append("The stages have changed, so the new ones begin from the saved values.")
-        elif not same_loss:
-            notes.append(f"Stage {self.at.stage + 1} begins again from the saved values.")
-            self.begin_again(route, self.at.stage, values)
-        else:
-            self.optimizer = self.stage.build(self.planner.task(self.stage), saved["x"].to(like))
-            self.optimizer.load_state(saved)
-        if not same_loss or route is None or state["stages"][-1][1:] != self.planner.signature()[-1][1:]:
-            self.score_again()
-        return notes
-
-    def saved_route(self, state: dict[str, Any], index: int) -> Route | None:
-        first = state["first"].to(self.guess)
-        route = Route.from_state(state["route"], first) if "route" in state else None
-        return self.planner.resumed(state["stages"], route, index, first)
-
     def begin_again(self, route: Route, index: int, values: Tensor) -> None:
         """With none of the optimiser's memory, which includes that it had converged."""
         self.prime()

@@ -30,6 +30,7 @@ from node_cli.training.loop import Trainer
 from node_cli.training.optimizers.optimizer import Stuck
 from node_cli.training.plan import plan
 from node_cli.training.planner import Planner
+from node_cli.training.restoring import restore
 
 _STEPS, _TRAJECTORIES = 24, 32  # Further solver steps and trajectories would repeat the same operations.
 
@@ -128,4 +129,4 @@ def _save_and_load(setup: Setup, trainer: Trainer) -> None:
         write_checkpoints(Path(folder), {"step": trainer.at.step, "trainer": trainer.state()}, state, state)
         checkpoint, _ = read_checkpoint(Path(folder), "last")
     setup.model.load_state(checkpoint["model"])
-    trainer.load_state(checkpoint["trainer"])
+    restore(trainer, checkpoint["trainer"])

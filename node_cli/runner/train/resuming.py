@@ -22,6 +22,7 @@ from node_cli.runner.sources import edited_sources
 from node_cli.runner.train.transfer import names_of
 from node_cli.runs.checkpoint import Checkpoint, has_checkpoint, read_checkpoint
 from node_cli.training.loop import Trainer
+from node_cli.training.restoring import restore
 from node_cli.training.tasks.factory import Tasks
 
 _MOST_NAMES = 5
@@ -108,7 +109,7 @@ def restore_trainer(session: Session, trainer: Trainer, checkpoint: Checkpoint, 
     session.say(f"Resuming after step {checkpoint['step']}.")
     if changed:
         session.say(f"Changed since then: {', '.join(changed)}. Earlier losses may not be comparable.")
-    notes = trainer.load_state(checkpoint["trainer"], same_loss=not changed)
+    notes = restore(trainer, checkpoint["trainer"], same_loss=not changed)
     if notes and trainer.out_of_steps():
         notes = [f"All {session.config.train.steps} steps are taken: raise train.steps to train further."]
     for note in notes:

@@ -233,5 +233,6 @@ def _write_outputs(session: Session, setup: Setup, conclusion: Conclusion, train
             setup.backend,
             conclusion.scored,
             trainer.own_stages,
+            len(trainer.finishes) + 1,
         )
     )
