@@ -15,7 +15,7 @@ _HEADING = "# @package _global_\n# Written by node-distill. Parameters start fro
 
 def experiment_text(config: Config, caveat: Diagnostic | None = None) -> str:
     """`caveat` goes into the heading, since the file outlives the terminal's output."""
-    solver = config.solver.name if config.solver.name in TABLEAUS else "dopri5"
+    solver = config.solver.name if config.solver.name in TABLEAUS else "auto"
     options = {
         "model": "equations",
         "dataset": config.dataset.kind,

@@ -69,6 +69,7 @@ class Misfit:
             return Grade.GOOD
         # A few samples can never be very significant, and too few show no pattern at all.
         gross = self.hopeless or (self.missed > 0.3 and self.ratio > 4 and self.p_value < 0.02)
+        gross |= self.missed > 0.01 and self.ratio > 6 and self.p_value < 0.005
         if gross or (self.patterned and self.missed > (0.01 if self.ratio > 3 else 0.1)):
             return Grade.IMPERFECT if self.minor else Grade.POOR
         if self.patterned and self.ratio > 2:

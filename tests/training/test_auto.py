@@ -139,15 +139,30 @@ def lorenz(_, state):
     return np.array([10 * (y - x), x * (28 - z) - y, x * y - 8 / 3 * z])
 
 
-def test_known_chaotic_equations_are_fitted_and_scored_in_segments(tmp_path):
+def fit_lorenz(folder, noise, *overrides, y="x*(r - z) - y", **dataset):
     t = np.arange(0, 25, 0.04)
-    x, y, z = solved(lorenz, [1, 5, 20], t) + 0.3 * np.random.default_rng(0).standard_normal((3, len(t)))
+    data = solved(lorenz, [1, 5, 20], t) + noise * np.random.default_rng(0).standard_normal((3, len(t)))
     model = {
         "states": dict.fromkeys("xyz"),
         "parameters": {"s": {"init": 5}, "r": {"init": 15}, "b": {"init": 1}},
-        "equations": {"x": "s*(y - x)", "y": "x*(r - z) - y", "z": "x*y - b*z"},
+        "equations": {"x": "s*(y - x)", "y": y, "z": "x*y - b*z"},
     }
-    run = fit(tmp_path, {"t": t, "x": x, "y": y, "z": z}, model, validation=0.2)
+    return fit(folder, {"t": t, **dict(zip("xyz", data, strict=True))}, model, *overrides, **dataset)
+
+
+def test_short_segments_do_not_hide_wrong_equations_for_chaos(tmp_path):
+    run = fit_lorenz(tmp_path, 0.1, y="x*(r - z) - 2.5*y")
+    assert "poor-fit" in [finding["code"] for finding in run.warnings]
+
+
+def test_later_starts_keep_the_horizon(tmp_path):
+    one, three = (fit_lorenz(tmp_path, 0.3, f"train.starts={starts}") for starts in (1, 3))
+    assert three.result.horizon == one.result.horizon
+    assert three.table("starts")["loss"].tolist() == pytest.approx([one.result.loss] * 3, rel=1e-3)
+
+
+def test_known_chaotic_equations_are_fitted_and_scored_in_segments(tmp_path):
+    run = fit_lorenz(tmp_path, 0.3, validation=0.2)
     for name, truth in {"s": 10, "r": 28, "b": 8 / 3}.items():
         assert run[name] == pytest.approx(truth, abs=3 * run.result.parameters[name]["stderr"])
         assert run[name] == pytest.approx(truth, rel=0.01)

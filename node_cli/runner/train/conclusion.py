@@ -12,7 +12,7 @@ from node_cli.data.dataset import SPLITS, TRAIN
 from node_cli.diagnostic import Code, Diagnostic
 from node_cli.runner.build.assembly import Setup
 from node_cli.runner.tables import error_metrics
-from node_cli.runner.train.judgement import horizon_time, judge
+from node_cli.runner.train.judgement import horizon_time, judge, lost_attractor
 from node_cli.runs.result import Result
 from node_cli.training.loop import Trainer
 from node_cli.training.optimizers.optimizer import Stuck
@@ -51,9 +51,12 @@ def conclude(setup: Setup, trainer: Trainer, review: Review, result: Result) -> 
     result.horizon = horizon_time(setup, trainer.horizon) if trainer.horizon else None
     if trainer.validation:
         result.validation_loss = trainer.validate(x)
+    trainer.prime()  # A module's random draws must not depend on how much judging there was to do.
     variables.write(x)
     simulation = simulate(setup.model, setup.dataset, setup.backend, log_events=True)
     scored = _in_segments(setup, review, simulation) if trainer.horizon and sound else simulation
+    if trainer.horizon and sound and Code.POOR_FIT not in [f.code for f in judged if f.severity != "advice"]:
+        judged += lost_attractor(simulation, scored)
     values, slopes = (
         x.tolist(),
         evaluation.gradient.tolist() if sound and evaluation.gradient is not None else None,

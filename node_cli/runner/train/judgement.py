@@ -6,16 +6,21 @@ from collections.abc import Iterator
 import numpy as np
 
 from node_cli.checks.rules.missed_effect import missed_effect
+from node_cli.data.dataset import Floats
 from node_cli.diagnostic import Code, Diagnostic, Severity
 from node_cli.models.config import EquationsConfig, HamiltonianConfig, MlpConfig
+from node_cli.ode.problem import Ints
 from node_cli.runner.build.assembly import Setup
 from node_cli.training.loop import Trainer
 from node_cli.training.misfit import Grade, Misfit
 from node_cli.training.review import Review, StopReason
+from node_cli.training.simulation import Simulation
 from node_cli.training.uncertainty import Uncertainty, on_bounds
 
 _MOST_NAMES, _NEARLY_ONE = 8, 0.9999
 _UNDETERMINED = 0.5  # A standard error, as a share of its value.
+_MISSED_IN_SEGMENTS = 1e-3  # A share of the signal.
+_SPREAD_FACTOR, _FEWEST_SAMPLES = 5.0, 20
 _CORRELATED = 0.2  # Errors are then about a fifth larger than stated.
 
 
@@ -113,7 +118,9 @@ def _poor_fit(setup: Setup, trainer: Trainer, misfit: Misfit) -> Diagnostic:
         message += f". It is the best of {len(trainer.finishes) + 1} starts"
     weight = "The loss gives this column almost no weight; loss.scale=std makes the columns equal."
     fix = weight if misfit.minor and setup.config.loss.scale == "none" else _remedy(setup, trainer)
-    severity: Severity = "warning" if misfit.grade == Grade.POOR else "advice"
+    if hidden := bool(trainer.horizon) and not misfit.minor and misfit.missed > _MISSED_IN_SEGMENTS:
+        message += ". That is in short segments, which hide most of a model's error"
+    severity: Severity = "warning" if misfit.grade == Grade.POOR or hidden else "advice"
     return Diagnostic(Code.POOR_FIT, f"{message}.", fix, severity)
 
 
@@ -158,3 +165,29 @@ def _short_horizon(setup: Setup, samples: int) -> Diagnostic:
     )
     fix = "Judge long forecasts by their range and rhythm, not point by point."
     return Diagnostic(Code.SHORT_HORIZON, message, fix, "advice")
+
+
+def lost_attractor(whole: Simulation, segments: Simulation) -> list[Diagnostic]:
+    """A model of chaos cannot follow the data for long, but it must go on moving about as much as they do.
+
+    The fitted segments stand for the data, as they have none of its noise.
+    """
+    timeline, names = whole.timeline, whole.timeline.model.observation.names
+    late = np.arange(len(timeline)) >= ((timeline.offsets[:-1] + timeline.offsets[1:]) / 2)[timeline.owner]
+    for name, free, fitted in zip(names, whole.observables.T, segments.observables.T, strict=True):
+        rows = late & np.isfinite(timeline.column(name) + free + fitted)
+        spreads = [_spread(values[rows], timeline.owner[rows]) for values in (free, fitted)]
+        if rows.sum() >= _FEWEST_SAMPLES and max(spreads) > _SPREAD_FACTOR * min(spreads):
+            message = (
+                f"The model fits short segments, but left to itself it does not move as the data do: over "
+                f"the second half of the record the spread of {name} is {spreads[0]:.2g}, not {spreads[1]:.2g}."
+            )
+            fix = "Compare predictions.csv with the data, and check the equations."
+            return [Diagnostic(Code.POOR_FIT, message, fix, "warning")]
+    return []
+
+
+def _spread(values: Floats, owner: Ints) -> float:
+    """The standard deviation about each trajectory's own mean."""
+    means = np.bincount(owner, values) / np.maximum(np.bincount(owner), 1)
+    return math.sqrt(np.sum((values - means[owner]) ** 2) / max(len(values), 1))

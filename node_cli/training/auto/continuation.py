@@ -94,7 +94,10 @@ class AutoPlanner(Planner):
         path, reach = self.hidden_path(done), stage.scope
         while (scope := extent.doubled(reach)) is not None and self.predicts(scope, done, path, limit):
             reach = scope
-        if reach == stage.scope and route.fallback is done and self.amplification(done) > _HOPELESS:
+        # Once there is a horizon it stays, or later starts would win by shortening it.
+        may_stop = goal.segment == self.outline[-1].segment and (scope is not None or not goal.segment)
+        stuck = may_stop and reach == stage.scope and route.fallback is done
+        if stuck and self.amplification(done) > _HOPELESS:
             return self.at_horizon(done, goal)
         if scope is not None and reach == stage.scope:
             reach = scope

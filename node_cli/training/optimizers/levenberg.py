@@ -29,6 +29,7 @@ class _Point:
     model: Linearisation
     gradient: Tensor
     loss: float
+    trials: Task
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ class LevenbergMarquardt(Optimizer):
         if not math.isfinite(here.loss + (norm := gradient.norm().item())):
             raise Stuck(self.task, x, here)
         self.measure(widened(x), model.diagonal, here.loss)
-        self.descend(_Point(x, model, gradient, here.loss), damping)
+        self.descend(_Point(x, model, gradient, here.loss, self.task.for_trials(here)), damping)
         return Progress(here, norm, self.trial_steps)
 
     def measure(self, x: Tensor, diagonal: Tensor, loss: float) -> None:
@@ -139,7 +140,7 @@ class LevenbergMarquardt(Optimizer):
         promised = -float(point.gradient @ step + point.model.curvature(step) + self.ridge @ step.square())
         best, taken = _Trial(x, promised), step
         for correction in range(1 + _CORRECTIONS if promised > 0 else 0):
-            there = self.task.value(x)
+            there = point.trials.value(x)
             self.trial_steps += there.accepted + there.rejected
             if correction and not point.loss - there.loss > best.gained:
                 break

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import torch
@@ -19,6 +21,8 @@ from node_cli.training.simulation import as_solved, failure_finding
 from node_cli.training.tasks.task import Evaluation, Task
 from node_cli.training.timeline import Timeline
 from node_cli.training.variables import ParameterSpace, Variables
+
+_LEAST_TRIAL_STEPS, _DEARER = 2000, 20
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,7 @@ class SolvingTask(Task):
         positions = trajectories.positions[:, self.columns]
         self.is_trained, self.positions = tensor(positions >= 0), tensor(np.maximum(positions, 0))
         self.untrained = tensor(trajectories.base[:, self.columns])
-        self.solvers: dict[nn.Module, Solver] = {}
+        self.solvers: dict[tuple[nn.Module, int | None], Solver] = {}
 
     def problem(self, readout: nn.Module, outputs: int) -> Problem:
         system, schedule = self.variables.model.system, self.trajectories.schedule
@@ -84,9 +88,20 @@ class SolvingTask(Task):
         )
 
     def solver(self, readout: nn.Module, outputs: int) -> Solver:
-        if readout not in self.solvers:
-            self.solvers[readout] = self.backend.bind(as_solved(self.problem(readout, outputs), self.backend))
-        return self.solvers[readout]
+        if (key := (readout, self.backend.method.max_steps)) not in self.solvers:
+            self.solvers[key] = self.backend.bind(as_solved(self.problem(readout, outputs), self.backend))
+        return self.solvers[key]
+
+    def for_trials(self, here: Evaluation) -> Self:
+        """A power of ten times the least budget, so that few solvers are ever bound."""
+        method, budget = self.backend.method, _LEAST_TRIAL_STEPS
+        while budget < _DEARER * here.most_steps:
+            budget *= 10
+        if not method.adaptive or budget >= method.budget(self.trajectories.schedule):
+            return self
+        task = copy.copy(self)
+        task.backend = replace(self.backend, method=replace(method, max_steps=budget))
+        return task
 
     def parameters(self, x: Tensor) -> Tensor:
         """The columns of the args that depend on the variables."""
@@ -134,7 +149,9 @@ class SolvingTask(Task):
             )
         else:
             result.loss = total.item() / terms
-        if with_gradient:
+        if not with_gradient:
+            result.most_steps = int(solution.counts[:, 1:].sum(1).max(initial=0))
+        else:
             result.gradient = (
                 torch.zeros_like(x) if failed else self.flat_gradient(solution, x, indices).mul_(1 / terms)
             )

@@ -50,6 +50,7 @@ class Evaluation:
     failure: Diagnostic | None = None
     findings: Sequence[Diagnostic] = ()
     errors: Tensor | None = None  # Of a value: the Jacobian's residuals, where the loss is their squares.
+    most_steps: int = 0  # The most that the solver tried on one trajectory. A gradient does not count them.
 
     @property
     def finite(self) -> bool:
@@ -80,6 +81,10 @@ class Task(ABC):
         ridge[self.variables.unpenalised] = penalty
         task.space, task.ridge = replace(self.space, ridge=ridge), self.backend.placement.tensor(ridge)
         return task
+
+    def for_trials(self, here: Evaluation) -> Self:
+        """For points near one whose Jacobian is known. It gives up on any that is far dearer to solve."""
+        return self
 
     def start_from(self, values: Tensor, path: Floats | None = None) -> Tensor:
         """The variables' values, then a first guess at its own. `path` has the states at each data row."""
