@@ -43,6 +43,7 @@ class Code(StrEnum):
     NOT_CONVERGED = "not-converged"
     CORRELATED_RESIDUALS = "correlated-residuals"
     SHORT_HORIZON = "short-horizon"
+    FEW_SAMPLES = "few-samples"
     LATE_START = "late-start"
     NOT_IDENTIFIABLE = "not-identifiable"
     AT_BOUND = "at-bound"

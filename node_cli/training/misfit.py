@@ -10,6 +10,7 @@ from node_cli.data.dataset import Floats
 from node_cli.ode.problem import Ints
 
 _LAGS, _SAMPLES_A_LAG = 8, 12
+_ENOUGH_SAMPLES = 15
 _SIGNIFICANT, _SUSPICIOUS = 1e-3, 0.05
 NEGLIGIBLE = 1e-6  # A share of the variance: residuals of a thousandth of the data's spread.
 
@@ -43,6 +44,7 @@ class Misfit:
     """Of one column. Variances are shares of the data's."""
 
     column: str
+    samples: int
     unexplained: float
     noise: float
     correlation: float  # Of neighbouring residuals.
@@ -62,6 +64,11 @@ class Misfit:
     @property
     def patterned(self) -> bool:
         return self.p_value < _SIGNIFICANT and self.unexplained > NEGLIGIBLE
+
+    @property
+    def untestable(self) -> bool:
+        """Whether enough is left to matter, in a record too short to show a pattern in it."""
+        return self.samples < _ENOUGH_SAMPLES and self.unexplained > 0.01
 
     @property
     def grade(self) -> Grade:
@@ -97,7 +104,7 @@ def _misfit(errors: Errors, column: int, tests: int) -> Misfit:
     noise = min(square, errors.inflation * noise)
     hopeless = square > min(2, errors.inflation * (1 + chdtri(1, _SIGNIFICANT / tests) / len(r)))
     p_value, minor = min(1.0, tests * p_value), _is_minor(errors, column)
-    return Misfit(errors.names[column], square, noise, correlation, p_value, hopeless, minor)
+    return Misfit(errors.names[column], len(r), square, noise, correlation, p_value, hopeless, minor)
 
 
 def _is_minor(errors: Errors, column: int) -> bool:

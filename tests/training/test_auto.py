@@ -1,5 +1,8 @@
 """`optimizer=auto` on problems where a plain descent goes wrong."""
 
+from dataclasses import replace
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +10,8 @@ from scipy.integrate import solve_ivp
 from scipy.optimize import curve_fit
 
 import node_cli
+from node_cli.runner.train.judgement import lost_attractor
+from node_cli.training.tasks.fit import Fit
 from tests.fitting import assert_least_squares, decay, fit, noisy, train
 
 
@@ -155,6 +160,15 @@ def test_short_segments_do_not_hide_wrong_equations_for_chaos(tmp_path):
     assert "poor-fit" in [finding["code"] for finding in run.warnings]
 
 
+def test_a_model_that_fits_segments_but_comes_to_rest_is_a_poor_fit(tmp_path):
+    with mock.patch("node_cli.runner.train.conclusion.lost_attractor", wraps=lost_attractor) as check:
+        assert not fit_lorenz(tmp_path, 0.3).warnings
+    whole, segments = check.call_args.args
+    resting = solved(lambda t, u: lorenz(t, u) - [0, 10 * u[0], 0], [7, 7, 17], whole.timeline.t).T
+    (finding,) = lost_attractor(replace(whole, observables=resting), segments)
+    assert (finding.code, finding.severity) == ("poor-fit", "warning")
+
+
 def test_later_starts_keep_the_horizon(tmp_path):
     one, three = (fit_lorenz(tmp_path, 0.3, f"train.starts={starts}") for starts in (1, 3))
     assert three.result.horizon == one.result.horizon
@@ -181,3 +195,14 @@ def test_a_black_box_learns_a_chaotic_field_and_its_attractor(tmp_path):
     spreads = model.simulate(times=times)[list("xyz")].std().to_numpy()
     assert spreads == pytest.approx(path.std(1), rel=0.03)
     assert not run.warnings
+
+
+def test_a_trial_point_that_is_far_dearer_to_solve_is_given_up(tmp_path):
+    t, model = np.linspace(0, 5, 30), decay(k=0.9, y0=0) | {"equations": {"y": "k*cos(k*t)"}}
+    with mock.patch.object(Fit, "for_trials", autospec=True, side_effect=Fit.for_trials) as spy:
+        assert fit(tmp_path, {"t": t, "y": np.sin(t)}, model, "optimizer=lm")["k"] == pytest.approx(1)
+    task, here = spy.call_args.args
+    fast = torch.tensor([2000.0], dtype=torch.float64)
+    trial, full = task.for_trials(here).value(fast), task.value(fast)
+    assert (trial.finite, full.finite) == (False, True)
+    assert trial.most_steps == 2000 < full.most_steps / 5

@@ -24,11 +24,12 @@ def test_the_wrong_equation_is_a_poor_fit_and_fails_a_strict_run(tmp_path):
     assert fit(tmp_path, columns, decay(), "optimizer=lm", "train.strict=true").result.exit_status == 1
 
 
-def test_the_wrong_order_of_a_reaction_shows_in_ten_samples(tmp_path):
-    t, model = np.linspace(0, 60, 10), decay(k=0.05, y0="y0")
+@pytest.mark.parametrize(("samples", "code"), [(7, "few-samples"), (12, "poor-fit")])
+def test_a_short_record_shows_the_wrong_order_of_a_reaction_or_says_that_it_cannot(tmp_path, samples, code):
+    t, model = np.linspace(0, 60, samples), decay(k=0.05, y0="y0")
     model["parameters"]["y0"] = {"init": 1}
     run = fit(tmp_path, {"t": t, "y": noisy(1 / (1 + 0.1 * t), 0.003)}, model)
-    assert severity(run, "poor-fit") == "warning"
+    assert run.codes & {"few-samples", "poor-fit"} == {code}
 
 
 def test_a_small_pattern_is_only_advice(tmp_path):

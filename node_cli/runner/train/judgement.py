@@ -29,6 +29,8 @@ def judge(setup: Setup, trainer: Trainer, review: Review, errors: Uncertainty) -
     unfinished = review.stop_reason == StopReason.STEPS and _steps_are_the_users(setup)
     if (misfit := review.misfit) and misfit.grade >= Grade.IMPERFECT and not unfinished:
         yield _poor_fit(setup, trainer, misfit)
+    elif misfit and misfit.untestable and not unfinished:
+        yield _few_samples(misfit)
     yield from _not_converged(setup, trainer, review)
     if errors.stderr:
         yield from filter(None, [missed_effect(review)])
@@ -124,6 +126,15 @@ def _poor_fit(setup: Setup, trainer: Trainer, misfit: Misfit) -> Diagnostic:
     return Diagnostic(Code.POOR_FIT, f"{message}.", fix, severity)
 
 
+def _few_samples(misfit: Misfit) -> Diagnostic:
+    message = (
+        f"The fit leaves {100 * misfit.unexplained:.2g}% of the variance of {misfit.column} unexplained. "
+        f"With {misfit.samples} samples, that cannot be told from noise even if the equations are wrong."
+    )
+    fix = "Compare the RMSE with the noise that you expect, and see plots/residuals.png."
+    return Diagnostic(Code.FEW_SAMPLES, message, fix, "advice")
+
+
 def _remedy(setup: Setup, trainer: Trainer) -> str:
     spec, look = setup.config.model, "See plots/residuals.png."
     if not trainer.planner.adapts:
@@ -179,8 +190,8 @@ def lost_attractor(whole: Simulation, segments: Simulation) -> list[Diagnostic]:
         spreads = [_spread(values[rows], timeline.owner[rows]) for values in (free, fitted)]
         if rows.sum() >= _FEWEST_SAMPLES and max(spreads) > _SPREAD_FACTOR * min(spreads):
             message = (
-                f"The model fits short segments, but left to itself it does not move as the data do: over "
-                f"the second half of the record the spread of {name} is {spreads[0]:.2g}, not {spreads[1]:.2g}."
+                "The model fits short segments, but left to itself it does not move as the data do. Late "
+                f"in the record the spread of {name} is {spreads[0]:.2g}, not {spreads[1]:.2g}."
             )
             fix = "Compare predictions.csv with the data, and check the equations."
             return [Diagnostic(Code.POOR_FIT, message, fix, "warning")]
