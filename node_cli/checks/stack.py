@@ -21,7 +21,7 @@ _INSTALLED = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "p
 _WATCHERS = {
     *("device_mismatch", "stack", "host_sync", "diagnostic_log", "non_finite", "operation_mode"),
     *("python_mode", "rehearse", "tags", "tensor_names", "unsupported_dtype", "gradient_cuts", "poles"),
-    *("operand_names", "gpu_speed"),
+    *("operand_names", "launches"),
 }
 _model_files: set[Path] = set()
 

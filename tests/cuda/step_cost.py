@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from typing import NamedTuple
 from unittest.mock import patch
 
+from node_cli.checks.rehearsal.launches import LaunchCounter
 from node_cli.checks.rehearsal.rehearse import Rehearsal
-from node_cli.checks.rules.gpu_speed import LaunchCounter
 from node_cli.runner.build import preparation
 from node_cli.training.loop import Trainer
 from tests.cuda import train

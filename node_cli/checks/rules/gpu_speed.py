@@ -3,13 +3,9 @@
 The thresholds come from counting instructions and launches. No GPU has been timed.
 """
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from node_cli.checks.rehearsal.operations import describe
 from node_cli.diagnostic import Code, Diagnostic
-from node_cli.torch_compat import DispatchMode, internals
 
 # Multiplications in one call. Below this, the torch engine's launches take longer than a CPU core would.
 WORTH_LAUNCHES = 2_000_000
@@ -30,20 +26,6 @@ class JobSize:
     def __str__(self) -> str:
         rows = f"{self.rows:,} {'row' if self.rows == 1 else 'rows'} at a time"
         return f"about {self.rows * self.width:,} multiplications ({rows})"
-
-
-class LaunchCounter(DispatchMode):
-    """Counts torch's operations but for views and allocations. On a GPU, each is a launch or a copy."""
-
-    launches = 0
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
-        operation = describe(func)
-        self.launches += not (operation.is_view or operation.makes_fresh or "empty" in operation.aten_name)
-        with internals.disable_torch_function():
-            return operation.run(*args, **(kwargs or {}))
 
 
 def too_small_for_gpu(

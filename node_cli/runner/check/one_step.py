@@ -14,8 +14,8 @@ from node_cli.checks.groups import is_custom
 from node_cli.checks.probing import tasks_on
 from node_cli.checks.rehearsal.first_call import FirstCall
 from node_cli.checks.rehearsal.inventory import misplaced, unconfirmed
+from node_cli.checks.rehearsal.launches import LaunchCounter
 from node_cli.checks.rehearsal.rehearse import Rehearsal
-from node_cli.checks.rules.gpu_speed import LaunchCounter
 from node_cli.checks.tensor_list import tensor_rows
 from node_cli.data.dataset import Dataset
 from node_cli.engines.registry import capabilities_of

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from node_cli.checks.availability import LAUNCHES, why_skipped
 from node_cli.checks.probing import preserved
-from node_cli.checks.rules.gpu_speed import JobSize, LaunchCounter, too_small_for_gpu
+from node_cli.checks.rules.gpu_speed import JobSize, too_small_for_gpu
 from node_cli.compiler import nvrtc
 from node_cli.compiler.toolchain import ToolchainError
 from node_cli.diagnostic import Code, Diagnostic
@@ -36,6 +36,8 @@ def advise_before_training(session: Session, setup: Setup, trainer: Trainer) -> 
         return
     launches = None
     if not size.has_kernel and setup.variables.size and why_skipped(LAUNCHES) is None:
+        from node_cli.checks.rehearsal.launches import LaunchCounter  # Most runs need no rehearsal.
+
         with preserved(setup.model, backend.placement), LaunchCounter() as counter:
             trainer.optimizer.task.gradient(trainer.optimizer.x, trainer.minibatch())
         launches = counter.launches
