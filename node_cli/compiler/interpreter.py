@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import scipy.special
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -18,7 +17,7 @@ Values = NDArray[Any]  # (slots, rows)
 _FUNCTIONS: dict[str, Callable[..., Values]] = {  # Any other has the same name in NumPy.
     "sub": np.subtract, "mul": np.multiply, "div": np.divide, "neg": np.negative, "pow": np.power,
     "lt": np.less, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal, "round": np.rint,
-    "erf": scipy.special.erf, "erfc": scipy.special.erfc,
+    "erf": lambda x: torch.tensor(x).erf().numpy(), "erfc": lambda x: torch.tensor(x).erfc().numpy(),
     "asin": np.arcsin, "acos": np.arccos, "atan": np.arctan, "atan2": np.arctan2,
     "asinh": np.arcsinh, "acosh": np.arccosh, "atanh": np.arctanh,
     "gather": lambda x: x,

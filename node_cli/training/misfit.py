@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
+from statistics import NormalDist
 
 import numpy as np
-from scipy.special import chdtrc, chdtri, ndtr
+import torch
 
 from node_cli.data.dataset import Floats
 from node_cli.ode.problem import Ints
@@ -102,7 +103,7 @@ def _misfit(errors: Errors, column: int, tests: int) -> Misfit:
     p_value = min(_p_of_correlations(products), _p_of_smoothness(r, rough, len(bends)))
     correlation = float(products[0].mean() / square) if len(products[0]) and square else 0.0
     noise = min(square, errors.inflation * noise)
-    hopeless = square > min(2, errors.inflation * (1 + chdtri(1, _SIGNIFICANT / tests) / len(r)))
+    hopeless = square > min(2, errors.inflation * (1 + NormalDist().inv_cdf(_SIGNIFICANT / tests / 2) ** 2 / len(r)))
     p_value, minor = min(1.0, tests * p_value), _is_minor(errors, column)
     return Misfit(errors.names[column], len(r), square, noise, correlation, p_value, hopeless, minor)
 
@@ -131,7 +132,12 @@ def _innovation(rows: Floats) -> float:
 def _p_of_correlations(products: list[Floats]) -> float:
     """Each lag's sum is divided by its own spread, so outliers and noise of changing size pass."""
     z = np.array([each.sum() / norm for each in products if (norm := np.linalg.norm(each))])
-    return min(float(ndtr(-z[0])), 4 * float(chdtrc(len(z), z @ z))) if len(z) else 1.0
+    return min(NormalDist().cdf(-z[0]), 4 * _chi_square_tail(len(z), z @ z)) if len(z) else 1.0
+
+
+def _chi_square_tail(degrees: int, value: float) -> float:
+    """By torch, since importing SciPy's would add a twentieth to a small run."""
+    return float(torch.special.gammaincc(*torch.tensor([degrees / 2, value / 2], dtype=torch.float64)))
 
 
 def _p_of_smoothness(r: Floats, rough: float, bends: int) -> float:
