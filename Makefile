@@ -3,7 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # One thread each, or the workers' idle threads spin on each other's cores.
-PARALLEL_TESTS := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
+# Bytecode is kept, or each of the many processes that tests start would compile the package again.
+PARALLEL_TESTS := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2
 READY := $(VENV)/.installed
 BENCH := $(if $(findstring cuda,$(ARGS)),bench-cuda,bench)
 

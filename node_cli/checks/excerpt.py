@@ -51,4 +51,6 @@ def coverage(part: Dataset, dataset: Dataset) -> str:
     if rows == all_rows and all(a.t[-1] == b.t[-1] for a, b in zip(part.trajectories, whole, strict=True)):
         return "all the training data"
     end = max(each.t[-1] for each in part.trajectories)
-    return f"{rows} of {all_rows} training rows" + ("" if dataset.image_shape else f", up to t = {end:.6g}")
+    moved = not any(end in each.t for each in whole)  # By `_until`.
+    times = f", {'moved to times ' * moved}up to t = {end:.6g}"
+    return f"{rows} of {all_rows} training rows" + ("" if dataset.image_shape else times)

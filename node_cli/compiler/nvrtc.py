@@ -79,7 +79,8 @@ def build_image(source: str, capability: int, includes: Sequence[Path], purpose:
         if kept := read_sealed(path):
             built = json.loads(kept)
         else:
-            notices.post(f"Compiling a CUDA kernel for {purpose} ({architecture}). Later runs will reuse it.")
+            name = f"CUDA kernel {path.stem[:4]}, for {purpose} on {architecture}"  # A run needs several.
+            notices.post(f"Compiling {name}. Later runs will reuse it.")
             built = _compile(source, [*options, *(f"--include-path={folder}" for folder in includes)])
             _keep(built, path)
     except OSError as error:

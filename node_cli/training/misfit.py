@@ -103,7 +103,9 @@ def _misfit(errors: Errors, column: int, tests: int) -> Misfit:
     p_value = min(_p_of_correlations(products), _p_of_smoothness(r, rough, len(bends)))
     correlation = float(products[0].mean() / square) if len(products[0]) and square else 0.0
     noise = min(square, errors.inflation * noise)
-    hopeless = square > min(2, errors.inflation * (1 + NormalDist().inv_cdf(_SIGNIFICANT / tests / 2) ** 2 / len(r)))
+    hopeless = square > min(
+        2, errors.inflation * (1 + NormalDist().inv_cdf(_SIGNIFICANT / tests / 2) ** 2 / len(r))
+    )
     p_value, minor = min(1.0, tests * p_value), _is_minor(errors, column)
     return Misfit(errors.names[column], len(r), square, noise, correlation, p_value, hopeless, minor)
 

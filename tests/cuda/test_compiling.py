@@ -1,5 +1,6 @@
 """NVRTC's work is cached, is announced, and can be interrupted."""
 
+import re
 import signal
 import subprocess
 
@@ -26,7 +27,10 @@ def build(value=1, capability=75, includes=()):
 def test_a_cubin_is_reused_until_its_source_headers_or_architecture_change(heard, tmp_path):
     first, again = build(), build()
     assert (first.cached, again.cached) == (False, True) and again.cubin == first.cubin != b""
-    assert heard == ["Compiling a CUDA kernel for a test (sm_75). Later runs will reuse it."]
+    (line,) = heard
+    assert re.fullmatch(
+        r"Compiling CUDA kernel \w{4}, for a test on sm_75\. Later runs will reuse it\.", line
+    )
     assert not build(value=2).cached and not build(capability=80).cached
     for name in ("one", "two"):
         (headers := tmp_path / name).mkdir()

@@ -21,6 +21,7 @@ class Aborting(Device):
 def main(arguments, device):
     if reason := why_unavailable():
         sys.exit(f"CUDA cannot be emulated here: {reason}.")
+    print("The GPU is emulated: the native engine runs its CUDA kernels' PTX on the CPU.", flush=True)
     chosen = any(each.partition("=")[0] in ("device", "device.name") for each in arguments)
     with standing_in(device), patch.object(auto_device, "device_name", lambda _: "cuda"):
         return train.main([*arguments, *["device=cuda"] * (not chosen), "device.rehearse=true"])

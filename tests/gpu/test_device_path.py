@@ -22,6 +22,7 @@ SMALLER = {
     "image": ("model.hidden=[8,8]",),
     "kicks": ("dataset.count=3", "dataset.samples=3", "dataset.until=24"),
     "landing": ("dataset.count=3", "solver.rtol=0.03", "solver.atol=0.03"),
+    "lorenz": ("dataset.samples=9", "dataset.until=0.16", "solver.rtol=0.01", "solver.atol=0.01"),
     "orbit": ("dataset.samples=9", "dataset.until=40"),
     "orbit_rates": ("dataset.samples=9", "dataset.until=200"),
     "orbit_waveform": ("dataset.samples=5", "dataset.until=320"),
@@ -44,12 +45,16 @@ def on_real(device):
     return pytest.param((device, False), marks=[pytest.mark.gpu, absent], id=device)
 
 
-@pytest.fixture(
-    params=[
-        *(pytest.param((device, True), id=f"rehearsed-{device}") for device in ("cuda", "mps")),
-        *map(on_real, ("cuda", "mps")),
-    ]
-)
+def targets(*cuda_marks):
+    rehearsed_cuda = pytest.param(("cuda", True), marks=cuda_marks, id="rehearsed-cuda")
+    return [rehearsed_cuda, pytest.param(("mps", True), id="rehearsed-mps"), *map(on_real, ("cuda", "mps"))]
+
+
+# Rehearsals are slow, and mps has the stricter rules, so the long lists are quick tests there alone.
+long_list = pytest.mark.parametrize("target", targets(pytest.mark.exhaustive), indirect=True)
+
+
+@pytest.fixture(params=targets())
 def target(request):
     """A device, and whether it is only rehearsed."""
     return request.param
@@ -89,6 +94,7 @@ def small(bench, events=None):
     ), "dataset.inputs=[u]"
 
 
+@long_list
 @pytest.mark.parametrize("name", options("experiment"))
 def test_each_experiment_takes_a_step(bench, target, name, monkeypatch):
     monkeypatch.setattr(check, "_examine_somewhere", lambda *arguments: None)  # That part is on the CPU.
@@ -97,6 +103,7 @@ def test_each_experiment_takes_a_step(bench, target, name, monkeypatch):
     assert "Took one step" in outcome.log
 
 
+@long_list
 @pytest.mark.parametrize(
     "choice",
     [

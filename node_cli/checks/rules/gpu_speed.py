@@ -25,7 +25,7 @@ class JobSize:
 
     def __str__(self) -> str:
         rows = f"{self.rows:,} {'row' if self.rows == 1 else 'rows'} at a time"
-        return f"about {self.rows * self.width:,} multiplications ({rows})"
+        return f"about {self.rows * self.width:,} multiplications by its weights and states ({rows})"
 
 
 def too_small_for_gpu(

@@ -81,7 +81,8 @@ def build_kernel(session: Session, setup: Setup) -> bool:
     for kernel in () if refusals else session.kernels[-1:]:
         session.say(
             f"Built the CUDA kernel for {kernel.architecture} in {kernel.compile_seconds:.1f} s, with "
-            f"{kernel.registers} registers a thread and {kernel.spills} bytes spilled. It was not run."
+            f"{kernel.registers} registers a thread and {kernel.spills} bytes spilled. It was not run. "
+            "On a GPU, training uses it; the rehearsal above always uses the torch engine."
         )
     return not refusals
 
