@@ -7,6 +7,7 @@ import pytest
 from node_cli.checks.rules import replay
 from node_cli.runner.build import preparation
 from tests.checks.jobs import BROKEN, QUICK, source
+from tests.sampling import sampled
 
 K = {"k": {"init": 1}}
 ORBIT = ("+experiment=orbit", "model.networks.correction.hidden=[8,8]")
@@ -152,7 +153,7 @@ def test_fixed_steps_that_are_unstable_are_told_from_a_blow_up(bench):
     assert outcome.codes == ["solver-failed", "coarse-step"]
 
 
-@pytest.mark.parametrize("steps", [0, 20])
+@pytest.mark.parametrize("steps", sampled([20, 0], 2))
 def test_the_orbit_at_step_25_is_too_coarse_and_at_the_advised_step_or_5_is_not(bench, steps):
     finding = bench.train(None, *ORBIT, "solver.step=25", f"train.steps={steps}").one("coarse-step")
     for step in (re.search(r"solver\.step=[\d.]+", finding.fix)[0], "solver.step=5"):

@@ -1,4 +1,7 @@
-"""The planted faults and the valid patterns, each through the whole of node-check."""
+"""The planted faults and the valid patterns, each through the whole of node-check.
+
+test_planted_faults.py rehearses every one, so a sample is enough for the quick tests here.
+"""
 
 import shutil
 
@@ -6,6 +9,7 @@ import pytest
 
 from tests.checks.jobs import QUICK
 from tests.checks.planted import FOLDER, ROWS, START, fields_of, load, marks_of
+from tests.sampling import sampled
 
 FAULTY, VALID = fields_of(load("faulty_fields")), fields_of(load("valid_fields"))
 MARKS = {name: marks_of(field) for name, field in FAULTY.items()}
@@ -29,7 +33,7 @@ def checked(bench, module, name, *overrides):
     return bench.check(file, *QUICK, *overrides)
 
 
-@pytest.mark.parametrize("name", FAULTY)
+@pytest.mark.parametrize("name", sampled(FAULTY, 5))
 def test_node_check_finds_each_planted_fault_once_at_its_line(bench, name):
     field = FAULTY[name]
     outcome = checked(bench, "faulty_fields", name, f"device={field.device}", f"dtype={field.dtype}")
@@ -42,8 +46,9 @@ def test_node_check_finds_each_planted_fault_once_at_its_line(bench, name):
     assert outcome.status == any(each.severity == "error" for each in outcome.findings)
 
 
-@pytest.mark.parametrize(("number", "name"), list(enumerate(VALID)))
-def test_node_check_passes_each_valid_pattern(bench, number, name):
+@pytest.mark.parametrize("name", sampled(VALID, 5))
+def test_node_check_passes_each_valid_pattern(bench, name):
+    number = list(VALID).index(name)
     solver = ("solver=bosh3", "solver.rtol=0.03") if name in NEED_ADAPTIVE_STEPS else ()
     outcome = checked(bench, "valid_fields", name, f"device={('cuda', 'mps')[number % 2]}", *solver)
     assert outcome.status == 0

@@ -109,6 +109,7 @@ def test_a_worker_that_dies_fails_only_its_own_job(start, summary):
     assert statuses(rows) == ["completed", "failed", "completed", "completed"] and "died" in rows[1]["reason"]
 
 
+@pytest.mark.exhaustive
 def test_a_preempted_job_saves_is_requeued_and_ends_as_an_unbroken_run(start, summary, cwd):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
     (cwd / "field.py").write_text(PREEMPTED)

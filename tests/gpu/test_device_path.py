@@ -15,6 +15,7 @@ from node_cli.runner.build.devices import choose_placement, is_present, torch_se
 from node_cli.runner.check import run as check
 from node_cli.training.backend import Ranks
 from tests.checks.jobs import Bench
+from tests.sampling import sampled
 
 CONF = Path(node_cli.__file__).resolve().parents[1] / "conf"
 SMALLER = {
@@ -95,7 +96,7 @@ def small(bench, events=None):
 
 
 @long_list
-@pytest.mark.parametrize("name", options("experiment"))
+@pytest.mark.parametrize("name", sampled(options("experiment"), 2))
 def test_each_experiment_takes_a_step(bench, target, name, monkeypatch):
     monkeypatch.setattr(check, "_examine_somewhere", lambda *arguments: None)  # That part is on the CPU.
     outcome = bench.check(None, f"+experiment={name}", *SMALLER.get(name, LOOSE), *keys(target))
@@ -122,6 +123,7 @@ def test_each_optimiser_solver_and_loss_trains(bench, target, choice):
     assert outcome.result.steps >= 1
 
 
+@long_list
 @pytest.mark.parametrize("name", options("sensitivity"))
 def test_each_sensitivity_gives_the_cpus_gradient_through_events(bench, target, name):
     job = (*small(bench, EVENTS), f"sensitivity={name}", "solver=heun", "loss=mae", "train.steps=0")
@@ -131,6 +133,7 @@ def test_each_sensitivity_gives_the_cpus_gradient_through_events(bench, target, 
     assert found == pytest.approx(expected, rel=1e-3)
 
 
+@long_list
 @pytest.mark.parametrize("choice", ["solver=dopri5 sensitivity=adjoint", "solver=rk4 optimizer=lm"])
 def test_the_torchdiffeq_engine_trains(bench, target, choice):
     data = {"t": [0, 0.1, 0.2], "y": [1, 0.9, 0.8]}

@@ -6,6 +6,7 @@ from node_cli.diagnostic import Code, DiagnosticError
 from node_cli.runs.checkpoint import read_checkpoint
 from tests.runs import problems
 from tests.runs.problems import findings_of, log_of, record_of, result_of, seconds_carry_on
+from tests.sampling import sampled
 
 STAGES = (
     "train.stages=[{optimizer: adam, steps: 5, segment: 4, final_lr: 0.001},"
@@ -35,7 +36,7 @@ def break_and_resume(train, resume, evaluations, file, overrides, breaks=3):
     assert resume("broken").status == "completed"
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", sampled(RUNS, 2))
 def test_a_run_stopped_inside_its_steps_ends_as_an_unbroken_one(
     name, spring, train, resume, evaluations, tmp_path
 ):
