@@ -138,7 +138,7 @@ def _p_of_correlations(products: list[Floats]) -> float:
 
 
 def _chi_square_tail(degrees: int, value: float) -> float:
-    """By torch, since importing SciPy's would add a twentieth to a small run."""
+    """By torch, which is loaded already. An ordinary run imports no SciPy."""
     return float(torch.special.gammaincc(*torch.tensor([degrees / 2, value / 2], dtype=torch.float64)))
 
 
