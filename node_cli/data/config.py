@@ -30,6 +30,8 @@ class TableConfig:
     day_first: bool | None = None
     clock: str | None = None  # What 25:30 starts with: hours or minutes.
     encoding: str | None = None
+    # For a file of arrays: time, trajectory or any other word for each axis; or such a list for each array.
+    axes: list[str] | dict[str, list[str]] | None = None
     sheet: str | int | None = None  # A name, or a position from 0.
     header: int | None = None  # The header's line in the file, from 1; 0 where there is none.
     missing: list[Any] = field(default_factory=list)  # More words or numbers that mean "no value".

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 
+from node_cli.data.reading import MAX_CELLS, too_large
 from node_cli.data.table.cells import SPREADSHEET_ERROR, is_number
-from node_cli.data.table.files import MAX_CELLS, decode, too_large
+from node_cli.data.table.files import decode
 from node_cli.data.table.layout import HEAD_ROWS, TAIL_ROWS, Layout, Shape, find_layout, find_shape
 from node_cli.data.table.raw import RawTable, Reading, Row, on_lines
 from node_cli.data.table.rows import gather

@@ -5,10 +5,9 @@ import glob
 import re
 from pathlib import Path
 
-from node_cli.diagnostic import DiagnosticError, bad_config, bad_data, suggest
+from node_cli.data.reading import MAX_BYTES, too_large, unreadable
+from node_cli.diagnostic import bad_config, bad_data, suggest
 
-MAX_BYTES = 500_000_000
-MAX_CELLS = 50_000_000
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),  # Before UTF-16, whose mark it starts with.
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -39,16 +38,11 @@ def natural_order(text: str) -> tuple[list[str | tuple[int, str]], str]:
     return [numbers[index] if index % 2 else part for index, part in enumerate(parts)], text
 
 
-def too_large(file: str, limit: str) -> DiagnosticError:
-    return bad_data(f"The data is over the limit of {limit}.", "Keep fewer rows or columns in it.", file)
-
-
 def read_bytes(file: str) -> bytes:
     try:
         return Path(file).read_bytes()
     except OSError as error:
-        fix = "Check its permissions, and close any program that holds it."
-        raise bad_data(f"The file cannot be read: {error.strerror}.", fix, file) from None
+        raise unreadable(file, error) from None
 
 
 def decode(content: bytes, encoding: str | None, file: str) -> tuple[str, list[str]]:
@@ -66,7 +60,7 @@ def decode(content: bytes, encoding: str | None, file: str) -> tuple[str, list[s
         notes.append("not UTF-8, so read as Windows-1252 (dataset.encoding names another)")
     text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").rstrip("\x1a\0")
     if "\0" in text:
-        fix = "Give CSV, text in columns, .xlsx or Parquet; unpack it if it is compressed."
+        fix = "Give CSV, text in columns, .xlsx, Parquet, .npy, .npz, .mat or HDF5; unpack it if compressed."
         raise bad_data(
             "The file holds binary data, not text.", fix, file, text.count("\n", 0, text.index("\0")) + 1
         )

@@ -1,32 +1,32 @@
 """Telling a file's format from its content, and reading Excel workbooks and Parquet files."""
 
 import datetime
-import importlib
 import io
 import math
 import re
-import warnings
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from node_cli.data.arrays import array_format
+from node_cli.data.reading import MAX_BYTES, MAX_CELLS, need, quoted, reading_as, too_large
 from node_cli.data.table.delimited import read_text
-from node_cli.data.table.files import MAX_BYTES, MAX_CELLS, read_bytes, too_large
+from node_cli.data.table.files import read_bytes
+from node_cli.data.table.from_arrays import read_array_table
 from node_cli.data.table.layout import HEAD_ROWS, TAIL_ROWS, find_layout, find_shape
 from node_cli.data.table.names import fold, tidy
 from node_cli.data.table.numbers import evident_mark
-from node_cli.data.table.raw import RawTable, Reading, Row, listed, quoted
+from node_cli.data.table.raw import RawTable, Reading, Row, listed
 from node_cli.data.table.rows import gather
-from node_cli.diagnostic import DiagnosticError, bad_config, bad_data, suggest
+from node_cli.diagnostic import bad_config, bad_data, suggest
 
 
 def read_raw_table(file: str, reading: Reading) -> RawTable:
+    if (form := array_format(file)) is not None:
+        return read_array_table(file, form, reading)
     content = read_bytes(file)
     if content.startswith(b"\xd0\xcf\x11\xe0"):
         message = "This is an old Excel workbook (.xls), or one with a password."
@@ -40,8 +40,8 @@ def read_raw_table(file: str, reading: Reading) -> RawTable:
 
 
 def _read_workbook(content: bytes, reading: Reading, file: str) -> RawTable:
-    _need("openpyxl", "excel", file)
-    with _reading("an Excel workbook (.xlsx)", file):
+    need("openpyxl", "excel", file)
+    with reading_as("an Excel workbook (.xlsx)", file):
         if sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(content)).infolist()) > MAX_BYTES:
             raise too_large(file, f"{MAX_BYTES // 10**6} MB, once unpacked")
         with pd.ExcelFile(io.BytesIO(content), engine="openpyxl") as book:
@@ -108,8 +108,8 @@ def _text(cell: Any, mark: str) -> str:
 
 
 def _read_parquet(content: bytes, reading: Reading, file: str) -> RawTable:
-    parquet = _need("pyarrow.parquet", "parquet", file)
-    with _reading("Parquet", file):
+    parquet = need("pyarrow.parquet", "parquet", file)
+    with reading_as("Parquet", file):
         metadata = parquet.read_metadata(io.BytesIO(content))
         if metadata.num_rows * metadata.num_columns > MAX_CELLS:
             raise too_large(file, f"{MAX_CELLS:,} cells")
@@ -132,25 +132,3 @@ def _parquet_text(column: "pd.Series[Any]", mark: str) -> str:
     cells = column.astype(str).where(column.notna(), "").tolist()
     text = "\n".join(cell.replace("\n", " ").strip() for cell in cells)
     return text.replace(".", mark) if column.dtype.kind == "f" else text
-
-
-def _need(module: str, extra: str, file: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        message = f"Reading this file needs the `{extra}` extra, which is not installed."
-        raise bad_data(message, f"Run: pip install 'node-train[{extra}]'. Or save it as CSV.", file) from None
-
-
-@contextmanager
-def _reading(form: str, file: str) -> Iterator[None]:
-    """A damaged file makes these libraries raise nearly anything: zip, XML, key, type and Arrow errors."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", UserWarning)  # About styles and extensions, not values.
-            yield
-    except (DiagnosticError, MemoryError):
-        raise
-    except Exception as error:
-        message = f"This cannot be read as {form}: {quoted(str(error))}."
-        raise bad_data(message, "Save it again in that form, or as CSV.", file) from None

@@ -1,10 +1,13 @@
 """Matching the names in a config with a file's columns, forgiving case, spaces and a trailing unit."""
 
 from collections.abc import Callable, Mapping
+from functools import cached_property
 
 from node_cli.data.config import Column
+from node_cli.data.elements import Array, element_names, find_arrays
+from node_cli.data.reading import quoted
 from node_cli.data.table.names import fold, tidy, without_unit
-from node_cli.data.table.raw import RawTable, listed, quoted
+from node_cli.data.table.raw import RawTable, listed
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, MissingColumn, bad_data, suggest
 
 # How a name and a header are each reduced before they are compared, the strictest first.
@@ -23,14 +26,36 @@ class Headers:
         self.raw = raw
         self.names = [(raw.title(column), column) for column in range(len(raw.headers))]
         self.renamed: dict[int, str] = {}
+        self.new_names: dict[str, int] = {}  # In the order written. A column may have several.
 
     def rename(self, columns: Mapping[str, Column], key: str) -> None:
-        new = [(str(name), self.find(header, f"{key}.{name}")) for name, header in columns.items()]
+        for name, header in columns.items():
+            self.new_names |= self._elements(str(name), header) or {
+                str(name): self.find(header, f"{key}.{name}")
+            }
+        new = list(self.new_names.items())
         self.renamed = {column: name for name, column in reversed(new)}
         taken = {name for name, _ in new}
         self.names = new + [
             pair for pair in self.names if pair[1] not in self.renamed and pair[0] not in taken
         ]
+
+    def _elements(self, name: str, header: Column) -> dict[str, int]:
+        """Renaming an array renames all its columns."""
+        array = self._arrays.get(str(header))
+        if array is None or header in self._positions:
+            return {}
+        columns = (self._positions[element] for element in array.elements)
+        return dict(zip(element_names(name, array.shape), columns, strict=True))
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {header: column for column, header in enumerate(self.raw.headers)}
+
+    @cached_property
+    def _arrays(self) -> dict[str, Array]:
+        arrays = find_arrays(self.raw.headers, least=2)
+        return {array.name: array for array in arrays if array.elements[0].endswith("]")}
 
     def find(self, reference: Column, key: str | None) -> int:
         found = self.match([reference]) or self.positions([reference])

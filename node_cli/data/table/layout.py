@@ -4,9 +4,10 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 
+from node_cli.data.reading import quoted
 from node_cli.data.table.cells import MISSING_WORDS, Kind, kind_of
 from node_cli.data.table.names import CALENDAR_WORD, PLAINEST, fold, is_unit, tidy, time_rank, without_unit
-from node_cli.data.table.raw import Reading, Row, on_lines, quoted
+from node_cli.data.table.raw import Reading, Row, on_lines
 from node_cli.diagnostic import bad_data
 
 HEAD_ROWS = 400

@@ -9,12 +9,14 @@ import numpy as np
 
 from node_cli.data.config import Column, TableConfig
 from node_cli.data.dataset import TEST, Dataset, Trajectory, Wanted
+from node_cli.data.elements import abridged
+from node_cli.data.reading import quoted
 from node_cli.data.splits import check_share, hold_out
 from node_cli.data.table.files import find_files
 from node_cli.data.table.formats import read_raw_table
 from node_cli.data.table.ids import name_by_file, set_apart
 from node_cli.data.table.names import fold
-from node_cli.data.table.raw import RawTable, Reading, counted, listed, quoted
+from node_cli.data.table.raw import RawTable, Reading, counted, listed
 from node_cli.data.table.record import FileRecord, read_record
 from node_cli.data.table.roles import Request
 from node_cli.data.table.settings import check_settings, inherit_for_test, reading_of
@@ -28,23 +30,24 @@ def load_table(config: TableConfig, wanted: Wanted) -> Dataset:
     check_share(config.validation)
     test = inherit_for_test(config)
     read = lru_cache(maxsize=None if test else 0)(read_raw_table)  # A test record may be in the same file.
-    expected = _expected_names(config, wanted)
+    asked = Reading(expected=_expected_names(config, wanted), everything=wanted.everything)
     reserved = tuple(test.columns.values()) if test and test.path == config.path else ()
     request = Request(config, "dataset", wanted, _conditions(config, "dataset"), reserved=reserved)
-    training = _load(request, read, expected)
+    training = _load(request, read, asked)
     _refuse_empty_columns(training)
     training = replace(training, trajectories=hold_out(training.trajectories, config.validation))
-    return _with_test(training, test, wanted, read, expected) if test else training
+    return _with_test(training, test, wanted, read, asked) if test else training
 
 
 def _with_test(
-    training: Dataset, config: TableConfig, wanted: Wanted, read: Reader, expected: frozenset[str]
+    training: Dataset, config: TableConfig, wanted: Wanted, read: Reader, asked: Reading
 ) -> Dataset:
     same = Wanted(wanted.required, tuple(training.measured))
     conditions = _conditions(config, "dataset.test")
     request = Request(config, "dataset.test", same, conditions, training.inputs, training.covariates)
-    test = _load(request, read, expected)
-    scored = [name for name in training.measured if name in test.columns and _has_values(test, name)]
+    test = _load(request, read, asked)
+    present = test.trajectories[0].columns
+    scored = {name for name in training.measured if name in present and _has_values(test, name)}
     if training.measured and not scored:
         message = f"The test record has no values for {listed([*map(quoted, training.measured)])}."
         raise bad_data(message, "Name its columns under dataset.test.columns.", test.trajectories[0].file)
@@ -62,12 +65,13 @@ def _with_test(
     )
 
 
-def _load(request: Request, read: Reader, expected: frozenset[str]) -> Dataset:
+def _load(request: Request, read: Reader, asked: Reading) -> Dataset:
     config = request.config
     records: dict[str, FileRecord] = {}
     names: dict[str, None] = {}
+    reading = reading_of(config, asked)
     for file in find_files(config.path, f"{request.key}.path"):
-        record = records[file] = read_record(read(file, reading_of(config, expected)), request)
+        record = records[file] = read_record(read(file, reading), request)
         names |= dict.fromkeys(record.roles.columns)
         # Later files are matched against the column names of the earlier ones.
         wanted = replace(request.wanted, optional=tuple(dict.fromkeys([*request.wanted.optional, *names])))
@@ -79,9 +83,8 @@ def _load(request: Request, read: Reader, expected: frozenset[str]) -> Dataset:
             record.notes.append(f"no column {listed(absent)}, so those cells count as missing")
     groups = {file: record.trajectories for file, record in records.items()}
     columns = list(names)
-    trajectories = [
-        _with_columns(one, columns) for one in name_by_file(groups, config.trajectory is not None)
-    ]
+    has_ids = any(record.roles.trajectory is not None for record in records.values())
+    trajectories = [_with_columns(one, columns) for one in name_by_file(groups, has_ids)]
     dataset = Dataset(trajectories, request.inputs or (), config.hold, request.covariates or ())
     if request.wanted.everything and not dataset.measured:
         fix = "Check the columns' cells, or name the ones to fit under dataset.columns."
@@ -136,7 +139,7 @@ def _summary(dataset: Dataset, files: list[str]) -> str:
     span = f"t from {first:.10g} to {last:.10g}"
     gaps = sum(int(np.isnan(dataset.stacked(name)).sum()) for name in dataset.columns)
     missing = f", {counted(gaps, 'missing cell')}" if gaps else ""
-    return f"{source}: {size}, {span}; columns {listed(dataset.columns) or 'none'}{missing}"
+    return f"{source}: {size}, {span}; columns {listed(abridged(dataset.columns)) or 'none'}{missing}"
 
 
 def _merged_notes(records: dict[str, FileRecord]) -> list[str]:

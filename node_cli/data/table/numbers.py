@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from node_cli.data.dataset import Floats
+from node_cli.data.reading import quoted
 from node_cli.data.table.cells import MISSING_WORDS, is_number, plain
-from node_cli.data.table.raw import RawTable, counted, listed, quoted
+from node_cli.data.table.raw import RawTable, counted, listed
 
 Mask = NDArray[np.bool_]
 _OTHER_MARK = {".": ",", ",": "."}
@@ -68,6 +69,8 @@ class NumberReader:
 
     def is_numeric(self, column: int) -> bool:
         """Whether it is mostly numbers, so that one bad cell is reported and does not drop its column."""
+        if self.raw.numbers is not None:
+            return not np.isnan(self.raw.numbers[column]).all()
         filled = self.filled(column)
         sample = filled[:: len(filled) // 1000 + 1]
         return bool(sample) and 2 * sum(map(is_number, sample)) >= len(sample)
@@ -76,6 +79,17 @@ class NumberReader:
         return [cell for cell in self.raw.cells(column) if cell.lower() not in self.gaps]
 
     def parse(self, column: int, placeholders: bool = True) -> Parsed:
+        if self.raw.numbers is None:
+            parsed = self._from_text(column)
+        else:
+            infinite = np.isinf(self.raw.numbers[column])
+            parsed = Parsed(np.where(infinite, np.nan, self.raw.numbers[column]), infinite, ".")
+        if placeholders and self.placeholders and (held := np.isin(parsed.values, self.placeholders)).any():
+            parsed.values[held] = math.nan
+            self._note(column, f"{counted(int(held.sum()), 'placeholder')} read as missing")
+        return parsed
+
+    def _from_text(self, column: int) -> Parsed:
         text = plain(self.raw.texts[column])
         mark = self.decimal or evident_mark(text) or self._borrowed_mark(column, text)
         values = np.array([*map(_number, self._in_python_form(text, mark, column).split("\n"))])
@@ -87,9 +101,6 @@ class NumberReader:
             values[odd] = [_TRUTH.get(word, math.nan) for word in words] if truths else math.nan
             bad[odd] = [not truths and word not in self.gaps for word in words]
             self._note_words(column, [cells[row] for row in odd[~bad[odd]].tolist() if cells[row]], truths)
-        if placeholders and (held := np.isin(values, self.placeholders)).any():
-            values[held] = math.nan
-            self._note(column, f"{counted(int(held.sum()), 'placeholder')} read as missing")
         return Parsed(values, bad, mark)
 
     def refuse_bad(self, column: int, parsed: Parsed, excused: Mask | None = None) -> None:

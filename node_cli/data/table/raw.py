@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
+from node_cli.data.dataset import Floats
+from node_cli.data.elements import abridged
+from node_cli.data.reading import quoted
 from node_cli.diagnostic import DiagnosticError, bad_data
 
 Indices = NDArray[np.int64]
@@ -25,6 +29,14 @@ class Reading:
     header: int | None = None
     missing: frozenset[str] = frozenset()  # The user's words for a gap, in lower case.
     expected: frozenset[str] = frozenset()  # Folded names from the config, which help to spot the header.
+    # The rest is for a file of arrays, whose rows and columns depend on what is asked of it.
+    axes: tuple[
+        tuple[str | None, tuple[str, ...]], ...
+    ] = ()  # An array's name, or None for any, and its axes.
+    time: str | int | None = None
+    has_dt: bool = False
+    renamed: tuple[tuple[str, str], ...] = ()  # A name in the file, and the model's name for it.
+    everything: bool = False
 
 
 class Row(NamedTuple):
@@ -33,17 +45,42 @@ class Row(NamedTuple):
     comment: bool = False  # Then the cells are what follows the marker.
 
 
+class NumberTexts(Sequence[str]):
+    """Columns of numbers as a raw table's texts, written out only if an id or a message needs one."""
+
+    def __init__(self, values: Floats) -> None:
+        self.values = values
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @overload
+    def __getitem__(self, column: int) -> str: ...
+    @overload
+    def __getitem__(self, column: slice) -> Sequence[str]: ...
+    def __getitem__(self, column: int | slice) -> str | Sequence[str]:
+        if isinstance(column, slice):
+            return NumberTexts(self.values[column])
+        return "\n".join("" if math.isnan(x) else repr(x) for x in self.values[column].tolist())
+
+
 @dataclass(frozen=True)
 class RawTable:
     file: str
     headers: list[str]  # Empty where a column has no name.
     # Each column's cells joined by newlines, which takes far less memory than a string a cell.
-    texts: list[str]
+    texts: Sequence[str]
     lines: Indices
     notes: list[str] = field(default_factory=list)
     separator: str | None = None
     decimal: str | None = None  # Set for Excel and Parquet, whose numbers we wrote out.
     no_header: str = ""  # Why the columns have no names, if they have none.
+    ids: int | None = None  # The column that numbers an axis of trajectories, in a file of arrays.
+
+    @property
+    def numbers(self) -> Floats | None:
+        """A row for each column, if the file holds numbers and not text."""
+        return self.texts.values if isinstance(self.texts, NumberTexts) else None
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -56,9 +93,11 @@ class RawTable:
 
     def present(self) -> list[int]:
         """The columns with a header or a cell. A trailing separator makes one with neither."""
-        return [column for column, text in enumerate(self.texts) if self.headers[column] or text.strip()]
+        return [column for column, header in enumerate(self.headers) if header or self.texts[column].strip()]
 
     def cut(self, first: int, end: int) -> RawTable:
+        if self.numbers is not None:
+            return replace(self, texts=NumberTexts(self.numbers[:, first:end]), lines=self.lines[first:end])
         texts = ["\n".join(self.cells(column)[first:end]) for column in range(len(self.texts))]
         return replace(self, texts=texts, lines=self.lines[first:end])
 
@@ -70,18 +109,13 @@ class RawTable:
         return bad_data(message, fix, self.file, int(self.lines[row]))
 
 
-def quoted(text: str) -> str:
-    """Users' text for a message: short, and with control characters spelt out."""
-    return repr(text if len(text) <= 60 else text[:57] + "...")
-
-
 def listed(items: Sequence[object], limit: int = 8) -> str:
     more = f" and {len(items) - limit:,} more" if len(items) > limit else ""
     return ", ".join(map(str, items[:limit])) + more
 
 
 def listed_headers(headers: Sequence[str]) -> str:
-    return listed([quoted(header) for header in headers], 12)
+    return listed([quoted(header) for header in abridged(headers)], 12)
 
 
 def on_lines(lines: Sequence[int]) -> str:

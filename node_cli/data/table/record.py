@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from node_cli.data.dataset import TRAIN, Floats, Trajectory
+from node_cli.data.reading import quoted
 from node_cli.data.table.ids import group_rows
 from node_cli.data.table.numbers import Mask, NumberReader
-from node_cli.data.table.raw import Indices, RawTable, counted, listed, listed_headers, on_lines, quoted
+from node_cli.data.table.raw import Indices, RawTable, counted, listed, listed_headers, on_lines
 from node_cli.data.table.roles import Request, Roles, assign_roles
 from node_cli.data.table.settings import DECIMAL_MARKS
 from node_cli.data.table.times import Times, read_times
@@ -151,7 +152,7 @@ class _Builder:
 
 
 def _unused_columns(raw: RawTable, roles: Roles, dates: int | None) -> tuple[str, ...]:
-    used = {roles.time, roles.trajectory, dates, *roles.columns.values()}
+    used = {roles.time, roles.trajectory, raw.ids, dates, *roles.columns.values()}
     return tuple(raw.title(column) for column in raw.present() if column not in used)
 
 

@@ -8,10 +8,11 @@ import numpy as np
 
 from node_cli.data.config import Column, TableConfig
 from node_cli.data.dataset import Wanted
+from node_cli.data.reading import quoted
 from node_cli.data.table.headers import Headers
 from node_cli.data.table.names import CALENDAR_WORD, PLAINEST, fold, time_rank, without_unit
 from node_cli.data.table.numbers import NumberReader
-from node_cli.data.table.raw import listed, quoted
+from node_cli.data.table.raw import listed
 from node_cli.data.table.times import holds_stamps
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config
 
@@ -62,7 +63,7 @@ def assign_roles(numbers: NumberReader, request: Request) -> Roles:
         if reference not in found:
             raise headers.absent(reference, key)
     time = guessed if config.time is None else found[config.time]
-    roles = Roles(time, None if config.trajectory is None else found[config.trajectory])
+    roles = Roles(time, numbers.raw.ids if config.trajectory is None else found[config.trajectory])
     named = [name for name in wanted.required if name in found]
     named += [name for names in request.conditions.values() for name in names]
     named += [name for name in optional if name in found and found[name] not in (time, roles.trajectory)]
@@ -70,13 +71,13 @@ def assign_roles(numbers: NumberReader, request: Request) -> Roles:
     _add_listed(roles, headers, found, request)
     if wanted.everything:
         _add_numeric(roles, headers, numbers, reserved)
-        roles.columns = _as_states(roles.columns, list(config.columns))
+        roles.columns = _as_states(roles.columns, headers.new_names)
     elif numbers.raw.no_header and wanted.optional and not roles.columns:
         raise headers.absent(wanted.optional[0], f"{request.key}.columns")
     return roles
 
 
-def _as_states(columns: dict[str, int], renamed: list[str]) -> dict[str, int]:
+def _as_states(columns: dict[str, int], renamed: dict[str, int]) -> dict[str, int]:
     """Order the columns as the states: the file's order, but the renamed ones in the order written.
 
     The order matters because a module reads its states by position.
@@ -143,7 +144,7 @@ def _default_names(headers: Headers) -> list[str]:
 
 
 def _add_numeric(roles: Roles, headers: Headers, numbers: NumberReader, reserved: set[int]) -> None:
-    used = {roles.time, roles.trajectory, *roles.columns.values()}
+    used = {roles.time, roles.trajectory, numbers.raw.ids, *roles.columns.values()}
     for column, name in enumerate(_default_names(headers)):
         if column in used or name in roles.columns:
             continue
@@ -156,6 +157,8 @@ def _add_numeric(roles: Roles, headers: Headers, numbers: NumberReader, reserved
 
 def _is_row_number(numbers: NumberReader, column: int) -> bool:
     """Whether it has distinct whole numbers under a name like `index`, or counts up with no header."""
+    if numbers.raw.numbers is not None:
+        return False
     if re.search(r"[.,]0*[1-9]\d*$", numbers.whole.texts[column][:1000].rpartition("\n")[0], re.MULTILINE):
         return False  # A fraction near the top settles it without parsing the column.
     parsed = NumberReader(numbers.whole, numbers.whole, numbers.decimal or ".", (), []).parse(column)

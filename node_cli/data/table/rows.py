@@ -6,10 +6,10 @@ from itertools import islice
 
 import numpy as np
 
-from node_cli.data.table.files import MAX_CELLS, too_large
+from node_cli.data.reading import MAX_CELLS, quoted, too_large
 from node_cli.data.table.layout import Layout
 from node_cli.data.table.names import tidy
-from node_cli.data.table.raw import RawTable, on_lines, quoted
+from node_cli.data.table.raw import RawTable, on_lines
 from node_cli.diagnostic import bad_data
 
 _CHUNK = 500  # Rows at a time: few enough to be freed before the garbage collector scans them.

@@ -36,6 +36,10 @@ def _is_range(value: Any) -> bool:
     return bool(value[1] is None or (value[0] or 0) < value[1])
 
 
+def _is_axes(value: Any) -> bool:
+    return _is_list_of(value, lambda word: isinstance(word, str)) and len(set(value)) == len(value)
+
+
 def _is_separator(value: Any) -> bool:
     single = isinstance(value, str) and len(value) == 1 and not value.isalnum() and value not in '".-+\n\r\0'
     return single or str(value) in _SEPARATOR_NAMES
@@ -73,6 +77,10 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "clock": (lambda v: v in ("hours", "minutes"), "hours or minutes"),
     "encoding": (_is_encoding, "an encoding's name, such as utf-8, cp1252 or shift_jis"),
     "sheet": (_is_column, "a sheet's name, or its position from 0"),
+    "axes": (
+        lambda v: all(map(_is_axes, v.values())) if isinstance(v, dict) else _is_axes(v),
+        "a different word for each axis, as in [trajectory, time, x] or {u: [x, time]}",
+    ),
     "header": (_is_count, "the header's line from 1, or 0 for none"),
     "missing": (lambda v: isinstance(v, list), "a list of words or numbers"),
 }
@@ -111,8 +119,23 @@ def inherit_for_test(config: TableConfig) -> TableConfig | None:
     return test
 
 
-def reading_of(config: TableConfig, expected: frozenset[str]) -> Reading:
+def reading_of(config: TableConfig, asked: Reading) -> Reading:
+    """`asked` has what the model asks of the file."""
     separator = _SEPARATOR_NAMES.get(config.separator or "", config.separator)
     decimal = DECIMAL_MARKS.get(config.decimal or "")
     missing = frozenset(str(word).strip().lower() for word in config.missing)
-    return Reading(separator, decimal, config.encoding, config.sheet, config.header, missing, expected)
+    by_array = config.axes.items() if isinstance(config.axes, dict) else [(None, config.axes or [])]
+    return Reading(
+        separator,
+        decimal,
+        config.encoding,
+        config.sheet,
+        config.header,
+        missing,
+        asked.expected,
+        axes=tuple((name, tuple(words)) for name, words in by_array if words),
+        time=config.columns.get(str(config.time or "t"), config.time),
+        has_dt=config.dt is not None,
+        renamed=tuple((str(header), name) for name, header in config.columns.items()),
+        everything=asked.everything,
+    )

@@ -9,10 +9,11 @@ import numpy as np
 
 from node_cli.data.config import TableConfig
 from node_cli.data.dataset import Floats
+from node_cli.data.reading import quoted
 from node_cli.data.table.cells import STAMP, is_stamp, plain
 from node_cli.data.table.dates import day_numbers
 from node_cli.data.table.numbers import NumberReader
-from node_cli.data.table.raw import Indices, RawTable, quoted
+from node_cli.data.table.raw import Indices, RawTable
 from node_cli.diagnostic import DiagnosticError
 
 DAY = 86400
@@ -52,6 +53,8 @@ def read_times(numbers: NumberReader, column: int, config: TableConfig) -> tuple
 
 
 def holds_stamps(numbers: NumberReader, column: int) -> bool:
+    if numbers.raw.numbers is not None:
+        return False
     cells = numbers.raw.texts[column][:20000].split("\n")
     sample = [cell for cell in cells if cell.lower() not in numbers.gaps]
     return 2 * sum(map(is_stamp, sample)) > len(sample)
