@@ -1,13 +1,17 @@
 """Handing one job to the runner, which is where torch is first imported."""
 
 import json
+import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import fields
 from pathlib import Path
 
 from node_cli.config.compose import Plan, make_plan, open_job
 from node_cli.config.job import Job
 from node_cli.diagnostic import BAD_INPUT, Code, Diagnostic, DiagnosticError
+from node_cli.phases import progress_shown
+from node_cli.report.streams import Stream
 from node_cli.runs import folder as folders
 from node_cli.runs.files import write_text
 from node_cli.runs.result import Result
@@ -17,15 +21,25 @@ BAD_INPUT_STATUS = 2
 
 
 def train(job: Job) -> Result:
-    from node_cli.runner.train.run import run
+    with _loading():
+        from node_cli.runner.train.run import run
 
     return run(job)
 
 
 def check(job: Job) -> Result:
-    from node_cli.runner.check.run import run
+    with _loading():
+        from node_cli.runner.check.run import run
 
     return run(job)
+
+
+def _loading() -> AbstractContextManager[None]:
+    def say(line: str) -> None:
+        if folders.is_first_rank():
+            Stream(sys.stdout).write(f"{line}\n")
+
+    return progress_shown(say, "Loading PyTorch")
 
 
 def run_plan(plan: Plan, runner: Runner) -> Result:

@@ -6,12 +6,13 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from importlib import metadata
 from pathlib import Path
 
 from node_cli.cli.process import reduce_gc
 from node_cli.diagnostic import Code, DiagnosticError
+from node_cli.phases import progress_shown
 
 INTERRUPTED = 130
 
@@ -47,7 +48,8 @@ def run_command(
     try:
         options = parser.parse_args(argv)
         _recall_doubts(options.run)
-        return action(options)
+        with progress_shown(say, "Working") if argv is None else nullcontext():
+            return action(options)
     except SystemExit as leaving:
         return int(leaving.code or 0)
     except DiagnosticError as error:

@@ -4,7 +4,6 @@ import base64
 import hashlib
 import json
 import re
-import subprocess
 import sys
 import tempfile
 import time
@@ -14,14 +13,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from node_cli import interrupt, notices
+from node_cli import notices
 from node_cli.cache import cache_folder
-from node_cli.compiler.toolchain import HEADERS, ToolchainError, contents_of, read_sealed, seal
+from node_cli.compiler.children import ToolchainError, run_compiler
+from node_cli.compiler.toolchain import HEADERS, contents_of, read_sealed, seal
+from node_cli.phases import phase
 
 # Never --use_fast_math: NaN checks must hold. 177 is the warning about an unused function.
 OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--diag-suppress=177")
 _OLDEST = 70  # The first architecture whose threads can wait for each other within a warp.
-_POLL, _REMIND, _LONGEST = 0.05, 10.0, 600.0  # Seconds.
 
 
 @dataclass(frozen=True)
@@ -96,39 +96,16 @@ def _keep(built: dict[str, Any], path: Path) -> None:
 
 
 def _compile(source: str, options: list[str]) -> dict[str, Any]:
-    command, began = (
-        [sys.executable, "-P", str(Path(__file__).with_name("nvrtc_worker.py"))],
-        time.monotonic(),
-    )
-    with tempfile.TemporaryFile("w+") as request:
-        json.dump({"source": source, "options": options}, request)
-        request.seek(0)
-        # Its own session: Ctrl-C is for the run to answer, and must not look like a broken compiler.
-        with subprocess.Popen(
-            command, stdin=request, stdout=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True
-        ) as worker:
-            try:
-                output, errors = _waited_for(worker, began)
-            finally:
-                worker.kill()
+    script, began = Path(__file__).with_name("nvrtc_worker.py"), time.monotonic()
+    with tempfile.TemporaryDirectory() as folder, phase("Compiling the CUDA kernel"):
+        (request := Path(folder, "request.json")).write_text(
+            json.dumps({"source": source, "options": options})
+        )
+        worker = run_compiler("NVRTC", [sys.executable, "-P", str(script), str(request)], {"TMPDIR": folder})
     built: dict[str, Any] = (
-        {"log": errors.decode(errors="replace")} if worker.returncode else json.loads(output)
+        {"log": worker.stderr.decode(errors="replace")} if worker.returncode else json.loads(worker.stdout)
     )
     if "ptx" not in built:
         lines = (line for line in built["log"].splitlines() if "error" in line.lower())
         raise ToolchainError(f"NVRTC failed: {next(lines, f'exit status {worker.returncode}')[:200]}")
     return built | {"seconds": time.monotonic() - began}
-
-
-def _waited_for(worker: subprocess.Popen[bytes], began: float) -> tuple[bytes, bytes]:
-    reminder = _REMIND
-    while (waited := time.monotonic() - began) < _LONGEST:
-        interrupt.poll()
-        if waited >= reminder:
-            notices.post(f"Still compiling, after {waited:.0f} s.")
-            reminder += _REMIND
-        try:
-            return worker.communicate(timeout=_POLL)
-        except subprocess.TimeoutExpired:
-            continue
-    raise ToolchainError(f"NVRTC did not finish in {_LONGEST / 60:.0f} minutes")

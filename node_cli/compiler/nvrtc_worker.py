@@ -1,4 +1,4 @@
-"""One compilation by NVRTC, from JSON on standard input to JSON on standard output.
+"""One compilation by NVRTC, from a JSON file to JSON on standard output.
 
 It is a process of its own, since a call of NVRTC can be neither interrupted nor survived if it crashes.
 """
@@ -6,6 +6,7 @@ It is a process of its own, since a call of NVRTC can be neither interrupted nor
 import base64
 import json
 import sys
+from pathlib import Path
 from typing import Any
 
 from cuda.bindings import nvrtc
@@ -30,4 +31,4 @@ def compiled(source: str, options: list[str]) -> dict[str, str]:
 
 
 if __name__ == "__main__":
-    json.dump(compiled(**json.load(sys.stdin)), sys.stdout)
+    json.dump(compiled(**json.loads(Path(sys.argv[1]).read_text())), sys.stdout)

@@ -7,7 +7,6 @@ import os
 import platform
 import shlex
 import shutil
-import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -15,16 +14,14 @@ from functools import cache
 from pathlib import Path
 
 from node_cli.cache import cache_folder
-from node_cli.compiler.unsupported import Unsupported
+from node_cli.compiler.children import ToolchainError as ToolchainError
+from node_cli.compiler.children import run_compiler
+from node_cli.phases import phase
 
 HEADERS = Path(__file__).parent / "c"
 # Never -ffast-math: NaN checks must hold.
 FLAGS = ("-std=gnu11", "-O2", "-fPIC", "-shared", "-pthread", "-fno-math-errno", "-ffp-contract=fast")
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
-
-
-class ToolchainError(Unsupported):
-    """No compiler, or one that failed: nothing about the model is at fault."""
 
 
 def find_compiler() -> list[str]:
@@ -107,10 +104,10 @@ def _compile(source: str, command: list[str], path: Path) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         code, library = Path(folder, "code.c"), Path(folder, "code.so")
         code.write_text(source)
-        # Its own session: Ctrl-C is for the run to answer, and must not look like a broken compiler.
-        done = subprocess.run(
-            [*command, str(code), "-o", str(library), "-lm"], capture_output=True, start_new_session=True
-        )
+        with phase("Compiling C, which later runs will reuse"):
+            # Its own temporary files go with ours, also if it is killed.
+            command = [*command, str(code), "-o", str(library), "-lm"]
+            done = run_compiler("the C compiler", command, {"TMPDIR": folder})
         if done.returncode or not library.exists():
             lines = done.stderr.decode(errors="replace").splitlines()
             complaint = next((line for line in lines if "error" in line), f"exit status {done.returncode}")

@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from statistics import median
 
+from node_cli.phases import duration as duration
 from node_cli.runs.result import Result
 
 _MOST_LISTED_IN_FULL = 12
@@ -47,13 +48,6 @@ def _exponent(value: float) -> int:
 def counted(count: int, noun: str) -> str:
     plural = noun[:-1] + "ies" if noun.endswith("y") else noun + "s"
     return f"{count:,} {noun if count == 1 else plural}"
-
-
-def duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.1f} s"
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
 
 
 def indexed_parameters(result: Result) -> dict[str, list[str]]:

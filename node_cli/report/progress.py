@@ -5,12 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import IO, cast
 
-from node_cli.report.digest import duration, number
+from node_cli.phases import duration, gap_after
+from node_cli.report.digest import number
 from node_cli.report.streams import Stream
 from node_cli.training.position import Row
 from node_cli.training.stages import Stage
-
-_SHORTEST_GAP, _LONGEST_GAP, _GAP_SHARE = 5.0, 300.0, 0.1
 
 
 @dataclass
@@ -24,8 +23,11 @@ class TrainingProgress:
     first_step: int = 0  # The steps taken before that stage began.
     first_of_start: int = 0  # The steps taken before that start began.
     validation_loss: float | None = None
+    first_seen: tuple[int, float] | None = None  # The earliest step seen of this stage, and when it ended.
 
-    def update(self, row: Row) -> None:
+    def update(self, row: Row, seconds: float) -> None:
+        if self.first_seen is None or (row.start, row.stage) != self.position:
+            self.first_seen = row.step, seconds
         if (row.start, row.stage) != self.position:
             self.first_of_start = self.first_of_start if row.start == self.position[0] else row.step - 1
             self.position, self.first_step = (row.start, row.stage), row.step - 1
@@ -41,6 +43,19 @@ class TrainingProgress:
             taken = min(row.step - self.first_step, lengths[row.stage - 1])
             within = (sum(lengths[: row.stage - 1]) + taken) / sum(lengths)
         return (row.start - 1 + min(within, 1)) / self.starts
+
+    def time_left(self, row: Row, seconds: float) -> str:
+        """If every step that is planned is taken, at this stage's pace. Empty until that is known."""
+        if self.first_seen is None or row.step <= self.first_seen[0]:
+            return ""
+        pace = (seconds - self.first_seen[1]) / (row.step - self.first_seen[0])
+        if self.steps:
+            steps = self.steps - row.step
+        else:
+            planned = self.starts * sum(stage.steps for stage in self.stages)
+            steps = round(planned * (1 - self.fraction_done(row)))
+        sure = all(stage.first_order for stage in self.stages[row.stage - 1 :])
+        return f"{'about' if sure else 'up to'} {duration(pace * max(steps, 0))} left"
 
     def title(self, row: Row) -> str:
         start = f"start {row.start}/{self.starts}, " if self.starts > 1 else ""
@@ -61,11 +76,12 @@ class Lines:
         self.due = 0.0
 
     def show(self, row: Row, seconds: float) -> None:
-        self.tracker.update(row)
+        self.tracker.update(row, seconds)
         if self.tracker.position != self.shown or seconds >= self.due:
-            self.say(f"{self.tracker.title(row)}: {self.tracker.figures(row)}  ({duration(seconds)})")
+            times = ", ".join(filter(None, [duration(seconds), self.tracker.time_left(row, seconds)]))
+            self.say(f"{self.tracker.title(row)}: {self.tracker.figures(row)}  ({times})")
             self.shown = self.tracker.position
-            self.due = seconds + min(max(_SHORTEST_GAP, _GAP_SHARE * seconds), _LONGEST_GAP)
+            self.due = seconds + gap_after(seconds)
 
     def close(self) -> None:
         pass
@@ -88,9 +104,10 @@ class Bar:
             progress.BarColumn(bar_width=24),
             progress.TextColumn("{task.fields[figures]}", markup=False),
             progress.TimeElapsedColumn(),
+            progress.TextColumn("{task.fields[left]}", markup=False),
             console=console,
         )
-        self.task = self.display.add_task("first step", total=1, figures="")
+        self.task = self.display.add_task("first step", total=1, figures="", left="")
         self.live = Live(
             # The terminal echoes ^C after the line. If that wrapped, the line could not be erased.
             get_renderable=lambda: Constrain(self.display.get_renderable(), max(1, console.width - 5)),
@@ -103,10 +120,11 @@ class Bar:
 
     def show(self, row: Row, seconds: float) -> None:
         tracker = self.tracker
-        tracker.update(row)
+        tracker.update(row, seconds)
         done = min(tracker.fraction_done(row), 0.999)  # At 1, rich would stop the clock.
+        figures, left = tracker.figures(row), tracker.time_left(row, seconds)
         self.display.update(
-            self.task, description=tracker.title(row), completed=done, figures=tracker.figures(row)
+            self.task, description=tracker.title(row), completed=done, figures=figures, left=left
         )
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from typing import Any
 
-from node_cli import interrupt, notices
+from node_cli import interrupt, notices, phases
 from node_cli.checks.rules.user_errors import explain
 from node_cli.checks.summary import kernel_summary, write_diagnostics
 from node_cli.config.job import Job
@@ -91,7 +91,7 @@ class Session:
                 self.result.steps = self.earlier.steps
                 self.began -= self.earlier.seconds
             try:
-                with notices.listening(self.notice), self.stack:
+                with phases.progress_shown(self.say, "Working"), notices.listening(self.notice), self.stack:
                     _attempt(work, self)
             except BaseException as error:
                 self._record(error)

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from node_cli import interrupt, notices
+from node_cli import interrupt, notices, phases
 from node_cli.compiler import nvrtc
 
 SOURCE = 'extern "C" __global__ void set(int *x) { *x = VALUE; }'
@@ -52,9 +52,11 @@ def test_a_gpu_that_is_newer_than_nvrtc_gets_ptx(heard):
 
 
 def test_a_long_compilation_shows_progress(heard, monkeypatch):
-    monkeypatch.setattr(nvrtc, "_REMIND", 0.01)
-    build()
-    assert heard[1].startswith("Still compiling, after")
+    monkeypatch.setattr(phases, "PATIENCE", 0.0)
+    monkeypatch.setattr(phases, "_TICK", 0.001)
+    with phases.progress_shown(heard.append, "Testing"):
+        build()
+    assert any(line.startswith("Compiling the CUDA kernel: ") for line in heard)
 
 
 def test_a_signal_ends_a_compilation_and_leaves_nothing_behind(heard, tmp_path, monkeypatch):
@@ -71,5 +73,5 @@ def test_a_signal_ends_a_compilation_and_leaves_nothing_behind(heard, tmp_path, 
             build()
     finally:
         interrupt.requested.value = 0
-    assert [each.returncode for each in workers] == [-signal.SIGKILL]
+    assert [each.returncode for each in workers] == [-signal.SIGKILL] * 2  # The worker and its guard.
     assert list(tmp_path.rglob("*.cuda")) == []

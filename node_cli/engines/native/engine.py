@@ -2,7 +2,6 @@
 
 import ctypes
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,6 +10,7 @@ import torch
 from torch import nn
 
 from node_cli.compiler import nvrtc
+from node_cli.compiler.children import compiler_threads
 from node_cli.compiler.interpreter import Interpreted
 from node_cli.compiler.kernel import Kernel, build_kernels
 from node_cli.compiler.snapshot import Snapshot
@@ -34,6 +34,7 @@ from node_cli.ode.method import Method, Sensitivity
 from node_cli.ode.problem import Problem
 from node_cli.ode.solver import Capabilities, Engine, Solver
 from node_cli.ode.system import Point
+from node_cli.phases import phase
 from node_cli.tensors import is_out_of_memory
 
 _KEPT = 2  # Versions of a user's module: one for training mode, and one for eval mode.
@@ -210,7 +211,7 @@ class NativeEngine(Engine):
             [m for m in missing if m is problem.readout],
         ]
         in_c = not problem.table.is_cuda or has_compiler()
-        with ThreadPoolExecutor() as pool:
+        with compiler_threads() as pool, phase("Tracing, compiling and verifying the model"):
             driver = None if bits in self.drivers or not in_c else pool.submit(load_driver, bits)
             traces: dict[nn.Module, Trace] = {}
             for module in missing:
@@ -284,7 +285,7 @@ def _in_lanes(compiled: list[_Compiled]) -> list[Kernel]:
 
 def _without_cuda(error: BaseException) -> Diagnostic:
     fix = "Install this package's `cuda` extra and a current driver, or use device=cpu."
-    return Diagnostic(Code.ENGINE_FALLBACK, str(error), fix)
+    return Diagnostic(Code.ENGINE_FALLBACK, str(error), getattr(error, "fix", None) or fix)
 
 
 def _finding(unsupported: Unsupported) -> Diagnostic:
@@ -296,7 +297,7 @@ def _finding(unsupported: Unsupported) -> Diagnostic:
         )
     if isinstance(unsupported, ToolchainError):
         fix = "Install gcc or clang, or this package's `zig` extra, and leave $CC unset or correct."
-        return Diagnostic(Code.ENGINE_FALLBACK, unsupported.reason, fix)
+        return Diagnostic(Code.ENGINE_FALLBACK, unsupported.reason, unsupported.fix or fix)
     file, line = unsupported.place or (None, None)
     fix = "Write it with tensor operations alone (torch.where for an `if`), or choose engine=torch."
     message = f"the model cannot be compiled: {unsupported.reason}"

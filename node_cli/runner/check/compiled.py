@@ -9,6 +9,7 @@ from node_cli.checks.rules.compiled_code import departures
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
 from node_cli.engines.eager.engine import TorchEngine
 from node_cli.models.custom import in_mode
+from node_cli.phases import phase
 from node_cli.runner.build.assembly import Setup
 from node_cli.runner.session import Session
 from node_cli.runner.train.ranks import gather
@@ -23,7 +24,8 @@ def on_faithful_engine(session: Session, setup: Setup, x: Tensor | None = None) 
     """
     if x is not None:
         setup.variables.write(x)
-    own = _reasons(setup) if setup.backend.engine.capabilities.compiled else []
+    with phase("Comparing the compiled code with the model"):
+        own = _reasons(setup) if setup.backend.engine.capabilities.compiled else []
     reasons = [reason for each in gather(setup.backend.ranks, own) for reason in each]
     if not reasons:
         return setup

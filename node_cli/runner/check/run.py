@@ -17,6 +17,7 @@ from node_cli.checks.tensor_list import tensor_rows
 from node_cli.config.job import Job
 from node_cli.data.dataset import Dataset
 from node_cli.diagnostic import BAD_INPUT, Code, Diagnostic, DiagnosticError
+from node_cli.phases import phase
 from node_cli.runner.build.assembly import Setup, build_model, load_dataset, user_module
 from node_cli.runner.build.auto_device import settle_device
 from node_cli.runner.build.devices import (
@@ -61,10 +62,13 @@ def _check(session: Session) -> None:
     dataset = read or load_dataset(config, module)  # Outside the rehearsal: it is float64 on the CPU.
     for note in dataset.notes:
         session.say(note)
-    if _finishes(session, lambda: _rehearse(session, rehearsal, module, dataset, placement)):
+    with phase("Rehearsing a step"):
+        rehearsed = _finishes(session, lambda: _rehearse(session, rehearsal, module, dataset, placement))
+    if rehearsed:
         if kind != "cpu" and is_present(kind) and not config.device.rehearse and not errors(session):
             _finishes(session, lambda: real_step(session, dataset))
-        _finishes(session, lambda: _examine_somewhere(session, dataset, placement))
+        with phase("Examining the gradient and the solver"):
+            _finishes(session, lambda: _examine_somewhere(session, dataset, placement))
     if rehearsal and kind != "cpu" and session.device["used"] == "cpu":
         session.say(f"This was a rehearsal, not a run on {kind}. diagnostics.md lists what it cannot see.")
     if found := errors(session):

@@ -8,6 +8,7 @@ from node_cli.checks.fine_solve import applies, reads_time
 from node_cli.checks.probing import preserved, with_method
 from node_cli.checks.rules.inaccurate_solve import examine
 from node_cli.diagnostic import Diagnostic
+from node_cli.phases import phase
 from node_cli.runner.build.assembly import Setup
 from node_cli.runner.session import Session
 from node_cli.training.loop import Trainer
@@ -19,7 +20,7 @@ def refine(
     session: Session, setup: Setup, task: Task, x: Tensor, may_tighten: bool = True
 ) -> tuple[Setup, Diagnostic | None]:
     """A new setup if solver=auto has had to tighten; else the same one, with any finding."""
-    with preserved(setup.model, setup.backend.placement):
+    with preserved(setup.model, setup.backend.placement), phase("Comparing with a finer solve"):
         finding, cure = examine(setup.tasks, task, x) or (None, None)
     if cure is None or not (may_tighten and setup.backend.method.automatic):
         return setup, finding

@@ -7,6 +7,7 @@ from node_cli.config.job import Job
 from node_cli.diagnostic import Diagnostic, DiagnosticError
 from node_cli.models.config import CustomConfig
 from node_cli.models.custom import in_mode
+from node_cli.phases import phase
 from node_cli.report.page import write_report
 from node_cli.report.view import View
 from node_cli.runner.build.assembly import Setup
@@ -42,36 +43,41 @@ def _train(session: Session) -> None:
     ranks = session.stack.enter_context(joined(session.config))
     session.stack.enter_context(seeded_globals(session.config.seed))
     checkpoint = find_checkpoint(session)
-    setup = prepare(session, ranks)
+    with phase("Reading the data and building the model"):
+        setup = prepare(session, ranks)
     saver = Saver(session, setup)
     if checkpoint is None:
         saver.flush()
     setup = _ready_model(session, setup, saver, checkpoint)
-    trainer = _ready_trainer(session, setup, saver, checkpoint)
+    with phase("Planning the stages"):
+        trainer = _ready_trainer(session, setup, saver, checkpoint)
     if checkpoint is None and session.config.train.steps != 0:
         setup, trainer = _refined_at_start(session, setup, trainer)
         saver.follow(setup)
     saver.open_board(trainer.at.step + 1)
-    with in_mode(setup.model, training=True):
+    with in_mode(setup.model, training=True), phase("Checking the first gradient"):
         before_training(session, setup, trainer)
     _announce_stages(session, trainer)
     setup, review, inaccuracy = _optimise(session, setup, trainer, saver)
     session.report(trainer.findings.values())
     trainer.prime()
-    conclusion = conclude(setup, trainer, review, session.result)
-    if conclusion.stuck is not None and session.result.status != "failed":
-        explain_stuck(session, setup, conclusion.stuck)
-    after_training(session, setup, trainer, conclusion, inaccuracy)
+    with phase("Judging the fit"):
+        conclusion = conclude(setup, trainer, review, session.result)
+        if conclusion.stuck is not None and session.result.status != "failed":
+            explain_stuck(session, setup, conclusion.stuck)
+        after_training(session, setup, trainer, conclusion, inaccuracy)
     starts = starts_frame(trainer, failed=conclusion.stuck is not None)  # All ranks take part in its solves.
     if session.writes:
-        write_csv(starts, session.folder / "starts.csv")
-        _write_outputs(session, setup, conclusion, trainer)
+        with phase("Writing the tables and the report"):
+            write_csv(starts, session.folder / "starts.csv")
+            _write_outputs(session, setup, conclusion, trainer)
     gather(ranks, None)  # Wait for the writing rank: torchrun kills it if another exits with an error.
 
 
 def _ready_model(session: Session, setup: Setup, saver: Saver, checkpoint: Checkpoint | None) -> Setup:
     config = session.config
-    setup.calibrate()
+    with phase("Measuring the sizes of the states"):
+        setup.calibrate()
     if checkpoint is not None:
         restore_model(setup, checkpoint, saver.identity)
     elif config.train.init_from:
@@ -204,16 +210,18 @@ def take_steps(session: Session, trainer: Trainer, saver: Saver) -> None:
     rows = trainer.run()
     try:
         interrupt.poll()
-        for row in rows:
-            saver.log.add(row, seconds := session.seconds)
-            if seconds >= next_update:
-                saver.flush()
-                session.terminal.progress(row, seconds)
-                next_update = seconds + _SECONDS_BETWEEN_UPDATES
-            if seconds >= next_save:
-                saver.save(trainer)
-                next_save = session.seconds + train.checkpoint_seconds
-            interrupt.poll()
+        with phase("Taking a step") as step:
+            for row in rows:
+                step.begin_again()
+                saver.log.add(row, seconds := session.seconds)
+                if seconds >= next_update:
+                    saver.flush()
+                    session.terminal.progress(row, seconds)
+                    next_update = seconds + _SECONDS_BETWEEN_UPDATES
+                if seconds >= next_save:
+                    saver.save(trainer)
+                    next_save = session.seconds + train.checkpoint_seconds
+                interrupt.poll()
     finally:
         rows.close()
         session.result.steps = trainer.at.step
