@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from typing import Any, Literal
@@ -150,3 +150,9 @@ def suggest(name: str, valid: Iterable[str]) -> str:
     if not choices:
         return "There is nothing to choose from here."
     return f"Choose from: {', '.join(choices[:20])}{', ...' if len(choices) > 20 else ''}."
+
+
+def summarised(names: Sequence[str], most: int = 8) -> str:
+    """For a message. A model may have thousands of states or parameters."""
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

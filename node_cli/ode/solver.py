@@ -15,6 +15,8 @@ from node_cli.ode.problem import Ints, Problem
 from node_cli.ode.solution import JacobianTape, Solution
 from node_cli.ode.system import Point
 
+_EAGER_CALL = 2e6
+
 
 class Solver(ABC):
     """An engine bound to one problem and method. It is re-entrant: no call disturbs another, or its tape.
@@ -81,6 +83,15 @@ class Capabilities:
 class Engine(ABC):
     name: ClassVar[str]
     capabilities: ClassVar[Capabilities]
+    threads = 1  # Of its own, beside torch's.
+
+    def field_cost(self, problem: Problem) -> float:
+        """Roughly, the arithmetic operations that take as long as one trajectory's share of a call."""
+        return (
+            _EAGER_CALL / len(problem.schedule)
+            + 100 * problem.system.states
+            + 2 * problem.system.weights.size
+        )
 
     @abstractmethod
     def refusals(self, problem: Problem, method: Method) -> list[Diagnostic]:

@@ -8,8 +8,8 @@ small factorisations. See "The Schur complement" in docs/numerics.md.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -19,6 +19,8 @@ from node_cli.ode.problem import Ints
 from node_cli.tensors import widened
 from node_cli.training.backend import Ranks
 
+_WIDE = 8  # With more per-trajectory columns, a matrix product for each trajectory beats a pass for each.
+
 
 @dataclass(frozen=True)
 class Jacobian:
@@ -26,31 +28,37 @@ class Jacobian:
     shared: Tensor  # (rows, shared variables)
     per_trajectory: Tensor  # (rows, k): by some per-trajectory variables,
     positions: Ints  # (rows, k): and which those are in the flat vector; -1 for none.
+    basis: Tensor | None = None  # If `shared` is not by the variables, but along these orthonormal rows.
+    offset: Tensor | None = None  # What J'r lacks of half the gradient.
+    curvature: Tensor | None = None  # Rows R, by the shared variables: R'R is half a further term's Hessian.
+    error: float = 0.0  # Relative, if it was measured. An exact Jacobian has none.
+
+    def with_term(self, gradient: Tensor, positions: Ints, hessian: Tensor) -> Jacobian:
+        """For a further term of the loss, whose Hessian is zero but among these shared variables."""
+        values, vectors = torch.linalg.eigh(widened(hessian).nan_to_num() / 2)
+        roots = vectors.new_zeros((len(values), (self.shared if self.basis is None else self.basis).shape[1]))
+        roots[:, torch.from_numpy(positions)] = (vectors * values.clamp(min=0).sqrt()).T
+        return replace(
+            self,
+            offset=widened(gradient) / 2 + (0 if self.offset is None else self.offset),
+            curvature=roots if self.curvature is None else torch.cat([self.curvature, roots]),
+        )
+
+    def transposed(self, size: int) -> Tensor:
+        """J'r, for a flat vector of this size."""
+        residuals = widened(self.residuals)
+        shared = widened(self.residuals @ self.shared)
+        shared = shared if self.basis is None else shared @ widened(self.basis)
+        places = torch.from_numpy(np.where(self.positions < 0, size, self.positions)).to(shared.device)
+        whole = torch.nn.functional.pad(shared, (0, size + 1 - len(shared)))
+        return whole.index_add_(
+            0, places.flatten(), (widened(self.per_trajectory) * residuals[:, None]).flatten()
+        )[:size]
 
 
 # Given the residuals r at a step already taken, and a start: the step d = start + scale * z that minimises
 # |r + J (d - taken)|^2 + |z|^2. So `scale` is one over the root of the damping, and 0 holds a variable.
 Damped = Callable[[Tensor, Tensor, Tensor], Tensor]
-
-
-class Linearisation(Protocol):
-    residuals: Tensor
-    half_gradient: Tensor  # J'r
-    diagonal: Tensor  # Of J'J.
-
-    def curvature(self, step: Tensor) -> Tensor:
-        """|J step|^2"""
-
-    def damped(self, scale: Tensor) -> Damped:
-        """Factorises once, for any number of solves. They give NaN if the system is singular."""
-
-
-def linearisation(jacobian: Jacobian, groups: Ints, ranks: Ranks) -> Linearisation:
-    """`groups` has each variable's trajectory, or -1."""
-    rows, shared = jacobian.shared.shape
-    if rows < shared and ranks.count == 1:
-        return RowSpace(jacobian, len(groups))
-    return NormalEquations(jacobian, groups, ranks)
 
 
 def _factor(matrix: Tensor) -> Tensor:
@@ -116,23 +124,33 @@ class NormalEquations:
         cell_of = np.concatenate([np.zeros(self.split, np.int64), cells, [self.spare]])
         self.index = torch.from_numpy(cell_of[jacobian.positions]).to(device)
         self.per_trajectory = per_trajectory.masked_fill(self.index == self.spare, 0)
-        self.corner, self.border, self.blocks = ranks.sum(_gram(self.shared), *self.block_products())
+        self.corner, self.border, self.blocks = ranks.sum(
+            _gram(self.shared), *self.block_products(jacobian.positions)
+        )
         self.half_gradient = self.transposed(self.residuals)
         self.diagonal = self.join(self.corner.diagonal(), self.blocks.diagonal(0, 1, 2))
 
-    def block_products(self) -> tuple[Tensor, Tensor]:
+    def block_products(self, positions: Ints) -> tuple[Tensor, Tensor]:
         """The border and the blocks of J'J."""
         per_trajectory, index, width = self.per_trajectory, self.index, self.shape[1]
         border, blocks = (
             per_trajectory.new_zeros((self.spare + 1, self.split)),
             per_trajectory.new_zeros((self.spare + 1) * width),
         )
-        for column in range(per_trajectory.shape[1]):
-            cells, values = index[:, column], per_trajectory[:, column, None]
-            border.index_add_(0, cells, values * self.shared)
-            blocks.index_add_(
-                0, (cells[:, None] * width + index % width).flatten(), (values * per_trajectory).flatten()
-            )
+        if per_trajectory.shape[1] > _WIDE:
+            changes = np.flatnonzero((positions[1:] != positions[:-1]).any(1)) + 1
+            for first, end in pairwise(np.unique([0, *changes, len(positions)]).tolist()):
+                cells, values = index[first], per_trajectory[first:end]
+                border.index_add_(0, cells, values.T @ self.shared[first:end])
+                blocks.index_add_(
+                    0, (cells[:, None] * width + cells % width).flatten(), _gram(values).flatten()
+                )
+        else:
+            for column in range(per_trajectory.shape[1]):
+                cells, values = index[:, column], per_trajectory[:, column, None]
+                border.index_add_(0, cells, values * self.shared)
+                places = cells[:, None] * width + index % width
+                blocks.index_add_(0, places.flatten(), (values * per_trajectory).flatten())
         return border[:-1].view(*self.shape, self.split), blocks[:-width].view(*self.shape, width)
 
     def transposed(self, residuals: Tensor) -> Tensor:
@@ -173,20 +191,30 @@ class NormalEquations:
             coupling,
         )
 
-    def damped(self, scale: Tensor) -> Damped:
+    def inverse(self, scale: Tensor) -> Callable[[Tensor], Tensor]:
+        """Multiplies by the inverse of J'J + 1/scale^2."""
         blocks, corner, coupling = self.eliminate(scale)
 
-        def solve(residuals: Tensor, taken: Tensor, start: Tensor) -> Tensor:
-            shared, per_trajectory = self.parts(
-                -scale * (self.transposed(residuals) + self.times(start - taken))
-            )
-            shared = _solved(corner, (shared - per_trajectory.flatten() @ coupling.flatten(0, 1))[:, None])[
-                :, 0
-            ]
+        def times_inverse(right: Tensor) -> Tensor:
+            shared, per_trajectory = self.parts(scale * right)
+            shared = shared - per_trajectory.flatten() @ coupling.flatten(0, 1)
+            shared = _solved(corner, shared[:, None])[:, 0]
             per_trajectory = _solved(blocks, per_trajectory[..., None])[..., 0] - coupling @ shared
-            return start + scale * self.join(shared, per_trajectory)
+            return scale * self.join(shared, per_trajectory)
 
-        return solve
+        return times_inverse
+
+    def damped(self, scale: Tensor) -> Damped:
+        inverse = self.inverse(scale)
+        return lambda residuals, taken, start: (
+            start - inverse(self.transposed(residuals) + self.times(start - taken))
+        )
+
+    def image(self, step: Tensor) -> Tensor:
+        """J step"""
+        shared, by_block = self.parts(step)
+        by_cell = torch.nn.functional.pad(by_block.flatten(), (0, 1))
+        return self.shared @ shared + (self.per_trajectory * by_cell[self.index]).sum(1)
 
     def variances(self, scale: Tensor) -> Tensor:
         """The diagonal of the inverse of J'J + 1/scale^2."""

@@ -8,12 +8,11 @@ from node_cli.diagnostic import bad_config, suggest
 from node_cli.training.auto.continuation import AutoPlanner
 from node_cli.training.auto.outline import outline
 from node_cli.training.config import OptimizerConfig, StageConfig, TrainConfig
+from node_cli.training.cost import MOST_LM_BYTES, gigabytes
 from node_cli.training.planner import Planner
 from node_cli.training.stages import DEFAULT_RATE, DEFAULT_STEPS, Stage
 from node_cli.training.tasks.factory import Tasks
 from node_cli.training.tasks.task import Scope, Task
-
-_MOST_LM_BYTES = 2**33
 
 
 def plan(optimizer: OptimizerConfig, train: TrainConfig, tasks: Tasks, seed: int) -> Planner:
@@ -50,12 +49,12 @@ def validation_selects(tasks: Tasks) -> bool:
     return not (held_out and tasks.variables.model.trajectory_parameters)
 
 
-def estimates_start(optimizer: OptimizerConfig, train: TrainConfig) -> bool:
-    """Adam and SGD would only jitter a start around its first sample, at a cost in every step."""
+def estimates_start(optimizer: OptimizerConfig, train: TrainConfig) -> bool | None:
+    """None leaves it to their number. Adam and SGD would only jitter a start around its first sample."""
     if train.estimate_start is not None:
         return train.estimate_start
     last = train.stages[-1].optimizer if optimizer.name == "auto" and train.stages else optimizer.name
-    return last not in ("adam", "sgd") and not train.batch_size
+    return False if last in ("adam", "sgd") or train.batch_size else None
 
 
 def _written(stage: StageConfig, index: int, rate: float, segment: int | None) -> Stage:
@@ -106,7 +105,10 @@ def _check_fits(stage: Stage, task: Task) -> None:
         names = ", ".join(task.hooks.by_name)
         message = f"Levenberg-Marquardt takes no gradient, so it would ignore the gradient hook on {names}."
         raise bad_config("optimizer", message, "Use optimizer=auto, adam or lbfgs, or remove the hook.")
-    size = 8 * task.residuals * task.variables.shared
-    if size > _MOST_LM_BYTES:
-        message = f"Levenberg-Marquardt's Jacobian would take {size / 2**30:.0f} GB."
-        raise bad_config("optimizer", message, "Use optimizer=auto, adam or lbfgs.")
+    workload = task.workload
+    if 8 * (entries := workload.entries(workload.way) + workload.block**2) > MOST_LM_BYTES:
+        message = f"Levenberg-Marquardt's Jacobian would take {gigabytes(entries)}."
+        starts = " Or set train.estimate_start=false." * (
+            task.variables.estimate_start and workload.own > workload.shared
+        )
+        raise bad_config("optimizer", message, f"Use optimizer=auto, adam or lbfgs.{starts}")

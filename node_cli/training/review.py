@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from node_cli.tensors import to_host, widened
-from node_cli.training.least_squares import NormalEquations
+from node_cli.training.linearisation import Linearisation
 from node_cli.training.misfit import NEGLIGIBLE, Errors, Grade, Misfit, worst_misfit
 from node_cli.training.tasks.task import Task
 from node_cli.training.uncertainty import Uncertainty, normal_equations, on_bounds, uncertainty
@@ -55,14 +55,19 @@ class Review:
         return self.errors is not None and self.errors.unexplained <= NEGLIGIBLE
 
     @cached_property
-    def equations(self) -> NormalEquations | None:
+    def equations(self) -> Linearisation | None:
         return normal_equations(self.task, self.x)
 
     @cached_property
     def uncertainty(self) -> Uncertainty:
-        if not self.task.variables.listed or self.equations is None:
+        task = self.task
+        if not (task.variables.listed and task.residuals):
             return Uncertainty()
-        return uncertainty(self.task, self.x, self.equations)
+        if reason := task.workload.why_no_equations():
+            return Uncertainty(withheld=reason)
+        if (task.workload.is_dear and not self.near_minimum) or self.equations is None:
+            return Uncertainty()
+        return uncertainty(task, self.x, self.equations)
 
     @cached_property
     def shortfall(self) -> float | None:
@@ -101,7 +106,7 @@ class Review:
         return self.stop_reason.converged or (self.ending == StopReason.STEPS and self.grade < Grade.POOR)
 
 
-def _gauss_newton_gain(task: Task, x: Tensor, equations: NormalEquations) -> float:
+def _gauss_newton_gain(task: Task, x: Tensor, equations: Linearisation) -> float:
     here, slope, diagonal = (to_host(each) for each in (x, equations.half_gradient, equations.diagonal))
     outward = np.where(here - task.space.low < task.space.high - here, slope > 0, slope < 0)
     held = (on_bounds(task, x) & outward) | (diagonal == 0)

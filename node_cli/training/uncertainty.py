@@ -6,14 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from node_cli.phases import phase
 from node_cli.tensors import to_host
-from node_cli.training.least_squares import NormalEquations
+from node_cli.training.linearisation import Linearisation
 from node_cli.training.tasks.task import Task
 from node_cli.training.timeline import Flags
 
 # A little ridge, on a unit diagonal, turns a direction that the data cannot see into a huge, finite variance.
 _RIDGE, _MOST_INFLATION = 1e-12, 1e8
-_MOST_CORRELATED, _MOST_SHARED, _MOST_ENTRIES = 60, 4000, 2**27
+MOST_CORRELATED = 60
+_ROUGHEST = 1e-3  # The error of a Jacobian that standard errors are still taken from.
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Uncertainty:
     # Other variables can make up for any change in these.
     inseparable: list[str] = field(default_factory=list)
     without_effect: list[str] = field(default_factory=list)
+    freedom: float = 0.0  # The residuals, less the unknowns that they decide.
+    withheld: str | None = None  # Why there are no errors, if it is for their cost or their accuracy.
 
 
 def on_bounds(task: Task, x: Tensor) -> Flags:
@@ -30,19 +34,18 @@ def on_bounds(task: Task, x: Tensor) -> Flags:
     return to_host((x <= tensor(task.space.low)) | (x >= tensor(task.space.high))).astype(bool)
 
 
-def normal_equations(task: Task, x: Tensor) -> NormalEquations | None:
+def normal_equations(task: Task, x: Tensor) -> Linearisation | None:
     """None if the task has no residuals, if the equations would be too large, or if they are not finite."""
-    if not task.residuals or not len(x):
+    if not task.residuals or not len(x) or task.workload.why_no_equations():
         return None
-    if (shared := task.variables.shared) > _MOST_SHARED or shared * task.residuals > _MOST_ENTRIES:
-        return None
-    if (jacobian := task.jacobian(x).jacobian) is None:
-        return None
-    equations = NormalEquations(jacobian, task.space.group, task.ranks)
+    with phase("Linearising the fit"):
+        if (jacobian := task.jacobian(x).jacobian) is None:
+            return None
+        equations = Linearisation(jacobian, task.space, task.ranks, for_steps=False)
     return equations if equations.diagonal.isfinite().all() else None
 
 
-def prior_spreads(task: Task, x: Tensor, equations: NormalEquations) -> Tensor:
+def prior_spreads(task: Task, x: Tensor, equations: Linearisation) -> Tensor:
     """One over the root of each variable's ridge. It is zero for one that is held, or that has no effect."""
     diagonal, ridge = to_host(equations.diagonal), task.space.ridge
     free = ~on_bounds(task, x) & (diagonal + ridge > 0)
@@ -50,18 +53,26 @@ def prior_spreads(task: Task, x: Tensor, equations: NormalEquations) -> Tensor:
     return torch.from_numpy(spreads).to(equations.diagonal.device)
 
 
-def uncertainty(task: Task, x: Tensor, equations: NormalEquations) -> Uncertainty:
+def uncertainty(task: Task, x: Tensor, equations: Linearisation) -> Uncertainty:
     """For a sum of squares. Network weights count as unknowns too, with their penalty as a prior."""
+    if not equations.error <= _ROUGHEST:
+        return Uncertainty(
+            withheld="the solves are too rough for a Jacobian to be taken from their differences"
+        )
     listed, shared, ridge = task.variables.listed, task.variables.shared, task.space.ridge
     wide = prior_spreads(task, x, equations)
     diagonal, free = to_host(equations.diagonal), to_host(wide) > 0
-    variances = to_host(equations.variances(wide))
+    variances = to_host(equations.normal.variances(wide))
     inseparable = variances * diagonal > _MOST_INFLATION
+    # Errors in the columns make them look independent, so a variance that they could explain is not given.
+    blurred = variances * diagonal * (10 * equations.error) ** 2 > 1
     # A penalised weight is only partly free: it counts by the share of it that the data decides.
     freedom = task.residuals - (free * (1 - ridge * variances)).sum()
     (squares,) = task.ranks.sum(equations.residuals.square().sum())
     known = {
-        name: i for name, i in listed.items() if free[i] and not inseparable[i] and np.isfinite(variances[i])
+        name: i
+        for name, i in listed.items()
+        if free[i] and not (inseparable[i] or blurred[i]) and np.isfinite(variances[i])
     }
     stderr = {
         name: float(np.sqrt(variances[i] * float(squares) / freedom))
@@ -73,18 +84,21 @@ def uncertainty(task: Task, x: Tensor, equations: NormalEquations) -> Uncertaint
         _correlations(equations, wide, {name: i for name, i in listed.items() if free[i]}, shared),
         [name for name, i in listed.items() if free[i] and inseparable[i]],
         [name for name, i in listed.items() if diagonal[i] == 0],
+        float(freedom),
     )
 
 
 def _correlations(
-    equations: NormalEquations, inverse_root: Tensor, listed: dict[str, int], shared: int
+    equations: Linearisation, inverse_root: Tensor, listed: dict[str, int], shared: int
 ) -> dict[str, dict[str, float]] | None:
-    if len(listed) > _MOST_CORRELATED:
+    if len(listed) > MOST_CORRELATED:
         listed = {name: i for name, i in listed.items() if i < shared}
-    if not 0 < len(listed) <= _MOST_CORRELATED:
+    if not 0 < len(listed) <= MOST_CORRELATED:
         return None
     covariance = to_host(
-        equations.covariances(inverse_root, torch.tensor(list(listed.values())).to(inverse_root.device))
+        equations.normal.covariances(
+            inverse_root, torch.tensor(list(listed.values())).to(inverse_root.device)
+        )
     )
     spread = np.sqrt(covariance.diagonal())
     rows = np.clip(covariance / np.outer(spread, spread), -1, 1).tolist()

@@ -17,6 +17,7 @@ from node_cli.models.model import Model, Scalar
 from node_cli.models.network import Network
 from node_cli.ode.problem import Ints
 from node_cli.training.backend import Placement
+from node_cli.training.cost import MOST_FITTED_STARTS
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,17 @@ class TrajectoryVariable:
 
 class Variables:
     def __init__(
-        self, model: Model, dataset: Dataset, placement: Placement, estimate_start: bool = False
+        self, model: Model, dataset: Dataset, placement: Placement, estimate_start: bool | None = False
     ) -> None:
-        """With `estimate_start`, a first sample is taken for a measurement with noise, like any other."""
+        """With `estimate_start`, a first sample is taken for a measurement with noise, like any other.
+
+        None does that unless there are too many.
+        """
         self.model, self.placement, self.shared = model, placement, model.weights.size
-        self.estimate_start = estimate_start
+        measured = len(set(model.layout.initial) & set(model.observation.states.values()))
+        # Then the first samples' noise is carried along, which whatever judges the fit has to allow for.
+        self.has_noisy_starts = estimate_start is None and measured > MOST_FITTED_STARTS
+        self.estimate_start = estimate_start is not False and not self.has_noisy_starts
         self.per_trajectory = [
             variable
             for group in range(len(dataset.trajectories))
@@ -89,12 +96,12 @@ class Variables:
 
     def _measured_starts(self, trajectory: Trajectory) -> list[int]:
         """Those whose first sample is fitted too. An exact zero is no measurement, but an empty state."""
-        model, fitted = self.model, self.model.observation.states.values()
+        model, fitted = self.model, set(self.model.observation.states.values())
         columns = enumerate(model.layout.initial, start=model.layout.first_initial)
         scored = [column for column, name in columns if name in fitted and not trajectory.skip]
         return [column for column in scored if model.first_value(trajectory, column) != 0]
 
-    @property
+    @cached_property
     def listed(self) -> dict[str, int]:
         """The position of each scalar that the user named."""
         return {scalar.name: position for position, scalar in self.scalars.items() if scalar.name}

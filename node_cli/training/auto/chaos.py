@@ -7,7 +7,7 @@ from torch import Tensor
 from node_cli.data.dataset import Floats
 from node_cli.training.tasks.fit import Fit
 
-_NUDGE, _MOST_STATES = 1e-3, 50
+_NUDGE = 1e-3
 _RECURRENT = 3.0  # The most that the two halves of a chaotic record differ in their spread.
 
 
@@ -42,7 +42,7 @@ def _transitions(task: Fit, x: Tensor) -> Floats | None:
     """The derivative of each later segment's end by its start, in units of the states' sizes."""
     assert task.segments is not None
     sizes = np.array(task.variables.model.state_sizes)
-    if len(sizes) > _MOST_STATES or (path := task.path(x)) is None:
+    if (path := task.path(x)) is None:
         return None
     ends, columns = np.roll(task.segments.rows[:: len(sizes)], -1), []
     for state, size in enumerate(sizes):

@@ -14,6 +14,7 @@ from node_cli.training.auto.chaos import amplification
 from node_cli.training.auto.noise import next_penalty
 from node_cli.training.auto.outline import Extent
 from node_cli.training.auto.restarts import Restarts, doubt_of
+from node_cli.training.cost import FEW_STATES
 from node_cli.training.misfit import Grade, worst_misfit
 from node_cli.training.optimizers.optimizer import Stuck
 from node_cli.training.planner import Finish, Iterate, Planner, Route, Signature
@@ -172,6 +173,8 @@ class AutoPlanner(Planner):
         return misfit is not None and misfit.grade < Grade.POOR
 
     def amplification(self, done: Iterate) -> float:
+        if len(self.tasks.variables.model.states) > FEW_STATES:  # It takes a solve for each.
+            return 0.0
         free = self.begun(replace(done.stage, free_starts=True), done)
         task = self.task(free.stage)
         return amplification(task, free.x) if isinstance(task, Fit) else 0.0

@@ -61,7 +61,7 @@ def next_penalty(task: Task, x: Tensor) -> float | None:
     if (equations := normal_equations(task, x)) is None or (errors := task.errors(x)) is None:
         return None
     spreads, weights = prior_spreads(task, x, equations), task.variables.unpenalised
-    decided = (to_host(spreads) > 0) * (1 - task.space.ridge * to_host(equations.variances(spreads)))
+    decided = (to_host(spreads) > 0) * (1 - task.space.ridge * to_host(equations.normal.variances(spreads)))
     count, misfit = np.isfinite(errors.values).sum(), worst_misfit(errors)
     variance = np.nansum(errors.values**2) / max(count - decided.sum(), 0.1 * count)
     if misfit is not None and misfit.patterned:  # Taking that for noise would only make the fit stiffer.

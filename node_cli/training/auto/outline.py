@@ -4,16 +4,17 @@ import math
 
 import numpy as np
 
+from node_cli import notices
 from node_cli.data.dataset import TRAIN
 from node_cli.training.auto.noise import first_penalty
 from node_cli.training.config import TrainConfig
+from node_cli.training.cost import FEW_STATES
 from node_cli.training.stages import DEFAULT_STEPS, Stage
 from node_cli.training.tasks.differenced import DifferencedFit
 from node_cli.training.tasks.factory import Tasks
 from node_cli.training.tasks.fit import Fit
 from node_cli.training.tasks.task import Scope, Task
 
-_MOST_JACOBIAN_ENTRIES, _MOST_LM_WORK = 2**26, 5e10
 _SHORTEST_SEGMENT, _MOST_UNKNOWN_STARTS = 4, 400
 
 
@@ -24,7 +25,11 @@ def outline(tasks: Tasks, train: TrainConfig, rate: float) -> list[Stage]:
     length, penalty = None if train.segment else shortest_segment(tasks), first_penalty(task)
     if _suits_lm(task):
         # A network can go on improving for ever, so it gets fewer steps, and fewer still if they are dear.
-        brief, full = (30, 200) if task.space.named.all() else (20, 100) if _lm_work(task) < 1e9 else (10, 30)
+        brief, full = (
+            (30, 200) if task.space.named.all() else (20, 100) if task.workload.algebra < 1e9 else (10, 30)
+        )
+        if length and tasks.get(TRAIN, Scope(length)).workload.why_not_lm():
+            length = None  # The unmeasured states at the start of each segment are too many.
         warm_up = [Stage("lm", brief, length, warm_up=True, penalty=penalty)] if length else []
         return [*warm_up, Stage("lm", full, train.segment, penalty=penalty)]
     first = Stage(
@@ -33,16 +38,12 @@ def outline(tasks: Tasks, train: TrainConfig, rate: float) -> list[Stage]:
     return [first, Stage("lbfgs", DEFAULT_STEPS["lbfgs"], train.segment, penalty=penalty)]
 
 
-def _lm_work(task: Task) -> int:
-    rows, shared = task.residuals, task.variables.shared + 1
-    return rows * shared * min(rows, shared)
-
-
 def _suits_lm(task: Task) -> bool:
-    small = (
-        task.residuals * task.variables.shared <= _MOST_JACOBIAN_ENTRIES and _lm_work(task) <= _MOST_LM_WORK
-    )
-    return task.residuals > 0 and small and not task.hooks
+    if not task.residuals or task.hooks:
+        return False
+    if reason := task.workload.why_not_lm():
+        notices.post(f"Levenberg-Marquardt is passed over, since {reason}.")
+    return reason is None
 
 
 def most_samples(tasks: Tasks) -> int:
@@ -89,6 +90,5 @@ class Extent:
         """A measured start passes its noise to the whole segment, so starts are fitted if that is cheap."""
         if not scope.segment or stage.optimizer != "lm":
             return scope
-        return scope._replace(
-            free_starts=self.samples * self.states <= 2 * _MOST_UNKNOWN_STARTS * scope.segment
-        )
+        few = self.samples * self.states <= 2 * _MOST_UNKNOWN_STARTS * scope.segment
+        return scope._replace(free_starts=few and self.states <= FEW_STATES)

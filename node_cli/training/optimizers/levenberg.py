@@ -1,4 +1,4 @@
-"""Levenberg-Marquardt on the exact Jacobian, with bounds."""
+"""Levenberg-Marquardt with bounds."""
 
 import math
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from torch import Tensor
 from node_cli import interrupt
 from node_cli.ode.problem import Ints
 from node_cli.tensors import widened
-from node_cli.training.least_squares import Linearisation, linearisation
+from node_cli.training.linearisation import Linearisation
 from node_cli.training.optimizers.optimizer import Optimizer, Progress, Stuck
 from node_cli.training.tasks.task import Task
 
@@ -81,10 +81,10 @@ class LevenbergMarquardt(Optimizer):
         return self.x if there.gradient is not None and there.gradient.isfinite().all() else self.previous
 
     def step_from(self, x: Tensor, damping: float) -> Progress:
-        here = self.task.jacobian(x)
+        here = self.task.jacobian(x, damping)
         if here.jacobian is None:
             raise Stuck(self.task, x, here)
-        model = linearisation(here.jacobian, self.task.space.group, self.task.ranks)
+        model = Linearisation(here.jacobian, self.task.space, self.task.ranks)
         here.jacobian, gradient = None, 2 * (model.half_gradient + self.ridge * widened(x))
         if not math.isfinite(here.loss + (norm := gradient.norm().item())):
             raise Stuck(self.task, x, here)

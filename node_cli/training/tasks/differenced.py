@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from node_cli.data.dataset import TRAIN
 from node_cli.diagnostic import bad_config
@@ -10,6 +10,7 @@ from node_cli.engines.jacobians import gradients, state_jacobian
 from node_cli.models.observables import Combination
 from node_cli.models.observation import Differences
 from node_cli.ode.problem import SAMPLE, Ints, Schedule
+from node_cli.ode.solution import Solution
 from node_cli.ode.solver import Solver
 from node_cli.training.backend import Backend
 from node_cli.training.config import LossConfig
@@ -85,7 +86,7 @@ class DifferencedFit(SolvingTask):
 
     @property
     def channels(self) -> Solver:
-        return self.solver(self.readout, self.observation.width)
+        return self.solver(*self.differentiated)
 
     def scaled_errors(self, differenced: Tensor) -> Tensor:
         predicted = self.combine(torch.cat([differenced, self.weights], 1))
@@ -129,8 +130,11 @@ class DifferencedFit(SolvingTask):
             with_gradient=True,
         )
 
-    def _jacobian(self, x: Tensor) -> Evaluation:
-        solution = self.channels.jacobian(x, self.parameters(x))
+    @property
+    def differentiated(self) -> tuple[nn.Module, int]:
+        return self.readout, self.observation.width
+
+    def linearised(self, solution: Solution, x: Tensor) -> Evaluation:
         evaluation = self.evaluation(solution, self.costs(solution.outputs).sum(), self.terms, x)
         if evaluation.finite:
             assert solution.grad_weights is not None and solution.grad_parameters is not None

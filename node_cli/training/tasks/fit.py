@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from node_cli.data.dataset import SPLITS, TRAIN, Floats
-from node_cli.diagnostic import bad_config, suggest
+from node_cli.diagnostic import bad_config, suggest, summarised
 from node_cli.ode.problem import SAMPLE, Ints, Problem, Schedule
 from node_cli.ode.solution import Solution
 from node_cli.training.backend import Backend
@@ -122,14 +122,15 @@ class Fit(SolvingTask):
         return None if values is None else np.where(self.sampled[:, None], values, np.nan)
 
     def errors(self, x: Tensor) -> Errors | None:
-        solution = self.solver(self.cost.errors, self.used.shape[1]).solve(x, self.parameters(x))
+        solution = self.solver(*self.differentiated).solve(x, self.parameters(x))
         if (values := self.by_row(solution, len(self.timeline))) is None:
             return None
         noisy_starts = self.segments is not None and not self.scope.free_starts
+        noisy_starts |= self.variables.has_noisy_starts
         return errors_of(values, self.targets, self.timeline, _NOISY_STARTS if noisy_starts else 1.0)
 
     def _value(self, x: Tensor) -> Evaluation:
-        solution = self.solver(self.cost.errors, self.used.shape[1]).solve(x, self.parameters(x))
+        solution = self.solver(*self.differentiated).solve(x, self.parameters(x))
         evaluation = self.evaluation(solution, self.cost.of(solution.outputs).sum(), self.terms, x)
         evaluation.errors = plain_residuals(solution.outputs, self.loss, self.used, self.terms)
         return evaluation
@@ -137,8 +138,11 @@ class Fit(SolvingTask):
     def _gradient(self, x: Tensor, indices: Ints | None) -> Evaluation:
         return self.summed_gradient(self.solver(self.cost, 1), x, indices)
 
-    def _jacobian(self, x: Tensor) -> Evaluation:
-        solution = self.solver(self.cost.errors, self.used.shape[1]).jacobian(x, self.parameters(x))
+    @property
+    def differentiated(self) -> tuple[nn.Module, int]:
+        return self.cost.errors, self.used.shape[1]
+
+    def linearised(self, solution: Solution, x: Tensor) -> Evaluation:
         evaluation = self.evaluation(solution, self.cost.of(solution.outputs).sum(), self.terms, x)
         if evaluation.finite:
             evaluation.jacobian = weighted_jacobian(
@@ -162,7 +166,7 @@ def scored_targets(config: LossConfig, timeline: Timeline, split: int, window: f
 
             fix += f" Columns: {listed_headers(unused)}"
         message = (
-            f"No state ({', '.join(model.states)}) has the name of a column, so there is nothing to fit."
+            f"No state ({summarised(model.states)}) has the name of a column, so there is nothing to fit."
         )
         raise bad_config("model.states", message, fix)
     if not targets.scored.any():
@@ -208,7 +212,7 @@ def weighted_jacobian(
         return values if used.all() else values.index_select(0, rows)
 
     factor, per_trajectory = chosen(factor)[:, None], chosen(solution.grad_parameters)
-    positions = task.trajectories.positions[task.trajectories.schedule.sample_owner[samples]][:, task.columns]
+    positions = task.trajectories.positions[:, task.columns][task.trajectories.schedule.sample_owner[samples]]
     return Jacobian(
         chosen(solution.outputs) * factor[:, 0],
         chosen(solution.grad_weights).mul_(factor),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -17,12 +18,15 @@ from node_cli.ode.solution import Solution
 from node_cli.ode.solver import Solver
 from node_cli.tensors import to_host, widened
 from node_cli.training.backend import Backend
+from node_cli.training.cost import Way, Workload
 from node_cli.training.simulation import as_solved, failure_finding
+from node_cli.training.tasks.columns import Columns
 from node_cli.training.tasks.task import Evaluation, Task
 from node_cli.training.timeline import Timeline
 from node_cli.training.variables import ParameterSpace, Variables
 
 _LEAST_TRIAL_STEPS, _DEARER = 2000, 20
+_NOMINAL_STEPS, _WORK_A_STATE = 50, 20  # Of an adaptive solve; and of a stage, beside its field.
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,7 @@ class SolvingTask(Task):
         """`terms` has each trajectory's number. Only training is penalised, and shared among ranks."""
         super().__init__(variables, backend, space, training)
         self.units, self.terms_of, self.terms = len(trajectories.schedule), terms, int(terms.sum())
+        self.on_all_ranks = trajectories
         if training and self.units >= backend.ranks.count:
             self.ranks = backend.ranks
         self.trajectories = trajectories = (
@@ -91,6 +96,70 @@ class SolvingTask(Task):
         if (key := (readout, self.backend.method.max_steps)) not in self.solvers:
             self.solvers[key] = self.backend.bind(as_solved(self.problem(readout, outputs), self.backend))
         return self.solvers[key]
+
+    @property
+    def differentiated(self) -> tuple[nn.Module, int]:
+        """The readout that a Jacobian is taken of, and its width."""
+        raise TypeError(f"{type(self).__name__} has no residuals")
+
+    def linearised(self, solution: Solution, x: Tensor) -> Evaluation:
+        """From a solution with the Jacobian of that readout."""
+        raise NotImplementedError
+
+    @cached_property
+    def workload(self) -> Workload:
+        trajectories, method, (readout, outputs) = self.on_all_ranks, self.backend.method, self.differentiated
+        schedule, shared, states = (
+            trajectories.schedule,
+            self.variables.shared,
+            len(self.variables.model.states),
+        )
+        gaps = schedule.time - schedule.previous_time
+        steps = int(np.maximum(np.ceil(gaps / method.longest_step), gaps > 0).sum())
+        if method.adaptive:
+            steps = max(steps, _NOMINAL_STEPS * len(np.unique(schedule.names)))
+        field = self.backend.engine.field_cost(replace(self.problem(readout, outputs), schedule=schedule))
+        return Workload(
+            self.residuals,
+            shared,
+            named=int(self.space.named[:shared].sum()),
+            own=int((trajectories.positions >= 0).any(0).sum()),
+            block=int(np.bincount(self.space.group[shared:], minlength=1).max()),
+            states=states,
+            outputs=int(schedule.samples_before[-1]) * outputs,
+            steps=steps,
+            step_work=(method.tableau.stages if method.has_tableau else 2) * (field + _WORK_A_STATE * states),
+        )
+
+    def _jacobian(self, x: Tensor) -> Evaluation:
+        if self.workload.whole_way == Way.EXACT:
+            return self.linearised(self.solver(*self.differentiated).jacobian(x, self.parameters(x)), x)
+        if not (here := self._value(x)).finite:
+            return here
+        solution, error = Columns(self, x).whole(precise=True)
+        evaluation = self.linearised(solution, x)
+        errors = self.ranks.sum(widened(x).new_tensor(error))[0]
+        evaluation.jacobian = evaluation.jacobian and replace(evaluation.jacobian, error=float(errors))
+        return evaluation
+
+    def _for_step(self, x: Tensor, damping: float) -> Evaluation:
+        """The gradient stays exact, so a rough Jacobian changes the way to a minimum but not the minimum."""
+        if (way := self.workload.way) == Way.EXACT:
+            return self._jacobian(x)
+        here = self._gradient(x, None)
+        if here.gradient is None or not (here.finite and here.gradient.isfinite().all()):
+            return here
+        columns, basis = Columns(self, x), None
+        if way == Way.SKETCH:
+            solution, basis = columns.sketched(here.gradient, damping)
+        else:
+            solution, _ = columns.whole(precise=False)
+        evaluation = self.linearised(solution, x)
+        if evaluation.jacobian is not None:
+            rough = replace(evaluation.jacobian, basis=basis)
+            offset = widened(here.gradient) / 2 - self.ranks.sum(rough.transposed(len(x)))[0]
+            evaluation.jacobian = replace(rough, offset=offset)
+        return evaluation
 
     def for_trials(self, here: Evaluation) -> Self:
         """A power of ten times the least budget, so that few solvers are ever bound."""

@@ -17,6 +17,7 @@ from node_cli.models.custom import gradient_hooks
 from node_cli.ode.problem import Ints
 from node_cli.tensors import widened
 from node_cli.training.backend import Backend, Ranks
+from node_cli.training.cost import Workload
 from node_cli.training.least_squares import Jacobian
 from node_cli.training.misfit import Errors
 from node_cli.training.variables import ParameterSpace, Variables
@@ -103,8 +104,13 @@ class Task(ABC):
             self.hooks.apply(self.variables.model.weights, x, evaluation.gradient)
         return evaluation
 
-    def jacobian(self, x: Tensor) -> Evaluation:
-        return self._penalised(self._jacobian(x), x)
+    def jacobian(self, x: Tensor, damping: float | None = None) -> Evaluation:
+        """With the `damping` of a step, it may be rough, and leave out what that would not let move."""
+        return self._penalised(self._jacobian(x) if damping is None else self._for_step(x, damping), x)
+
+    @property
+    def workload(self) -> Workload:
+        return Workload(self.residuals, self.variables.shared)
 
     def on_this_rank(self, indices: Ints | None) -> Ints | None:
         """This rank's part of a minibatch."""
@@ -140,3 +146,6 @@ class Task(ABC):
 
     def _jacobian(self, x: Tensor) -> Evaluation:
         raise TypeError(f"{type(self).__name__} has no residuals")
+
+    def _for_step(self, x: Tensor, damping: float) -> Evaluation:
+        return self._jacobian(x)
