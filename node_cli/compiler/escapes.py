@@ -55,7 +55,7 @@ class EscapeGuard(TorchFunctionMode):
             held = self.memory.holds(value)
         except NotImplementedError:  # A wrapper of torch.func, which has no storage of its own.
             return True
-        return held and self.memory.graph.values(self.memory.read(value)) is None
+        return held and not self.memory.graph.is_literal(self.memory.read(value))
 
 
 def _taken_out(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:

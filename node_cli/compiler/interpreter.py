@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from node_cli.compiler.graph import Node
-from node_cli.compiler.plan import Plan
+from node_cli.compiler.plan import ancestors
 from node_cli.compiler.trace import Trace
 
 Values = NDArray[Any]  # (slots, rows)
@@ -23,7 +23,23 @@ _FUNCTIONS: dict[str, Callable[..., Values]] = {  # Any other has the same name 
     "gather": lambda x: x,
     "total": lambda x: x.sum(0),
     "outer": lambda left, right: (left[:, None] * right).reshape(-1, left.shape[1]),
+    "product": lambda x, matrix, *bias: np.einsum("jkr,kpr->jpr", matrix, x) + sum(b[:, None] for b in bias),
+    "dots": lambda x, y=None: x.sum(1) if y is None else np.einsum("jpr,kpr->jkr", x, y).reshape(-1, x.shape[2]),
 }  # fmt: skip
+
+
+def _by_position(node: Node, at: Values, other: Values) -> Values:
+    """A lookup, a spread or a search, as c/kernel.h has them."""
+    if node.op == "search":
+        pairs = zip(other.T, at.T, strict=True)
+        return np.stack([np.searchsorted(*pair, "right" if node.detail else "left") for pair in pairs], 1)
+    inside = (at >= 0) & (at < (len(other) if node.op == "lookup" else node.size))
+    where = np.where(inside, at, 0).astype(np.int64), np.arange(at.shape[1])
+    if node.op == "lookup":
+        return np.where(inside, other[where], np.nan)
+    out = np.zeros((node.size, at.shape[1]))
+    np.add.at(out, where, np.where(inside, other, np.nan))
+    return out
 
 
 @dataclass(frozen=True)
@@ -43,8 +59,8 @@ class Interpreted:
         }
         values = np.zeros((trace.graph.size, rows), weights.numpy().dtype)
         with np.errstate(all="ignore"):
-            for node in Plan(trace).ancestors([trace.output, *trace.grad_inputs, trace.grad_weights]):
-                values[node.start : node.start + node.size] = self._value(node, values, sources)
+            for node in ancestors(trace.graph, [trace.output, *trace.grad_inputs, trace.grad_weights]):
+                values[node.slots] = self._value(node, values, sources)
             grad_weights = torch.from_numpy(values[trace.grad_weights].sum(1))
         pairs = zip(trace.grad_inputs, inputs, strict=True)
         grad_inputs = [torch.from_numpy(values[slots].T.copy()).view(x.shape) for slots, x in pairs]
@@ -56,6 +72,8 @@ class Interpreted:
         if node.op == "source":
             name, _, offset = node.detail
             return sources[name][offset : offset + node.size]
+        if node.op in ("lookup", "spread", "search"):
+            return _by_position(node, *(values[arg] for arg in node.args))
         if node.op != "matvec":
             return (_FUNCTIONS.get(node.op) or getattr(np, node.op))(*(values[arg] for arg in node.args))
         pack, vector, *bias = self.trace.graph.owner(node.args[0][0]), *(values[arg] for arg in node.args[1:])

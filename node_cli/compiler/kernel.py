@@ -7,22 +7,28 @@ from collections.abc import Sequence
 from ctypes import CFUNCTYPE, c_int, c_void_p
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from node_cli.compiler.graph import PAD
 from node_cli.compiler.lanes import render_lanes
-from node_cli.compiler.plan import PAD, Plan
+from node_cli.compiler.plan import Plan, Target
 from node_cli.compiler.render import render
+from node_cli.compiler.schedule import work_of
 from node_cli.compiler.toolchain import build
 from node_cli.compiler.trace import Trace
 
-_INCLUDES = '#include "linear.h"\n#include "vector_math.h"\n\n'
+_INCLUDES = '#include "loops.h"\n#include "vector_math.h"\n\n'
 
 
 class _Context(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("weights", "constants", "prepared", "scratch", "queue")),
         ("queued", c_int),
+        ("tables", c_void_p),
+        ("crew", c_void_p),
     )
 
 
@@ -33,6 +39,7 @@ class _Table(ctypes.Structure):
         ("forward", CFUNCTYPE(None, *[c_void_p] * 4)),
         ("vjp", CFUNCTYPE(None, *[c_void_p] * 5)),
         ("flush", CFUNCTYPE(None, c_void_p, c_void_p)),
+        ("parts", c_int),
     )
 
 
@@ -41,6 +48,7 @@ class Kernel:
     library: ctypes.CDLL
     table: _Table
     trace: Trace
+    tables: NDArray[np.int32]
     cost: int  # Roughly, the arithmetic operations of one forward call.
     lanes: int = 1  # How many rows one call takes.
 
@@ -66,6 +74,7 @@ class Kernel:
         *buffers, saved = (weights.new_zeros(size) for size in sizes)
         constants, cotangents = self.trace.constant_values(), cotangents.contiguous()
         context = _Context(*(tensor.data_ptr() for tensor in (weights, constants, *buffers)))
+        context.tables = self.tables.ctypes.data
         outputs, grad_weights = torch.zeros_like(cotangents), torch.zeros_like(weights)
         grad_inputs = [torch.zeros_like(tensor) for tensor in inputs]
         this, tape, total = ctypes.byref(context), saved.data_ptr(), grad_weights.data_ptr()
@@ -90,20 +99,15 @@ def _row_pointers(tensors: Sequence[Tensor]) -> Tensor:
     return torch.tensor(list(map(_rows, tensors))).T.contiguous()
 
 
-def cost(plan: Plan) -> int:
-    return sum(node.size * (len(node.args[1]) if node.op == "matvec" else 1) for node in plan.forward)
-
-
 def build_kernels(traces: Sequence[Trace], in_lanes: bool = False) -> list[Kernel]:
     """Compile traces of one dtype into one library."""
-    named = {f"kernel{i}": (trace, Plan(trace)) for i, trace in enumerate(traces)}
-    parts = [
-        render_lanes(trace, name) if in_lanes else render(plan, name) for name, (trace, plan) in named.items()
-    ]
-    source = _INCLUDES + '#include "lanes.h"\n' * in_lanes + "\n".join(parts)
+    names, plans = [f"kernel{i}" for i in range(len(traces))], [Plan(t, target=Target(threads=True)) for t in traces]
+    codes = list(map(render_lanes, traces, names) if in_lanes else map(render, plans, names))
+    source = _INCLUDES + '#include "lanes.h"\n' * in_lanes + "\n".join(code.text for code in codes)
     library = build(source, 8 * traces[0].dtype.itemsize)
     lanes = c_int.in_dll(library, "lanes").value if in_lanes else 1
+    costs = (lanes * sum(map(work_of, plan.forward.nodes)) for plan in plans)
     return [
-        Kernel(library, _Table.in_dll(library, name), trace, lanes * cost(plan), lanes)
-        for name, (trace, plan) in named.items()
+        Kernel(library, _Table.in_dll(library, name), trace, code.tables, cost, lanes)
+        for name, trace, code, cost in zip(names, traces, codes, costs, strict=True)
     ]

@@ -9,23 +9,29 @@ from itertools import pairwise
 
 import numpy as np
 
+from node_cli.compiler.gradient_terms import Addition, OuterAddition, Term
 from node_cli.compiler.graph import ZERO, Node, Slots
-from node_cli.compiler.plan import Addition, OuterAddition, Plan
-from node_cli.compiler.primitives import PRIMITIVES
-from node_cli.compiler.render import Writer, c_function, forward_body, kernel_table
+from node_cli.compiler.plan import Plan, Target
+from node_cli.compiler.primitives import on_vectors
+from node_cli.compiler.render import Code, c_function, code_of, forward_body, kernel_table, statements
 from node_cli.compiler.trace import Trace
 from node_cli.compiler.unsupported import Unsupported
+from node_cli.compiler.writer import Unit, Writer
 
 _UNPACK = "UNPACK_WIDE(context);"
-Sums = list[tuple[Addition | OuterAddition, str]]  # Each term of the gradient, and where it is summed.
+_MOST_OUTPUTS = 255  # More fill the vectors by themselves.
+Sums = list[tuple[Term, str]]  # Each term of the gradient, and where it is summed.
 
 
-def render_lanes(trace: Trace, name: str) -> str:
+def render_lanes(trace: Trace, name: str) -> Code:
     """A 0-dim input is shared by all rows, and gets no derivative."""
     grad_inputs = [
         slots[:0] if shared else slots for slots, shared in zip(trace.grad_inputs, trace.shared, strict=True)
     ]
-    plan = Plan(replace(trace, grad_inputs=grad_inputs), padding=1)
+    plan = Plan(replace(trace, grad_inputs=grad_inputs), target=Target(padding=1, loops=False))
+    if plan.tilings or plan.forward.by_table or plan.vjp.by_table or len(plan.output) > _MOST_OUTPUTS:
+        raise Unsupported("one row of it is work enough")
+    unit = Unit(name)
     # In whole vectors: room to transpose any right vector, and then each term's sums.
     widest = max((len(term.right) for term in plan.additions if isinstance(term, OuterAddition)), default=0)
     sizes = [f"PACKED({widest})", *map(_size, plan.additions)]
@@ -36,17 +42,17 @@ def render_lanes(trace: Trace, name: str) -> str:
     forward = "const real *const *inputs, real *outputs, real *saved_values"
     vjp = "const real *saved_values, const real *cotangents, real *const *grad_inputs, real *gradient"
     lengths = (plan.saved.size, plan.scratch.size, f"{name}_at{len(sizes)}")
-    return "\n".join([
+    return code_of(unit, [
         starts,
-        c_function(f"{name}_prepare", "", Writer(plan).compute(plan.prepare)),
-        c_function(f"{name}_forward", forward, _forward(plan, trace), _UNPACK),
+        c_function(f"{name}_prepare", "", statements(Writer(plan, unit), plan.prepare, "NULL, NULL, NULL")),
+        c_function(f"{name}_forward", forward, _forward(_LaneWriter(plan, unit), trace), _UNPACK),
         c_function(f"{name}_flush", "real *gradient", _flush(sums), _UNPACK),
-        c_function(f"{name}_vjp", vjp, _vjp(plan, sums), _UNPACK),
+        c_function(f"{name}_vjp", vjp, _vjp(_LaneWriter(plan, unit, inputs_saved=True), sums), _UNPACK),
         kernel_table(name, plan, *(f"PADDED({length} * LANES)" for length in lengths)),
     ])  # fmt: skip
 
 
-def _size(term: Addition | OuterAddition) -> str:
+def _size(term: Term) -> str:
     return (
         str(len(term.slots))
         if isinstance(term, Addition)
@@ -54,7 +60,7 @@ def _size(term: Addition | OuterAddition) -> str:
     )
 
 
-def _forward(plan: Plan, trace: Trace) -> Iterator[str]:
+def _forward(writer: Writer, trace: Trace) -> Iterator[str]:
     inputs = [
         f"shared + {i}" if shared else f"(const wide *)inputs[{i}]" for i, shared in enumerate(trace.shared)
     ]
@@ -64,14 +70,14 @@ def _forward(plan: Plan, trace: Trace) -> Iterator[str]:
     yield f"const wide shared[] = {{{', '.join(shared_values)}}}, *const in[] = {{{', '.join(inputs)}}};"
     yield "wide *const out = (wide *)outputs, *const saved = (wide *)saved_values;"
     yield "(void)shared, (void)in, (void)out, (void)saved;"
-    yield from forward_body(plan, _LaneWriter(plan))
+    yield from forward_body(writer)
 
 
-def _vjp(plan: Plan, sums: Sums) -> Iterator[str]:
-    writer = _LaneWriter(plan, inputs_saved=True)
+def _vjp(writer: "_LaneWriter", sums: Sums) -> Iterator[str]:
+    plan = writer.plan
     yield "const wide *const saved = (const wide *)saved_values, *const cotangent = (const wide *)cotangents;"
     yield "(void)saved, (void)cotangent;"
-    yield from writer.compute(plan.vjp)
+    yield from writer.compute(plan.vjp.nodes)
     for position, slots in enumerate(plan.grad_inputs):
         used = np.flatnonzero(slots != ZERO)
         yield from writer.copy(f"((wide *)grad_inputs[{position}])", "+=", used, slots[used])
@@ -98,7 +104,7 @@ def _flush(sums: Sums) -> Iterator[str]:
 
 
 class _LaneWriter(Writer):
-    number = "vec"
+    number, uses_tables = "vec", False
 
     def element(self, slot: int) -> str:
         value = super().element(slot)
@@ -116,11 +122,13 @@ class _LaneWriter(Writer):
     def scalar(self, node: Node) -> str:
         if node.op == "total":
             return f"wide_total({self.varying(node.args[0])}, {len(node.args[0])})"
-        return _applied(node.op, [self.element(arg[0]) for arg in node.args])
+        return on_vectors(node.op, [self.element(arg[0]) for arg in node.args])
 
     def array(self, node: Node) -> Iterator[str]:
         if node.op in ("pack", "outer"):
             raise Unsupported("it has a matrix that differs from row to row")
+        if node.op in ("lookup", "spread", "search"):
+            raise Unsupported("it has positions that differ from row to row")
         yield from self.product(node) if node.op == "matvec" else super().array(node)
 
     def product(self, node: Node) -> Iterator[str]:
@@ -133,14 +141,7 @@ class _LaneWriter(Writer):
 
     def pointwise(self, node: Node, out: str) -> str:
         args = [self.element(arg[0]) if len(arg) == 1 else self.nth(arg, "i") for arg in node.args]
-        return f"for (int i = 0; i < {node.size}; i++) ({out})[i] = {_applied(node.op, args)};"
+        return f"for (int i = 0; i < {node.size}; i++) ({out})[i] = {on_vectors(node.op, args)};"
 
     def run(self, target: str, assign: str, source: Slots, count: int) -> str:
         return f"for (int i = 0; i < {count}; i++) ({target})[i] {assign} {self.nth(source, 'i')};"
-
-
-def _applied(op: str, args: list[str]) -> str:
-    primitive = PRIMITIVES[op]
-    if primitive.vector:
-        return primitive.vector.format(*args)
-    return f"BY_LANE({primitive.scalar.format(*(f'({arg})[lane]' for arg in args))})"

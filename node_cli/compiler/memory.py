@@ -13,8 +13,6 @@ class Memory:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.captured: list[Tensor] = []  # Buffers, frozen parameters and globals.
-        # Those of them that hold real numbers. They are passed to a kernel, never compiled into it.
-        self.constants: list[Tensor] = []
         self._slots: dict[int, Slots] = {}
         self._outside: set[int] = set()
         self._alive: list[torch.UntypedStorage] = []  # The id of a freed storage could be used again.
@@ -51,12 +49,8 @@ class Memory:
             raise Unsupported(LEAVES_TORCH)  # And back in, as through DLPack.
         self.captured.append(tensor)
         whole = torch.as_strided(tensor.detach(), (_capacity(tensor),), (1,), 0)
-        if not tensor.is_floating_point():
-            self.provide(whole, self.graph.literals(whole.cpu().numpy()))
-            return
-        offset = sum(map(len, self.constants))
-        self.constants.append(whole)
-        self.provide(whole, self.graph.source("constants", len(whole), static=True, offset=offset))
+        real = tensor.is_floating_point()
+        self.provide(whole, self.graph.constant(whole) if real else self.graph.literals(whole.cpu().numpy()))
 
     def _computed(self) -> list[torch.UntypedStorage]:
         captured = set(map(identity, self.captured))

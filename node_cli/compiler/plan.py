@@ -1,44 +1,36 @@
 """Decides when each node of a trace is computed and where its numbers are kept."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from node_cli.compiler.graph import ZERO, Graph, Node, Slots, affine
+from node_cli.compiler.gradient_terms import gradient_terms
+from node_cli.compiler.graph import PAD, Graph, Node, Slots, padded, stride_of
+from node_cli.compiler.schedule import Loop, Step, looped, needs_loop, private_nodes, schedule, work_of
 from node_cli.compiler.trace import Trace
 
-PAD = 16  # Arrays take whole multiples of this many numbers: one vector, on the widest machine.
 QUEUE = 16  # Outer products wait until there are this many, and are then summed as one matrix product.
-
-
-def padded(size: int, padding: int = PAD) -> int:
-    return -(-size // padding) * padding
-
-
-@dataclass(frozen=True)
-class Addition:
-    """gradient[positions] += slots"""
-
-    positions: Slots
-    slots: Slots
+TILE = 128  # Points.
+MOST_PARTS = 16
+MANY_SCALARS = 1500  # In one function. The C compiler takes seconds over more, so they then run by table.
+_WORK_FOR_A_PART = 16_000  # About a microsecond; with less, handing it to a thread costs more than it saves.
+_MOST_SAVED = 16_000  # Numbers. Computing more than this again is quicker than fetching them from the tape.
 
 
 @dataclass(frozen=True)
-class OuterAddition:
-    """gradient[base + i*down + j*across] += left[i] * right[j], with vectors along j."""
+class Target:
+    """What the code is for."""
 
-    left: Slots
-    right: Slots
-    base: int
-    down: int
-    across: int
+    padding: int = PAD  # Of the arrays in the tape and the scratch space.
+    loops: bool = True  # Whether single rows are tiled too.
+    threads: bool = False
 
 
 class Region:
     """Offsets in one C array. Vector nodes come first, so that they stay aligned."""
 
-    def __init__(self, nodes: Iterable[Node], lengths: dict[Node, int], padding: int = PAD) -> None:
+    def __init__(self, nodes: Iterable[Node], lengths: Mapping[Node, int], padding: int = PAD) -> None:
         self.offsets: dict[Node, int] = {}
         end = 0
         for node in sorted(nodes, key=lambda node: (not node.array, node.start)):
@@ -53,79 +45,109 @@ def _length(node: Node) -> int:
     return node.size
 
 
+class Tiling:
+    """A loop's tiles are divided into parts by its size alone, so no sum depends on the number of threads.
+
+    Each part has its own partial sums, and each thread its own tiles of the private nodes.
+    """
+
+    def __init__(self, loop: Loop, private: set[Node], threads: bool) -> None:
+        self.tile = min(TILE, padded(loop.points))
+        self.stride, tiles = stride_of(self.tile), -(-loop.points // self.tile)
+        worthwhile = sum(map(work_of, loop.nodes)) // _WORK_FOR_A_PART
+        self.parts = max(1, min(MOST_PARTS, tiles, worthwhile)) if threads else 1
+        self.parts -= self.parts % 2 * (self.parts > 1)
+        local = {node: node.rows * self.stride for node in loop.nodes if node in private}
+        self.local = Region(local, local)
+        self.sums = Region((node for node in loop.nodes if node.op == "dots" and self.parts > 1), {})
+        self.size = self.parts * (self.sums.size + self.local.size)
+
+
+class Routine:
+    """One of a kernel's functions."""
+
+    def __init__(self, nodes: list[Node], steps: list[Step], private: set[Node], threads: bool) -> None:
+        self.nodes, self.steps = nodes, steps
+        self.tilings = {step: Tiling(step, private, threads) for step in steps if isinstance(step, Loop)}
+        scalars = {node for node in nodes if not node.array}
+        self.by_table = len(scalars) > MANY_SCALARS
+        read_in_loops = {read for loop in self.tilings for node in loop.nodes for read in node.reads}
+        arrays = {node for node in nodes if node.array and node not in private}
+        self.in_memory = arrays | (scalars if self.by_table else scalars & read_in_loops)
+
+
 class Plan:
-    def __init__(self, trace: Trace, derivative: bool = True, padding: int = PAD) -> None:
+    def __init__(self, trace: Trace, derivative: bool = True, target: Target = Target()) -> None:  # noqa: B008
         self.graph = graph = trace.graph
         self.output = trace.output
         self.grad_inputs = trace.grad_inputs if derivative else []
-        grad_weights = trace.grad_weights if derivative else trace.grad_weights[:0]
-        self.additions = list(_additions(graph, np.arange(len(grad_weights)), grad_weights))
-        results = [*self.grad_inputs, *(slots for addition in self.additions for slots in _reads(addition))]
+        self.additions = gradient_terms(graph, trace.grad_weights) if derivative else []
+        results = [*self.grad_inputs, *(slots for addition in self.additions for slots in addition.reads)]
+        outputs, gradients = _owners(graph, [self.output]), _owners(graph, results)
 
-        forward, everything = self.ancestors([self.output]), self.ancestors([self.output, *results])
-        self.prepare = [node for node in everything if node.static and _is_computed(node)]
-        self.forward = [node for node in forward if not node.static and _is_computed(node)]
-        done = {*self.prepare, *self.forward}
-        self.vjp = [node for node in everything if node not in done and _is_computed(node)]
+        everything = [node for node in ancestors(graph, [self.output, *results]) if _is_computed(node)]
+        in_loops = looped(everything) if target.loops else set(filter(needs_loop, everything))
+        prepare = [node for node in everything if node.static]
+        forward = [node for node in ancestors(graph, [self.output]) if _is_computed(node) and not node.static]
+        done = {*prepare, *forward}
+        reverse = [node for node in everything if node not in done]
 
-        late = np.concatenate([self.output[:0], *results, *(arg for node in self.vjp for arg in node.args)])
-        needed = {graph.nodes[index] for index in np.unique(graph.owners(late))}
-        # Only as much of an input as is read is saved, so the code does not depend on the input's width.
-        self.saved_inputs = {
-            node: int(late[late < node.start + node.size].max()) - node.start + 1
-            for node in sorted(needed, key=lambda node: node.start)
-            if node.op == "source" and node.detail[0].startswith("in")
-        }
-        kept = [*(node for node in self.forward if node in needed), *self.saved_inputs]
-        self.prepared = Region(self.prepare, {})
-        self.saved = Region(kept, self.saved_inputs, padding)
-        temporary = (*self.forward, *self.vjp)
-        self.scratch = Region(
-            (node for node in temporary if node.array and node not in self.saved.offsets), {}, padding
-        )
+        forward_steps = schedule(graph, forward, in_loops)
+        again = _recomputed(private_nodes(forward_steps, outputs), _reads(reverse) | gradients)
+        reverse = sorted([*again, *reverse], key=lambda node: node.start)
+        needed = (_reads(reverse) | gradients) - again
+        self.saved_inputs = _inputs_read(needed, [*results, *(arg for node in reverse for arg in node.args)])
+        self.saved = Region([*needed.intersection(forward), *self.saved_inputs], self.saved_inputs, target.padding)
+        self.prepared = Region(prepare, {})
 
-    def ancestors(self, roots: list[Slots]) -> list[Node]:
-        live = np.zeros(len(self.graph.nodes), bool)
-        for slots in roots:
-            live[self.graph.owners(slots)] = True
-        for index in reversed(range(len(live))):
-            if live[index]:
-                for arg in self.graph.nodes[index].args:
-                    live[self.graph.owners(arg)] = True
-        return [self.graph.nodes[index] for index in np.flatnonzero(live)]
+        reverse_steps = schedule(graph, reverse, in_loops)
+        self.prepare = Routine(prepare, schedule(graph, prepare, in_loops), set(), threads=False)
+        self.forward = Routine(forward, forward_steps, private_nodes(forward_steps, outputs | needed), target.threads)
+        self.vjp = Routine(reverse, reverse_steps, private_nodes(reverse_steps, gradients), target.threads)
+        temporary = (self.forward.in_memory | self.vjp.in_memory).difference(self.saved.offsets)
+        self.scratch = Region(temporary, {}, target.padding)
+        self.tilings = self.forward.tilings | self.vjp.tilings
+        # The loops work after the scratch space's arrays, one loop at a time.
+        self.scratch_size = self.scratch.size + max((each.size for each in self.tilings.values()), default=0)
+
+
+def ancestors(graph: Graph, roots: list[Slots]) -> list[Node]:
+    """The nodes that these slots depend on, in an order in which they can be computed."""
+    live = _owners(graph, roots)
+    for node in reversed(graph.nodes):
+        if node in live:
+            live.update(node.reads)
+    return [node for node in graph.nodes if node in live]
+
+
+def _owners(graph: Graph, arrays: list[Slots]) -> set[Node]:
+    return {node for slots in arrays for node in graph.distinct_owners(slots)}
+
+
+def _reads(nodes: Iterable[Node]) -> set[Node]:
+    return {read for node in nodes for read in node.reads}
 
 
 def _is_computed(node: Node) -> bool:
     return node.op not in ("literal", "source")
 
 
-def _reads(addition: Addition | OuterAddition) -> tuple[Slots, ...]:
-    return (addition.slots,) if isinstance(addition, Addition) else (addition.left, addition.right)
+def _recomputed(private: set[Node], wanted: set[Node]) -> set[Node]:
+    """What the VJP computes again rather than reads from the tape: shifted copies, and all that is large."""
+    if sum(node.size for node in private & wanted if node.op != "gather") <= _MOST_SAVED:
+        return {node for node in private & wanted if node.op == "gather" and private.isdisjoint(node.reads)}
+    again, found = set[Node](), private & wanted
+    while found:
+        again |= found
+        found = (private & _reads(found)) - again
+    return again
 
 
-def _additions(graph: Graph, positions: Slots, slots: Slots) -> Iterator[Addition | OuterAddition]:
-    """Take a gradient apart into its terms, so that an outer product is never formed on its own."""
-    owners = graph.owners(slots)
-    for index in np.unique(owners[slots != ZERO]):
-        node, mine = graph.nodes[index], owners == index
-        elements = slots[mine] - node.start
-        if node.array and node.op in ("add", "gather"):
-            for arg in node.args:
-                yield from _additions(graph, positions[mine], np.broadcast_to(arg, node.size)[elements])
-        elif node.op == "outer" and (outer := _outer_addition(node, positions[mine], elements)):
-            yield outer
-        else:
-            yield Addition(positions[mine], slots[mine])
-
-
-def _outer_addition(node: Node, positions: Slots, elements: Slots) -> OuterAddition | None:
-    left, right = node.args
-    if not np.array_equal(np.sort(elements), np.arange(node.size)):
-        return None
-    matrix = positions[np.argsort(elements)].reshape(len(left), len(right))
-    if (strides := affine(matrix)) is None:
-        return None
-    down, across = strides
-    if (min(len(left), PAD), down == 1) > (min(len(right), PAD), across == 1):
-        left, right, down, across = right, left, across, down
-    return OuterAddition(left, right, int(matrix[0, 0]), down, across)
+def _inputs_read(nodes: set[Node], arrays: list[Slots]) -> dict[Node, int]:
+    """How much of each input is read. Only that is saved, so the code does not depend on the input's width."""
+    slots = np.concatenate([np.zeros(0, np.int64), *(each.ravel() for each in arrays)])
+    inputs = (node for node in nodes if node.op == "source" and node.detail[0].startswith("in"))
+    return {
+        node: int(slots[slots < node.start + node.size].max()) - node.start + 1
+        for node in sorted(inputs, key=lambda node: node.start)
+    }

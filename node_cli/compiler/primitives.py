@@ -40,3 +40,10 @@ PRIMITIVES: dict[str, Primitive] = {
     **{name: Primitive(f"{name}({{0}})", f"v_{name}({{0}})", costly=True) for name in _POLYNOMIAL},
     **{name: Primitive(f"{name}({{0}})") for name in (*_LIBM, *_ROUNDING)},
 }
+
+
+def on_vectors(op: str, args: list[str]) -> str:
+    primitive = PRIMITIVES[op]
+    if primitive.vector:
+        return primitive.vector.format(*args)
+    return f"BY_LANE({primitive.scalar.format(*(f'LANE({arg})' for arg in args))})"

@@ -84,7 +84,7 @@ class Recorder(Watcher):
         if all(self.is_literal(leaf) for leaf in leaves((symbols, options))):
             return self.as_literals(result)
         if name.removesuffix("_") in TAKES_INDEX_LIST:
-            symbols[1] = self.constant_indices(args[1], symbols[1])
+            symbols[1] = list(map(self.index, args[1], symbols[1]))
         self.store(result, self.rule(func, name.removesuffix("_"), args, result)(*symbols, **options))
         return result
 
@@ -119,12 +119,13 @@ class Recorder(Watcher):
 
         return convert
 
-    def constant_indices(
-        self, tensors: list[Tensor | None], symbols: list[Sym | None]
-    ) -> list[Tensor | None]:
-        if not all(map(self.is_literal, symbols)):
-            raise Unsupported("it indexes with a mask or positions that change from call to call")
-        return [None if each is None else torch.from_numpy(each.cpu().numpy()) for each in tensors]
+    def index(self, tensor: Tensor | None, symbol: Sym | None) -> Tensor | Sym | None:
+        """A tensor if it never changes."""
+        if tensor is None or self.is_literal(symbol):
+            return None if tensor is None else torch.from_numpy(tensor.cpu().numpy())
+        if tensor.dtype in (torch.bool, torch.uint8):
+            raise Unsupported("it indexes with a mask that changes from call to call")
+        return symbol
 
     def symbol(self, tensor: Tensor) -> Sym:
         if tensor.is_complex() or tensor.layout != torch.strided:
@@ -132,7 +133,7 @@ class Recorder(Watcher):
         return Sym(self.graph, self.memory.read(tensor))
 
     def is_literal(self, value: Any) -> bool:
-        return not isinstance(value, Sym) or self.graph.values(value.slots) is not None
+        return not isinstance(value, Sym) or self.graph.is_literal(value.slots)
 
     def as_literals(self, result: Any, blank: bool = False) -> Any:
         for tensor in leaves(result):

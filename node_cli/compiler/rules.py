@@ -7,9 +7,10 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from itertools import accumulate
 from typing import Any
 
+from node_cli.compiler.convolution import convolution, convolution_backward
+from node_cli.compiler.elementwise import SHORTEST_ROW
 from node_cli.compiler.primitives import UNARY
 from node_cli.compiler.symbolic import Dims, Sym
 from node_cli.compiler.unsupported import Unsupported
@@ -164,8 +165,8 @@ def _extreme(pick: Callable[[Sym, Sym], Sym], x: Sym, dim: Any = None, keepdim: 
     best = x.fold(dim, pick)
     if dim is None:
         return best
-    hits = list(enumerate(x.eq(best).unbind(dim)))[::-1]
-    return best, reduce(lambda later, hit: hit[1].choose(hit[0], later), hits, x.lift(0))
+    last = x.count(dim) - 1
+    return best, x.eq(best).choose(x.positions(dim), last).fold(dim, Sym.minimum)
 
 
 def _layer_norm(x: Sym, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> tuple[Sym, ...]:
@@ -183,6 +184,24 @@ def _layer_norm_backward(
     return (grad_x, (g * normal).sum(leading), g.sum(leading)) if leading else (grad_x, g * normal, g)
 
 
+def _group_norm(
+    x: Sym, weight: Any, bias: Any, batch: int, channels: int, _: int, groups: int, eps: float
+) -> tuple[Sym, ...]:
+    normal, mean, inverse = _layer_norm(x.reshape(batch, groups, -1), [0], None, None, eps)
+    scaled = normal.reshape(batch, channels, -1) * (1 if weight is None else weight[:, None])
+    return scaled + (0 if bias is None else bias[:, None]), mean, inverse
+
+
+def _group_norm_backward(
+    g: Sym, x: Sym, mean: Sym, inverse: Sym, weight: Any, batch: int, channels: int, _: int, groups: int, *__: Any
+) -> tuple[Sym, ...]:
+    g, x = g.reshape(batch, channels, -1), x.reshape(batch, groups, -1)
+    mean, inverse = mean.reshape(batch, groups, 1), inverse.reshape(batch, groups, 1)
+    scaled = (g * (1 if weight is None else weight[:, None])).reshape(*x.shape)
+    normal = ((x - mean) * inverse).reshape(*g.shape)
+    return _layer_norm_backward(scaled, x, [0], mean, inverse, None)[0], (g * normal).sum([0, 2]), g.sum([0, 2])
+
+
 def _cross(a: Sym, b: Sym, dim: int = -1) -> Sym:
     u, v = a.unbind(dim), b.unbind(dim)
     return a.stack([u[i - 2] * v[i - 1] - u[i - 1] * v[i - 2] for i in range(3)], dim)
@@ -194,6 +213,13 @@ def _addmm(bias: Sym, a: Sym, b: Sym, beta: float = 1, alpha: float = 1) -> Sym:
 
 
 def _bmm(a: Sym, b: Sym) -> Sym:
+    if (a.slots == a.slots[:1]).all():  # One matrix for the whole batch, as matmul expands it.
+        product = a[0].matmul(b.transpose(1, 0, 2).reshape(b.shape[1], -1))
+        return product.reshape(a.shape[1], len(b.slots), -1).transpose(1, 0, 2)
+    if (b.slots == b.slots[:1]).all():
+        return a.reshape(-1, a.shape[2]).matmul(b[0]).reshape(*a.shape[:2], -1)
+    if len(a.slots) >= SHORTEST_ROW:  # A small matrix at each point.
+        return (a[..., None] * b[:, None]).sum(2)[:, :, 0]
     return a.stack([left.matmul(right) for left, right in zip(a.unbind(0), b.unbind(0), strict=True)], 0)
 
 
@@ -291,6 +317,8 @@ _ACTIVATIONS: dict[str, Rule] = {
     "_log_softmax_backward_data": lambda g, y, dim, _: g - exp(y) * g.sum(dim),
     "native_layer_norm": _layer_norm,
     "native_layer_norm_backward": _layer_norm_backward,
+    "native_group_norm": _group_norm,
+    "native_group_norm_backward": _group_norm_backward,
 }
 
 _REDUCTIONS: dict[str, Rule] = {
@@ -307,8 +335,8 @@ _REDUCTIONS: dict[str, Rule] = {
     "std": lambda *args, **kwargs: sqrt(_variance(*args, **kwargs)),
     "linalg_vector_norm": _norm,
     "logsumexp": _logsumexp,
-    "cumsum": lambda x, dim, **_: x.stack(list(accumulate(x.unbind(dim))), dim),
-    "cumprod": lambda x, dim, **_: x.stack(list(accumulate(x.unbind(dim), operator.mul)), dim),
+    "cumsum": lambda x, dim, **_: x.scan(dim, operator.add),
+    "cumprod": lambda x, dim, **_: x.scan(dim, operator.mul),
 }
 
 _PRODUCTS: dict[str, Rule] = {
@@ -320,6 +348,8 @@ _PRODUCTS: dict[str, Rule] = {
     "addmv": lambda bias, a, x, **factors: _addmm(bias[..., None], a, x[:, None], **factors),
     "dot": lambda a, b: (a * b).sum(0),
     "linalg_cross": _cross,
+    "convolution": convolution,
+    "convolution_backward": convolution_backward,
 }
 
 RULES = _ARITHMETIC | _LOGIC | _ACTIVATIONS | _REDUCTIONS | _PRODUCTS

@@ -6,11 +6,16 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from node_cli.compiler.graph import Graph, Slots
+from node_cli.compiler.elementwise import apply
+from node_cli.compiler.graph import FEW, Graph, Slots
+from node_cli.compiler.products import matmul
+from node_cli.compiler.sums import total
 
 Dims = int | Sequence[int] | None
 
@@ -46,7 +51,7 @@ class Sym:
         return value if isinstance(value, Sym) else self.like(self.graph.literals(np.asarray(value)))
 
     def apply(self, op: str, *others: Any) -> Sym:
-        return self.like(self.graph.apply(op, self.slots, *(self.lift(other).slots for other in others)))
+        return self.like(apply(self.graph, op, self.slots, *(self.lift(other).slots for other in others)))
 
     def __neg__(self) -> Sym:
         return self.apply("neg")
@@ -56,6 +61,9 @@ class Sym:
 
     def reshape(self, *shape: int) -> Sym:
         return self.like(self.slots.reshape(shape))
+
+    def transpose(self, *axes: int) -> Sym:
+        return self.like(self.slots.transpose(axes))
 
     def choose(self, if_true: Any, if_false: Any) -> Sym:
         return self.apply("where", if_true, if_false)
@@ -86,13 +94,35 @@ class Sym:
         return result.reshape(*(1 if axis in axes else size for axis, size in enumerate(self.shape)))
 
     def sum(self, dims: Dims) -> Sym:
-        return self.reduced(dims, lambda rows: self.like(self.graph.total(rows.slots)))
+        return self.reduced(dims, lambda rows: self.like(total(self.graph, rows.slots)))
 
     def mean(self, dims: Dims) -> Sym:
         return self.sum(dims) / self.count(dims)
 
     def fold(self, dims: Dims, combine: Callable[[Sym, Sym], Sym]) -> Sym:
-        return self.reduced(dims, lambda rows: reduce(combine, rows.unbind(-1)))
+        def over_last(rows: Sym) -> Sym:
+            while (length := rows.shape[-1]) > FEW:
+                half = length // 2
+                rows = combine(rows[..., :half], rows[..., half : 2 * half]).join(rows[..., 2 * half :])
+            return reduce(combine, rows.unbind(-1))
+
+        return self.reduced(dims, over_last)
+
+    def scan(self, dim: int, combine: Callable[[Sym, Sym], Sym]) -> Sym:
+        """Running results along an axis. A long one takes a pass for each doubling (Hillis and Steele)."""
+        if self.count(dim) <= FEW:
+            return self.stack(list(accumulate(self.unbind(dim), combine)), dim)
+        rows, gap = self.like(np.moveaxis(self.slots, dim, -1)), 1
+        while gap < rows.shape[-1]:
+            rows, gap = rows[..., :gap].join(combine(rows[..., :-gap], rows[..., gap:])), 2 * gap
+        return self.like(np.moveaxis(rows.slots, -1, dim))
+
+    def positions(self, dim: int) -> NDArray[np.int64]:
+        """Each element's position along an axis, to broadcast with this."""
+        return np.indices(self.shape, sparse=True)[dim] if self.shape else np.zeros((), np.int64)
+
+    def join(self, other: Sym) -> Sym:
+        return self.like(np.concatenate([self.slots, other.slots], -1))
 
     def unbind(self, dim: int) -> list[Sym]:
         return [self.like(part) for part in np.moveaxis(np.atleast_1d(self.slots), dim, 0)]
@@ -101,4 +131,4 @@ class Sym:
         return self.like(np.stack([part.slots for part in parts], dim))
 
     def matmul(self, other: Sym, bias: Any = 0) -> Sym:
-        return self.like(self.graph.matmul(self.slots, other.slots, self.lift(bias).slots))
+        return self.like(matmul(self.graph, self.slots, other.slots, self.lift(bias).slots))

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from node_cli.compiler.graph import Node, Slots
 from node_cli.compiler.plan import Plan
-from node_cli.compiler.render import Writer, functions_of
+from node_cli.compiler.render import Code, functions_of
+from node_cli.compiler.writer import Writer
 
 WARP = 32
 _WORTH_A_WARP = 8  # Units in the widest layer.
@@ -12,16 +13,16 @@ _WORTH_A_WARP = 8  # Units in the widest layer.
 
 def team_size(plans: list[Plan]) -> int:
     """It depends on the model alone, since it decides the order of sums."""
-    widths = (node.size for plan in plans for node in (*plan.forward, *plan.vjp))
+    widths = (node.size for plan in plans for node in (*plan.forward.nodes, *plan.vjp.nodes))
     return WARP if max(widths, default=0) >= _WORTH_A_WARP else 1
 
 
-def render_team(plan: Plan, name: str) -> str:
+def render_team(plan: Plan, name: str) -> Code:
     """Defines the functions of a Kernel, and its lengths as constants, for a file that includes team.h."""
-    functions, queue = functions_of(plan, name, TeamWriter)
-    sizes = {"prepared": plan.prepared.size, "saved": plan.saved.size, "scratch": plan.scratch.size}
+    code, queue = functions_of(plan, name, TeamWriter)
+    sizes = {"prepared": plan.prepared.size, "saved": plan.saved.size, "scratch": plan.scratch_size}
     constants = ", ".join(f"{name}_{part} = {size}" for part, size in (sizes | {"queue": queue}).items())
-    return f"{functions}\nenum {{ {constants} }};\n"
+    return Code(f"{code.text}\nenum {{ {constants} }};\n", code.tables)
 
 
 def _is_private(array: str) -> bool:
@@ -34,11 +35,12 @@ class TeamWriter(Writer):
     barrier = ("barrier();",)
     alone = "ALONE "
     each = "EACH_VECTOR(i, {})"
+    uses_tables = False
 
     def save(self, node: Node, length: int) -> str:
         return f"copy_run(saved + {self.plan.saved.offsets[node]}, {node.detail[0]}, {length});"
 
-    def static_scalar(self, node: Node) -> Iterator[str]:
+    def stored_scalar(self, node: Node) -> Iterator[str]:
         """The whole team computes it, since a sum needs them all."""
         target = self.element(node.start)
         yield f"{{ const real value = {self.scalar(node)}; ALONE {target} = value; }}"

@@ -45,16 +45,14 @@ class Trace:
     output: Slots
     grad_inputs: list[Slots]  # Flat; zero where there is no gradient.
     grad_weights: Slots
-    constants: list[Tensor]  # Flat views of the other tensors that the function read.
-    captured: list[Tensor]  # Those, and the tensors of integers or truth values that became literals.
+    captured: list[Tensor]  # The other tensors that it read. Those of integers or truth values became literals.
     dtype: torch.dtype
     shared: list[bool]  # Which inputs are 0-dim.
 
     def constant_values(self) -> Tensor:
-        """Those tensors as they are now, end to end on the CPU."""
-        return torch.cat(
-            [torch.zeros(0, dtype=self.dtype), *(tensor.to("cpu", self.dtype) for tensor in self.constants)]
-        )
+        """The graph's constants as they are now, end to end on the CPU."""
+        tensors = (tensor.to("cpu", self.dtype) for tensor in self.graph.constants)
+        return torch.cat([torch.zeros(0, dtype=self.dtype), *tensors])
 
 
 def row_of(inputs: Sequence[Tensor], row: int) -> list[Tensor]:
@@ -88,7 +86,6 @@ def trace(function: Function) -> Trace:
         memory.read(output).flatten(),
         flat[: len(inputs)],
         grad_weights,
-        memory.constants,
         memory.captured,
         dtype,
         [not tensor.dim() for tensor in inputs],

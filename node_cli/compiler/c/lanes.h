@@ -16,14 +16,6 @@ const int lanes = LANES;
     wide *const scratch = (wide *)(context)->scratch, *const sums = (wide *)(context)->queue;      \
     (void)weights, (void)constants, (void)prepared, (void)scratch, (void)sums
 
-/* For an operation that has no vector form: `expression` may use the index `lane`. */
-#define BY_LANE(expression)                                                                        \
-    __extension__({                                                                                \
-        vec result = {0};                                                                          \
-        for (int lane = 0; lane < LANES; lane++) result[lane] = (expression);                      \
-        result;                                                                                    \
-    })
-
 INLINE vec wide_total(const wide *x, int n) {
     vec sum = x[0];
     for (int i = 1; i < n; i++) sum += x[i];
@@ -49,19 +41,6 @@ INLINE void wide_matvec(wide *out, const real *matrix, const wide *x, const real
         wide_block(out + j, matrix + j, x, bias ? bias + j : NULL, rows, PACKED(columns), WIDE_BLOCK);
     if (rest)
         wide_block(out + whole, matrix + whole, x, bias ? bias + whole : NULL, rows, PACKED(columns), rest);
-}
-
-/* Interleaves the lower halves of two vectors, or their upper halves. */
-INLINE vec zip(vec a, vec b, int upper) {
-#ifdef __clang__
-    vec zipped;
-    UNROLLED for (int i = 0; i < LANES; i++) zipped[i] = (i % 2 ? b : a)[i / 2 + upper * LANES / 2];
-    return zipped;
-#else
-    mask from = {0};
-    UNROLLED for (int i = 0; i < LANES; i++) from[i] = (word)(i / 2 + upper * LANES / 2 + i % 2 * LANES);
-    return __builtin_shuffle(a, b, from);
-#endif
 }
 
 /* Up to LANES elements of each lane, to that lane's own row. */

@@ -16,6 +16,8 @@ static inline real sum_of_lanes(real x) { return x; }
 static inline real v_select(mask m, real a, real b) { return m ? a : b; }
 static inline real v_truth(mask m) { return (real)m; }
 
+#define LANE(x) (x)
+#define BY_LANE(expression) (expression)
 #define v_abs(x) fabs(x)
 #define v_exp(x) exp(x)
 #define v_expm1(x) expm1(x)
@@ -28,7 +30,36 @@ static inline real v_truth(mask m) { return (real)m; }
 
 #ifndef TEAM /* team.h shares these loops among a team's threads */
 #define EACH_VECTOR(i, n) for (int i = 0; i < (n); i++)
+#endif
 
+/* The work of a loop on one tile: see loops.h. */
+static inline void product(real *out, int out_stride, const real *x, int stride, const real *matrix, int down,
+                           int across, const real *bias, int rows, int inner, int n, int points) {
+    (void)points;
+    for (int j = 0; j < rows; j++, out += out_stride) {
+        EACH_VECTOR(i, n) out[i] = bias ? bias[j] : 0;
+        for (int k = 0; k < inner; k++) EACH_VECTOR(i, n) out[i] += matrix[j * down + k * across] * x[k * stride + i];
+    }
+}
+
+static inline void add_dots(real *sums, const real *a, int a_stride, int rows, const real *b, int b_stride,
+                            int columns, int n, int points) {
+    (void)points;
+    EACH_VECTOR(k, rows * columns)
+        for (int i = 0; i < n; i++) sums[k] += a[k / columns * a_stride + i] * (b ? b[k % columns * b_stride + i] : 1);
+}
+
+static inline void take(real *to, const real *from, int origin, const int *tables, int at, int p, int n) {
+    const int *group = tables + at + 1;
+    for (int groups = tables[at]; groups--; group += 2 + 2 * group[1])
+        for (const int *row = group + 2; row < group + 2 + 2 * group[1]; row += 2)
+            EACH_VECTOR(i, n) {
+                const int column = tables[group[0] + 2 * (p + i)];
+                if (column >= 0) to[row[0] + i] = from ? from[row[1] + column - origin] : 0;
+            }
+}
+
+#ifndef TEAM
 static inline void copy(real *to, const real *from, long long n) {
     memcpy(to, from, (size_t)n * sizeof(real));
 }

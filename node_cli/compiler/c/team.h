@@ -11,12 +11,13 @@
 #define restrict __restrict__
 #define PAD 1
 
-#include "scalar.h"
-
 #define RANK (TEAM == 1 ? 0 : (int)threadIdx.x)
 #define WHOLE_WARP 0xffffffffu
 #define ALONE if (RANK == 0)
 #define EACH_VECTOR(i, n) for (int i = RANK; i < (n); i += TEAM)
+#define OUT_OF_LINE static __noinline__
+
+#include "scalar.h"
 
 static inline void barrier() {
     if (TEAM > 1) __syncwarp();

@@ -40,6 +40,28 @@ INLINE vec v_truth(mask m) { return (vec)(m & (mask)splat(1)); }
 INLINE vec v_abs(vec x) { return (vec)((mask)x & ~SIGN_BIT); }
 INLINE vec v_with_sign(vec magnitude, vec x) { return (vec)((mask)magnitude | ((mask)x & SIGN_BIT)); }
 
+/* For an operation that has no vector form: in `expression`, LANE(x) is each lane of x in turn. */
+#define LANE(x) (x)[lane]
+#define BY_LANE(expression)                                                   \
+    __extension__({                                                           \
+        vec result = {0};                                                     \
+        for (int lane = 0; lane < LANES; lane++) result[lane] = (expression); \
+        result;                                                               \
+    })
+
+/* Interleaves the lower halves of two vectors, or their upper halves. */
+INLINE vec zip(vec a, vec b, int upper) {
+#ifdef __clang__
+    vec zipped;
+    UNROLLED for (int i = 0; i < LANES; i++) zipped[i] = (i % 2 ? b : a)[i / 2 + upper * LANES / 2];
+    return zipped;
+#else
+    mask from = {0};
+    UNROLLED for (int i = 0; i < LANES; i++) from[i] = (word)(i / 2 + upper * LANES / 2 + i % 2 * LANES);
+    return __builtin_shuffle(a, b, from);
+#endif
+}
+
 /* Both let a NaN through. */
 INLINE vec v_at_most(vec x, real limit) { return v_select((mask)(x > splat(limit)), splat(limit), x); }
 INLINE vec v_at_least(vec x, real limit) { return v_select((mask)(x < splat(limit)), splat(limit), x); }

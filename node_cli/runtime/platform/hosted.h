@@ -61,7 +61,8 @@ static void lay_out(Workspace *w, Arena *arena, const FunctionSource *sources) {
         if (!kernel) continue;
         const Function function = {*kernel,
                                    {NULL, sources[i].constants, take_reals(arena, kernel->prepared),
-                                    take_reals(arena, kernel->scratch), take_reals(arena, kernel->queue), 0}};
+                                    take_reals(arena, kernel->scratch), take_reals(arena, kernel->queue), 0,
+                                    sources[i].tables, NULL}};
         if (w->functions) w->functions[i] = function;
         most_saved = largest(most_saved, kernel->saved);
     }

@@ -1,0 +1,152 @@
+/* The work of a loop on one tile of n points, out of `points`. Vectors run along the points, and every size
+   but n is a constant at the call. */
+#ifndef LOOPS_H
+#define LOOPS_H
+
+#include "linear.h"
+
+INLINE void share(Part *work, const Frame *frame, int parts) {
+    Crew *const crew = frame->context->crew;
+    if (crew) crew->share(crew, work, frame, parts);
+    else ROLLED for (int part = 0; part < parts; part++) work(frame, part, 0);
+}
+
+#define MOST_ROWS 6
+#define MOST_VECTORS 4
+
+INLINE void product_block(real *out, int out_stride, const real *x, int stride, const real *matrix, int down,
+                          int across, const real *bias, int rows, int inner, int vectors) {
+    vec sum[MOST_ROWS][MOST_VECTORS];
+    UNROLLED for (int j = 0; j < rows; j++)
+        UNROLLED for (int v = 0; v < vectors; v++) sum[j][v] = splat(bias ? bias[j] : 0);
+    ROLLED for (int k = 0; k < inner; k++, x += stride, matrix += across) {
+        vec column[MOST_VECTORS];
+        UNROLLED for (int v = 0; v < vectors; v++) column[v] = load(x + v * LANES);
+        UNROLLED for (int j = 0; j < rows; j++)
+            UNROLLED for (int v = 0; v < vectors; v++) sum[j][v] += matrix[j * down] * column[v];
+    }
+    UNROLLED for (int j = 0; j < rows; j++)
+        UNROLLED for (int v = 0; v < vectors; v++) store(out + j * out_stride + v * LANES, sum[j][v]);
+}
+
+INLINE void product_band(real *out, int out_stride, const real *x, int stride, const real *matrix, int down,
+                         int across, const real *bias, int rows, int inner, int n, int points) {
+    const int vectors = rows <= 3 || VECTOR_BYTES == 64 ? 4 : 2, strip = vectors * LANES;
+    int i = 0;
+    ROLLED for (; i + strip <= n; i += strip)
+        product_block(out + i, out_stride, x + i, stride, matrix, down, across, bias, rows, inner, vectors);
+    if (points % strip)
+        ROLLED for (; i < n; i += LANES)
+            product_block(out + i, out_stride, x + i, stride, matrix, down, across, bias, rows, inner, 1);
+}
+
+/* out[j] = bias[j] + the sum of matrix[j * down + k * across] x[k], for rows out[j] and x[k] */
+INLINE void product(real *out, int out_stride, const real *x, int stride, const real *matrix, int down,
+                    int across, const real *bias, int rows, int inner, int n, int points) {
+    const int bands = (rows + MOST_ROWS - 1) / MOST_ROWS, each = (rows + bands - 1) / bands;
+    const int whole = rows / each * each;
+    ROLLED for (int j = 0; j < whole; j += each)
+        product_band(out + j * out_stride, out_stride, x, stride, matrix + j * down, down, across,
+                     bias ? bias + j : NULL, each, inner, n, points);
+    if (whole < rows)
+        product_band(out + whole * out_stride, out_stride, x, stride, matrix + whole * down, down, across,
+                     bias ? bias + whole : NULL, rows - whole, inner, n, points);
+}
+
+/* Lane i of the result is the sum of the lanes of x[i]. */
+INLINE vec sums_of_lanes(vec x[LANES]) {
+    UNROLLED for (int count = LANES / 2; count; count /= 2)
+        UNROLLED for (int i = 0; i < count; i++) x[i] = zip(x[i], x[i + count], 0) + zip(x[i], x[i + count], 1);
+    return x[0];
+}
+
+/* What lies past the last point may be NaN, so it is masked. */
+INLINE void add_dot_terms(vec *sum, const real *a, int a_stride, int rows, const real *b, int b_stride,
+                          int columns, int lanes) {
+    mask kept = {0};
+    UNROLLED for (int lane = 0; lane < LANES; lane++) kept[lane] = lane < lanes ? ~(word)0 : 0;
+    UNROLLED for (int k = 0; k < columns; k++) {
+        const vec right = (vec)((mask)(b ? load(b + k * b_stride) : splat(1)) & kept);
+        UNROLLED for (int j = 0; j < rows; j++)
+            sum[j * columns + k] += (vec)((mask)load(a + j * a_stride) & kept) * right;
+    }
+}
+
+INLINE void dots_block(real *sums, int width, const real *a, int a_stride, int rows, const real *b,
+                       int b_stride, int columns, int n, int points) {
+    vec sum[16];
+    real totals[16];
+    int i = 0;
+    UNROLLED for (int j = 0; j < 16; j++) sum[j] = splat(0);
+    ROLLED for (; i + LANES <= n; i += LANES)
+        add_dot_terms(sum, a + i, a_stride, rows, b ? b + i : NULL, b_stride, columns, LANES);
+    if (points % LANES && i < n)
+        add_dot_terms(sum, a + i, a_stride, rows, b ? b + i : NULL, b_stride, columns, points % LANES);
+    UNROLLED for (int j = 0; j < rows * columns; j += LANES) store(totals + j, sums_of_lanes(sum + j));
+    UNROLLED for (int j = 0; j < rows; j++)
+        UNROLLED for (int k = 0; k < columns; k++) sums[j * width + k] += totals[j * columns + k];
+}
+
+INLINE void dots_band(real *sums, const real *a, int a_stride, int rows, const real *b, int b_stride,
+                      int columns, int n, int points) {
+    const int most = rows == 1 ? 10 : rows == 2 ? 5 : rows == 3 ? 4 : 1;
+    const int blocks = (columns + most - 1) / most, each = (columns + blocks - 1) / blocks;
+    const int whole = columns / each * each;
+    ROLLED for (int k = 0; k < whole; k += each)
+        dots_block(sums + k, columns, a, a_stride, rows, b ? b + k * b_stride : NULL, b_stride, each, n, points);
+    if (whole < columns)
+        dots_block(sums + whole, columns, a, a_stride, rows, b + whole * b_stride, b_stride, columns - whole, n,
+                   points);
+}
+
+/* sums[j * columns + k] += a[j] . b[k], for rows a[j] and b[k]. NULL stands for one row of ones. */
+INLINE void add_dots(real *sums, const real *a, int a_stride, int rows, const real *b, int b_stride,
+                     int columns, int n, int points) {
+    const int most = columns == 1 ? 10 : 3, bands = (rows + most - 1) / most;
+    const int each = (rows + bands - 1) / bands, whole = rows / each * each;
+    ROLLED for (int j = 0; j < whole; j += each)
+        dots_band(sums + j * columns, a + j * a_stride, a_stride, each, b, b_stride, columns, n, points);
+    if (whole < rows)
+        dots_band(sums + whole * columns, a + whole * a_stride, a_stride, rows - whole, b, b_stride, columns, n,
+                  points);
+}
+
+INLINE void sum_parts(real *out, const real *parts, int stride, int count, int n) {
+    EACH_VECTOR(i, n) {
+        vec sum = load(parts + i);
+        ROLLED for (int part = 1; part < count; part++) sum += load(parts + part * stride + i);
+        store(out + i, sum);
+    }
+}
+
+/* The last vector overlaps the one before, so that nothing is touched beyond the run. */
+INLINE void take_run(real *to, const real *from, int n) {
+    if (n < LANES) {
+        ROLLED for (int i = 0; i < n; i++) ((volatile real *)to)[i] = from ? from[i] : 0;
+        return;
+    }
+    ROLLED for (int i = 0; i < n - LANES; i += LANES) {
+        store(to + i, from ? load(from + i) : splat(0));
+        __asm__(""); /* or this would become a call of memcpy */
+    }
+    store(to + n - LANES, from ? load(from + n - LANES) : splat(0));
+}
+
+/* Gathers the points from p on, as kernel.h describes. */
+OUT_OF_LINE void take(real *to, const real *from, int origin, const int *tables, int at, int p, int n) {
+    const int *group = tables + at + 1;
+    for (int groups = tables[at]; groups--; group += 2 + 2 * group[1]) {
+        const int *const columns = tables + group[0] + 2 * p, *const end = group + 2 + 2 * group[1];
+        for (int i = 0, run; i < n; i += run) {
+            const int column = columns[2 * i];
+            run = columns[2 * i + 1] < n - i ? columns[2 * i + 1] : n - i;
+            if (column < 0) continue;
+            const int *row = group + 2;
+            if (!from) for (; row < end; row += 2) take_run(to + row[0] + i, NULL, run);
+            else if (run == 1) for (; row < end; row += 2) to[row[0] + i] = from[row[1] + column - origin];
+            else for (; row < end; row += 2) take_run(to + row[0] + i, from + (row[1] + column - origin), run);
+        }
+    }
+}
+
+#endif
