@@ -37,9 +37,11 @@ class _Taps:
 
     def shifted_back(self, by_tap: Sym) -> Sym:
         """From (channels, taps, output points) to (channels, taps, input points)."""
-        taps = np.broadcast_to(by_tap.slots, (len(by_tap.slots), *self.index.shape)).swapaxes(0, 1)
-        parts = [scatter_add(by_tap.graph, self.points, *pair) for pair in zip(self.index, taps, strict=True)]
-        return by_tap.like(np.stack(parts, 1))
+        channels, taps = len(by_tap.slots), len(self.index)
+        positions = np.where(self.index < 0, -1, self.index + self.points * np.arange(taps)[:, None])
+        terms = np.broadcast_to(by_tap.slots, (channels, *self.index.shape)).reshape(channels, -1)
+        sums = scatter_add(by_tap.graph, taps * self.points, positions.ravel(), terms)
+        return by_tap.like(sums).reshape(channels, taps, -1)
 
     def forward(self, kernel: Sym, x: Sym, bias: Any = 0) -> Sym:
         outputs, inputs, taps = kernel.shape
@@ -104,7 +106,9 @@ def _in_groups(groups: int, function: Callable[..., Sym], *operands: Sym) -> Sym
     return operands[0].like(np.concatenate([function(*map(operands[0].like, part)).slots for part in parts]))
 
 
-def _transposed_taps(x: Sym, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, extra: Sizes) -> _Taps:
+def _transposed_taps(
+    x: Sym, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, extra: Sizes
+) -> _Taps:
     """Those of the convolution that this one is the transpose of."""
     reach = np.multiply(dilation, np.subtract(kernel, 1)) + 1
     sizes = np.subtract(x.shape[2:], 1) * stride - np.multiply(padding, 2) + reach + extra
@@ -134,9 +138,15 @@ def convolution_backward(
     kernel, rows, g = weight.reshape(*weight.shape[:2], -1), _by_channel(x), _by_channel(g)
     if transposed:
         taps = _transposed_taps(x, weight.shape[2:], stride, padding, dilation, extra)
-        by_input, by_kernel = _in_groups(groups, taps.forward, kernel, g), _in_groups(groups, taps.by_kernel, g, rows)
+        by_input, by_kernel = (
+            _in_groups(groups, taps.forward, kernel, g),
+            _in_groups(groups, taps.by_kernel, g, rows),
+        )
     else:
         taps, kept = _distinct(_taps(x.shape, weight.shape[2:], stride, padding, dilation)[0], rows)
-        by_input, by_kernel = x.like(np.zeros_like(rows.slots)), _in_groups(groups, taps.by_kernel, rows[:, kept], g)
+        by_input, by_kernel = (
+            x.like(np.zeros_like(rows.slots)),
+            _in_groups(groups, taps.by_kernel, rows[:, kept], g),
+        )
         by_input.slots[:, kept] = _in_groups(groups, taps.by_input, kernel, g).slots
     return _by_batch(by_input, x.shape[0]), by_kernel, g.sum(1)

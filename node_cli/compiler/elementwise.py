@@ -54,29 +54,37 @@ def _layout(graph: Graph, operands: list[Slots], shape: tuple[int, ...]) -> Slot
     """Which element goes in each row and column, so that the operands need the least gathering."""
 
     def cost(order: Slots) -> float:
-        return sum(_gathering(graph, slots[order]) for slots in operands)
+        gathering = sum(_gathering(graph, slots[order]) for slots in operands)
+        # With the rows that an operand has already, this can join that operand's loop.
+        return gathering / 2 if order.shape[1] in widths else gathering + 2 * (len(order) - 1)
 
     best = np.arange(len(operands[0]))[None]
-    least = 0.75 * cost(best) if best.size > FEW else 0  # One row is simplest, so another must be clearly better.
-    for order in _other_layouts(graph, operands, shape):
-        if not least:
-            break
-        if (found := cost(order)) < least:
-            best, least = order, found
+    if best.size <= FEW:
+        return best
+    widths = {node.width for slots in operands for node in graph.distinct_owners(slots) if node.rows > 1}
+    least = cost(best)
+    # A layout that follows a shifted operand would shift all that reads it, so it must be much better.
+    for handicap, orders in ((1, _by_axes(shape)), (4, _as_in_memory(operands))):
+        for order in orders if least else ():
+            if (found := handicap * cost(order)) < least:
+                best, least = order, found
     return best
 
 
-def _other_layouts(graph: Graph, operands: list[Slots], shape: tuple[int, ...]) -> Iterator[Slots]:
-    """As each operand lies in memory; then with the trailing axes along the rows, or the leading ones."""
+def _by_axes(shape: tuple[int, ...]) -> Iterator[Slots]:
+    """With the trailing axes along the rows, or the leading ones."""
+    for rows in dict.fromkeys(math.prod(shape[:axis]) for axis in range(1, len(shape))):
+        order = np.arange(math.prod(shape)).reshape(rows, -1)
+        yield from (each for each in (order, order.T) if len(each) > 1 and each.shape[1] >= SHORTEST_ROW)
+
+
+def _as_in_memory(operands: list[Slots]) -> Iterator[Slots]:
     for slots in operands:
         order = np.argsort(slots, kind="stable")
         breaks = np.flatnonzero(np.diff(slots[order]) != 1)
         width = int(breaks[0]) + 1 if len(breaks) else len(slots)
         if width >= SHORTEST_ROW and len(slots) % width == 0:
             yield order.reshape(-1, width)
-    for rows in dict.fromkeys(math.prod(shape[:axis]) for axis in range(1, len(shape))):
-        order = np.arange(len(operands[0])).reshape(rows, -1)
-        yield from (each for each in (order, order.T) if len(each) > 1 and each.shape[1] >= SHORTEST_ROW)
 
 
 def _gathering(graph: Graph, matrix: Slots) -> float:

@@ -74,8 +74,9 @@ def padded(size: int, padding: int = PAD) -> int:
 
 
 def stride_of(width: int) -> int:
-    """Never a large power of two, at which the rows would evict each other from the cache."""
-    return padded(width) + PAD * (padded(width) % (4 * PAD) == 0)
+    """With a gap, so that no run spans two rows; and no power of two, at which they would evict each other."""
+    stride = padded(width + 1)
+    return stride + PAD * (stride % (4 * PAD) == 0)
 
 
 class Graph:
@@ -202,7 +203,9 @@ class Graph:
             return slots
         if (values := self.values(slots)) is not None:
             return self._tabulated(values)
-        scalars = [node.start for node in self.distinct_owners(slots) if not node.array and node.start != ZERO]
+        scalars = [
+            node.start for node in self.distinct_owners(slots) if not node.array and node.start != ZERO
+        ]
         if not scalars or (slots.ndim == 1 and len(scalars) > len(slots) // 8):
             return slots
         held, loose = self.add("gather", (np.array(scalars),), width=len(scalars)), np.isin(slots, scalars)

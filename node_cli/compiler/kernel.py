@@ -99,15 +99,21 @@ def _row_pointers(tensors: Sequence[Tensor]) -> Tensor:
     return torch.tensor(list(map(_rows, tensors))).T.contiguous()
 
 
+def cost(plan: Plan) -> int:
+    return sum(map(work_of, plan.forward.nodes))
+
+
 def build_kernels(traces: Sequence[Trace], in_lanes: bool = False) -> list[Kernel]:
     """Compile traces of one dtype into one library."""
-    names, plans = [f"kernel{i}" for i in range(len(traces))], [Plan(t, target=Target(threads=True)) for t in traces]
+    names, plans = (
+        [f"kernel{i}" for i in range(len(traces))],
+        [Plan(t, target=Target(threads=True)) for t in traces],
+    )
     codes = list(map(render_lanes, traces, names) if in_lanes else map(render, plans, names))
     source = _INCLUDES + '#include "lanes.h"\n' * in_lanes + "\n".join(code.text for code in codes)
     library = build(source, 8 * traces[0].dtype.itemsize)
     lanes = c_int.in_dll(library, "lanes").value if in_lanes else 1
-    costs = (lanes * sum(map(work_of, plan.forward.nodes)) for plan in plans)
     return [
-        Kernel(library, _Table.in_dll(library, name), trace, code.tables, cost, lanes)
-        for name, trace, code, cost in zip(names, traces, codes, costs, strict=True)
+        Kernel(library, _Table.in_dll(library, name), trace, code.tables, lanes * cost(plan), lanes)
+        for name, trace, plan, code in zip(names, traces, plans, codes, strict=True)
     ]

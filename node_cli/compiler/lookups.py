@@ -37,7 +37,9 @@ def _checked(index: Sym, size: int) -> Sym:
     """From 0 up, or NaN."""
     if (values := index.graph.values(index.slots)) is not None:
         return index.lift(values % size)
-    return (index < 0).choose((index < -size).choose(math.nan, index + size), (index < size).choose(index, math.nan))
+    return (index < 0).choose(
+        (index < -size).choose(math.nan, index + size), (index < size).choose(index, math.nan)
+    )
 
 
 def _node(op: str, first: Sym, second: Sym, width: int, detail: Any = None) -> Sym:
@@ -53,7 +55,9 @@ def spread(size: int, positions: Sym, values: Sym) -> Sym:
     return _node("spread", positions, values, size)
 
 
-def search(edges: Sym, x: Any, right: bool = False, side: str | None = None, sorter: Any = None, **_: Any) -> Sym:
+def search(
+    edges: Sym, x: Any, right: bool = False, side: str | None = None, sorter: Any = None, **_: Any
+) -> Sym:
     if sorter is not None:
         raise Unsupported("it calls searchsorted with a sorter")
     x, rows = edges.lift(x), edges.reshape(-1, edges.shape[-1]).unbind(0)

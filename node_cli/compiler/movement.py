@@ -71,7 +71,9 @@ def _gathered(x: Sym, dim: int, index: Sym) -> Tensor | Sym:
     if isinstance(fixed := _fixed(index), Tensor):
         return _numbered(x).gather(dim, fixed)
     others = np.indices(index.shape, sparse=True)
-    return lookups.indexed(x, [index if i == dim % len(x.shape) else x.lift(each) for i, each in enumerate(others)])
+    return lookups.indexed(
+        x, [index if i == dim % len(x.shape) else x.lift(each) for i, each in enumerate(others)]
+    )
 
 
 def _index_put(x: Sym, indices: Indices, values: Sym, accumulate: bool = False, *_: Any) -> Sym:
@@ -115,7 +117,9 @@ INDEXING: dict[str, Callable[..., Sym]] = {
     "copy": lambda _, source, *__: source,
     "constant_pad_nd": _pad,
     **{f"{name}_backward": partial(_transpose_of, getattr(aten, name)) for name in _PADS},
-    "unfold_backward": lambda g, sizes, *args: _transpose_of(aten.unfold, g, g.like(np.zeros(sizes, np.int64)), *args),
+    "unfold_backward": lambda g, sizes, *args: _transpose_of(
+        aten.unfold, g, g.like(np.zeros(sizes, np.int64)), *args
+    ),
     "index": lambda x, indices: _read(x, _indexed(x, indices)),
     "index_select": lambda x, dim, index: _read(x, _selected(x, dim, index)),
     "gather": lambda x, dim, index, **_: _read(x, _gathered(x, dim, index)),

@@ -77,7 +77,7 @@ class Routine:
 
 
 class Plan:
-    def __init__(self, trace: Trace, derivative: bool = True, target: Target = Target()) -> None:  # noqa: B008
+    def __init__(self, trace: Trace, derivative: bool = True, target: Target = Target()) -> None:
         self.graph = graph = trace.graph
         self.output = trace.output
         self.grad_inputs = trace.grad_inputs if derivative else []
@@ -97,12 +97,16 @@ class Plan:
         reverse = sorted([*again, *reverse], key=lambda node: node.start)
         needed = (_reads(reverse) | gradients) - again
         self.saved_inputs = _inputs_read(needed, [*results, *(arg for node in reverse for arg in node.args)])
-        self.saved = Region([*needed.intersection(forward), *self.saved_inputs], self.saved_inputs, target.padding)
+        self.saved = Region(
+            [*needed.intersection(forward), *self.saved_inputs], self.saved_inputs, target.padding
+        )
         self.prepared = Region(prepare, {})
 
         reverse_steps = schedule(graph, reverse, in_loops)
         self.prepare = Routine(prepare, schedule(graph, prepare, in_loops), set(), threads=False)
-        self.forward = Routine(forward, forward_steps, private_nodes(forward_steps, outputs | needed), target.threads)
+        self.forward = Routine(
+            forward, forward_steps, private_nodes(forward_steps, outputs | needed), target.threads
+        )
         self.vjp = Routine(reverse, reverse_steps, private_nodes(reverse_steps, gradients), target.threads)
         temporary = (self.forward.in_memory | self.vjp.in_memory).difference(self.saved.offsets)
         self.scratch = Region(temporary, {}, target.padding)

@@ -15,12 +15,17 @@ def matmul(graph: Graph, a: Slots, b: Slots, bias: Slots) -> Slots:
     fixed_a, fixed_b = graph.is_static(a), graph.is_static(b)
     if rows * inner * columns <= _SMALL_PRODUCT or rows == columns == 1:
         return _by_elements(graph, a, b, bias)
-    if inner >= SHORTEST_ROW and not (fixed_a or fixed_b):  # As for the gradient of weights that a grid shares.
+    if inner >= SHORTEST_ROW and not (
+        fixed_a or fixed_b
+    ):  # As for the gradient of weights that a grid shares.
         dots = graph.add("dots", (graph.run(a), graph.run(b.T)), width=rows * columns)
         return apply(graph, "add", dots.reshape(rows, columns), bias)
     if inner == 1 and min(rows, columns) == 1:
         return _by_elements(graph, a, b, bias)
-    if (fixed_b, rows) > (fixed_a, columns):  # The matrix that stays the same, or else the smaller, goes first.
+    if (fixed_b, rows) > (
+        fixed_a,
+        columns,
+    ):  # The matrix that stays the same, or else the smaller, goes first.
         a, b, bias, turned = b.T, a.T, bias.T, True
     else:
         turned = False

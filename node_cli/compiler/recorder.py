@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from node_cli.compiler.graph import Slots
+from node_cli.compiler.graph import ZERO, Slots
 from node_cli.compiler.memory import Memory
 from node_cli.compiler.movement import INDEXING, MOVES, TAKES_INDEX_LIST, move
 from node_cli.compiler.nested import leaves, map_instances
@@ -86,6 +86,11 @@ class Recorder(Watcher):
         if name.removesuffix("_") in TAKES_INDEX_LIST:
             symbols[1] = list(map(self.index, args[1], symbols[1]))
         self.store(result, self.rule(func, name.removesuffix("_"), args, result)(*symbols, **options))
+        if name == "convolution_backward" and result[0] is not None:
+            # Its rule moves the gradient of padding to the original. A literal's slot must hold its true value.
+            result[0].masked_fill_(
+                torch.from_numpy(self.memory.read(result[0]) == ZERO).to(result[0].device), 0
+            )
         return result
 
     def rule(self, func: OpOverload, name: str, args: Sequence[Any], result: Any) -> Callable[..., Any]:

@@ -193,13 +193,26 @@ def _group_norm(
 
 
 def _group_norm_backward(
-    g: Sym, x: Sym, mean: Sym, inverse: Sym, weight: Any, batch: int, channels: int, _: int, groups: int, *__: Any
+    g: Sym,
+    x: Sym,
+    mean: Sym,
+    inverse: Sym,
+    weight: Any,
+    batch: int,
+    channels: int,
+    _: int,
+    groups: int,
+    *__: Any,
 ) -> tuple[Sym, ...]:
     g, x = g.reshape(batch, channels, -1), x.reshape(batch, groups, -1)
     mean, inverse = mean.reshape(batch, groups, 1), inverse.reshape(batch, groups, 1)
     scaled = (g * (1 if weight is None else weight[:, None])).reshape(*x.shape)
     normal = ((x - mean) * inverse).reshape(*g.shape)
-    return _layer_norm_backward(scaled, x, [0], mean, inverse, None)[0], (g * normal).sum([0, 2]), g.sum([0, 2])
+    return (
+        _layer_norm_backward(scaled, x, [0], mean, inverse, None)[0],
+        (g * normal).sum([0, 2]),
+        g.sum([0, 2]),
+    )
 
 
 def _cross(a: Sym, b: Sym, dim: int = -1) -> Sym:

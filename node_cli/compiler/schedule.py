@@ -53,7 +53,8 @@ def looped(nodes: Collection[Node]) -> set[Node]:
     return {
         node
         for node in nodes
-        if needs_loop(node) or (node.array and (node.width >= _LONG or node.width in lengths) and may_join(node))
+        if needs_loop(node)
+        or (node.array and (node.width >= _LONG or node.width in lengths) and may_join(node))
     }
 
 

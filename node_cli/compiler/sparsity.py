@@ -27,21 +27,49 @@ Reads = Iterator[tuple[Slots, Slots]]
 _MOST_PATHS = 30_000_000  # That are followed at once. With more, the Jacobian counts as full.
 
 
+def _elements(node: Node) -> Slots:
+    return node.slots - node.start
+
+
 def _pointwise(graph: Graph, node: Node, zero: Mask) -> Reads:
+    elements = _elements(node)
     for arg in node.args:
-        yield np.arange(node.size), arg if len(arg) == node.size else np.broadcast_to(arg, node.size)
+        yield (
+            elements.ravel(),
+            (arg if arg.size == elements.size else np.broadcast_to(arg, elements.shape)).ravel(),
+        )
 
 
-def _product(graph: Graph, node: Node, zero: Mask) -> Reads:
-    left, right = (slots for _, slots in _pointwise(graph, node, zero))
-    elements = np.flatnonzero(~(zero[left] | zero[right]))
-    yield elements, left[elements]
-    yield elements, right[elements]
+def _multiplication(graph: Graph, node: Node, zero: Mask) -> Reads:
+    (elements, left), (_, right) = _pointwise(graph, node, zero)
+    kept = ~(zero[left] | zero[right])
+    yield elements[kept], left[kept]
+    yield elements[kept], right[kept]
 
 
 def _everything(graph: Graph, node: Node, zero: Mask) -> Reads:
     for arg in node.args:
         yield np.arange(node.size)[None], arg[None]
+
+
+def _by_position(graph: Graph, node: Node, zero: Mask) -> Reads:
+    yield np.arange(node.size), node.args[0]
+    yield np.arange(node.size)[None], node.args[1][None]
+
+
+def _product(graph: Graph, node: Node, zero: Mask) -> Reads:
+    (x, matrix, *bias), elements = node.args, np.atleast_2d(_elements(node))
+    if zero[matrix].any():  # Such as the corners of a five-point stencil.
+        row, column = np.nonzero(~zero[matrix])
+        yield elements[row].ravel(), x[column].ravel()
+    else:
+        yield elements.T, x.T
+    yield elements, np.column_stack([matrix, *bias])
+
+
+def _dots(graph: Graph, node: Node, zero: Mask) -> Reads:
+    elements = np.arange(node.size).reshape(len(node.args[0]), -1)
+    yield from zip((elements, elements.T), node.args, strict=False)
 
 
 def _outer(graph: Graph, node: Node, zero: Mask) -> Reads:
@@ -69,8 +97,11 @@ def _matvec(graph: Graph, node: Node, zero: Mask) -> Reads:
 # For each op, the slots that each element reads. Listing too many is safe, and too few is not.
 READS: dict[str, Callable[[Graph, Node, Mask], Reads]] = {
     **dict.fromkeys((*PRIMITIVES, "gather"), _pointwise),
-    "mul": _product,
-    "total": _everything,
+    "mul": _multiplication,
+    **dict.fromkeys(("total", "spread"), _everything),
+    **dict.fromkeys(("lookup", "search"), _by_position),
+    "product": _product,
+    "dots": _dots,
     "outer": _outer,
     "matvec": _matvec,
 }
@@ -103,7 +134,7 @@ def _known_zeros(trace: Trace) -> Mask:
         elif node.op == "source" and node.detail[0] == "constants":
             zero[node.start : node.start + node.size] = constants[node.detail[2] :][: node.size]
         elif node.op == "gather" and node.static:
-            zero[node.start : node.start + node.size] = zero[node.args[0]]
+            zero[node.slots] = zero[node.args[0]]
     return zero
 
 

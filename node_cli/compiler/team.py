@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from node_cli.compiler.graph import Node, Slots
 from node_cli.compiler.plan import Plan
-from node_cli.compiler.render import Code, functions_of
+from node_cli.compiler.render import functions_of
 from node_cli.compiler.writer import Writer
 
 WARP = 32
@@ -17,12 +17,13 @@ def team_size(plans: list[Plan]) -> int:
     return WARP if max(widths, default=0) >= _WORTH_A_WARP else 1
 
 
-def render_team(plan: Plan, name: str) -> Code:
-    """Defines the functions of a Kernel, and its lengths as constants, for a file that includes team.h."""
+def render_team(plan: Plan, name: str) -> str:
+    """Defines the functions of a Kernel, and its tables and lengths, for a file that includes team.h."""
     code, queue = functions_of(plan, name, TeamWriter)
     sizes = {"prepared": plan.prepared.size, "saved": plan.saved.size, "scratch": plan.scratch_size}
     constants = ", ".join(f"{name}_{part} = {size}" for part, size in (sizes | {"queue": queue}).items())
-    return Code(f"{code.text}\nenum {{ {constants} }};\n", code.tables)
+    tables = ", ".join(map(str, code.tables.tolist() or [0]))  # Only small models fit a GPU's threads.
+    return f"static const int {name}_tables[] = {{{tables}}};\n{code.text}\nenum {{ {constants} }};\n"
 
 
 def _is_private(array: str) -> bool:

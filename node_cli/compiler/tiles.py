@@ -71,7 +71,9 @@ class _Tiles:
             x, matrix, *bias = node.args
             weights = [self.writer.pointer(matrix), *(self.graph.strides(matrix) or ())]
             start = self.writer.pointer(bias[0]) if bias else "NULL"
-            yield _call("product", *self.rows(node.slots), *self.rows(x), *weights, start, *matrix.shape, n=points)
+            yield _call(
+                "product", *self.rows(node.slots), *self.rows(x), *weights, start, *matrix.shape, n=points
+            )
         elif node.op == "dots":
             operands = [(*self.rows(arg), len(arg)) for arg in node.args]
             yield _call("add_dots", self.sums(node), *operands[0], *[*operands, ("NULL", 0, 1)][1], n=points)
@@ -85,7 +87,10 @@ class _Tiles:
     def rows(self, slots: Slots) -> tuple[str, int]:
         """Where the tile of the first row is, and how far apart the rows are."""
         matrix = np.atleast_2d(slots)
-        node, down = self.graph.owner(matrix[0, 0]), int(matrix[1, 0] - matrix[0, 0]) if len(matrix) > 1 else 0
+        node, down = (
+            self.graph.owner(matrix[0, 0]),
+            int(matrix[1, 0] - matrix[0, 0]) if len(matrix) > 1 else 0,
+        )
         if node not in self.local:
             return f"{self.writer.pointer(matrix)} + p", down
         first = self.local[node] + (matrix[0, 0] - node.start) // node.stride * self.tiling.stride

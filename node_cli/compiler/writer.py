@@ -112,7 +112,9 @@ class Writer:
             yield f"{self.alone}spread({out}, {node.size}, {operands});"
         elif node.op in ("lookup", "search"):
             operands = f"{self.pointer(args[1])}, {len(args[1])}, {self.nth(args[0], 'i')}"
-            value = f"lookup({operands})" if node.op == "lookup" else f"count_below({operands}, {node.detail:d})"
+            value = (
+                f"lookup({operands})" if node.op == "lookup" else f"count_below({operands}, {node.detail:d})"
+            )
             yield f"{self.each.format(node.size)} ({out})[i] = {value};"
         else:
             yield self.pointwise(node, out)

@@ -39,7 +39,8 @@ def functions_source(subject: Subject) -> str:
             if call is not None and call not in kernels:
                 kernels[call] = f"node_{name}_kernel"
                 sources.append(_source(kernels[call], call, point, derivative, subject))
-            entries.append(f"{{&{kernels[call]}, {kernels[call]}_constants}}" if call else "{NULL, NULL}")
+            parts = "&{0}, {0}_constants, {0}_tables".format(kernels[call]) if call else "NULL, NULL, NULL"
+            entries.append(f"{{{parts}}}")
     except Unsupported as unsupported:
         fix = "Use --format torch, or write it with tensor operations alone (torch.where for an `if`)."
         raise cannot_export(
@@ -82,6 +83,6 @@ def _source(name: str, call: Call, point: Point, derivative: bool, subject: Subj
     weights = subject.model.weights.tensors
     traced = trace(Function(lambda *inputs: call(Point(*inputs)), point, differentiated, weights))
     plan = Plan(replace(traced, grad_weights=np.zeros(0, np.int64)), derivative)
-    return c_text.array(f"static const real {name}_constants", traced.constant_values().numpy()) + render(
-        plan, name
-    )
+    code = render(plan, name)
+    constants = c_text.array(f"static const real {name}_constants", traced.constant_values().numpy())
+    return constants + c_text.array(f"static const int {name}_tables", code.tables) + code.text

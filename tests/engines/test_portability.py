@@ -38,9 +38,11 @@ def model_source():
     rig = everything()
     rig.solver("native")
     kernels = enumerate(rig.engines["native"].kernels.values())
-    body = "".join(render(Plan(kernel.trace), f"kernel{i}") for i, kernel in kernels)
+    body = "".join(render(Plan(kernel.trace), f"kernel{i}").text for i, kernel in kernels)
     field = rig.engines["native"].kernels[rig.model.system.field]
-    return '#include "lanes.h"\n#include "vector_math.h"\n' + body + render_lanes(field.trace, "in_lanes")
+    return (
+        '#include "lanes.h"\n#include "vector_math.h"\n' + body + render_lanes(field.trace, "in_lanes").text
+    )
 
 
 @pytest.mark.parametrize("bits", [64, 32])
@@ -120,7 +122,7 @@ ARM_MAIN = """
 static real weights[4096], fixed[16], prepared[65536], scratch[65536], queue[65536], frame[65536];
 static real t, y[64], seed[64], out[64], by_t, by_y[64], gradient[4096];
 int main(void) {
-    Context context = {weights, fixed, prepared, scratch, queue, 0};
+    Context context = {weights, fixed, prepared, scratch, queue, 0, NULL, NULL};
     const size_t size = sizeof(real);
     if (!(fread(&t, size, 1, stdin) && fread(y, size, WIDTH, stdin) && fread(seed, size, WIDTH, stdin)))
         return 1;
@@ -148,7 +150,9 @@ def test_a_kernel_matches_autograd_on_an_emulated_arm(dtype, tolerance, tmp_path
         lambda t, y: (network(y.sin() * t).exp() + 1).log(), 7, network.parameters(), dtype
     )
     source = (
-        '#include "linear.h"\n#include "vector_math.h"\n' + render(Plan(trace(function)), "kernel") + ARM_MAIN
+        '#include "linear.h"\n#include "vector_math.h"\n'
+        + render(Plan(trace(function)), "kernel").text
+        + ARM_MAIN
     )
     (tmp_path / "code.c").write_text(source)
     flags = ["-O2", "-static", f"-DREAL_BITS={8 * dtype.itemsize}", "-DWIDTH=7", f"-I{HEADERS}"]

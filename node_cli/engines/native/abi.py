@@ -116,5 +116,5 @@ def load_driver(bits: int) -> ctypes.CDLL:
     library.worker_new.argtypes, library.worker_new.restype = [c_void_p], c_void_p
     library.worker_free.argtypes, library.worker_free.restype = [c_void_p], None
     library.tapes_free.argtypes, library.tapes_free.restype = [c_void_p, c_int64], None
-    library.run_batch.argtypes = [c_void_p, c_void_p, c_void_p]
+    library.run_batch.argtypes = [c_void_p, c_void_p, c_void_p, ctypes.c_int]
     return library

@@ -5,12 +5,14 @@
 #include "cpu.h"
 
 #include "batch.h"
+#include "crew.h"
 
 #define MAX_THREADS 64
 
 typedef struct {
     const Job *job;
     Call *call;
+    int threads_each; /* for each worker, itself included */
     atomic_long next_chunk;
     count_t *first_sample; /* of each trajectory, among the outputs */
     real *partial_sums;    /* a gradient for each chunk, or NULL */
@@ -63,6 +65,10 @@ static void *run_chunks(void *argument) {
     const count_t size = PADDED(w->model.weights), tangents = 2 * tangents_size(&w->model);
     w->outcome = DONE, w->stiff_steps = 0;
     set_weights(w, call->weights);
+    Threads helpers;
+    const int parts = w->functions[FIELD].kernel.parts;
+    const int crew_size = parts < batch->threads_each ? parts : batch->threads_each;
+    if (crew_size > 1) w->functions[FIELD].context.crew = gather_crew(&helpers, crew_size);
     if (call->mode == JACOBIAN) reserve(w, &worker->tangents, (size_t)tangents * sizeof(real));
     for (count_t chunk;
          w->outcome == DONE && (chunk = atomic_fetch_add(&batch->next_chunk, 1)) < call->chunks;) {
@@ -72,6 +78,7 @@ static void *run_chunks(void *argument) {
             run_trajectory(worker, i);
         flush_gradient(w);
     }
+    if (crew_size > 1) dismiss_crew(&helpers), w->functions[FIELD].context.crew = NULL;
     return NULL;
 }
 
@@ -102,14 +109,14 @@ static void sum_chunks(const Batch *batch, count_t weights) {
 }
 
 /* Everything that it writes is in the workers or the call, so calls with their own may run at once. */
-int run_batch(const Job *job, Worker **workers, Call *call) {
+int run_batch(const Job *job, Worker **workers, Call *call, int threads_each) {
     Tape *arrays = &workers[0]->batch_arrays;
     const bool sums = call->mode == VJP || call->mode == GRADIENT;
     const size_t index_bytes = ALIGNED((size_t)call->count * sizeof(count_t));
     const size_t sum_bytes = sums ? (size_t)(call->chunks * PADDED(job->model.weights)) * sizeof(real) : 0;
     if (!reserve(&workers[0]->workspace, arrays, index_bytes + sum_bytes)) return OUT_OF_MEMORY;
     real *partial_sums = sums ? (real *)(arrays->data + index_bytes) : NULL;
-    Batch batch = {job, call, 0, (count_t *)arrays->data, partial_sums};
+    Batch batch = {job, call, threads_each, 0, (count_t *)arrays->data, partial_sums};
     count_t samples = 0;
     EACH(i, call->count)
         batch.first_sample[i] = samples, samples += job->schedule.sample_counts[index_at(call, i)];

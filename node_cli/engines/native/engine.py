@@ -172,8 +172,8 @@ class NativeEngine(Engine):
     def solver(self, problem: Problem, method: Method, kernels: Sequence[Evaluable | None]) -> NativeSolver:
         field = kernels[0]
         assert isinstance(field, Kernel)
-        addresses = [each.address if isinstance(each, Kernel) else 0 for each in kernels]
-        job = Job(problem, method, _traces(kernels), addresses)
+        compiled = [each if isinstance(each, Kernel) else None for each in kernels]
+        job = Job(problem, method, _traces(kernels), compiled)
         library = self.drivers[8 * problem.table.element_size()]
         return NativeSolver(ThreadDriver(library, job, self.threads, field.cost), problem, method)
 

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
 from node_cli import interrupt
+from node_cli.compiler.kernel import Kernel
 from node_cli.compiler.trace import Trace
 from node_cli.engines.native import abi
 from node_cli.ode.method import Method
@@ -23,12 +24,16 @@ from node_cli.runtime import description
 class Job:
     """Owns every array that the structure points to, on the problem's device.
 
-    The functions are the field, the start, the readout, the conditions and the actions. `kernels` has the
-    addresses of their code for the CPU.
+    The functions are the field, the start, the readout, the conditions and the actions. `kernels` has
+    their code for the CPU.
     """
 
     def __init__(
-        self, problem: Problem, method: Method, traces: Sequence[Trace | None], kernels: Sequence[int] = ()
+        self,
+        problem: Problem,
+        method: Method,
+        traces: Sequence[Trace | None],
+        kernels: Sequence[Kernel | None] = (),
     ) -> None:
         self.table = problem.table.detach().contiguous()
         self.arrays: list[Tensor] = []
@@ -49,11 +54,15 @@ class Job:
     def pointers(self, dtype: DTypeLike, **arrays: Any) -> dict[str, int | None]:
         return {name: self.pointer(values, dtype) for name, values in arrays.items()}
 
-    def functions(self, traces: Sequence[Trace | None], kernels: Sequence[int]) -> int | None:
+    def functions(self, traces: Sequence[Trace | None], kernels: Sequence[Kernel | None]) -> int | None:
         constants = [
             self.pointer(each.constant_values().numpy(), self.real) if each else 0 for each in traces
         ]
-        return self.pointer(list(zip_longest(kernels, constants, fillvalue=0)), np.uintp)
+        rows = [
+            (kernel.address, numbers, self.pointer(kernel.tables, np.int32)) if kernel else (0, numbers, 0)
+            for numbers, kernel in zip_longest(constants, kernels)
+        ]
+        return self.pointer(rows, np.uintp)
 
     def model(self, problem: Problem, functions: int) -> abi.Model:
         system = problem.system

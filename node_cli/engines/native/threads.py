@@ -66,7 +66,8 @@ class ThreadDriver(Driver[_Tapes]):
             workers = self.idle.pop()
         except IndexError:
             workers = _Workers(self.library, self.job)
-        outcome = self.library.run_batch(self.job.address, workers.first(call.teams), ctypes.addressof(call))
+        first, each = workers.first(call.teams), self.threads // call.teams
+        outcome = self.library.run_batch(self.job.address, first, ctypes.addressof(call), each)
         self.idle.append(workers)
         if outcome:
             interrupt.poll()

@@ -58,6 +58,7 @@ static __noinline__ void lay_out(Worker *w, const Launch *l, Arena *own, Arena *
     {                                                                                         \
         Context *context = &w->functions[f].context;                                          \
         context->weights = l->call.weights, context->constants = l->job.functions[f].constants; \
+        context->tables = kernel##f##_tables;                                                 \
         context->prepared = take_reals(common, kernel##f##_prepared);                         \
         context->scratch = scratch, context->queue = take_reals(team, kernel##f##_queue);     \
     }
@@ -137,7 +138,7 @@ ENTRY_POINT prepare(const __grid_constant__ Launch l) {
 #define PREPARE(f)                                                                                     \
     {                                                                                                  \
         real *prepared = take_reals(&common, kernel##f##_prepared);                                    \
-        Context context = {l.call.weights, l.job.functions[f].constants, prepared, NULL, NULL, 0}; \
+        Context context = {l.call.weights, l.job.functions[f].constants, prepared, NULL, NULL, 0, kernel##f##_tables}; \
         kernel##f##_prepare(&context);                                                                 \
     }
     EACH_FUNCTION(PREPARE)

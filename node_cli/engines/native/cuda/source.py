@@ -6,7 +6,7 @@ from pathlib import Path
 
 from node_cli import notices
 from node_cli.compiler.nvrtc import Image, build_image
-from node_cli.compiler.plan import Plan
+from node_cli.compiler.plan import Plan, Target
 from node_cli.compiler.team import WARP, render_team, team_size
 from node_cli.compiler.trace import Trace
 from node_cli.compiler.unsupported import Unsupported
@@ -44,10 +44,10 @@ class Functions:
     """A problem's functions as C, in the core's order. None stands for one that it lacks."""
 
     def __init__(self, traces: Sequence[Trace | None]) -> None:
-        plans = {i: Plan(trace, padding=1) for i, trace in enumerate(traces) if trace}
+        plans = {i: Plan(trace, target=Target(padding=1)) for i, trace in enumerate(traces) if trace}
         self.count, self.team = len(traces), team_size(list(plans.values()))
         self.numbers = list(plans)
-        self.scratch = max(plan.scratch.size for plan in plans.values())
+        self.scratch = max(plan.scratch_size for plan in plans.values())
         self.saved = max(plan.saved.size for plan in plans.values())
         self.text = "\n".join(render_team(plan, f"kernel{i}") for i, plan in plans.items())
 
