@@ -26,9 +26,13 @@ def settings(library: str, workload: Workload) -> list[str]:
     """Those worth trying. Each library is reported at its fastest."""
     batched, smooth = workload.trajectories > 1, workload.physics not in ("fall", "stiff")
     on_cpu = workload.device == "cpu"
-    threads = [f"{os.cpu_count()} threads"] * (batched and smooth and on_cpu) + ["1 thread"]
+    threads = [f"{os.cpu_count()} threads"] * ((batched or bool(workload.grid)) and smooth and on_cpu) + [
+        "1 thread"
+    ]
     methods = [" Kvaerno3", " Kvaerno5"] if workload.solver == "stiff" else [""]
     cores = ["", " one-core"] if on_cpu and hasattr(os, "sched_setaffinity") else [""]
+    if workload.grid:
+        cores = [f"{core} {form}" for core in cores for form in ("lax.conv", "columns", "rows")]
     return {
         "node-train": [""],
         "diffrax": [

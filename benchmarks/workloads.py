@@ -1,5 +1,6 @@
 """The timed problems, as plain arrays, so that every library gets the same weights, data and tolerances."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,7 +18,7 @@ LEARNING_RATE = 1e-12  # Small, so that the problem stays the same however many 
 @dataclass(frozen=True)
 class Workload:
     name: str
-    physics: str  # A key of EQUATIONS.
+    physics: str  # A key of EQUATIONS, or on a grid, line or plane.
     sizes: tuple[int, ...]
     solver: str
     dtype: str
@@ -28,6 +29,7 @@ class Workload:
     atol: float = 1e-7
     activation: str = "tanh"
     as_module: bool = False  # Give node-train a Python module rather than equations.
+    grid: tuple[int, ...] = ()  # Periodic.
     device: str = "cpu"
 
     @property
@@ -43,9 +45,8 @@ class Workload:
         fixed = {"spiral": [2.0, 0], "orbit": [np.pi, 0], "stiff": [1.0, 0, 0]}
         if self.physics in fixed:
             return np.tile(fixed[self.physics], (self.trajectories, 1))
-        values = np.random.default_rng(1).uniform(
-            -1, 1, (self.trajectories, 4 if self.physics == "fall" else self.sizes[0])
-        )
+        states = 4 if self.physics == "fall" else self.sizes[0] * math.prod(self.grid)
+        values = np.random.default_rng(1).uniform(-1, 1, (self.trajectories, states))
         return values + np.array([0, 3, 2, 0]) if self.physics == "fall" else values
 
     @cached_property
@@ -56,10 +57,12 @@ class Workload:
 
     @cached_property
     def layers(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        random = np.random.default_rng(0)
-        layers = [
-            (random.normal(0, a**-0.5, (b, a)), random.uniform(-0.1, 0.1, b)) for a, b in pairwise(self.sizes)
-        ]
+        """Each matrix and bias. A convolution's matrix has a column for each channel and tap."""
+        random, taps = np.random.default_rng(0), 9 if self.physics == "plane" else 1
+        shapes = [(b, a * taps) for a, b in pairwise(self.sizes)]
+        layers = [(random.normal(0, a**-0.5, (b, a)), random.uniform(-0.1, 0.1, b)) for b, a in shapes]
+        if self.physics == "line":
+            return [*layers, (np.array([[1.1, -2.5, 1.0]]), np.zeros(1))]
         if self.physics == "spiral":
             layers[0] = (0.1 * layers[0][0], layers[0][1])  # Its inputs reach 8.
         if self.physics in ("spiral", "orbit"):  # Near the truth, so that the solver meets a trained model.
@@ -119,12 +122,29 @@ def even(until: float, samples: int) -> tuple[float, ...]:
 _BATCH = Workload("batch", "free", (4, 64, 64, 4), "rk4", "float32", even(1, 51), 256)
 _ORBIT = Workload("orbit", "orbit", (1, 32, 32, 2), "rk4", "float64", even(21300, 853))
 _STIFF_TIMES = (0.0, *np.geomspace(1e-3, 100, 20).tolist())
+_LINE = Workload(
+    "line",
+    "line",
+    (1, 10, 20, 10, 1),
+    "rk4",
+    "float64",
+    even(1, 11),
+    substeps=10,
+    as_module=True,
+    grid=(1024,),
+)
+_PLANE = Workload(
+    "plane", "plane", (2, 16, 2), "rk4", "float64", even(1, 11), substeps=4, as_module=True, grid=(32, 32)
+)
 MAIN = [
     Workload("spiral", "spiral", (2, 50, 2), "dopri5", "float32", even(1.5, 30)),
     _ORBIT,
     _BATCH,
     Workload("events", "fall", (4, 32, 32, 2), "tsit5", "float64", (0.0, 5.0), 64, rtol=1e-7, atol=1e-9),
     Workload("stiff", "stiff", (3, 16, 16, 1), "stiff", "float64", _STIFF_TIMES, rtol=1e-6, atol=1e-10),
+    replace(_BATCH, name="adaptive-batch", solver="dopri5"),
+    _LINE,
+    _PLANE,
 ]
 VARIATIONS = [
     replace(MAIN[0], name="spiral-module", as_module=True),
@@ -135,6 +155,8 @@ VARIATIONS = [
     replace(_BATCH, name="batch-odd-silu", sizes=(7, 45, 45, 45, 7), activation="silu"),
     replace(_BATCH, name="batch-states-relu", sizes=(30, 100, 30), activation="relu"),
     replace(_BATCH, name="batch-wide", sizes=(4, 150, 150, 4)),
+    *(replace(_LINE, name=f"line-{points}", grid=(points,)) for points in (100, 10_000)),
+    *(replace(_PLANE, name=f"plane-{side}", grid=(side, side)) for side in (15, 70)),
 ]
 # The same 50 steps with fewer samples, so that the largest table is still quick to read.
 ENSEMBLES = [

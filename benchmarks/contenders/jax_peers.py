@@ -2,7 +2,8 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
+from itertools import product
 from typing import ClassVar
 
 import diffrax
@@ -28,6 +29,41 @@ def network(layers: Layers, activation: str, x: Array) -> Array:
     for weight, bias in layers[:-1]:
         x = ACTIVATIONS[activation](x @ weight + bias)
     return x @ layers[-1][0] + layers[-1][1]
+
+
+def convolve(layer: tuple[Array, Array], x: Array, form: str) -> Array:
+    """Periodic, with three taps along each axis of the grid. Channels come last, but first for `rows`."""
+    (weight, bias), rank = layer, x.ndim - 1
+    kernel = weight.reshape(-1, 3**rank, len(bias))
+    if form == "lax.conv":
+        padded, axes = jnp.pad(x, [(1, 1)] * rank + [(0, 0)], "wrap"), "HW"[:rank]
+        kernel, names = kernel.reshape(-1, *[3] * rank, len(bias)), (f"N{axes}C", f"I{axes}O", f"N{axes}C")
+        return (
+            jax.lax.conv_general_dilated(padded[None], kernel, [1] * rank, "VALID", None, None, names)[0]
+            + bias
+        )
+    grid = tuple(range(form == "rows", rank + (form == "rows")))
+    shifts = [partial(jnp.roll, shift=shift, axis=grid) for shift in product((1, 0, -1), repeat=rank)]
+    points, channels = ("{}...", bias.reshape(-1, *[1] * rank)) if form == "rows" else ("...{}", bias)
+    if len(kernel) <= len(bias):  # Whichever side has fewer channels is shifted.
+        copies = jnp.stack([shift(x) for shift in shifts], 1 if form == "rows" else -1)
+        return jnp.einsum(f"{points.format('it')},ito->{points.format('o')}", copies, kernel) + channels
+    terms = jnp.einsum(f"{points.format('i')},ito->t{points.format('o')}", x, kernel)
+    return sum(shift(term) for shift, term in zip(shifts, terms, strict=True)) + channels
+
+
+def on_grid(work: Workload, layers: Layers, form: str, y: Array) -> Array:
+    x = y.reshape(-1, *work.grid)
+    x, activation = x if form == "rows" else jnp.moveaxis(x, 0, -1), ACTIVATIONS[work.activation]
+
+    def dense(layer: tuple[Array, Array], x: Array) -> Array:
+        return layer[0].T @ x + layer[1][:, None] if form == "rows" else x @ layer[0] + layer[1]
+
+    line = work.physics == "line"
+    step, (*hidden, last) = dense if line else partial(convolve, form=form), layers[: len(work.sizes) - 1]
+    slope = step(last, reduce(lambda x, layer: activation(step(layer, x)), hidden, x))
+    slope = slope + convolve(layers[-1], x, form) if line else slope
+    return (slope if form == "rows" else jnp.moveaxis(slope, -1, 0)).ravel()
 
 
 class Rk4(diffrax.AbstractERK):
@@ -64,6 +100,8 @@ class JaxPeer(Looping):
         """(times, trajectories, states)"""
 
     def slope(self, t: Array, y: Array, layers: Layers) -> Array:
+        if self.workload.grid:  # The setting ends with the form of its convolutions.
+            return on_grid(self.workload, layers, self.setting.split()[-1], y)
         return field(self.workload.physics, partial(network, layers, self.workload.activation), y, jnp)
 
     def loss(self, layers: Layers) -> Array:
@@ -128,11 +166,13 @@ class Diffrax(JaxPeer):
         states = self.solutions(layers).ys
         if self.workload.physics == "fall":
             return jnp.stack([self.start, states[:, 0]])
+        if self.workload.trajectories > 1 and self.workload.solver != "rk4":
+            return states.swapaxes(0, 1)
         return states[:: self.workload.substeps].reshape(self.targets.shape)
 
     def solutions(self, layers: Layers) -> diffrax.Solution:
         one = partial(self.solution, layers)
-        if self.workload.physics == "fall":
+        if self.workload.trajectories > 1 and self.workload.solver != "rk4":  # Each with its own steps.
             return jax.vmap(one)(self.start)
         return one(self.start[0] if self.workload.trajectories == 1 else self.start)
 

@@ -29,7 +29,7 @@ class _Taps:
     points: int  # Of the input.
 
     def shifts_input(self, inputs: int, outputs: int) -> bool:
-        return inputs * self.index.shape[1] <= outputs * self.points
+        return inputs * len(self.index.T) <= outputs * self.points
 
     def shifted(self, x: Sym) -> Sym:
         """(channels x taps, output points)"""
@@ -49,7 +49,7 @@ class _Taps:
             return kernel.reshape(outputs, -1).matmul(self.shifted(x), bias)
         terms = kernel.transpose(0, 2, 1).reshape(-1, inputs).matmul(x).reshape(outputs, taps, -1)
         picked = np.where(self.index < 0, ZERO, np.take_along_axis(terms.slots, self.index[None], 2))
-        return x.like(picked).sum(1)[:, 0] + bias
+        return x.like(picked).sum(1)[:, 0].apply("add", bias)
 
     def by_input(self, kernel: Sym, g: Sym) -> Sym:
         outputs, inputs, taps = kernel.shape
@@ -75,7 +75,7 @@ def _taps(shape: Sizes, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: 
     index = np.arange(points).reshape(batch, *sizes)
     index = np.pad(index, [(0, 0), *((each, each) for each in padding)], constant_values=-1)
     spans = tuple(gap * (size - 1) + 1 for gap, size in zip(dilation, kernel, strict=True))
-    windows = np.lib.stride_tricks.sliding_window_view(index, spans, axes)  # type: ignore[call-overload]
+    windows = np.lib.stride_tricks.sliding_window_view(index, spans, axes)
     windows = windows[tuple(slice(None, None, step) for step in (1, *stride, *dilation))]
     return _Taps(windows.reshape(-1, math.prod(kernel)).T, points), windows.shape[1 : len(sizes) + 1]
 

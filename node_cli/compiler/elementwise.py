@@ -100,7 +100,7 @@ def _operand(graph: Graph, matrix: Slots) -> Slots:
     """One number, a number for each row, one row for all, or all of the rows."""
     matrix = _unrepeated(matrix)
     if matrix.size == 1:
-        return matrix[0]
+        return matrix.ravel()
     if matrix.shape[1] == 1:
         return matrix if graph.strides(matrix) else graph.run(matrix[:, 0])[:, None]
     return graph.run(matrix if len(matrix) > 1 else matrix[0])

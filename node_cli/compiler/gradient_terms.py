@@ -1,4 +1,4 @@
-"""Takes the gradient by the weights apart into its terms, so that an outer product is never formed on its own."""
+"""The gradient by the weights as a sum of terms, so that an outer product is never formed on its own."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -50,9 +50,12 @@ def _terms(graph: Graph, positions: Slots, slots: Slots) -> Iterator[Term]:
     for index in np.unique(owners[slots != ZERO]):
         node, mine = graph.nodes[index], owners == index
         elements = slots[mine] - node.start
-        if node.array and node.rows == 1 and node.op in ("add", "gather") and _hides_outer(node):
+        if node.op in ("add", "gather") and _hides_outer(node):
+            row, column = np.divmod(elements, node.stride)
             for arg in node.args:
-                yield from _terms(graph, positions[mine], np.broadcast_to(arg, node.size)[elements])
+                yield from _terms(
+                    graph, positions[mine], np.broadcast_to(arg, (node.rows, node.width))[row, column]
+                )
         elif node.op == "outer" and (outer := _outer_addition(node, positions[mine], elements)):
             yield outer
         else:

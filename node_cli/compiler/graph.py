@@ -92,7 +92,7 @@ class Graph:
         self.literal(1.0)
 
     def owner(self, slot: int | np.int64) -> Node:
-        return self.nodes[self._owner[slot]]
+        return self.nodes[self._owner.item(slot)]
 
     def owners(self, slots: Slots) -> NDArray[np.int32]:
         return self._owner[slots]
@@ -214,7 +214,7 @@ class Graph:
 
 def affine(index: Slots) -> tuple[int, int] | None:
     """The two strides of a matrix of positions, if it has them."""
-    rows, columns = np.indices(index.shape, sparse=True)
+    rows, columns = np.ogrid[: len(index), : index.shape[1]]
     down = int(index[1, 0] - index[0, 0]) if index.shape[0] > 1 else 0
     across = int(index[0, 1] - index[0, 0]) if index.shape[1] > 1 else 0
     return (down, across) if np.array_equal(index, index[0, 0] + down * rows + across * columns) else None

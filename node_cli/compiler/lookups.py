@@ -26,7 +26,7 @@ def indexed(x: Sym, indices: Sequence[Tensor | Sym | None]) -> Sym:
         position = x.lift(index.numpy() if isinstance(index, Tensor) else index)
         first = first + _checked(position, size) * math.prod(x.shape[axis + 1 :])
     rest = numbers[(0,) * len(axes)]
-    positions = first.reshape(*first.shape, *[1] * np.ndim(rest)) + rest
+    positions = first.reshape(*first.shape, *[1] * np.ndim(rest)).apply("add", rest)
     if axes[-1] - axes[0] >= len(axes):  # As in NumPy, indices that are not adjacent give the leading axes.
         return positions
     picked = np.arange(len(first.shape))
@@ -60,7 +60,7 @@ def search(
 ) -> Sym:
     if sorter is not None:
         raise Unsupported("it calls searchsorted with a sorter")
-    x, rows = edges.lift(x), edges.reshape(-1, edges.shape[-1]).unbind(0)
-    pairs = zip(x.reshape(len(rows), -1).unbind(0), rows, strict=True)
+    values, rows = edges.lift(x), edges.reshape(-1, edges.shape[-1]).unbind(0)
+    pairs = zip(values.reshape(len(rows), -1).unbind(0), rows, strict=True)
     found = [_node("search", *pair, pair[0].slots.size, right or side == "right") for pair in pairs]
-    return x.stack(found, 0).reshape(*x.shape)
+    return values.stack(found, 0).reshape(*values.shape)

@@ -22,20 +22,15 @@ def matmul(graph: Graph, a: Slots, b: Slots, bias: Slots) -> Slots:
         return apply(graph, "add", dots.reshape(rows, columns), bias)
     if inner == 1 and min(rows, columns) == 1:
         return _by_elements(graph, a, b, bias)
-    if (fixed_b, rows) > (
-        fixed_a,
-        columns,
-    ):  # The matrix that stays the same, or else the smaller, goes first.
-        a, b, bias, turned = b.T, a.T, bias.T, True
-    else:
-        turned = False
-    if b.shape[1] >= SHORTEST_ROW and (inner > 1 or fixed_a != fixed_b):
-        result = _along_rows(graph, a, b, bias)
-    elif inner == 1:
-        result = apply(graph, "add", _outer(graph, a[:, 0], b[0]), bias)
-    else:
-        result = _by_vectors(graph, a, b, bias)
-    return result.T if turned else result
+    if inner == 1 and (fixed_a == fixed_b or (columns if fixed_a else rows) < SHORTEST_ROW):
+        return apply(graph, "add", _outer(graph, a[:, 0], b[0]), bias)
+    if (fixed_b, rows) > (fixed_a, columns):  # The matrix is the one that stays the same, or the smaller.
+        return _transform(graph, b.T, a.T, bias.T).T
+    return _transform(graph, a, b, bias)
+
+
+def _transform(graph: Graph, matrix: Slots, x: Slots, bias: Slots) -> Slots:
+    return (_along_rows if x.shape[1] >= SHORTEST_ROW else _by_vectors)(graph, matrix, x, bias)
 
 
 def _by_elements(graph: Graph, a: Slots, b: Slots, bias: Slots) -> Slots:

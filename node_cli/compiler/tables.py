@@ -1,4 +1,4 @@
-"""The integers that steer a kernel's irregular work. They are passed to it, so its code does not grow with them."""
+"""The integers that steer a kernel's gathers. They are passed to it, so its code does not grow with them."""
 
 from collections import defaultdict
 from typing import Any
@@ -26,13 +26,13 @@ class Tables:
         return np.frombuffer(b"".join(self._offsets), np.int32).copy()
 
     def stretches(self, targets: Slots, sources: Slots) -> tuple[int, int]:
-        """A copy as (target, source, length) for each run. Returns where they begin, and how many there are."""
+        """A copy as (target, source, length) for each run. Returns where they begin, and their count."""
         firsts = np.flatnonzero((np.diff(targets, prepend=-2) != 1) | (np.diff(sources, prepend=-2) != 1))
         lengths = np.diff(firsts, append=len(targets))
         return self.add(np.column_stack([targets[firsts], sources[firsts], lengths])), len(firsts)
 
     def shifts(self, sources: Slots, stride: int) -> int:
-        """A gather into rows that are `stride` apart, with -1 where it leaves a number alone. See c/kernel.h."""
+        """A gather into rows `stride` apart, which leaves alone where a source is -1. See c/kernel.h."""
         groups = defaultdict(list)
         for row, columns in enumerate(sources):
             if (wanted := columns >= 0).any():

@@ -49,7 +49,7 @@ class _Tiles:
         yield "}"
 
     def groups(self) -> Iterator[list[Node]]:
-        """Pointwise nodes that follow each other row by row share one pass, and hand values on in registers."""
+        """Pointwise nodes that follow each other row by row share a pass, and keep values in registers."""
         for pointwise, nodes in groupby(self.loop.nodes, lambda node: node.op in PRIMITIVES):
             group: list[Node] = []
             for node in nodes:
@@ -113,7 +113,9 @@ class _Tiles:
 
     def pointwise(self, group: list[Node]) -> Iterator[str]:
         names, later = dict[Node, str](), self.loop.nodes[self.loop.nodes.index(group[-1]) + 1 :]
-        numbers = {}  # What is the same along a row is read before it, as a store might alias it.
+        numbers = dict[
+            str, str
+        ]()  # What is the same along a row is read before it, as a store might alias it.
         lines = []
         for node in group:
             args = []

@@ -1,6 +1,7 @@
 """Convolutions, networks at each point, gathers and lookups, against autograd. Their code does not grow."""
 
 import re
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -32,9 +33,7 @@ class Of(nn.Module):
 
 
 def chain(kind, sizes, **options):
-    layers = [
-        part for pair in zip(sizes, sizes[1:], strict=False) for part in (kind(*pair, **options), nn.Tanh())
-    ]
+    layers = [part for pair in pairwise(sizes) for part in (kind(*pair, **options), nn.Tanh())]
     return nn.Sequential(*layers[:-1])
 
 

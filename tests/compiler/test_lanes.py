@@ -39,4 +39,4 @@ def test_a_network_of_odd_widths_matches_autograd_in_each_lane(dtype, tolerance)
 
 def test_a_matrix_for_each_row_is_refused():
     with pytest.raises(Unsupported, match="differs from row to row"):
-        build_kernels([trace(function_of(lambda t, y: STRUCTURAL["bmm"](y), 18))], in_lanes=True)
+        build_kernels([trace(function_of(lambda t, y: STRUCTURAL["bmm"](y), 14))], in_lanes=True)

@@ -15,8 +15,10 @@
 
 #if REAL_BITS == 64
 typedef uint64_t word;
+#define BY_WIDTH(wide, narrow) wide
 #else
 typedef uint32_t word;
+#define BY_WIDTH(wide, narrow) narrow
 #endif
 typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
 typedef word mask __attribute__((vector_size(VECTOR_BYTES)));
@@ -63,7 +65,13 @@ INLINE vec zip(vec a, vec b, int upper) {
 }
 
 /* Both let a NaN through. */
+#if VECTOR_BYTES == 32 /* compilers do not find these single instructions by themselves */
+#define AVX(name) BY_WIDTH(__builtin_ia32_##name##pd256, __builtin_ia32_##name##ps256)
+INLINE vec v_at_most(vec x, real limit) { return AVX(min)(splat(limit), x); }
+INLINE vec v_at_least(vec x, real limit) { return AVX(max)(splat(limit), x); }
+#else
 INLINE vec v_at_most(vec x, real limit) { return v_select((mask)(x > splat(limit)), splat(limit), x); }
 INLINE vec v_at_least(vec x, real limit) { return v_select((mask)(x < splat(limit)), splat(limit), x); }
+#endif
 
 #endif

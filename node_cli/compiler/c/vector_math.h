@@ -4,11 +4,6 @@
 
 #include "vector.h"
 
-#if REAL_BITS == 64
-#define BY_WIDTH(wide, narrow) (wide)
-#else
-#define BY_WIDTH(wide, narrow) (narrow)
-#endif
 #define MANTISSA_BITS BY_WIDTH(52, 23)
 #define EXPONENT_BIAS BY_WIDTH(1023, 127)
 /* Adding this rounds to a whole number, and leaves that number in the low bits. */
@@ -60,9 +55,19 @@ INLINE vec v_expm1(vec x) {
     return v_select((mask)(x > splat(40)), v_exp(x), bounded_expm1(v_at_least(v_at_most(x, 40), -40)));
 }
 
+/* With |x| = k ln(2)/2 + r, tanh r is q/p by Lambert's continued fraction, and exp(2|x|) = 2^k (p + q)/(p - q).
+   So one division serves both. */
 INLINE vec v_tanh(vec x) {
-    const vec e = bounded_expm1(v_at_most(2 * v_abs(x), 40));
-    return v_with_sign(e / (e + 2), x);
+    const vec a = v_at_most(v_abs(x), 20), rounded = a * (real)2.8853900817779268 + (ROUNDER + EXPONENT_BIAS - 1);
+    const vec k = rounded - (ROUNDER + EXPONENT_BIAS - 1), half_scale = (vec)((mask)rounded << MANTISSA_BITS);
+    const vec r = (a - k * (LN2_HIGH / 2)) - k * (LN2_LOW / 2), z = r * r;
+#if REAL_BITS == 64
+    const vec q = r + r * z * (4. / 33 + z * (1. / 495)), p = 1 + z * (5. / 11 + z * (2. / 99 + z * (1. / 10395)));
+#else
+    const vec q = r + r * z * (1.f / 15), p = 1 + z * 0.4f;
+#endif
+    const vec above = (half_scale - (real)0.5) * (p + q) + q;
+    return v_with_sign(above / (above + (p - q)), x);
 }
 
 INLINE vec v_log(vec x) {
