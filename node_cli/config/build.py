@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar
 from node_cli.config import hints
 from node_cli.config.schema import Config
 from node_cli.config.yaml_text import join
+from node_cli.data.config import ARRAY_FILE, ArrayValue
 from node_cli.diagnostic import DiagnosticError, bad_config, suggest
 from node_cli.models.config import CustomConfig
 
@@ -43,7 +44,8 @@ def build_config(mapping: Mapping[str, Any]) -> Config:
 
 
 def _convert(hint: Any, value: Any, key: str) -> Any:
-    if hint is Any:
+    is_array = isinstance(value, list | tuple) or (isinstance(value, str) and ARRAY_FILE.fullmatch(value))
+    if hint is Any or (is_array and ArrayValue in hints.members(hint)):
         return hints.plain(value)
     if isinstance(value, Mapping):
         converted = _mapping(hint, value, key)
@@ -119,7 +121,7 @@ def _describe(hint: Any) -> str:
         return "a mapping"
     if choices := _literals(hint):
         return " or ".join(map(str, choices))
-    return _NAMES.get(hint, "a list")
+    return "a list or a file of arrays" if hint is ArrayValue else _NAMES.get(hint, "a list")
 
 
 def _wrong_type(hint: Any, value: Any, key: str) -> DiagnosticError:

@@ -105,7 +105,9 @@ def plain(value: Any) -> Any:
     if isinstance(value, CustomConfig):
         return {KIND: value.kind, TARGET: value.target, **plain(value.arguments)}
     if dataclasses.is_dataclass(value):
-        return {name: plain(getattr(value, name)) for name in field_hints(type(value))}
+        rare = {each.name for each in dataclasses.fields(value) if each.metadata.get("omit_default")}
+        items = ((name, getattr(value, name)) for name in field_hints(type(value)))
+        return {name: plain(item) for name, item in items if item or name not in rare}
     if isinstance(value, Mapping):
         return {name: plain(item) for name, item in value.items()}
     return [plain(item) for item in value] if isinstance(value, list | tuple) else value

@@ -3,12 +3,14 @@
 import glob
 import os
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from node_cli.config.overrides import COMMAND_LINE
 from node_cli.config.tree import PATH_KEYS, Tree
 from node_cli.config.yaml_text import join
+from node_cli.data.config import ARRAY_FILE
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, closest_match, suggest
 
 _WILDCARDS = frozenset("*?[")
@@ -21,6 +23,12 @@ def make_absolute(tree: Tree, file: Path | None, *, interpolated: bool) -> None:
         if interpolated or "${" not in text:
             candidates = [_joined(folder, text) for folder in _folders(tree, key, file)]
             container[name] = next(filter(_exists, candidates), candidates[0])
+    for container, name, key in _array_values(tree):
+        found = ARRAY_FILE.fullmatch(container[name])
+        if found and (interpolated or "${" not in found[0]):
+            files = [(folder / os.path.expanduser(found["path"])) for folder in _folders(tree, key, file)]  # noqa: PTH111
+            chosen = os.path.normpath(next((each for each in files if each.exists()), files[0]))
+            container[name] = chosen + found[0][found.end("path") :]
 
 
 def check_present(tree: Tree) -> None:
@@ -61,6 +69,20 @@ def _paths(tree: Tree) -> Iterator[tuple[Any, Any, str]]:
             yield container, name, key
         elif isinstance(value, list):
             yield from ((value, i, join(key, i)) for i, item in enumerate(value) if isinstance(item, str))
+
+
+def _array_values(tree: Tree) -> Iterator[tuple[Any, Any, str]]:
+    """Likewise for each initial value or parameter that is text, and so may name a file."""
+    for group, section in product(("model", "dataset"), ("states", "parameters")):
+        sections = tree.data.get(group)
+        is_ours = isinstance(sections, dict) and sections.get("kind") != "custom"
+        entries = tree.data[group].get(section) if is_ours else None
+        for name, value in entries.items() if isinstance(entries, dict) else ():
+            key = join(f"{group}.{section}", name)
+            if isinstance(value, str):
+                yield entries, name, key
+            elif isinstance(value, dict) and isinstance(value.get("init"), str):
+                yield value, "init", join(key, "init")
 
 
 def _folders(tree: Tree, key: str, file: Path | None) -> list[Path]:

@@ -1,9 +1,14 @@
 """The `dataset` config group. `kind` is the option's name, or `simulated` for sets made from equations."""
 
+import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NewType
 
 Column = str | int  # A header, or a position from 0.
+ArrayValue = NewType(
+    "ArrayValue", object
+)  # A list of numbers or of such lists, or text that fits ARRAY_FILE.
+ARRAY_FILE = re.compile(r"(?P<path>.+?\.(?i:npy|npz|mat|h5|hdf5?|nc))(?::(?P<name>.+))?")
 
 
 @dataclass
@@ -66,7 +71,7 @@ class RandomInputConfig:
 class SimulatedConfig:
     kind: str = "simulated"
     states: dict[str, Any] = field(default_factory=dict)
-    parameters: dict[str, float] = field(default_factory=dict)
+    parameters: dict[str, float | ArrayValue] = field(default_factory=dict)
     define: dict[str, Any] = field(default_factory=dict)
     equations: dict[str, Any] = field(default_factory=dict)
     observe: dict[str, Any] = field(default_factory=dict)

@@ -64,6 +64,8 @@ class Dataset:
     notes: tuple[str, ...] = ()  # How the source was read, a short line each; the run prints them.
     image_shape: tuple[int, int] | None = None  # Height and width, where the rows are pixels.
     unused_columns: tuple[str, ...] = ()  # Headers that were not read, if all training files have the same.
+    # What the model's config takes from files, by the text that names each. A run keeps them with its data.
+    arrays: dict[str, Floats] = field(default_factory=dict)
 
     @property
     def columns(self) -> list[str]:
@@ -93,3 +95,5 @@ class Wanted:
     required: dict[str, str] = field(default_factory=dict)  # Name, or position as text -> key that names it.
     optional: tuple[str, ...] = ()  # Used where the file has them: states, and names in a `rows` action.
     everything: bool = False  # A black-box model fits every numeric column that has no other role.
+    # The shape of each array among those names, whose elements a file may spell in other ways.
+    arrays: dict[str, tuple[int, ...]] = field(default_factory=dict)

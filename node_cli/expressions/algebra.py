@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any, TypeAlias
 
-from node_cli.expressions.operations import OPERATIONS
+from node_cli.expressions.operations import ARRAY_OPERATIONS, OPERATIONS
 from node_cli.expressions.program import Builder, Instruction, Keyed, Program, Scope
+from node_cli.expressions.shapes import Shape
 from node_cli.expressions.trampoline import Call, run_trampoline
 
 Operand: TypeAlias = "Term | float"
@@ -19,7 +20,10 @@ _UNGATED = "ungated"  # The detail of a `where` whose branches need no protectio
 
 @dataclass(frozen=True)
 class Term:
-    """A slot of a graph. Its operators drop zeros and ones, so that what does not matter leaves no trace."""
+    """A slot of a graph. Its operators drop zeros and ones, so that what does not matter leaves no trace.
+
+    So it may lose axes, as 0*u does: a term stands for its value, broadcast to whatever shape is needed.
+    """
 
     graph: Graph
     slot: int
@@ -40,6 +44,15 @@ class Term:
     def constant(self) -> float | None:
         return self.graph.constant(self.slot)
 
+    @property
+    def shape(self) -> Shape:
+        return self.step.shape
+
+    def on(self, *operands: Term, op: str = "") -> Term:
+        """Its array operation, or another of the same form, on other operands."""
+        slots = [each.slot for each in operands]
+        return Term(self.graph, self.graph.transform(op or self.op, slots, self.step.detail))
+
     def apply(self, op: str, *others: Operand) -> Term:
         return self.graph.simplified(op, [self, *map(self.graph.term, others)])
 
@@ -50,7 +63,7 @@ class Term:
     def select(self, a: Operand, b: Operand) -> Term:
         """A cheaper `where`, for branches whose slopes are finite or never taken."""
         chosen = self.choose(a, b)
-        if self.constant is not None or self.graph.term(a) == self.graph.term(b):
+        if self.constant is not None or chosen.op == "table" or self.graph.term(a) == self.graph.term(b):
             return chosen
         return Term(self.graph, self.graph.emit("where", chosen.step.args, _UNGATED))
 
@@ -192,16 +205,19 @@ class Graph(Builder):
 
     def masked(self, terms: Sequence[Term], masks: Sequence[str]) -> Program:
         """Each term where its mask's leaf is not zero. Elsewhere it is 1, and passes no gradient."""
-        return self.program(
-            [self.leaf(mask).choose(term, 1) for mask, term in zip(masks, terms, strict=True)]
-        )
+        chosen = [self.leaf(mask).choose(term, 1) for mask, term in zip(masks, terms, strict=True)]
+        return self.program(chosen, [self.leaf(mask).shape for mask in masks])
 
-    def program(self, terms: Sequence[Term]) -> Program:
+    def program(self, terms: Sequence[Term], shapes: Sequence[Shape] = ()) -> Program:
+        """The leading results are broadcast to `shapes`."""
         builder, new = Builder(self.scope), dict[int, int]()
         for term in self.below(terms):
             step, builder.keys = term.step, [term.step.key]
             new[term.slot] = copy_step(builder, step.op, [new[slot] for slot in step.args], step.detail)
-        return Program.of(builder, [builder.as_number(new[term.slot]) for term in terms])
+        results = [builder.as_number(new[term.slot]) for term in terms]
+        for i, shape in enumerate(shapes):
+            results[i] = builder.fitted(results[i], shape, terms[i].step.key)
+        return Program.of(builder, results)
 
 
 def copy_step(builder: Builder, op: str, slots: Sequence[int], detail: Any = None) -> int:
@@ -210,6 +226,8 @@ def copy_step(builder: Builder, op: str, slots: Sequence[int], detail: Any = Non
         return builder.as_number(slots[0])
     if op == "network":
         return builder.emit(op, tuple(builder.tensor(builder.as_number(slot)) for slot in slots), detail)
+    if op in ARRAY_OPERATIONS:
+        return builder.transform(op, slots, detail)
     if op not in OPERATIONS:
         return builder.emit(op, tuple(slots), detail)
     if op != "where":

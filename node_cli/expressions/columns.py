@@ -17,7 +17,7 @@ def names_in(text: object, key: str) -> list[str]:
 
 def evaluate(text: object, key: str, columns: Mapping[str, NDArray[np.float64]]) -> NDArray[np.float64]:
     """A value for each row; a condition gives 1 or 0."""
-    program = Program([(parse(text, key), key)], Scope(columns))
+    program = Program([(parse(text, key), key)], Scope(columns), [()])
     leaves = {name: torch.from_numpy(np.array(columns[name], np.float64)) for name in program.uses("leaf")}
     like = torch.from_numpy(np.zeros(max((len(column) for column in columns.values()), default=1)))
     return tensors.evaluate(program, leaves, like, {})[:, 0].numpy()

@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from node_cli.expressions import array_operations
+from node_cli.expressions.shapes import Shape
+
 Value = Tensor | float
 
 
@@ -17,6 +20,16 @@ class Operation:
     singular: bool = False  # Its value or slope can be infinite at finite arguments.
     logical_operands: int = 0  # How many leading operands are truth values.
     logical: bool = False  # Whether the result is a truth value.
+
+
+@dataclass(frozen=True)
+class Form:
+    """The detail of an array operation."""
+
+    options: tuple[Any, ...]  # Its arguments after the operands: plain data, or tables.
+    # A rewritten operand may have lost axes, as 0*u does. It is broadcast back to these shapes.
+    operands: tuple[Shape, ...]
+    shape: Shape
 
 
 def _where(condition: Tensor, a: Value, b: Value) -> Tensor:
@@ -63,7 +76,15 @@ OPERATIONS: dict[str, Operation] = {
     "gate": Operation(_gate, logical_operands=1),
 }
 
-# The functions that users may call, and how many arguments each takes (None: two or more).
+# Each element of the result is an element of the one operand.
+SELECTIONS = frozenset({"reshape", "broadcast", "narrow", "flip", "roll", "gather"})
+LINEAR = SELECTIONS | {"concat", "scatter", "total"}  # In all operands together, with no negative weight.
+BILINEAR = frozenset({"matmul", "correlate"})
+ARRAY_OPERATIONS: dict[str, Callable[..., Tensor]] = {
+    name: getattr(array_operations, name) for name in (*LINEAR, *BILINEAR, "interp", "interp_slope")
+}
+
+# The elementwise functions that users may call, and how many arguments each takes (None: two or more).
 ARITY: dict[str, int | None] = {
     **dict.fromkeys((*_REGULAR, *_SINGULAR), 1),
     "atan2": 2,

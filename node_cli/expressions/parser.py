@@ -6,10 +6,13 @@ import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache, reduce
 
 from node_cli.diagnostic import DiagnosticError, bad_config
+from node_cli.expressions.shapes import Table
 
 MAX_DEPTH, MAX_NESTING = 200, 100  # Of the tree and of brackets, well inside Python's recursion limit.
+_LONGEST_RUN = 100  # A sum of more terms is split into halves, so that its tree stays shallow.
 KEYWORDS = ("and", "or", "not")
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 _BINDING = {"or": 1, "and": 2, **dict.fromkeys(COMPARISONS, 4), "+": 5, "-": 5, "*": 6, "/": 6, "^": 8}
@@ -17,13 +20,14 @@ _NOT_BINDING, _SIGN_BINDING = 3, 7
 NAME = re.compile(r"[^\W\d]\w*")
 _TOKEN = re.compile(
     rf"\s*(?:(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)|(?P<name>{NAME.pattern})"
-    r"|(?P<symbol>\*\*|<=|>=|==|!=|[-+*/^<>()\[\],])|(?P<other>\S))"
+    r"|(?P<symbol>\*\*|<=|>=|==|!=|[-+*/^<>()\[\],:])|(?P<other>\S))"
 )
 _HINTS = {
     "=": "Compare with ==.",
     "&": "Write `and`.",
     "|": "Write `or`, or abs(x).",
     "!": "Write `not`.",
+    "@": "Write matmul(a, b).",
     "%": "Write mod(a, b).",
     ".": "Functions need no prefix: write sin(x).",
     "−": "That is a typographic minus: type - instead.",
@@ -33,12 +37,17 @@ _HINTS = {
 
 @dataclass(frozen=True)
 class Node:
-    """`op` is number, name, call, index, neg, not, or a binary operator."""
+    """`op` is number, table, name, call, list, neg, not, a binary operator, index or subscript.
+
+    `x[2]` is an index, and any other brackets after a value are a subscript. Its first argument is that
+    value, and the others may be slices of three arguments, which are blank where they were left out.
+    """
 
     op: str
     args: tuple[Node, ...] = ()
     name: str = ""
     value: float = 0.0
+    table: Table | None = None
 
     def walk(self) -> Iterator[Node]:
         """Each node once, though the middle of `a < b < c` has two parents."""
@@ -68,7 +77,21 @@ def parse(text: object, key: str) -> Node:
         return Node("number", value=float(text))
     if not isinstance(text, str) or not text.strip():
         raise bad_config(key, f"Expected an expression, not {text!r}.", "Write a number or a formula.")
+    return _parsed(text, key)
+
+
+@lru_cache(maxsize=8192)
+def _parsed(text: str, key: str) -> Node:
     return _Parser(text, key).parse()
+
+
+def _summed(terms: list[tuple[str, Node]]) -> Node:
+    """Each term comes with its sign."""
+    if (count := len(terms)) > _LONGEST_RUN:
+        return Node("+", (_summed(terms[: count // 2]), _summed(terms[count // 2 :])))
+    (sign, first), *others = terms
+    start = first if sign == "+" else Node("neg", (first,))
+    return reduce(lambda left, term: Node(term[0], (left, term[1])), others, start)
 
 
 def _tokens(text: str) -> Iterator[_Token]:
@@ -110,13 +133,22 @@ class _Parser:
             raise self.too_deep(MAX_NESTING)
         left = self.operand()
         while _BINDING.get(self.next.text, 0) > min_binding:
-            left = self.comparison(left) if self.next.text in COMPARISONS else self.binary(left)
+            if self.next.text in ("+", "-"):
+                left = self.sum(left)
+            else:
+                left = self.comparison(left) if self.next.text in COMPARISONS else self.binary(left)
         self.nesting -= 1
         return left
 
     def binary(self, left: Node) -> Node:
         op = self.tokens.pop().text
         return Node(op, (left, self.expression(_SIGN_BINDING if op == "^" else _BINDING[op])))
+
+    def sum(self, first: Node) -> Node:
+        terms = [("+", first)]
+        while self.next.text in ("+", "-"):
+            terms.append((self.tokens.pop().text, self.expression(_BINDING["+"])))
+        return _summed(terms)
 
     def comparison(self, left: Node) -> Node:
         """`a < b < c` means both comparisons, as in mathematics."""
@@ -133,32 +165,48 @@ class _Parser:
             return self.expression(_SIGN_BINDING)
         if self.accept("not"):
             return Node("not", (self.expression(_NOT_BINDING),))
+        node = self.atom()
+        while self.accept("["):
+            node = self.subscript(node)
+        return node
+
+    def atom(self) -> Node:
         if self.accept("("):
             inner = self.expression(0)
             self.expect(")")
             return inner
+        if self.accept("["):
+            return Node("list", self.items("]"))
         if self.next.kind == "number":
             return parse(float(self.tokens.pop().text), self.key)
-        if self.next.kind == "name":
-            return self.named(self.tokens.pop().text)
-        raise self.unexpected("a number, a name or (")
+        if self.next.kind != "name":
+            raise self.unexpected("a number, a name or (")
+        name = self.tokens.pop().text
+        return Node("call", self.items(")"), name) if self.accept("(") else Node("name", name=name)
 
-    def named(self, name: str) -> Node:
-        node = Node("call", self.arguments(), name) if self.accept("(") else Node("name", name=name)
-        if not self.accept("["):
-            return node
-        if not (self.next.kind == "number" and self.next.text.isdigit()):
-            raise self.unexpected("a whole number from 0")
-        node = Node("index", (node,), value=parse(float(self.tokens.pop().text), self.key).value)
-        self.expect("]")
-        return node
-
-    def arguments(self) -> tuple[Node, ...]:
-        arguments = [self.expression(0)]
+    def items(self, closing: str) -> tuple[Node, ...]:
+        items = [self.expression(0)]
         while self.accept(","):
-            arguments.append(self.expression(0))
-        self.expect(")")
-        return tuple(arguments)
+            items.append(self.expression(0))
+        self.expect(closing)
+        return tuple(items)
+
+    def subscript(self, target: Node) -> Node:
+        items = [self.slice()]
+        while self.accept(","):
+            items.append(self.slice())
+        self.expect("]")
+        if len(items) == 1 and items[0].op == "number" and items[0].value.is_integer():
+            return Node("index", (target,), value=items[0].value)
+        return Node("subscript", (target, *items))
+
+    def slice(self) -> Node:
+        """Or a plain expression, if no colon comes."""
+        blank = Node("blank")
+        parts = [blank if self.next.text == ":" else self.expression(0)]
+        while len(parts) < 3 and self.accept(":"):
+            parts.append(blank if self.next.text in (":", ",", "]") else self.expression(0))
+        return parts[0] if len(parts) == 1 else Node("slice", (*parts, blank)[:3])
 
     def accept(self, symbol: str) -> bool:
         found = self.next.kind == "symbol" and self.next.text == symbol

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 
 from node_cli.expressions.algebra import Operand, Term
+from node_cli.expressions.operations import ARRAY_OPERATIONS, BILINEAR, LINEAR
 
 
 def _one_minus_square(x: Term) -> Term:
@@ -45,8 +46,28 @@ _PARTIALS: dict[str, Callable[..., tuple[Operand, ...]]] = {
 }
 
 
-def _chain(term: Term, of_leaf: Callable[[Term], Term], join: Callable[[Term, list[Term]], Term]) -> Term:
-    """Forward mode. `join` gets a term, and its operands' values times the partial derivatives."""
+def _through_array(part: Term, inner: list[Term], weight: Callable[[Term], Term]) -> list[Term]:
+    """What each operand's value adds to that of an array operation."""
+    if part.op in LINEAR:
+        return [part.on(*inner)]
+    a, b = part.args
+    if part.op in BILINEAR:
+        shares = [(inner[0], weight(b)), (weight(a), inner[1])]
+        return [part.on(*pair) for pair, own in zip(shares, inner, strict=True) if own.constant != 0]
+    along = inner[0] * part.on(a, b, op="interp_slope") * float(part.op == "interp")
+    return [along] if inner[1].constant == 0 else [along, part.on(a, inner[1])]
+
+
+def _chain(
+    term: Term,
+    of_leaf: Callable[[Term], Term],
+    join: Callable[[Term, list[Term]], Term],
+    weight: Callable[[Term], Term] = lambda factor: factor,
+) -> Term:
+    """Forward mode. `join` gets a term, and its operands' values times the partial derivatives.
+
+    `weight` applies to the factors of a sum of products, whose terms `join` does not see one by one.
+    """
     graph, found = term.graph, dict[Term, Term]()
     for part in graph.below([term]):
         inner = [found[arg] for arg in part.args]
@@ -58,6 +79,8 @@ def _chain(term: Term, of_leaf: Callable[[Term], Term], join: Callable[[Term, li
         elif part.op in _PARTIALS and any(each.constant != 0 for each in inner):
             partials = _PARTIALS[part.op](part, *part.args)
             found[part] = join(part, [each * by for each, by in zip(inner, partials, strict=True)])
+        elif part.op in ARRAY_OPERATIONS and any(each.constant != 0 for each in inner):
+            found[part] = join(part, _through_array(part, inner, weight))
         else:
             found[part] = graph.term(0)
         graph.keys.pop()
@@ -72,4 +95,4 @@ def rate(term: Term, rates: Mapping[str, Term]) -> Term:
 
 def magnitude(term: Term) -> Term:
     """A running error bound: rounding moves the term by about this times the machine's epsilon."""
-    return _chain(term, abs, lambda part, parts: term.graph.total(map(abs, [part, *parts])))
+    return _chain(term, abs, lambda part, parts: term.graph.total(map(abs, [part, *parts])), abs)

@@ -5,9 +5,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from node_cli.expressions.algebra import Graph, Term
+from node_cli.expressions.operations import ARRAY_OPERATIONS, LINEAR
 from node_cli.expressions.rates import rate
+from node_cli.expressions.shapes import joint_shape
 
-_ARITHMETIC = ("+", "-", "*", "/", "^", "neg", "leaf")
+_ARITHMETIC = ("+", "-", "*", "/", "^", "neg", "leaf", *ARRAY_OPERATIONS)
 _NEVER_NEGATIVE = ("abs", "sqrt", "sigmoid")
 UNKNOWN, NOT_NEGATIVE, POSITIVE = range(3)
 
@@ -49,6 +51,10 @@ def _sign(term: Term) -> int:
         known = [signs[arg] for arg in part.args]
         if part.constant is not None:
             signs[part] = (part.constant >= 0) + (part.constant > 0)
+        elif part.op == "table":
+            signs[part] = int((least := part.step.detail.values.min()) >= 0) + int(least > 0)
+        elif part.op in LINEAR:
+            signs[part] = min(*known, NOT_NEGATIVE if part.op == "scatter" else POSITIVE)
         elif part.op in ("exp", "cosh"):
             signs[part] = POSITIVE
         elif part.op in ("+", "max") and (part.op == "max" or min(known)):
@@ -151,8 +157,13 @@ def bases_in_use(flow: Flow, terms: Sequence[Term]) -> list[tuple[Term, Term]]:
     used = dict.fromkeys(terms, graph.term(1))
     for term in reversed(list(graph.below(terms))):
         cases = [graph.term(1), term.args[0], ~term.args[0]] if term.op == "where" else None
+        wanted = graph.term(1) if term.op in ARRAY_OPERATIONS and used[term].shape else used[term]
         for position, arg in enumerate(term.args):
-            used[arg] = used.get(arg, graph.term(0)) | (used[term] & (cases[position] if cases else 1))
+            case = wanted & (cases[position] if cases else 1)
+            # A condition on more elements than the operand has counts as true.
+            used[arg] = used.get(arg, graph.term(0)) | (
+                case if joint_shape(case.shape, arg.shape) == arg.shape else 1
+            )
     roots = [term for term in used if is_root(term) and reaches_zero(flow, term) and flow.moves(term.args[0])]
     bases = with_roots_at_zero(flow, [root.args[0] for root in roots])
     return [

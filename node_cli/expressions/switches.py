@@ -2,13 +2,17 @@
 
 A mode is a number that stands in for the condition's argument: one half above or below a threshold for the
 side that the argument is on, or the threshold itself. Comparisons, `sign`, `floor` and `ceil` apply to it.
+Only a single number has a mode: a condition on each element of an array is reported as untracked.
 """
 
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from node_cli.expressions.algebra import Term
+from node_cli.expressions.operations import ARRAY_OPERATIONS
 from node_cli.expressions.parser import COMPARISONS
 from node_cli.expressions.roots import Flow, drained_by
 
@@ -70,9 +74,12 @@ def is_continuous(jump: Term, terms: Sequence[Term]) -> bool:
     graph = jump.graph
     left, right = (*jump.args, graph.term(0))[:2]
     sides = [_applied(jump, graph.term(value)) for value in (-1, 0, 1)]
+    # One element is on the threshold, not its neighbours: so look at what is between array operations.
+    mixing = [term for term in graph.below(terms) if term.op in ARRAY_OPERATIONS] if jump.shape else []
+    terms, kept = [*terms, *(arg for term in mixing for arg in term.args)], {term: term for term in mixing}
     for surface in ({left: right}, {right: left}):
         if next(iter(surface)).constant is None:
-            found = [graph.substituted(terms, surface | {jump: side}) for side in sides]
+            found = [graph.substituted(terms, kept | surface | {jump: side}) for side in sides]
             if found[0] == found[1] == found[2]:
                 return True
     return False
@@ -106,6 +113,8 @@ class Finder:
         def rule(term: Term, args: list[Term]) -> Term | None:
             if term.op in KINKS and (term in inner or self.is_of_time(term)):
                 return self.choice(term, args) if any(map(self.varies, args)) else None
+            if term.op == "interp" and self.varies(args[0]) and (term in inner or self.is_of_time(args[0])):
+                self.pace_table(term, args[0])
             if term in inner and args and self.varies(args[0]):
                 self.pace(term, args[0])
             if term.op in JUMPS and term in inner and any(map(self.varies, args)):
@@ -139,9 +148,19 @@ class Finder:
         elif term.op == "^" and (term.args[1].constant or 1) % 2 == 0 and not self.flow.moves(argument):
             self.lock(argument > 0, None)
 
+    def pace_table(self, term: Term, argument: Term) -> None:
+        """Steps end at the points of a lookup table, whose position is a whole number there."""
+        graph = self.flow.graph
+        positions = Term(graph, graph.table(np.arange(len(term.step.detail.options[0].values))))
+        self.lock(term.on(argument, positions).apply("floor"), None)
+
+    def is_opaque(self, part: Term) -> bool:
+        """Whether a condition that is made of it has no rate, or no single time at which it changes."""
+        return (part.op == "network" or (part.op in JUMPS and bool(part.shape))) and self.varies(part)
+
     def lock(self, jump: Term, written: Term | None) -> Term | None:
         graph, stairs = self.flow.graph, jump.op in STAIRS
-        if any(part.op == "network" and self.varies(part) for part in graph.below([jump])):
+        if any(map(self.is_opaque, graph.below([jump]))):
             self.untracked += filter(None, [written])
             return None
         argument, flipped = (jump.args[0], False) if stairs else _argument(jump)

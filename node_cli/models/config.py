@@ -3,15 +3,18 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from node_cli.data.config import ArrayValue
+
 Expression = Any  # Text, or a number that YAML has already read.
 
 
 @dataclass
 class ParameterConfig:
-    init: float
+    init: float | ArrayValue
     min: float | None = None
     max: float | None = None
     per_trajectory: bool = False
+    shape: list[int] | None = field(default=None, metadata={"omit_default": True})
 
 
 @dataclass
@@ -38,8 +41,9 @@ class EventConfig:
 @dataclass
 class EquationsConfig:
     kind: str = "equations"
+    # An initial value; for an array a list, a file, or a mapping with `shape` and `init`.
     states: dict[str, Expression] = field(default_factory=dict)
-    parameters: dict[str, float | ParameterConfig] = field(default_factory=dict)
+    parameters: dict[str, float | ArrayValue | ParameterConfig] = field(default_factory=dict)
     networks: dict[str, NetworkConfig] = field(default_factory=dict)
     define: dict[str, Expression] = field(default_factory=dict)
     equations: dict[str, Expression] = field(default_factory=dict)

@@ -27,7 +27,7 @@ class CoordinateNetwork(nn.Module):
     def __init__(self, config: CoordinateMlpConfig, layout: Layout) -> None:
         super().__init__()
         symbols = SymbolTable(Learned([], []), layout, [], [], {}, {})
-        self.inputs = symbols.function(
+        self.inputs = symbols.numbers(
             [(parse(text, "model.inputs"), "model.inputs") for text in config.inputs], "rows"
         )
         sizes = [2 * config.fourier_features or len(config.inputs), *config.hidden, len(config.outputs)]

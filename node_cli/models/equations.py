@@ -1,22 +1,35 @@
 """`model=equations`: from the config to modules."""
 
+import math
+from collections.abc import Iterator
 from functools import partial
+
+import numpy as np
 
 from node_cli.data.dataset import Dataset
 from node_cli.diagnostic import bad_config, suggest
 from node_cli.expressions.operations import COMPARES
 from node_cli.expressions.parser import Node, parse
-from node_cli.expressions.program import Keyed, Signature
+from node_cli.expressions.program import Keyed, Program, leaf_of_first
 from node_cli.models.calibration import calibrate_networks
 from node_cli.models.config import EquationsConfig, EventConfig, ParameterConfig
 from node_cli.models.formulas import Formulas, Learned, SymbolTable, initial_leaf
 from node_cli.models.layout import Layout
-from node_cli.models.model import Dynamics, Model, RowEvent, Scalar
-from node_cli.models.names import bounds, check_equations, check_states, first_columns, row_names
+from node_cli.models.model import Array, Dynamics, Model, RowEvent, Scalar
+from node_cli.models.names import (
+    bounds,
+    check_bounds,
+    check_equations,
+    check_states,
+    first_columns,
+    row_names,
+)
 from node_cli.models.network import Network
-from node_cli.models.observables import build_observation, observed_expressions, state_columns
+from node_cli.models.observables import build_observation, find_outputs, state_columns
 from node_cli.models.switches import Field
 from node_cli.models.triggers import trigger_of
+from node_cli.models.values import initial_of, initial_values
+from node_cli.models.written import Written, keyed
 from node_cli.ode.system import DIRECTIONS, Event, Trigger
 
 
@@ -26,105 +39,122 @@ def build_equations(config: EquationsConfig, dataset: Dataset, root: str = "mode
     return _Builder(config, dataset, root).model()
 
 
-def _keyed(text: object, key: str) -> Keyed:
-    return parse(text, key), key
-
-
 class _Builder:
     def __init__(self, config: EquationsConfig, dataset: Dataset, root: str) -> None:
         self.config, self.dataset, self.root = config, dataset, root
+        self.written = written = Written(config, root, dataset.arrays)
+        self.columns, self.measured = set(dataset.columns), set(dataset.measured)
         trained = {name: p for name, p in config.parameters.items() if isinstance(p, ParameterConfig)}
-        self.per_trajectory = [
-            Scalar(name, p.init, *bounds(p)) for name, p in trained.items() if p.per_trajectory
-        ]
-        shared = [(name, p) for name, p in trained.items() if not p.per_trajectory]
-        self.scalars = [Scalar(name, p.init, *bounds(p), "scalars", i) for i, (name, p) in enumerate(shared)]
-        self.observed = observed_expressions(config, dataset, root)
+        own = {name: p for name, p in trained.items() if p.per_trajectory}
+        shared = {name: p for name, p in trained.items() if not p.per_trajectory}
+        self.per_trajectory = [Scalar(*each) for each in self.elements(own)]
+        self.scalars = [Scalar(*each, "scalars", i) for i, each in enumerate(self.elements(shared))]
+        self.outputs = find_outputs(written, dataset)
+        self.states = [element for name in config.states for element in written.elements(name)]
         self.networks = {name: self.network(name) for name in config.networks}
-        learned = Learned([scalar.init for scalar in self.scalars], self.networks.values())
-        names = [scalar.name for scalar in self.scalars]
-        equations = {n: _keyed(config.equations[n], f"{root}.equations.{n}") for n in config.states}
+        self.started, firsts = self.start_columns(), first_columns(config, root)
+        starts = {self.start_leaf(state): written.shapes.get(state, ()) for state in self.started}
+        starts |= {leaf_of_first(name): written.column_shapes.get(name, ()) for name in firsts}
         self.symbols = SymbolTable(
-            learned, self.layout(), list(config.states), names, self.defines(), self.signatures(), equations
+            Learned([scalar.init for scalar in self.scalars], self.networks.values()),
+            self.layout(firsts),
+            list(config.states),
+            list(shared),
+            written.defines,
+            written.signatures,
+            {n: written.formula(config.equations[n], f"{root}.equations.{n}") for n in config.states},
+            list(own),
+            list(starts),
+            written.shapes | {leaf: shape for leaf, shape in starts.items() if shape},
         )
+
+    def elements(self, parameters: dict[str, ParameterConfig]) -> Iterator[tuple[str, float, float, float]]:
+        """The name, initial value and bounds of each."""
+        for name, parameter in parameters.items():
+            key = f"{self.root}.parameters.{name}"
+            values = initial_values(parameter, key, self.written.files).ravel().tolist()
+            check_bounds(parameter, values, key)
+            for element, value in zip(self.written.elements(name), values, strict=True):
+                yield element, value, *bounds(parameter)
 
     def model(self) -> Model:
         symbols, dynamics = self.symbols, self.dynamics()
-        inputs = [keyed for signature in symbols.networks.values() for keyed in signature.inputs]
+        inputs = [each for signature in symbols.networks.values() for each in signature.inputs]
         # Built only to check names, so that a misspelling in an unused expression is an error too.
-        symbols.function([*symbols.defines.values(), *inputs], "any")
-        observation = build_observation(self.observed, symbols)
+        Program([*symbols.defines.values(), *inputs], symbols.scope("any"))
+        observation = build_observation(self.outputs, self.written, symbols)
         model = Model(
             symbols.learned,
-            symbols.states,
+            self.states,
             symbols.layout,
             observation,
             dynamics,
             self.scalars,
             self.per_trajectory,
         )
-        model.networks = self.networks
-        model.function_of = lambda texts: symbols.function([_keyed(*pair) for pair in texts])
+        model.networks, model.arrays = self.networks, list(self.arrays())
+        model.function_of = lambda texts: symbols.numbers([keyed(*pair) for pair in texts])
+        model.network_inputs = symbols.network_inputs
         model.calibrate = partial(calibrate_networks, self.config, symbols, dynamics.field)
         return model
+
+    def arrays(self) -> Iterator[Array]:
+        symbols, first = self.symbols, 0
+        for kind, names in (
+            ("state", symbols.states),
+            ("parameter", symbols.scalars),
+            ("trajectory_parameter", symbols.trajectory_parameters),
+        ):
+            for name, position in symbols.positions(names).items():
+                if shape := symbols.shapes.get(name):
+                    yield Array(name, kind, shape, position + np.arange(math.prod(shape)).reshape(shape))  # type: ignore[arg-type]
+        for output in self.outputs:
+            if output.shape:
+                positions = np.full(output.shape, -1, np.int64)
+                positions.flat[output.kept] = first + np.arange(len(output.kept))
+                yield Array(output.name, "output", output.shape, positions)
+            first += len(output.columns)
 
     def network(self, name: str) -> Network:
         spec, key = self.config.networks[name], f"{self.root}.networks.{name}"
         return Network([len(spec.inputs), *spec.hidden, spec.outputs], spec.activation, spec.penalty, key)
 
-    def signatures(self) -> dict[str, Signature]:
-        return {
-            name: Signature(
-                [_keyed(text, f"{self.root}.networks.{name}.inputs") for text in spec.inputs], spec.outputs
-            )
-            for name, spec in self.config.networks.items()
-        }
-
-    def defines(self) -> dict[str, Keyed]:
-        constants = {
-            name: p for name, p in self.config.parameters.items() if not isinstance(p, ParameterConfig)
-        }
-        sections = {"parameters": constants, "define": self.config.define}
-        return {
-            n: _keyed(text, f"{self.root}.{s}.{n}")
-            for s, texts in sections.items()
-            for n, text in texts.items()
-        }
-
-    def layout(self) -> Layout:
-        config, dataset = self.config, self.dataset
-        firsts = first_columns(config, self.root)
-        for column, key in firsts.items():
-            self.require(column, key)
-        initial = [self.start_column(name) for name, text in config.states.items() if text is None]
-        cells = [name for name in row_names(config, self.root) if name in dataset.measured]
-        names = tuple(scalar.name for scalar in self.per_trajectory)
+    def layout(self, firsts: dict[str, str]) -> Layout:
+        dataset, cells = self.dataset, row_names(self.config, self.root)
         return Layout(
-            names,
+            tuple(scalar.name for scalar in self.per_trajectory),
             dataset.covariates,
-            tuple(initial),
-            tuple(firsts),
+            tuple(column for columns in self.started.values() for column in columns),
+            tuple(self.require(c, key) for name, key in firsts.items() for c in self.written.columns(name)),
             dataset.inputs,
             dataset.hold,
-            tuple(cells),
+            tuple(name for name in cells if name in self.measured),
         )
 
     def require(self, column: str, key: str) -> str:
-        if column not in self.dataset.columns:
+        if column not in self.columns:
             raise bad_config(
                 key, f"The data has no column '{column}'.", suggest(column, self.dataset.columns)
             )
         return column
 
-    def start_column(self, state: str) -> str:
-        states = list(self.config.states)
-        column = state_columns(self.observed, states).get(states.index(state), state)
-        if column not in self.dataset.measured:
-            message = f"'{state}' starts from its first observation, but no column of the data measures it."
-            raise bad_config(
-                f"{self.root}.states.{state}", message, "Give it a number, a parameter or first(COLUMN)."
-            )
-        return column
+    def start_columns(self) -> dict[str, list[str]]:
+        """For each state that starts from its first observation, the column of each element."""
+        started = [name for name, state in self.config.states.items() if initial_of(state) is None]
+        index = {element: i for i, element in enumerate(self.states)}
+        first = {name: index[self.written.elements(name)[0]] for name in started}
+        direct, found = state_columns(self.outputs, self.written, first), dict[str, list[str]]()
+        for state in started:
+            for element in self.written.elements(state):
+                if (column := direct.get(index[element], element)) not in self.measured:
+                    problem = "starts from its first observation, but no column of the data measures it"
+                    fix = "Give it a number, a parameter or first(COLUMN)."
+                    raise bad_config(f"{self.root}.states.{state}", f"'{element}' {problem}.", fix)
+                found.setdefault(state, []).append(column)
+        return found
+
+    def start_leaf(self, state: str) -> str:
+        return initial_leaf(f"{state}[:]" if state in self.written.shapes else self.started[state][0])
 
     def dynamics(self) -> Dynamics:
         config, root, symbols = self.config, self.root, self.symbols
@@ -133,7 +163,7 @@ class _Builder:
         events, conditions, row_events = [], [], {}
         for index, (name, spec) in enumerate(config.events.items()):
             key = f"{root}.events.{name}"
-            trigger, times = trigger_of(spec, key), [_keyed(text, f"{key}.at") for text in spec.at or []]
+            trigger, times = trigger_of(spec, key), [keyed(text, f"{key}.at") for text in spec.at or []]
             action = self.action(spec, trigger, key)
             events.append(
                 Event(
@@ -152,29 +182,27 @@ class _Builder:
             if trigger == Trigger.ROWS:
                 cells = [name for name, kind, _ in (action.leaves if action else []) if kind == "cell"]
                 row_events[index] = RowEvent(self.require(str(spec.rows), f"{key}.rows"), tuple(cells))
-        crossing = symbols.function(conditions) if conditions else None
-        return Dynamics(field, symbols.function(start, "start"), tuple(events), crossing, row_events)
+        crossing = symbols.numbers(conditions) if conditions else None
+        shapes = [*symbols.state_shapes, *[()] * (len(start) - len(config.states))]
+        return Dynamics(field, symbols.function(start, "start", shapes), tuple(events), crossing, row_events)
 
     def initial_value(self, state: str) -> Keyed:
-        text, key = self.config.states[state], f"{self.root}.states.{state}"
-        return (
-            (Node("name", name=initial_leaf(self.start_column(state))), key)
-            if text is None
-            else _keyed(text, key)
-        )
+        key = f"{self.root}.states.{state}"
+        if state in self.started:
+            return Node("name", name=self.start_leaf(state)), key
+        return self.written.value(initial_of(self.config.states[state]), key)
 
     def action(self, spec: EventConfig, trigger: Trigger, key: str) -> Formulas | None:
         if not spec.set:
             return None
         check_states(spec.set, self.config, f"{key}.set")
-        new_state = [_keyed(spec.set.get(name, name), f"{key}.set.{name}") for name in self.config.states]
-        return self.symbols.function(
-            new_state, {Trigger.ROWS: "rows", Trigger.EVERY_STEP: "every_step"}.get(trigger, "flow")
-        )
+        new_state = [self.written.formula(spec.set.get(n, n), f"{key}.set.{n}") for n in self.config.states]
+        role = {Trigger.ROWS: "rows", Trigger.EVERY_STEP: "every_step"}.get(trigger, "flow")
+        return self.symbols.function(new_state, role, self.symbols.state_shapes)
 
     def depends_on_trained(self, times: list[Keyed]) -> bool:
         program = self.symbols.function(times, "start").program
-        trained = {scalar.name for scalar in (*self.scalars, *self.per_trajectory)}
+        trained = {*self.symbols.scalars, *self.symbols.trajectory_parameters}
         return bool(program.uses("network") or trained.intersection(program.uses("leaf")))
 
 

@@ -7,10 +7,11 @@ import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from node_cli.data.dataset import Floats, Trajectory
@@ -35,6 +36,16 @@ class Scalar:
     # If shared by all trajectories: the name of the tensor that holds it, and its flat index there.
     tensor: str = ""
     element: int = 0
+
+
+@dataclass(frozen=True)
+class Array:
+    """Elements that belong together, among the flat states, outputs or scalars."""
+
+    name: str
+    kind: Literal["state", "output", "parameter", "trajectory_parameter"]
+    shape: tuple[int, ...]
+    positions: NDArray[np.int64]  # In that shape. It is -1 for an element of an output that has no column.
 
 
 @dataclass(frozen=True)
@@ -68,6 +79,9 @@ class Model:
     calibrate: Callable[[Point, Tensor | None], None] = lambda points, rates: None
     # Makes a function of a Point from (expression, key) pairs. Only for an equations model.
     function_of: Callable[[list[tuple[Any, str]]], nn.Module] | None = None
+    # A network's inputs at these points, with a row for each point and element. Only for an equations model.
+    network_inputs: Callable[[str, Point], Tensor] | None = None
+    arrays: list[Array] = field(default_factory=list)
     # Trajectory id -> column of Point.args -> fitted value.
     learned: dict[str, dict[int, float]] = field(default_factory=dict)
     state_sizes: list[float] = field(default_factory=list)  # How much each state typically varies.

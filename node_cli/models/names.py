@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator
 
-from node_cli.data.dataset import Wanted
 from node_cli.diagnostic import bad_config, suggest
 from node_cli.expressions.parser import KEYWORDS, NAME, Node, parse
 from node_cli.models.config import EquationsConfig, ParameterConfig
+from node_cli.models.values import initial_of, is_file
 
 RESERVED = ("t", "pi", *KEYWORDS)
 _SECTIONS = ("states", "parameters", "networks", "define")
@@ -36,9 +36,6 @@ def check_equations(config: EquationsConfig, root: str, from_data: tuple[str, ..
         if name not in config.equations:
             fix = f"Add its time derivative under {root}.equations; write 0 if it only changes in events."
             raise bad_config(f"{root}.states.{name}", f"The state '{name}' has no equation.", fix)
-    for name, parameter in config.parameters.items():
-        if isinstance(parameter, ParameterConfig):
-            _check_bounds(parameter, f"{root}.parameters.{name}")
 
 
 def check_states(assigned: dict[str, object], config: EquationsConfig, key: str) -> None:
@@ -52,25 +49,30 @@ def bounds(parameter: ParameterConfig) -> tuple[float, float]:
     return -math.inf if low is None else low, math.inf if high is None else high
 
 
-def _check_bounds(parameter: ParameterConfig, key: str) -> None:
+def check_bounds(parameter: ParameterConfig, values: list[float], key: str) -> None:
     low, high = bounds(parameter)
     if not low < high:
         raise bad_config(
             key, f"min ({low:g}) is not below max ({high:g}).", "For a constant, write a bare number."
         )
-    if not (low <= parameter.init <= high and math.isfinite(parameter.init)):
-        message = f"It starts at {parameter.init:g}, outside its bounds [{low:g}, {high:g}]."
+    for value in (value for value in values if not low <= value <= high):
+        message = f"It starts at {value:g}, outside its bounds [{low:g}, {high:g}]."
         raise bad_config(key, message, "Move `init` inside them.")
 
 
 def first_columns(config: EquationsConfig, root: str) -> dict[str, str]:
     """The columns named in first(...), each with a key that names it."""
-    texts = {f"{root}.states.{name}": text for name, text in config.states.items() if text is not None}
+    texts = {f"{root}.states.{name}": initial_of(state) for name, state in config.states.items()}
     texts |= {f"{root}.define.{name}": text for name, text in config.define.items()}
-    calls = ((node, key) for key, text in texts.items() for node in parse(text, key).walk())
+    calls = ((node, key) for key, tree in _trees(texts) for node in tree.walk())
     return {
         node.args[0].name: key for node, key in calls if _is_first(node) and "first" not in config.networks
     }
+
+
+def _trees(texts: dict[str, object]) -> Iterator[tuple[str, Node]]:
+    """Of those that can have a name in them."""
+    return ((k, parse(text, k)) for k, text in texts.items() if isinstance(text, str) and not is_file(text))
 
 
 def _is_first(node: Node) -> bool:
@@ -83,16 +85,4 @@ def row_names(config: EquationsConfig, root: str) -> list[str]:
     texts = {f"{root}.events.{name}.set.{s}": text for name, event in events for s, text in event.set.items()}
     texts |= {f"{root}.define.{name}": text for name, text in config.define.items() if events}
     known = {*RESERVED, *(name for name, _ in declared(config))}
-    return list(
-        dict.fromkeys(n for key, text in texts.items() for n in parse(text, key).names() if n not in known)
-    )
-
-
-def wanted_columns(config: EquationsConfig) -> Wanted:
-    check_equations(config, "model")
-    required = {name: f"model.observe.{name}" for name in config.observe} | first_columns(config, "model")
-    required |= {
-        str(e.rows): f"model.events.{name}.rows" for name, e in config.events.items() if e.rows is not None
-    }
-    states = [name for name, initial in config.states.items() if initial is None or not config.observe]
-    return Wanted(required, (*states, *row_names(config, "model")))
+    return list(dict.fromkeys(n for _, tree in _trees(texts) for n in tree.names() if n not in known))

@@ -1,21 +1,25 @@
 """The `observe` section of an equations model."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from node_cli.data.dataset import Dataset
+from node_cli.diagnostic import bad_config
 from node_cli.expressions.algebra import Graph
 from node_cli.expressions.evaluate import evaluate
-from node_cli.expressions.parser import Node, parse
+from node_cli.expressions.parser import Node
 from node_cli.expressions.program import Keyed, Program, Scope
-from node_cli.models.config import EquationsConfig
+from node_cli.expressions.shapes import Shape, Table
 from node_cli.models.formulas import SymbolTable
 from node_cli.models.observation import Observation
-
-_ORDERS = {"diff": 1, "diff2": 2}
+from node_cli.models.written import ORDERS, Written
 
 
 @dataclass(frozen=True)
@@ -43,52 +47,99 @@ class Combination:
         )
 
 
-def observed_expressions(config: EquationsConfig, dataset: Dataset, root: str) -> dict[str, Keyed]:
-    texts = config.observe or {name: name for name in config.states if name in dataset.measured}
-    return {
-        name: (parse(text, f"{root}.observe.{name}"), f"{root}.observe.{name}")
-        for name, text in texts.items()
+@dataclass(frozen=True)
+class Output:
+    """An entry of `observe`, or a state that has columns of its own name."""
+
+    name: str
+    written: Keyed
+    shape: Shape
+    columns: list[str]
+    kept: NDArray[np.int64]  # Which of its elements those columns are.
+
+    @property
+    def expression(self) -> Keyed:
+        """For the elements that have a column."""
+        node, key = self.written
+        if len(self.kept) == math.prod(self.shape):
+            return node, key
+        index = (Node("table", table=Table.of(along)) for along in np.unravel_index(self.kept, self.shape))
+        return Node("subscript", (node, *index)), key
+
+
+def find_outputs(written: Written, dataset: Dataset) -> list[Output]:
+    measured, outputs = set(dataset.measured), []
+    states = {
+        name: (Node("name", name=name), f"{written.root}.observe.{name}") for name in written.config.states
     }
+    for name, expression in (written.observe or states).items():
+        columns, shape = written.columns(name), written.column_shapes.get(name, ())
+        kept = [i for i, column in enumerate(columns) if column in measured]
+        if written.observe and not kept:  # Whoever fits it reports the missing column.
+            kept = list(range(len(columns)))
+        if kept:
+            outputs.append(
+                Output(name, expression, shape, [columns[i] for i in kept], np.array(kept, np.int64))
+            )
+    return outputs
 
 
-def state_columns(observed: dict[str, Keyed], states: list[str]) -> dict[int, str]:
-    plain = [(column, node.name) for column, (node, _) in observed.items() if node.op == "name"]
-    return {states.index(name): column for column, name in reversed(plain) if name in states}
+def state_columns(outputs: list[Output], written: Written, positions: Mapping[str, int]) -> dict[int, str]:
+    """The column of each state that is measured directly. `positions` has the first element of each."""
+    found: dict[int, str] = {}
+    for output in reversed(outputs):
+        (node, key), state = output.expression, output.expression[0]
+        while state.op in ("index", "subscript"):
+            state = state.args[0]
+        if state.op == "name" and state.name in positions:
+            shape = written.shapes.get(state.name, ())
+            numbers: NDArray[Any] = positions[state.name] + np.arange(math.prod(shape)).reshape(shape)
+            if node is not state:  # Index the elements' numbers as the user indexes the state.
+                defines = written.defines | {
+                    state.name: (Node("table", table=Table.of(numbers)), f"{key}.state")
+                }
+                numbers = _constant(Program([(node, key)], Scope((), defines)))
+            found |= zip(map(int, np.ravel(numbers)), output.columns, strict=True)
+    return found
 
 
-def build_observation(observed: dict[str, Keyed], symbols: SymbolTable) -> Observation:
-    names, states = list(observed), state_columns(observed, symbols.states)
-    if not any(_has_difference(node, symbols) for node, _ in observed.values()):
-        return Observation(names, symbols.function(observed.values()), states)
+def _constant(program: Program) -> NDArray[np.float64]:
+    return evaluate(program, {}, torch.from_numpy(np.zeros(1)), {}).numpy()
+
+
+def build_observation(outputs: list[Output], written: Written, symbols: SymbolTable) -> Observation:
+    names, expressions = [name for each in outputs for name in each.columns], [o.expression for o in outputs]
+    if not any(_has_difference(node, written) for node, _ in expressions):
+        pointwise = symbols.function(expressions)
+        return Observation(
+            names, pointwise, state_columns(outputs, written, symbols.positions(symbols.states))
+        )
     channels: list[tuple[Keyed, int]] = []
-    outer = [(_split(node, key, symbols, channels), key) for node, key in observed.values()]
-    scope = Scope([str(position) for position in range(len(channels))])
-    combine = Combination(Program(outer, scope), outer, scope)
+    outer = [(_split(node, key, written, channels), key) for node, key in expressions]
     inner = symbols.function(keyed for keyed, _ in channels)
+    for ((_, key), _), shape in zip(channels, inner.program.shapes, strict=True):
+        if shape:
+            message = "With diff() or diff2() in `observe`, all that is observed must be single numbers."
+            raise bad_config(key, message, "Observe the rate's own expression, or one element: diff(u[3]).")
+    scope = Scope([str(position) for position in range(len(channels))])
+    combine = Combination(Program(outer, scope, [()] * len(outer)), outer, scope)
+    states = state_columns(outputs, written, symbols.positions(symbols.states))
     return Observation(names, inner, states, [order for _, order in channels], combine)
 
 
-def _is_difference(node: Node, symbols: SymbolTable) -> bool:
-    return (
-        node.op == "call"
-        and node.name in _ORDERS
-        and node.name not in symbols.networks
-        and len(node.args) == 1
-    )
+def _has_difference(node: Node, written: Written) -> bool:
+    return any(map(written.is_difference, node.walk()))
 
 
-def _has_difference(node: Node, symbols: SymbolTable) -> bool:
-    return any(_is_difference(part, symbols) for part in node.walk())
-
-
-def _split(node: Node, key: str, symbols: SymbolTable, channels: list[tuple[Keyed, int]]) -> Node:
+def _split(node: Node, key: str, written: Written, channels: list[tuple[Keyed, int]]) -> Node:
     """Replace each finite difference, and each part that has none, by a numbered channel."""
     if node.op == "number":
         return node
-    if _is_difference(node, symbols):
-        channels.append(((node.args[0], key), _ORDERS[node.name]))
-    elif node.op == "index" or node.name in symbols.networks or not _has_difference(node, symbols):
+    whole = node.op in ("index", "subscript") or node.name in written.signatures
+    if written.is_difference(node):
+        channels.append(((node.args[0], key), ORDERS[node.name]))
+    elif whole or not _has_difference(node, written):
         channels.append(((node, key), 0))
     else:
-        return replace(node, args=tuple(_split(argument, key, symbols, channels) for argument in node.args))
+        return replace(node, args=tuple(_split(argument, key, written, channels) for argument in node.args))
     return Node("name", name=str(len(channels) - 1))

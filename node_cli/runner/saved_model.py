@@ -67,6 +67,7 @@ def _arrays(saved: SavedModel) -> dict[str, Any]:
         "hold": dataset.hold,
         "covariates": dataset.covariates,
         "image_shape": dataset.image_shape,
+        "arrays": list(dataset.arrays),
         "trajectories": [
             {"id": each.id, "start": float(each.start), "skip": each.skip, "covariates": each.covariates}
             for each in trajectories
@@ -78,6 +79,7 @@ def _arrays(saved: SavedModel) -> dict[str, Any]:
         "t": np.concatenate([each.t for each in trajectories]),
         "split": np.concatenate([each.split for each in trajectories]),
         "values": np.array([dataset.stacked(name) for name in dataset.columns], np.float64),
+        **{f"array_{i}": values for i, values in enumerate(dataset.arrays.values())},
     }
 
 
@@ -93,6 +95,6 @@ def _dataset(header: dict[str, Any], arrays: dict[str, Any]) -> Dataset:
         for fields, (first, end) in zip(header["trajectories"], pairwise(arrays["offsets"]), strict=True)
     ]
     shape = header["image_shape"] and tuple(header["image_shape"])
-    return Dataset(
-        trajectories, tuple(header["inputs"]), header["hold"], tuple(header["covariates"]), (), shape
-    )
+    files = {text: arrays[f"array_{i}"] for i, text in enumerate(header.get("arrays", []))}
+    inputs, covariates = tuple(header["inputs"]), tuple(header["covariates"])
+    return Dataset(trajectories, inputs, header["hold"], covariates, (), shape, arrays=files)

@@ -6,6 +6,7 @@ from node_cli.data.config import DatasetConfig, TableConfig
 from node_cli.diagnostic import Code, Diagnostic
 from node_cli.expressions.columns import names_in
 from node_cli.models.config import EquationsConfig, ModelConfig, ParameterConfig
+from node_cli.models.values import initial_of, is_file
 from node_cli.training.simulation import Simulation
 
 _MATCHES = 1e-3  # Of a column's range.
@@ -30,10 +31,12 @@ def late_start(spec: ModelConfig, source: DatasetConfig, simulation: Simulation)
     return Diagnostic(Code.LATE_START, message, fix, "advice", key=f"model.states.{fixed[0]}")
 
 
-def _is_fixed(spec: EquationsConfig, text: object, key: str) -> bool:
+def _is_fixed(spec: EquationsConfig, state: object, key: str) -> bool:
     """A number, or an expression of constants and covariates."""
     trained = {name for name, each in spec.parameters.items() if isinstance(each, ParameterConfig)}
-    return text is not None and not trained & set(names_in(text, key))
+    text = initial_of(state)
+    names = names_in(text, key) if isinstance(text, str) and not is_file(text) else []
+    return text is not None and not trained & set(names)
 
 
 def _begins_on_the_data(simulation: Simulation, rows: np.ndarray) -> bool:

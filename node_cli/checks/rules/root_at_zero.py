@@ -1,6 +1,9 @@
 """root-at-zero: what was assumed of a root whose base is zero. And non-finite, if it is far below."""
 
+import math
 from collections.abc import Iterator
+from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,8 +24,8 @@ from node_cli.training.timeline import Flags, Timeline
 _ZERO, _FAR_BELOW = 1e-6, 0.05
 
 
-def _bases(model: Model) -> Iterator[tuple[Term, Formulas, str | None]]:
-    """Each root of a state, a function for its base, and the column if only that observable has it."""
+def _bases(model: Model) -> Iterator[tuple[Term, Formulas, list[Any] | None]]:
+    """Each root of a state, a function for its base, and the columns if only one observable has it."""
     field, observation = model.dynamics and model.dynamics.field, model.observation
     if not isinstance(field, Formulas) or not isinstance(observation.channels, Formulas):
         return
@@ -30,10 +33,11 @@ def _bases(model: Model) -> Iterator[tuple[Term, Formulas, str | None]]:
         return
     flow = field.symbols.flow()
     channels = observation.channels.terms(flow)
-    columns = [None] * len(channels) if observation.combine else observation.names
+    names = iter([None] * len(channels) if observation.combine else observation.names)
+    columns = [[*islice(names, math.prod(shape))] for shape in observation.channels.program.shapes]
     for terms, column in [
         (list(flow.slopes.values()), None),
-        *zip(([c] for c in channels), columns, strict=True),
+        *(([c], None if None in its else its) for c, its in zip(channels, columns, strict=True)),
     ]:
         for root, base in bases_in_use(flow, terms):
             yield root, field.symbols.function_of_terms(flow, [base]), column
@@ -53,10 +57,11 @@ def root_findings(
     for root, base, column in _bases(timeline.model):
         with torch.no_grad():
             values, measured = (
-                to_host(base(_with_starts(simulation.timeline, placement, states, args)))[:, 0]
+                to_host(base(_with_starts(simulation.timeline, placement, states, args)))
                 for states in (simulation.states, _measured_states(simulation))
             )
         size = np.nan_to_num(np.abs([values, measured]), posinf=0).max()
+        values = np.fmin.reduce(values, 1)  # The least element of an array.
         values[~_rows_used(simulation, column)] = np.nan
         if (values <= _ZERO * size).any():
             negative = values < -_FAR_BELOW * size
@@ -81,9 +86,9 @@ def _with_starts(timeline: Timeline, placement: Placement, states: Floats, args:
     return Point(*(torch.cat([a, b]) if b.dim() else b for a, b in zip(starts, rows, strict=True)))
 
 
-def _rows_used(simulation: Simulation, column: str | None) -> Flags:
+def _rows_used(simulation: Simulation, column: list[str] | None) -> Flags:
     timeline = simulation.timeline
-    rows = np.ones(len(timeline), bool) if column is None else ~np.isnan(timeline.column(column))
+    rows = np.ones(len(timeline), bool) if column is None else ~np.isnan(timeline.columns(column)).all(1)
     return np.concatenate([np.full(len(timeline.origin), column is None), rows])
 
 

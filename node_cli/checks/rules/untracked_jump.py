@@ -1,6 +1,7 @@
 """untracked-jump: a jump whose time the gradient leaves out."""
 
 from node_cli.diagnostic import Code, Diagnostic
+from node_cli.expressions.algebra import Term
 from node_cli.expressions.switches import JUMPS, Finder
 from node_cli.models.formulas import Formulas
 from node_cli.models.switches import Field
@@ -21,18 +22,23 @@ def untracked_jumps(timeline: Timeline, backend: Backend) -> list[Diagnostic]:
 def _in_field(field: Field, timeline: Timeline, backend: Backend) -> list[Diagnostic]:
     if field.modes is None:
         return []
-    message = f"The equations jump where a network's output crosses a threshold. {_MISSED}"
-    fix = "Use a smooth step such as sigmoid(x/width), or a `when` event that sets a mode."
-    findings = [
-        Diagnostic(Code.UNTRACKED_JUMP, message, fix, "warning", key=jump.step.key)
-        for jump in field.modes.untracked
-    ]
+    findings = [_untracked(jump) for jump in field.modes.untracked]
     problem = simulation_problem(timeline, backend.placement)
     if field.modes.keys and as_solved(problem, backend) is problem:
         message = f"The equations have a switch, which engine={backend.engine.name} cannot follow. {_MISSED}"
         key = field.modes.keys[0]
         findings.append(Diagnostic(Code.UNTRACKED_JUMP, message, "Use engine=torch.", "warning", key=key))
     return findings
+
+
+def _untracked(jump: Term) -> Diagnostic:
+    if any(part.op in JUMPS and part.shape for part in jump.graph.below([jump])):
+        message = f"The equations jump where an element of an array crosses a threshold. {_MISSED}"
+        fix = "Use a smooth step such as sigmoid(x/width), or min() and max(), which do not jump."
+    else:
+        message = f"The equations jump where a network's output crosses a threshold. {_MISSED}"
+        fix = "Use a smooth step such as sigmoid(x/width), or a `when` event that sets a mode."
+    return Diagnostic(Code.UNTRACKED_JUMP, message, fix, "warning", key=jump.step.key)
 
 
 def _in_observables(channels: object) -> list[Diagnostic]:

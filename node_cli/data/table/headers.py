@@ -1,11 +1,12 @@
 """Matching the names in a config with a file's columns, forgiving case, spaces and a trailing unit."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 
 from node_cli.data.config import Column
-from node_cli.data.elements import Array, element_names, find_arrays
+from node_cli.data.elements import Array, Shape, element_names, find_arrays
 from node_cli.data.reading import quoted
+from node_cli.data.table.elements import element_columns
 from node_cli.data.table.names import fold, tidy, without_unit
 from node_cli.data.table.raw import RawTable, listed
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, MissingColumn, bad_data, suggest
@@ -39,6 +40,12 @@ class Headers:
         self.names = new + [
             pair for pair in self.names if pair[1] not in self.renamed and pair[0] not in taken
         ]
+
+    def name_elements(self, arrays: Mapping[str, Shape], others: Collection[object]) -> None:
+        """Call the columns of these arrays as the model does. `others` are asked for as they are."""
+        found = element_columns(arrays, self.names, others, self.raw.file)
+        taken = set(found.values())
+        self.names = [*found.items(), *(pair for pair in self.names if pair[1] not in taken)]
 
     def _elements(self, name: str, header: Column) -> dict[str, int]:
         """Renaming an array renames all its columns."""

@@ -42,7 +42,7 @@ def load_table(config: TableConfig, wanted: Wanted) -> Dataset:
 def _with_test(
     training: Dataset, config: TableConfig, wanted: Wanted, read: Reader, asked: Reading
 ) -> Dataset:
-    same = Wanted(wanted.required, tuple(training.measured))
+    same = Wanted(wanted.required, tuple(training.measured), arrays=wanted.arrays)
     conditions = _conditions(config, "dataset.test")
     request = Request(config, "dataset.test", same, conditions, training.inputs, training.covariates)
     test = _load(request, read, asked)

@@ -48,6 +48,7 @@ def assign_roles(numbers: NumberReader, request: Request) -> Roles:
     reserved = set(headers.match(list(request.reserved)).values())
     headers.rename(config.columns, f"{request.key}.columns")
     required = _required(request)
+    headers.name_elements(wanted.arrays, {*required, *wanted.optional, config.time, config.trajectory})
     # Match all names in one call, so that a loose match cannot take a column that another name has exactly.
     axes = [axis for axis in (config.time, config.trajectory) if axis is not None]
     guessed = _guess_time(headers, numbers, request, [*required, *wanted.optional])

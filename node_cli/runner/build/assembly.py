@@ -24,7 +24,8 @@ from node_cli.models.custom import build_custom, dose_columns, in_mode
 from node_cli.models.equations import build_equations
 from node_cli.models.importing import instantiate
 from node_cli.models.model import Model
-from node_cli.models.names import wanted_columns
+from node_cli.models.values import Files, read_files
+from node_cli.models.written import wanted_columns
 from node_cli.ode.method import Method, build_method
 from node_cli.ode.problem import Problem
 from node_cli.ode.solver import Engine
@@ -73,12 +74,18 @@ def user_module(config: Config, module_path: Sequence[Path]) -> nn.Module | None
 
 
 def load_dataset(config: Config, module: nn.Module | None) -> Dataset:
+    """With the arrays that the model takes from files."""
+    files = read_files(config.model, "model") if isinstance(config.model, EquationsConfig) else {}
+    return replace(_measurements(config, module, files), arrays=files)
+
+
+def _measurements(config: Config, module: nn.Module | None, files: Files) -> Dataset:
     """Each reader is imported only when it is needed."""
     source = config.dataset
     if isinstance(source, TableConfig):
         from node_cli.data.table.load import load_table
 
-        return load_table(source, wanted(config, module))
+        return load_table(source, wanted(config, module, files))
     if isinstance(source, ScenariosConfig):
         from node_cli.data.scenarios import load_scenarios
 
@@ -92,9 +99,9 @@ def load_dataset(config: Config, module: nn.Module | None) -> Dataset:
     return simulate_dataset(source, config.seed)
 
 
-def wanted(config: Config, module: nn.Module | None) -> Wanted:
+def wanted(config: Config, module: nn.Module | None, files: Files) -> Wanted:
     if isinstance(config.model, EquationsConfig):
-        columns = wanted_columns(config.model)
+        columns = wanted_columns(config.model, files)
     elif isinstance(config.model, CoordinateMlpConfig):
         columns = wanted_coordinates(config.model)
     else:
