@@ -20,7 +20,7 @@ from benchmarks.command import node_train
 
 DIFFUSION, GROWTH, TIMES = 1.0, 0.8, np.linspace(0, 5, 21)
 _WAVES = 8  # Points in half a typical wave of the first state.
-_MODULE = '''
+_MODULE = """
 import torch
 from torch import nn
 
@@ -29,11 +29,12 @@ class Field(nn.Module):
     def __init__(self):
         super().__init__()
         self.D = nn.Parameter(torch.tensor(0.5))
-        self.reaction = nn.Sequential(nn.Linear(1, 16), nn.Tanh(), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 1))
+        layers = nn.Linear(1, 16), nn.Tanh(), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 1)
+        self.reaction = nn.Sequential(*layers)
 
     def forward(self, t, u):
         return self.D * (u.roll(1, 1) - 2 * u + u.roll(-1, 1)) + self.reaction(u[..., None])[..., 0]
-'''
+"""
 MODELS = ("physics", "network", "module")
 
 
@@ -64,7 +65,10 @@ def experiment(folder: Path, kind: str, points: int, noise: float, seed: int = 0
     else:
         (folder / "field.py").write_text(_MODULE)
         model = {"_target_": "field.Field"}
-    groups = [{"override /model": "custom" if kind == "module" else "equations"}, {"override /dataset": "table"}]
+    groups = [
+        {"override /model": "custom" if kind == "module" else "equations"},
+        {"override /dataset": "table"},
+    ]
     settings = {"defaults": groups, "dataset": {"path": "data.csv"}, "model": model}
     (folder / "job.yaml").write_text(yaml.safe_dump(settings))
     return folder / "job.yaml"
@@ -90,7 +94,9 @@ def row(kind: str, points: int, noise: float, overrides: list[str], echo: bool) 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--points", type=int, action="append")
     parser.add_argument("--models", choices=MODELS, action="append")
@@ -101,7 +107,10 @@ def main() -> None:
     print(f"| {columns.replace('|', ' | ')} |\n{'|---' * 9}|")
     for kind in options.models or MODELS:
         for points in options.points or (100, 1000, 10_000):
-            print(f"| {' | '.join(row(kind, points, options.noise, options.overrides, options.echo))} |", flush=True)
+            print(
+                f"| {' | '.join(row(kind, points, options.noise, options.overrides, options.echo))} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

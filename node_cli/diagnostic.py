@@ -46,6 +46,7 @@ class Code(StrEnum):
     FEW_SAMPLES = "few-samples"
     LATE_START = "late-start"
     NOT_IDENTIFIABLE = "not-identifiable"
+    NOT_CHECKED = "not-checked"
     AT_BOUND = "at-bound"
     DAMAGED_CHECKPOINT = "damaged-checkpoint"
     OUT_OF_MEMORY = "out-of-memory"

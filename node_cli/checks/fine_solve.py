@@ -21,8 +21,10 @@ from node_cli.ode.method import Method
 from node_cli.ode.system import Point, Trigger
 from node_cli.tensors import to_host
 from node_cli.training.backend import Ranks
+from node_cli.training.cost import FEW_STATES
 from node_cli.training.losses import build_targets
-from node_cli.training.simulation import row_points
+from node_cli.training.quantities import Quantity, observed_quantities
+from node_cli.training.simulation import row_points, simulation_problem
 from node_cli.training.sizes import initial_states, time_scale
 from node_cli.training.tasks.factory import Tasks
 from node_cli.training.tasks.task import Scope
@@ -40,7 +42,9 @@ _OTHER_GRIDS = (1.13, 1.29, 1.41)  # Shorter steps by these factors, which only 
 
 @dataclass(frozen=True)
 class Residuals:
-    columns: list[Floats]  # Weighted, as the loss has them. An objective is one column with one value.
+    columns: list[
+        Floats
+    ]  # Weighted, as the loss has them. An array is one. An objective is one column with one value.
     steps: int
     rounding: float  # The share of a value that it may have cost: up to half an epsilon a step.
 
@@ -88,7 +92,7 @@ class FineSolve:
         self.split, self.scope, self.x, self.dtype = split, scope, x, tasks.backend.placement.dtype
         self.dataset = tasks.dataset.training() if split == TRAIN else tasks.dataset
         self.span, self.compiled = time_scale(self.dataset), tasks.backend.engine.capabilities.compiled
-        self.reads_time = reads_time(tasks)
+        self.reads_time, self.quantities = reads_time(tasks), observed_quantities(tasks.variables.model)
         self.solved: dict[Method, Residuals | None] = {}
 
     def residuals(self, method: Method) -> Residuals | None:
@@ -99,7 +103,7 @@ class FineSolve:
 
     def solve(self, method: Method) -> Residuals | None:
         task = tasks_on(self.tasks, replace(self.tasks.backend, method=method)).get(self.split, self.scope)
-        found = task.value(self.x)
+        found, model = task.value(self.x), task.variables.model
         if not found.finite:
             return None
         steps = found.accepted + found.rejected
@@ -107,8 +111,13 @@ class FineSolve:
         if found.errors is None:
             return Residuals([np.array([found.loss])], steps, rounding)
         errors, used = to_host(found.errors) * math.sqrt(task.terms), task.used  # type: ignore[attr-defined]
-        column = np.nonzero(used)[1]
-        return Residuals([errors[column == j] for j in range(used.shape[1])], steps, rounding)
+        table = np.full(used.shape, np.nan)
+        table[used] = errors
+        jumps = [Quantity("", np.array([j])) for j in range(len(model.observation.names), used.shape[1])]
+        if len(jumps) > FEW_STATES:
+            jumps = [Quantity("", np.concatenate([each.columns for each in jumps]))]
+        cells = (each.of(table) for each in (*self.quantities, *jumps))
+        return Residuals([each[~np.isnan(each)] for each in cells], steps, rounding)
 
     def finer(self, method: Method, steps: int) -> Iterator[Method]:
         """The methods to compare with, best first. `steps` are those that `method` took."""
@@ -133,7 +142,13 @@ class FineSolve:
         count = max(1, steps / (spans or 1), _FEWEST_FOR_PULSES * self.reads_time)
         if not self.compiled:
             return count
-        cost = _OPERATIONS_A_STEP + _OPERATIONS_A_WEIGHT * self.tasks.variables.shared
+        cost: float = _OPERATIONS_A_STEP + _OPERATIONS_A_WEIGHT * self.tasks.variables.shared
+        if len(self.tasks.variables.model.states) > FEW_STATES:
+            backend, problem = (
+                self.tasks.backend,
+                simulation_problem(self.tasks.timeline, self.tasks.backend.placement),
+            )
+            cost = max(cost, backend.engine.step_work(problem, backend.method))
         return max(count, (_WORK_FOR_PULSES if self.reads_time else _WORK) / cost / (spans or 1))
 
     def discrepancy(self, method: Method) -> Discrepancy | None:
@@ -170,15 +185,12 @@ class FineSolve:
 
     def scale_of(self, column: int, residuals: Floats) -> tuple[str, float, float]:
         """A column's name, and the spread and the size of its data in the residuals' unit."""
-        model = self.tasks.variables.model
-        if (
-            self.tasks.loss.name == "objective"
-        ):  # It may be near zero because it is a miss that was minimised.
+        if self.tasks.loss.name == "objective":  # It may be near zero, as a miss that was minimised.
             size = max(rms(residuals), self.objective_size)
             return "the objective", size, size
-        if column >= len(names := model.observation.names):
+        if column >= len(self.quantities):
             return "the ends of the segments", 1.0, max(size / spread for spread, size in self.scales)
-        return names[column], *self.scales[column]
+        return self.quantities[column].name, *self.scales[column]
 
     @cached_property
     def objective_size(self) -> float:
@@ -192,7 +204,9 @@ class FineSolve:
     @cached_property
     def scales(self) -> list[tuple[float, float]]:
         targets, scales = build_targets(self.tasks.loss, self.tasks.timeline, TRAIN), []
-        for values, weights, rows in zip(targets.values.T, targets.weights.T, targets.scored.T, strict=True):
+        for each in self.quantities:
+            values, weights = each.of(targets.values), each.of(targets.weights)
+            rows = weights != 0
             data = values[rows] * np.median(weights[rows]) if rows.any() else np.ones(1)
             scales.append((float(data.std() or rms(data) or 1.0), rms(data)))
         return scales

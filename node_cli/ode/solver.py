@@ -15,7 +15,7 @@ from node_cli.ode.problem import Ints, Problem
 from node_cli.ode.solution import JacobianTape, Solution
 from node_cli.ode.system import Point
 
-_EAGER_CALL = 2e6
+_EAGER_CALL, _WORK_A_STATE = 2e6, 20  # Of a call of torch's operations; and of a stage, beside its field.
 
 
 class Solver(ABC):
@@ -85,13 +85,18 @@ class Engine(ABC):
     capabilities: ClassVar[Capabilities]
     threads = 1  # Of its own, beside torch's.
 
-    def field_cost(self, problem: Problem) -> float:
-        """Roughly, the arithmetic operations that take as long as one trajectory's share of a call."""
-        return (
-            _EAGER_CALL / len(problem.schedule)
-            + 100 * problem.system.states
-            + 2 * problem.system.weights.size
-        )
+    def field_cost(self, problem: Problem) -> tuple[float, int]:
+        """Roughly, for one trajectory's call: the arithmetic that takes as long, and the numbers it saves."""
+        states, weights = problem.system.states, problem.system.weights.size
+        return _EAGER_CALL / len(problem.schedule) + 100 * states + 2 * weights, 20 * states
+
+    def step_work(self, problem: Problem, method: Method) -> float:
+        return _stages(method) * (self.field_cost(problem)[0] + _WORK_A_STATE * problem.system.states)
+
+    def tape_bytes(self, problem: Problem, method: Method, steps: int) -> int:
+        """For so many steps, with no checkpoints."""
+        numbers = _stages(method) * (self.field_cost(problem)[1] + problem.system.states)
+        return steps * numbers * problem.table.element_size()
 
     @abstractmethod
     def refusals(self, problem: Problem, method: Method) -> list[Diagnostic]:
@@ -107,3 +112,7 @@ class Engine(ABC):
     @abstractmethod
     def bind(self, problem: Problem, method: Method) -> Solver:
         """It compiles nothing again for a new schedule, table or args."""
+
+
+def _stages(method: Method) -> int:
+    return method.tableau.stages if method.has_tableau else 4

@@ -100,6 +100,8 @@ def _why_missing(result: Result, codes: set[Code], loss: str, some_given: bool) 
         result.status == "failed" or result.converged is False or Code.NOT_CONVERGED in codes
     ):
         return "Standard errors are withheld, since training did not end at a minimum."
+    if Code.NOT_CHECKED in codes:
+        return "There are no standard errors, since the fit could not be linearised (not-checked)."
     if causes := [f"{text} ({code.value})" for code, text in _NO_ERROR_FOR.items() if code in codes]:
         return f"A parameter has no standard error if it {' or '.join(causes)}."
     if not some_given and Code.POOR_FIT in codes:

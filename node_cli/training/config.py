@@ -13,10 +13,11 @@ class OptimizerConfig:
 @dataclass
 class LossConfig:
     name: str = "mse"
-    scale: str | None = None  # `std` or `none`; null is `std` for mse, mae and huber.
+    scale: str | None = None  # `std`, `column` or `none`; null is `std` for mse, mae and huber.
     sigma: dict[str, Any] = field(default_factory=dict)
     delta: float = 1.0  # Where huber turns from square to linear, in scaled units.
     minimize: Any = None
+    add: list[Any] = field(default_factory=list)  # Further terms: expressions of the shared parameters.
 
 
 @dataclass

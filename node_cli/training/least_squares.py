@@ -18,6 +18,7 @@ from torch import Tensor
 from node_cli.ode.problem import Ints
 from node_cli.tensors import widened
 from node_cli.training.backend import Ranks
+from node_cli.training.subspace import Subspace
 
 _WIDE = 8  # With more per-trajectory columns, a matrix product for each trajectory beats a pass for each.
 
@@ -28,32 +29,26 @@ class Jacobian:
     shared: Tensor  # (rows, shared variables)
     per_trajectory: Tensor  # (rows, k): by some per-trajectory variables,
     positions: Ints  # (rows, k): and which those are in the flat vector; -1 for none.
-    basis: Tensor | None = None  # If `shared` is not by the variables, but along these orthonormal rows.
-    offset: Tensor | None = None  # What J'r lacks of half the gradient.
-    curvature: Tensor | None = None  # Rows R, by the shared variables: R'R is half a further term's Hessian.
+    subspace: Subspace | None = None  # If `shared` is by these coordinates, which stand for all variables.
+    basis: Tensor | None = None  # If `shared` is not by each variable, but along these orthonormal rows.
+    gradient: Tensor | None = None  # The exact J'r, if J itself is rough.
     error: float = 0.0  # Relative, if it was measured. An exact Jacobian has none.
+    # Of a further term of the loss: half its gradient, and rows R with R'R half its Hessian.
+    offset: Tensor | None = None
+    curvature: Tensor | None = None
 
     def with_term(self, gradient: Tensor, positions: Ints, hessian: Tensor) -> Jacobian:
-        """For a further term of the loss, whose Hessian is zero but among these shared variables."""
+        """Its Hessian is zero but among these shared variables. Only the part that curves upward is kept."""
         values, vectors = torch.linalg.eigh(widened(hessian).nan_to_num() / 2)
         roots = vectors.new_zeros((len(values), (self.shared if self.basis is None else self.basis).shape[1]))
         roots[:, torch.from_numpy(positions)] = (vectors * values.clamp(min=0).sqrt()).T
-        return replace(
-            self,
-            offset=widened(gradient) / 2 + (0 if self.offset is None else self.offset),
-            curvature=roots if self.curvature is None else torch.cat([self.curvature, roots]),
-        )
+        return replace(self, offset=widened(gradient) / 2, curvature=roots[values > 0])
 
-    def transposed(self, size: int) -> Tensor:
-        """J'r, for a flat vector of this size."""
-        residuals = widened(self.residuals)
-        shared = widened(self.residuals @ self.shared)
-        shared = shared if self.basis is None else shared @ widened(self.basis)
-        places = torch.from_numpy(np.where(self.positions < 0, size, self.positions)).to(shared.device)
-        whole = torch.nn.functional.pad(shared, (0, size + 1 - len(shared)))
-        return whole.index_add_(
-            0, places.flatten(), (widened(self.per_trajectory) * residuals[:, None]).flatten()
-        )[:size]
+
+def dense_columns(values: Tensor, places: Ints, count: int) -> Tensor:
+    """Each row's values in their places among `count` columns. A place below zero is none."""
+    index = torch.from_numpy(np.where(places < 0, count, places)).to(values.device)
+    return values.new_zeros((len(values), count + 1)).scatter_add_(1, index, values)[:, :count]
 
 
 # Given the residuals r at a step already taken, and a start: the step d = start + scale * z that minimises
@@ -191,30 +186,18 @@ class NormalEquations:
             coupling,
         )
 
-    def inverse(self, scale: Tensor) -> Callable[[Tensor], Tensor]:
-        """Multiplies by the inverse of J'J + 1/scale^2."""
+    def damped(self, scale: Tensor) -> Damped:
         blocks, corner, coupling = self.eliminate(scale)
 
-        def times_inverse(right: Tensor) -> Tensor:
-            shared, per_trajectory = self.parts(scale * right)
+        def solve(residuals: Tensor, taken: Tensor, start: Tensor) -> Tensor:
+            right = -scale * (self.transposed(residuals) + self.times(start - taken))
+            shared, per_trajectory = self.parts(right)
             shared = shared - per_trajectory.flatten() @ coupling.flatten(0, 1)
             shared = _solved(corner, shared[:, None])[:, 0]
             per_trajectory = _solved(blocks, per_trajectory[..., None])[..., 0] - coupling @ shared
-            return scale * self.join(shared, per_trajectory)
+            return start + scale * self.join(shared, per_trajectory)
 
-        return times_inverse
-
-    def damped(self, scale: Tensor) -> Damped:
-        inverse = self.inverse(scale)
-        return lambda residuals, taken, start: (
-            start - inverse(self.transposed(residuals) + self.times(start - taken))
-        )
-
-    def image(self, step: Tensor) -> Tensor:
-        """J step"""
-        shared, by_block = self.parts(step)
-        by_cell = torch.nn.functional.pad(by_block.flatten(), (0, 1))
-        return self.shared @ shared + (self.per_trajectory * by_cell[self.index]).sum(1)
+        return solve
 
     def variances(self, scale: Tensor) -> Tensor:
         """The diagonal of the inverse of J'J + 1/scale^2."""

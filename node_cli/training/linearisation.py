@@ -1,4 +1,4 @@
-"""A Jacobian, made ready for damped steps. See "Low rank" in docs/numerics.md."""
+"""A Jacobian, made ready for damped steps and for standard errors. See "Low rank" in docs/numerics.md."""
 
 from dataclasses import replace
 
@@ -9,7 +9,8 @@ from torch import Tensor
 from node_cli.ode.problem import Ints
 from node_cli.tensors import widened
 from node_cli.training.backend import Ranks
-from node_cli.training.least_squares import Damped, Jacobian, NormalEquations, RowSpace
+from node_cli.training.least_squares import Damped, Jacobian, NormalEquations, RowSpace, dense_columns
+from node_cli.training.timeline import Flags
 from node_cli.training.variables import ParameterSpace
 
 _SKETCH_WIDTHS, _PROBES, _WORTHWHILE = (56, 224), 8, 5
@@ -17,52 +18,85 @@ _ROUNDING = 1e-17  # Of J'J. It is less than forming that matrix would lose.
 
 
 class Linearisation:
-    """The model |r + J d|^2 + d'C d + 2 o'd of a loss, with the Jacobian's `curvature` C and `offset` o."""
+    """The model |r + J d|^2 + |R d|^2 + 2 o'd of a loss, with the `curvature` R and an offset o."""
 
     def __init__(
         self, jacobian: Jacobian, space: ParameterSpace, ranks: Ranks, for_steps: bool = True
     ) -> None:
         """Standard errors need the normal equations themselves, and steps take whatever is cheapest."""
-        self.error, self.residuals = jacobian.error, widened(jacobian.residuals)
-        self.offset = None if jacobian.offset is None else widened(jacobian.offset)
+        self.jacobian, self.error, self.residuals = jacobian, jacobian.error, widened(jacobian.residuals)
+        self.subspace, groups, named = jacobian.subspace, space.group, space.named
+        if subspace := jacobian.subspace:
+            named = np.append(named[subspace.kept.cpu().numpy()], np.ones(len(subspace.axes), bool))
+            groups = np.full(len(named), -1)
         self.range: Tensor | None = None  # Orthonormal columns that span the Jacobian's, if few do.
         if jacobian.basis is not None or (for_steps and ranks.count == 1):
-            jacobian, self.range = _compressed(jacobian, space)
+            jacobian, self.range = _compressed(jacobian, groups, named)
         # Every rank has the same curvature, and the normal equations are summed over the ranks.
-        self.roots = None if jacobian.curvature is None or ranks.rank else widened(jacobian.curvature)
+        self.roots = None if ranks.rank else jacobian.curvature
         if self.roots is not None:
+            self.roots = torch.nn.functional.pad(
+                self.roots, (0, jacobian.shared.shape[1] - self.roots.shape[1])
+            )
             jacobian = _with_rows(jacobian, self.roots)
         rows, columns = jacobian.shared.shape
         self.inner: RowSpace | NormalEquations
         if for_steps and ranks.count == 1 and (rows < columns or self.range is not None):
-            self.inner = RowSpace(jacobian, len(space))
+            self.inner = RowSpace(jacobian, len(groups))
         else:
-            self.inner = NormalEquations(jacobian, space.group, ranks)
-        self.diagonal, self.half_gradient = self.inner.diagonal, self.inner.half_gradient
-        if self.offset is not None:
-            self.half_gradient = self.half_gradient + self.offset
+            self.inner = NormalEquations(jacobian, groups, ranks)
+        self.diagonal = subspace.diagonal_out(self.inner.diagonal) if subspace else self.inner.diagonal
+        self.half_gradient, self.offset = self.gradient_and_offset()
 
-    @property
-    def normal(self) -> NormalEquations:
-        assert isinstance(self.inner, NormalEquations)
-        return self.inner
+    def gradient_and_offset(self) -> tuple[Tensor, Tensor | None]:
+        exact, added, own = self.jacobian.gradient, self.jacobian.offset, self.inner.half_gradient
+        gradient = exact if exact is not None else self.subspace.gradient_out(own) if self.subspace else own
+        if exact is None and added is None:
+            return gradient, None
+        gradient = gradient if added is None else gradient + added
+        return gradient, (self.subspace.gradient_in(gradient) if self.subspace else gradient) - own
+
+    def step_in(self, step: Tensor) -> Tensor:
+        return self.subspace.step_in(step) if self.subspace else step
+
+    def scale_in(self, scale: Tensor) -> Tensor:
+        return self.subspace.scale_in(scale) if self.subspace else scale
 
     def curvature(self, step: Tensor) -> Tensor:
-        return self.inner.curvature(step)
+        return self.inner.curvature(self.step_in(step))
 
     def damped(self, scale: Tensor) -> Damped:
         """Factorises once, for any number of solves. They give NaN if the system is singular."""
-        inner = self.inner.damped(scale)
+        inner = self.inner.damped(scale := self.scale_in(scale))
 
         def solve(residuals: Tensor, taken: Tensor, start: Tensor) -> Tensor:
+            taken, start = self.step_in(taken), self.step_in(start)
             if self.range is not None:
                 residuals = residuals @ self.range
             if self.roots is not None:
                 residuals = torch.cat([residuals, self.roots @ taken[: self.roots.shape[1]]])
             # Completing the square moves a linear term into the start.
-            return inner(residuals, taken, start if self.offset is None else start - scale**2 * self.offset)
+            step = inner(residuals, taken, start if self.offset is None else start - scale**2 * self.offset)
+            return self.subspace.step_out(step) if self.subspace else step
 
         return solve
+
+    def column(self, position: int) -> Tensor:
+        """Of a named shared variable, on this rank."""
+        shared, basis = widened(self.jacobian.shared), self.jacobian.basis
+        return shared[:, position] if basis is None else shared @ widened(basis[:, position])
+
+    def variances(self, scale: Tensor) -> Tensor:
+        """The diagonal of the inverse of J'J + 1/scale^2. It is zero for the starts in a subspace."""
+        assert isinstance(self.inner, NormalEquations)
+        variances, subspace = self.inner.variances(self.scale_in(scale)), self.subspace
+        return subspace.flat(subspace.parts(variances)[0], 0 * subspace.sizes) if subspace else variances
+
+    def covariances(self, scale: Tensor, chosen: Tensor) -> Tensor:
+        """That inverse, among a few listed variables."""
+        assert isinstance(self.inner, NormalEquations)
+        chosen = torch.searchsorted(self.subspace.kept, chosen) if self.subspace else chosen
+        return self.inner.covariances(self.scale_in(scale), chosen)
 
 
 def _with_rows(jacobian: Jacobian, rows: Tensor) -> Jacobian:
@@ -76,20 +110,20 @@ def _with_rows(jacobian: Jacobian, rows: Tensor) -> Jacobian:
     )
 
 
-def _compressed(jacobian: Jacobian, space: ParameterSpace) -> tuple[Jacobian, Tensor | None]:
+def _compressed(jacobian: Jacobian, groups: Ints, is_named: Flags) -> tuple[Jacobian, Tensor | None]:
     """The same problem with a row for each vector of a basis Q of the Jacobian's range; and Q, if any."""
-    shared, split = widened(jacobian.shared), int((space.group < 0).sum())
-    size, own = min(len(shared), split), len(space) - split
-    exact = own + int(space.named[:split].sum())
+    shared, split = widened(jacobian.shared), int((groups < 0).sum())
+    size, own = min(len(shared), split), len(groups) - split
+    exact = own + int(is_named[:split].sum())
     if jacobian.basis is None and _WORTHWHILE * (_SKETCH_WIDTHS[0] + exact) > size:
         return jacobian, None
-    columns = _dense(widened(jacobian.per_trajectory), jacobian.positions - split, own)
+    columns = dense_columns(widened(jacobian.per_trajectory), jacobian.positions - split, own)
     if jacobian.basis is not None:
         basis, reduced = torch.linalg.qr(torch.cat([shared, columns], 1))
         by_shared, by_own = reduced.tensor_split([shared.shape[1]], 1)
         by_shared = by_shared @ widened(jacobian.basis)
     else:
-        named = torch.from_numpy(space.named[:split]).to(shared.device)
+        named = torch.from_numpy(is_named[:split]).to(shared.device)
         widths = (width for width in _SKETCH_WIDTHS if _WORTHWHILE * (width + exact) <= size)
         found = (_range_of(shared, named, columns, width) for width in widths)
         if (basis := next((each for each in found if each is not None), None)) is None:
@@ -100,11 +134,6 @@ def _compressed(jacobian: Jacobian, space: ParameterSpace) -> tuple[Jacobian, Te
     return replace(
         jacobian, residuals=residuals, shared=by_shared, per_trajectory=by_own, positions=positions
     ), basis
-
-
-def _dense(values: Tensor, places: Ints, count: int) -> Tensor:
-    index = torch.from_numpy(np.where(places < 0, count, places)).to(values.device)
-    return values.new_zeros((len(values), count + 1)).scatter_add_(1, index, values)[:, :count]
 
 
 def _range_of(shared: Tensor, named: Tensor, own: Tensor, width: int) -> Tensor | None:

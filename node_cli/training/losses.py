@@ -12,9 +12,10 @@ from node_cli.data.dataset import TRAIN, Floats
 from node_cli.diagnostic import bad_config, bad_data, suggest
 from node_cli.expressions import columns as expressions
 from node_cli.training.config import LossConfig
+from node_cli.training.quantities import observed_quantities, singles
 from node_cli.training.timeline import Flags, Timeline
 
-_SCALED_BY_DEFAULT = ("mse", "mae", "huber")
+_SCALED_BY_DEFAULT, _SCALES = ("mse", "mae", "huber"), ("std", "column", "none")
 
 
 def _length(residuals: Tensor) -> Tensor:
@@ -108,23 +109,31 @@ def build_targets(config: LossConfig, timeline: Timeline, split: int) -> Targets
             "Use loss=mse, or leave it out with dataset.ignore.",
         )
         values = np.log(np.where(values > 0, values, 1))
-    sigma = np.tile(_scales(config, values, training), (len(values), 1))
-    for name, text in config.sigma.items():
-        if name not in names:
-            raise bad_config(f"loss.sigma.{name}", f"'{name}' is not a fitted column.", suggest(name, names))
+    sigma = np.tile(_scales(config, values, training, timeline), (len(values), 1))
+    if config.sigma:
         columns = {column: timeline.column(column) for column in timeline.dataset.columns} | {"t": timeline.t}
-        sigma[:, names.index(name)] = expressions.evaluate(text, f"loss.sigma.{name}", columns)
+        fitted = dict([*singles(names), *observed_quantities(timeline.model)])
+    for name, text in config.sigma.items():
+        if name not in fitted:
+            raise bad_config(f"loss.sigma.{name}", f"'{name}' is not a fitted column.", suggest(name, fitted))
+        sigma[:, fitted[name]] = np.reshape(
+            expressions.evaluate(text, f"loss.sigma.{name}", columns), (-1, 1)
+        )
     labels = [f"the uncertainty of {name}" for name in names]
     _require_positive(sigma, scored, timeline, labels, "loss.sigma", "Add a floor, as in 0.1*y + 0.01.")
     return Targets(np.where(scored, values, 0), np.where(scored, 1 / np.where(scored, sigma, 1), 0))
 
 
-def _scales(config: LossConfig, values: Floats, training: Flags) -> Floats:
-    scale = config.scale or ("std" if config.name in _SCALED_BY_DEFAULT else "none")
-    if scale not in ("std", "none"):
-        raise bad_config("loss.scale", f"Unknown scale '{scale}'.", suggest(scale, ("std", "none")))
-    columns = [column[rows] for column, rows in zip(values.T, training.T, strict=True)]
-    return np.array([_spread(column) if scale == "std" and len(column) else 1.0 for column in columns])
+def _scales(config: LossConfig, values: Floats, training: Flags, timeline: Timeline) -> Floats:
+    scale, model = config.scale or ("std" if config.name in _SCALED_BY_DEFAULT else "none"), timeline.model
+    if scale not in _SCALES:
+        raise bad_config("loss.scale", f"Unknown scale '{scale}'.", suggest(scale, _SCALES))
+    scales, values = np.ones(values.shape[1]), np.where(training, values, np.nan)
+    if scale != "none":
+        for each in observed_quantities(model) if scale == "std" else singles(model.observation.names):
+            cells = each.of(values)
+            scales[each.columns] = _spread(known) if len(known := cells[~np.isnan(cells)]) else 1.0
+    return scales
 
 
 def _spread(values: Floats) -> float:

@@ -1,6 +1,6 @@
 """How far residuals are from being noise. See "Judging a fit" in docs/numerics.md."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from statistics import NormalDist
 
@@ -9,9 +9,12 @@ import torch
 
 from node_cli.data.dataset import Floats
 from node_cli.ode.problem import Ints
+from node_cli.training.quantities import Quantity, singles
 
 _LAGS, _SAMPLES_A_LAG = 8, 12
-_ENOUGH_SAMPLES = 15
+_ENOUGH_SAMPLES, _FEWEST_IN_TIME = 15, 6
+# An array counts as no more samples than this, or the faintest pattern in it would be significant.
+_MOST_EVIDENCE = 400
 _SIGNIFICANT, _SUSPICIOUS = 1e-3, 0.05
 NEGLIGIBLE = 1e-6  # A share of the variance: residuals of a thousandth of the data's spread.
 
@@ -26,6 +29,7 @@ class Errors:
     names: list[str]
     # The residuals' variance over the noise's, if the model is right. A noisy start adds its own error.
     inflation: float = 1.0
+    quantities: list[Quantity] | None = None  # By default, each column is one.
 
     @property
     def unexplained(self) -> float:
@@ -42,7 +46,7 @@ class Grade(IntEnum):
 
 @dataclass(frozen=True)
 class Misfit:
-    """Of one column. Variances are shares of the data's."""
+    """Of one column or array. Variances are shares of the data's."""
 
     column: str
     samples: int
@@ -86,33 +90,42 @@ class Misfit:
 
 
 def worst_misfit(errors: Errors) -> Misfit | None:
-    columns = [column for column in range(len(errors.names)) if np.isfinite(errors.values[:, column]).any()]
-    misfits = [_misfit(errors, column, len(columns)) for column in columns]
+    counts, squares = np.isfinite(errors.values).sum(0), np.nansum(errors.values**2, 0)
+    quantities = [each for each in errors.quantities or singles(errors.names) if counts[each.columns].any()]
+    variances, misfits = counts * errors.variances, []
+    usual, total = variances.mean(), squares.sum()
+    for each in quantities:
+        minor = variances[each.columns].mean() < 0.01 * usual and squares[each.columns].sum() < total / 2
+        misfits.append(replace(_misfit(errors, each, len(quantities)), minor=bool(minor)))
     return max(misfits, key=lambda each: (each.grade, each.patterned, each.unexplained), default=None)
 
 
-def _misfit(errors: Errors, column: int, tests: int) -> Misfit:
-    scored = np.isfinite(errors.values[:, column])
-    r = errors.values[scored, column] / np.sqrt(errors.variances[column])
-    trajectory, square = errors.trajectory[scored], float(np.mean(r * r))
-    lags = int(np.clip(len(r) // _SAMPLES_A_LAG, 1, _LAGS))
+def _series(errors: Errors, quantity: Quantity) -> tuple[Floats, Ints]:
+    """Residuals in order, and the series that each is in: one element in time, or if short, one row."""
+    values = errors.values[:, quantity.columns] / np.sqrt(errors.variances[quantity.columns])
+    rows, elements = values.shape
+    if elements > np.bincount(errors.trajectory[np.isfinite(values).any(1)]).max() < _FEWEST_IN_TIME:
+        r, series = values.ravel(), np.arange(rows).repeat(elements)
+    else:
+        r, series = values.T.ravel(), (np.arange(elements)[:, None] * rows + errors.trajectory).ravel()
+    return r[np.isfinite(r)], series[np.isfinite(r)]
+
+
+def _misfit(errors: Errors, quantity: Quantity, tests: int) -> Misfit:
+    (r, trajectory), elements = _series(errors, quantity), len(quantity.columns)
+    square, evidence = float(np.mean(r * r)), min(len(r), max(_MOST_EVIDENCE, len(r) / elements))
+    lags = int(np.clip(min(len(r) // _SAMPLES_A_LAG, _LAGS if elements == 1 else 2), 1, _LAGS))
     products = [runs(r, trajectory, lag + 1)[:, [0, -1]].prod(1) for lag in range(1, lags + 1)]
     bends = runs(r, trajectory, 3) @ np.array([1, -2, 1]) / np.sqrt(6)
     rough = float(np.mean(bends**2)) if len(bends) else square
     noise = min(rough, _innovation(runs(r, trajectory, lags + 1)))
-    p_value = min(_p_of_correlations(products), _p_of_smoothness(r, rough, len(bends)))
+    p_value = min(_p_of_correlations(products, evidence / len(r)), _p_of_smoothness(r, rough, len(bends)))
     correlation = float(products[0].mean() / square) if len(products[0]) and square else 0.0
     noise = min(square, errors.inflation * noise)
     hopeless = square > min(
-        2, errors.inflation * (1 + NormalDist().inv_cdf(_SIGNIFICANT / tests / 2) ** 2 / len(r))
+        2, errors.inflation * (1 + NormalDist().inv_cdf(_SIGNIFICANT / tests / 2) ** 2 / evidence)
     )
-    p_value, minor = min(1.0, tests * p_value), _is_minor(errors, column)
-    return Misfit(errors.names[column], len(r), square, noise, correlation, p_value, hopeless, minor)
-
-
-def _is_minor(errors: Errors, column: int) -> bool:
-    variances, squares = np.isfinite(errors.values).sum(0) * errors.variances, np.nansum(errors.values**2, 0)
-    return bool(variances[column] < 0.01 * variances.mean() and squares[column] < squares.sum() / 2)
+    return Misfit(quantity.name, len(r), square, noise, correlation, min(1.0, tests * p_value), hopeless)
 
 
 def runs(values: Floats, trajectory: Ints, length: int) -> Floats:
@@ -131,9 +144,9 @@ def _innovation(rows: Floats) -> float:
     return float(left @ left / (count - order))
 
 
-def _p_of_correlations(products: list[Floats]) -> float:
+def _p_of_correlations(products: list[Floats], share: float) -> float:
     """Each lag's sum is divided by its own spread, so outliers and noise of changing size pass."""
-    z = np.array([each.sum() / norm for each in products if (norm := np.linalg.norm(each))])
+    z = np.sqrt(share) * np.array([each.sum() / norm for each in products if (norm := np.linalg.norm(each))])
     return min(NormalDist().cdf(-z[0]), 4 * _chi_square_tail(len(z), z @ z)) if len(z) else 1.0
 
 

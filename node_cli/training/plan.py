@@ -49,12 +49,12 @@ def validation_selects(tasks: Tasks) -> bool:
     return not (held_out and tasks.variables.model.trajectory_parameters)
 
 
-def estimates_start(optimizer: OptimizerConfig, train: TrainConfig) -> bool | None:
-    """None leaves it to their number. Adam and SGD would only jitter a start around its first sample."""
+def estimates_start(optimizer: OptimizerConfig, train: TrainConfig) -> bool:
+    """Adam and SGD would only jitter a start around its first sample, at a cost in every step."""
     if train.estimate_start is not None:
         return train.estimate_start
     last = train.stages[-1].optimizer if optimizer.name == "auto" and train.stages else optimizer.name
-    return False if last in ("adam", "sgd") or train.batch_size else None
+    return last not in ("adam", "sgd") and not train.batch_size
 
 
 def _written(stage: StageConfig, index: int, rate: float, segment: int | None) -> Stage:
@@ -106,8 +106,8 @@ def _check_fits(stage: Stage, task: Task) -> None:
         message = f"Levenberg-Marquardt takes no gradient, so it would ignore the gradient hook on {names}."
         raise bad_config("optimizer", message, "Use optimizer=auto, adam or lbfgs, or remove the hook.")
     workload = task.workload
-    if 8 * (entries := workload.entries(workload.way) + workload.block**2) > MOST_LM_BYTES:
-        message = f"Levenberg-Marquardt's Jacobian would take {gigabytes(entries)}."
+    if (size := 8 * workload.entries(workload.way)) > MOST_LM_BYTES:
+        message = f"Levenberg-Marquardt's Jacobian would take {gigabytes(size)}."
         starts = " Or set train.estimate_start=false." * (
             task.variables.estimate_start and workload.own > workload.shared
         )

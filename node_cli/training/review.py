@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from node_cli.tensors import to_host, widened
+from node_cli.training.cost import FEW_STATES
 from node_cli.training.linearisation import Linearisation
 from node_cli.training.misfit import NEGLIGIBLE, Errors, Grade, Misfit, worst_misfit
 from node_cli.training.tasks.task import Task
@@ -54,19 +55,23 @@ class Review:
     def exact(self) -> bool:
         return self.errors is not None and self.errors.unexplained <= NEGLIGIBLE
 
+    @property
+    def is_unfinished(self) -> bool:
+        """With many states, a Jacobian is too dear to take only to learn that there is far to go."""
+        many = len(self.task.variables.model.states) > FEW_STATES
+        return many and not self.ending.converged and self.grade == Grade.POOR
+
     @cached_property
     def equations(self) -> Linearisation | None:
-        return normal_equations(self.task, self.x)
+        return None if self.is_unfinished else normal_equations(self.task, self.x)
 
     @cached_property
     def uncertainty(self) -> Uncertainty:
         task = self.task
-        if not (task.variables.listed and task.residuals):
+        if not (task.variables.listed and task.residuals) or self.is_unfinished:
             return Uncertainty()
-        if reason := task.workload.why_no_equations():
-            return Uncertainty(withheld=reason)
-        if (task.workload.is_dear and not self.near_minimum) or self.equations is None:
-            return Uncertainty()
+        if self.equations is None:
+            return Uncertainty(withheld=task.workload.why_no_equations())
         return uncertainty(task, self.x, self.equations)
 
     @cached_property

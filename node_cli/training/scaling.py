@@ -1,6 +1,6 @@
 """Typical sizes of the states and their rates, from the data where it has them and else from a simulation."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -9,12 +9,15 @@ import torch
 from torch import nn
 
 from node_cli.data.dataset import Dataset, Floats
-from node_cli.engines.jacobians import state_jacobian
+from node_cli.engines.jacobians import gradients
 from node_cli.models.model import Model
+from node_cli.ode.problem import Ints
 from node_cli.ode.system import Point
 from node_cli.tensors import to_host
 from node_cli.training.backend import Backend
 from node_cli.training.config import LossConfig
+from node_cli.training.cost import FEW_STATES
+from node_cli.training.quantities import state_quantities
 from node_cli.training.simulation import row_points, simulate
 from node_cli.training.sizes import (
     ROUNDING,
@@ -28,7 +31,9 @@ from node_cli.training.sizes import (
 )
 from node_cli.training.timeline import Flags, Timeline
 
-_MOST_POINTS, _SCENARIO_SAMPLES = 4096, 20
+_FEWEST_POINTS, _MOST_POINTS, _MOST_CELLS, _SCENARIO_SAMPLES = 16, 4096, 2**18, 20
+_MIXTURES, _ROUNDS = 4, 8  # With many states: backward passes a round, and rounds.
+_LEAST_ELEMENT = 1e-3  # The least size of an array's element, as a share of the largest.
 _TOO_SMALL = 0.1  # Of the size that would explain the data, for a state that a network is yet to drive.
 
 
@@ -45,7 +50,8 @@ def calibrate(
         return model.calibrate(row_points(timeline, backend.placement), targets)
     starts = initial_states(timeline, backend)
     states, largest = _typical_states(timeline, backend, starts, own_atol)
-    rows = np.unique(np.linspace(0, len(timeline) - 1, _MOST_POINTS).astype(np.int64))
+    most = int(np.clip(_MOST_CELLS // len(model.states), _FEWEST_POINTS, _MOST_POINTS))
+    rows = np.unique(np.linspace(0, len(timeline) - 1, most).astype(np.int64))
     points = Point(
         *(
             x[torch.from_numpy(rows)] if x.dim() else x
@@ -58,6 +64,8 @@ def calibrate(
         points = points._replace(y=points.y + backend.placement.tensor(noise * sizes * guessed))
     largest = np.where(guessed | (largest == 0), np.maximum(largest, sizes), largest)
     resolved = tolerance_sizes(largest, starts, depth_of(loss or LossConfig(), timeline))
+    for array in _arrays(timeline):
+        resolved[array] = np.maximum(resolved[array], _LEAST_ELEMENT * resolved[array].max())
     model.state_sizes = sizes.tolist()
     model.accuracy = replace(
         model.accuracy, sizes=tuple(resolved.tolist()), time_scale=time_scale(timeline.dataset)
@@ -108,10 +116,14 @@ def _typical_states(
 
 def _bridged(columns: Floats) -> Floats:
     """With their gaps filled in, in place."""
-    for column in columns.T:
+    for column in (columns[:, j] for j in np.flatnonzero(~np.isfinite(columns).all(0))):
         known = np.flatnonzero(np.isfinite(column))
         column[:] = np.interp(np.arange(len(column)), known, column[known]) if len(known) else 0
     return columns
+
+
+def _arrays(timeline: Timeline) -> list[Ints]:
+    return [each.columns for each in state_quantities(timeline.model) if len(each.columns) > 1]
 
 
 def _spread(states: Floats) -> Floats:
@@ -145,14 +157,24 @@ def _sizes_and_rates(timeline: Timeline, points: Point, states: Floats) -> tuple
     model, measured = timeline.model, list(timeline.model.observation.states)
     sizes, rates = _spread(states), _rates(timeline, states)
     pace = _pace(timeline, states[:, measured] if measured else _observed(timeline))
+    for array in _arrays(timeline):
+        sizes[array], rates[array] = (
+            _spread(states[:, array].reshape(-1, 1)),
+            np.sqrt(np.mean(rates[array] ** 2)),
+        )
     guessed = sizes == 0
     if model.function_of is not None and (guessed.any() or len(measured) < len(sizes)):
         least = np.where(_driven_by_networks(timeline, points), _TOO_SMALL, ROUNDING)
         least[measured] = 0
         shown = _showing_sizes(timeline, points)
-        effects = _effects(model.system.field, points, len(sizes), len(sizes))
-        for _ in sizes:  # Each round reaches one state further from the data.
-            explaining = np.fmin(shown, _least_ratio(rates, effects))
+        explains = _explaining(model.system.field, points, len(sizes), len(sizes))
+        for _ in range(
+            len(sizes) if len(sizes) <= FEW_STATES else _ROUNDS
+        ):  # Each reaches one state further.
+            explaining = np.fmin(shown, explains(rates))
+            for array in _arrays(timeline):
+                found = explaining[array][explaining[array] > 0]
+                explaining[array] = np.median(found) if len(found) else np.nan
             new = (sizes == 0) & (explaining > 0) | ~guessed & (sizes < least * explaining)
             if not new.any():
                 break
@@ -162,18 +184,32 @@ def _sizes_and_rates(timeline: Timeline, points: Point, states: Floats) -> tuple
     return sizes, np.where(rates > 0, rates, pace * sizes), guessed
 
 
-def _effects(function: nn.Module, points: Point, outputs: int, states: int) -> Floats:
-    """The root mean square of the derivative of each leading output by each leading state."""
-    jacobian = to_host(state_jacobian(lambda y: function(points._replace(y=y))[:, :outputs], points.y))
-    return np.asarray(np.sqrt((np.nan_to_num(jacobian, posinf=0, neginf=0) ** 2).mean(0)))[:, :states]
+def _explaining(function: nn.Module, points: Point, outputs: int, states: int) -> Callable[[Floats], Floats]:
+    """From a change of each leading output, to the size at which each leading state explains one; or NaN.
 
+    So a speed explains a position's rate. Many outputs are added with random signs, over their changes.
+    """
+    with torch.enable_grad():
+        y = points.y.detach().requires_grad_()
+        values = function(points._replace(y=y))[:, :outputs]
 
-def _least_ratio(changes: Floats, effects: Floats) -> Floats:
-    """The size at which each state explains one of the changes, as a speed does a position's rate; or NaN."""
-    with np.errstate(all="ignore"):
-        sizes = changes[:, None] / effects
-    least = np.where(sizes > 0, sizes, np.inf).min(0, initial=np.inf)
-    return np.where(np.isfinite(least), least, np.nan)
+    def effect(weights: Floats) -> Floats:
+        with torch.enable_grad():
+            (slopes,) = gradients((values * values.new_tensor(weights)).sum(), [y], retain=True)
+        return np.asarray(np.sqrt((np.nan_to_num(to_host(slopes), posinf=0, neginf=0) ** 2).mean(0)))[:states]
+
+    exact = np.array(list(map(effect, np.eye(outputs)))) if outputs <= FEW_STATES else None
+
+    def sizes(changes: Floats) -> Floats:
+        units, random = 1 / np.where(changes > 0, changes, np.inf), np.random.default_rng(0)
+        if exact is not None:
+            strongest = (units[:, None] * exact).max(0)
+        else:
+            mixed = [effect(units * random.choice([-1.0, 1.0], values.shape)) for _ in range(_MIXTURES)]
+            strongest = np.sqrt(np.mean(np.square(mixed), 0))
+        return np.asarray(1 / np.where((strongest > 0) & (strongest < np.inf), strongest, np.nan))
+
+    return sizes
 
 
 def _showing_sizes(timeline: Timeline, points: Point) -> Floats:
@@ -181,8 +217,8 @@ def _showing_sizes(timeline: Timeline, points: Point) -> Floats:
     observation = timeline.model.observation
     if observation.combine is not None or not observation.names:
         return np.full(len(timeline.model.states), np.nan)
-    effects = _effects(observation.channels, points, len(observation.names), len(timeline.model.states))
-    return _least_ratio(_spread(_observed(timeline)), effects)
+    explains = _explaining(observation.channels, points, len(observation.names), len(timeline.model.states))
+    return explains(_spread(_observed(timeline)))
 
 
 def _driven_by_networks(timeline: Timeline, points: Point) -> Flags:

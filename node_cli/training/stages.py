@@ -6,6 +6,7 @@ from typing import Self
 
 from torch import Tensor
 
+from node_cli.training.cost import Way
 from node_cli.training.optimizers.first_order import Adam, Sgd
 from node_cli.training.optimizers.lbfgs import Lbfgs
 from node_cli.training.optimizers.levenberg import LevenbergMarquardt
@@ -56,8 +57,10 @@ class Stage:
             return (Adam if self.optimizer == "adam" else Sgd)(task, x, self.rate)
         if self.optimizer == "lbfgs":
             return Lbfgs(task, x)
-        # A penalised network stops when a step gains a hundredth of one residual's square.
-        tolerance = 1e-4 if self.warm_up else 0.01 / task.residuals if self.penalty else 1e-12
+        # A penalised network stops when a step gains a hundredth of one residual's square. So do steps on a
+        # rough Jacobian, which come nearer to the minimum only by a steady factor.
+        to_noise = self.penalty or task.workload.way != Way.EXACT
+        tolerance = 1e-4 if self.warm_up else 0.01 / task.residuals if to_noise else 1e-12
         return LevenbergMarquardt(task, x, tolerance, self.logarithmic)
 
     def __str__(self) -> str:

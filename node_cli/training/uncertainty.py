@@ -14,7 +14,7 @@ from node_cli.training.timeline import Flags
 
 # A little ridge, on a unit diagonal, turns a direction that the data cannot see into a huge, finite variance.
 _RIDGE, _MOST_INFLATION = 1e-12, 1e8
-MOST_CORRELATED = 60
+_MOST_CORRELATED = 60
 _ROUGHEST = 1e-3  # The error of a Jacobian that standard errors are still taken from.
 
 
@@ -25,7 +25,6 @@ class Uncertainty:
     # Other variables can make up for any change in these.
     inseparable: list[str] = field(default_factory=list)
     without_effect: list[str] = field(default_factory=list)
-    freedom: float = 0.0  # The residuals, less the unknowns that they decide.
     withheld: str | None = None  # Why there are no errors, if it is for their cost or their accuracy.
 
 
@@ -56,13 +55,11 @@ def prior_spreads(task: Task, x: Tensor, equations: Linearisation) -> Tensor:
 def uncertainty(task: Task, x: Tensor, equations: Linearisation) -> Uncertainty:
     """For a sum of squares. Network weights count as unknowns too, with their penalty as a prior."""
     if not equations.error <= _ROUGHEST:
-        return Uncertainty(
-            withheld="the solves are too rough for a Jacobian to be taken from their differences"
-        )
+        return Uncertainty(withheld="its Jacobian could not be taken accurately enough from differences")
     listed, shared, ridge = task.variables.listed, task.variables.shared, task.space.ridge
     wide = prior_spreads(task, x, equations)
     diagonal, free = to_host(equations.diagonal), to_host(wide) > 0
-    variances = to_host(equations.normal.variances(wide))
+    variances = to_host(equations.variances(wide))
     inseparable = variances * diagonal > _MOST_INFLATION
     # Errors in the columns make them look independent, so a variance that they could explain is not given.
     blurred = variances * diagonal * (10 * equations.error) ** 2 > 1
@@ -84,21 +81,18 @@ def uncertainty(task: Task, x: Tensor, equations: Linearisation) -> Uncertainty:
         _correlations(equations, wide, {name: i for name, i in listed.items() if free[i]}, shared),
         [name for name, i in listed.items() if free[i] and inseparable[i]],
         [name for name, i in listed.items() if diagonal[i] == 0],
-        float(freedom),
     )
 
 
 def _correlations(
     equations: Linearisation, inverse_root: Tensor, listed: dict[str, int], shared: int
 ) -> dict[str, dict[str, float]] | None:
-    if len(listed) > MOST_CORRELATED:
+    if len(listed) > _MOST_CORRELATED:
         listed = {name: i for name, i in listed.items() if i < shared}
-    if not 0 < len(listed) <= MOST_CORRELATED:
+    if not 0 < len(listed) <= _MOST_CORRELATED:
         return None
     covariance = to_host(
-        equations.normal.covariances(
-            inverse_root, torch.tensor(list(listed.values())).to(inverse_root.device)
-        )
+        equations.covariances(inverse_root, torch.tensor(list(listed.values())).to(inverse_root.device))
     )
     spread = np.sqrt(covariance.diagonal())
     rows = np.clip(covariance / np.outer(spread, spread), -1, 1).tolist()

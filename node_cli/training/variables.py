@@ -17,7 +17,6 @@ from node_cli.models.model import Model, Scalar
 from node_cli.models.network import Network
 from node_cli.ode.problem import Ints
 from node_cli.training.backend import Placement
-from node_cli.training.cost import MOST_FITTED_STARTS
 
 
 @dataclass(frozen=True)
@@ -56,17 +55,11 @@ class TrajectoryVariable:
 
 class Variables:
     def __init__(
-        self, model: Model, dataset: Dataset, placement: Placement, estimate_start: bool | None = False
+        self, model: Model, dataset: Dataset, placement: Placement, estimate_start: bool = False
     ) -> None:
-        """With `estimate_start`, a first sample is taken for a measurement with noise, like any other.
-
-        None does that unless there are too many.
-        """
+        """With `estimate_start`, a first sample is taken for a measurement with noise, like any other."""
         self.model, self.placement, self.shared = model, placement, model.weights.size
-        measured = len(set(model.layout.initial) & set(model.observation.states.values()))
-        # Then the first samples' noise is carried along, which whatever judges the fit has to allow for.
-        self.has_noisy_starts = estimate_start is None and measured > MOST_FITTED_STARTS
-        self.estimate_start = estimate_start is not False and not self.has_noisy_starts
+        self.estimate_start = estimate_start
         self.per_trajectory = [
             variable
             for group in range(len(dataset.trajectories))
@@ -100,6 +93,15 @@ class Variables:
         columns = enumerate(model.layout.initial, start=model.layout.first_initial)
         scored = [column for column, name in columns if name in fitted and not trajectory.skip]
         return [column for column in scored if model.first_value(trajectory, column) != 0]
+
+    def start_sizes(self) -> Floats:
+        """For each variable that is the start of a measured state, how much that state varies; else zero."""
+        model, sizes = self.model, np.zeros(self.size)
+        if model.state_sizes:
+            by_name = {name: model.state_sizes[state] for state, name in model.observation.states.items()}
+            by_column = dict(enumerate(map(by_name.get, model.layout.initial), model.layout.first_initial))
+            sizes[self.shared :] = [by_column.get(each.column) or 0.0 for each in self.per_trajectory]
+        return sizes
 
     @cached_property
     def listed(self) -> dict[str, int]:

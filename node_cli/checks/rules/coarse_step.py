@@ -10,6 +10,7 @@ from node_cli.checks.probing import longest_step, with_method
 from node_cli.data.dataset import TRAIN, Floats
 from node_cli.diagnostic import Code, Diagnostic
 from node_cli.ode.system import Trigger
+from node_cli.training.quantities import observed_quantities, state_quantities
 from node_cli.training.simulation import Simulation, simulate
 from node_cli.training.tasks.factory import Tasks
 from node_cli.training.timeline import Flags
@@ -67,15 +68,20 @@ def coarse_step(tasks: Tasks, simulation: Simulation, segment: int | None) -> Di
 def _changes(coarse: Simulation, fine: Simulation, rows: Flags) -> list[_Change]:
     timeline, model = coarse.timeline, coarse.timeline.model
     if not timeline.dataset.measured:
-        pairs = zip(model.states, coarse.states[rows].T, fine.states[rows].T, strict=True)
+        pairs = (
+            (q.name, q.of(coarse.states[rows]), q.of(fine.states[rows])) for q in state_quantities(model)
+        )
         size = rms(fine.states[rows])
         return [_Change(name, rms(a - b), _OF_SIZE * max(size, rms(b)), rms(b)) for name, a, b in pairs]
     changes = []
-    for index, name in enumerate(model.observation.names):
-        data = timeline.column(name)
-        known = rows & ~np.isnan(data)
-        if known.any():
-            a, b, data = coarse.observables[known, index], fine.observables[known, index], data[known]
+    tables = [
+        each[rows]
+        for each in (coarse.observables, fine.observables, timeline.columns(model.observation.names))
+    ]
+    for quantity in observed_quantities(model):
+        name, (a, b, data) = quantity.name, map(quantity.of, tables)
+        if (known := ~np.isnan(data)).any():
+            a, b, data = a[known], b[known], data[known]
             allowed = max(OF_SPREAD * (data.std() or np.abs(data).max()), OF_NOISE * noise_level(a - data))
             changes.append(_Change(name, rms(a - b), float(allowed), rms(b)))
     return changes

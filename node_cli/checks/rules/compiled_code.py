@@ -5,7 +5,7 @@ from node_cli.training.backend import Backend
 from node_cli.training.probes import points_along
 from node_cli.training.simulation import Simulation, simulation_problem
 
-_MOST_POINTS, _DRAWS = 256, 2
+_FEWEST_POINTS, _MOST_POINTS, _MOST_CELLS, _DRAWS = 8, 256, 2**15, 2
 
 
 def departures(simulation: Simulation, backend: Backend) -> list[Diagnostic]:
@@ -13,9 +13,8 @@ def departures(simulation: Simulation, backend: Backend) -> list[Diagnostic]:
     if not backend.engine.capabilities.compiled:
         return []
     timeline, placement = simulation.timeline, backend.placement
-    visits = [
-        points_along(timeline, simulation.states, placement, _MOST_POINTS, draw) for draw in range(_DRAWS)
-    ]
+    most = min(max(_FEWEST_POINTS, _MOST_CELLS // simulation.states.shape[1]), _MOST_POINTS)
+    visits = [points_along(timeline, simulation.states, placement, most, draw) for draw in range(_DRAWS)]
     if visits[0] is None:
         return []
     return backend.engine.departures(simulation_problem(timeline, placement), list(filter(None, visits)))

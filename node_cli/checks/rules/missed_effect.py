@@ -22,9 +22,8 @@ def missed_effect(review: Review) -> Diagnostic | None:
     variables = review.task.variables
     if not is_custom(variables.model) or not variables.listed or review.equations is None:
         return None
-    columns = review.equations.normal.shared[: len(review.equations.residuals)]
     listed = [(name, i) for name, i in variables.listed.items() if i < variables.shared][:_MOST_PARAMETERS]
-    found = ((_missed(review, i, columns[:, i]), name, i) for name, i in listed)
+    found = ((_missed(review, i, review.equations.column(i)), name, i) for name, i in listed)
     missed, name, position = max(found, default=(0.0, "", 0))
     if missed < _MATTERS:
         return None

@@ -56,9 +56,9 @@ class DeadCause(Enum):
 
 
 def unpenalised(task: Task) -> Task:
-    """The task without its ridge penalty, which would give even an unused weight a gradient."""
+    """The task without its penalties, which would give even an unused weight a gradient."""
     unpenalised_task = copy.copy(task)
-    unpenalised_task.ridge = None
+    unpenalised_task.ridge = unpenalised_task.added = None
     return unpenalised_task
 
 

@@ -77,9 +77,11 @@ class NativeEngine(Engine):
     def kernels(self) -> dict[nn.Module, Evaluable]:
         return {module: versions[0].kernel for module, versions in self.versions.items()}
 
-    def field_cost(self, problem: Problem) -> float:
+    def field_cost(self, problem: Problem) -> tuple[float, int]:
         kernel = self.kernels.get(problem.system.field)
-        return kernel.cost if isinstance(kernel, Kernel) else super().field_cost(problem)
+        return (
+            (kernel.cost, kernel.table.saved) if isinstance(kernel, Kernel) else super().field_cost(problem)
+        )
 
     def refusals(self, problem: Problem, method: Method) -> list[Diagnostic]:
         if unknown := TorchEngine().refusals(problem, method):

@@ -7,7 +7,7 @@ import numpy as np
 
 from node_cli.checks.rules.missed_effect import missed_effect
 from node_cli.data.dataset import Floats
-from node_cli.diagnostic import Code, Diagnostic, Severity
+from node_cli.diagnostic import Code, Diagnostic, Severity, summarised
 from node_cli.models.config import EquationsConfig, HamiltonianConfig, MlpConfig
 from node_cli.ode.problem import Ints
 from node_cli.runner.build.assembly import Setup
@@ -17,7 +17,7 @@ from node_cli.training.review import Review, StopReason
 from node_cli.training.simulation import Simulation
 from node_cli.training.uncertainty import Uncertainty, on_bounds
 
-_MOST_NAMES, _NEARLY_ONE = 8, 0.9999
+_NEARLY_ONE = 0.9999
 _UNDETERMINED = 0.5  # A standard error, as a share of its value.
 _MISSED_IN_SEGMENTS = 1e-3  # A share of the signal.
 _SPREAD_FACTOR, _FEWEST_SAMPLES = 5.0, 20
@@ -34,6 +34,8 @@ def judge(setup: Setup, trainer: Trainer, review: Review, errors: Uncertainty) -
     yield from _not_converged(setup, trainer, review)
     if errors.stderr:
         yield from filter(None, [missed_effect(review)])
+    if errors.withheld and not unfinished:
+        yield _not_checked(errors.withheld)
     yield from _on_bounds(review)
     yield from _not_identifiable(review, errors)
     if trainer.horizon:
@@ -43,19 +45,23 @@ def judge(setup: Setup, trainer: Trainer, review: Review, errors: Uncertainty) -
         yield _correlated(misfit)
 
 
-def _listing(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(names[:_MOST_NAMES]) + more
-
-
 def _key(name: str) -> str:
     return f"model.parameters.{name.partition('[')[0]}"
+
+
+def _not_checked(reason: str) -> Diagnostic:
+    message = (
+        f"The fit was not linearised, since {reason}. So there are no standard errors, and nothing shows "
+        "that the data determine the parameters."
+    )
+    fix = "Compare the parameters of runs from other guesses, or fit fewer values, or less of the data."
+    return Diagnostic(Code.NOT_CHECKED, message, fix, "warning")
 
 
 def _on_bounds(review: Review) -> Iterator[Diagnostic]:
     bound = on_bounds(review.task, review.x)
     if names := [name for name, position in review.task.variables.listed.items() if bound[position]]:
-        message = f"On a bound, and so with no standard error: {_listing(names)}."
+        message = f"On a bound, and so with no standard error: {summarised(names)}."
         fix = "Widen the bound if values beyond it are possible; if not, make the parameter a constant."
         yield Diagnostic(Code.AT_BOUND, message, fix, "warning", key=_key(names[0]))
 
@@ -73,7 +79,7 @@ def _not_identifiable(review: Review, errors: Uncertainty) -> Iterator[Diagnosti
         message = "Other trained values can make up for a change in these, so the data cannot fix them"
         fix = "Make one a constant, fit their combination, measure another state, or penalise the network."
         yield Diagnostic(
-            Code.NOT_IDENTIFIABLE, f"{message}: {_listing(names)}.", fix, "warning", key=_key(names[0])
+            Code.NOT_IDENTIFIABLE, f"{message}: {summarised(names)}.", fix, "warning", key=_key(names[0])
         )
 
 

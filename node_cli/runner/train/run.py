@@ -17,6 +17,7 @@ from node_cli.runner.check.diagnose import after_training, before_training, expl
 from node_cli.runner.session import Session
 from node_cli.runner.tables import events_frame, predictions_frame
 from node_cli.runner.train.conclusion import Conclusion, conclude, starts_frame
+from node_cli.runner.train.memory import with_room_for_tape
 from node_cli.runner.train.ranks import agree, gather, joined
 from node_cli.runner.train.refining import first_point, note_stiffness, refine
 from node_cli.runner.train.resuming import find_checkpoint, restore_model, restore_trainer
@@ -82,7 +83,7 @@ def _ready_model(session: Session, setup: Setup, saver: Saver, checkpoint: Check
         restore_model(setup, checkpoint, saver.identity)
     elif config.train.init_from:
         take_weights(session, setup, config.train.init_from)
-    saver.follow(setup := on_faithful_engine(session, setup.retuned()))
+    saver.follow(setup := with_room_for_tape(session, on_faithful_engine(session, setup.retuned())))
     return setup
 
 

@@ -1,18 +1,24 @@
 """The penalty that keeps a network from fitting noise. See "The automatic penalty" in docs/numerics.md."""
 
+import math
+
 import numpy as np
 from torch import Tensor
 
 from node_cli.data.dataset import Floats
 from node_cli.ode.problem import Ints
 from node_cli.tensors import to_host
+from node_cli.training.losses import Targets
 from node_cli.training.misfit import runs, worst_misfit
+from node_cli.training.quantities import observed_quantities
 from node_cli.training.tasks.differenced import DifferencedFit
 from node_cli.training.tasks.fit import Fit
 from node_cli.training.tasks.task import Task
+from node_cli.training.timeline import Timeline
 from node_cli.training.uncertainty import normal_equations, prior_spreads
 
 _ORDER, _PLATEAU = 8, 0.3
+_MOST_ELEMENTS = 64  # Of an array, that its noise is measured in.
 _LEAST_NOISE = 1e-4  # As a share of a column's spread.
 # The penalty with the most evidence still fits some noise. About this multiple comes nearest the truth.
 _SMOOTHER = 4.0
@@ -26,15 +32,20 @@ def first_penalty(task: Task) -> float:
     if task.loss.weight is not None:  # The evidence below is that of a sum of squares.
         return 0.0
     timeline, targets, squares = task.timeline, task.targets, 0.0
-    for values, weights, scored in zip(targets.values.T, targets.weights.T, targets.scored.T, strict=True):
-        rows = np.flatnonzero(scored)
-        rows = rows[
-            (np.diff(timeline.time[rows], prepend=-1) != 0) | (np.diff(timeline.owner[rows], prepend=-1) != 0)
-        ]
-        squares += (
-            scored.sum() * _noise(timeline.time[rows], values[rows], weights[rows], timeline.owner[rows]) ** 2
-        )
+    for quantity in observed_quantities(timeline.model):
+        columns = quantity.columns[:: math.ceil(len(quantity.columns) / _MOST_ELEMENTS)]
+        noise = np.median([_column_noise(timeline, targets, column) for column in columns])
+        squares += targets.scored[:, quantity.columns].sum() * float(noise) ** 2
     return _SMOOTHER * squares / task.terms**2
+
+
+def _column_noise(timeline: Timeline, targets: Targets, column: int) -> float:
+    rows = np.flatnonzero(targets.weights[:, column])
+    rows = rows[
+        (np.diff(timeline.time[rows], prepend=-1) != 0) | (np.diff(timeline.owner[rows], prepend=-1) != 0)
+    ]
+    values, weights = targets.values[rows, column], targets.weights[rows, column]
+    return _noise(timeline.time[rows], values, weights, timeline.owner[rows])
 
 
 def _noise(t: Floats, values: Floats, weights: Floats, trajectory: Ints) -> float:
@@ -61,7 +72,7 @@ def next_penalty(task: Task, x: Tensor) -> float | None:
     if (equations := normal_equations(task, x)) is None or (errors := task.errors(x)) is None:
         return None
     spreads, weights = prior_spreads(task, x, equations), task.variables.unpenalised
-    decided = (to_host(spreads) > 0) * (1 - task.space.ridge * to_host(equations.normal.variances(spreads)))
+    decided = (to_host(spreads) > 0) * (1 - task.space.ridge * to_host(equations.variances(spreads)))
     count, misfit = np.isfinite(errors.values).sum(), worst_misfit(errors)
     variance = np.nansum(errors.values**2) / max(count - decided.sum(), 0.1 * count)
     if misfit is not None and misfit.patterned:  # Taking that for noise would only make the fit stiffer.

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
@@ -17,12 +18,13 @@ from node_cli import interrupt
 from node_cli.data.dataset import Floats
 from node_cli.ode.method import Sensitivity
 from node_cli.ode.problem import Ints
-from node_cli.ode.solution import Solution
+from node_cli.ode.solution import Tape
 from node_cli.ode.solver import Solver
 from node_cli.phases import phase
 from node_cli.tensors import to_host, widened
-from node_cli.training.cost import MOST_RANK
+from node_cli.training.cost import MOST_RANK, MOST_TAPE_BYTES
 from node_cli.training.simulation import as_solved
+from node_cli.training.timeline import Flags
 
 if TYPE_CHECKING:
     from node_cli.training.tasks.solving import SolvingTask
@@ -48,87 +50,95 @@ class Columns:
     Adaptive steps change with x, which makes differences noisy. So they are taken on a fixed grid.
     """
 
-    def __init__(self, task: SolvingTask, x: Tensor) -> None:
-        self.task, self.x, self.solver = task, x, task.solver(*task.differentiated)
+    def __init__(self, task: SolvingTask, x: Tensor, precise: bool) -> None:
+        """If not `precise`, they are good enough for a step."""
+        self.task, self.x, self.precise = task, x, precise
+        self.solver = task.solver(*task.differentiated)
         self.solution = self.solver.solve(x, task.parameters(x))
         self.values, space, method = to_host(x), task.space, task.backend.method
-        self.unsized = np.isin(np.arange(len(x)), space.unsized)
-        self.sizes = np.maximum(np.abs(self.values), space.scale)
+        self.sizes, self.unsized = _sizes(task, self.values)
         self.inward = np.where(space.high - self.values < self.values - space.low, -1.0, 1.0)
         self.epsilon, self.is_smooth = torch.finfo(x.dtype).eps, not (method.adaptive or method.implicit)
         self.noise = self.epsilon if self.is_smooth else max(method.rtol, method.atol, self.epsilon)
         # Another seed at each point, so that what one sketch misses the next may find.
         self.seed, self.shared = zlib.crc32(self.values.tobytes()), task.variables.shared
 
-    def whole(self, precise: bool) -> tuple[Solution, float]:
-        """A solution with all columns, and if they are to be `precise`, their relative error as measured."""
-        scheme = self.scheme(precise)
-        self.fill(scheme, np.arange(self.shared), np.zeros((0, self.shared)))
-        if not precise:
-            return self.solution, 0.0
+    def error(self) -> float:
+        """Relative, as a second length of the differences shows it."""
+        scheme = self.scheme
         first, second = (self.along(replace(scheme, step=k * scheme.step), self.probe()) for k in (1, 2))
-        return self.solution, _distance(first, second)
+        return _distance(first, second)
 
-    def sketched(self, gradient: Tensor, damping: float) -> tuple[Solution, Tensor]:
-        """A solution whose shared columns are along the rows of an orthonormal basis, and that basis."""
-        named = np.flatnonzero(self.task.space.named[: self.shared])
-        rows = self.row_space(to_host(gradient)[: self.shared], damping)
-        self.fill(self.scheme(precise=False), named, rows)
-        units = np.zeros((len(named), self.shared))
-        units[np.arange(len(named)), named] = 1
-        return self.solution, self.task.backend.placement.tensor(np.concatenate([units, rows]))
+    def slope(self, direction: Floats) -> Tensor:
+        return self.along(self.scheme, direction)
 
-    def row_space(self, gradient: Floats, damping: float) -> Floats:
-        """The directions in which the weights have an effect, from VJPs of random cotangents."""
-        task, weights = self.task, ~self.task.space.named[: self.shared]
-        tape = self.bound(sensitivity=self.reverse).record(self.x, task.parameters(self.x)).tape
+    @cached_property
+    def tape(self) -> Tape:
+        """Never one that is carried forward, which would be the very Jacobian that is too dear."""
+        backend, problem = self.task.backend, self.task.problem(*self.task.differentiated)
+        size = backend.engine.tape_bytes(problem, backend.method, int(self.solution.counts[:, 1].sum()))
+        chosen = backend.method.sensitivity
+        if chosen in (Sensitivity.FORWARD, Sensitivity.BACKPROP):
+            lean = (
+                size > MOST_TAPE_BYTES and Sensitivity.CHECKPOINT in backend.engine.capabilities.sensitivities
+            )
+            chosen = Sensitivity.CHECKPOINT if lean else Sensitivity.BACKPROP
+        tape = self.bound(sensitivity=chosen).record(self.x, self.task.parameters(self.x)).tape
         assert tape is not None
-        shape, found = self.solution.outputs.shape, [gradient, self.values[: self.shared]]
+        return tape
+
+    def row_space(self, gradient: Floats, damping: float) -> tuple[Floats, bool]:
+        """The directions in which the weights have an effect, from VJPs of random cotangents.
+
+        Also whether all that they leave out is far below this share of the weights' mean effect.
+        """
+        task, weights, tape = self.task, ~self.task.space.named[: self.shared], self.tape
+        shape, found = self.solution.outputs.shape, [gradient[: self.shared], self.values[: self.shared]]
 
         def row(number: int) -> Tensor:
-            signs = np.random.default_rng([self.seed, task.ranks.rank, number]).integers(0, 2, shape)
+            interrupt.poll()
+            signs = np.random.default_rng([self.seed, task.ranks.rank, number]).integers(0, 2, shape, np.int8)
             return tape.vjp(task.backend.placement.tensor(2.0 * signs - 1)).weights
 
-        while len(found) + _BLOCK <= MOST_RANK + 2:
+        complete = False
+        while not complete and len(found) + _BLOCK <= MOST_RANK + 2:
             block = torch.stack(list(self.mapped(row, range(len(found), len(found) + _BLOCK))))
             found += list(to_host(task.ranks.sum(block)[0]))
-            basis, factor = np.linalg.qr(np.nan_to_num(np.array(found) * weights).T)
+            basis, factor = np.linalg.qr(np.nan_to_num(np.array(found))[:, weights].T)
             left, total = np.sum(factor[-2:, -2:] ** 2) / 2, np.mean(np.sum(factor[:, 2:] ** 2, 0))
-            if left <= _NEGLIGIBLE * damping * total / weights.sum():
-                break
-        return np.asarray(basis.T * weights)
+            complete = bool(left <= _NEGLIGIBLE * damping * total / weights.sum())
+        rows = np.zeros((basis.shape[1], self.shared))
+        rows[:, weights] = basis.T
+        return rows, complete
 
-    @property
-    def reverse(self) -> Sensitivity:
-        """A tape that is carried forward would be the very Jacobian that is too dear."""
-        chosen = self.task.backend.method.sensitivity
-        return Sensitivity.BACKPROP if chosen == Sensitivity.FORWARD else chosen
+    def fill(self, rows: Floats | None, parameters: int) -> Tensor | None:
+        """Gives the solution columns by the shared variables, and by that many leading parameters.
 
-    def fill(self, scheme: _Scheme, units: Ints, rows: Floats) -> None:
-        """Gives the solution columns by these shared variables, along these rows, and by the parameters."""
-        task, outputs = self.task, self.solution.outputs
-        own = task.trajectories.positions[:, task.columns]
-        owner = task.backend.placement.tensor(task.trajectories.schedule.sample_owner)
+        With `rows`, the weights' columns are along those instead. The whole basis is then returned.
+        """
+        task, outputs, scheme = self.task, self.solution.outputs, self.scheme
+        units = np.flatnonzero(task.space.named[: self.shared] | (rows is None))
+        shared, tensor = len(units) + (0 if rows is None else len(rows)), task.backend.placement.tensor
+        own = task.trajectories.positions[:, task.columns[:parameters]]
+        owner = tensor(task.trajectories.schedule.sample_owner)
 
         def column(number: int) -> Tensor:
             if number < len(units):
                 slope, sizes = self.by_each(scheme, units[number : number + 1])
                 return slope.div_(float(sizes[0]))
-            if (number := number - len(units)) < len(rows):
-                return self.along(scheme, np.pad(rows[number], (0, len(self.x) - self.shared)))
-            places, sizes = (
-                own[:, number - len(rows)],
-                np.ones(len(own)),
-            )  # One solve serves all trajectories.
+            if rows is not None and number < shared:
+                return self.slope(np.pad(rows[number - len(units)], (0, len(self.x) - self.shared)))
+            places, sizes = own[:, number - shared], np.ones(len(own))  # One solve serves all trajectories.
             slope, sizes[places >= 0] = self.by_each(scheme, places[places >= 0])
-            return slope.div_(task.backend.placement.tensor(sizes)[owner, None])
+            return slope.div_(tensor(sizes)[owner, None])
 
-        whole = outputs.new_empty((len(units) + len(rows) + own.shape[1], *outputs.shape))
+        whole = outputs.new_empty((shared + parameters, *outputs.shape))
         with phase("Taking the Jacobian") as progress:
             for number, found in enumerate(self.mapped(column, range(len(whole)))):
                 whole[number], progress.share = found, (number + 1) / len(whole)
-        parts = whole.permute(1, 2, 0).tensor_split([len(units) + len(rows)], 2)
+        parts = whole.permute(1, 2, 0).tensor_split([shared], 2)
         self.solution.grad_weights, self.solution.grad_parameters = parts
+        return None if rows is None else tensor(np.vstack([units[:, None] == np.arange(self.shared), rows]))
 
     def by_each(self, scheme: _Scheme, places: Ints) -> tuple[Tensor, Floats]:
         """The derivative as these variables move by their sizes, and those moves.
@@ -171,20 +181,22 @@ class Columns:
         spread = np.where(self.task.space.named, 1, 1 / math.sqrt(max(1, (~self.task.space.named).sum())))
         return np.asarray(sizes * signs * spread * (self.unsized.all() | ~self.unsized))
 
-    def scheme(self, precise: bool) -> _Scheme:
+    @cached_property
+    def scheme(self) -> _Scheme:
         """On the coarsest grid that gives the slope of the run's own solves, or else by those solves."""
         own = _Scheme(self.solver, self.noise ** (1 / 3), None)
         if self.is_smooth:
-            return own if precise else self.forward(self.solver)
-        if self.task.backend.method.adaptive and not self.solution.stiff_steps:
-            own_step = replace(own, step=own.step / 4)
-            reference = self.along(own_step, probe := self.probe())
-            for step in self.grids():
-                coarse = self.forward(self.bound(step))
-                if _distance(self.along(coarse, probe), reference) < max(
-                    _SAME_SLOPE, 10 * self.noise ** (2 / 3)
-                ):
-                    return _Scheme(self.bound(step / 2), self.epsilon ** (1 / 3), None) if precise else coarse
+            return own if self.precise else self.forward(self.solver)
+        if not self.task.backend.method.adaptive or self.solution.stiff_steps:
+            return own
+        reference = self.along(replace(own, step=own.step / 4), probe := self.probe())
+        allowed = max(_SAME_SLOPE, 10 * self.noise ** (2 / 3))
+        for step in self.grids():
+            coarse = self.forward(self.bound(step))
+            if _distance(self.along(coarse, probe), reference) < allowed:
+                return (
+                    _Scheme(self.bound(step / 2), self.epsilon ** (1 / 3), None) if self.precise else coarse
+                )
         return own
 
     def forward(self, solver: Solver) -> _Scheme:
@@ -220,6 +232,15 @@ class Columns:
             return
         with backend.torch_threads_for(light=True), ThreadPoolExecutor(threads) as pool:
             yield from pool.map(function, items)
+
+
+def _sizes(task: SolvingTask, values: Floats) -> tuple[Floats, Flags]:
+    """Of each variable, and for which that is a mere guess. A start has the size of its state."""
+    variables, sizes = task.variables, np.maximum(np.abs(values), task.space.scale)
+    known = variables.start_sizes()
+    sizes[variables.size :] = task.space.scale[variables.size :]
+    sizes[: variables.size] = np.where(known > 0, known, sizes[: variables.size])
+    return sizes, np.isin(np.arange(len(values)), np.setdiff1d(task.space.unsized, np.flatnonzero(known)))
 
 
 def _distance(found: Tensor, reference: Tensor) -> float:

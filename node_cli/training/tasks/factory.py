@@ -2,6 +2,7 @@
 
 from node_cli.data.dataset import TRAIN, Dataset
 from node_cli.diagnostic import bad_config
+from node_cli.training.added import AddedTerms
 from node_cli.training.backend import Backend
 from node_cli.training.config import LossConfig
 from node_cli.training.tasks.differenced import DifferencedFit
@@ -24,6 +25,8 @@ class Tasks:
     def get(self, split: int = TRAIN, scope: Scope = WHOLE) -> Task:
         if (split, scope) not in self._built:
             task = self._kind()(self.variables, self.timeline, self.backend, self.loss, split, scope)
+            if self.loss.add and split == TRAIN:
+                task.added = AddedTerms(self.variables.model, self.loss.add)
             task.scope, self._built[split, scope] = scope, task
         return self._built[split, scope]
 

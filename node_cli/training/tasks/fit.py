@@ -24,6 +24,7 @@ from node_cli.training.losses import (
     root_weights,
 )
 from node_cli.training.misfit import Errors
+from node_cli.training.quantities import observed_quantities
 from node_cli.training.simulation import everything, simulate
 from node_cli.training.sizes import plausible_rows
 from node_cli.training.tasks.readouts import Cost, Residuals
@@ -42,6 +43,8 @@ def terms_by_trajectory(schedule: Schedule, counts: Floats) -> Floats:
 
 
 class Fit(SolvingTask):
+    has_factors = True
+
     def __init__(
         self,
         variables: Variables,
@@ -126,7 +129,6 @@ class Fit(SolvingTask):
         if (values := self.by_row(solution, len(self.timeline))) is None:
             return None
         noisy_starts = self.segments is not None and not self.scope.free_starts
-        noisy_starts |= self.variables.has_noisy_starts
         return errors_of(values, self.targets, self.timeline, _NOISY_STARTS if noisy_starts else 1.0)
 
     def _value(self, x: Tensor) -> Evaluation:
@@ -149,6 +151,10 @@ class Fit(SolvingTask):
                 self, solution, self.loss, self.used, self.cost.errors.observed
             )
         return evaluation
+
+    def factors(self, outputs: Tensor) -> Tensor:
+        used = self.backend.placement.tensor(self.used)
+        return root_weights(outputs, self.loss, self.cost.errors.observed, self.terms) * used
 
 
 def scored_targets(config: LossConfig, timeline: Timeline, split: int, window: float | None) -> Targets:
@@ -189,14 +195,17 @@ def _leading(targets: Targets, timeline: Timeline, share: float) -> Targets:
 
 def errors_of(values: Floats, targets: Targets, timeline: Timeline, inflation: float = 1.0) -> Errors:
     """`values` has a row for each of the data's, which begins with its residuals."""
-    names, square = timeline.model.observation.names, targets.weights**2
-    count, total = np.maximum(targets.scored.sum(0), 1), square.sum(0)
-    mean = (square * targets.values).sum(0) / np.where(total > 0, total, 1)
-    variances, level = (square * (targets.values - mean) ** 2).sum(0) / count, total * mean**2 / count
-    # A constant column is compared with its size.
-    variances = np.where(variances > 1e-24 * level, variances, np.where(level > 0, level, 1))
+    names, quantities = timeline.model.observation.names, observed_quantities(timeline.model)
+    variances = np.ones(len(names))
+    for each in quantities:
+        data, square = each.of(targets.values), each.of(targets.weights) ** 2
+        count, total = max(np.count_nonzero(square), 1), square.sum()
+        mean = square @ data / (total or 1)
+        variance, level = square @ (data - mean) ** 2 / count, total * mean**2 / count
+        # A constant column is compared with its size.
+        variances[each.columns] = variance if variance > 1e-24 * level else level or 1
     scored = np.where(targets.scored, values[:, : len(names)], np.nan)
-    return Errors(scored, timeline.owner, variances, names, inflation)
+    return Errors(scored, timeline.owner, variances, names, inflation, quantities)
 
 
 def weighted_jacobian(
@@ -212,7 +221,8 @@ def weighted_jacobian(
         return values if used.all() else values.index_select(0, rows)
 
     factor, per_trajectory = chosen(factor)[:, None], chosen(solution.grad_parameters)
-    positions = task.trajectories.positions[:, task.columns][task.trajectories.schedule.sample_owner[samples]]
+    columns = task.columns[: per_trajectory.shape[1]]
+    positions = task.trajectories.positions[:, columns][task.trajectories.schedule.sample_owner[samples]]
     return Jacobian(
         chosen(solution.outputs) * factor[:, 0],
         chosen(solution.grad_weights).mul_(factor),

@@ -21,12 +21,14 @@ from node_cli.training.backend import Backend
 from node_cli.training.cost import Way, Workload
 from node_cli.training.simulation import as_solved, failure_finding
 from node_cli.training.tasks.columns import Columns
+from node_cli.training.tasks.starts import StartSearch
 from node_cli.training.tasks.task import Evaluation, Task
 from node_cli.training.timeline import Timeline
 from node_cli.training.variables import ParameterSpace, Variables
 
 _LEAST_TRIAL_STEPS, _DEARER = 2000, 20
-_NOMINAL_STEPS, _WORK_A_STATE = 50, 20  # Of an adaptive solve; and of a stage, beside its field.
+_NOMINAL_STEPS = 50  # Of an adaptive solve.
+_SKETCH_FOR_ERRORS = 1e-11  # The damping that standard errors amount to.
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ def whole_trajectories(
 
 class SolvingTask(Task):
     """Subclasses give a readout whose sum over all samples, over the number of terms, is the loss."""
+
+    has_factors = False
 
     def __init__(
         self,
@@ -106,60 +110,64 @@ class SolvingTask(Task):
         """From a solution with the Jacobian of that readout."""
         raise NotImplementedError
 
+    def factors(self, outputs: Tensor) -> Tensor:
+        """If it `has_factors`, its residuals are these multiples of that readout's values, where not zero."""
+        raise NotImplementedError
+
     @cached_property
     def workload(self) -> Workload:
         trajectories, method, (readout, outputs) = self.on_all_ranks, self.backend.method, self.differentiated
-        schedule, shared, states = (
-            trajectories.schedule,
-            self.variables.shared,
-            len(self.variables.model.states),
-        )
+        schedule, shared, model = trajectories.schedule, self.variables.shared, self.variables.model
         gaps = schedule.time - schedule.previous_time
         steps = int(np.maximum(np.ceil(gaps / method.longest_step), gaps > 0).sum())
         if method.adaptive:
             steps = max(steps, _NOMINAL_STEPS * len(np.unique(schedule.names)))
-        field = self.backend.engine.field_cost(replace(self.problem(readout, outputs), schedule=schedule))
+        problem, trained = (
+            replace(self.problem(readout, outputs), schedule=schedule),
+            trajectories.positions >= 0,
+        )
         return Workload(
             self.residuals,
             shared,
             named=int(self.space.named[:shared].sum()),
-            own=int((trajectories.positions >= 0).any(0).sum()),
+            own=int(trained.any(0).sum()),
+            starts=int(trained[:, len(model.trajectory_parameters) :].any(0).sum()) * self.has_factors,
+            listed=sum(place >= shared for place in self.variables.listed.values()),
             block=int(np.bincount(self.space.group[shared:], minlength=1).max()),
-            states=states,
+            states=len(model.states),
             outputs=int(schedule.samples_before[-1]) * outputs,
             steps=steps,
-            step_work=(method.tableau.stages if method.has_tableau else 2) * (field + _WORK_A_STATE * states),
+            step_work=self.backend.engine.step_work(problem, method),
         )
 
-    def _jacobian(self, x: Tensor) -> Evaluation:
-        if self.workload.whole_way == Way.EXACT:
-            return self.linearised(self.solver(*self.differentiated).jacobian(x, self.parameters(x)), x)
-        if not (here := self._value(x)).finite:
-            return here
-        solution, error = Columns(self, x).whole(precise=True)
-        evaluation = self.linearised(solution, x)
-        errors = self.ranks.sum(widened(x).new_tensor(error))[0]
-        evaluation.jacobian = evaluation.jacobian and replace(evaluation.jacobian, error=float(errors))
-        return evaluation
-
-    def _for_step(self, x: Tensor, damping: float) -> Evaluation:
-        """The gradient stays exact, so a rough Jacobian changes the way to a minimum but not the minimum."""
+    def jacobian(self, x: Tensor, damping: float | None = None) -> Evaluation:
+        """A rough one has the exact gradient, so it changes the way to a minimum but not the minimum."""
         if (way := self.workload.way) == Way.EXACT:
-            return self._jacobian(x)
+            return super().jacobian(x)
         here = self._gradient(x, None)
         if here.gradient is None or not (here.finite and here.gradient.isfinite().all()):
             return here
-        columns, basis = Columns(self, x), None
+        columns, searches = Columns(self, x, precise=damping is None), self.workload.searches(way)
+        rows, error = None, 0.0
         if way == Way.SKETCH:
-            solution, basis = columns.sketched(here.gradient, damping)
-        else:
-            solution, _ = columns.whole(precise=False)
-        evaluation = self.linearised(solution, x)
+            rows, complete = columns.row_space(to_host(here.gradient), damping or _SKETCH_FOR_ERRORS)
+            if columns.precise and not complete:
+                rows, error = (rows, math.inf) if self.workload.why_no_equations(Way.COLUMNS) else (None, 0.0)
+        basis = columns.fill(
+            rows, len(self.variables.model.trajectory_parameters if searches else self.columns)
+        )
+        if columns.precise:
+            error += float(self.ranks.sum(widened(x).new_tensor(columns.error()))[0])
+        evaluation, gradient = self.linearised(columns.solution, x), widened(here.gradient) / 2
         if evaluation.jacobian is not None:
-            rough = replace(evaluation.jacobian, basis=basis)
-            offset = widened(here.gradient) / 2 - self.ranks.sum(rough.transposed(len(x)))[0]
-            evaluation.jacobian = replace(rough, offset=offset)
+            evaluation.jacobian = replace(evaluation.jacobian, basis=basis, gradient=gradient, error=error)
+        if (jacobian := self._penalised(evaluation, x).jacobian) is not None and searches:
+            factors = self.factors(columns.solution.outputs)
+            evaluation.jacobian = StartSearch(columns, jacobian, factors, damping).result()
         return evaluation
+
+    def _jacobian(self, x: Tensor) -> Evaluation:
+        return self.linearised(self.solver(*self.differentiated).jacobian(x, self.parameters(x)), x)
 
     def for_trials(self, here: Evaluation) -> Self:
         """A power of ten times the least budget, so that few solvers are ever bound."""
@@ -220,17 +228,18 @@ class SolvingTask(Task):
             result.loss = total.item() / terms
         if not with_gradient:
             result.most_steps = int(solution.counts[:, 1:].sum(1).max(initial=0))
+        elif failed:
+            result.gradient = torch.zeros_like(x)
         else:
-            result.gradient = (
-                torch.zeros_like(x) if failed else self.flat_gradient(solution, x, indices).mul_(1 / terms)
-            )
+            assert solution.grad_weights is not None and solution.grad_parameters is not None
+            gradient = self.flat_gradient(solution.grad_weights, solution.grad_parameters, indices)
+            result.gradient = gradient.mul_(1 / terms)
         return result if self.ranks.count == 1 else self.across_ranks(result, x)
 
-    def flat_gradient(self, solution: Solution, x: Tensor, indices: Ints | None) -> Tensor:
-        assert solution.grad_weights is not None and solution.grad_parameters is not None
+    def flat_gradient(self, by_weights: Tensor, by_parameters: Tensor, indices: Ints | None) -> Tensor:
         if len(self.space) == self.variables.shared:
-            return solution.grad_weights
+            return by_weights
         rows = slice(None) if indices is None else torch.from_numpy(indices)
-        grad_parameters = torch.where(self.is_trained[rows], solution.grad_parameters, 0)
-        gradient = torch.nn.functional.pad(solution.grad_weights, (0, len(x) - self.variables.shared))
-        return gradient.index_add_(0, self.positions[rows].flatten(), grad_parameters.flatten())
+        by_parameters = torch.where(self.is_trained[rows], by_parameters, 0)
+        gradient = torch.nn.functional.pad(by_weights, (0, len(self.space) - self.variables.shared))
+        return gradient.index_add_(0, self.positions[rows].flatten(), by_parameters.flatten())

@@ -16,6 +16,7 @@ from node_cli.diagnostic import Diagnostic
 from node_cli.models.custom import gradient_hooks
 from node_cli.ode.problem import Ints
 from node_cli.tensors import widened
+from node_cli.training.added import AddedTerms
 from node_cli.training.backend import Backend, Ranks
 from node_cli.training.cost import Workload
 from node_cli.training.least_squares import Jacobian
@@ -65,6 +66,7 @@ class Task(ABC):
     terms: int  # How many the loss is the mean of.
     residuals = 0  # How many rows its Jacobian has; none if it is not least squares.
     scope = WHOLE
+    added: AddedTerms | None = None
 
     def __init__(
         self, variables: Variables, backend: Backend, space: ParameterSpace, penalised: bool
@@ -106,7 +108,7 @@ class Task(ABC):
 
     def jacobian(self, x: Tensor, damping: float | None = None) -> Evaluation:
         """With the `damping` of a step, it may be rough, and leave out what that would not let move."""
-        return self._penalised(self._jacobian(x) if damping is None else self._for_step(x, damping), x)
+        return self._penalised(self._jacobian(x), x)
 
     @property
     def workload(self) -> Workload:
@@ -136,6 +138,12 @@ class Task(ABC):
             evaluation.loss += float(pull @ x)
             if evaluation.gradient is not None:
                 evaluation.gradient.add_(pull, alpha=2)
+        if self.added is not None:
+            evaluation.loss += self.added.value(x)
+            if evaluation.gradient is not None:
+                evaluation.gradient.add_(self.added.gradient(x))
+            if evaluation.jacobian is not None:
+                evaluation.jacobian = self.added.linearised(evaluation.jacobian, x)
         return evaluation
 
     @abstractmethod
@@ -146,6 +154,3 @@ class Task(ABC):
 
     def _jacobian(self, x: Tensor) -> Evaluation:
         raise TypeError(f"{type(self).__name__} has no residuals")
-
-    def _for_step(self, x: Tensor, damping: float) -> Evaluation:
-        return self._jacobian(x)

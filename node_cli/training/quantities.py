@@ -1,0 +1,46 @@
+"""An array is one quantity in one unit, so its elements share a scale and are judged together."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from node_cli.data.dataset import Floats
+from node_cli.data.elements import find_arrays
+from node_cli.models.model import Model
+from node_cli.ode.problem import Ints
+from node_cli.training.cost import FEW_STATES
+
+
+class Quantity(NamedTuple):
+    name: str
+    columns: Ints
+
+    def of(self, table: Floats) -> Floats:
+        """Its cells, one element after the other."""
+        return table[:, self.columns].T.ravel()
+
+
+def observed_quantities(model: Model) -> list[Quantity]:
+    return _quantities(model, model.observation.names, "output")
+
+
+def state_quantities(model: Model) -> list[Quantity]:
+    return _quantities(model, model.states, "state")
+
+
+def singles(names: Sequence[str]) -> list[Quantity]:
+    return [Quantity(name, np.array([i])) for i, name in enumerate(names)]
+
+
+def _quantities(model: Model, names: Sequence[str], kind: str) -> list[Quantity]:
+    """Equations declare their arrays. In other models, many numbered columns are taken for one."""
+    arrays = [Quantity(a.name, a.positions[a.positions >= 0]) for a in model.arrays if a.kind == kind]
+    if model.function_of is None and len(names) > FEW_STATES:
+        places, found = {name: i for i, name in enumerate(names)}, find_arrays(names, FEW_STATES + 1)
+        arrays = [Quantity(each.name, np.array([places[name] for name in each.elements])) for each in found]
+    alone = np.ones(len(names), bool)
+    for each in arrays:
+        alone[each.columns] = False
+    others = [Quantity(names[i], np.array([i])) for i in np.flatnonzero(alone)]
+    return sorted([*arrays, *others], key=lambda each: each.columns[0])
