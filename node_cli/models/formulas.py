@@ -138,7 +138,7 @@ class SymbolTable:
     def network_inputs(self, name: str, points: Point) -> Tensor:
         """A row for each point and element."""
         inputs = self.networks[name].inputs
-        output = Node("index", (Node("name", name=name),)), inputs[0][1]
+        output = Node("index", (Node("name", name=name),)), f"the network {name}"
         (shape,) = Program([output], self.scope("any")).shapes
         columns: Tensor = self.function(inputs, "any", [shape] * len(inputs))(points)
         return columns.reshape(len(columns), len(inputs), -1).transpose(1, 2).flatten(0, 1)

@@ -126,7 +126,7 @@ def test_what_is_not_an_expression_is_refused(value):
 
 
 @pytest.mark.parametrize(
-    "form", ["({})", "-{}", "not {}", "sin({})", "x^{}", "x + {}", "where(x, sqrt({}), 1)"]
+    "form", ["({})", "-{}", "not {}", "sin({})", "x^{}", "x * {}", "where(x, sqrt({}), 1)"]
 )
 def test_nesting_of_any_depth_is_evaluated_or_refused_by_name(form):
     before, after = form.split("{}")
@@ -137,7 +137,14 @@ def test_nesting_of_any_depth_is_evaluated_or_refused_by_name(form):
 
 def test_the_deepest_expressions_allowed_fit_on_the_stack():
     assert value_of("abs(" * (MAX_NESTING - 1) + "x" + ")" * (MAX_NESTING - 1)) == 0.7
-    assert value_of("+".join(["x"] * MAX_DEPTH)) == pytest.approx(0.7 * MAX_DEPTH)
+    assert value_of("*".join(["x"] * MAX_DEPTH)) == pytest.approx(0.7**MAX_DEPTH, rel=1e-12, abs=0)
+
+
+@pytest.mark.parametrize("count", [100, 101, 201, 5000])
+def test_a_flat_sum_may_have_any_number_of_terms(count):
+    factors = np.random.default_rng(count).integers(-9, 10, count)
+    text = " ".join(f"{factor:+d}*x" for factor in factors)
+    assert value_of(text) == pytest.approx(0.7 * factors.sum(), abs=1e-10)
 
 
 def test_nested_chains_of_comparisons_take_no_exponential_time():
