@@ -75,6 +75,7 @@ def _report(say: Callable[[str], None], over: threading.Event) -> None:
         if last is not None and last not in running:
             last, covered = None, now
         if (shown := _innermost_long(running, now, covered)) is None:
+            last = next((each for each in running if each.repeats), last)
             continue
         last = shown
         if now >= due.get(shown.title, 0.0):

@@ -31,9 +31,7 @@ class AddedTerms:
                     key, "This term is not an expression of trained parameters alone.", "Remove it."
                 )
             self.functions.append(function)
-        assert function.learned.scalars is not None
-        self.scalars = function.learned.scalars
-        self.span = dict(self.weights.spans())["scalars"]
+        self.scalars, self.span = self.weights.named["scalars"], dict(self.weights.spans())["scalars"]
 
     def at(self, x: Tensor) -> Tensor:
         """Their sum, with its graph."""

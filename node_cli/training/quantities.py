@@ -42,5 +42,5 @@ def _quantities(model: Model, names: Sequence[str], kind: str) -> list[Quantity]
     alone = np.ones(len(names), bool)
     for each in arrays:
         alone[each.columns] = False
-    others = [Quantity(names[i], np.array([i])) for i in np.flatnonzero(alone)]
+    others = [Quantity(names[i], np.array([i])) for i in np.flatnonzero(alone).tolist()]
     return sorted([*arrays, *others], key=lambda each: each.columns[0])

@@ -22,7 +22,9 @@ def with_room_for_tape(session: Session, setup: Setup) -> Setup:
         solution = simulate(model, setup.dataset.training(), with_method(backend)).solution
     assert solution is not None
     steps = int(np.sort(solution.counts[:, 1])[-engine.threads :].sum())  # A thread has one tape at a time.
-    size = engine.tape_bytes(simulation_problem(setup.tasks.timeline, backend.placement), backend.method, steps)
+    size = engine.tape_bytes(
+        simulation_problem(setup.tasks.timeline, backend.placement), backend.method, steps
+    )
     if size <= MOST_TAPE_BYTES:
         return setup
     session.say(f"The tape of a gradient would take {gigabytes(size)}, so sensitivity=checkpoint is used.")

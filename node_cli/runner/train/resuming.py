@@ -43,6 +43,8 @@ def _settings(setup: Setup) -> dict[str, Any]:
     """The settings that decide the loss and its gradient at a given point, and `train.init_from`."""
     config = to_plain(setup.config)
     settings = {key: config[key] for key in ("loss", "solver", "sensitivity")}
+    if not settings["loss"]["add"]:  # As in the checkpoints from before that key.
+        del settings["loss"]["add"]
     settings |= {"dtype": str(setup.backend.placement.dtype), "init_from": setup.config.train.init_from}
     return json.loads(json.dumps(settings))  # type: ignore[no-any-return]
 

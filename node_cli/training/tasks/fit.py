@@ -199,7 +199,7 @@ def errors_of(values: Floats, targets: Targets, timeline: Timeline, inflation: f
     variances = np.ones(len(names))
     for each in quantities:
         data, square = each.of(targets.values), each.of(targets.weights) ** 2
-        count, total = max(np.count_nonzero(square), 1), square.sum()
+        count, total = max(int(np.count_nonzero(square)), 1), square.sum()
         mean = square @ data / (total or 1)
         variance, level = square @ (data - mean) ** 2 / count, total * mean**2 / count
         # A constant column is compared with its size.

@@ -139,4 +139,4 @@ class StartSearch:
 
 def _with_units(basis: Tensor, count: int) -> Tensor:
     """For further variables, which are their own axes."""
-    return torch.block_diag(basis, torch.eye(count).to(basis))  # type: ignore[no-untyped-call, no-any-return]
+    return torch.block_diag(basis, torch.eye(count).to(basis))  # type: ignore[no-any-return]
