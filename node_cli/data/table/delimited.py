@@ -30,6 +30,8 @@ _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 _CLOSED_QUOTES = re.compile(r'(?:^|(?<=[,;|\t])) *"(?:[^"]|"")*"(?!")')
 _OPENING_QUOTE = re.compile(r'(?:^|[,;|\t]) *"')
 _LONGEST_CELL = 50  # In lines.
+# In a very wide table, the layout is judged from fewer rows, and the separator from the start of each.
+_HEAD_CHARACTERS, _FEWEST_HEAD_ROWS, _SEPARATOR_CHARACTERS = 1_000_000, 10, 2000
 
 
 def read_text(content: bytes, reading: Reading, file: str) -> RawTable:
@@ -83,7 +85,8 @@ class _Lines:
         if stated := _SEPARATOR_LINE.fullmatch(self.lines[1]):
             self.lines[1] = ""
             return reading.separator or stated[1]
-        sample = [self.lines[line] for line in self._head(reading) if not _COMMENT.match(self.lines[line])]
+        head = (self.lines[line][:_SEPARATOR_CHARACTERS] for line in self._head(reading))
+        sample = [text for text in head if not _COMMENT.match(text)]
         return reading.separator or guess_separator(sample, reading.decimal)
 
     def find_layout(self, reading: Reading) -> Layout:
@@ -120,12 +123,13 @@ class _Lines:
 
     def _head(self, reading: Reading) -> list[int]:
         lines: list[int] = []
-        rows = 0
+        rows = characters = 0
         for line in range(reading.header or 1, len(self.lines)):
             if self.lines[line].strip():
                 lines.append(line)
                 rows += not _COMMENT.match(self.lines[line])
-                if rows == HEAD_ROWS:
+                characters += len(self.lines[line])
+                if rows == HEAD_ROWS or (rows >= _FEWEST_HEAD_ROWS and characters > _HEAD_CHARACTERS):
                     break
         return lines
 
@@ -155,7 +159,7 @@ class _Lines:
             cells = ["", *cells]  # R's write.table leaves its row names out of the header.
         elif self.separator == SPACE:
             cells = spaced_names(_COMMENT.sub("", text, count=1) if row.comment else text, shape.width)
-        return row._replace(cells=cells)
+        return replace(row, cells=cells)
 
     def _aligned(self, line: int, full: int, width: int) -> list[str]:
         cells = spaced_cells(self.lines[line], self.lines[full], width)

@@ -51,7 +51,7 @@ def _read_workbook(content: bytes, reading: Reading, file: str) -> RawTable:
     typed = "\n".join(cell.strip() for row in cells for cell in row if isinstance(cell, str))
     mark = reading.decimal or evident_mark(typed) or (None if re.search(r"\d,\d{3}", typed) else ".")
     rows = [Row(line, [_text(cell, mark or ".") for cell in row]) for line, row in enumerate(cells, 1)]
-    rows = [row._replace(comment=bool(re.match(r"#+ ", row.cells[0]))) for row in rows]
+    rows = [replace(row, comment=bool(re.match(r"#+ ", row.cells[0]))) for row in rows]
     filled = [row for row in rows if any(row.cells) and row.line >= (reading.header or 0)]
     head = filled[:HEAD_ROWS]
     shape = find_shape(head, reading, file)

@@ -74,11 +74,11 @@ class Headers:
         }
         taken: set[int] = set()
         for reduce_name, reduce_header in _LIKENESSES:
+            pending = [ref for ref in dict.fromkeys(references) if ref not in found]
             columns: dict[str, list[int]] = {}
-            for name, column in self.names:
+            for name, column in self.names if pending else ():
                 if column not in taken:
                     columns.setdefault(reduce_header(name), []).append(column)
-            pending = [ref for ref in dict.fromkeys(references) if ref not in found]
             matches = {ref: columns[form] for ref in pending if (form := reduce_name(str(ref))) in columns}
             self._refuse_ambiguity(matches, exact=reduce_header is str)
             found |= {ref: column for ref, (column, *_) in matches.items()}

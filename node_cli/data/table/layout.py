@@ -29,7 +29,7 @@ class Shape:
     missing: frozenset[str]
 
     def count(self, row: Row, kind: Kind) -> int:
-        return sum(kind_of(cell) is kind for index, cell in enumerate(row.cells) if index in self.values)
+        return sum(index in self.values for index, found in enumerate(row.kinds) if found is kind)
 
     def is_text(self, row: Row) -> bool:
         """Words, units or dashes, with no value where the data has them."""
@@ -69,7 +69,7 @@ def find_shape(head: list[Row], reading: Reading, file: str) -> Shape:
     """
     groups: dict[tuple[int, ...], list[tuple[int, list[int]]]] = {}
     for row in head:
-        kinds = [] if row.comment or row.line == reading.header else [kind_of(cell) for cell in row.cells]
+        kinds = [] if row.comment or row.line == reading.header else row.kinds
         if values := [index for index, kind in enumerate(kinds) if kind is Kind.VALUE]:
             text = tuple(index for index, kind in enumerate(kinds) if kind is Kind.TEXT)
             groups.setdefault(text, []).append((len(kinds), values))
@@ -202,7 +202,7 @@ class _HeaderFinder:
         return not units, full, not row.comment, self._is_known(row), distinct, row.line
 
     def _is_known(self, row: Row) -> bool:
-        names = [tidy(cell) for cell in row.cells if kind_of(cell) is Kind.TEXT]
+        names = (tidy(cell) for cell, kind in zip(row.cells, row.kinds, strict=True) if kind is Kind.TEXT)
         return any(
             time_rank(name) in (PLAINEST, CALENDAR_WORD) or fold(without_unit(name)) in self.reading.expected
             for name in names

@@ -36,7 +36,7 @@ def tidy(header: str) -> str:
 
 def fold(name: str) -> str:
     """A name without its case, spaces and underscores."""
-    return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", name).casefold())
+    return "".join(unicodedata.normalize("NFKC", name).casefold().split()).replace("_", "")
 
 
 def without_unit(header: str) -> str:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, overload
+from functools import cached_property
+from typing import overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from node_cli.data.dataset import Floats
 from node_cli.data.elements import abridged
 from node_cli.data.reading import quoted
+from node_cli.data.table.cells import Kind, kind_of
 from node_cli.diagnostic import DiagnosticError, bad_data
 
 Indices = NDArray[np.int64]
@@ -39,10 +41,15 @@ class Reading:
     everything: bool = False
 
 
-class Row(NamedTuple):
+@dataclass(frozen=True)
+class Row:
     line: int
     cells: list[str]
     comment: bool = False  # Then the cells are what follows the marker.
+
+    @cached_property
+    def kinds(self) -> list[Kind]:
+        return [*map(kind_of, self.cells)]
 
 
 class NumberTexts(Sequence[str]):
