@@ -9,6 +9,7 @@ import numpy as np
 
 Shape = tuple[int, ...]
 
+LARGE = 13  # An array of this many elements is shown whole, and a smaller one element by element.
 _INDEX = "(?:0|[1-9][0-9]{0,8})"
 _BRACKETED = re.compile(rf"(.+)\[({_INDEX}(?:,{_INDEX})*)\]")
 _NUMBERED = re.compile(r"(.*[^0-9])([0-9]{1,9})")
@@ -21,9 +22,6 @@ class Array:
     elements: tuple[str, ...]  # Their flat names, by rows.
     first: int = 0  # The first element's number, as in u1 to u128.
 
-    def __str__(self) -> str:
-        return f"{self.name}[{shape_text(self.shape)}]"
-
 
 def shape_text(shape: Shape) -> str:
     return " × ".join(map(str, shape)) or "one number"
@@ -33,8 +31,8 @@ def element_names(name: str, shape: Shape) -> list[str]:
     return [f"{name}[{','.join(map(str, index))}]" for index in np.ndindex(shape)] if shape else [name]
 
 
-def find_arrays(names: Iterable[str], least: int = 1) -> list[Array]:
-    """The arrays of `least` elements or more that are among the names in full."""
+def _indexed(names: Iterable[str]) -> dict[tuple[str, int], dict[Shape, str]]:
+    """By stem and number of axes, which is 0 for names such as u3."""
     groups: dict[tuple[str, int], dict[Shape, str]] = {}
     for name in names:
         if match := _BRACKETED.fullmatch(name):
@@ -42,8 +40,13 @@ def find_arrays(names: Iterable[str], least: int = 1) -> list[Array]:
             groups.setdefault((match[1], len(index)), {})[index] = name
         elif match := _NUMBERED.fullmatch(name):
             groups.setdefault((match[1], 0), {})[int(match[2]),] = name
+    return groups
+
+
+def find_arrays(names: Iterable[str], least: int = 1) -> list[Array]:
+    """The arrays of `least` elements or more that are among the names in full."""
     arrays = []
-    for (stem, axes), elements in groups.items():
+    for (stem, axes), elements in _indexed(names).items():
         first = 0 if axes else min(elements)[0]
         shape = tuple(max(along) + 1 - first for along in zip(*elements, strict=True))
         if least <= len(elements) == math.prod(shape) and first <= 1:
@@ -52,16 +55,24 @@ def find_arrays(names: Iterable[str], least: int = 1) -> list[Array]:
     return arrays
 
 
-def grouped(names: Iterable[str], arrays: list[Array]) -> list[str | Array]:
-    """The names in order, with each array once in place of its elements."""
-    owners = {element: number for number, array in enumerate(arrays) for element in array.elements}
-    keys = dict.fromkeys(owners.get(name, name) for name in names)
-    return [key if isinstance(key, str) else arrays[key] for key in keys]
+def families(names: Iterable[str]) -> dict[str, list[str]]:
+    """The names in order, each under itself, but a large array's under one such as `u[...]` or `u...`.
+
+    The array need not be whole.
+    """
+    names = list(dict.fromkeys(names))
+    titles = {
+        name: f"{stem}[...]" if axes else f"{stem}..."
+        for (stem, axes), elements in _indexed(names).items()
+        if len(elements) >= LARGE
+        for name in elements.values()
+    }
+    found: dict[str, list[str]] = {}
+    for name in names:
+        found.setdefault(titles.get(name, name), []).append(name)
+    return found
 
 
 def abridged(names: Iterable[str]) -> list[str]:
-    """For a message: the names, with a large array as `u[0] to u[127]`."""
-    groups = grouped(names := list(names), find_arrays(names, least=9))
-    return [
-        each if isinstance(each, str) else f"{each.elements[0]} to {each.elements[-1]}" for each in groups
-    ]
+    """For a message: the names, with a large array's as `u[0] to u[127]`."""
+    return [f"{each[0]} to {each[-1]}" if len(each) > 1 else each[0] for each in families(names).values()]

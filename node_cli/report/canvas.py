@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -71,6 +72,11 @@ def house_style() -> Iterator[None]:
     settings: Any = changed | _STYLE | {"font.family": list(font_families()), "interactive": False}
     with matplotlib.rc_context(settings), np.errstate(all="ignore"):
         yield
+
+
+def file_stem(numbered: str, name: str) -> str:
+    """The number in the first part keeps apart names that a file system would confuse."""
+    return "-".join([numbered, *re.findall("[A-Za-z0-9_]+", name[:40])])
 
 
 def png_of(image: Image.Image) -> bytes:

@@ -13,6 +13,7 @@ from node_cli.data.dataset import SPLITS, Floats, with_empty_rows
 from node_cli.ode.problem import Ints
 from node_cli.ode.solution import Status
 from node_cli.ode.system import Trigger
+from node_cli.report.fields import Field, drawable, find_fields
 from node_cli.report.grids import Firings, grids
 from node_cli.report.view import View
 from node_cli.training.simulation import Simulation, simulate
@@ -20,11 +21,10 @@ from node_cli.training.timeline import Flags, Timeline
 
 MOST_CURVES = 48
 _AGREEMENT = 0.005  # Of a state's range, which is about a line's width.
-_HUGE = 1e150  # Beyond this, arithmetic on an axis overflows.
-
-
-def drawable(values: Floats) -> Floats:
-    return np.where(np.abs(values) < _HUGE, values, np.nan)
+_MOST_CELLS, _FEWEST_ROWS = (
+    1_000_000,
+    100,
+)  # The denser grid of a large model has fewer trajectories and rows.
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,16 @@ class Curves:
         self.rows = Samples(view.simulation, np.arange(len(self.dataset.trajectories)), label)
         columns = {name: drawable(self.timeline.column(name)) for name in self.model.observation.names}
         self.measured = {name: values for name, values in columns.items() if np.isfinite(values).any()}
+        self.fields: list[Field] = find_fields(self.model, self.measured) if self.model.dynamics else []
+        in_fields = {name for field in self.fields for name in field.observables}
+        observables = [name for name in self.model.observation.names if name not in in_fields]
+        in_fields = {name for field in self.fields for name in field.states}
+        # What gets a panel of its own: states, measured columns, and whether each of the rest is a state.
+        self.states = [name for name in self.model.states if name not in in_fields]
+        self.columns = [name for name in observables if name in self.measured]
+        self.unmeasured = {name: True for name in self.states if self.state_data(name) is None}
+        self.unmeasured |= {name: False for name in observables if name not in self.measured}
+        self.most_rows = _MOST_CELLS // max(1, len(self.model.states))
 
     @cached_property
     def shown(self) -> Ints:
@@ -80,7 +90,7 @@ class Curves:
         if len(last) > MOST_CURVES:  # Files are often sorted, so their first trajectories are not typical.
             groups = [np.random.default_rng(0).permutation(group)[:MOST_CURVES] for group in groups]
         mixed = [index for each in zip_longest(*groups) for index in each if index is not None]
-        return np.array(mixed[:MOST_CURVES])
+        return np.array(mixed[: min(MOST_CURVES, max(3, self.most_rows // _FEWEST_ROWS))])
 
     @cached_property
     def log_time(self) -> bool:
@@ -97,7 +107,7 @@ class Curves:
             return self.rows
         indices, best = np.sort(self.shown), self.rows
         original = self.view.simulation.states[np.isin(self.rows.owner, indices)]
-        for grid in grids(self.view, indices, self.log_time, self.events):
+        for grid in grids(self.view, indices, self.log_time, self.events, self.most_rows):
             pairs = zip(indices, grid, strict=True)
             refined = [with_empty_rows(self.dataset.trajectories[index], t) for index, t in pairs]
             if (kept := np.concatenate([is_original for _, is_original in refined])).all():
@@ -133,13 +143,13 @@ class Curves:
 
     def state_data(self, name: str) -> Floats | None:
         """The measurements of a state that is observed directly."""
-        return self.measured.get(self.model.observation.states.get(self.model.states.index(name), ""))
+        return self.measured.get(self._columns_of_states.get(name, ""))
+
+    @cached_property
+    def _columns_of_states(self) -> dict[str, str]:
+        return {self.model.states[index]: name for index, name in self.model.observation.states.items()}
 
 
 def _agree(dense: Floats, kept: Flags, original: Floats) -> bool:
-    for new, old in zip(dense.T, original.T, strict=True):
-        if (known := np.isfinite(old)).any():
-            slack = _AGREEMENT * (np.nanmax(new) - np.nanmin(new)) if np.isfinite(new).any() else 0
-            if not np.allclose(new[kept][known], old[known], rtol=1e-6, atol=slack):
-                return False
-    return True
+    slack = _AGREEMENT * np.nan_to_num(np.fmax.reduce(dense) - np.fmin.reduce(dense))
+    return bool((np.isclose(dense[kept], original, rtol=1e-6, atol=slack) | np.isnan(original)).all())

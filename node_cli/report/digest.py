@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from statistics import median
 
+from node_cli.data.elements import families
 from node_cli.phases import duration as duration
 from node_cli.runs.result import Result
 
@@ -51,7 +52,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def indexed_parameters(result: Result) -> dict[str, list[str]]:
-    """The parameters written `name[ID]`, by name."""
+    """The parameters written `name[ID]` or `name[3]`, by name."""
     indices = defaultdict(list)
     for name in result.parameters:
         if name.endswith("]"):
@@ -66,7 +67,7 @@ def parameter_table(result: Result, names: list[str]) -> Table:
 
 
 def parameter_tables(result: Result) -> list[Table]:
-    """The parameters. If there are many, per-trajectory ones are summarised in a second table."""
+    """The parameters. If there are many, arrays and per-trajectory ones are summarised in a second table."""
     many = len(result.parameters) > _MOST_LISTED_IN_FULL
     summarised = {name: each for name, each in indexed_parameters(result).items() if many and len(each) > 3}
     hidden = {name for each in summarised.values() for name in each}
@@ -90,8 +91,12 @@ def error_table(result: Result) -> Table | None:
     splits = {name: each for name, each in result.metrics.items() if each and each.get("rmse")}
     if not splits:
         return None
-    columns = dict.fromkeys(name for each in splits.values() for name in each["rmse"])
-    rows = [[f"RMSE {name}", *(number(s["rmse"].get(name)) for s in splits.values())] for name in columns]
+    errors = [each["rmse"] | each.get("array_rmse", {}) for each in splits.values()]
+    pooled = {title for each in splits.values() for title in each.get("array_rmse", ())}
+    rows = []
+    for title, names in families(name for each in splits.values() for name in each["rmse"]).items():
+        for name in [title] if title in pooled else names:
+            rows.append([f"RMSE {name}", *(number(each.get(name)) for each in errors)])
     for key, title in (("sse", "sum of squares"), ("psnr", "PSNR (dB)")):
         if any(key in each for each in splits.values()):
             rows.append([title, *(number(each.get(key), 5) for each in splits.values())])

@@ -17,7 +17,9 @@ _POINTS_IN_ALL, _FEWEST_POINTS = 6000, 160
 _SHORT_SOLVE, _LONG_TRAINING = 300, 20
 
 
-def grids(view: View, indices: Ints, logarithmic: bool, firings: Firings) -> Iterator[list[Floats]]:
+def grids(
+    view: View, indices: Ints, logarithmic: bool, firings: Firings, most_rows: int
+) -> Iterator[list[Floats]]:
     """Candidate grids, finest first, each with an array of times for each trajectory.
 
     Extra samples shorten fixed steps and may change the solution, so the solver's own grid is the fallback.
@@ -34,6 +36,7 @@ def grids(view: View, indices: Ints, logarithmic: bool, firings: Firings) -> Ite
         return
     points = _POINTS_IN_ALL // len(indices)
     points = max(_FEWEST_POINTS, points if compiled else min(points, steps))
+    points = min(points, most_rows // len(indices))
     chosen = [timeline.trajectories[index] for index in indices]
     if method.adaptive or not timeline.model.system.triggered_by(Trigger.EVERY_STEP):
         fired = [[t[owners == index][:points] for owners, t in firings.values()] for index in indices]
@@ -42,7 +45,7 @@ def grids(view: View, indices: Ints, logarithmic: bool, firings: Firings) -> Ite
             _fine(each, each.start + end, points, logarithmic, event_times)
             for each, end, event_times in parts
         ]
-    if not method.adaptive:
+    if not method.adaptive and points:
         yield [_solver_grid(each, method.fixed_step, points) for each in chosen]
 
 

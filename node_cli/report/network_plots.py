@@ -1,6 +1,5 @@
 """Each network's learned function, over the inputs that the training trajectories gave it."""
 
-import re
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -17,8 +16,10 @@ from node_cli.models.config import EquationsConfig, HamiltonianConfig
 from node_cli.models.network import Network
 from node_cli.ode.system import Point
 from node_cli.report import artists
-from node_cli.report.canvas import COLOURS, GREY, Canvas, Plot
-from node_cli.report.curves import Curves, drawable
+from node_cli.report.array_plots import colour_scale, paint_matrix
+from node_cli.report.canvas import COLOURS, GREY, Canvas, Plot, file_stem
+from node_cli.report.curves import Curves
+from node_cli.report.fields import drawable
 from node_cli.report.series_plots import omitted
 from node_cli.tensors import to_host
 from node_cli.training.backend import Placement
@@ -26,6 +27,7 @@ from node_cli.training.simulation import Simulation, row_points
 from node_cli.training.timeline import Flags
 
 _MOST_POINTS, _LINE, _GRID, _MOST_OUTPUTS, _MOST_INPUTS = 1000, 200, 70, 3, 4
+_MOST_CELLS, _MOST_VISITS, _WIDE, _MOST_IN_JACOBIAN = 200_000, 4000, 32, 256
 
 
 @dataclass(frozen=True)
@@ -53,13 +55,21 @@ def networks(curves: Curves) -> Iterator[Plot]:
         if not len(visited := visited[np.isfinite(drawable(visited)).all(1)]):
             continue
         network, placement = curves.model.networks[name], curves.view.backend.placement
-        learned = Learned(network, placement, *_names(curves, name), visited)
+        learned = Learned(network, placement, *_names(curves, name), _thinned(visited))
         is_energy = isinstance(curves.view.config.model, HamiltonianConfig)
         dimensions = len(curves.model.states) if is_energy else visited.shape[1]
-        canvas, caption = {1: _curves, 2: _maps}.get(dimensions, _slices)(learned)
-        # The position keeps apart names that a file system would confuse.
-        stem = "-".join([f"network{position}", *re.findall("[A-Za-z0-9_]+", name[:40])])
+        painter = {1: _curves, 2: _maps}.get(dimensions, _slices if dimensions <= _WIDE else _jacobian)
+        canvas, caption = painter(learned)
+        stem = file_stem(f"network{position}", name)
         yield canvas.finish(stem, f"What the network '{name}' learned{caption}")
+
+
+def _thinned(visited: Floats) -> Floats:
+    """A sample of the many inputs that a network gets at the elements of an array, with the extremes."""
+    if len(visited) <= _MOST_VISITS:
+        return visited
+    sample = np.random.default_rng(0).choice(len(visited), _MOST_VISITS, replace=False)
+    return visited[np.union1d(sample, [visited.argmin(0), visited.argmax(0)])]
 
 
 def _names(curves: Curves, name: str) -> tuple[list[str], list[str]]:
@@ -73,7 +83,9 @@ def _names(curves: Curves, name: str) -> tuple[list[str], list[str]]:
 
 def _points(simulation: Simulation, placement: Placement) -> Point:
     rows = np.flatnonzero(simulation.timeline.split == TRAIN)
-    chosen = torch.from_numpy(np.random.default_rng(0).permutation(rows)[:_MOST_POINTS])
+    most = max(1, min(_MOST_POINTS, _MOST_CELLS // max(1, simulation.states.shape[1])))
+    sample = np.random.default_rng(0).permutation(rows)[:most]
+    chosen = torch.from_numpy(np.union1d(sample, np.append(rows[:1], rows[-1:])))
     everywhere = row_points(simulation.timeline, placement, simulation.states)
     return Point(*(x[chosen] if x.dim() else x for x in everywhere))
 
@@ -93,7 +105,11 @@ def _visited(curves: Curves) -> dict[str, Floats]:
             with suppress(DiagnosticError):  # Inputs such as a dose exist only in an event: no plot.
                 texts = [(text, f"model.networks.{name}.inputs") for text in spec.networks[name].inputs]
                 seen[name].append(to_host(model.function_of(texts)(points)))
-    return {name: np.concatenate(calls) for name, calls in seen.items() if calls}
+    return {
+        name: np.concatenate([x.reshape(-1, x.shape[-1]) for x in calls])
+        for name, calls in seen.items()
+        if calls
+    }
 
 
 def _arguments(curves: Curves, points: Point) -> dict[str, list[Floats]]:
@@ -167,3 +183,20 @@ def _slices(learned: Learned) -> tuple[Canvas, str]:
     canvas.legend["others at their medians"] = Line2D([], [], color=COLOURS[0])
     caption = ", one input at a time." + omitted(len(strongest), len(sweeps), "inputs, with the most effect")
     return canvas, caption + omitted(len(names), len(learned.outputs), "outputs")
+
+
+def _jacobian(learned: Learned) -> tuple[Canvas, str]:
+    """For a network of a whole array, where it shows which elements act on which. By central differences."""
+    visited, count = learned.visited, min(len(learned.visited.T), _MOST_IN_JACOBIAN)
+    steps, middle = 0.01 / to_host(learned.network.gain)[:count, None], np.median(visited, axis=0)
+    moves = np.eye(count, len(middle)) * steps
+    slopes = ((learned.at(middle + moves) - learned.at(middle - moves)) / (2 * steps)).T
+    shown, canvas = slopes[:_MOST_IN_JACOBIAN], Canvas(1, 1, (6.2, 5.2), bars=True)
+    reach = float(np.abs(np.nan_to_num(shown)).max())
+    axes, scale = canvas.panel("input", "output"), colour_scale(-reach, reach, "RdBu_r")
+    paint_matrix(canvas, axes, shown, scale, largest=True)
+    canvas.colour_bar(axes, scale)
+    caption = ": the slope of each output in each input, at the median of the inputs that training visited."
+    return canvas, caption + omitted(count, len(middle), "inputs") + omitted(
+        len(shown), len(slopes), "outputs"
+    )

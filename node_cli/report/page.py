@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _PIXELS_AN_INCH = 100
+_SECTIONS = {"network": "Networks", "loss": "Training", "parameters": "Parameters"}  # By a plot's name.
 
 
 def write_report(view: View) -> None:
@@ -47,11 +48,9 @@ def _collector_paused() -> Iterator[None]:
 def _page(view: View, plots: list[Plot]) -> str:
     figures: dict[str, list[Html]] = {"Fit": [], "Networks": [], "Training": [], "Parameters": []}
     for plot in plots:
-        other = "Networks" if plot.name.startswith("network") else "Fit"
+        section = next((title for start, title in _SECTIONS.items() if plot.name.startswith(start)), "Fit")
         if plot.inches:
-            figures[{"loss": "Training", "parameters": "Parameters"}.get(plot.name, other)].append(
-                _figure(plot)
-            )
+            figures[section].append(_figure(plot))
     verdict = judge(view.result, view.findings, view.config.loss.name)
     findings = {"Findings": list(sections.findings(view))}
     serious = any(finding.severity != "advice" for finding in view.findings)

@@ -17,7 +17,8 @@ from node_cli.expressions.parser import parse
 from node_cli.expressions.program import Program, Scope
 from node_cli.report import artists
 from node_cli.report.canvas import COLOURS, INK, Canvas, Plot
-from node_cli.report.curves import Curves, Samples, drawable
+from node_cli.report.curves import Curves, Samples
+from node_cli.report.fields import drawable
 from node_cli.report.series_plots import omitted
 
 _PLANE = "dataset.plane"
@@ -43,8 +44,8 @@ def phase(curves: Curves) -> Iterator[Plot]:
 
 def _moving_states(curves: Curves) -> list[str]:
     """States with over three distinct values, which rules out on/off flags. Measured ones come first."""
-    states = curves.smooth.states
-    moving = [name for name, values in states.items() if len(np.unique(values[np.isfinite(values)])) > 3]
+    states = ((name, curves.smooth.states[name]) for name in curves.states)
+    moving = [name for name, values in states if len(np.unique(values[np.isfinite(values)])) > 3]
     return sorted(moving, key=lambda name: curves.state_data(name) is None)
 
 
@@ -120,7 +121,8 @@ def ends(curves: Curves) -> Iterator[Plot]:
     """The final states and times, which are what `loss=objective` depends on."""
     rows, timeline = curves.rows, curves.timeline
     last, names = timeline.offsets[1:] - 1, _moving_states(curves)[:2]
-    finals = list((rows.observables | {"t": rows.t}).items())[-3:]
+    observables = {name: y for name, y in rows.observables.items() if name in curves.unmeasured}
+    finals = list((observables | {"t": rows.t}).items())[-3:]
     canvas, split = Canvas(len(finals) + (len(names) == 2), 4, (3.5, 3.3)), timeline.split[last]
     if len(names) == 2:
         axes = canvas.panel(*(f"final {name}" for name in names))

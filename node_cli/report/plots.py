@@ -5,7 +5,14 @@ from dataclasses import replace
 
 from node_cli import interrupt
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
-from node_cli.report import network_plots, path_plots, regression_plots, series_plots, training_plots
+from node_cli.report import (
+    array_plots,
+    network_plots,
+    path_plots,
+    regression_plots,
+    series_plots,
+    training_plots,
+)
 from node_cli.report.canvas import Plot, house_style
 from node_cli.report.curves import Curves
 from node_cli.report.view import View
@@ -33,11 +40,19 @@ def _painters(curves: Curves) -> list[Painter]:
         return [regression_plots.picture, regression_plots.pixel_residuals, training_plots.loss]
     if curves.model.dynamics is None:
         return [regression_plots.regression, series_plots.residuals, training_plots.loss]
+    hidden = [series_plots.unmeasured, array_plots.hidden_arrays]
     if curves.measured:
-        first = [series_plots.fit, path_plots.plane, series_plots.residuals, series_plots.unmeasured]
+        first = [
+            series_plots.fit,
+            array_plots.measured_arrays,
+            path_plots.plane,
+            series_plots.residuals,
+            *hidden,
+        ]
     else:
-        first = [series_plots.unmeasured, path_plots.ends]
-    return [*first, path_plots.phase, network_plots.networks, training_plots.loss, training_plots.parameters]
+        first = [*hidden, path_plots.ends]
+    trained = [training_plots.loss, training_plots.parameters, training_plots.array_parameters]
+    return [*first, path_plots.phase, network_plots.networks, *trained]
 
 
 def _not_drawn(name: str, error: Exception) -> Diagnostic:

@@ -10,6 +10,7 @@ from node_cli.checks.render import render
 from node_cli.checks.summary import SEVERITIES
 from node_cli.config.stored import to_plain
 from node_cli.data.dataset import SPLITS
+from node_cli.data.elements import families
 from node_cli.models.config import EquationsConfig, ParameterConfig
 from node_cli.report import digest
 from node_cli.report.digest import Table, counted, number
@@ -17,7 +18,7 @@ from node_cli.report.markup import Html, facts, folded, grid, table, tag
 from node_cli.report.verdict import Verdict
 from node_cli.report.view import View
 
-_MOST_CORRELATED, _MOST_LISTED = 16, 3000
+_MOST_CORRELATED, _MOST_LISTED, _LARGEST_LISTED = 16, 3000, 64
 
 
 def banner(view: View, verdict: Verdict) -> Iterator[Html]:
@@ -70,8 +71,13 @@ def parameters(view: View, verdict: Verdict) -> Iterator[Html]:
     if any(each["stderr"] is not None for each in result.parameters.values()):
         method = "Standard errors are from the Jacobian at the fit, with the residual variance SSE/(n − p)."
         yield tag("p", f"{method} They assume independent errors and a model of the right form.", kind="note")
-    if sum(len(each.rows) for each in tables) < len(result.parameters) <= _MOST_LISTED:
-        yield folded("Every value", table(digest.parameter_table(result, list(result.parameters))))
+    shared = families(each.name for each in view.simulation.timeline.model.scalars).values()
+    in_large_arrays = {name for names in shared if len(names) > _LARGEST_LISTED for name in names}
+    listed = [name for name in result.parameters if name not in in_large_arrays]
+    summarised = sum(len(each.rows) for each in tables) < len(result.parameters)
+    if summarised and len(listed) <= _MOST_LISTED and any(name.endswith("]") for name in listed):
+        title = "Every value" + " but those of large arrays" * bool(in_large_arrays)
+        yield folded(title, table(digest.parameter_table(result, listed)))
 
 
 def _correlations(view: View) -> Iterator[Html]:
@@ -108,10 +114,10 @@ def data(view: View) -> Iterator[Html]:
     )
     if dataset.columns:
         head = ["column", "role", "values", "empty", "least", "greatest"]
-        yield table(Table(head, [_column(view, name) for name in dataset.columns]))
+        yield table(Table(head, [_column(view, *each) for each in families(dataset.columns).items()]))
 
 
-def _column(view: View, name: str) -> list[str]:
+def _column(view: View, title: str, names: list[str]) -> list[str]:
     timeline = view.simulation.timeline
     roles = {
         "fitted": timeline.model.observation.names,
@@ -119,10 +125,16 @@ def _column(view: View, name: str) -> list[str]:
         "covariate": timeline.dataset.covariates,
         "read by the model": timeline.model.layout.cells,
     }
-    role = next((role for role, names in roles.items() if name in names), "not fitted")
-    known = (values := timeline.column(name))[~np.isnan(values)]
+    role = next((role for role, columns in roles.items() if not set(names).isdisjoint(columns)), "not fitted")
+    known = (values := np.concatenate([*map(timeline.dataset.stacked, names)]))[~np.isnan(values)]
     ends = [number(float(pick(known)) if len(known) else None) for pick in (np.min, np.max)]
-    return [name, role, f"{len(known):,}", f"{len(values) - len(known):,}", *ends]
+    return [
+        title if len(names) == 1 else f"{title} ({len(names):,} columns)",
+        role,
+        f"{len(known):,}",
+        f"{len(values) - len(known):,}",
+        *ends,
+    ]
 
 
 def method(view: View) -> Iterator[Html]:

@@ -9,9 +9,11 @@ from matplotlib.lines import Line2D
 from node_cli.data.dataset import Floats
 from node_cli.report import artists
 from node_cli.report.canvas import GREY, INK, Canvas, Plot
-from node_cli.report.curves import Curves, drawable
+from node_cli.report.curves import Curves
+from node_cli.report.fields import Field, drawable
 
 MOST_PANELS = 12
+_MOST_FIELDS = 6
 _CROWDED, _DETAIL = 3000, 300  # Rows of one trajectory.
 
 
@@ -21,7 +23,9 @@ def omitted(shown: int, total: int, what: str) -> str:
 
 def fit(curves: Curves) -> Iterator[Plot]:
     """A panel for each column and trajectory. A long record has a close view beside it."""
-    names, trajectories = list(curves.measured)[:MOST_PANELS], curves.dataset.trajectories
+    names, trajectories = curves.columns[:MOST_PANELS], curves.dataset.trajectories
+    if not names:
+        return
     crowded = max(len(trajectories[index]) for index in curves.shown[:3]) > _CROWDED and len(names) <= 4
     most = max(1, 4 // len(names)) if crowded else MOST_PANELS // len(names)
     indices = np.sort(curves.shown[: most if len(names) == 1 else min(most, 4)])
@@ -43,7 +47,7 @@ def fit(curves: Curves) -> Iterator[Plot]:
     canvas.drop_repeated_labels()
     caption = "The data, and the model simulated from the start of each trajectory."
     caption += omitted(len(indices), len(trajectories), "trajectories")
-    yield canvas.finish("fit", caption + omitted(len(names), len(curves.measured), "columns"))
+    yield canvas.finish("fit", caption + omitted(len(names), len(curves.columns), "columns"))
 
 
 def _fit_canvas(names: int, count: int, crowded: bool) -> Canvas:
@@ -73,10 +77,13 @@ def _data_and_model(
 
 def residuals(curves: Curves) -> Iterator[Plot]:
     """The residuals of every trajectory, including those that `fit` has no panel for."""
-    timeline, names = curves.timeline, list(curves.measured)[:MOST_PANELS]
+    timeline, names = curves.timeline, curves.columns[:MOST_PANELS]
+    fields = [field for field in curves.fields if field.data is not None][:_MOST_FIELDS]
     timed = curves.model.dynamics is not None
-    compared = len(curves.dataset.trajectories) > 1 and len(names) == 1
-    canvas = Canvas(2, 2, (4.5, 3.4)) if compared else Canvas.for_series(len(names))
+    compared = len(curves.dataset.trajectories) > 1 and len(names) == 1 and not fields
+    canvas = Canvas(2, 2, (4.5, 3.4)) if compared else Canvas.for_series(len(names) + len(fields))
+    for field in fields:
+        _array_residuals(canvas, curves, field)
     for name in names:
         data, model = np.where(timeline.skipped, np.nan, curves.measured[name]), curves.rows.observables[name]
         title = f"residual of {name}"
@@ -91,20 +98,29 @@ def residuals(curves: Curves) -> Iterator[Plot]:
     if not timeline.split.any():
         canvas.legend.clear()
     caption = "Data minus model, in the data's units. A pattern means that the model leaves something out."
-    yield canvas.finish("residuals", caption + omitted(len(names), len(curves.measured), "columns"))
+    yield canvas.finish("residuals", caption + omitted(len(names), len(curves.columns), "columns"))
+
+
+def _array_residuals(canvas: Canvas, curves: Curves, field: Field) -> None:
+    assert field.data is not None
+    timeline, known = curves.timeline, np.isfinite(field.data) & ~curves.timeline.skipped[:, None]
+    squares = np.where(known, field.data - field.model(curves.rows.simulation), 0) ** 2
+    axes = artists.time_panel(canvas, curves, f"RMS residual of {field.name}")
+    axes.axhline(0, color=GREY, linewidth=0.7, zorder=1)
+    artists.dots_by_split(canvas, axes, timeline.t, np.sqrt(squares.sum(1) / known.sum(1)), timeline.split)
 
 
 def unmeasured(curves: Curves) -> Iterator[Plot]:
     """Unmeasured states and observables, and the inputs. With no measurements, it is saved as fit.png."""
-    smooth, observed = curves.smooth, curves.observable_samples
-    hidden = {name: (smooth, y) for name, y in smooth.states.items() if curves.state_data(name) is None}
-    hidden |= {name: (observed, y) for name, y in observed.observables.items() if name not in curves.measured}
+    hidden = curves.unmeasured
     names, inputs = list(hidden)[: MOST_PANELS - 3], curves.dataset.inputs[:3]
     if not names and not inputs:
         return
     canvas, indices = Canvas.for_series(len(names) + len(inputs)), curves.shown
     for name in names:
-        axes, (samples, y) = artists.time_panel(canvas, curves, name), hidden[name]
+        samples = curves.smooth if hidden[name] else curves.observable_samples
+        y = (samples.states if hidden[name] else samples.observables)[name]
+        axes = artists.time_panel(canvas, curves, name)
         artists.model_lines(canvas, axes, samples, samples.t, y, np.isin(samples.owner, indices))
         if len(indices) <= 3:
             artists.event_markers(canvas, axes, curves, indices)
@@ -113,7 +129,7 @@ def unmeasured(curves: Curves) -> Iterator[Plot]:
     parts = ["the model's unmeasured states and observables"] * bool(names) + ["the inputs"] * bool(inputs)
     caption = f"Over time: {', and '.join(parts)}." + omitted(len(names), len(hidden), "of the model's")
     caption += omitted(len(indices), len(curves.dataset.trajectories), "trajectories")
-    yield canvas.finish("states" if curves.measured else "fit", caption)
+    yield canvas.finish("states" if curves.measured or (curves.fields and not hidden) else "fit", caption)
 
 
 def _input(canvas: Canvas, axes: Axes, curves: Curves, name: str) -> None:

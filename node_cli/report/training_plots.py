@@ -1,6 +1,6 @@
-"""Plots of the loss by step, and of the per-trajectory parameters."""
+"""Plots of the loss by step, of the per-trajectory parameters, and of trained arrays."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
@@ -8,15 +8,20 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from node_cli.data.dataset import Floats
+from node_cli.data.elements import Array, find_arrays
 from node_cli.report import artists
+from node_cli.report.array_plots import colour_scale, paint_matrix
 from node_cli.report.canvas import COLOURS, GREY, INK, Canvas, Plot
-from node_cli.report.curves import Curves, drawable
+from node_cli.report.curves import Curves
 from node_cli.report.digest import indexed_parameters
+from node_cli.report.fields import drawable
 from node_cli.report.labels import label
 from node_cli.report.series_plots import MOST_PANELS, omitted
 from node_cli.report.view import View
+from node_cli.runs.result import Result
 
 _COLUMNS = ("step", "stage", "start", "loss", "validation_loss")
+_MOST_ARRAYS = 6
 _STAGE_COLOURS = (COLOURS[0], COLOURS[5], COLOURS[4], COLOURS[3])  # From the last stage back.
 
 
@@ -84,22 +89,75 @@ def _scale(axes: Axes, losses: Floats, steps: int) -> None:
 
 def parameters(curves: Curves) -> Iterator[Plot]:
     result = curves.view.result
-    groups = {name: each for name, each in indexed_parameters(result).items() if len(each) > 3}
-    if not groups or not curves.model.trajectory_parameters:
+    own = curves.model.layout.trajectory_parameters
+    arrays = {array.name for array in _trained_arrays(curves)}
+    groups = {
+        name: each
+        for name, each in indexed_parameters(result).items()
+        if len(each) > 3 and name not in arrays
+    }
+    if not groups or not own:
         return
     names = list(groups)[:MOST_PANELS]
     canvas = Canvas.for_series(len(names))
     for name in names:
-        entries = [result.parameters[index] for index in groups[name]]
-        values, errors = (drawable(np.array([e[key] for e in entries], float)) for key in ("value", "stderr"))
+        values, errors = _estimates(result, groups[name])
         ids = [index[len(name) + 1 : -1] for index in groups[name]]
         named = sum(len(each) + 1 for each in ids) <= 10 * (canvas.size[0] - 0.1)
         axes = canvas.panel("trajectory" if named else "trajectory, by position", name)
         places = np.arange(len(ids), dtype=np.float64)
-        axes.vlines(places, values - errors, values + errors, colors=COLOURS[0], linewidth=0.9, alpha=0.6)
-        artists.dots(axes, places, values, COLOURS[0], zorder=3)
-        artists.keep_data_in_view(axes, values)
+        _with_errors(axes, places, values, errors)
         if named:
             axes.set_xticks(places, [label(each) for each in ids], fontsize=7)
     caption = "Each trajectory's own parameters, with one standard error either side where it is defined."
     yield canvas.finish("parameters", caption + omitted(len(names), len(groups), "parameters"))
+
+
+def array_parameters(curves: Curves) -> Iterator[Plot]:
+    if not (arrays := _trained_arrays(curves)):
+        return
+    shown = arrays[:_MOST_ARRAYS]
+    canvas = Canvas(len(shown), 2, (4.8, 3.4) if len(shown) > 1 else (7, 3.8), bars=True)
+    for array in shown:
+        values, errors = _estimates(curves.view.result, array.elements)
+        if len(array.shape) == 1:
+            axes = canvas.panel("element", array.name)
+            _with_errors(axes, np.arange(len(values), dtype=np.float64), values, errors)
+            if len(values) <= 12:
+                axes.set_xticks(range(len(values)))
+        else:
+            _matrix(canvas, array, values.reshape(-1, array.shape[-1]))
+    caption = "The trained arrays. A vector has one standard error either side, where that is defined."
+    yield canvas.finish("parameters-arrays", caption + omitted(len(shown), len(arrays), "arrays"))
+
+
+def _trained_arrays(curves: Curves) -> list[Array]:
+    listed = curves.view.result.parameters
+    names = (each.name for each in curves.model.scalars if each.name in listed and each.name.endswith("]"))
+    return find_arrays(names, least=3)
+
+
+def _matrix(canvas: Canvas, array: Array, values: Floats) -> None:
+    axes = canvas.panel("column", "row" if len(array.shape) == 2 else "row, plane after plane", array.name)
+    low, high = float(np.nan_to_num(values).min()), float(np.nan_to_num(values).max())
+    reach = max(-low, high)
+    scale = colour_scale(-reach, reach, "RdBu_r") if low < 0 < high else colour_scale(low, high)
+    paint_matrix(canvas, axes, values, scale, largest=False)
+    for axis, size in zip((axes.yaxis, axes.xaxis), values.shape, strict=True):
+        if size <= 12:
+            axis.set_ticks(range(size))
+    canvas.colour_bar(axes, scale)
+
+
+def _estimates(result: Result, names: Sequence[str]) -> tuple[Floats, Floats]:
+    entries = [result.parameters[name] for name in names]
+    values, errors = (drawable(np.array([e[key] for e in entries], float)) for key in ("value", "stderr"))
+    return values, errors
+
+
+def _with_errors(axes: Axes, places: Floats, values: Floats, errors: Floats) -> None:
+    known = np.isfinite(errors)
+    ends = values[known] - errors[known], values[known] + errors[known]
+    axes.vlines(places[known], *ends, colors=COLOURS[0], linewidth=0.9, alpha=0.6)
+    artists.dots(axes, places, values, COLOURS[0], zorder=3)
+    artists.keep_data_in_view(axes, values)

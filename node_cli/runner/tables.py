@@ -1,11 +1,13 @@
 """A simulation as the tables of a run folder."""
 
+import math
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from node_cli.data.dataset import SPLITS, Floats
+from node_cli.data.elements import families
 from node_cli.models.model import Model
 from node_cli.ode.solution import Status
 from node_cli.training.simulation import Simulation
@@ -75,9 +77,15 @@ def error_metrics(simulation: Simulation, split: int) -> dict[str, Any] | None:
     present = ~np.isnan(measured)
     with np.errstate(over="ignore"):
         squares = np.where(present, simulation.observables[rows] - measured, 0) ** 2
-    columns = zip(names, squares.sum(0), present.sum(0), strict=True)
-    rmse = {name: float(np.sqrt(total / count)) for name, total, count in columns if count}
-    metrics: dict[str, Any] = {"sse": float(squares.sum()) if present.any() else None, "rmse": rmse}
+    sums = dict(zip(names, np.column_stack([squares.sum(0), present.sum(0)]), strict=True))
+    metrics: dict[str, Any] = {"sse": float(squares.sum()) if present.any() else None, "rmse": _rmse(sums)}
+    if arrays := {title: each for title, each in families(names).items() if len(each) > 1}:
+        metrics["array_rmse"] = _rmse({t: np.sum([sums[n] for n in each], 0) for t, each in arrays.items()})
     if timeline.dataset.image_shape:
         metrics["psnr"] = float(-10 * np.log10(max(squares.mean(), 1e-30)))
     return metrics
+
+
+def _rmse(sums: dict[str, Floats]) -> dict[str, float]:
+    """From each one's sum of squares and count."""
+    return {name: math.sqrt(total / count) for name, (total, count) in sums.items() if count}

@@ -165,9 +165,9 @@ def test_a_matrix_or_records_are_a_plain_table(tmp_path, load, refusal):
 
 
 def test_arrays_are_found_among_names_only_in_full():
-    names = ["y", *element_names("u", (3, 4)), "v2", "v1", "w[0]", "w[2]", "H2", "H3"]
+    names = ["y", *element_names("u", (3, 5)), "v2", "v1", "w[0]", "w[2]", "H2", "H3"]
     assert [(each.name, each.shape, each.elements[0]) for each in find_arrays(names)] == [
-        ("u", (3, 4), "u[0,0]"),
+        ("u", (3, 5), "u[0,0]"),
         ("v", (2,), "v1"),
     ]
-    assert abridged(names)[:3] == ["y", "u[0,0] to u[2,3]", "v2"]
+    assert abridged(names)[:3] == ["y", "u[0,0] to u[2,4]", "v2"]

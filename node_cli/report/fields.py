@@ -1,0 +1,56 @@
+"""The arrays among a model's states and observables that are too large for a panel an element."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from node_cli.data.dataset import Floats
+from node_cli.data.elements import LARGE, Array, Shape, find_arrays
+from node_cli.models.model import Model
+from node_cli.training.simulation import Simulation
+from node_cli.training.timeline import Flags
+
+_HUGE = 1e150  # Beyond this, arithmetic on an axis overflows.
+
+
+def drawable(values: Floats) -> Floats:
+    return np.where(np.abs(values) < _HUGE, values, np.nan)
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    shape: Shape
+    first: int  # The number of its first element.
+    is_state: bool
+    positions: list[int]  # Among the states, or else the observables.
+    states: tuple[str, ...]  # The states and the observables that it stands for in the plots.
+    observables: tuple[str, ...]
+    data: Floats | None  # A column for each element, if it is measured.
+
+    def model(self, simulation: Simulation, rows: Flags | slice = slice(None)) -> Floats:
+        values = simulation.states if self.is_state else simulation.observables
+        return drawable(values[rows][:, self.positions])
+
+
+def find_fields(model: Model, measured: dict[str, Floats]) -> list[Field]:
+    """A few measured elements of an array are sensors, which keep their own panels."""
+
+    def field(array: Array, positions: list[int], columns: list[str], is_state: bool) -> Field:
+        data = None
+        if len(present := [name for name in columns if name in measured]) >= LARGE:
+            gap = np.full(len(measured[present[0]]), np.nan)
+            data = np.column_stack([measured.get(name, gap) for name in columns])
+        shown = tuple(name for name in columns if name and (data is not None or name not in measured))
+        states = array.elements if is_state else ()
+        return Field(array.name, array.shape, array.first, is_state, positions, states, shown, data)
+
+    fields, places = [], {name: index for index, name in enumerate(model.states)}
+    for array in find_arrays(model.states, LARGE):
+        positions = [places[name] for name in array.elements]
+        fields.append(field(array, positions, [model.observation.states.get(i, "") for i in positions], True))
+    direct = set(model.observation.states.values())
+    places = {name: index for index, name in enumerate(model.observation.names) if name not in direct}
+    for array in find_arrays(places, LARGE):
+        fields.append(field(array, [places[name] for name in array.elements], list(array.elements), False))
+    return fields
