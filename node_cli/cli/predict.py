@@ -1,24 +1,29 @@
 """node-predict"""
 
 import argparse
+import json
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
 from node_cli import notices
 from node_cli.cli.on_run import run_command, run_parser, say
+from node_cli.data.config import ARRAY_FILE
 
 _DESCRIPTION = "Simulate a trained model with its own solver settings, in the form of predictions.csv."
 
 
-def _assignment(text: str) -> tuple[str, float]:
+def _assignment(text: str) -> tuple[str, object]:
+    """A value is a number, a list of numbers, or a file. A name and a path may each hold a `=`."""
     name, equals, value = text.rpartition("=")
-    try:
-        return name.strip(), float(value if equals else "")
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=NUMBER") from None
+    with suppress(ValueError, RecursionError):
+        return name.strip(), json.loads(value) if equals and value[:1] == "[" else float(value * bool(equals))
+    name, _, value = text.partition("=")
+    if ARRAY_FILE.fullmatch(value):
+        return name.strip(), value
+    raise argparse.ArgumentTypeError(f"{text!r} is not NAME=NUMBER, NAME=[1, 2] or NAME=FILE.npy")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -41,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
             type=_assignment,
             action="append",
             default=[],
-            help=f"{what}; repeatable",
+            help=f"{what}; for an array also a list or a file; repeatable",
         )
     add("--trajectory", metavar="ID", action="append", help="only this trajectory; repeatable")
     add(

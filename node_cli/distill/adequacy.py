@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 
 from node_cli.data.dataset import SPLITS, TRAIN
 from node_cli.diagnostic import Code, Diagnostic
-from node_cli.distill.search import serial_correlation
+from node_cli.distill.search import pooled_columns, serial_correlation
 from node_cli.training.simulation import Simulation
 
 _WORSE_ON_TRAINING, _WORSE_ON_HELD_OUT, _FAR_WORSE = 1.5, 2.0, 5.0  # Ratios of errors.
@@ -25,7 +26,19 @@ _OTHER_TERMS = (
 @dataclass(frozen=True)
 class Errors:
     loss: float  # On the training rows, with no penalty.
-    rmse: dict[tuple[str, str], float]  # By column and split.
+    rmse: dict[tuple[str, str], float]  # By column or array, and split.
+
+    @classmethod
+    def of(cls, loss: float, simulation: Simulation) -> "Errors":
+        """Where a trajectory failed, the RMSE is NaN."""
+        timeline, groups = simulation.timeline, pooled_columns(simulation.timeline.model)
+        data, rmse = timeline.columns(timeline.model.observation.names), {}
+        for (split, title), (name, positions) in product(enumerate(SPLITS), groups.items()):
+            cells = np.ix_((timeline.split == split) & ~timeline.skipped, positions)
+            if len(errors := (simulation.observables[cells] - data[cells])[~np.isnan(data[cells])]):
+                with np.errstate(over="ignore"):
+                    rmse[name, title] = math.sqrt(np.mean(errors**2))
+        return cls(loss, rmse)
 
 
 @dataclass(frozen=True)
@@ -39,8 +52,8 @@ class Misfit:
     @classmethod
     def of(cls, simulation: Simulation) -> "Misfit":
         timeline = simulation.timeline
-        names = timeline.model.observation.names
-        columns = {name: timeline.column(name)[~timeline.skipped] for name in names}
+        data = timeline.columns(timeline.model.observation.names)[~timeline.skipped]
+        columns = {name: data[:, positions] for name, positions in pooled_columns(timeline.model).items()}
         spreads = {name: float(np.nanstd(x)) for name, x in columns.items() if np.isfinite(x).any()}
         found = list(serial_correlation(simulation))
         patterned = any(r * math.sqrt(count) > _SIGNIFICANT for r, count in found)

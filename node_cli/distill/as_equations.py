@@ -4,10 +4,17 @@ import re
 from collections.abc import Collection
 from dataclasses import replace
 from itertools import count
+from typing import Any
 
+import numpy as np
+
+from node_cli.data.elements import element_names
 from node_cli.diagnostic import bad_config
-from node_cli.expressions.parser import NAME
+from node_cli.expressions.parser import NAME, Node
+from node_cli.expressions.program import Program
+from node_cli.expressions.shapes import Shape
 from node_cli.models.config import EquationsConfig, MlpConfig, ModelConfig, NetworkConfig, ParameterConfig
+from node_cli.models.formulas import Formulas
 from node_cli.models.model import Model
 from node_cli.models.names import RESERVED
 
@@ -38,21 +45,30 @@ def as_equations(spec: ModelConfig, model: Model) -> EquationsConfig:
 
 def started_at(spec: EquationsConfig, model: Model) -> EquationsConfig:
     """A per-trajectory parameter has one `init`, which becomes the mean of its values."""
-    values = {s.name: model.module.get_parameter(s.tensor).tolist()[s.element] for s in model.scalars}
+    shared = model.module.get_parameter("scalars").tolist() if model.scalars else []
+    values = {scalar.name: shared[scalar.element] for scalar in model.scalars}
     values |= {
         scalar.name: model.mean_of(column) for column, scalar in enumerate(model.trajectory_parameters)
     }
-    return replace(
-        spec, parameters={name: _with_init(p, values.get(name)) for name, p in spec.parameters.items()}
-    )
+    shapes = {array.name: array.shape for array in model.arrays if array.kind.endswith("parameter")}
+    parameters = dict(spec.parameters)
+    for name, parameter in spec.parameters.items():
+        elements = element_names(name, shape := shapes.get(name, ()))
+        if isinstance(parameter, ParameterConfig) and elements[0] in values:
+            parameters[name] = _with_init(parameter, np.reshape([values[each] for each in elements], shape))
+    return replace(spec, parameters=parameters)
 
 
-def _with_init(parameter: float | ParameterConfig, value: float | None) -> float | ParameterConfig:
-    if value is None or not isinstance(parameter, ParameterConfig):
-        return parameter
-    # Rounding may have carried it just past a bound.
-    value = value if parameter.min is None else max(value, parameter.min)
-    return replace(parameter, init=value if parameter.max is None else min(value, parameter.max))
+def _with_init(parameter: ParameterConfig, values: Any) -> ParameterConfig:
+    """Rounding may have carried a value just past a bound."""
+    low, high = (far if end is None else end for end, far in ((parameter.min, -np.inf), (parameter.max, np.inf)))
+    return replace(parameter, init=np.clip(values, low, high).tolist(), shape=None)
+
+
+def shape_in(model: Model, expression: Node) -> Shape:
+    if not isinstance(field := model.system.field, Formulas):
+        return ()
+    return Program([(expression, "model")], field.symbols.scope("any")).shapes[0]
 
 
 def _of_black_box(model: Model) -> EquationsConfig:

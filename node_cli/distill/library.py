@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations_with_replacement
 from typing import Any
@@ -10,9 +10,12 @@ from typing import Any
 from node_cli.diagnostic import bad_config
 from node_cli.distill import trees
 from node_cli.distill.as_equations import fresh_name
+from node_cli.expressions.arrays import FUNCTIONS
 from node_cli.expressions.parser import Node, parse
+from node_cli.expressions.shapes import Shape, joint_shape
 from node_cli.models.config import EquationsConfig, ParameterConfig
 from node_cli.models.names import declared
+from node_cli.models.values import is_file
 
 _DEFAULT_DEGREE, _DEFAULT_MOST_TERMS, _MOST_TERMS = (
     3,
@@ -34,7 +37,10 @@ def argument(position: int) -> Node:
 
 
 class Library:
-    """`taken` are the dataset's names, and `objective` is `loss.minimize`, which may use a network too."""
+    """`taken` are the dataset's names, and `objective` is `loss.minimize`, which may use a network too.
+
+    `shape_of` gives the shape of an expression of the model.
+    """
 
     def __init__(
         self,
@@ -43,8 +49,10 @@ class Library:
         taken: Collection[str],
         degree: int | None,
         extra: Sequence[str],
+        shape_of: Callable[[Node], Shape] = lambda node: (),
     ) -> None:
-        self.spec, self.objective = spec, objective
+        self.spec, self.objective, self.shape_of = spec, objective, shape_of
+        self.constants = {n: float(p) for n, p in spec.parameters.items() if isinstance(p, int | float)}
         self.taken = {*taken, *(name for name, section in declared(spec) if section != "networks")}
         self.inputs = {
             name: [parse(text, f"model.networks.{name}.inputs") for text in network.inputs]
@@ -61,17 +69,17 @@ class Library:
         for text in extra:
             if not (found := dict(self._in_arguments(parse(text, "--term")))):
                 known = "; ".join(f"{n}: {', '.join(map(trees.text, i))}" for n, i in self.inputs.items())
-                fix = f"Write it in the inputs of one network ({known})."
+                fix = f"Write it in the inputs of one network ({known}), element by element."
                 raise bad_config("--term", f"`{text}` is not a function of a network's inputs.", fix)
             for name, basis in found.items():
                 bases[name] += [basis] * (basis not in bases[name])
         return bases
 
     def _in_arguments(self, term: Node) -> Iterator[tuple[str, Node]]:
-        constants = {n: p for n, p in self.spec.parameters.items() if not isinstance(p, ParameterConfig)}
         for name, inputs in self.inputs.items():
             basis = trees.substituted(term, {node: argument(i) for i, node in enumerate(inputs)})
-            if all(leaf.isdigit() or leaf in constants or leaf == "pi" for leaf in basis.names()):
+            known = all(leaf.isdigit() or leaf in self.constants or leaf == "pi" for leaf in basis.names())
+            if known and not any(map(_joins_elements, basis.walk())):
                 yield name, basis
 
     def _label(self, output: Output) -> str:
@@ -108,6 +116,11 @@ class Library:
         given = arguments or self.inputs[output[0]]
         chosen = [term for term in self.terms if term.output == output and term in coefficients]
         return trees.total([trees.product([coefficients[t], _applied(t.basis, given)]) for t in chosen])
+
+
+def _joins_elements(node: Node) -> bool:
+    """A network sees one element of an array at a time, and so must its formula."""
+    return node.op in ("index", "subscript") or (node.op == "call" and node.name in {*FUNCTIONS} - {"interp"})
 
 
 def _applied(basis: Node, arguments: Sequence[Node]) -> Node:
@@ -163,7 +176,9 @@ class _Writer:
 
     def text(self, expression: Any) -> Any:
         """What has no network in it stays as the user wrote it."""
-        if not isinstance(expression, str):
+        if isinstance(expression, Mapping):  # An array state's `shape` and `init`.
+            return self.texts(expression)
+        if not isinstance(expression, str) or is_file(expression):
             return expression
         old = parse(expression, "model")
         new = trees.rewritten(old, self.replacement)
@@ -179,11 +194,22 @@ class _Writer:
             return None
         output, given = found
         self.used.add(output)
-        arguments = [
-            trees.rewritten(each, self.replacement) for each in given or self.library.inputs[output[0]]
-        ]
+        written = given or self.library.inputs[output[0]]
+        arguments = [trees.rewritten(each, self.replacement) for each in written]
         formula = self.library.formula(output, self.coefficients, arguments)
+        for position in self.lost_axes(output, written):
+            formula = Node("+", (formula, trees.product([trees.number(0), arguments[position]])))
         if given or self.inline:
             return formula
         self.defines[self.library.names[output]] = trees.text(formula)
         return trees.name(self.library.names[output])
+
+    def lost_axes(self, output: Output, arguments: Sequence[Node]) -> Iterator[int]:
+        """Unused arguments that the formula needs for the network's shape, or a sum over it would change."""
+        shapes = [*map(self.library.shape_of, arguments)]
+        used = {name for term in self.coefficients if term.output == output for name in term.basis.names()}
+        shape = joint_shape(*(each for position, each in enumerate(shapes) if str(position) in used)) or ()
+        for position, each in enumerate(shapes):
+            if (wider := joint_shape(shape, each) or ()) != shape:
+                shape = wider
+                yield position

@@ -4,12 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from node_cli.config.schema import Config
+from node_cli.data.elements import LARGE
 from node_cli.diagnostic import Diagnostic
 from node_cli.distill import trees
 from node_cli.distill.adequacy import Errors
 from node_cli.distill.library import Library, Term
 from node_cli.models.config import EquationsConfig, ParameterConfig
+from node_cli.models.values import initial_of
 
 _DIGITS = 5
 
@@ -53,7 +57,7 @@ class Distilled:
         yield from ["Parameters"] * bool(trained)
         for name, parameter in trained.items():
             mean = " (the mean over trajectories, which all start from)" * parameter.per_trajectory
-            yield f"  {name} = {parameter.init:.{_DIGITS}g}{mean}"
+            yield f"  {name} = {_rounded(parameter.init)}{mean}"
 
     def _errors(self) -> Iterator[str]:
         rows = {"loss": [each.loss for each in self.errors.values()]}
@@ -72,8 +76,14 @@ class Distilled:
             yield f"  {size:3d}  {loss:.4g}{mark * (size == len(self.coefficients))}"
 
 
+def _rounded(value: Any) -> str:
+    if np.size(value) >= LARGE:
+        return f"{np.size(value):,} values from {_rounded(np.min(value))} to {_rounded(np.max(value))}"
+    return f"[{', '.join(map(_rounded, value))}]" if isinstance(value, list) else f"{value:.{_DIGITS}g}"
+
+
 def _other_expressions(spec: EquationsConfig) -> Iterator[tuple[str, Any]]:
-    yield from ((f"{name} starts at", text) for name, text in spec.states.items())
+    yield from ((f"{name} starts at", initial_of(each)) for name, each in spec.states.items())
     yield from ((f"observed {name}", text) for name, text in spec.observe.items())
     for name, event in spec.events.items():
         yield from ((f"{name} when", event.when), (f"{name} at", event.at))

@@ -71,6 +71,9 @@ def _written(node: Node, digits: int | None) -> tuple[str, int]:
         inner, binding = _written(node.args[position], digits)
         return inner if binding >= least else f"({inner})"
 
+    def listed(first: int) -> str:
+        return ", ".join(operand(i, 0) for i in range(first, len(node.args)))
+
     match node.op:
         case "number":
             figures = f"{node.value:.{digits}g}" if digits else repr(node.value).removesuffix(".0")
@@ -78,9 +81,17 @@ def _written(node: Node, digits: int | None) -> tuple[str, int]:
         case "name":
             return node.name, _ATOM
         case "call":
-            return f"{node.name}({', '.join(operand(i, 0) for i in range(len(node.args)))})", _ATOM
+            return f"{node.name}({listed(0)})", _ATOM
         case "index":
-            return f"{operand(0, 0)}[{int(node.value)}]", _ATOM
+            return f"{operand(0, _ATOM)}[{int(node.value)}]", _ATOM
+        case "subscript":
+            return f"{operand(0, _ATOM)}[{listed(1)}]", _ATOM
+        case "list":
+            return f"[{listed(0)}]", _ATOM
+        case "slice":
+            return ":".join(operand(i, 0) for i in range(2 + (node.args[2].op != "blank"))), _ATOM
+        case "blank":
+            return "", _ATOM
         case "neg":
             return f"-{operand(0, _SIGN + 1)}", _SIGN
         case "not":

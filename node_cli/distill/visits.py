@@ -18,14 +18,13 @@ from node_cli.distill.subsets import Regression
 from node_cli.engines.eager.engine import TorchEngine
 from node_cli.expressions.evaluate import evaluate
 from node_cli.expressions.program import Program, Scope
-from node_cli.models.config import ParameterConfig
 from node_cli.models.formulas import Formulas
 from node_cli.models.model import Model
 from node_cli.ode.system import Point
 from node_cli.training.backend import Backend
 from node_cli.training.simulation import failure_finding, row_points, simulate
 
-_MOST_POINTS = 5000
+_MOST_POINTS, _MOST_CELLS, _MOST_VISITS = 5000, 1_000_000, 50_000  # Rows; with their states; for a network.
 Calls = list[list[Tensor]]  # For each network, the arguments of each call.
 
 
@@ -39,7 +38,8 @@ def visited_arguments(model: Model, dataset: Dataset, backend: Backend, objectiv
         raise DiagnosticError(replace(finding, fix="Distil a run whose training trajectories can be solved."))
     points = row_points(timeline, backend.placement, simulation.states)
     live = np.flatnonzero(timeline.time <= solution.end[timeline.owner])
-    along = _rows(points, live[:: 1 + len(live) // _MOST_POINTS])
+    most = min(_MOST_POINTS, max(1, _MOST_CELLS // len(model.states)))
+    along = _rows(points, live[:: 1 + len(live) // most])
     calls: Calls = [[] for _ in model.networks]
     with torch.no_grad(), _recording(model, calls):
         for function in filter(None, (system.field, system.conditions, model.observation.channels)):
@@ -50,7 +50,14 @@ def visited_arguments(model: Model, dataset: Dataset, backend: Backend, objectiv
     _record_actions(model, dataset, backend, calls)
     blank = [network.centre.new_zeros((0, len(network.centre))) for network in model.networks.values()]
     joined = [torch.cat([none, *recorded]) for none, recorded in zip(blank, calls, strict=True)]
-    return [rows[rows.isfinite().all(1)] for rows in joined]
+    return [_sample(rows[rows.isfinite().all(1)]) for rows in joined]
+
+
+def _sample(rows: Tensor) -> Tensor:
+    """At random, since a stride could keep the same elements of an array at every time."""
+    if len(rows) <= _MOST_VISITS:
+        return rows
+    return rows[torch.from_numpy(np.random.default_rng(0).choice(len(rows), _MOST_VISITS, replace=False))]
 
 
 def _rows(points: Point, rows: Any) -> Point:
@@ -60,7 +67,7 @@ def _rows(points: Point, rows: Any) -> Point:
 @contextmanager
 def _recording(model: Model, calls: Calls) -> Iterator[None]:
     def note(recorded: list[Tensor], module: nn.Module, arguments: tuple[Tensor]) -> None:
-        recorded.append(arguments[0].detach().clone())
+        recorded.append(arguments[0].detach().flatten(0, -2).clone())
 
     with ExitStack() as stack:
         for network, recorded in zip(model.networks.values(), calls, strict=True):
@@ -106,8 +113,7 @@ def imitation(library: Library, terms: list[Term], model: Model, arguments: list
 
 def _values(library: Library, terms: list[Term], points: Tensor) -> Floats:
     leaves = {str(i): column for i, column in enumerate(points.double().unbind(1))}
-    fixed = {n: p for n, p in library.spec.parameters.items() if not isinstance(p, ParameterConfig)}
-    scope = Scope(leaves, {name: (trees.number(value), name) for name, value in fixed.items()})
+    scope = Scope(leaves, {name: (trees.number(value), name) for name, value in library.constants.items()})
     values = evaluate(Program([(term.basis, "--term") for term in terms], scope), leaves, points.double(), {})
     for term in (term for term, column in zip(terms, values.T, strict=True) if not column.isfinite().all()):
         written = trees.text(library.formula(term.output, {term: trees.ONE}))

@@ -1,12 +1,16 @@
 """Each kind of model as the methods of the exported class `Model`, and the tensors that they read."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from node_cli.export.python_text import Body, literal
+from node_cli.data.elements import abridged
+from node_cli.export.python_text import Body, has_arrays, literal
 from node_cli.export.subject import Subject
+from node_cli.expressions.shapes import Shape, Table
 from node_cli.models.config import CustomConfig, EquationsConfig, HamiltonianConfig, MlpConfig
 from node_cli.models.coordinates import CoordinateNetwork
 from node_cli.models.formulas import Formulas
@@ -15,12 +19,26 @@ from node_cli.ode.locking import locking_of
 
 _OF_A_POINT = "self, t, state, inputs, constants"
 _SIGNATURES = {"__init__": "self", "combine": "self, values"}
+# Where each kind of leaf is. An array's elements lie end to end.
+_LEAVES = {
+    "state": "state[..., {}]",
+    "scalar": "self.scalars[{}]",
+    "args": "constants[..., {}]",
+    "t": "t",
+    "input": "inputs[..., {}]",
+    "cell": "inputs[..., {}]",
+    "slope": "inputs[..., len(INPUTS) + {}]",
+    "coefficient": "inputs[..., 2 * len(INPUTS) + {}]",
+    **{name: f"like(state, torch.finfo(state.dtype).{name})" for name in ("eps", "tiny")},
+}
 
 
 @dataclass
 class ModelClass:
     methods: dict[str, list[str]] = field(default_factory=lambda: {"__init__": ["super().__init__()"]})
     tensors: dict[str, Any] = field(default_factory=dict)
+    tables: dict[Table, str] = field(default_factory=dict)
+    on_arrays: set[str] = field(default_factory=set)  # The methods that compute with arrays.
 
     def hold(self, name: str, tensor: Tensor, remark: str = "") -> None:
         self.methods["__init__"].append(
@@ -32,9 +50,25 @@ class ModelClass:
         self.methods["__init__"].append(f"self.{name} = {source}")
         self.tensors |= module.state_dict(prefix=f"{name}.")
 
+    def table(self, table: Table) -> str:
+        if table not in self.tables:
+            name = self.tables[table] = f"table_{len(self.tables)}"
+            values = self.tensors[name] = torch.tensor(table.values)
+            zeros = f"torch.zeros({list(values.shape)}{'' if values.is_floating_point() else ', dtype=torch.int64'})"
+            self.methods["__init__"].append(f"self.register_buffer({name!r}, {zeros})")
+        return f"self.{self.tables[table]}"
+
+    def formulas(self, name: str, function: nn.Module, outputs: int, subject: Subject) -> None:
+        assert isinstance(function, Formulas)
+        leaves = {n: _leaf(kind, first, function.shapes.get(n, ())) for n, kind, first in function.leaves}
+        networks = {n: f"self.network_{index}" for index, n in enumerate(subject.model.networks)}
+        self.methods[name] = Body(function.program, leaves, networks, self.table).returning(outputs, "state")
+        self.on_arrays |= {name} if has_arrays(function.program) else set()
+
     def source(self) -> str:
         methods = [
-            f"    def {name}({_SIGNATURES.get(name, _OF_A_POINT)}):\n"
+            "    @by_rows\n" * (name in self.on_arrays)
+            + f"    def {name}({_SIGNATURES.get(name, _OF_A_POINT)}):\n"
             + "".join(f"        {s}\n" for s in lines)
             for name, lines in self.methods.items()
         ]
@@ -55,51 +89,36 @@ def model_class(subject: Subject) -> ModelClass:
     return result
 
 
-def _formulas(function: nn.Module, outputs: int, subject: Subject) -> list[str]:
-    assert isinstance(function, Formulas)
-    arrays = {
-        "state": "state[..., {}]",
-        "scalar": "self.scalars[{}]",
-        "args": "constants[..., {}]",
-        "t": "t",
-    }
-    arrays |= {
-        "input": "inputs[..., {}]",
-        "cell": "inputs[..., {}]",
-        "slope": "inputs[..., len(INPUTS) + {}]",
-    }
-    arrays |= {"coefficient": "inputs[..., 2 * len(INPUTS) + {}]"}
-    arrays |= {name: f"like(state, torch.finfo(state.dtype).{name})" for name in ("eps", "tiny")}
-    leaves = {name: arrays[kind].format(position) for name, kind, position in function.leaves}
-    networks = {name: f"self.network_{index}" for index, name in enumerate(subject.model.networks)}
-    return Body(function.program, leaves, networks).returning(outputs, "state")
+def _leaf(kind: str, first: int, shape: Shape) -> str:
+    text = _LEAVES[kind].format(f"{first}:{first + math.prod(shape)}" if shape else first)
+    return f"{text}.unflatten(-1, {list(shape)})" if len(shape) > 1 else text
 
 
 def _equations(result: ModelClass, subject: Subject) -> None:
     model, observation, count = subject.model, subject.model.observation, len(subject.model.states)
     if model.scalars:
-        result.hold(
-            "scalars", model.module.get_parameter("scalars"), f"  # {[s.name for s in model.scalars]!r}"
-        )
-    result.methods["initial"] = _formulas(model.system.start, count, subject)
-    result.methods["derivative"] = _formulas(model.system.field, count, subject)
+        names = abridged(scalar.name for scalar in model.scalars)
+        result.hold("scalars", model.module.get_parameter("scalars"), f"  # {names!r}")
+    result.formulas("initial", model.system.start, count, subject)
+    result.formulas("derivative", model.system.field, count, subject)
     if locking := locking_of(model.system):
-        result.methods["locked_derivative"] = _formulas(locking.field, count, subject)
-        result.methods["guards"] = _formulas(locking.guards, len(locking.actions), subject)
-        result.methods["initial_modes"] = _formulas(locking.initial, locking.hidden, subject)
-        result.methods["next_modes"] = _formulas(locking.after_any, locking.hidden, subject)
-    result.methods["channels"] = _formulas(observation.channels, observation.width, subject)
+        result.formulas("locked_derivative", locking.field, count, subject)
+        result.formulas("guards", locking.guards, len(locking.actions), subject)
+        result.formulas("initial_modes", locking.initial, locking.hidden, subject)
+        result.formulas("next_modes", locking.after_any, locking.hidden, subject)
+    result.formulas("channels", observation.channels, observation.width, subject)
     if isinstance(observation.combine, Combination):
-        program = observation.combine.program
         leaves = {str(i): f"values[..., {i}]" for i in range(observation.width)}
-        result.methods["combine"] = Body(program, leaves, {}).returning(len(observation.names), "values")
+        body = Body(observation.combine.program, leaves, {}, result.table)
+        result.methods["combine"] = body.returning(len(observation.names), "values")
 
 
 def _from_data(result: ModelClass, subject: Subject) -> None:
     """The states are the measured columns, and then any hidden ones."""
     model, spec, layout = subject.model, subject.config.model, subject.model.layout
-    observed = [f"constants[..., {layout.first_initial + i}]" for i in range(len(layout.initial))]
-    if len(model.states) > len(observed):
+    first, count = layout.first_initial, len(layout.initial)
+    observed = [f"*constants[..., {first}:{first + count}].unbind(-1)"]
+    if len(model.states) > count:
         result.hold("hidden", model.module.get_parameter("start.hidden"))
         observed.append("*self.hidden")
     drivers = [f"inputs[..., {i}]" for i in range(len(layout.inputs))]
@@ -129,7 +148,7 @@ def _from_data(result: ModelClass, subject: Subject) -> None:
 def _coordinates(result: ModelClass, subject: Subject) -> None:
     module = subject.model.module
     assert isinstance(module, CoordinateNetwork)
-    result.methods["features"] = _formulas(module.inputs, len(module.inputs.program.results), subject)
+    result.formulas("features", module.inputs, len(module.inputs.program.results), subject)
     lines = ["x = self.features(t, state, inputs, constants)"]
     if module.frequencies.numel():
         result.hold("frequencies", module.frequencies)

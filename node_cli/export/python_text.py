@@ -4,9 +4,14 @@ import keyword
 import math
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate, groupby
 
+from node_cli.data.elements import LARGE
+from node_cli.export.name_runs import runs
+from node_cli.expressions.operations import ARRAY_OPERATIONS, OPERATIONS
 from node_cli.expressions.program import Instruction, Program
+from node_cli.expressions.shapes import Table
 
 _RESERVED = {
     "self",
@@ -21,7 +26,7 @@ _RESERVED = {
     "columns",
     "gate",
 }
-_RESERVED |= {"larger", "smaller", "len", "INPUTS", "__debug__"}
+_RESERVED |= {"larger", "smaller", "len", "INPUTS", "__debug__", "aligned", "features", "flattened"}
 _ATOM = 9
 _INFIX = {"or": ("|", 2), "and": ("&", 3), "+": ("+", 4), "-": ("-", 4), "*": ("*", 5), "/": ("/", 5)}
 _INFIX |= {symbol: (symbol, 1) for symbol in ("<", "<=", ">", ">=", "==", "!=")}
@@ -41,18 +46,50 @@ def literal(value: object) -> str:
     return repr(value)
 
 
-class Body:
-    """The statements of one method. `leaves` and `networks` give the Python that reads each name."""
+def names_literal(names: Sequence[str]) -> str:
+    parts = (
+        f"*elements({run.before!r}, {list(run.shape)}, {run.after!r}{f', {run.first}' * bool(run.first)})"
+        if run.shape
+        else repr(run.names[0])
+        for run in runs(names)
+    )
+    return f"[{', '.join(parts)}]"
 
-    def __init__(self, program: Program, leaves: Mapping[str, str], networks: Mapping[str, str]) -> None:
-        self.program, self.leaves, self.networks = program, leaves, networks
+
+def numbers_literal(values: Sequence[float], step: int) -> str:
+    """In short where many in a row differ by `step`, which is 0 or 1."""
+    parts: list[str] = []
+    for _, group in groupby(enumerate(values), lambda pair: pair[1] - step * pair[0]):
+        run = [value for _, value in group]
+        short = f"*range({run[0]}, {run[-1] + 1})" if step else f"*[{literal(run[0])}] * {len(run)}"
+        parts += [short] if len(run) >= LARGE else map(literal, run)
+    return f"[{', '.join(parts)}]"
+
+
+def has_arrays(program: Program) -> bool:
+    return any(step.shape for _, step in program.live)
+
+
+class Body:
+    """The statements of one method. `leaves`, `networks` and `tables` give the Python that reads each."""
+
+    def __init__(
+        self,
+        program: Program,
+        leaves: Mapping[str, str],
+        networks: Mapping[str, str],
+        tables: Callable[[Table], str],
+    ) -> None:
+        self.program, self.leaves, self.networks, self.tables = program, leaves, networks, tables
         self.lines: list[str] = []
-        self.taken = set(_RESERVED)
+        self.taken = {*_RESERVED, *(ARRAY_OPERATIONS if has_arrays(program) else ())}
         self.texts: dict[int, tuple[str, int]] = {}  # Each slot's Python, and how tightly that binds.
 
     def returning(self, outputs: int, like: str) -> list[str]:
-        results, live = self.program.results[:outputs], self.program.needed(self.program.results[:outputs])
-        steps = {slot: self.program.instructions[slot] for slot in live}
+        """The results that make the first `outputs` columns."""
+        count = sum(end <= outputs for end in accumulate(map(math.prod, self.program.shapes)))
+        results, shapes = self.program.results[:count], self.program.shapes[:count]
+        steps = {slot: self.program.instructions[slot] for slot in self.program.needed(results)}
         uses = Counter([*results, *(arg for step in steps.values() for arg in step.args)])
         defined = {s.key: slot for slot, s in steps.items() if ".define." in s.key and s.op != "leaf"}
         names = {slot: key.partition(".define.")[2] for key, slot in defined.items()}
@@ -65,13 +102,12 @@ class Body:
                 self.lines.append(f"{variable} = {text}")
                 text, binding = variable, _ATOM
             self.texts[slot] = text, binding
-        return [
-            *self.lines,
-            "return columns(",
-            f"    {like},",
-            *(f"    {self.texts[r][0]}," for r in results),
-            ")",
-        ]
+        texts = [self.texts[slot][0] for slot in results]
+        if not any(shapes):
+            return [*self.lines, "return columns(", *(f"    {text}," for text in (like, *texts)), ")"]
+        texts = [t if shape else f"like({like}, {t})" for t, shape in zip(texts, shapes, strict=True)]
+        arguments = (like, literal(shapes), *texts)
+        return [*self.lines, "return flattened(", *(f"    {text}," for text in arguments), ")"]
 
     def variable(self, name: str) -> str:
         plain = "".join(c if f"_{c}".isidentifier() else "_" for c in unicodedata.normalize("NFKC", name))
@@ -81,29 +117,42 @@ class Body:
         self.taken.add(chosen)
         return chosen
 
-    def operand(self, slot: int, least: int) -> str:
-        text, binding = self.texts[slot]
+    def operand(self, step: Instruction, position: int, least: int = 0) -> str:
+        slot = step.args[position]
+        (text, binding), rank = self.texts[slot], len(self.program.instructions[slot].shape)
+        elementwise = step.op in OPERATIONS or step.op == "network"
+        if elementwise and rank < len(step.shape) and self.has_rows(slot):
+            return f"aligned({text}, {rank}, {len(step.shape)})"
         return text if binding >= least else f"({text})"
 
+    def has_rows(self, slot: int) -> bool:
+        """Whether it may differ from row to row. If not, it broadcasts as it is."""
+        step = self.program.instructions[slot]
+        if step.op == "leaf":
+            return "[..., " in self.leaves[step.detail]
+        return step.op not in ("constant", "table")
+
     def expression(self, step: Instruction, like: str) -> tuple[str, int]:
-        args = step.args
         if step.op in _INFIX:
             symbol, binding = _INFIX[step.op]
-            return (
-                f"{self.operand(args[0], max(binding, 2))} {symbol} {self.operand(args[1], binding + 1)}",
-                binding,
-            )
+            left, right = self.operand(step, 0, max(binding, 2)), self.operand(step, 1, binding + 1)
+            return f"{left} {symbol} {right}", binding
         if step.op == "^":
-            return f"{self.operand(args[0], _ATOM)} ** {self.operand(args[1], _ATOM)}", _POWER
+            return f"{self.operand(step, 0, _ATOM)} ** {self.operand(step, 1, _ATOM)}", _POWER
         if step.op in _PREFIX:
-            return _PREFIX[step.op] + self.operand(args[0], _POWER), _SIGN
+            return _PREFIX[step.op] + self.operand(step, 0, _POWER), _SIGN
         if step.op == "constant":
             text = literal(float(step.detail))
             return text, _SIGN if text.startswith("-") else _ATOM
-        listed = ", ".join(self.texts[arg][0] for arg in args)
+        listed = ", ".join(self.operand(step, position) for position in range(len(step.args)))
+        if step.op in ARRAY_OPERATIONS:
+            options = (self.tables(o) if isinstance(o, Table) else literal(o) for o in step.detail.options)
+            return f"{step.op}({', '.join([listed, *options])})", _ATOM
+        side_by_side = f"features({like}, {list(step.shape)}, " if step.shape else f"columns({like}, "
         special: dict[str, Callable[[], str]] = {
             "leaf": lambda: self.leaves[step.detail],
-            "network": lambda: f"{self.networks[step.detail]}(columns({like}, {listed}))",
+            "table": lambda: self.tables(step.detail),
+            "network": lambda: f"{self.networks[step.detail]}({side_by_side}{listed}))",
             "output": lambda: f"{listed}[..., {step.detail}]",
             "tensor": lambda: f"like({like}, {listed})",
         }

@@ -1,7 +1,9 @@
 """The README.md of an exported folder."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 
+from node_cli.export.name_runs import runs
 from node_cli.export.subject import Subject
 
 _C = """# A trained model in C99
@@ -41,8 +43,19 @@ run's own solver settings ({method}) and ends a step wherever an input jumps. Th
 
 def _listing(title: str, entries: Iterable[tuple[int, str]]) -> str:
     """As a code block, in which names are only text."""
-    lines = "".join(f"    {position:>3}  {text}\n" for position, text in entries)
+    lines = "".join(f"    {position:>3}  {text}\n" for position, text in _abridged(entries))
     return f"\n## {title}\n\n{lines}" if lines else ""
+
+
+def _abridged(entries: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+    for _, adjacent in groupby(enumerate(entries), lambda pair: pair[1][0] - pair[0]):
+        positions, texts = zip(*(entry for _, entry in adjacent), strict=True)
+        position = positions[0]
+        for run in runs(texts):
+            end = position + len(run.names)
+            rest = f", and so on by rows, to {run.names[-1]} at {end - 1}" if run.shape else ""
+            yield position, run.names[0] + rest
+            position = end
 
 
 def _names(subject: Subject) -> str:

@@ -1,6 +1,7 @@
 """`--format torch`: readable Python that plain torchdiffeq can solve, and its weights."""
 
 import ast
+import inspect
 import io
 from importlib.resources import files
 from string import Template
@@ -12,9 +13,10 @@ import torch
 from node_cli.data.dataset import SPLITS
 from node_cli.engines.registry import capabilities_of
 from node_cli.export.python_model import model_class
-from node_cli.export.python_text import literal
+from node_cli.export.python_text import literal, names_literal, numbers_literal
 from node_cli.export.readme import torch_readme
 from node_cli.export.subject import Files, Subject, cannot_export
+from node_cli.expressions import array_operations
 from node_cli.models.config import CustomConfig
 from node_cli.ode.locking import locking_of
 from node_cli.runs.tables import as_text
@@ -33,6 +35,8 @@ def torch_files(subject: Subject, without_events: bool) -> tuple[Files, list[str
     parts = {
         "custom": _template("custom") if custom else "",
         "network": "" if custom else _template("network"),
+        "by_rows": _template("arrays") if model.on_arrays else "",
+        "operations": _array_operations() if model.on_arrays else "",
         "switches": _template("switches") if _has_switches(subject) else "",
     }
     source = Template(_template("node_model")).substitute(parts, names=_names(subject), model=model.source())
@@ -42,6 +46,12 @@ def torch_files(subject: Subject, without_events: bool) -> tuple[Files, list[str
 
 def _template(name: str) -> str:
     return (files("node_cli.export") / "python" / f"{name}.py.template").read_text(encoding="utf-8")
+
+
+def _array_operations() -> str:
+    """The very source that the run computed with, without its docstring."""
+    source = inspect.getsource(array_operations)
+    return "\n\n" + "".join(source.splitlines(keepends=True)[ast.parse(source).body[1].lineno - 1 :])
 
 
 def _has_switches(subject: Subject) -> bool:
@@ -83,22 +93,23 @@ def _names(subject: Subject) -> str:
         "method": "classical_rk4" if classical else _METHODS.get(_method(subject), method.base),
         "adaptive": method.adaptive,
         "rtol": method.rtol,
-        "atol": subject.atol,
         "longest_step": method.longest_step,
     }
     if _has_switches(subject) and not method.adaptive:
         solver |= {"a": method.tableau.a.tolist(), "dense": method.tableau.dense.tolist()}
+    headers = names_literal([str(as_text(name)) for name in subject.columns])
     values = {
-        "STATES": model.states,
-        "OBSERVABLES": model.observation.names,
-        "INPUTS": model.layout.inputs if model.dynamics else model.layout.cells,
-        "CONSTANTS": subject.constants,
-        "DIFFERENCES": model.observation.orders,
-        "CSV_COLUMNS": {as_text(name): position for name, position in subject.columns.items()},
-        "SOLVER": solver,
+        "STATES": names_literal(model.states),
+        "OBSERVABLES": names_literal(model.observation.names),
+        "INPUTS": names_literal(model.layout.inputs if model.dynamics else model.layout.cells),
+        "CONSTANTS": names_literal(subject.constants),
+        "DIFFERENCES": literal(model.observation.orders),
+        "CSV_COLUMNS": f"dict(zip({headers}, {numbers_literal([*subject.columns.values()], 1)}))",
+        "SOLVER": literal(solver),
+        'SOLVER["atol"]': numbers_literal(subject.atol, 0),
+        "DTYPE": subject.placement.dtype,
     }
-    lines = [f"{name} = {literal(value)}" for name, value in values.items()]
-    return "\n".join([*lines, f"DTYPE = {subject.placement.dtype}"])
+    return "\n".join(f"{name} = {value}" for name, value in values.items())
 
 
 def _trajectories(subject: Subject) -> dict[str, dict[str, Any]]:

@@ -1,6 +1,6 @@
 """A run folder as a trained model. It reads nothing from outside the folder."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,6 +13,7 @@ from node_cli.checks.rules.root_at_zero import refuse_negative_bases
 from node_cli.config.schema import Config
 from node_cli.config.stored import read_job
 from node_cli.data.dataset import Dataset, Floats, Trajectory
+from node_cli.data.elements import find_arrays
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config, suggest
 from node_cli.engines.registry import capabilities_of
 from node_cli.models.config import EquationsConfig
@@ -22,7 +23,7 @@ from node_cli.ode.solver import Engine
 from node_cli.runner.behaviour import behaviour_findings
 from node_cli.runner.build.assembly import build_model, choose_engine, method_of, user_module
 from node_cli.runner.build.devices import choose_placement, torch_settings
-from node_cli.runner.inference.changes import Changes, GivenStart, trained_values
+from node_cli.runner.inference.changes import Changes, Given, GivenStart, constants_of, trained_values
 from node_cli.runner.inference.field import TrajectoryField
 from node_cli.runner.inference.grid import Sampling, longest_gap, resample, usual_gap
 from node_cli.runner.inference.new_data import read_new_data
@@ -35,7 +36,6 @@ from node_cli.training.simulation import simulation_problem
 from node_cli.training.timeline import Timeline
 
 Data = str | Path | pd.DataFrame
-Values = Mapping[str, float]
 
 
 class TrainedModel:
@@ -81,6 +81,17 @@ class TrainedModel:
         return trained_values(self.model)
 
     @property
+    def arrays(self) -> dict[str, Floats]:
+        """The trained arrays that all trajectories share, each in its shape."""
+        values, names = self.parameters, (s.name for s in self.model.scalars if s.name.endswith("]"))
+        return {a.name: np.reshape([values[n] for n in a.elements], a.shape) for a in find_arrays(names)}
+
+    @property
+    def networks(self) -> dict[str, nn.Module]:
+        """Each maps a tensor of shape (..., inputs) to (..., outputs), in the equations' own units."""
+        return dict(self.model.networks)
+
+    @property
     def module(self) -> nn.Module:
         """Holds every tensor. For `model=custom` it is the user's own module."""
         return self.model.module
@@ -103,8 +114,8 @@ class TrainedModel:
         until: float | None = None,
         step: float | None = None,
         times: Sequence[float] | Floats | None = None,
-        initial: Values | None = None,
-        set: Values | None = None,
+        initial: Given | None = None,
+        set: Given | None = None,
         trajectories: Sequence[str | int] | None = None,
     ) -> pd.DataFrame:
         """The table that node-predict writes. A failed trajectory raises; `predict` keeps its rows."""
@@ -122,13 +133,13 @@ class TrainedModel:
         until: float | None = None,
         step: float | None = None,
         times: Sequence[float] | Floats | None = None,
-        initial: Values | None = None,
-        set: Values | None = None,
+        initial: Given | None = None,
+        set: Given | None = None,
         trajectories: Sequence[str | int] | None = None,
     ) -> Prediction:
         """Like `simulate`, but with the events, each trajectory's outcome, any failure, and notes."""
-        sampling, changes = Sampling(until, step, times), Changes(initial or {}, set or {})
-        changes.check(self.model, self.config)
+        sampling = Sampling(until, step, times)
+        changes = Changes.of(initial or {}, set or {}, self.model, constants_of(self.config, self.dataset))
         if self.model.dynamics is None and self.model.layout.cells and not sampling.is_default:
             message = "This model maps columns to columns, so it has values only at rows of data."
             raise bad_config("--until, --step", message, "Give the new points with --data.")
@@ -137,7 +148,8 @@ class TrainedModel:
             dataset = changes.in_data(_chosen(dataset, trajectories))
             model, method = self._changed(changes), self.method if data is None else self.bounded_method
             args = changes.in_args(np.stack([*map(self._args, dataset.trajectories)]), model, dataset)
-            grid, sampled = resample(dataset, sampling, method, usual_gap(self.dataset.trajectories))
+            gap, width = usual_gap(self.dataset.trajectories), len(model.states) + model.observation.width
+            grid, sampled = resample(dataset, sampling, method, gap, width)
             timeline = Timeline(model, grid)
             backend = Backend(self.placement, self._engine_for(timeline), method)
             with changes.in_weights(model):
@@ -177,9 +189,9 @@ class TrainedModel:
 
     def _changed(self, changes: Changes) -> Model:
         model, spec = self.model, self.config.model
-        if constants := changes.constants(self.config):
+        if changes.constants:
             assert isinstance(spec, EquationsConfig)
-            config = replace(self.config, model=replace(spec, parameters=spec.parameters | constants))
+            config = replace(self.config, model=replace(spec, parameters={**spec.parameters, **changes.constants}))
             model = build_model(config, self.dataset, None, self.placement)
             model.load_state(self.model.state())
         if not changes.initial:

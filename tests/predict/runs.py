@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 import node_cli
+from tests.predict.array_runs import ARRAYS
 
 TABLE = "defaults: [{override /model: %s}, {override /dataset: table}, {override /solver: %s}]\n"
 EQUATIONS = TABLE % ("equations", "dopri5")
@@ -190,7 +191,7 @@ def train(file, folder, *overrides):
 def write_files(folder, files):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text, encoding="utf-8")
+        (folder / name).write_bytes(text.encode() if isinstance(text, str) else text)
     return folder / "run.yaml"
 
 
@@ -198,7 +199,7 @@ def write_files(folder, files):
 def moved_run(name, *overrides):
     """A run folder that is no longer where it was made, and whose data and Python are gone."""
     home = Path(tempfile.mkdtemp(dir=scratch()))
-    train(write_files(home / "project", FILES[name]), home / "project" / "run", *overrides)
+    train(write_files(home / "project", (FILES | ARRAYS)[name]), home / "project" / "run", *overrides)
     shutil.move(home / "project" / "run", home / name)
     shutil.rmtree(home / "project")
     return home / name

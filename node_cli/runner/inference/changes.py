@@ -1,9 +1,11 @@
 """Initial values, parameters and covariates that replace those of the trained model."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from pathlib import PurePath
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,26 +13,35 @@ from torch import Tensor, nn
 
 from node_cli.config.schema import Config
 from node_cli.data.dataset import Dataset, Floats
+from node_cli.data.elements import abridged, find_arrays
 from node_cli.diagnostic import bad_config, suggest
+from node_cli.expressions.shapes import Shape, described
 from node_cli.models.config import EquationsConfig, ParameterConfig
 from node_cli.models.model import Model, Scalar
+from node_cli.models.values import is_file, numbers_of
 from node_cli.ode.system import Point
 
+Given = Mapping[str, Any]  # By name: a number, an array, or the name of a file that holds one.
 
-def constants_of(config: Config) -> dict[str, float]:
+
+def constants_of(config: Config, dataset: Dataset) -> dict[str, Floats]:
     written = config.model.parameters if isinstance(config.model, EquationsConfig) else {}
-    return {name: value for name, value in written.items() if not isinstance(value, ParameterConfig)}
+    return {
+        name: numbers_of(value, f"model.parameters.{name}", dataset.arrays)
+        for name, value in written.items()
+        if not isinstance(value, ParameterConfig)
+    }
 
 
-def _element(model: Model, scalar: Scalar) -> Tensor:
-    tensor = model.module.get_parameter(scalar.tensor).detach()
-    return tensor[tuple(map(int, np.unravel_index(scalar.element, tensor.shape)))]
+def _holders(model: Model, scalars: list[Scalar]) -> dict[str, Tensor]:
+    names = dict.fromkeys(scalar.tensor for scalar in scalars)
+    return {name: model.module.get_parameter(name).detach() for name in names}
 
 
 def trained_values(model: Model) -> dict[str, float]:
     """Named as in result.json."""
-    shared = {scalar.name: float(_element(model, scalar)) for scalar in model.scalars}
-    return shared | {
+    numbers = {name: tensor.flatten().tolist() for name, tensor in _holders(model, model.scalars).items()}
+    return {scalar.name: numbers[scalar.tensor][scalar.element] for scalar in model.scalars} | {
         f"{scalar.name}[{trajectory}]": values[column]
         for column, scalar in enumerate(model.trajectory_parameters)
         for trajectory, values in model.learned.items()
@@ -58,36 +69,64 @@ class GivenStart(nn.Module):
         return torch.cat([torch.where(self.given != 0, self.values, usual[:, :count]), usual[:, count:]], 1)
 
 
+def _numbers(name: str, value: Any, shape: Shape, key: str) -> Floats:
+    """One number stands for every element. Any other broadcasting might hide a transposed array."""
+    value = str(value) if isinstance(value, PurePath) else value
+    if isinstance(value, Tensor):
+        value = value.detach().cpu().numpy()
+    if isinstance(value, str) and not is_file(value):
+        raise bad_config(key, f"'{name}' is given as {value!r}.", "Give numbers, or a file of arrays.")
+    if isinstance(value, float) and not math.isfinite(value):
+        raise bad_config(key, f"'{name}' is given as {value}.", "Give a finite number.")
+    if isinstance(value, np.ndarray) and value.dtype.kind == "c":
+        raise bad_config(key, f"'{name}' is given complex numbers.", "Give real ones.")
+    values = numbers_of(value, key, {})
+    if values.shape not in ((), shape):
+        message = f"'{name}' has {described(shape)}, and is given {described(values.shape)}."
+        raise bad_config(key, message, "Give that shape, or one number." if shape else "Give one number.")
+    return np.broadcast_to(values, shape)
+
+
+def _by_element(given: Given, names: Collection[str], key: str) -> tuple[dict[str, float], list[str]]:
+    """Also gives the names that are unknown. An element that is named wins over its whole array."""
+    arrays = {array.name: array for array in find_arrays(names)} if given.keys() - names else {}
+    wholes: dict[str, float] = {}
+    for name in (name for name in given if name not in names and name in arrays):
+        values = _numbers(name, given[name], arrays[name].shape, key)
+        wholes |= zip(arrays[name].elements, values.ravel().tolist(), strict=True)
+    singles = {name: float(_numbers(name, value, (), key)) for name, value in given.items() if name in names}
+    return wholes | singles, [name for name in given if name not in names and name not in arrays]
+
+
 @dataclass(frozen=True)
 class Changes:
     initial: Mapping[str, float] = field(default_factory=dict)  # By state.
-    values: Mapping[str, float] = field(default_factory=dict)  # By parameter, covariate or input.
+    values: Mapping[str, float] = field(default_factory=dict)  # By trained parameter, covariate or input.
+    constants: Mapping[str, Any] = field(default_factory=dict)  # As a config has them: numbers or lists.
 
-    def check(self, model: Model, config: Config) -> None:
+    @classmethod
+    def of(cls, initial: Given, values: Given, model: Model, constants: Mapping[str, Floats]) -> "Changes":
         layout = model.layout
-        settable = [
-            *trained_values(model),
-            *layout.trajectory_parameters,
-            *constants_of(config),
-            *layout.covariates,
-        ]
-        for key, given, known, kind in (
-            ("--initial", self.initial, model.states, "state"),
-            ("--set", self.values, [*settable, *layout.inputs], "parameter, covariate or input"),
-        ):
-            for name, value in given.items():
-                if name not in known:
-                    fix = "It is a state: use --initial." if name in model.states else suggest(name, known)
-                    raise bad_config(key, f"The model has no {kind} '{name}'.", fix)
-                if not math.isfinite(value):
-                    raise bad_config(key, f"'{name}' is given as {value}.", "Give a finite number.")
-
-    def constants(self, config: Config) -> dict[str, float]:
-        return {name: float(self.values[name]) for name in constants_of(config) if name in self.values}
+        starts, unknown = _by_element(initial, dict.fromkeys(model.states), "--initial")
+        for name in unknown:
+            fix = suggest(name, abridged(model.states))
+            raise bad_config("--initial", f"The model has no state '{name}'.", fix)
+        fixed = {n: _numbers(n, values[n], x.shape, "--set") for n, x in constants.items() if n in values}
+        settable = [*trained_values(model), *layout.trajectory_parameters, *layout.covariates, *layout.inputs]
+        rest = {name: value for name, value in values.items() if name not in fixed}
+        others, unknown = _by_element(rest, dict.fromkeys(settable), "--set")
+        for name in unknown:
+            fix = suggest(name, abridged([*settable, *constants]))
+            if name in (*model.states, *(array.name for array in find_arrays(model.states))):
+                fix = "It is a state: use --initial."
+            elif name.partition("[")[0] in constants:
+                fix = "An array of constants is set as a whole."
+            raise bad_config("--set", f"The model has no parameter, covariate or input '{name}'.", fix)
+        return cls(starts, others, {name: value.tolist() for name, value in fixed.items()})
 
     def in_data(self, dataset: Dataset) -> Dataset:
-        given = {name: float(self.values[name]) for name in dataset.columns if name in self.values}
-        given = {name: value for name, value in given.items() if name not in dataset.measured}
+        drivers = (*dataset.inputs, *dataset.covariates)
+        given = {name: self.values[name] for name in drivers if name in self.values}
         trajectories = [
             replace(
                 each,
@@ -108,12 +147,15 @@ class Changes:
 
     @contextmanager
     def in_weights(self, model: Model) -> Iterator[None]:
-        changed = [(_element(model, s), self.values[s.name]) for s in model.scalars if s.name in self.values]
-        before = [element.clone() for element, _ in changed]
+        changed = [scalar for scalar in model.scalars if scalar.name in self.values]
+        holders = _holders(model, changed)
+        before = {name: tensor.clone() for name, tensor in holders.items()}
         try:
-            for element, value in changed:
-                element.fill_(value)
+            for name, tensor in holders.items():
+                flat, own = before[name].flatten().clone(), [s for s in changed if s.tensor == name]
+                flat[[s.element for s in own]] = flat.new_tensor([self.values[s.name] for s in own])
+                tensor.copy_(flat.view(tensor.shape))
             yield
         finally:
-            for (element, _), old in zip(changed, before, strict=True):
-                element.copy_(old)
+            for name, tensor in holders.items():
+                tensor.copy_(before[name])

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from node_cli.config.schema import Config, DeviceConfig
-from node_cli.data.dataset import SPLITS, TRAIN, Dataset
+from node_cli.data.dataset import TRAIN, Dataset
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config
 from node_cli.distill.adequacy import Comparison, Errors, Misfit
-from node_cli.distill.as_equations import as_equations, started_at
+from node_cli.distill.as_equations import as_equations, shape_in, started_at
 from node_cli.distill.library import Library, Term
 from node_cli.distill.refit import Candidate, Refitter
 from node_cli.distill.search import Evidence, Front, Search, independent_samples, nearly_as_good
@@ -25,7 +25,6 @@ from node_cli.ode.method import Method
 from node_cli.runner.build.assembly import Setup, assemble, build_model
 from node_cli.runner.build.devices import torch_settings
 from node_cli.runner.inference.grid import Sampling, resample
-from node_cli.runner.tables import error_metrics
 from node_cli.runner.trained import TrainedModel
 from node_cli.training.backend import Ranks
 from node_cli.training.config import OptimizerConfig, TrainConfig
@@ -46,7 +45,7 @@ def distill(
 ) -> Distilled:
     config, dataset = _plain(trained.config), trained.dataset
     spec = as_equations(config.model, trained.model)
-    library = Library(spec, config.loss.minimize, dataset.columns, degree, extra)
+    library = Library(spec, config.loss.minimize, dataset.columns, degree, extra, partial(shape_in, trained.model))
     with torch_settings(config, trained.placement):
         original = assemble(config, dataset, trained.model, trained.placement, Ranks())
         return _Distiller(original, library).result(size, tell)
@@ -79,9 +78,7 @@ def _errors(setup: Setup, task: Task, x: Tensor) -> Errors:
     penalty = 0.0 if task.ridge is None else float(task.ridge @ x.square())
     loss = task.value(x).loss - penalty
     setup.variables.write(x)
-    simulation = simulate(setup.model, setup.dataset, setup.backend)
-    metrics = {name: error_metrics(simulation, split) or {"rmse": {}} for split, name in enumerate(SPLITS)}
-    return Errors(loss, {(c, name): v for name, m in metrics.items() for c, v in m["rmse"].items()})
+    return Errors.of(loss, simulate(setup.model, setup.dataset, setup.backend))
 
 
 class _Distiller:

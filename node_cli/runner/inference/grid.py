@@ -13,7 +13,7 @@ from node_cli.ode.method import Method
 from node_cli.ode.rules import SLIVER
 
 Flags = NDArray[np.bool_]
-MOST_ROWS = 20_000_000
+MOST_ROWS, MOST_CELLS = 20_000_000, 400_000_000
 
 
 @dataclass(frozen=True)
@@ -54,12 +54,15 @@ def longest_gap(dataset: Dataset) -> float:
 
 
 def resample(
-    dataset: Dataset, sampling: Sampling, method: Method, trained_gap: float | None
+    dataset: Dataset, sampling: Sampling, method: Method, trained_gap: float | None, width: int = 1
 ) -> tuple[Dataset, Flags]:
-    """The dataset with empty rows added, and which of all its rows are the samples asked for."""
+    """The dataset with empty rows added, and which of all its rows are the samples asked for.
+
+    `width` is the number of values in a sample.
+    """
     if sampling.is_default:
         return dataset, np.ones(sum(map(len, dataset.trajectories)), bool)
-    most = MOST_ROWS // len(dataset.trajectories)
+    most = min(MOST_ROWS, MOST_CELLS // max(1, width)) // len(dataset.trajectories)
     grids = [
         _Grid(each, usual_gap([each]) or trained_gap or sampling.step, most) for each in dataset.trajectories
     ]
@@ -123,7 +126,7 @@ class _Grid:
     def even(self, first: float, step: float, end: float, key: str) -> Floats:
         count = (end - first + 2 * np.spacing(abs(end))) / step + 1e3 * SLIVER
         if count >= self.most:
-            message = f"Samples {step:g} apart up to t = {end:g} would make more than {MOST_ROWS:,} rows."
+            message = f"Samples {step:g} apart up to t = {end:g} would make over {self.most:,} rows a trajectory."
             raise bad_config(key, message, "Give a longer --step or an earlier --until.")
         times = first + step * np.arange(math.floor(count) + 1)
         # 3 * 0.1 should read 0.3.

@@ -8,6 +8,7 @@ import numpy as np
 from node_cli.config.schema import Config
 from node_cli.data.config import Column, ScenariosConfig, SimulatedConfig, TableConfig
 from node_cli.data.dataset import TEST, Dataset, Floats, Trajectory, Wanted
+from node_cli.data.elements import families
 from node_cli.data.table.load import load_table
 from node_cli.data.table.names import fold
 from node_cli.diagnostic import Diagnostic, DiagnosticError, EmptyColumn, MissingColumn, bad_data
@@ -15,6 +16,8 @@ from node_cli.models.config import EquationsConfig
 from node_cli.models.formulas import Formulas
 from node_cli.models.model import Model
 from node_cli.models.names import first_columns
+from node_cli.models.values import initial_of
+from node_cli.models.written import Written
 from node_cli.runner.inference.changes import Changes
 from node_cli.runner.tables import LEADING
 
@@ -29,8 +32,8 @@ def read_new_data(
 
     `own_file` says that node-train wrote the file itself, as plain CSV.
     """
-    needed = needed_columns(config, model, changes)
-    table = _settings(path, config, trained, needed)
+    needed = needed_columns(config, trained, model, changes)
+    table = _settings(path, config, trained, needed.required)
     starts_itself = model.dynamics and not (model.layout.initial or model.layout.firsts or changes.initial)
     if isinstance(config.dataset, SimulatedConfig) and starts_itself:
         table = replace(table, start=0.0)  # The model's initial values are those at t = 0.
@@ -46,29 +49,44 @@ def read_new_data(
     return replace(trained, trajectories=trajectories, notes=dataset.notes, image_shape=None)
 
 
-def needed_columns(config: Config, model: Model, changes: Changes) -> dict[str, str]:
+def needed_columns(config: Config, trained: Dataset, model: Model, changes: Changes) -> Wanted:
     """The columns that a simulation reads, each with its purpose in words."""
     layout, spec = model.layout, config.model
-    drivers, started, firsts = [*layout.inputs, *layout.covariates], model.states[: len(layout.initial)], {}
+    drivers, started = [*layout.inputs, *layout.covariates], model.states[: len(layout.initial)]
+    firsts, shapes = list[str](), dict[str, tuple[int, ...]]()
     if isinstance(spec, EquationsConfig):
+        written = Written(spec, "model", trained.arrays)
         drivers = [name for name in drivers if name in _names_read(model)]
-        started = [name for name, text in spec.states.items() if text is None]
-        left = {name: text for name, text in spec.states.items() if name not in changes.initial}
-        firsts = first_columns(replace(spec, states=left), "model")
+        started = [e for n, state in spec.states.items() if initial_of(state) is None for e in written.elements(n)]
+        left = {n: state for n, state in spec.states.items() if set(written.elements(n)) - set(changes.initial)}
+        firsts = [c for n in first_columns(replace(spec, states=left), "model") for c in written.columns(n)]
+        shapes = written.column_shapes
     events = model.dynamics.row_events.values() if model.dynamics else ()
     cells = [cell for event in events for cell in (event.column, *event.cells)]
-    return {
+    wholes = {element: title for title, each in families(started).items() for element in each}
+    needed = {
         **(
             dict.fromkeys(cells, _FOR_EVENTS) if model.dynamics else dict.fromkeys(layout.cells, "the inputs")
         ),
         **{
-            column: f"the initial value of {state}; or give --initial {state}=VALUE"
+            column: _for_initial_value(state, wholes[state])
             for state, column in zip(started, layout.initial, strict=True)
             if state not in changes.initial
         },
         **dict.fromkeys(firsts, "an initial value, which uses its first observation"),
         **{n: f"the model's inputs; or give --set {n}=VALUE" for n in drivers if n not in changes.values},
     }
+    stems = set(map(_stem, needed))
+    return Wanted(needed, arrays={name: shape for name, shape in shapes.items() if name in stems})
+
+
+def _stem(column: str) -> str:
+    return column.partition("[")[0]
+
+
+def _for_initial_value(state: str, family: str) -> str:
+    given = f"{state}=VALUE" if state == family else f"{family.rstrip('[.]_')}=FILE.npy"
+    return f"the initial value of {state}; or give --initial {given}"
 
 
 def _names_read(model: Model) -> set[str]:
@@ -96,7 +114,8 @@ def _settings(path: str, config: Config, trained: Dataset, needed: dict[str, str
         if str(at).isdigit() or fold(str(at)) in map(fold, needed)
     }
     read = {*needed, *(name for text in ignore.values() for name in trained.columns if name in str(text))}
-    columns = {n: at for n, at in (table.columns | placed).items() if n in read or n not in trained.columns}
+    unread = {*trained.columns, *map(_stem, trained.columns)} - {*read, *map(_stem, read)}
+    columns = {name: at for name, at in (table.columns | placed).items() if name not in unread}
     whole = replace(table, rows=None, skip=0, validation=0.0, test=None)
     return replace(whole, path=path, columns=columns, ignore=ignore, inputs=inputs, covariates=covariates)
 
@@ -110,7 +129,7 @@ def _has_run_header(path: str) -> bool:
         return False  # It is a glob, or the reader will report the error.
 
 
-def _read(table: TableConfig, needed: dict[str, str]) -> Dataset:
+def _read(table: TableConfig, needed: Wanted) -> Dataset:
     """If the id column is missing, read the file as one trajectory, provided that its times are in order."""
     try:
         return _load(table, needed)
@@ -125,16 +144,17 @@ def _read(table: TableConfig, needed: dict[str, str]) -> Dataset:
         return dataset
 
 
-def _load(table: TableConfig, needed: dict[str, str]) -> Dataset:
+def _load(table: TableConfig, needed: Wanted) -> Dataset:
     try:
-        return load_table(table, Wanted(needed))
+        return load_table(table, needed)
     except DiagnosticError as error:
-        finding, cause = error.diagnostic, error.diagnostic.cause
-        if isinstance(cause, EmptyColumn) and needed.get(cause.name) == _FOR_EVENTS:  # No event fires.
-            dataset = _load(table, {name: why for name, why in needed.items() if name != cause.name})
+        finding, cause, purposes = error.diagnostic, error.diagnostic.cause, needed.required
+        if isinstance(cause, EmptyColumn) and purposes.get(cause.name) == _FOR_EVENTS:  # No event fires.
+            others = {name: why for name, why in purposes.items() if name != cause.name}
+            dataset = _load(table, replace(needed, required=others))
             trajectories = [_with_empty(each, cause.name) for each in dataset.trajectories]
             return replace(dataset, trajectories=trajectories)
-        if purpose := _purpose_of_missing(finding, needed):
+        if purpose := _purpose_of_missing(finding, purposes):
             fix = f"Add it: it is needed for {purpose}."
             raise DiagnosticError(replace(finding, fix=fix, key=None)) from None
         raise
@@ -154,7 +174,7 @@ def _with_empty(trajectory: Trajectory, column: str) -> Trajectory:
 
 
 def _timeless(
-    table: TableConfig, needed: dict[str, str], config: Config, model: Model, error: DiagnosticError
+    table: TableConfig, needed: Wanted, config: Config, model: Model, error: DiagnosticError
 ) -> Dataset:
     """Scenarios and coordinates need no time column: each row is a case of its own."""
     rows = replace(table, dt=1.0, trajectory=None, covariates=[], start=None)

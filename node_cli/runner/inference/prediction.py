@@ -8,7 +8,8 @@ import pandas as pd
 from node_cli.checks.groups import is_custom
 from node_cli.checks.rules.compiled_code import departures
 from node_cli.data.dataset import Dataset, Floats
-from node_cli.diagnostic import Diagnostic
+from node_cli.data.elements import find_arrays
+from node_cli.diagnostic import Diagnostic, bad_config, suggest
 from node_cli.engines.eager.engine import TorchEngine
 from node_cli.runner.inference.grid import Flags
 from node_cli.runner.tables import events_frame, predictions_frame
@@ -32,6 +33,13 @@ class Prediction:
     outcomes: dict[str, str]  # For each trajectory: reached_end, the event that stopped it, or a failure.
     failure: Diagnostic | None
     notes: tuple[str, ...]  # What was read and assumed.
+
+    def array(self, name: str) -> Floats:
+        """The table's columns of an array, such as u[0,0] to u[31,31], as (rows, *shape)."""
+        arrays = {each.name: each for each in find_arrays(self.table.columns)}
+        if name not in arrays:
+            raise bad_config("name", f"The prediction has no whole array '{name}'.", suggest(name, arrays))
+        return self.table[list(arrays[name].elements)].to_numpy(np.float64).reshape(-1, *arrays[name].shape)
 
 
 def solve_faithfully(
