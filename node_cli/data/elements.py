@@ -10,6 +10,7 @@ import numpy as np
 Shape = tuple[int, ...]
 
 LARGE = 13  # An array of this many elements is shown whole, and a smaller one element by element.
+_LARGE_IF_NUMBERED = 25  # Fewer names such as x1 and x2 are more often species than points of a grid.
 _INDEX = "(?:0|[1-9][0-9]{0,8})"
 _BRACKETED = re.compile(rf"(.+)\[({_INDEX}(?:,{_INDEX})*)\]")
 _NUMBERED = re.compile(r"(.*[^0-9])([0-9]{1,9})")
@@ -55,6 +56,11 @@ def find_arrays(names: Iterable[str], least: int = 1) -> list[Array]:
     return arrays
 
 
+def large_arrays(names: Iterable[str]) -> list[Array]:
+    arrays = find_arrays(names, LARGE)
+    return [each for each in arrays if each.elements[0][-1] == "]" or len(each.elements) >= _LARGE_IF_NUMBERED]
+
+
 def families(names: Iterable[str]) -> dict[str, list[str]]:
     """The names in order, each under itself, but a large array's under one such as `u[...]` or `u...`.
 
@@ -64,7 +70,7 @@ def families(names: Iterable[str]) -> dict[str, list[str]]:
     titles = {
         name: f"{stem}[...]" if axes else f"{stem}..."
         for (stem, axes), elements in _indexed(names).items()
-        if len(elements) >= LARGE
+        if len(elements) >= (LARGE if axes else _LARGE_IF_NUMBERED)
         for name in elements.values()
     }
     found: dict[str, list[str]] = {}

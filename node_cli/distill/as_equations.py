@@ -61,7 +61,9 @@ def started_at(spec: EquationsConfig, model: Model) -> EquationsConfig:
 
 def _with_init(parameter: ParameterConfig, values: Any) -> ParameterConfig:
     """Rounding may have carried a value just past a bound."""
-    low, high = (far if end is None else end for end, far in ((parameter.min, -np.inf), (parameter.max, np.inf)))
+    low, high = (
+        far if end is None else end for end, far in ((parameter.min, -np.inf), (parameter.max, np.inf))
+    )
     return replace(parameter, init=np.clip(values, low, high).tolist(), shape=None)
 
 

@@ -64,39 +64,36 @@ def _tidied(node: Node) -> Node:
     return node
 
 
+def _operand(node: Node, digits: int | None, least: int = 0) -> str:
+    inner, binding = _written(node, digits)
+    return inner if binding >= least else f"({inner})"
+
+
 def _written(node: Node, digits: int | None) -> tuple[str, int]:
     """The text, and the precedence of its outermost operator."""
-
-    def operand(position: int, least: int) -> str:
-        inner, binding = _written(node.args[position], digits)
-        return inner if binding >= least else f"({inner})"
-
-    def listed(first: int) -> str:
-        return ", ".join(operand(i, 0) for i in range(first, len(node.args)))
-
     match node.op:
         case "number":
             figures = f"{node.value:.{digits}g}" if digits else repr(node.value).removesuffix(".0")
             return figures, _SIGN if figures.startswith("-") else _ATOM
-        case "name":
-            return node.name, _ATOM
-        case "call":
-            return f"{node.name}({listed(0)})", _ATOM
-        case "index":
-            return f"{operand(0, _ATOM)}[{int(node.value)}]", _ATOM
-        case "subscript":
-            return f"{operand(0, _ATOM)}[{listed(1)}]", _ATOM
-        case "list":
-            return f"[{listed(0)}]", _ATOM
-        case "slice":
-            return ":".join(operand(i, 0) for i in range(2 + (node.args[2].op != "blank"))), _ATOM
-        case "blank":
-            return "", _ATOM
         case "neg":
-            return f"-{operand(0, _SIGN + 1)}", _SIGN
+            return f"-{_operand(node.args[0], digits, _SIGN + 1)}", _SIGN
         case "not":
-            return f"not {operand(0, _NOT + 1)}", _NOT
+            return f"not {_operand(node.args[0], digits, _NOT + 1)}", _NOT
+    if node.op not in _BINDING:
+        return _atom(node, digits), _ATOM
     binding = _BINDING[node.op]
-    left = operand(0, binding + (node.op == "^" or node.op in COMPARISONS))
+    left = _operand(node.args[0], digits, binding + (node.op == "^" or node.op in COMPARISONS))
     gap = " " * (binding < _BINDING["*"])
-    return f"{left}{gap}{node.op}{gap}{operand(1, binding + 1)}", binding
+    return f"{left}{gap}{node.op}{gap}{_operand(node.args[1], digits, binding + 1)}", binding
+
+
+def _atom(node: Node, digits: int | None) -> str:
+    if node.op in ("index", "subscript"):
+        target, *items = node.args
+        inside = ", ".join(_operand(item, digits) for item in items) if items else int(node.value)
+        return f"{_operand(target, digits, _ATOM)}[{inside}]"
+    parts = [_operand(argument, digits) for argument in node.args]
+    if node.op == "slice":
+        return ":".join(parts).removesuffix(":")
+    listed = ", ".join(parts)
+    return {"call": f"{node.name}({listed})", "list": f"[{listed}]"}.get(node.op, node.name)

@@ -54,7 +54,8 @@ class ModelClass:
         if table not in self.tables:
             name = self.tables[table] = f"table_{len(self.tables)}"
             values = self.tensors[name] = torch.tensor(table.values)
-            zeros = f"torch.zeros({list(values.shape)}{'' if values.is_floating_point() else ', dtype=torch.int64'})"
+            kind = "" if values.is_floating_point() else ", dtype=torch.int64"
+            zeros = f"torch.zeros({list(values.shape)}{kind})"
             self.methods["__init__"].append(f"self.register_buffer({name!r}, {zeros})")
         return f"self.{self.tables[table]}"
 
@@ -62,7 +63,9 @@ class ModelClass:
         assert isinstance(function, Formulas)
         leaves = {n: _leaf(kind, first, function.shapes.get(n, ())) for n, kind, first in function.leaves}
         networks = {n: f"self.network_{index}" for index, n in enumerate(subject.model.networks)}
-        self.methods[name] = Body(function.program, leaves, networks, self.table).returning(outputs, "state")
+        shared = {n for n, kind, _ in function.leaves if kind in ("scalar", "t", "eps", "tiny")}
+        body = Body(function.program, leaves, networks, self.table, shared)
+        self.methods[name] = body.returning(outputs, "state")
         self.on_arrays |= {name} if has_arrays(function.program) else set()
 
     def source(self) -> str:

@@ -4,7 +4,7 @@ import keyword
 import math
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import accumulate, groupby
 
 from node_cli.data.elements import LARGE
@@ -79,7 +79,9 @@ class Body:
         leaves: Mapping[str, str],
         networks: Mapping[str, str],
         tables: Callable[[Table], str],
+        shared: Collection[str] = (),  # The leaves that are the same in every row.
     ) -> None:
+        self.shared = shared
         self.program, self.leaves, self.networks, self.tables = program, leaves, networks, tables
         self.lines: list[str] = []
         self.taken = {*_RESERVED, *(ARRAY_OPERATIONS if has_arrays(program) else ())}
@@ -128,9 +130,7 @@ class Body:
     def has_rows(self, slot: int) -> bool:
         """Whether it may differ from row to row. If not, it broadcasts as it is."""
         step = self.program.instructions[slot]
-        if step.op == "leaf":
-            return "[..., " in self.leaves[step.detail]
-        return step.op not in ("constant", "table")
+        return step.detail not in self.shared if step.op == "leaf" else step.op not in ("constant", "table")
 
     def expression(self, step: Instruction, like: str) -> tuple[str, int]:
         if step.op in _INFIX:

@@ -21,10 +21,8 @@ from node_cli.training.timeline import Flags, Timeline
 
 MOST_CURVES = 48
 _AGREEMENT = 0.005  # Of a state's range, which is about a line's width.
-_MOST_CELLS, _FEWEST_ROWS = (
-    1_000_000,
-    100,
-)  # The denser grid of a large model has fewer trajectories and rows.
+# The denser grid of a large model has fewer trajectories and rows.
+_MOST_CELLS, _FEWEST_ROWS = 1_000_000, 100
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from node_cli.data.dataset import Floats
-from node_cli.data.elements import LARGE, Array, Shape, find_arrays
+from node_cli.data.elements import LARGE, Array, Shape, large_arrays
 from node_cli.models.model import Model
 from node_cli.training.simulation import Simulation
 from node_cli.training.timeline import Flags
@@ -46,11 +46,11 @@ def find_fields(model: Model, measured: dict[str, Floats]) -> list[Field]:
         return Field(array.name, array.shape, array.first, is_state, positions, states, shown, data)
 
     fields, places = [], {name: index for index, name in enumerate(model.states)}
-    for array in find_arrays(model.states, LARGE):
+    for array in large_arrays(model.states):
         positions = [places[name] for name in array.elements]
         fields.append(field(array, positions, [model.observation.states.get(i, "") for i in positions], True))
     direct = set(model.observation.states.values())
     places = {name: index for index, name in enumerate(model.observation.names) if name not in direct}
-    for array in find_arrays(places, LARGE):
+    for array in large_arrays(places):
         fields.append(field(array, [places[name] for name in array.elements], list(array.elements), False))
     return fields

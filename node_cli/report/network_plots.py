@@ -16,7 +16,7 @@ from node_cli.models.config import EquationsConfig, HamiltonianConfig
 from node_cli.models.network import Network
 from node_cli.ode.system import Point
 from node_cli.report import artists
-from node_cli.report.array_plots import colour_scale, paint_matrix
+from node_cli.report.images import Scale, known_range, paint_matrix
 from node_cli.report.canvas import COLOURS, GREY, Canvas, Plot, file_stem
 from node_cli.report.curves import Curves
 from node_cli.report.fields import drawable
@@ -192,10 +192,9 @@ def _jacobian(learned: Learned) -> tuple[Canvas, str]:
     moves = np.eye(count, len(middle)) * steps
     slopes = ((learned.at(middle + moves) - learned.at(middle - moves)) / (2 * steps)).T
     shown, canvas = slopes[:_MOST_IN_JACOBIAN], Canvas(1, 1, (6.2, 5.2), bars=True)
-    reach = float(np.abs(np.nan_to_num(shown)).max())
-    axes, scale = canvas.panel("input", "output"), colour_scale(-reach, reach, "RdBu_r")
-    paint_matrix(canvas, axes, shown, scale, largest=True)
-    canvas.colour_bar(axes, scale)
+    axes, scale = canvas.panel("input", "output"), Scale.about_zero(*known_range(shown))
+    paint_matrix(canvas, axes, shown, scale)
+    scale.add_bar(canvas, axes)
     caption = ": the slope of each output in each input, at the median of the inputs that training visited."
     return canvas, caption + omitted(count, len(middle), "inputs") + omitted(
         len(shown), len(slopes), "outputs"

@@ -15,7 +15,8 @@ from node_cli.expressions.columns import evaluate
 from node_cli.models.config import CoordinateMlpConfig
 from node_cli.report import artists
 from node_cli.report.canvas import COLOURS, INK, Canvas, Plot, png_of
-from node_cli.report.curves import Curves, drawable
+from node_cli.report.curves import Curves
+from node_cli.report.fields import drawable
 from node_cli.report.series_plots import omitted
 
 _MOST_ACROSS, _MOST_PIXELS_ACROSS = 3, 900

@@ -12,6 +12,7 @@ from node_cli.config.stored import to_plain
 from node_cli.data.dataset import SPLITS
 from node_cli.data.elements import families
 from node_cli.models.config import EquationsConfig, ParameterConfig
+from node_cli.models.values import initial_of
 from node_cli.report import digest
 from node_cli.report.digest import Table, counted, number
 from node_cli.report.markup import Html, facts, folded, grid, table, tag
@@ -175,12 +176,17 @@ def _solver(view: View) -> str:
     return f"{used.name}{rule}, {steps}"
 
 
+def _brief(value: object) -> str:
+    """A long list is in the whole config."""
+    return f"a list of {np.size(value):,} numbers" if isinstance(value, list) and len(str(value)) > 200 else str(value)
+
+
 def _equations(spec: EquationsConfig) -> Iterator[str]:
     for name, text in spec.equations.items():
-        start = "its first observation" if spec.states.get(name) is None else spec.states[name]
-        yield f"d{name}/dt = {text}    from {start}"
+        start = initial_of(spec.states.get(name))
+        yield f"d{name}/dt = {text}    from {'its first observation' if start is None else _brief(start)}"
     constants = {name: p for name, p in spec.parameters.items() if not isinstance(p, ParameterConfig)}
-    yield from (f"{name} = {text}" for name, text in (spec.define | constants).items())
+    yield from (f"{name} = {_brief(text)}" for name, text in (spec.define | constants).items())
     yield from (f"observed {name} = {text}" for name, text in spec.observe.items())
     for name, event in spec.events.items():
         crossing = f"when {event.when} crosses 0" + f" {event.direction}ward" * (event.direction != "both")

@@ -9,8 +9,9 @@ from matplotlib.lines import Line2D
 
 from node_cli.data.dataset import Floats
 from node_cli.data.elements import Array, find_arrays
+from node_cli.models.model import Scalar
 from node_cli.report import artists
-from node_cli.report.array_plots import colour_scale, paint_matrix
+from node_cli.report.images import Scale, known_range, paint_matrix
 from node_cli.report.canvas import COLOURS, GREY, INK, Canvas, Plot
 from node_cli.report.curves import Curves
 from node_cli.report.digest import indexed_parameters
@@ -88,15 +89,10 @@ def _scale(axes: Axes, losses: Floats, steps: int) -> None:
 
 
 def parameters(curves: Curves) -> Iterator[Plot]:
-    result = curves.view.result
-    own = curves.model.layout.trajectory_parameters
-    arrays = {array.name for array in _trained_arrays(curves)}
-    groups = {
-        name: each
-        for name, each in indexed_parameters(result).items()
-        if len(each) > 3 and name not in arrays
-    }
-    if not groups or not own:
+    result, model = curves.view.result, curves.model
+    arrays = {array.name for array in find_arrays(_bracketed([*model.scalars, *model.trajectory_parameters]))}
+    groups = {name: each for name, each in indexed_parameters(result).items() if len(each) > 3 and name not in arrays}
+    if not groups or not model.trajectory_parameters:
         return
     names = list(groups)[:MOST_PANELS]
     canvas = Canvas.for_series(len(names))
@@ -118,7 +114,7 @@ def array_parameters(curves: Curves) -> Iterator[Plot]:
         return
     shown = arrays[:_MOST_ARRAYS]
     canvas = Canvas(len(shown), 2, (4.8, 3.4) if len(shown) > 1 else (7, 3.8), bars=True)
-    for array in shown:
+    for array, labels in shown:
         values, errors = _estimates(curves.view.result, array.elements)
         if len(array.shape) == 1:
             axes = canvas.panel("element", array.name)
@@ -126,27 +122,36 @@ def array_parameters(curves: Curves) -> Iterator[Plot]:
             if len(values) <= 12:
                 axes.set_xticks(range(len(values)))
         else:
-            _matrix(canvas, array, values.reshape(-1, array.shape[-1]))
+            _matrix(canvas, canvas.panel(*labels, array.name), values.reshape(-1, array.shape[-1]))
     caption = "The trained arrays. A vector has one standard error either side, where that is defined."
     yield canvas.finish("parameters-arrays", caption + omitted(len(shown), len(arrays), "arrays"))
 
 
-def _trained_arrays(curves: Curves) -> list[Array]:
-    listed = curves.view.result.parameters
-    names = (each.name for each in curves.model.scalars if each.name in listed and each.name.endswith("]"))
-    return find_arrays(names, least=3)
+def _bracketed(scalars: Sequence[Scalar]) -> list[str]:
+    return [each.name for each in scalars if each.name.endswith("]")]
 
 
-def _matrix(canvas: Canvas, array: Array, values: Floats) -> None:
-    axes = canvas.panel("column", "row" if len(array.shape) == 2 else "row, plane after plane", array.name)
-    low, high = float(np.nan_to_num(values).min()), float(np.nan_to_num(values).max())
-    reach = max(-low, high)
-    scale = colour_scale(-reach, reach, "RdBu_r") if low < 0 < high else colour_scale(low, high)
-    paint_matrix(canvas, axes, values, scale, largest=False)
+def _trained_arrays(curves: Curves) -> list[tuple[Array, tuple[str, str]]]:
+    """With the labels of a matrix' axes. A per-trajectory array has a row for each trajectory."""
+    model, listed = curves.model, curves.view.result.parameters
+    shared = find_arrays((name for name in _bracketed(model.scalars) if name in listed), least=3)
+    found = [(each, ("column", "row" if len(each.shape) < 3 else "row, plane after plane")) for each in shared]
+    for array in find_arrays(_bracketed(model.trajectory_parameters)):
+        ids = [each.id for each in curves.dataset.trajectories if f"{array.elements[0]}[{each.id}]" in listed]
+        names = tuple(f"{element}[{each}]" for each in ids for element in array.elements)
+        stacked = Array(array.name, (len(ids), len(array.elements)), names)
+        found += [(stacked, ("element", "trajectory, by position"))] * bool(ids)
+    return found
+
+
+def _matrix(canvas: Canvas, axes: Axes, values: Floats) -> None:
+    low, high = known_range(values)
+    scale = Scale.about_zero(low, high) if low < 0 < high else Scale.between(low, high)
+    paint_matrix(canvas, axes, values, scale)
     for axis, size in zip((axes.yaxis, axes.xaxis), values.shape, strict=True):
         if size <= 12:
             axis.set_ticks(range(size))
-    canvas.colour_bar(axes, scale)
+    scale.add_bar(canvas, axes)
 
 
 def _estimates(result: Result, names: Sequence[str]) -> tuple[Floats, Floats]:

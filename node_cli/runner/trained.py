@@ -191,7 +191,9 @@ class TrainedModel:
         model, spec = self.model, self.config.model
         if changes.constants:
             assert isinstance(spec, EquationsConfig)
-            config = replace(self.config, model=replace(spec, parameters={**spec.parameters, **changes.constants}))
+            config = replace(
+                self.config, model=replace(spec, parameters={**spec.parameters, **changes.constants})
+            )
             model = build_model(config, self.dataset, None, self.placement)
             model.load_state(self.model.state())
         if not changes.initial:

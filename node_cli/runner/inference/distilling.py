@@ -45,7 +45,9 @@ def distill(
 ) -> Distilled:
     config, dataset = _plain(trained.config), trained.dataset
     spec = as_equations(config.model, trained.model)
-    library = Library(spec, config.loss.minimize, dataset.columns, degree, extra, partial(shape_in, trained.model))
+    library = Library(
+        spec, config.loss.minimize, dataset.columns, degree, extra, partial(shape_in, trained.model)
+    )
     with torch_settings(config, trained.placement):
         original = assemble(config, dataset, trained.model, trained.placement, Ranks())
         return _Distiller(original, library).result(size, tell)

@@ -126,7 +126,9 @@ class _Grid:
     def even(self, first: float, step: float, end: float, key: str) -> Floats:
         count = (end - first + 2 * np.spacing(abs(end))) / step + 1e3 * SLIVER
         if count >= self.most:
-            message = f"Samples {step:g} apart up to t = {end:g} would make over {self.most:,} rows a trajectory."
+            message = (
+                f"Samples {step:g} apart up to t = {end:g} would make over {self.most:,} rows a trajectory."
+            )
             raise bad_config(key, message, "Give a longer --step or an earlier --until.")
         times = first + step * np.arange(math.floor(count) + 1)
         # 3 * 0.1 should read 0.3.

@@ -57,8 +57,12 @@ def needed_columns(config: Config, trained: Dataset, model: Model, changes: Chan
     if isinstance(spec, EquationsConfig):
         written = Written(spec, "model", trained.arrays)
         drivers = [name for name in drivers if name in _names_read(model)]
-        started = [e for n, state in spec.states.items() if initial_of(state) is None for e in written.elements(n)]
-        left = {n: state for n, state in spec.states.items() if set(written.elements(n)) - set(changes.initial)}
+        started = [
+            e for n, state in spec.states.items() if initial_of(state) is None for e in written.elements(n)
+        ]
+        left = {
+            n: state for n, state in spec.states.items() if set(written.elements(n)) - set(changes.initial)
+        }
         firsts = [c for n in first_columns(replace(spec, states=left), "model") for c in written.columns(n)]
         shapes = written.column_shapes
     events = model.dynamics.row_events.values() if model.dynamics else ()
