@@ -209,6 +209,9 @@ def _hdf5(file: str, is_matlab: bool) -> Iterator[list[Stored]]:
             return
         if is_matlab and "MATLAB_sparse" in node.attrs:
             arrays.append(Stored(name, (), lambda: None, "a sparse matrix"))
+        elif isinstance(node, h5py.Dataset) and (node.is_virtual or node.external):
+            # HDF5 would read the parts that it cannot find as zeros.
+            arrays.append(Stored(name, node.shape, lambda: None, "links to other files"))
         elif isinstance(node, h5py.Dataset) and is_matlab:
             arrays.append(_matlab_dataset(name, node))
         elif isinstance(node, h5py.Dataset) and node.shape is not None:

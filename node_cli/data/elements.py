@@ -58,7 +58,9 @@ def find_arrays(names: Iterable[str], least: int = 1) -> list[Array]:
 
 def large_arrays(names: Iterable[str]) -> list[Array]:
     arrays = find_arrays(names, LARGE)
-    return [each for each in arrays if each.elements[0][-1] == "]" or len(each.elements) >= _LARGE_IF_NUMBERED]
+    return [
+        each for each in arrays if each.elements[0][-1] == "]" or len(each.elements) >= _LARGE_IF_NUMBERED
+    ]
 
 
 def families(names: Iterable[str]) -> dict[str, list[str]]:

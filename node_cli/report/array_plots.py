@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -32,7 +33,9 @@ class Record:
     layers: dict[str, Floats]
 
     def at(self, rows: Ints) -> "Record":
-        return Record(self.title, self.t[rows], self.split[rows], {n: x[rows] for n, x in self.layers.items()})
+        return Record(
+            self.title, self.t[rows], self.split[rows], {n: x[rows] for n, x in self.layers.items()}
+        )
 
     @property
     def model(self) -> Floats:
@@ -109,10 +112,10 @@ def scales_of(records: list[Record]) -> dict[str, Scale]:
 def _own_sizes(records: list[Record]) -> Floats | None:
     """Each element's, if they differ as species do: one colour scale would then show only the largest."""
     values = np.concatenate([each.layers.get(_DATA, each.model) for each in records])
-    sizes = np.fmax.reduce(np.abs(values))
+    sizes: Floats = np.fmax.reduce(np.abs(values))
     steps = np.abs(np.diff(np.log(sizes[sizes > 0])))
     unlike = len(steps) and np.median(steps) > np.log(_UNLIKE)
-    return np.where(sizes > 0, sizes, np.fmax.reduce(sizes)) if unlike else None
+    return np.where(sizes > 0, sizes, np.nanmax(sizes)) if unlike else None
 
 
 def _space_time(curves: Curves, field: Field, records: list[Record]) -> tuple[Canvas, str]:
@@ -143,8 +146,9 @@ def _mark_splits(canvas: Canvas, axes: Axes, record: Record) -> None:
 
 
 def _snapshots(field: Field, record: Record) -> tuple[Canvas, str]:
-    middle = tuple(size // 2 for size in field.shape[:-2])
-    planes = {name: x.reshape(-1, *field.shape)[:, *middle] for name, x in record.layers.items()}
+    middle = [size // 2 for size in field.shape[:-2]]
+    plane: Any = (slice(None), *middle)
+    planes = {name: x.reshape(-1, *field.shape)[plane] for name, x in record.layers.items()}
     scales, crowded = scales_of([replace(record, layers=planes)]), False
     height = 1.8 * float(np.clip(field.shape[-2] / field.shape[-1], 0.5, 1.5))
     canvas = Canvas(len(planes) * len(record.t), len(record.t), (2.0, height + 0.5), with_axes=False)
@@ -153,8 +157,8 @@ def _snapshots(field: Field, record: Record) -> tuple[Canvas, str]:
             axes = canvas.panel(title=f"{name.split(' in ')[0]}, t = {t:.4g}")
             crowded |= paint_matrix(canvas, axes, frame, scales[name])
         scales[name].add_bar(canvas, axes)
-    plane = f", in the plane [{', '.join(map(str, middle))}, :, :]" if middle else ""
-    caption = f"{_subject(field)}{plane}{record.title and ', for ' + record.title}."
+    where = f", in the plane [{', '.join(map(str, middle))}, :, :]" if middle else ""
+    caption = f"{_subject(field)}{where}{record.title and ', for ' + record.title}."
     caption += " Rows run down, and columns across."
     if len(held_out := record.t[record.split != record.split[0]]):
         caption += f" Those from t = {held_out[0]:.4g} on are held out."
@@ -183,7 +187,9 @@ def profiles(curves: Curves) -> Iterator[Plot]:
     for field, record in zip(shown, records, strict=True):
         axes = canvas.panel(f"element of {field.name}", field.name, record.title)
         x, lines = field.first + np.arange(field.shape[0], dtype=np.float64), {}
-        for t, data, model, colour in zip(record.t, record.layers[_DATA], record.model, COLOURS, strict=False):
+        for t, data, model, colour in zip(
+            record.t, record.layers[_DATA], record.model, COLOURS, strict=False
+        ):
             kept, drawn = artists.envelope(data), artists.envelope(model)
             artists.dots(axes, x[kept], data[kept], colour, _SNAPSHOTS * len(x))
             (lines[f"t = {t:.4g}"],) = axes.plot(x[drawn], model[drawn], color=colour, linewidth=1.1)

@@ -131,7 +131,7 @@ class Canvas:
         """`extend` gives it a point at the ends, min, max or both, beyond which there are values."""
         box = axes.get_position(original=True)
         place = (box.x1 + 0.1 / self.width, box.y0, 0.12 / self.width, box.height)
-        pointed = {} if extend == "neither" else {"extend": extend}
+        pointed: Any = {} if extend == "neither" else {"extend": extend}
         bar = self.figure.colorbar(colours, self.figure.add_axes(place), ticks=MaxNLocator(4), **pointed)
         bar.ax.spines["outline"].set_visible(False)
         bar.ax.yaxis.set_offset_position("left")

@@ -109,7 +109,12 @@ def paint_matrix(canvas: Canvas, axes: Axes, values: Floats, scale: Scale) -> bo
 
 def _paint(canvas: Canvas, axes: Axes, pixels: Floats, scale: Scale) -> None:
     """Fill the panel, whatever its axes' limits and scales."""
-    look = {"cmap": scale.colours.cmap, "norm": scale.colours.norm, "interpolation": "nearest", "aspect": "auto"}
+    look = {
+        "cmap": scale.colours.cmap,
+        "norm": scale.colours.norm,
+        "interpolation": "nearest",
+        "aspect": "auto",
+    }
     axes.set_autoscale_on(False)
     axes.imshow(pixels, extent=(0, 1, 0, 1), transform=axes.transAxes, **look)  # type: ignore[arg-type]
     if np.isnan(pixels).any():

@@ -16,10 +16,10 @@ from node_cli.models.config import EquationsConfig, HamiltonianConfig
 from node_cli.models.network import Network
 from node_cli.ode.system import Point
 from node_cli.report import artists
-from node_cli.report.images import Scale, known_range, paint_matrix
 from node_cli.report.canvas import COLOURS, GREY, Canvas, Plot, file_stem
 from node_cli.report.curves import Curves
 from node_cli.report.fields import drawable
+from node_cli.report.images import Scale, known_range, paint_matrix
 from node_cli.report.series_plots import omitted
 from node_cli.tensors import to_host
 from node_cli.training.backend import Placement

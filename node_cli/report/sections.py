@@ -178,7 +178,11 @@ def _solver(view: View) -> str:
 
 def _brief(value: object) -> str:
     """A long list is in the whole config."""
-    return f"a list of {np.size(value):,} numbers" if isinstance(value, list) and len(str(value)) > 200 else str(value)
+    return (
+        f"a list of {np.size(value):,} numbers"
+        if isinstance(value, list) and len(str(value)) > 200
+        else str(value)
+    )
 
 
 def _equations(spec: EquationsConfig) -> Iterator[str]:

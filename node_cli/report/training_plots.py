@@ -11,11 +11,11 @@ from node_cli.data.dataset import Floats
 from node_cli.data.elements import Array, find_arrays
 from node_cli.models.model import Scalar
 from node_cli.report import artists
-from node_cli.report.images import Scale, known_range, paint_matrix
 from node_cli.report.canvas import COLOURS, GREY, INK, Canvas, Plot
 from node_cli.report.curves import Curves
 from node_cli.report.digest import indexed_parameters
 from node_cli.report.fields import drawable
+from node_cli.report.images import Scale, known_range, paint_matrix
 from node_cli.report.labels import label
 from node_cli.report.series_plots import MOST_PANELS, omitted
 from node_cli.report.view import View
@@ -91,7 +91,11 @@ def _scale(axes: Axes, losses: Floats, steps: int) -> None:
 def parameters(curves: Curves) -> Iterator[Plot]:
     result, model = curves.view.result, curves.model
     arrays = {array.name for array in find_arrays(_bracketed([*model.scalars, *model.trajectory_parameters]))}
-    groups = {name: each for name, each in indexed_parameters(result).items() if len(each) > 3 and name not in arrays}
+    groups = {
+        name: each
+        for name, each in indexed_parameters(result).items()
+        if len(each) > 3 and name not in arrays
+    }
     if not groups or not model.trajectory_parameters:
         return
     names = list(groups)[:MOST_PANELS]
@@ -135,7 +139,9 @@ def _trained_arrays(curves: Curves) -> list[tuple[Array, tuple[str, str]]]:
     """With the labels of a matrix' axes. A per-trajectory array has a row for each trajectory."""
     model, listed = curves.model, curves.view.result.parameters
     shared = find_arrays((name for name in _bracketed(model.scalars) if name in listed), least=3)
-    found = [(each, ("column", "row" if len(each.shape) < 3 else "row, plane after plane")) for each in shared]
+    found = [
+        (each, ("column", "row" if len(each.shape) < 3 else "row, plane after plane")) for each in shared
+    ]
     for array in find_arrays(_bracketed(model.trajectory_parameters)):
         ids = [each.id for each in curves.dataset.trajectories if f"{array.elements[0]}[{each.id}]" in listed]
         names = tuple(f"{element}[{each}]" for each in ids for element in array.elements)

@@ -1,5 +1,8 @@
 """NumPy, MATLAB and HDF5 files, as single arrays and as tables."""
 
+import pickle
+import sys
+
 import numpy as np
 import pytest
 from scipy import io, sparse
@@ -77,14 +80,39 @@ def test_complex_numbers_and_damage_are_refused(save, form, tmp_path):
     assert "cannot be read as" in refused(cut)
 
 
-def test_nothing_is_unpickled(tmp_path):
+def test_nothing_is_unpickled(tmp_path, save, refusal):
     class Marker:
         def __reduce__(self):
             return open, (str(tmp_path / "unpickled"), "w")
 
     np.save(tmp_path / "objects.npy", np.array([Marker()]))
     assert "objects" in refused(tmp_path / "objects.npy")
+    assert "objects" in refused(save(u=np.array([(1.0, Marker())], [("a", float), ("b", object)])))
+    assert "objects" in refusal(path=save(t=T, u=np.array([Marker()] * 4)), required=["u"]).message
+    (tmp_path / "plain.npy").write_bytes(pickle.dumps(Marker()))
+    assert "holds no arrays" in refused(tmp_path / "plain.npy")
     assert not (tmp_path / "unpickled").exists()
+
+
+def test_hdf5_without_its_library_names_the_extra(save, monkeypatch):
+    path = save("hdf5", u=U)
+    monkeypatch.setitem(sys.modules, "h5py", None)
+    assert "node-train[hdf5]" in refused(path)
+
+
+def test_a_virtual_dataset_is_not_read_as_zeros(tmp_path):
+    h5py = pytest.importorskip("h5py")
+    layout = h5py.VirtualLayout((4,), float)
+    layout[:] = h5py.VirtualSource(str(tmp_path / "gone.h5"), "u", (4,))
+    with h5py.File(tmp_path / "whole.h5", "w") as file:
+        file.create_virtual_dataset("u", layout)
+    assert "links to other files" in refused(tmp_path / "whole.h5")
+
+
+def test_a_header_that_promises_too_much_is_refused_before_any_is_read(tmp_path):
+    with (tmp_path / "a.npy").open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": "<f8", "fortran_order": False, "shape": (10**12,)})
+    assert "50,000,000 cells" in refused(tmp_path / "a.npy")
 
 
 def test_npy_in_fortran_order_and_of_integers(tmp_path):
