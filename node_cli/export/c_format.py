@@ -17,6 +17,8 @@ from node_cli.ode.system import Event, Trigger
 from node_cli.runs.tables import csv_text
 from node_cli.runtime import CORE, PLATFORM, description, rules_header
 
+_DERIVATIVES = ("adjoint", "stage_adjoint", "sensitivity", "batch")
+
 
 def c_files(subject: Subject) -> Files:
     if subject.model.dynamics is None:
@@ -35,7 +37,7 @@ def c_files(subject: Subject) -> Files:
 
 def _shipped() -> list[Path]:
     """The core without its derivatives, on the C99 platform."""
-    core = [file for file in CORE.glob("*.h") if file.stem not in ("adjoint", "sensitivity", "batch")]
+    core = [file for file in CORE.glob("*.h") if file.stem not in _DERIVATIVES]
     platform = [PLATFORM / "c99.h", PLATFORM / "hosted.h", HEADERS / "kernel.h", HEADERS / "scalar.h"]
     return [*(Path(__file__).parent / "c").iterdir(), *core, *platform]
 

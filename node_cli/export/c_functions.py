@@ -1,7 +1,7 @@
 """A model's functions as C, by way of the compiler that the native engine uses."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +10,7 @@ from torch import Tensor
 from node_cli.compiler.plan import Plan
 from node_cli.compiler.render import render
 from node_cli.compiler.toolchain import ToolchainError
-from node_cli.compiler.trace import Function, trace
+from node_cli.compiler.trace import Function, Trace, trace
 from node_cli.compiler.unsupported import Unsupported
 from node_cli.engines.native.engine import NativeEngine
 from node_cli.engines.native.examples import example_point
@@ -31,20 +31,34 @@ def solved_system(subject: Subject) -> System | None:
     return locking.system(system) if (locking := locking_of(system)) else system
 
 
-def functions_source(subject: Subject) -> str:
-    """Defines node_functions, in the order of problem.h and then of solver.h."""
-    sources, entries, kernels = [], [], dict[Call, str]()
+@contextmanager
+def _becoming_c() -> Iterator[None]:
     try:
-        for name, call, point, derivative in _functions(subject, _checked_point(subject)):
-            if call is not None and call not in kernels:
-                kernels[call] = f"node_{name}_kernel"
-                sources.append(_source(kernels[call], call, point, derivative, subject))
-            entries.append(f"{{&{kernels[call]}, {kernels[call]}_constants}}" if call else "{NULL, NULL}")
+        yield
     except Unsupported as unsupported:
         fix = "Use --format torch, or write it with tensor operations alone (torch.where for an `if`)."
         raise cannot_export(
             f"The model cannot become C: {unsupported.reason}.", fix, unsupported.place
         ) from None
+
+
+def field_trace(subject: Subject) -> Trace | None:
+    """With its derivative by the state."""
+    if (system := solved_system(subject)) is None:
+        return None
+    with _becoming_c():
+        return _traced(system.field, _checked_point(subject), True, subject)
+
+
+def functions_source(subject: Subject) -> str:
+    """Defines node_functions, in the order of problem.h and then of solver.h."""
+    sources, entries, kernels = [], [], dict[Call, str]()
+    with _becoming_c():
+        for name, call, point, derivative in _functions(subject, _checked_point(subject)):
+            if call is not None and call not in kernels:
+                kernels[call] = f"node_{name}_kernel"
+                sources.append(_source(kernels[call], call, point, derivative, subject))
+            entries.append(f"{{&{kernels[call]}, {kernels[call]}_constants}}" if call else "{NULL, NULL}")
     return "\n".join([*sources, c_text.items("const FunctionSource node_functions", entries)])
 
 
@@ -77,10 +91,14 @@ def _functions(subject: Subject, point: Point) -> Iterator[tuple[str, Call | Non
     yield "initial_modes", locking.initial if locking else None, named, False
 
 
-def _source(name: str, call: Call, point: Point, derivative: bool, subject: Subject) -> str:
+def _traced(call: Call, point: Point, derivative: bool, subject: Subject) -> Trace:
     differentiated = [derivative and field in ("t", "since", "y") for field in Point._fields]
     weights = subject.model.weights.tensors
-    traced = trace(Function(lambda *inputs: call(Point(*inputs)), point, differentiated, weights))
+    return trace(Function(lambda *inputs: call(Point(*inputs)), point, differentiated, weights))
+
+
+def _source(name: str, call: Call, point: Point, derivative: bool, subject: Subject) -> str:
+    traced = _traced(call, point, derivative, subject)
     plan = Plan(replace(traced, grad_weights=np.zeros(0, np.int64)), derivative)
     return c_text.array(f"static const real {name}_constants", traced.constant_values().numpy()) + render(
         plan, name

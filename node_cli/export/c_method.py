@@ -3,12 +3,13 @@
 import numpy as np
 
 from node_cli.export import c_text
+from node_cli.export.c_functions import field_trace
 from node_cli.export.subject import Files, Subject, cannot_export
 from node_cli.ode.method import SPARE_STEPS
-from node_cli.ode.rules import stiff_step_cost
 from node_cli.ode.tableau import Tableau, square
 from node_cli.runtime import description
 from node_cli.runtime.description import Fields
+from node_cli.runtime.stage_matrix import StagePlan, plan_stages
 
 
 def method_files(subject: Subject) -> Files:
@@ -47,8 +48,11 @@ def _method(subject: Subject, tableau: Tableau) -> str:
         "control": description.control_fields(method) | {"controlled": states} | settings,
         **description.precision_fields(method, subject.placement.dtype),
     }
-    if stiff := method.stiff_tableau(states):
-        fields |= {"stiff_tableau": arrays.tableau("stiff", stiff), "stiff_cost": stiff_step_cost(states)}
+    plan = plan_stages(field_trace(subject), method) if method.implicit else None
+    if plan and plan.kept:
+        fields["matrix"] = arrays.stage_matrix(plan, method.stiff_tableau or tableau)
+    if plan and (stiff := method.stiff_tableau):
+        fields |= {"stiff_tableau": arrays.tableau("stiff", stiff), "stiff_cost": plan.step_cost}
         fields |= arrays.declare("real", "tableau", description.gap_arrays(tableau))
     return "\n".join(
         [
@@ -74,3 +78,8 @@ class _Arrays:
         reals, doubles = description.tableau_arrays(tableau)
         pointers = self.declare("real", prefix, reals) | self.declare("double", prefix, doubles)
         return description.tableau_counts(tableau) | pointers
+
+    def stage_matrix(self, plan: StagePlan, tableau: Tableau) -> Fields:
+        shape, probes = (counts | self.declare("int", "matrix", tables) for counts, tables in plan.parts())
+        predictor = self.declare("real", "matrix", {"predictor": tableau.predictor})
+        return plan.numbers() | {"shape": shape, "probes": probes} | predictor

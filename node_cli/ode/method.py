@@ -14,7 +14,6 @@ from node_cli.diagnostic import bad_config, suggest
 from node_cli.ode.accuracy import Accuracy, Refinement
 from node_cli.ode.config import SolverConfig
 from node_cli.ode.problem import Floats, Schedule
-from node_cli.ode.rules import MOST_STIFF_STATES
 from node_cli.ode.tableau import Tableau
 from node_cli.ode.tableaus import TABLEAUS
 
@@ -75,11 +74,10 @@ class Method:
     def tableau(self) -> Tableau:
         return TABLEAUS[self.base]()
 
-    def stiff_tableau(self, states: int) -> Tableau | None:
-        """The one that a solve may go over to."""
-        return (
-            TABLEAUS["stiff"]() if self.automatic and self.adaptive and states <= MOST_STIFF_STATES else None
-        )
+    @property
+    def stiff_tableau(self) -> Tableau | None:
+        """The one that a solve may go over to, if its engine can factorise a system of that size."""
+        return TABLEAUS["stiff"]() if self.automatic and self.adaptive else None
 
     @property
     def has_tableau(self) -> bool:

@@ -16,7 +16,14 @@ STIFF_H_RHO = 2.0  # dopri5 is stable up to 3.3. A mode that it resolves has les
 STIFF_PATIENCE = 15  # The steps that must speak for a change of method.
 STIFF_TEST_GAP = 8  # While none has, only one step in this many is tested.
 STIFF_LEAST_GAIN = 50  # The explicit steps that are left must cost as much as this many stiff ones.
-MOST_STIFF_STATES = 1000  # With more, solver=auto sets no memory aside for dense Jacobians.
+MOST_SMALL_STATES = 16  # Up to here, every step has a dense Jacobian of its own, on every engine alike.
+MOST_TORCH_STIFF_STATES = 1000  # The torch engine's Jacobians are dense, and take a backward pass for each row.
+MOST_FACTOR_ENTRIES = 10_000_000  # In L and U together.
+MOST_FACTOR_USES = 20  # Steps, or in a reverse sweep stages, that one factorisation serves.
+MOST_STEP_MISMATCH = 0.25  # The share by which a step may differ from the one that its factors were made for.
+LEAST_NEWTON_SHARE = 0.1  # Of its last correction, that is taken to be left however fast Newton converges.
+MOST_REFINEMENTS = 20
+BACKWARD_ROUNDINGS = 100  # A residual within so many roundings of its terms is as small as it can get.
 CROSSING_NODES = 7  # Chebyshev points at which each step's conditions are sampled.
 ROOT_ITERATIONS = 60
 NODES = (1 - np.cos(np.linspace(0, np.pi, CROSSING_NODES))) / 2
@@ -28,7 +35,7 @@ TO_POWERS = np.linalg.inv(np.vander(2 * NODES - 1, increasing=True))
 
 
 def stiff_step_cost(states: int) -> float:
-    """Roughly, in explicit steps: Newton's iterations, a VJP for each state, and the factorisation."""
+    """Roughly, in explicit steps, with a dense Jacobian for each: Newton, a VJP for each state, and the LU."""
     return 3 + states / 2 + states**2 / 100
 
 

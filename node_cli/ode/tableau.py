@@ -58,6 +58,16 @@ class Tableau:
         unit = np.eye(self.stages)
         return unit[-1] - unit[-2], self.a[-1] - self.a[-2]
 
+    @cached_property
+    def predictor(self) -> Floats:
+        """Like `a`, for a guess of each stage's state: the parabola through the three nearest before it."""
+        rows = np.zeros_like(self.a)
+        for i in range(1, self.stages):
+            nearest = np.argsort(np.abs(self.c[:i] - self.c[i]), kind="stable")[:3]
+            powers = np.vander(self.c[nearest] - self.c[i], increasing=True)
+            rows[i] = np.linalg.solve(powers, self.a[nearest])[0]
+        return rows
+
     def weights_at(self, fraction: Floats) -> Floats:
         """The slopes' weights in the dense output."""
         return (fraction[:, None] ** np.arange(1, self.dense.shape[1] + 1)) @ self.dense.T

@@ -13,12 +13,13 @@ CORE, PLATFORM = (Path(__file__).parent / name for name in ("core", "platform"))
 _NUMBERS = ("SAFETY", "MIN_FACTOR", "MAX_FACTOR", "UNDERFLOW_RATIO", "SLIVER", "STIFF_H_RHO")
 _COUNTS = ("NEWTON_ITERATIONS", "CROSSING_NODES", "ROOT_ITERATIONS")
 _STIFF_COUNTS = ("STIFF_PATIENCE", "STIFF_TEST_GAP", "STIFF_LEAST_GAIN")
+_UPKEEP = ("MOST_FACTOR_USES", "MOST_STEP_MISMATCH", "LEAST_NEWTON_SHARE", "MOST_REFINEMENTS", "BACKWARD_ROUNDINGS")
 _TABLES = ("NODES", "TO_CHEBYSHEV", "TO_POWERS")
 
 
 def rules_header() -> str:
     """The constants that the core shares with the torch engine, as C. They must come before the core."""
-    constants = {name: getattr(rules, name) for name in (*_NUMBERS, *_COUNTS, *_STIFF_COUNTS)}
+    constants = {name: getattr(rules, name) for name in (*_NUMBERS, *_COUNTS, *_STIFF_COUNTS, *_UPKEEP)}
     constants |= {each.name: each.value for each in (*Status, *Trigger)}
     constants |= {"SAMPLE": SAMPLE, "INPUT": INPUT, "GUARD": GUARD}
     tables = {name: ", ".join(map(repr, np.ravel(getattr(rules, name)).tolist())) for name in _TABLES}

@@ -34,7 +34,7 @@ def _trial(tasks: Tasks, dataset: Dataset, steps: float) -> Solution | None:
 def _explicit_only(tasks: Tasks) -> bool:
     """Whether the steps are adaptive, and none can be implicit."""
     method, engine = tasks.backend.method, tasks.backend.engine.capabilities
-    may_switch = engine.implicit and method.stiff_tableau(len(tasks.variables.model.states))
+    may_switch = engine.implicit and method.stiff_tableau
     return method.adaptive and not (may_switch if method.automatic else method.implicit)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from node_cli.diagnostic import bad_config
 from node_cli.engines.eager.controller import Tolerance
 from node_cli.engines.eager.entries import NONE, Action, Samples, Step, TapeEntry
 from node_cli.engines.eager.runge_kutta import Newton, Stages, StepSize, take_step
@@ -19,6 +20,7 @@ from node_cli.engines.evaluator import CallContext, Evaluator
 from node_cli.engines.jacobians import gradients
 from node_cli.ode.method import Method
 from node_cli.ode.problem import Floats, Ints
+from node_cli.ode.rules import MOST_TORCH_STIFF_STATES
 from node_cli.ode.tableau import Tableau
 
 
@@ -39,7 +41,16 @@ class Stepper:
 
     @cached_property
     def tableaus(self) -> tuple[Tableau, Tableau | None]:
-        return self.method.tableau, self.method.stiff_tableau(self.evaluator.states)
+        method, states = self.method, self.evaluator.states
+        if states <= MOST_TORCH_STIFF_STATES:
+            return method.tableau, method.stiff_tableau
+        if method.tableau.implicit:
+            message = (
+                f"The torch engine's Jacobians are dense, so it takes solver=stiff up to "
+                f"{MOST_TORCH_STIFF_STATES:,} states, and this model has {states:,}."
+            )
+            raise bad_config("solver.name", message, "Use engine=native, which is sparse, or solver=dopri5.")
+        return method.tableau, None
 
     def tableau_of(self, step: Step) -> Tableau:
         tableau = self.tableaus[step.stiff[0]]

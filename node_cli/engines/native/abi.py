@@ -63,12 +63,33 @@ class StepControl(Closed):
     )
 
 
+class Elimination(Closed):
+    __slots__ = ()
+    _fields_ = fields(counts="sparse", pointers="order starts later")
+
+
+class Probes(Closed):
+    __slots__ = ()
+    _fields_ = fields(counts="colours differences", pointers="seed_starts seeds entry_starts elements positions")
+
+
+class StageMatrix(Closed):
+    __slots__ = ()
+    _fields_ = (
+        *fields(counts="kept"),
+        ("shape", Elimination),
+        ("probes", Probes),
+        *fields(numbers="jacobian_cost factor_cost", pointers="predictor"),
+    )
+
+
 class Method(Closed):
     __slots__ = ()
     _fields_ = (
         ("tableau", Tableau),
         ("stiff_tableau", Tableau),
         ("control", StepControl),
+        ("matrix", StageMatrix),
         *fields(
             numbers="stiff_cost newton_tolerance epsilon same_time zeno_ratio", pointers="slope_gap state_gap"
         ),

@@ -15,9 +15,9 @@ from node_cli.compiler.trace import Trace
 from node_cli.engines.native import abi
 from node_cli.ode.method import Method
 from node_cli.ode.problem import Problem, Schedule
-from node_cli.ode.rules import stiff_step_cost
 from node_cli.ode.tableau import Tableau
 from node_cli.runtime import description
+from node_cli.runtime.stage_matrix import StagePlan, plan_stages
 
 
 class Job:
@@ -33,7 +33,8 @@ class Job:
         self.table = problem.table.detach().contiguous()
         self.arrays: list[Tensor] = []
         self.real = np.float64 if self.table.dtype == torch.float64 else np.float32
-        parts = self.model(problem, len(traces)), self.method(problem, method), self.schedule(problem, method)
+        plan = plan_stages(traces[0], method)
+        parts = self.model(problem, len(traces)), self.method(problem, method, plan), self.schedule(problem, method)
         self.structure = abi.Job(
             *parts, self.functions(traces, kernels), ctypes.addressof(interrupt.requested)
         )
@@ -79,11 +80,22 @@ class Job:
             **self.pointers(np.float64, **doubles),
         )
 
-    def method(self, problem: Problem, method: Method) -> abi.Method:
+    def stage_matrix(self, plan: StagePlan, tableau: Tableau) -> abi.StageMatrix:
+        shape, probes = (counts | self.pointers(np.intc, **tables) for counts, tables in plan.parts())
+        return abi.StageMatrix(
+            **plan.numbers(),
+            shape=abi.Elimination(**shape),
+            probes=abi.Probes(**probes),
+            predictor=self.pointer(tableau.predictor, self.real),
+        )
+
+    def method(self, problem: Problem, method: Method, plan: StagePlan | None) -> abi.Method:
         states = problem.system.states
         atol, fields = method.atols(states), description.precision_fields(method, problem.table.dtype)
-        if stiff := method.stiff_tableau(states):
-            fields |= {"stiff_tableau": self.tableau(stiff), "stiff_cost": stiff_step_cost(states)}
+        if plan and plan.kept:
+            fields["matrix"] = self.stage_matrix(plan, method.stiff_tableau or method.tableau)
+        if plan and (stiff := method.stiff_tableau):
+            fields |= {"stiff_tableau": self.tableau(stiff), "stiff_cost": plan.step_cost}
             fields |= self.pointers(self.real, **description.gap_arrays(method.tableau))
         control = abi.StepControl(
             **description.control_fields(method),

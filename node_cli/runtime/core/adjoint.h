@@ -4,6 +4,7 @@
 #define CORE_ADJOINT_H
 
 #include "integrator.h"
+#include "stage_adjoint.h"
 
 #define GRAD_TIME(w) ((w)->adjoint[(w)->model.states])
 #define GRAD_LAST_DT(w) ((w)->adjoint[(w)->model.states + 1])
@@ -72,14 +73,6 @@ static void step_end_vjp(Workspace *w, StepVjp *v) {
         root_vjp(w, v, grad_t_end);
         dense_output_vjp(w, v, v->e->theta, w->adjoint);
     }
-}
-
-/* Of k = f(base + h gamma k): solves with (I - h gamma J)'. All rows of a Jacobian share the factors. */
-static void implicit_stage_vjp(Workspace *w, const TapeEntry *e, count_t stage, real *grad_slope) {
-    if (w->factorised_entry != e)
-        for (count_t i = 1; i < tableau_of(w, e)->stages; i++) factorise_stage(w, e, i, true);
-    w->factorised_entry = e;
-    linear_solve(w->linear + stage, grad_slope);
 }
 
 static void stage_vjp(Workspace *w, StepVjp *v, count_t i) {

@@ -104,6 +104,9 @@ static void set_time_source(Workspace *w, count_t source) {
     s->time_source = source;
 }
 
+/* In the state or the inputs: the slope and the Jacobian from before it are no guide to those after. */
+static void note_jump(Workspace *w) { w->fsal_valid = false, w->state->kept.upkeep.uses = 0; }
+
 static void evaluate_action(Workspace *w, const TapeEntry *e, real *out) {
     evaluate_at(w, w->model.event[e->event].action, e->t, e->t, e->last_dt, e->row, state_of(e), out,
                 w->saved);
@@ -117,7 +120,7 @@ static void fire(Workspace *w, count_t index, count_t row) {
     s->firings++, w->pending[index] = false;
     TapeEntry *e = event->action == NONE ? NULL : draft_entry(w, ACTION);
     if (e) {
-        e->event = index, e->row = row, w->fsal_valid = false;
+        e->event = index, e->row = row, note_jump(w);
         evaluate_action(w, e, w->y), commit_entry(w, e);
     }
     if (event->stop) {
@@ -144,7 +147,7 @@ static void handle_point(Workspace *w, const SchedulePoint *point) {
     IntegratorState *s = w->state;
     set_time_source(w, CONSTANT_TIME);
     if (point->kind == SAMPLE) save_current_state(w, s->cursor + 1);
-    else if (point->kind == INPUT) s->cursor++, s->row = point->row, w->fsal_valid = false;
+    else if (point->kind == INPUT) s->cursor++, s->row = point->row, note_jump(w);
     else s->cursor++, fire(w, point->kind, point->row);
 }
 

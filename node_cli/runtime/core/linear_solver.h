@@ -1,47 +1,50 @@
-/* The linear solver of implicit stages: dense LU with scaled partial pivoting. It knows nothing of ODEs. */
+/* Solves with I - factor A, or with its transpose, for a dense or a sparse A. It knows nothing of ODEs. */
 #ifndef CORE_LINEAR_SOLVER_H
 #define CORE_LINEAR_SOLVER_H
 
-#include "arrays.h"
+#include "dense_lu.h"
+#include "sparse_lu.h"
 
 typedef struct {
-    count_t n;
-    real *matrix; /* by rows; factorise overwrites it with L and U */
+    real *matrix;  /* A, which the caller fills */
+    real *factors; /* the same array, if A need not outlive its factorisation */
     count_t *pivots;
 } LinearSolver;
 
-/* Rows are compared for a pivot after multiplying by their weights, which it overwrites.
-   A singular matrix leaves infinities, which every solve then passes on. */
-static void factorise(const LinearSolver *solver, real *weights) {
-    const count_t n = solver->n;
-    real *a = solver->matrix;
-    EACH(k, n) {
-        count_t pivot = k;
-        for (count_t i = k + 1; i < n; i++)
-            if (fabs(a[i * n + k]) * weights[i] > fabs(a[pivot * n + k]) * weights[pivot]) pivot = i;
-        solver->pivots[k] = pivot, weights[pivot] = weights[k];
-        EACH(j, n) {
-            const real swapped = a[k * n + j];
-            a[k * n + j] = a[pivot * n + j], a[pivot * n + j] = swapped;
-        }
-        for (count_t i = k + 1; i < n; i++) {
-            a[i * n + k] /= a[k * n + k];
-            add_scaled(a + i * n + k + 1, -a[i * n + k], a + k * n + k + 1, n - k - 1);
-        }
-    }
+/* What the solvers of one shape share. */
+typedef struct {
+    real *weights; /* the caller's, for dense pivots: the reciprocal of each row's unit */
+    real *sums;
+    int *lists;
+} LinearScratch;
+
+static inline count_t matrix_size(const Elimination *shape, count_t n) {
+    return shape->sparse ? n + 2 * (count_t)shape->starts[n] : n * n;
+}
+
+/* Sparse factors may be inexact, since their pivots are fixed: check the residual, and refine. */
+static void factorise(const Elimination *shape, count_t n, const LinearSolver *solver, real factor,
+                      real least_pivot, const LinearScratch *scratch) {
+    set_scaled(solver->factors, -factor, solver->matrix, matrix_size(shape, n));
+    EACH(i, n) solver->factors[shape->sparse ? i : i * n + i] += 1;
+    if (shape->sparse) sparse_factorise(shape, n, solver->factors, least_pivot, scratch->sums, scratch->lists);
+    else dense_factorise(n, solver->factors, solver->pivots, scratch->weights);
 }
 
 /* Replaces the right-hand side x by the solution. */
-static void linear_solve(const LinearSolver *solver, real *x) {
-    const count_t n = solver->n, *pivots = solver->pivots;
-    const real *a = solver->matrix;
-    EACH(i, n) {
-        const real swapped = x[i];
-        x[i] = x[pivots[i]], x[pivots[i]] = swapped;
-    }
-    EACH(i, n) x[i] -= dot(a + i * n, x, i);
-    for (count_t i = n - 1; i >= 0; i--)
-        x[i] = (x[i] - dot(a + i * n + i + 1, x + i + 1, n - i - 1)) / a[i * n + i];
+static inline void linear_solve(const Elimination *shape, count_t n, const LinearSolver *solver, bool transposed,
+                                real *x) {
+    if (shape->sparse) sparse_solve(shape, n, solver->factors, transposed, x);
+    else if (transposed) dense_solve_transposed(n, solver->factors, solver->pivots, x);
+    else dense_solve(n, solver->factors, solver->pivots, x);
+}
+
+/* The sizes of the terms in each row of (I - factor A)' x, which its rounding is in proportion to. */
+static inline void transposed_term_sizes(const Elimination *shape, count_t n, const LinearSolver *solver,
+                                         real factor, const real *x, real *sizes) {
+    EACH(i, n) sizes[i] = fabs(x[i]);
+    if (shape->sparse) add_sparse_sizes(shape, n, solver->matrix, factor, x, sizes);
+    else EACH(i, n) EACH(j, n) sizes[j] += fabs(factor * solver->matrix[i * n + j] * x[i]);
 }
 
 #endif

@@ -56,10 +56,35 @@ typedef struct {
     const double *atol;
 } StepControl;
 
+/* The order in which a sparse LU eliminates the unknowns, and the entries that this fills in. */
+typedef struct {
+    KNOWN(sparse);     /* if not, the matrix is stored by rows, and the rest is unused */
+    const int *order;  /* the unknown of each pivot */
+    const int *starts; /* of each pivot's part of `later` */
+    const int *later;  /* the unknowns that a pivot is joined to, in the order of their own pivots */
+} Elimination;
+
+/* The calls of the field that give its Jacobian: a VJP for each colour, and then forward differences. */
+typedef struct {
+    count_t colours, differences;   /* with no colours, there is a VJP for each row */
+    const int *seed_starts, *seeds; /* each probe's rows, or its one column */
+    const int *entry_starts, *elements, *positions; /* elements of its result, and their places in the matrix */
+} Probes;
+
+/* How I - h gamma J is built and factorised. runtime/stage_matrix.py plans it. */
+typedef struct {
+    KNOWN(kept); /* whether its factors serve several steps; if not, it is dense and has no colours */
+    Elimination shape;
+    Probes probes;
+    double jacobian_cost, factor_cost; /* in Newton iterations */
+    const real *predictor; /* like a tableau's a: weights for a guess of each stage's state, if it is kept */
+} StageMatrix;
+
 typedef struct {
     Tableau tableau;
     Tableau stiff_tableau; /* the one that a solve may go over to; it has no stages if there is none */
     StepControl control;
+    StageMatrix matrix;
     double stiff_cost; /* of one of its steps, in explicit ones */
     double newton_tolerance, epsilon, same_time, zeno_ratio; /* see ode/rules.py */
     const real *slope_gap, *state_gap; /* weights for the differences between the last two explicit stages */

@@ -61,7 +61,7 @@ static void sweep_entry(Workspace *w, const Tape *tape) {
 static void restore_checkpoint(Workspace *w, const Tape *tape) {
     memcpy(w->state, checkpoint_at(w, tape, --w->progress.checkpoints_left), w->state_bytes);
     use_tape(w, &w->scratch_tape, true); /* the FSAL slope is computed again, to the same bits */
-    w->progress.passes_left = tape->spacing;
+    w->progress.passes_left = tape->spacing, w->factors_lost = true;
 }
 
 static void repeat_pass(Workspace *w) {
@@ -71,7 +71,7 @@ static void repeat_pass(Workspace *w) {
 
 /* The tape is only read, so it serves any number of VJPs, in any workspace. */
 static void begin_vjp(Workspace *w, const Tape *tape) {
-    const Progress progress = {true, 0, tape->spacing ? checkpoint_count(w, tape) : 0, 0, 0, 0};
+    const Progress progress = {true, 0, tape->spacing ? checkpoint_count(w, tape) : 0, 0, 0, 0, {0, 0, 0, 0}};
     clear_adjoint(w), w->trajectory.outputs = NULL, w->progress = progress;
     if (!tape->spacing) begin_sweep(w, tape);
 }

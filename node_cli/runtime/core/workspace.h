@@ -5,6 +5,7 @@
 #include "linear_solver.h"
 #include "stiffness.h"
 #include "teamwork.h"
+#include "upkeep.h"
 
 /* How a call ends, whatever became of its trajectories. One that was interrupted can be continued. */
 enum { DONE, INTERRUPTED, OUT_OF_MEMORY };
@@ -19,11 +20,19 @@ typedef struct {
     double far_side;     /* the sign that it was heading for then; 0 once it cannot pass through unseen */
 } ConditionState;
 
-/* The state, event times, ConditionStates and pending flags follow it in memory: one copy is a checkpoint. */
+/* Where the Jacobian of Newton's kept factors was taken: at w->kept_y, after so many accepted steps. */
+typedef struct {
+    Upkeep upkeep;
+    double t;
+    count_t row, step;
+} KeptJacobian;
+
+/* The state, kept_y, event times, ConditionStates and pending flags follow it in memory: one copy is a checkpoint. */
 typedef struct {
     double t, last_dt;
     Controller controller;
     Stiffness stiffness;
+    KeptJacobian kept;
     count_t cursor;             /* the next schedule point */
     count_t row, last_step_row; /* the table rows whose inputs hold now, and held during the last step */
     count_t time_source, status, accepted, rejected, stiff_steps, firings;
@@ -60,6 +69,7 @@ typedef struct {
     count_t checkpoints_left;     /* whose stretches are still to be solved again and swept */
     size_t sweep_end, sweep_size; /* the end and the size of the next entry to sweep */
     count_t newest_tangents;      /* which of the two sets */
+    Upkeep upkeep;                /* of the factors that a sweep keeps */
 } Progress;
 
 typedef struct Function Function; /* a compiled model function, as the platform holds it */
@@ -78,7 +88,7 @@ typedef struct {
     count_t stiff_steps; /* of all the trajectories so far */
 
     IntegratorState *state;
-    real *y;
+    real *y, *kept_y;
     double *event_times;
     ConditionState *conditions;
     bool *pending;
@@ -89,8 +99,11 @@ typedef struct {
     real *fsal;               /* the slope at the current state */
     real *saved, *fsal_saved; /* the team's, which the platform sets: of any function, and of that slope */
     real *stage, *y_next, *base, *values, *newton_scale;
-    LinearSolver *linear;              /* one for each stage */
-    const TapeEntry *factorised_entry; /* the step whose transposed stage matrices they hold */
+    LinearSolver *linear;              /* Newton's, and then one for the VJP of each implicit stage */
+    LinearScratch linear_scratch;
+    const TapeEntry *factorised_entry; /* the step that the latter and newton_scale are set for */
+    bool factors_lost;                 /* Newton's are not those of state->kept, as after a checkpoint */
+    real *right, *residual;            /* of iterative refinement */
     double *node_values, *roots, *amplitudes;
 
     real *adjoint; /* by the state, the time, the last step's length and the event times */
@@ -132,13 +145,14 @@ static inline count_t adjoint_size(const Model *m) { return m->states + 2 + m->e
 static void lay_out_state(Workspace *w, Arena *arena) {
     const Model *m = &w->model;
     const size_t y = ALIGNED(sizeof(IntegratorState));
-    const size_t times = y + ALIGNED((size_t)w->stride * sizeof(real));
+    const size_t y_bytes = ALIGNED((size_t)w->stride * sizeof(real));
+    const size_t times = y + (w->method.matrix.kept ? 2 : 1) * y_bytes;
     const size_t conditions = times + (size_t)m->event_times * sizeof(double);
     const size_t pending = conditions + (size_t)m->conditions * sizeof(ConditionState);
     w->state_bytes = ALIGNED(pending + (size_t)m->events * sizeof(bool));
     unsigned char *block = TAKE(arena, unsigned char, w->state_bytes);
     if (!block) return;
-    w->state = (IntegratorState *)block, w->y = (real *)(block + y);
+    w->state = (IntegratorState *)block, w->y = (real *)(block + y), w->kept_y = (real *)(block + y + y_bytes);
     w->event_times = (double *)(block + times), w->conditions = (ConditionState *)(block + conditions);
     w->pending = (bool *)(block + pending);
 }
@@ -146,11 +160,16 @@ static void lay_out_state(Workspace *w, Arena *arena) {
 static void lay_out_linear_solvers(Workspace *w, Arena *arena) {
     const Method *m = &w->method;
     const count_t n = w->model.states, count = m->tableau.implicit ? m->tableau.stages : m->stiff_tableau.stages;
+    const count_t size = matrix_size(&m->matrix.shape, n);
     w->linear = TAKE(arena, LinearSolver, count);
     EACH(i, count) {
-        const LinearSolver solver = {n, take_reals(arena, n * n), TAKE(arena, count_t, n)};
+        real *matrix = take_reals(arena, size), *factors = m->matrix.kept ? take_reals(arena, size) : matrix;
+        const LinearSolver solver = {matrix, factors, TAKE(arena, count_t, m->matrix.shape.sparse ? 0 : n)};
         if (w->linear) w->linear[i] = solver;
     }
+    if (!m->matrix.kept) return;
+    w->right = take_reals(arena, n), w->residual = take_reals(arena, n);
+    w->linear_scratch.sums = take_reals(arena, 2 * n), w->linear_scratch.lists = TAKE(arena, int, 3 * n);
 }
 
 /* The model, the method and saved_size must be set. */
@@ -198,13 +217,15 @@ static inline double time_at(const TapeEntry *e, double theta) {
     return theta == 1 ? e->t_next : e->t + theta * (e->t_next - e->t);
 }
 
-/* Newton's tolerance for each state at a step's start, which is also its unit in the linear solver. */
-static void set_newton_scale(Workspace *w, const TapeEntry *e) {
+/* Newton's tolerance for each state at y, which is also its unit in the linear solver. */
+static void set_newton_scale(Workspace *w, const real *y) {
     const Method *m = &w->method;
-    EACH(j, w->model.states) w->newton_scale[j] = (real)INFINITY;
     EACH(j, m->control.controlled)
-        w->newton_scale[j] = (real)(m->newton_tolerance * tolerance_at(&m->control, j, fabs(state_of(e)[j])));
+        w->newton_scale[j] = (real)(m->newton_tolerance * tolerance_at(&m->control, j, fabs(y[j])));
+    for (count_t j = m->control.controlled; j < w->model.states; j++) w->newton_scale[j] = (real)INFINITY;
 }
+
+static inline count_t states_with_tolerance(const Workspace *w) { return w->method.control.controlled; }
 
 static bool reserve(Workspace *w, Tape *tape, size_t bytes) {
     const size_t needed = tape->used + bytes + OVERREAD;

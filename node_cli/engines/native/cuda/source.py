@@ -99,6 +99,8 @@ def _known(problem: Problem, method: Method, functions: int) -> dict[str, int]:
         "functions": functions,
         "moving_times": int(system.moving_times),
         "adaptive": int(method.adaptive),
+        "kept": 0,  # A thread's own memory holds only small systems, which are dense.
+        "sparse": 0,
         **description.event_counts(system.events),
         **({} if method.implicit else {"implicit": 0}),
     }
@@ -108,13 +110,13 @@ def private_bytes(problem: Problem, method: Method) -> int:
     """At least what lay_out_workspace takes. Each kernel confirms that before it runs."""
     n, size = problem.system.states, problem.table.element_size()
     events, conditions, times = description.event_counts(problem.system.events).values()
-    stiff = method.tableau if method.tableau.implicit else method.stiff_tableau(n)
+    stiff = method.tableau if method.tableau.implicit else method.stiff_tableau
     implicit_stages = stiff.stages if stiff else 0
     stages = -(-max(method.tableau.stages, implicit_stages) // 8) * 8  # So that most tableaus share a kernel.
     widest = max(n + times, problem.outputs, conditions)
     reals = (10 + 2 * stages) * n + 2 * widest + 2 * problem.args.shape[1] + times + 2
     linear_solvers = implicit_stages * (size * n * n + 8 * n + 48)
-    total: int = size * reals + linear_solvers + 120 * conditions + 8 * times + events + 512
+    total: int = size * reals + linear_solvers + 120 * conditions + 8 * times + events + 576
     return -(-total // 8) * 8
 
 
