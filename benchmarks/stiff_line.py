@@ -80,7 +80,9 @@ def bdf(points: int, tolerance: float) -> Floats:
     def jacobian(t: float, y: Floats) -> sparse.csc_matrix:
         u, v = y[:points], y[points:]
         by_u, by_v = 2 * u * v - B, u * u
-        return linear + sparse.diags([np.r_[by_u - 1, -by_v], by_v, -by_u], [0, points, -points], format="csc")
+        return linear + sparse.diags(
+            [np.r_[by_u - 1, -by_v], by_v, -by_u], [0, points, -points], format="csc"
+        )
 
     options = {"rtol": tolerance, "atol": tolerance, "jac": jacobian}
     return np.asarray(solve_ivp(field, TIMES[[0, -1]], start(points), "BDF", TIMES, **options).y.T)
@@ -104,9 +106,21 @@ def row(states: int) -> str:
     for tolerance in 10 ** -np.arange(5, 11, 0.5):
         if (their_error := np.abs(bdf(points, tolerance) - exact).max()) <= error:
             break
-    calls = (partial(solver.solve, *values), partial(solver.gradient, *values), partial(bdf, points, tolerance))
+    calls = (
+        partial(solver.solve, *values),
+        partial(solver.gradient, *values),
+        partial(bdf, points, tolerance),
+    )
     solve, gradient, theirs = (f"{milliseconds(call):.1f}" for call in calls)
-    cells = (f"{states:,}", solution.counts[0, 1], solve, gradient, f"{error:.1e}", theirs, f"{their_error:.1e}")
+    cells = (
+        f"{states:,}",
+        solution.counts[0, 1],
+        solve,
+        gradient,
+        f"{error:.1e}",
+        theirs,
+        f"{their_error:.1e}",
+    )
     return f"| {' | '.join(map(str, cells))} |"
 
 

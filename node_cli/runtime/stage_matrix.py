@@ -59,7 +59,9 @@ class StagePlan:
         """In explicit steps."""
         if not self.kept:
             return stiff_step_cost(self.states)
-        work = _ITERATIONS * self.iteration_work + (self.jacobian_work + self.factor_work) / _STEPS_FOR_FACTORS
+        work = (
+            _ITERATIONS * self.iteration_work + (self.jacobian_work + self.factor_work) / _STEPS_FOR_FACTORS
+        )
         return work / (_EXPLICIT_STAGES * (self.field_work + 6 * _IN_VECTORS * self.states))
 
     def numbers(self) -> Fields:
@@ -73,7 +75,9 @@ class StagePlan:
         if probes is None:
             return [({"sparse": 0}, {}), ({"colours": 0}, {})]
         rows, columns = probes.rows, probes.columns
-        tables = {name: getattr(probes, name) for name in ("seed_starts", "seeds", "entry_starts", "elements")}
+        tables = {
+            name: getattr(probes, name) for name in ("seed_starts", "seeds", "entry_starts", "elements")
+        }
         tables["positions"] = shape.positions(rows, columns) if shape else rows * self.states + columns
         return [
             ({"sparse": int(shape is not None)}, vars(shape) if shape else {}),

@@ -70,7 +70,9 @@ class Elimination(Closed):
 
 class Probes(Closed):
     __slots__ = ()
-    _fields_ = fields(counts="colours differences", pointers="seed_starts seeds entry_starts elements positions")
+    _fields_ = fields(
+        counts="colours differences", pointers="seed_starts seeds entry_starts elements positions"
+    )
 
 
 class StageMatrix(Closed):

@@ -34,7 +34,11 @@ class Job:
         self.arrays: list[Tensor] = []
         self.real = np.float64 if self.table.dtype == torch.float64 else np.float32
         plan = plan_stages(traces[0], method)
-        parts = self.model(problem, len(traces)), self.method(problem, method, plan), self.schedule(problem, method)
+        parts = (
+            self.model(problem, len(traces)),
+            self.method(problem, method, plan),
+            self.schedule(problem, method),
+        )
         self.structure = abi.Job(
             *parts, self.functions(traces, kernels), ctypes.addressof(interrupt.requested)
         )
