@@ -4,7 +4,7 @@
 
 The problem is Hairer and Wanner's (section IV.1), on [0, 10] with 11 samples. Errors are the largest over
 all samples, against BDF at a tolerance of 1e-11. BDF is timed at the loosest tolerance, in steps of a half
-decade, that is as accurate as solver=stiff at 1e-6, and is given the exact sparse Jacobian, which is its faster way.
+decade, that is as accurate as solver=stiff at 1e-6, and is given the exact sparse Jacobian.
 """
 
 import sys

@@ -17,9 +17,7 @@ STIFF_PATIENCE = 15  # The steps that must speak for a change of method.
 STIFF_TEST_GAP = 8  # While none has, only one step in this many is tested.
 STIFF_LEAST_GAIN = 50  # The explicit steps that are left must cost as much as this many stiff ones.
 MOST_SMALL_STATES = 16  # Up to here, every step has a dense Jacobian of its own, on every engine alike.
-MOST_TORCH_STIFF_STATES = (
-    1000  # The torch engine's Jacobians are dense, and take a backward pass for each row.
-)
+MOST_TORCH_STIFF_STATES = 1000  # Its Jacobians are dense, and take a backward pass for each row.
 MOST_FACTOR_ENTRIES = 10_000_000  # In L and U together.
 MOST_FACTOR_USES = 20  # Steps, or in a reverse sweep stages, that one factorisation serves.
 MOST_STEP_MISMATCH = 0.25  # The share by which a step may differ from the one that its factors were made for.
@@ -37,7 +35,7 @@ TO_POWERS = np.linalg.inv(np.vander(2 * NODES - 1, increasing=True))
 
 
 def stiff_step_cost(states: int) -> float:
-    """Roughly, in explicit steps, with a dense Jacobian for each: Newton, a VJP for each state, and the LU."""
+    """Roughly, in explicit steps, with a dense Jacobian: Newton, a VJP for each state, and the LU."""
     return 3 + states / 2 + states**2 / 100
 
 

@@ -1,4 +1,4 @@
-"""How the core is to build and factorise the matrix I - h gamma J of implicit stages, chosen by estimated work.
+"""How the core builds and factorises the matrix I - h gamma J of implicit stages, chosen by estimated work.
 
 See "Large stiff systems" in docs/numerics.md. Work is counted in products of a sparse factor's entries.
 """
@@ -102,7 +102,7 @@ def plan_stages(field: Trace | None, method: Method) -> StagePlan | None:
             f"solver=stiff would need more than {MOST_FACTOR_ENTRIES:,} numbers to factorise the Jacobian of "
             f"these {states:,} states, since too many of them depend on each other."
         )
-        fix = "Use solver=dopri5 or fewer states. A sum over all states in every equation makes the Jacobian full."
+        fix = "Use solver=dopri5 or fewer states. A sum over all states makes the Jacobian full."
         raise bad_config("solver.name", message, fix)
     return plan
 
