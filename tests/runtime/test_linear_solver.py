@@ -19,7 +19,8 @@ SOURCE = """
 #include "linear_solver.h"
 
 /* x holds three vectors: a right-hand side, one for the transpose, and one whose terms' sizes are wanted. */
-void solve(const Elimination *shape, count_t n, real *matrix, real *factors, real *work, void *whole, real *x) {
+void solve(const Elimination *shape, count_t n, real *matrix, real *factors, real *work, void *whole,
+           real *x) {
     const LinearSolver solver = {matrix, factors, whole};
     const LinearScratch scratch = {work, work, whole};
     EACH(i, n) work[i] = 1;
