@@ -111,7 +111,9 @@ def test_a_virtual_dataset_is_not_read_as_zeros(tmp_path):
 
 def test_a_header_that_promises_too_much_is_refused_before_any_is_read(tmp_path):
     with (tmp_path / "a.npy").open("wb") as file:
-        np.lib.format.write_array_header_1_0(file, {"descr": "<f8", "fortran_order": False, "shape": (10**12,)})
+        np.lib.format.write_array_header_1_0(
+            file, {"descr": "<f8", "fortran_order": False, "shape": (10**12,)}
+        )
     assert "50,000,000 cells" in refused(tmp_path / "a.npy")
 
 

@@ -64,7 +64,8 @@ def test_a_term_cannot_join_elements(term):
 
 
 @pytest.mark.parametrize(
-    "text", ["u[1:]", "u[:, None]", "u[::-1]", "u[1:-1:2, :3]", "(u + v)[2]", "[a, 2*b][0]", "u[[3, 1]]", "(-u)[-1]"]
+    "text",
+    ["u[1:]", "u[:, None]", "u[::-1]", "u[1:-1:2, :3]", "(u + v)[2]", "[a, 2*b][0]", "u[[3, 1]]", "(-u)[-1]"],
 )
 def test_expressions_of_arrays_are_written_as_they_were_read(text):
     assert trees.text(parse(text, "key")) == text

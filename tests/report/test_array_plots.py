@@ -59,7 +59,9 @@ def test_each_sample_is_drawn_at_its_own_time_and_a_long_gap_stays_empty():
     assert np.isnan(at(np.arange(8, 27))).all()
 
 
-@pytest.mark.parametrize("t", [[3.0], [0, 0, 1.0], np.arange(5000.0), 1.5 ** np.arange(20), 2.0 ** np.arange(9)])
+@pytest.mark.parametrize(
+    "t", [[3.0], [0, 0, 1.0], np.arange(5000.0), 1.5 ** np.arange(20), 2.0 ** np.arange(9)]
+)
 def test_regular_and_steadily_widening_times_leave_no_gap(t):
     ends, first, far = time_bins(np.array(t), 300)
     assert ends[0] < t[0] <= t[-1] < ends[1] and first[0] <= 1 and not far.any()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from node_cli.data.dataset import TRAIN, Floats, Trajectory
+from node_cli.data.elements import families
 from node_cli.data.reading import quoted
 from node_cli.data.table.ids import group_rows
 from node_cli.data.table.numbers import Mask, NumberReader
@@ -162,7 +163,9 @@ def _role_notes(raw: RawTable, roles: Roles, request: Request, unused: tuple[str
     ids = "" if roles.trajectory is None else f", trajectories by {quoted(raw.title(roles.trajectory))}"
     notes = [time + ids]
     titles = {name: raw.title(column) for name, column in roles.columns.items()}
-    if aliases := [f"{name} from {quoted(title)}" for name, title in titles.items() if name != title]:
+    renamed = families(name for name, title in titles.items() if name != title).values()
+    ends = [dict.fromkeys([names[0], names[-1]]) for names in renamed]
+    if aliases := [f"{' to '.join(e)} from {' to '.join(quoted(titles[n]) for n in e)}" for e in ends]:
         notes.append(f"reading {listed(aliases)}")
     if unused:
         notes.append(f"not used: {listed_headers(unused)}")
