@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -73,6 +74,11 @@ def house_style() -> Iterator[None]:
         yield
 
 
+def file_stem(numbered: str, name: str) -> str:
+    """The number in the first part keeps apart names that a file system would confuse."""
+    return "-".join([numbered, *re.findall("[A-Za-z0-9_]+", name[:40])])
+
+
 def png_of(image: Image.Image) -> bytes:
     file = io.BytesIO()
     image.save(file, "PNG", compress_level=2, dpi=(DPI, DPI))
@@ -121,10 +127,12 @@ class Canvas:
             if index + self.columns < len(self.panels):
                 axes.set_xlabel("")
 
-    def colour_bar(self, axes: Axes, colours: ScalarMappable) -> None:
+    def colour_bar(self, axes: Axes, colours: ScalarMappable, extend: str = "neither") -> None:
+        """`extend` gives it a point at the ends, min, max or both, beyond which there are values."""
         box = axes.get_position(original=True)
         place = (box.x1 + 0.1 / self.width, box.y0, 0.12 / self.width, box.height)
-        bar = self.figure.colorbar(colours, cax=self.figure.add_axes(place), ticks=MaxNLocator(4))
+        pointed: Any = {} if extend == "neither" else {"extend": extend}
+        bar = self.figure.colorbar(colours, self.figure.add_axes(place), ticks=MaxNLocator(4), **pointed)
         bar.ax.spines["outline"].set_visible(False)
         bar.ax.yaxis.set_offset_position("left")
 
