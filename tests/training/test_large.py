@@ -10,13 +10,13 @@ from scipy.optimize import least_squares
 
 from node_cli.diagnostic import DiagnosticError
 from node_cli.training import cost
+from node_cli.training.backend import Ranks
 from node_cli.training.cost import Way, Workload
 from node_cli.training.least_squares import Jacobian
 from node_cli.training.linearisation import Linearisation
 from node_cli.training.misfit import Errors, Grade, worst_misfit
 from node_cli.training.quantities import Quantity
 from node_cli.training.tasks.solving import SolvingTask
-from node_cli.training.backend import Ranks
 from node_cli.training.variables import ParameterSpace
 from tests.fitting import fit
 
@@ -167,9 +167,14 @@ def test_an_array_is_judged_as_a_whole_but_a_faint_pattern_is_no_misfit(samples,
 @pytest.mark.parametrize("rank", [20, 400])
 def test_a_jacobian_of_low_rank_gives_the_step_of_the_dense_equations(rank):
     random, (rows, size) = np.random.default_rng(0), (900, 400)
-    matrix, residuals = random.standard_normal((rows, rank)) @ random.standard_normal((rank, size)), random.random(rows)
+    matrix, residuals = (
+        random.standard_normal((rows, rank)) @ random.standard_normal((rank, size)),
+        random.random(rows),
+    )
     ones, scale = np.ones(size), random.uniform(0.1, 1, size)
-    space = ParameterSpace(-np.inf * ones, np.inf * ones, ones, 0 * ones, np.arange(size) < 2, np.full(size, -1))
+    space = ParameterSpace(
+        -np.inf * ones, np.inf * ones, ones, 0 * ones, np.arange(size) < 2, np.full(size, -1)
+    )
     shared, none = torch.from_numpy(matrix), np.zeros((rows, 0), np.int64)
     model = Linearisation(Jacobian(torch.from_numpy(residuals), shared, shared[:, :0], none), space, Ranks())
     zero = torch.zeros(size, dtype=torch.float64)
