@@ -45,6 +45,10 @@ def flip(x: Tensor, axis: int) -> Tensor:
     return x.flip(axis)
 
 
+def transpose(x: Tensor) -> Tensor:
+    return x.transpose(-1, -2)
+
+
 def roll(x: Tensor, shift: int, axis: int) -> Tensor:
     return x.roll(shift, axis)
 

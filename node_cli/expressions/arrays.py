@@ -22,6 +22,10 @@ EDGES = ("periodic", "reflect", "symmetric")
 FUNCTIONS: dict[str, tuple[str, Sequence[int]]] = {
     "sum": ("sum(u) or sum(u, axis)", (1, 2)),
     "mean": ("mean(u) or mean(u, axis)", (1, 2)),
+    "min": ("min(u)", (1,)),
+    "max": ("max(u)", (1,)),
+    "transpose": ("transpose(A)", (1,)),
+    "bincount": ("bincount(positions, values, length)", (3,)),
     "roll": ("roll(u, shift) or roll(u, shift, axis)", (2, 3)),
     "matmul": ("matmul(A, u)", (2,)),
     "conv": ("conv(u, w, periodic), with one edge or one for each end", (3, 4, 6)),
@@ -97,6 +101,10 @@ class Arrays:
         shape = _resized(self.shape(x), axis, len(positions))
         return self.emit("gather", [x], shape, Table.of(positions, np.int64), axis)
 
+    def scatter(self, x: int, positions: NDArray[Any], axis: int, length: int) -> int:
+        shape = _resized(self.shape(x), axis, length)
+        return self.emit("scatter", [x], shape, Table.of(positions, np.int64), axis, length)
+
     def join(self, parts: Sequence[int], axis: int) -> int:
         first = self.shape(parts[0])
         shape = _resized(first, axis, sum(self.shape(part)[axis] for part in parts))
@@ -144,6 +152,39 @@ class Arrays:
         total = self.sum(x, axis, "mean")
         count = math.prod(self.shape(x)) / math.prod(self.shape(total))
         return self.builder.apply("/", total, self.builder.emit("constant", detail=count))
+
+    def min(self, x: int) -> int:
+        return self.extreme(x, "min")
+
+    def max(self, x: int) -> int:
+        return self.extreme(x, "max")
+
+    def extreme(self, x: int, op: str) -> int:
+        """Over all elements, by halves that may overlap."""
+        self.rank(x, op)
+        x = self.reshape(x, (math.prod(self.shape(x)),))
+        while (length := self.shape(x)[0]) > 1:
+            halves = slice((length + 1) // 2), slice(length // 2, None)
+            x = self.builder.apply(op, *(self.part(x, -1, half) for half in halves))
+        return self.reshape(x, ())
+
+    def transpose(self, x: int) -> int:
+        if self.rank(x, "transpose") != 2:
+            message = f"transpose() needs two axes, and is given {described(self.shape(x))}."
+            raise self.error(message, "For a column, write u[:, None].")
+        return self.emit("transpose", [x], self.shape(x)[::-1])
+
+    def bincount(self, positions: int, x: int, length: int) -> int:
+        """Adds each value to its position, as along the edges of a graph."""
+        (count,) = check_shape((self.whole(length, "The length of bincount()"),), self.builder.keys[-1])
+        index = self.builder.values(positions)
+        if index is None or index.ndim != 1 or not np.isin(index, np.arange(count)).all():
+            message = f"The positions of bincount() must be a constant list of whole numbers below {count}."
+            raise self.error(message, "Count them from 0.")
+        if self.shape(x) not in ((), index.shape):
+            message = f"bincount() has {len(index)} positions, and values of {described(self.shape(x))}."
+            raise self.error(message, "Give one value for each position.")
+        return self.scatter(self.broadcast(x, index.shape), index, -1, count)
 
     def roll(self, x: int, shift: int, axis: int | None = None) -> int:
         if axis is None and self.rank(x, "roll") > 1:
@@ -211,8 +252,7 @@ class Arrays:
         rows, columns = np.nonzero(matrix)
         entries = self.builder.table(matrix[rows, columns].reshape(-1, *[1] * (-1 - axis)))
         terms = self.builder.apply("*", self.gather(x, columns, axis), entries)
-        shape = _resized(self.shape(x), axis, len(matrix))
-        return self.emit("scatter", [terms], shape, Table.of(rows, np.int64), axis, len(matrix))
+        return self.scatter(terms, rows, axis, len(matrix))
 
     def conv(self, x: int, kernel: int, *edges: Edge) -> int:
         shape, sizes = self.shape(x), self.shape(kernel)
@@ -238,10 +278,14 @@ class Arrays:
         if len(edges) not in (1, 2 * rank):
             message = f"{function}() is given {len(edges)} edges for an array of {described(self.shape(x))}."
             raise self.error(message, f"Give one, or {2 * rank}: the low and the high end of each axis.")
-        for shape in filter(None, (self.shape(edge) for edge in edges if not isinstance(edge, str))):
-            message = f"An edge of {function}() has {described(shape)}."
-            raise self.error(message, f"Give a single number, or one of: {', '.join(EDGES)}.")
         pairs = [[*edges] * 2 if len(edges) == 1 else edges[2 * i : 2 * i + 2] for i in range(rank)]
+        for axis, pair in enumerate(pairs):
+            # A stencil with corners would need the values along an edge beyond its ends.
+            along = (self.shape(x)[1 - axis],) if rank == 2 and function == "laplacian" else ()
+            for shape in {self.shape(edge) for edge in pair if not isinstance(edge, str)} - {(), along}:
+                message = f"An edge of {function}() on axis {axis} has {described(shape)}."
+                fix = f"Give a single number" + "".join(f", or {length} numbers" for length in along)
+                raise self.error(message, f"{fix}, or one of: {', '.join(EDGES)}.")
         if any(pair.count("periodic") == 1 for pair in pairs):
             raise self.error("Only one end of an axis is periodic.", "Make both ends periodic, or neither.")
         return list(enumerate(pairs, -rank))
@@ -259,7 +303,8 @@ class Arrays:
         """The points past one end, as numpy.pad makes them."""
         shape = self.shape(x)
         if not isinstance(edge, str):
-            return self.broadcast(edge, _resized(shape, axis, width))
+            beyond = _resized(shape, axis, width)
+            return self.reshape(edge, beyond) if self.shape(edge) else self.broadcast(edge, beyond)
         length, skipped = shape[axis], int(edge == "reflect")
         if width + skipped > length:
             message = f"An array of {described(shape)} is too short for this stencil with `{edge}` edges."

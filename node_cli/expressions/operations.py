@@ -77,7 +77,7 @@ OPERATIONS: dict[str, Operation] = {
 }
 
 # Each element of the result is an element of the one operand.
-SELECTIONS = frozenset({"reshape", "broadcast", "narrow", "flip", "roll", "gather"})
+SELECTIONS = frozenset({"reshape", "broadcast", "narrow", "flip", "transpose", "roll", "gather"})
 LINEAR = SELECTIONS | {"concat", "scatter", "total"}  # In all operands together, with no negative weight.
 BILINEAR = frozenset({"matmul", "correlate"})
 ARRAY_OPERATIONS: dict[str, Callable[..., Tensor]] = {

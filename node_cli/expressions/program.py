@@ -177,7 +177,7 @@ class Builder:
         of_column = len(node.args) == 1 and node.args[0].op == "name"
         if name == "first" and of_column and leaf_of_first(column) in self.scope.leaves:
             return self.emit("leaf", detail=leaf_of_first(column))
-        if name in FUNCTIONS:
+        if name in FUNCTIONS and (name not in ARITY or len(node.args) == 1):
             return (yield from self.array_function(node))
         self.check_function(name, len(node.args))
         slots = yield from self.arguments(node)
@@ -196,7 +196,7 @@ class Builder:
             fix = f"Use it in {_ONLY_ALLOWED_IN[name]}, on one argument, and not inside itself."
             raise bad_config(key, f"{name}() cannot be used here.", fix)
         if name not in ARITY:
-            fix = suggest(name, [*ARITY, *FUNCTIONS, *self.scope.networks])
+            fix = suggest(name, [*(ARITY | FUNCTIONS), *self.scope.networks])
             if name in self.scope.leaves or name in self.scope.defines:
                 fix = "Write * before the bracket."
             elif name == "ln":
