@@ -28,8 +28,7 @@ class Tree:
         self._merge(self.data, data, places, "")
 
     def discard(self, section: str) -> None:
-        self.data.pop(section, None)
-        self._forget(section)
+        self._forget(section, self.data.pop(section, None))
 
     def fill_defaults(self) -> None:
         """So that overrides and interpolations can reach keys that no file sets."""
@@ -66,9 +65,9 @@ class Tree:
                 self._merge(self._mapping_at(target, name, child), value, places, child)
                 self.places.update({child: places[child]} if child in places else {})
             elif value is not None or key or not isinstance(target.get(name), dict):
+                self._forget(child, target.get(name))
                 target[name] = hints.plain(value)
-                self._forget(child)
-                self.places.update({k: place for k, place in places.items() if _within(k, child)})
+                self.places.update({each: places[each] for each in _keys(value, child) if each in places})
 
     def _mapping_at(self, parent: Any, name: Any, key: str) -> Any:
         old = parent[name] if isinstance(parent, list) else parent.get(name)
@@ -77,11 +76,12 @@ class Tree:
             self.places[f"{key}.path"] = self.places.get(key, COMMAND_LINE)
         elif not isinstance(old, dict):
             parent[name] = {}
-            self._forget(key)
+            self._forget(key, old)
         return parent[name]
 
-    def _forget(self, key: str) -> None:
-        self.places = {each: place for each, place in self.places.items() if not _within(each, key)}
+    def _forget(self, key: str, old: Any) -> None:
+        for each in _keys(old, key):
+            self.places.pop(each, None)
 
     def _apply(self, override: Override) -> None:
         parent, name, hint, key = self._walk(override)
@@ -95,8 +95,8 @@ class Tree:
             typed = {each: COMMAND_LINE for each, _ in leaves(value, key)}
             self._merge(self._mapping_at(parent, name, key), value, typed, key)
         else:
+            self._forget(key, parent[name] if isinstance(parent, list) else parent.get(name))
             parent[name] = value
-            self._forget(key)
         self.places[key] = COMMAND_LINE
 
     def _walk(self, override: Override) -> tuple[Any, Any, Any, str]:
@@ -123,8 +123,7 @@ class Tree:
             raise hints.unknown_key(
                 key, f"There is no '{key}' to delete.", suggest(str(name), map(str, parent))
             )
-        del parent[name]
-        self._forget(key)
+        self._forget(key, parent.pop(name))
 
     def _declared(self) -> dict[str, list[str]]:
         return {
@@ -159,6 +158,14 @@ def leaves(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
             yield from leaves(value, join(key, name))
     else:
         yield key, node
+
+
+def _keys(node: Any, key: str) -> Iterator[str]:
+    """This key, and all that are under it."""
+    yield key
+    if isinstance(node, dict | list):
+        for name, value in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from _keys(value, join(key, name))
 
 
 def _within(key: str, parent: str) -> bool:

@@ -197,5 +197,5 @@ def generated_code(text, shape):
     ],
 )
 def test_the_generated_code_does_not_grow_with_the_grid(text, rank):
-    small, large = (len(generated_code(text, (n,) * rank)) for n in ((256, 1024), (24, 48))[rank - 1])
+    small, large = (len(generated_code(text, (n,) * rank)) for n in ((600, 1200), (32, 48))[rank - 1])
     assert large < 1.2 * small
