@@ -121,7 +121,7 @@ def _describe(hint: Any) -> str:
         return "a mapping"
     if choices := _literals(hint):
         return " or ".join(map(str, choices))
-    return "a list or a file of arrays" if hint is ArrayValue else _NAMES.get(hint, "a list")
+    return "a list or a .npy, .npz, .mat or HDF5 file" if hint is ArrayValue else _NAMES.get(hint, "a list")
 
 
 def _wrong_type(hint: Any, value: Any, key: str) -> DiagnosticError:

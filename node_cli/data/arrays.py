@@ -160,7 +160,22 @@ def _npy(file: str) -> Iterator[list[Stored]]:
 def _npz(file: str) -> Iterator[list[Stored]]:
     with zipfile.ZipFile(file) as archive:
         members = [name for name in archive.namelist() if name.endswith(".npy")]
-        yield [each for name in members for each in _numpy_member(name[:-4], partial(archive.open, name))]
+        arrays = [each for name in members for each in _numpy_member(name[:-4], partial(archive.open, name))]
+        is_sparse = {"format.npy", "shape.npy", "data.npy"} <= set(members)
+        yield [_scipy_sparse(file, arrays)] if is_sparse else arrays
+
+
+def _scipy_sparse(file: str, parts: list[Stored]) -> Stored:
+    """As scipy.sparse.save_npz writes it."""
+    from scipy import sparse
+
+    def load() -> Any:
+        matrix = sparse.load_npz(file)
+        if matrix.format in ("csr", "csc", "bsr"):  # SciPy would trust their indices.
+            matrix.check_format()
+        return matrix.toarray()
+
+    return Stored(Path(file).stem, tuple(map(int, named(parts, "shape")[0].values(file))), load)
 
 
 def _matlab_shape(shape: Shape) -> Shape:

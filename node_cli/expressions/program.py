@@ -194,6 +194,7 @@ class Builder:
         key = self.keys[-1]
         if name in _ONLY_ALLOWED_IN:
             fix = f"Use it in {_ONLY_ALLOWED_IN[name]}, on one argument, and not inside itself."
+            fix += " It is a rate in time: along an array, write u[1:] - u[:-1]." * (name != "first")
             raise bad_config(key, f"{name}() cannot be used here.", fix)
         if name not in ARITY:
             fix = suggest(name, [*(ARITY | FUNCTIONS), *self.scope.networks])

@@ -73,7 +73,8 @@ def node_of(value: Any, key: str, files: Files) -> Node:
 def _given_shape(shape: Any, key: str) -> Shape:
     sizes = shape if isinstance(shape, list) else [shape]
     if not all(type(n) in (int, float) and math.isfinite(n) and n == int(n) for n in sizes):
-        raise bad_config(key, f"{shape!r} is not a shape.", "Write whole numbers: [128] or [32, 32].")
+        fix = 'Write whole numbers, as in [128] or [32, 32], or refer to one: ["${model.parameters.n}"].'
+        raise bad_config(key, f"{shape!r} is not a shape.", fix)
     return check_shape(tuple(map(int, sizes)), key)
 
 

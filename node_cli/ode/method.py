@@ -166,11 +166,14 @@ def _by_state(given: list[float] | dict[str, float], states: Sequence[str]) -> d
     if isinstance(given, list) and len(given) != len(states):
         message = f"solver.atol has {len(given)} numbers, and the states are: {', '.join(states) or 'none'}."
         raise bad_config("solver.atol", message, "Give one number, one for each state, or a mapping by name.")
+    arrays = [state.partition("[")[0] for state in states]  # An array's name stands for all its elements.
     for name, value in enumerate(given) if isinstance(given, list) else given.items():
         _check_positive(f"atol.{name}", value)
-        if isinstance(name, str) and name not in states:
-            raise bad_config(f"solver.atol.{name}", f"'{name}' is not a state.", suggest(name, states))
-    return dict(zip(states, given, strict=True)) if isinstance(given, list) else given
+        if isinstance(name, str) and name not in states and name not in arrays:
+            raise bad_config(f"solver.atol.{name}", f"'{name}' is not a state.", suggest(name, dict.fromkeys(arrays)))
+    if isinstance(given, list):
+        return dict(zip(states, given, strict=True))
+    return {state: given[name] for state, name in zip(states, arrays, strict=True) if name in given} | given
 
 
 def _check_positive(key: str, value: float | None) -> None:

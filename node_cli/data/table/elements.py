@@ -63,4 +63,17 @@ def _placed(name: str, shape: Shape, indices: Mapping[Header, Shape], file: str)
         if found.setdefault(element, header) != header:
             message = f"Columns {quoted(found[element][0])} and {quoted(header[0])} are both {element}."
             raise bad_data(message, "Remove or rename one of them.", file)
+    if 1 < len(found) < len(names):
+        _refuse_smaller_grid(name, shape, list(indices.values()), file)
     return found
+
+
+def _refuse_smaller_grid(name: str, shape: Shape, indices: Sequence[Shape], file: str) -> None:
+    """Scattered elements are probes. A whole array of another size would be fitted to a corner."""
+    first = min(map(min, indices))
+    sizes = tuple(max(along) + 1 - first for along in zip(*indices, strict=False))
+    if first <= 1 and math.prod(sizes) == len(indices):
+        message = f"The data's '{name}' has shape {shape_text(sizes)}, and the model's {shape_text(shape)}."
+        part = ", ".join(f"{first}:{first + size}" for size in sizes)
+        fix = f'Give the model that shape, or say which part is measured: observe: {{{name}: "{name}[{part}]"}}.'
+        raise bad_data(message, fix, file)
