@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from node_cli.tensors import to_host, widened
-from node_cli.training.cost import FEW_STATES
+from node_cli.training.cost import FEW_STATES, Way
 from node_cli.training.linearisation import Linearisation
 from node_cli.training.misfit import NEGLIGIBLE, Errors, Grade, Misfit, worst_misfit
 from node_cli.training.tasks.task import Task
@@ -100,6 +100,8 @@ class Review:
             if self.shortfall <= (_AT_MINIMUM if ending == StopReason.STEPS else _NEAR_MINIMUM):
                 return StopReason.CONVERGED
             return StopReason.STALLED if ending == StopReason.CONVERGED else ending
+        if self.exact and self.task.workload.way != Way.EXACT:  # The optimiser stops there.
+            return StopReason.NOISE_LEVEL
         only_noise = self.misfit is not None and self.grade <= Grade.SUSPECT and not self.misfit.patterned
         return StopReason.NOISE_LEVEL if only_noise and not ending.converged else ending
 

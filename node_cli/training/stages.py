@@ -57,11 +57,14 @@ class Stage:
             return (Adam if self.optimizer == "adam" else Sgd)(task, x, self.rate)
         if self.optimizer == "lbfgs":
             return Lbfgs(task, x)
-        # A penalised network stops when a step gains a hundredth of one residual's square. So do steps on a
-        # rough Jacobian, which come nearer to the minimum only by a steady factor.
-        to_noise = self.penalty or task.workload.way != Way.EXACT
-        tolerance = 1e-4 if self.warm_up else 0.01 / task.residuals if to_noise else 1e-12
-        return LevenbergMarquardt(task, x, tolerance, self.logarithmic)
+        return LevenbergMarquardt(task, x, self.tolerance(task), self.logarithmic)
+
+    def tolerance(self, task: Task) -> float:
+        """The share of the loss that a step must gain. One residual's square is the unit of what matters."""
+        if task.workload.way == Way.EXACT:
+            return 1e-4 if self.warm_up else 0.01 / task.residuals if self.penalty else 1e-12
+        # Such steps are dear, and come nearer to the minimum only by a steady factor.
+        return 1e-3 if self.warm_up else (0.01 if task.space.named.all() else 0.25) / task.residuals
 
     def __str__(self) -> str:
         parts = [f"{self.optimizer} on {self.scope}"] + ["on a log scale"] * self.logarithmic

@@ -8,8 +8,9 @@ from torch import Tensor
 from node_cli.data.dataset import Floats
 from node_cli.ode.problem import Ints
 from node_cli.tensors import to_host
+from node_cli.training.cost import Way
 from node_cli.training.losses import Targets
-from node_cli.training.misfit import runs, worst_misfit
+from node_cli.training.misfit import NEGLIGIBLE, runs, worst_misfit
 from node_cli.training.quantities import observed_quantities
 from node_cli.training.tasks.differenced import DifferencedFit
 from node_cli.training.tasks.fit import Fit
@@ -69,7 +70,9 @@ def _differences(t: Floats, values: Floats, weights: Floats, trajectory: Ints, o
 
 def next_penalty(task: Task, x: Tensor) -> float | None:
     """MacKay's (1992) step towards the penalty with the most evidence. None if it cannot be worked out."""
-    if (equations := normal_equations(task, x)) is None or (errors := task.errors(x)) is None:
+    if (errors := task.errors(x)) is None or (errors.unexplained <= NEGLIGIBLE and task.workload.way != Way.EXACT):
+        return None
+    if (equations := normal_equations(task, x)) is None:
         return None
     spreads, weights = prior_spreads(task, x, equations), task.variables.unpenalised
     decided = (to_host(spreads) > 0) * (1 - task.space.ridge * to_host(equations.variances(spreads)))

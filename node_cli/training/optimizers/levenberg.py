@@ -11,13 +11,16 @@ from torch import Tensor
 from node_cli import interrupt
 from node_cli.ode.problem import Ints
 from node_cli.tensors import widened
+from node_cli.training.cost import Way
 from node_cli.training.linearisation import Linearisation
+from node_cli.training.misfit import NEGLIGIBLE
 from node_cli.training.optimizers.optimizer import Optimizer, Progress, Stuck
 from node_cli.training.tasks.task import Task
 
 _FIRST_DAMPING, _LEAST_DAMPING, _TRIALS, _RETREAT = 1e-2, 1e-15, 12, 100
 _LONGEST_STEP, _APPROACH, _NEAR_BOUND = 3.0, 0.9, 1e-3
 _CORRECTIONS, _GOOD_ENOUGH, _LARGEST_CORRECTION = 4, 0.9, 0.5
+_GOOD_AS_EXACT, _LEAST_CURVATURE = NEGLIGIBLE / 10, 1e-4
 _GREATEST_FALL = (0.03, 0.3, 0.7, 1.0, 1.0)
 # From the residuals at a step already taken, to a point and the step to it.
 Proposer = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -60,6 +63,8 @@ class LevenbergMarquardt(Optimizer):
             torch.from_numpy(array).to(device) for array in arrays
         )
         self.any_logarithmic = logarithmic
+        # A network can improve for ever, which on a large model is not worth the steps.
+        self.thrifty = task.workload.way != Way.EXACT and not space.named.all()
         # Of the step in hand:
         self.scale, self.by_factors, self.trial_steps = self.guessed, self.logarithmic, 0
 
@@ -123,9 +128,12 @@ class LevenbergMarquardt(Optimizer):
             self.x, self.metric, self.damping = trial.x, metric, max(_LEAST_DAMPING, damping * change)
             undamped = max(trial.gained, trial.promised) * self.shortening(damping, metric)
             self.converged = undamped <= self.tolerance * loss
+            self.converged |= self.thrifty and loss - trial.gained <= _GOOD_AS_EXACT * self.task.variance
 
     def shortening(self, damping: float, metric: Tensor) -> float:
         """By how much the damping may cut a step's gain. Some weights feel no curvature but their penalty."""
+        if self.thrifty:
+            return 1 + damping / _LEAST_CURVATURE
         if self.task.ridge is None:
             return 1 + damping
         return 1 + damping * max(1, float((metric / self.ridge)[self.ridge > 0].max()))

@@ -42,6 +42,7 @@ class _Scheme:
     solver: Solver
     step: float  # As a share of a direction.
     here: Tensor | None  # The solver's outputs at the point, or None for central differences.
+    grid: float | None = None  # The solver's fixed step, if that is not the run's own method.
 
 
 class Columns:
@@ -83,8 +84,8 @@ class Columns:
                 size > MOST_TAPE_BYTES and Sensitivity.CHECKPOINT in backend.engine.capabilities.sensitivities
             )
             chosen = Sensitivity.CHECKPOINT if lean else Sensitivity.BACKPROP
-        tape = self.bound(sensitivity=chosen).record(self.x, self.task.parameters(self.x)).tape
-        assert tape is not None
+        solvers = (self.bound(grid, chosen) for grid in (self.scheme.grid, None))
+        tape = next(filter(None, (each.record(self.x, self.task.parameters(self.x)).tape for each in solvers)))
         return tape
 
     def row_space(self, gradient: Floats, damping: float) -> tuple[Floats, bool]:
@@ -192,11 +193,11 @@ class Columns:
         reference = self.along(replace(own, step=own.step / 4), probe := self.probe())
         allowed = max(_SAME_SLOPE, 10 * self.noise ** (2 / 3))
         for step in self.grids():
-            coarse = self.forward(self.bound(step))
+            coarse = replace(self.forward(self.bound(step)), grid=step)
             if _distance(self.along(coarse, probe), reference) < allowed:
-                return (
-                    _Scheme(self.bound(step / 2), self.epsilon ** (1 / 3), None) if self.precise else coarse
-                )
+                if not self.precise:
+                    return coarse
+                return _Scheme(self.bound(step / 2), self.epsilon ** (1 / 3), None, step / 2)
         return own
 
     def forward(self, solver: Solver) -> _Scheme:

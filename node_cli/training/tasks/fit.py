@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -130,6 +131,11 @@ class Fit(SolvingTask):
             return None
         noisy_starts = self.segments is not None and not self.scope.free_starts
         return errors_of(values, self.targets, self.timeline, _NOISY_STARTS if noisy_starts else 1.0)
+
+    @cached_property
+    def variance(self) -> float:
+        variances = errors_of(self.targets.values, self.targets, self.timeline).variances
+        return 0.0 if self.loss.weight else float(self.targets.scored.sum(0) @ variances) / self.terms
 
     def _value(self, x: Tensor) -> Evaluation:
         solution = self.solver(*self.differentiated).solve(x, self.parameters(x))

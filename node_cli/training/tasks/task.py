@@ -114,6 +114,11 @@ class Task(ABC):
     def workload(self) -> Workload:
         return Workload(self.residuals, self.variables.shared)
 
+    @property
+    def variance(self) -> float:
+        """For a sum of squares over measurements in time, the loss of the data's own means. Else zero."""
+        return 0.0
+
     def on_this_rank(self, indices: Ints | None) -> Ints | None:
         """This rank's part of a minibatch."""
         if indices is None or self.ranks.count == 1:
