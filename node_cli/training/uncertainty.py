@@ -44,11 +44,11 @@ def normal_equations(task: Task, x: Tensor) -> Linearisation | None:
     return equations if equations.diagonal.isfinite().all() else None
 
 
-def prior_spreads(task: Task, x: Tensor, equations: Linearisation) -> Tensor:
+def prior_spreads(task: Task, x: Tensor, equations: Linearisation, least: float = _RIDGE) -> Tensor:
     """One over the root of each variable's ridge. It is zero for one that is held, or that has no effect."""
     diagonal, ridge = to_host(equations.diagonal), task.space.ridge
     free = ~on_bounds(task, x) & (diagonal + ridge > 0)
-    spreads = free / np.sqrt(np.where(free, ridge + _RIDGE * diagonal, 1))
+    spreads = free / np.sqrt(np.where(free, ridge + least * diagonal, 1))
     return torch.from_numpy(spreads).to(equations.diagonal.device)
 
 
@@ -61,6 +61,9 @@ def uncertainty(task: Task, x: Tensor, equations: Linearisation) -> Uncertainty:
     diagonal, free = to_host(equations.diagonal), to_host(wide) > 0
     variances = to_host(equations.variances(wide))
     inseparable = variances * diagonal > _MOST_INFLATION
+    if inseparable[list(listed.values())].any():  # The ridge on those may be all that holds another one.
+        firmer = to_host(equations.variances(prior_spreads(task, x, equations, 100 * _RIDGE)))
+        inseparable |= variances > 10 * firmer
     # Errors in the columns make them look independent, so a variance that they could explain is not given.
     blurred = variances * diagonal * (10 * equations.error) ** 2 > 1
     # A penalised weight is only partly free: it counts by the share of it that the data decides.

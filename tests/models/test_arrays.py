@@ -90,7 +90,9 @@ def test_an_event_on_an_array_has_the_closed_forms_time_and_gradient(engine):
         states={"u": [1, 4, 2]},
         parameters=trained(k=1.0),
         equations={"u": "-k*u"},
-        events={"refill": {"when": "max(u) - 2", "direction": "down", "set": {"u": "roll(u, 1) + [0, 0, 9]"}}},
+        events={
+            "refill": {"when": "max(u) - 2", "direction": "down", "set": {"u": "roll(u, 1) + [0, 0, 9]"}}
+        },
     )
     assert_close(firing_times(rig.solve(engine, **TIGHT)), [np.log(2)], 1e-8)
     final = np.array([1, 0.5, 11]) * 2 * np.exp(-1.5)
@@ -190,7 +192,11 @@ def test_a_run_needs_none_of_the_array_files_that_it_read(tmp_path):
         ({"parameters": {"D": {"init": [1, -1], "min": 0}}}, "outside its bounds", "model.parameters.D"),
         ({"parameters": {"D": [[1, 2], [3]]}}, "equally long", "model.parameters.D"),
         ({"equations": {"u": "D*(u[1:] - u[:-1])"}}, r"shape \[5\], where shape \[6\]", "model.equations.u"),
-        ({"events": {"e": {"when": "u - 1", "stop": True}}}, "single number is needed", "model.events.e.when"),
+        (
+            {"events": {"e": {"when": "u - 1", "stop": True}}},
+            "single number is needed",
+            "model.events.e.when",
+        ),
         ({"observe": {"u": "diff(u)"}}, "must be single numbers", "model.observe.u"),
     ],
 )

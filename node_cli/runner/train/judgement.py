@@ -37,7 +37,7 @@ def judge(setup: Setup, trainer: Trainer, review: Review, errors: Uncertainty) -
     if errors.withheld and not unfinished:
         yield _not_checked(errors.withheld)
     yield from _on_bounds(review)
-    yield from _not_identifiable(review, errors)
+    yield from _not_identifiable(review, errors, "advice" if unfinished else "warning")
     if trainer.horizon:
         yield _short_horizon(setup, trainer.horizon)
     has_errors = errors.stderr and review.near_minimum
@@ -66,7 +66,7 @@ def _on_bounds(review: Review) -> Iterator[Diagnostic]:
         yield Diagnostic(Code.AT_BOUND, message, fix, "warning", key=_key(names[0]))
 
 
-def _not_identifiable(review: Review, errors: Uncertainty) -> Iterator[Diagnostic]:
+def _not_identifiable(review: Review, errors: Uncertainty, severity: Severity) -> Iterator[Diagnostic]:
     """Precise data can fix two values however correlated they are, so their errors have the last word."""
     values = {name: abs(float(review.x[i])) for name, i in review.task.variables.listed.items()}
     twins = [
@@ -79,7 +79,7 @@ def _not_identifiable(review: Review, errors: Uncertainty) -> Iterator[Diagnosti
         message = "Other trained values can make up for a change in these, so the data cannot fix them"
         fix = "Make one a constant, fit their combination, measure another state, or penalise the network."
         yield Diagnostic(
-            Code.NOT_IDENTIFIABLE, f"{message}: {summarised(names)}.", fix, "warning", key=_key(names[0])
+            Code.NOT_IDENTIFIABLE, f"{message}: {summarised(names)}.", fix, severity, key=_key(names[0])
         )
 
 

@@ -70,7 +70,9 @@ def _differences(t: Floats, values: Floats, weights: Floats, trajectory: Ints, o
 
 def next_penalty(task: Task, x: Tensor) -> float | None:
     """MacKay's (1992) step towards the penalty with the most evidence. None if it cannot be worked out."""
-    if (errors := task.errors(x)) is None or (errors.unexplained <= NEGLIGIBLE and task.workload.way != Way.EXACT):
+    if (errors := task.errors(x)) is None or (
+        errors.unexplained <= NEGLIGIBLE and task.workload.way != Way.EXACT
+    ):
         return None
     if (equations := normal_equations(task, x)) is None:
         return None

@@ -18,9 +18,9 @@ from node_cli.training.optimizers.optimizer import Optimizer, Progress, Stuck
 from node_cli.training.tasks.task import Task
 
 _FIRST_DAMPING, _LEAST_DAMPING, _TRIALS, _RETREAT = 1e-2, 1e-15, 12, 100
-_LONGEST_STEP, _APPROACH, _NEAR_BOUND = 3.0, 0.9, 1e-3
+_LONGEST_STEP, _LONGEST_LEAP, _APPROACH, _NEAR_BOUND = 3.0, 2.0, 0.9, 1e-3
 _CORRECTIONS, _GOOD_ENOUGH, _LARGEST_CORRECTION = 4, 0.9, 0.5
-_GOOD_AS_EXACT, _LEAST_CURVATURE = NEGLIGIBLE / 10, 1e-4
+_GOOD_AS_EXACT, _AT_REST, _LEAST_CURVATURE = NEGLIGIBLE / 10, 1e-4, 1e-4
 _GREATEST_FALL = (0.03, 0.3, 0.7, 1.0, 1.0)
 # From the residuals at a step already taken, to a point and the step to it.
 Proposer = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -62,7 +62,7 @@ class LevenbergMarquardt(Optimizer):
         self.named, self.sized, self.logarithmic, self.guessed, self.ridge, *self.bounds = (
             torch.from_numpy(array).to(device) for array in arrays
         )
-        self.any_logarithmic = logarithmic
+        self.any_logarithmic, self.in_network = logarithmic, (~self.named).nonzero()[:, 0]
         # A network can improve for ever, which on a large model is not worth the steps.
         self.thrifty = task.workload.way != Way.EXACT and not space.named.all()
         # Of the step in hand:
@@ -128,7 +128,15 @@ class LevenbergMarquardt(Optimizer):
             self.x, self.metric, self.damping = trial.x, metric, max(_LEAST_DAMPING, damping * change)
             undamped = max(trial.gained, trial.promised) * self.shortening(damping, metric)
             self.converged = undamped <= self.tolerance * loss
-            self.converged |= self.thrifty and loss - trial.gained <= _GOOD_AS_EXACT * self.task.variance
+            if self.thrifty and loss <= _GOOD_AS_EXACT * self.task.variance:
+                self.converged |= (
+                    self.largest_move(point.x, trial.x) * self.shortening(damping, metric) < _AT_REST
+                )
+
+    def largest_move(self, before: Tensor, after: Tensor) -> float:
+        """Of a listed parameter, as a share of its value."""
+        places = list(self.task.variables.listed.values())
+        return max(((after - before) / before)[places].abs().nan_to_num().tolist(), default=0.0)
 
     def shortening(self, damping: float, metric: Tensor) -> float:
         """By how much the damping may cut a step's gain. Some weights feel no curvature but their penalty."""
@@ -146,6 +154,8 @@ class LevenbergMarquardt(Optimizer):
         """
         x, step = propose(point.model.residuals, torch.zeros_like(point.gradient))
         promised = -float(point.gradient @ step + point.model.curvature(step) + self.ridge @ step.square())
+        if len(self.in_network) and self.is_leap(point.x, step):
+            return _Trial(x, math.inf)
         best, taken = _Trial(x, promised), step
         for correction in range(1 + _CORRECTIONS if promised > 0 else 0):
             there = point.trials.value(x)
@@ -159,6 +169,11 @@ class LevenbergMarquardt(Optimizer):
             if not ((taken - step) / self.scale).norm() <= _LARGEST_CORRECTION * (step / self.scale).norm():
                 break
         return best
+
+    def is_leap(self, x: Tensor, step: Tensor) -> bool:
+        """A step far longer than the weights may lower the loss, but it saturates a network for good."""
+        weights = self.in_network
+        return bool(step[weights].norm() > _LONGEST_LEAP * widened(x)[weights].norm().clamp(min=1))
 
     def new_metric(self, diagonal: Tensor) -> Tensor:
         """Marquardt's scaling by the diagonal of J'J. Network weights share its mean, so they stay small."""

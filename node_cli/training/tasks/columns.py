@@ -35,6 +35,7 @@ _GRIDS = (4.0, 2.8, 2.0, 1.4, 1.0, 0.7, 0.5)  # Steps to try, as multiples of th
 _SAME_SLOPE = 2e-3
 _BLOCK, _NEGLIGIBLE = 8, 0.1  # A sketch grows by blocks, until what it leaves is this share of the damping.
 _RESIZINGS, _FAIR = 3, 1e3
+_SHORT, _LINEAR = 1e-4, 4.0
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Columns:
         self.inward = np.where(space.high - self.values < self.values - space.low, -1.0, 1.0)
         self.epsilon, self.is_smooth = torch.finfo(x.dtype).eps, not (method.adaptive or method.implicit)
         self.noise = self.epsilon if self.is_smooth else max(method.rtol, method.atol, self.epsilon)
+        self.typical = math.sqrt(self.solution.outputs.numel() * (task.variance or 1.0))  # The data's norm.
         # Another seed at each point, so that what one sketch misses the next may find.
         self.seed, self.shared = zlib.crc32(self.values.tobytes()), task.variables.shared
 
@@ -85,7 +87,9 @@ class Columns:
             )
             chosen = Sensitivity.CHECKPOINT if lean else Sensitivity.BACKPROP
         solvers = (self.bound(grid, chosen) for grid in (self.scheme.grid, None))
-        tape = next(filter(None, (each.record(self.x, self.task.parameters(self.x)).tape for each in solvers)))
+        tape = next(
+            filter(None, (each.record(self.x, self.task.parameters(self.x)).tape for each in solvers))
+        )
         return tape
 
     def row_space(self, gradient: Floats, damping: float) -> tuple[Floats, bool]:
@@ -146,11 +150,11 @@ class Columns:
 
         Where a size is a mere guess, it is corrected by the effect that it turns out to have.
         """
-        direction, typical = np.zeros(len(self.x)), math.sqrt(self.solution.outputs.numel())
+        direction = np.zeros(len(self.x))
         direction[places] = (self.sizes * self.inward)[places]
         slope = self.along(scheme, direction)
         for _ in range(_RESIZINGS * bool(self.unsized[places].any())):
-            effect = float(slope.norm()) / typical
+            effect = float(slope.norm()) / self.typical
             if 1 / _FAIR**2 < effect < _FAIR:
                 break
             direction[places] *= _FAIR if effect < 1 else 1 / effect if effect < math.inf else 1 / _FAIR**2
@@ -158,6 +162,13 @@ class Columns:
         return slope, direction[places]
 
     def along(self, scheme: _Scheme, direction: Floats) -> Tensor:
+        """A noisy solver needs a long difference. Where that has a large effect, it is too long to be linear."""
+        slope = self.difference(scheme, direction)
+        if scheme.step > _SHORT and not (effect := float(slope.norm()) / self.typical) < _LINEAR:
+            return self.difference(replace(scheme, step=scheme.step / min(_FAIR, effect)), direction)
+        return slope
+
+    def difference(self, scheme: _Scheme, direction: Floats) -> Tensor:
         """NaN where a solve fails. Beside a bound, a central difference gives way to a one-sided one."""
         move, space = scheme.step * direction, self.task.space
         ahead = self.outputs_at(scheme.solver, move)

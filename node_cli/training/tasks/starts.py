@@ -63,14 +63,14 @@ class StartSearch:
         images, space, roots = self.images[: self.first], self.task.space, self.jacobian.curvature
         (gram,) = self.task.ranks.sum(images @ images.T)
         basis = torch.eye(self.first).to(x) if self.basis is None else self.basis
+        if roots is not None:
+            roots = widened(roots) @ basis[:, : self.shared].T
+            gram = gram + roots.T @ roots
         diagonal, named = (basis * (gram @ basis)).sum(0), x.new_tensor(space.named)[self.kept] > 0
         diagonal = torch.where(named, diagonal, diagonal[~named].mean()).clamp(min=1e-200)
         low, high = x <= x.new_tensor(space.low), x >= x.new_tensor(space.high)
         held = (low & (self.gradient > 0) | high & (self.gradient < 0))[self.kept]
         stiffness = self.ridge[self.kept] + diagonal * (_HELD * held + max(self.damping or 0, _RIDGE))
-        if roots is not None:
-            roots = widened(roots) @ basis[:, : self.shared].T
-            gram = gram + roots.T @ roots
         return gram + basis * stiffness @ basis.T
 
     def result(self) -> Jacobian:
