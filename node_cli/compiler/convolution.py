@@ -1,7 +1,7 @@
 """Convolutions in any number of dimensions, as matrix products and shifts.
 
-Of the input and the output, the one with fewer channels is shifted, once for each tap of the kernel. So a wide
-hidden layer is only ever read point by point.
+Of the input and the output, the one with fewer channels is shifted, once for each tap of the kernel. So a
+wide hidden layer is only ever read point by point.
 """
 
 import math

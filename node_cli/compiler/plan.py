@@ -15,7 +15,7 @@ TILE = 128  # Points.
 MOST_PARTS = 16
 MANY_SCALARS = 1500  # In one function. The C compiler takes seconds over more, so they then run by table.
 _WORK_FOR_A_PART = 16_000  # About a microsecond; with less, handing it to a thread costs more than it saves.
-_MOST_SAVED = 16_000  # Numbers. Computing more than this again is quicker than fetching them from the tape.
+_MOST_SAVED = 160_000  # Numbers. Computing more than this again is quicker than fetching them from the tape.
 
 
 @dataclass(frozen=True)

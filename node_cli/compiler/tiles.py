@@ -76,7 +76,7 @@ class _Tiles:
             )
         elif node.op == "dots":
             operands = [(*self.rows(arg), len(arg)) for arg in node.args]
-            yield _call("add_dots", self.sums(node), *operands[0], *[*operands, ("NULL", 0, 1)][1], n=points)
+            yield _call("add_dots", self.sums(node), *operands[0], *[*operands, ("NULL", 0, 0)][1], n=points)
         else:
             yield from self.pointwise(group)
 

@@ -47,8 +47,9 @@ INLINE void wide_matvec(wide *out, const real *matrix, const wide *x, const real
 INLINE void transpose(real *to, int stride, const wide *x, int n) {
     vec rows[LANES], next[LANES];
     UNROLLED for (int i = 0; i < LANES; i++) rows[i] = i < n ? load((const real *)(x + i)) : splat(0);
-    UNROLLED for (int round = 1; round < LANES; round *= 2) {
-        UNROLLED for (int i = 0; i < LANES; i++) next[i] = zip(rows[i / 2], rows[(i + LANES) / 2], i % 2);
+    UNROLLED for (int width = 1; width < LANES; width *= 2) {
+        UNROLLED for (int i = 0; i < LANES; i++)
+            next[i] = pair_up(rows[i & ~width], rows[i | width], width, (i & width) != 0);
         UNROLLED for (int i = 0; i < LANES; i++) rows[i] = next[i];
     }
     UNROLLED for (int i = 0; i < LANES; i++) store(to + i * stride, rows[i]);

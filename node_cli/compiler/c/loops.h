@@ -14,6 +14,12 @@ INLINE void share(Part *work, const Frame *frame, int parts) {
 #define MOST_ROWS 6
 #define MOST_VECTORS 4
 
+/* The size of the fewest blocks, of at most `most` each, into which n divides as evenly as it can. */
+INLINE int evenly(int n, int most) {
+    const int blocks = (n + most - 1) / most;
+    return (n + blocks - 1) / blocks;
+}
+
 INLINE void product_block(real *out, int out_stride, const real *x, int stride, const real *matrix, int down,
                           int across, const real *bias, int rows, int inner, int vectors) {
     vec sum[MOST_ROWS][MOST_VECTORS];
@@ -21,9 +27,10 @@ INLINE void product_block(real *out, int out_stride, const real *x, int stride, 
         UNROLLED for (int v = 0; v < vectors; v++) sum[j][v] = splat(bias ? bias[j] : 0);
     ROLLED for (int k = 0; k < inner; k++, x += stride, matrix += across) {
         vec column[MOST_VECTORS];
-        UNROLLED for (int v = 0; v < vectors; v++) column[v] = load(x + v * LANES);
+        UNROLLED for (int v = 0; v < vectors; v++) column[v] = load_once(x + v * LANES);
         UNROLLED for (int j = 0; j < rows; j++)
-            UNROLLED for (int v = 0; v < vectors; v++) sum[j][v] += matrix[j * down] * column[v];
+            UNROLLED for (int v = 0; v < vectors; v++)
+                sum[j][v] = multiply_add(splat(matrix[j * down]), column[v], sum[j][v]);
     }
     UNROLLED for (int j = 0; j < rows; j++)
         UNROLLED for (int v = 0; v < vectors; v++) store(out + j * out_stride + v * LANES, sum[j][v]);
@@ -43,8 +50,7 @@ INLINE void product_band(real *out, int out_stride, const real *x, int stride, c
 /* out[j] = bias[j] + the sum of matrix[j * down + k * across] x[k], for rows out[j] and x[k] */
 INLINE void product(real *out, int out_stride, const real *x, int stride, const real *matrix, int down,
                     int across, const real *bias, int rows, int inner, int n, int points) {
-    const int bands = (rows + MOST_ROWS - 1) / MOST_ROWS, each = (rows + bands - 1) / bands;
-    const int whole = rows / each * each;
+    const int each = evenly(rows, MOST_ROWS), whole = rows / each * each;
     ROLLED for (int j = 0; j < whole; j += each)
         product_band(out + j * out_stride, out_stride, x, stride, matrix + j * down, down, across,
                      bias ? bias + j : NULL, each, inner, n, points);
@@ -55,60 +61,70 @@ INLINE void product(real *out, int out_stride, const real *x, int stride, const 
 
 /* Lane i of the result is the sum of the lanes of x[i]. */
 INLINE vec sums_of_lanes(vec x[LANES]) {
-    UNROLLED for (int count = LANES / 2; count; count /= 2)
-        UNROLLED for (int i = 0; i < count; i++) x[i] = zip(x[i], x[i + count], 0) + zip(x[i], x[i + count], 1);
+    UNROLLED for (int width = 1; width < LANES; width *= 2)
+        UNROLLED for (int i = 0; i < LANES; i += 2 * width)
+            x[i] = pair_up(x[i], x[i + width], width, 0) + pair_up(x[i], x[i + width], width, 1);
     return x[0];
 }
 
+/* Rows of points. A count of 0 stands for one row of ones. */
+typedef struct {
+    const real *first;
+    int stride, count;
+} Rows;
+
+INLINE Rows rows_from(Rows x, int row, int count) {
+    return (Rows){x.count ? x.first + row * x.stride : NULL, x.stride, x.count ? count : 0};
+}
+
+INLINE int at_least_one(int count) { return count ? count : 1; }
+
 /* What lies past the last point may be NaN, so it is masked. */
-INLINE void add_dot_terms(vec *sum, const real *a, int a_stride, int rows, const real *b, int b_stride,
-                          int columns, int lanes) {
+INLINE vec load_points(Rows x, int row, int i, int lanes) {
     mask kept = {0};
     UNROLLED for (int lane = 0; lane < LANES; lane++) kept[lane] = lane < lanes ? ~(word)0 : 0;
+    return x.count ? (vec)((mask)load_once(x.first + row * x.stride + i) & kept) : splat(1);
+}
+
+INLINE void add_dot_terms(vec *sum, Rows a, Rows b, int i, int lanes) {
+    const int columns = at_least_one(b.count);
+    vec left[10];
+    UNROLLED for (int j = 0; j < a.count; j++) left[j] = load_points(a, j, i, lanes);
     UNROLLED for (int k = 0; k < columns; k++) {
-        const vec right = (vec)((mask)(b ? load(b + k * b_stride) : splat(1)) & kept);
-        UNROLLED for (int j = 0; j < rows; j++)
-            sum[j * columns + k] += (vec)((mask)load(a + j * a_stride) & kept) * right;
+        const vec right = load_points(b, k, i, lanes);
+        UNROLLED for (int j = 0; j < a.count; j++)
+            sum[j * columns + k] = multiply_add(left[j], right, sum[j * columns + k]);
     }
 }
 
-INLINE void dots_block(real *sums, int width, const real *a, int a_stride, int rows, const real *b,
-                       int b_stride, int columns, int n, int points) {
+INLINE void dots_block(real *sums, int width, Rows a, Rows b, int n, int points) {
+    const int columns = at_least_one(b.count);
     vec sum[16];
     real totals[16];
     int i = 0;
     UNROLLED for (int j = 0; j < 16; j++) sum[j] = splat(0);
-    ROLLED for (; i + LANES <= n; i += LANES)
-        add_dot_terms(sum, a + i, a_stride, rows, b ? b + i : NULL, b_stride, columns, LANES);
-    if (points % LANES && i < n)
-        add_dot_terms(sum, a + i, a_stride, rows, b ? b + i : NULL, b_stride, columns, points % LANES);
-    UNROLLED for (int j = 0; j < rows * columns; j += LANES) store(totals + j, sums_of_lanes(sum + j));
-    UNROLLED for (int j = 0; j < rows; j++)
-        UNROLLED for (int k = 0; k < columns; k++) sums[j * width + k] += totals[j * columns + k];
+    ROLLED for (; i + LANES <= n; i += LANES) add_dot_terms(sum, a, b, i, LANES);
+    if (points % LANES && i < n) add_dot_terms(sum, a, b, i, points % LANES);
+    UNROLLED for (int j = 0; j < a.count * columns; j += LANES) store(totals + j, sums_of_lanes(sum + j));
+    UNROLLED for (int j = 0; j < a.count; j++) add_run(sums + j * width, totals + j * columns, columns);
 }
 
-INLINE void dots_band(real *sums, const real *a, int a_stride, int rows, const real *b, int b_stride,
-                      int columns, int n, int points) {
-    const int most = rows == 1 ? 10 : rows == 2 ? 5 : rows == 3 ? 4 : 1;
-    const int blocks = (columns + most - 1) / most, each = (columns + blocks - 1) / blocks;
-    const int whole = columns / each * each;
-    ROLLED for (int k = 0; k < whole; k += each)
-        dots_block(sums + k, columns, a, a_stride, rows, b ? b + k * b_stride : NULL, b_stride, each, n, points);
-    if (whole < columns)
-        dots_block(sums + whole, columns, a, a_stride, rows, b + whole * b_stride, b_stride, columns - whole, n,
-                   points);
+INLINE void dots_band(real *sums, Rows a, Rows b, int n, int points) {
+    const int columns = at_least_one(b.count), most = a.count == 1 ? 10 : a.count == 2 ? 6 : 4;
+    const int each = evenly(columns, most), whole = columns / each * each;
+    ROLLED for (int k = 0; k < whole; k += each) dots_block(sums + k, columns, a, rows_from(b, k, each), n, points);
+    if (whole < columns) dots_block(sums + whole, columns, a, rows_from(b, whole, columns - whole), n, points);
 }
 
-/* sums[j * columns + k] += a[j] . b[k], for rows a[j] and b[k]. NULL stands for one row of ones. */
+/* sums[j * columns + k] += a[j] . b[k], for rows a[j] and b[k]. With no columns, it sums the rows of a. */
 INLINE void add_dots(real *sums, const real *a, int a_stride, int rows, const real *b, int b_stride,
                      int columns, int n, int points) {
-    const int most = columns == 1 ? 10 : 3, bands = (rows + most - 1) / most;
-    const int each = (rows + bands - 1) / bands, whole = rows / each * each;
+    const Rows left = {a, a_stride, rows}, right = {b, b_stride, columns};
+    const int each = evenly(rows, columns <= 1 ? 10 : columns % 5 || columns % 4 == 0 ? 3 : 2);
+    const int whole = rows / each * each, width = at_least_one(columns);
     ROLLED for (int j = 0; j < whole; j += each)
-        dots_band(sums + j * columns, a + j * a_stride, a_stride, each, b, b_stride, columns, n, points);
-    if (whole < rows)
-        dots_band(sums + whole * columns, a + whole * a_stride, a_stride, rows - whole, b, b_stride, columns, n,
-                  points);
+        dots_band(sums + j * width, rows_from(left, j, each), right, n, points);
+    if (whole < rows) dots_band(sums + whole * width, rows_from(left, whole, rows - whole), right, n, points);
 }
 
 INLINE void sum_parts(real *out, const real *parts, int stride, int count, int n) {

@@ -44,7 +44,7 @@ static inline void product(real *out, int out_stride, const real *x, int stride,
 
 static inline void add_dots(real *sums, const real *a, int a_stride, int rows, const real *b, int b_stride,
                             int columns, int n, int points) {
-    (void)points;
+    (void)points, columns += !b;
     EACH_VECTOR(k, rows * columns)
         for (int i = 0; i < n; i++) sums[k] += a[k / columns * a_stride + i] * (b ? b[k % columns * b_stride + i] : 1);
 }

@@ -51,16 +51,35 @@ INLINE vec v_with_sign(vec magnitude, vec x) { return (vec)((mask)magnitude | ((
         result;                                                               \
     })
 
-/* Interleaves the lower halves of two vectors, or their upper halves. */
-INLINE vec zip(vec a, vec b, int upper) {
+/* One step of a transposition: a and b are cut into blocks of `width` lanes, and this takes a's and b's even
+   blocks in turn, or their odd ones. */
+INLINE vec pair_up(vec a, vec b, int width, int odd) {
 #ifdef __clang__
-    vec zipped;
-    UNROLLED for (int i = 0; i < LANES; i++) zipped[i] = (i % 2 ? b : a)[i / 2 + upper * LANES / 2];
-    return zipped;
+    vec paired;
+    UNROLLED for (int i = 0; i < LANES; i++) paired[i] = (i & width ? b : a)[(i & ~width) + odd * width];
+    return paired;
 #else
     mask from = {0};
-    UNROLLED for (int i = 0; i < LANES; i++) from[i] = (word)(i / 2 + upper * LANES / 2 + i % 2 * LANES);
+    UNROLLED for (int i = 0; i < LANES; i++) from[i] = (word)((i & width ? LANES : 0) + (i & ~width) + odd * width);
     return __builtin_shuffle(a, b, from);
+#endif
+}
+
+/* For a value that several products use. A compiler would load it again for each, and loads are the limit. */
+INLINE vec load_once(const real *from) {
+    vec v = load(from);
+#if defined(__x86_64__)
+    __asm__("" : "+v"(v));
+#endif
+    return v;
+}
+
+/* a b + c. When tuning for AMD, gcc splits the last of a loop's multiply-adds in two. */
+INLINE vec multiply_add(vec a, vec b, vec c) {
+#if VECTOR_BYTES == 32 && defined(__FMA__) && !defined(__clang__)
+    return BY_WIDTH(__builtin_ia32_vfmaddpd256, __builtin_ia32_vfmaddps256)(a, b, c);
+#else
+    return a * b + c;
 #endif
 }
 
