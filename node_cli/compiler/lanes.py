@@ -11,6 +11,7 @@ import numpy as np
 
 from node_cli.compiler.gradient_terms import Addition, OuterAddition, Term
 from node_cli.compiler.graph import ZERO, Node, Slots
+from node_cli.compiler.passes import Pass
 from node_cli.compiler.plan import Plan, Target
 from node_cli.compiler.primitives import on_vectors
 from node_cli.compiler.render import Code, c_function, code_of, forward_body, kernel_table, statements
@@ -77,7 +78,7 @@ def _vjp(writer: "_LaneWriter", sums: Sums) -> Iterator[str]:
     plan = writer.plan
     yield "const wide *const saved = (const wide *)saved_values, *const cotangent = (const wide *)cotangents;"
     yield "(void)saved, (void)cotangent;"
-    yield from writer.compute(plan.vjp.nodes)
+    yield from statements(writer, plan.vjp, "")
     for position, slots in enumerate(plan.grad_inputs):
         used = np.flatnonzero(slots != ZERO)
         yield from writer.copy(f"((wide *)grad_inputs[{position}])", "+=", used, slots[used])
@@ -139,9 +140,12 @@ class _LaneWriter(Writer):
         for bias in () if shared else biases:
             yield f"for (int i = 0; i < {node.size}; i++) ({out})[i] += {self.nth(bias, 'i')};"
 
-    def pointwise(self, node: Node, out: str) -> str:
-        args = [self.element(arg[0]) if len(arg) == 1 else self.nth(arg, "i") for arg in node.args]
-        return f"for (int i = 0; i < {node.size}; i++) ({out})[i] = {on_vectors(node.op, args)};"
+    def pointwise(self, each: Pass) -> Iterator[str]:
+        def operand(arg: Slots) -> str:
+            return self.element(arg[0]) if len(arg) == 1 else self.nth(arg, "i")
+
+        lines = self.on_vectors(each, operand, lambda out, value: f"({self.pointer(out)})[i] = {value};")
+        yield f"for (int i = 0; i < {each.nodes[0].size}; i++) {{ {' '.join(lines)} }}"
 
     def run(self, target: str, assign: str, source: Slots, count: int) -> str:
         return f"for (int i = 0; i < {count}; i++) ({target})[i] {assign} {self.nth(source, 'i')};"

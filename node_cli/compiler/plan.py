@@ -1,12 +1,15 @@
 """Decides when each node of a trace is computed and where its numbers are kept."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 
 from node_cli.compiler.gradient_terms import gradient_terms
 from node_cli.compiler.graph import PAD, Graph, Node, Slots, padded, stride_of
+from node_cli.compiler.passes import Fuser, Pass
+from node_cli.compiler.regions import end_to_end, overlaid
 from node_cli.compiler.schedule import Loop, Step, looped, needs_loop, private_nodes, schedule, work_of
 from node_cli.compiler.trace import Trace
 
@@ -15,7 +18,7 @@ TILE = 128  # Points.
 MOST_PARTS = 16
 MANY_SCALARS = 1500  # In one function. The C compiler takes seconds over more, so they then run by table.
 _WORK_FOR_A_PART = 16_000  # About a microsecond; with less, handing it to a thread costs more than it saves.
-_MOST_SAVED = 160_000  # Numbers. Computing more than this again is quicker than fetching them from the tape.
+_MOST_SAVED = 32_000  # Numbers. Computing more than this again is quicker than fetching them from the tape.
 
 
 @dataclass(frozen=True)
@@ -27,52 +30,42 @@ class Target:
     threads: bool = False
 
 
-class Region:
-    """Offsets in one C array. Vector nodes come first, so that they stay aligned."""
-
-    def __init__(self, nodes: Iterable[Node], lengths: Mapping[Node, int], padding: int = PAD) -> None:
-        self.offsets: dict[Node, int] = {}
-        end = 0
-        for node in sorted(nodes, key=lambda node: (not node.array, node.start)):
-            self.offsets[node] = end
-            end += padded(lengths.get(node) or _length(node), padding) if node.array else 1
-        self.size = padded(end, padding)
-
-
-def _length(node: Node) -> int:
-    if node.op == "pack":
-        return int(node.detail[0]) * padded(node.detail[1])
-    return node.size
-
-
 class Tiling:
     """A loop's tiles are divided into parts by its size alone, so no sum depends on the number of threads.
 
     Each part has its own partial sums, and each thread its own tiles of the private nodes.
     """
 
-    def __init__(self, loop: Loop, private: set[Node], threads: bool) -> None:
-        self.tile = min(TILE, padded(loop.points))
-        self.stride, tiles = stride_of(self.tile), -(-loop.points // self.tile)
+    def __init__(self, loop: Loop, passes: list[Pass], private: set[Node], threads: bool) -> None:
+        self.points, self.passes, self.tile = loop.points, passes, min(TILE, padded(loop.points))
+        self.nodes, self.stride, tiles = loop.nodes, stride_of(self.tile), -(-loop.points // self.tile)
         worthwhile = sum(map(work_of, loop.nodes)) // _WORK_FOR_A_PART
         self.parts = max(1, min(MOST_PARTS, tiles, worthwhile)) if threads else 1
         self.parts -= self.parts % 2 * (self.parts > 1)
-        local = {node: node.rows * self.stride for node in loop.nodes if node in private}
-        self.local = Region(local, local)
-        self.sums = Region((node for node in loop.nodes if node.op == "dots" and self.parts > 1), {})
-        self.size = self.parts * (self.sums.size + self.local.size)
+        self.local = overlaid(passes, {node: node.rows * self.stride for node in private.intersection(self.nodes)})
+        self.sums = end_to_end((node for node in loop.nodes if node.op == "dots" and self.parts > 1), {})
 
 
 class Routine:
-    """One of a kernel's functions."""
+    """One of a kernel's functions. The nodes that are `wanted` are read after it."""
 
-    def __init__(self, nodes: list[Node], steps: list[Step], private: set[Node], threads: bool) -> None:
-        self.nodes, self.steps = nodes, steps
-        self.tilings = {step: Tiling(step, private, threads) for step in steps if isinstance(step, Loop)}
-        scalars = {node for node in nodes if not node.array}
-        self.by_table = len(scalars) > MANY_SCALARS
-        read_in_loops = {read for loop in self.tilings for node in loop.nodes for read in node.reads}
-        arrays = {node for node in nodes if node.array and node not in private}
+    def __init__(self, graph: Graph, steps: list[Step], wanted: set[Node], threads: bool) -> None:
+        self.nodes = [node for step in steps for node in (step.nodes if isinstance(step, Loop) else [step])]
+        scalars, private = {node for node in self.nodes if not node.array}, private_nodes(steps, wanted)
+        self.by_table, fuser = len(scalars) > MANY_SCALARS, Fuser(graph, self.nodes, wanted)
+        self.steps: list[list[Pass] | Tiling] = []
+        for _, alike in groupby(steps, type):
+            nodes: list[Node] = []
+            for step in alike:
+                if isinstance(step, Loop):
+                    self.steps.append(Tiling(step, list(fuser.passes(step.nodes)), private, threads))
+                else:
+                    nodes.append(step)
+            self.steps.append(list(map(Pass.of, nodes) if self.by_table else fuser.passes(nodes)))
+        self.tilings = [step for step in self.steps if isinstance(step, Tiling)]
+        passes = (each for step in self.steps for each in (step.passes if isinstance(step, Tiling) else step))
+        arrays = {node for each in passes for node in each.stored if node.array} - private
+        read_in_loops = _reads(node for tiling in self.tilings for node in tiling.nodes)
         self.in_memory = arrays | (scalars if self.by_table else scalars & read_in_loops)
 
 
@@ -97,22 +90,25 @@ class Plan:
         reverse = sorted([*again, *reverse], key=lambda node: node.start)
         needed = (_reads(reverse) | gradients) - again
         self.saved_inputs = _inputs_read(needed, [*results, *(arg for node in reverse for arg in node.args)])
-        self.saved = Region(
-            [*needed.intersection(forward), *self.saved_inputs], self.saved_inputs, target.padding
-        )
-        self.prepared = Region(prepare, {})
+        kept = [*needed.intersection(forward), *self.saved_inputs]
+        self.saved = end_to_end(kept, self.saved_inputs, target.padding)
+        self.prepared = end_to_end(prepare, {})
 
-        reverse_steps = schedule(graph, reverse, in_loops)
-        self.prepare = Routine(prepare, schedule(graph, prepare, in_loops), set(), threads=False)
-        self.forward = Routine(
-            forward, forward_steps, private_nodes(forward_steps, outputs | needed), target.threads
-        )
-        self.vjp = Routine(reverse, reverse_steps, private_nodes(reverse_steps, gradients), target.threads)
+        self.prepare = Routine(graph, schedule(graph, prepare, in_loops), set(prepare), threads=False)
+        self.forward = Routine(graph, forward_steps, outputs | needed, target.threads)
+        self.vjp = Routine(graph, schedule(graph, reverse, in_loops), gradients, target.threads)
+        self.tilings = self.forward.tilings + self.vjp.tilings
+        self.parts = max((tiling.parts for tiling in self.tilings), default=1)
+        self._lay_out_scratch(target.padding)
+
+    def _lay_out_scratch(self, padding: int) -> None:
+        """Its arrays, the parts' sums, and each thread's tiles. Those stay that thread's in every loop."""
         temporary = (self.forward.in_memory | self.vjp.in_memory).difference(self.saved.offsets)
-        self.scratch = Region(temporary, {}, target.padding)
-        self.tilings = self.forward.tilings | self.vjp.tilings
-        # The loops work after the scratch space's arrays, one loop at a time.
-        self.scratch_size = self.scratch.size + max((each.size for each in self.tilings.values()), default=0)
+        self.scratch = end_to_end(temporary, {}, padding)
+        self.sums_each = max((tiling.sums.size for tiling in self.tilings), default=0)
+        self.local_each = max((tiling.local.size for tiling in self.tilings), default=0)
+        self.local_start = self.scratch.size + self.parts * self.sums_each
+        self.scratch_size = self.local_start + self.parts * self.local_each
 
 
 def ancestors(graph: Graph, roots: list[Slots]) -> list[Node]:
@@ -148,7 +144,7 @@ def _recomputed(private: set[Node], wanted: set[Node]) -> set[Node]:
 
 
 def _inputs_read(nodes: set[Node], arrays: list[Slots]) -> dict[Node, int]:
-    """How much of each input is read. Only that is saved, so the code does not depend on the input's width."""
+    """How much of each input is read. Only that is saved, so no code depends on an input's width."""
     slots = np.concatenate([np.zeros(0, np.int64), *(each.ravel() for each in arrays)])
     inputs = (node for node in nodes if node.op == "source" and node.detail[0].startswith("in"))
     return {

@@ -2,16 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
 
 from node_cli.compiler.gradient_terms import Addition, OuterAddition
 from node_cli.compiler.graph import PAD, ZERO, Node, padded
-from node_cli.compiler.plan import QUEUE, Plan, Routine
+from node_cli.compiler.plan import QUEUE, Plan, Routine, Tiling
 from node_cli.compiler.scalar_tables import compute_by_table
-from node_cli.compiler.schedule import Loop
 from node_cli.compiler.tiles import run_loop
 from node_cli.compiler.writer import Unit, Writer
 
@@ -56,12 +54,8 @@ def code_of(unit: Unit, functions: list[str]) -> Code:
 
 def kernel_table(name: str, plan: Plan, *sizes: int | str) -> str:
     functions = (f"{name}_{part}" for part in ("prepare", "forward", "vjp", "flush"))
-    fields = (plan.prepared.size + PAD, *sizes, *functions, parts_of(plan))
+    fields = (plan.prepared.size + PAD, *sizes, *functions, plan.parts)
     return f"const Kernel {name} = {{{', '.join(map(str, fields))}}};\n"
-
-
-def parts_of(plan: Plan) -> int:
-    return max((tiling.parts for tiling in plan.tilings.values()), default=1)
 
 
 def c_function(
@@ -75,16 +69,14 @@ def c_function(
 
 def statements(writer: Writer, routine: Routine, frame: str) -> Iterator[str]:
     """`frame` has the function's own fields of a Frame."""
-    for _, steps in groupby(routine.steps, type):
-        nodes: list[Node] = []
-        for step in steps:
-            if isinstance(step, Loop):
-                yield from writer.store(dict.fromkeys(read for node in step.nodes for read in node.reads))
-                yield from run_loop(writer, step, routine.tilings[step], frame)
-            else:
-                nodes.append(step)
-        by_table = routine.by_table and writer.uses_tables
-        yield from compute_by_table(writer, nodes) if by_table else writer.compute(nodes)
+    for step in routine.steps:
+        if isinstance(step, Tiling):
+            yield from writer.store(dict.fromkeys(read for node in step.nodes for read in node.reads))
+            yield from run_loop(writer, step, frame)
+        elif routine.by_table and writer.uses_tables:
+            yield from compute_by_table(writer, [node for each in step for node in each.nodes])
+        else:
+            yield from writer.compute(step)
 
 
 def forward_body(writer: Writer) -> Iterator[str]:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from node_cli.compiler.graph import Node
+from node_cli.compiler.passes import Pass
 from node_cli.compiler.primitives import PRIMITIVES
 from node_cli.compiler.writer import Writer, literal
 
@@ -19,7 +20,7 @@ def compute_by_table(writer: Writer, nodes: list[Node]) -> Iterator[str]:
         batches = defaultdict(list)
         for node in level:
             if node.array or node.op not in PRIMITIVES:
-                yield from writer.compute([node]) if node.array else writer.stored_scalar(node)
+                yield from writer.compute([Pass.of(node)]) if node.array else writer.stored_scalar(node)
                 continue
             slots = [node.start, *(arg.item() for arg in node.args)]
             arrays, offsets = zip(*(places.get(slot) or writer.address(slot) for slot in slots), strict=True)
@@ -32,7 +33,8 @@ def compute_by_table(writer: Writer, nodes: list[Node]) -> Iterator[str]:
                 values = ", ".join(literal(node.detail) for node in literals)
                 writer.unit.definitions[name] = f"static const real {name}[] = {{{values}}};\n"
             table = writer.unit.tables.add([offsets for _, offsets in batch])
-            yield f"{_function(writer, op, len(arrays) - 1)}({', '.join(arrays)}, tables + {table}, {len(batch)});"
+            function = _function(writer, op, len(arrays) - 1)
+            yield f"{function}({', '.join(arrays)}, tables + {table}, {len(batch)});"
 
 
 def _levels(nodes: list[Node]) -> list[list[Node]]:

@@ -1,12 +1,16 @@
 """The integers that steer a kernel's gathers. They are passed to it, so its code does not grow with them."""
 
 from collections import defaultdict
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from node_cli.compiler.graph import Slots
+
+ELSEWHERE, LATER = -1, -2  # In place of a gather's source: that point has been written, or is yet to be.
+_WIDEST_BRIDGE = 3
 
 
 class Tables:
@@ -31,22 +35,50 @@ class Tables:
         lengths = np.diff(firsts, append=len(targets))
         return self.add(np.column_stack([targets[firsts], sources[firsts], lengths])), len(firsts)
 
-    def shifts(self, sources: Slots, stride: int) -> int:
-        """A gather into rows `stride` apart, which leaves alone where a source is -1. See c/kernel.h."""
+    def shifts(self, sources: Slots, stride: int, tile: int) -> int:
+        """A gather into rows `stride` apart, a tile at a time. See `take` in c/kernel.h."""
         groups = defaultdict(list)
         for row, columns in enumerate(sources):
             if (wanted := columns >= 0).any():
                 first = columns[wanted].min()
-                groups[np.where(wanted, columns - first, -1).tobytes()].append((row * stride, first))
+                groups[np.where(wanted, columns - first, columns).tobytes()].append((row * stride, first))
         table = [len(groups)]
         for pattern, rows in groups.items():
-            table += [self.add(_with_runs(np.frombuffer(pattern, np.int64))), len(rows), *np.ravel(rows)]
+            table += [self.add(_pattern(np.frombuffer(pattern, np.int64), tile)), len(rows), *np.ravel(rows)]
         return self.add(table)
 
 
-def _with_runs(columns: Slots) -> Slots:
-    """Beside each column, how many from there on are consecutive, or all left alone."""
-    same_run = np.where(columns[:-1] < 0, columns[1:] < 0, np.diff(columns) == 1)
-    ends = np.append(np.flatnonzero(~same_run) + 1, len(columns))
+def _pattern(columns: Slots, tile: int) -> Slots:
+    """Where each tile's runs begin, and then each run's first point in its tile, first column and length.
+
+    A run goes on over a few points that are written again afterwards. So a shift along a grid's rows is one long
+    aligned copy, and a patch for the end of each row.
+    """
     points = np.arange(len(columns))
-    return np.column_stack([columns, ends[np.searchsorted(ends, points, "right")] - points])
+    bridged = _bridged(columns, tile)
+    patches = np.where(bridged == columns, ELSEWHERE, columns)
+    runs = np.concatenate([_runs(each, points // tile) for each in (bridged, patches)])
+    runs = runs[np.argsort(runs[:, 0] // tile, kind="stable")]
+    tiles = -(-len(columns) // tile)
+    starts = tiles + 1 + 3 * np.searchsorted(runs[:, 0] // tile, np.arange(tiles + 1))
+    runs[:, 0] %= tile
+    return np.concatenate([starts, runs.ravel()])
+
+
+def _runs(columns: Slots, tiles: Slots) -> Slots:
+    """(first point, first column, length) for each run of consecutive columns in one tile."""
+    joined = (np.diff(columns) == 1) & (np.diff(tiles) == 0) & (columns[:-1] >= 0)
+    firsts = np.flatnonzero(np.concatenate([[True], ~joined]))
+    runs = np.column_stack([firsts, columns[firsts], np.diff(firsts, append=len(columns))])
+    return runs[runs[:, 1] >= 0]
+
+
+def _bridged(columns: Slots, tile: int) -> Slots:
+    long = _runs(columns, np.arange(len(columns)) // tile)
+    long, bridged = long[long[:, 2] > _WIDEST_BRIDGE].tolist(), columns.copy()
+    for (point, column, length), (next_point, next_column, _) in pairwise(long):
+        gap = slice(point + length, next_point)
+        in_line = next_column - column == next_point - point and point // tile == next_point // tile
+        if in_line and gap.stop - gap.start <= _WIDEST_BRIDGE and ELSEWHERE not in columns[gap]:
+            bridged[gap] = np.arange(column + length, next_column)
+    return bridged

@@ -2,14 +2,15 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from node_cli.compiler.graph import FEW, Node, Slots
+from node_cli.compiler.passes import Pass, has_vector_form
 from node_cli.compiler.plan import Plan
-from node_cli.compiler.primitives import PRIMITIVES
+from node_cli.compiler.primitives import PRIMITIVES, on_vectors
 from node_cli.compiler.tables import Tables
 
 _SHORTEST_LOOP = 4
@@ -66,10 +67,10 @@ class Writer:
     def nth(self, slots: Slots, index: str) -> str:
         return f"({self.pointer(slots)})[{index}]"
 
-    def compute(self, nodes: Iterable[Node]) -> Iterator[str]:
-        for node in nodes:
-            if node.array:
-                yield from self.array(node)
+    def compute(self, passes: Iterable[Pass]) -> Iterator[str]:
+        for each in passes:
+            if (node := each.nodes[0]).array:
+                yield from self.pointwise(each) if node.op in PRIMITIVES else self.array(node)
                 yield from self.barrier
             elif node.static:
                 yield from self.stored_scalar(node)
@@ -110,25 +111,35 @@ class Writer:
         elif node.op == "spread":
             operands = f"{', '.join(map(self.pointer, args))}, {len(args[0])}"
             yield f"{self.alone}spread({out}, {node.size}, {operands});"
-        elif node.op in ("lookup", "search"):
+        else:
             operands = f"{self.pointer(args[1])}, {len(args[1])}, {self.nth(args[0], 'i')}"
             value = (
                 f"lookup({operands})" if node.op == "lookup" else f"count_below({operands}, {node.detail:d})"
             )
             yield f"{self.each.format(node.size)} ({out})[i] = {value};"
-        else:
-            yield self.pointwise(node, out)
 
-    def pointwise(self, node: Node, out: str) -> str:
-        primitive = PRIMITIVES[node.op]
-        splat, load = ("splat({})", "load({} + i)") if primitive.vector else ("{}", "({})[i]")
-        args = [
-            splat.format(self.element(a[0])) if len(a) == 1 else load.format(self.pointer(a))
-            for a in node.args
-        ]
-        if primitive.vector:
-            return f"EACH_VECTOR(i, {node.size}) store({out} + i, {primitive.vector.format(*args)});"
-        return f"{self.each.format(node.size)} ({out})[i] = {primitive.scalar.format(*args)};"
+    def pointwise(self, each: Pass) -> Iterator[str]:
+        if not has_vector_form(node := each.nodes[0]):
+            args = (self.element(arg[0]) if len(arg) == 1 else self.nth(arg, "i") for arg in node.args)
+            value = PRIMITIVES[node.op].scalar.format(*args)
+            yield f"{self.each.format(node.size)} {self.nth(node.slots, 'i')} = {value};"
+            return
+
+        def operand(arg: Slots) -> str:
+            return f"splat({self.element(arg[0])})" if len(arg) == 1 else f"load({self.pointer(arg)} + i)"
+
+        lines = self.on_vectors(each, operand, lambda out, value: f"store({self.pointer(out)} + i, {value});")
+        yield f"EACH_VECTOR(i, {node.size}) {{ {' '.join(lines)} }}"
+
+    def on_vectors(
+        self, each: Pass, operand: Callable[[Slots], str], store: Callable[[Slots, str], str]
+    ) -> Iterator[str]:
+        """A pass's statements for one vector."""
+        names = {node: f"v{i}" for i, node in enumerate(each.nodes)}
+        for node in each.nodes:
+            args = [names.get(self.graph.owner(arg.flat[0])) or operand(arg) for arg in node.args]
+            yield f"const vec {names[node]} = {on_vectors(node.op, args)};"
+        yield from (store(node.slots, names[node]) for node in each.stored)
 
     def copy(self, array: str, assign: str, positions: Slots, slots: Slots) -> Iterator[str]:
         """A statement for each stretch, or a table if there would be many."""

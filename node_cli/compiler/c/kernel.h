@@ -99,10 +99,10 @@ typedef struct {
          p < (tile) * TILES_BEFORE(points, tile, (part) + 1, parts); p += (tile))
 #define TILE_LENGTH(p, points, tile) ((points) % (tile) && (points) - (p) < (tile) ? (points) % (tile) : (tile))
 
-/* take(to, from, origin, tables, at, p, n) gathers the n points from p on. tables[at] is a count of groups of
-   rows that are shifted alike, and the groups follow: where their pattern is, a count of rows, and each row's
-   offset in `to` and in `from`. A pattern has two numbers for each point: the column to read, or -1 for none,
-   and how many from there on are consecutive. `from` begins at the column `origin`, and NULL stands for zeros. */
+/* take(to, from, origin, tables, at, tile) gathers one tile. tables[at] is a count of groups of rows that are
+   shifted alike, and the groups follow: where their pattern is, a count of rows, and each row's offset in `to`
+   and in `from`. A pattern says where each tile's runs begin. A run is a point, the column that it reads and a
+   length, and may overwrite those before it. `from` begins at the column `origin`; NULL stands for zeros. */
 
 /* A table of stretches has a target, a source and a length for each. */
 static inline void copy_stretches(real *to, const real *from, const int *at, int count) {

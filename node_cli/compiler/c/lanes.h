@@ -28,7 +28,7 @@ INLINE void wide_block(wide *out, const real *matrix, const wide *x, const real 
     UNROLLED for (int j = 0; j < columns; j++) sum[j] = splat(bias ? bias[j] : 0);
     for (int i = 0; i < rows; i++) {
         const vec value = x[i];
-        UNROLLED for (int j = 0; j < columns; j++) sum[j] += value * matrix[i * stride + j];
+        UNROLLED for (int j = 0; j < columns; j++) sum[j] = multiply_add(value, splat(matrix[i * stride + j]), sum[j]);
     }
     UNROLLED for (int j = 0; j < columns; j++) out[j] = sum[j];
 }

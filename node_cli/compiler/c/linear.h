@@ -96,11 +96,13 @@ INLINE void add_tile(real *to, int down, int across, Products p, int rows, int c
     vec sum[TILE_ROWS][TILE_VECTORS];
     UNROLLED for (int i = 0; i < rows; i++)
         UNROLLED for (int v = 0; v < vectors; v++) sum[i][v] = splat(0);
-    ROLLED for (int q = 0; q < p.count; q++)
+    ROLLED for (int q = 0; q < p.count; q++) {
+        vec right[TILE_VECTORS];
+        UNROLLED for (int v = 0; v < vectors; v++) right[v] = load_once(p.right + q * p.right_next + v * LANES);
         UNROLLED for (int i = 0; i < rows; i++)
             UNROLLED for (int v = 0; v < vectors; v++)
-                sum[i][v] += p.left[i * p.left_step + q * p.left_next] *
-                             load(p.right + q * p.right_next + v * LANES);
+                sum[i][v] = multiply_add(splat(p.left[i * p.left_step + q * p.left_next]), right[v], sum[i][v]);
+    }
     UNROLLED for (int i = 0; i < rows; i++)
         UNROLLED for (int v = 0; v < vectors; v++) {
             real *target = to + i * down + v * LANES * across, lanes[LANES];

@@ -13,6 +13,8 @@ INLINE void share(Part *work, const Frame *frame, int parts) {
 
 #define MOST_ROWS 6
 #define MOST_VECTORS 4
+/* A block of dot products has up to 12 sums, or 16 where there are 32 registers. */
+#define DOT_ROWS(rows, columns) (VECTOR_BYTES < 64 ? ((columns) % 5 || (columns) % 4 == 0 ? 3 : 2) : (rows) % 4 && (rows) % 5 == 0 ? 5 : 4)
 
 /* The size of the fewest blocks, of at most `most` each, into which n divides as evenly as it can. */
 INLINE int evenly(int n, int most) {
@@ -81,8 +83,7 @@ INLINE int at_least_one(int count) { return count ? count : 1; }
 
 /* What lies past the last point may be NaN, so it is masked. */
 INLINE vec load_points(Rows x, int row, int i, int lanes) {
-    mask kept = {0};
-    UNROLLED for (int lane = 0; lane < LANES; lane++) kept[lane] = lane < lanes ? ~(word)0 : 0;
+    const mask kept = (mask)(lane_numbers() < (word)lanes);
     return x.count ? (vec)((mask)load_once(x.first + row * x.stride + i) & kept) : splat(1);
 }
 
@@ -110,7 +111,7 @@ INLINE void dots_block(real *sums, int width, Rows a, Rows b, int n, int points)
 }
 
 INLINE void dots_band(real *sums, Rows a, Rows b, int n, int points) {
-    const int columns = at_least_one(b.count), most = a.count == 1 ? 10 : a.count == 2 ? 6 : 4;
+    const int columns = at_least_one(b.count), most = a.count == 1 ? 10 : a.count == 2 ? 6 : a.count == 5 ? 3 : 4;
     const int each = evenly(columns, most), whole = columns / each * each;
     ROLLED for (int k = 0; k < whole; k += each) dots_block(sums + k, columns, a, rows_from(b, k, each), n, points);
     if (whole < columns) dots_block(sums + whole, columns, a, rows_from(b, whole, columns - whole), n, points);
@@ -120,7 +121,7 @@ INLINE void dots_band(real *sums, Rows a, Rows b, int n, int points) {
 INLINE void add_dots(real *sums, const real *a, int a_stride, int rows, const real *b, int b_stride,
                      int columns, int n, int points) {
     const Rows left = {a, a_stride, rows}, right = {b, b_stride, columns};
-    const int each = evenly(rows, columns <= 1 ? 10 : columns % 5 || columns % 4 == 0 ? 3 : 2);
+    const int each = evenly(rows, columns <= 1 ? 10 : DOT_ROWS(rows, columns));
     const int whole = rows / each * each, width = at_least_one(columns);
     ROLLED for (int j = 0; j < whole; j += each)
         dots_band(sums + j * width, rows_from(left, j, each), right, n, points);
@@ -135,32 +136,30 @@ INLINE void sum_parts(real *out, const real *parts, int stride, int count, int n
     }
 }
 
-/* The last vector overlaps the one before, so that nothing is touched beyond the run. */
+/* The first and last vectors overlap their neighbours, so the other stores are aligned, and none is beyond the run. */
 INLINE void take_run(real *to, const real *from, int n) {
     if (n < LANES) {
         ROLLED for (int i = 0; i < n; i++) ((volatile real *)to)[i] = from ? from[i] : 0;
         return;
     }
-    ROLLED for (int i = 0; i < n - LANES; i += LANES) {
+    store(to, from ? load(from) : splat(0));
+    ROLLED for (int i = LANES - (int)((uintptr_t)to / sizeof(real) % LANES); i < n - LANES; i += LANES) {
         store(to + i, from ? load(from + i) : splat(0));
         __asm__(""); /* or this would become a call of memcpy */
     }
     store(to + n - LANES, from ? load(from + n - LANES) : splat(0));
 }
 
-/* Gathers the points from p on, as kernel.h describes. */
-OUT_OF_LINE void take(real *to, const real *from, int origin, const int *tables, int at, int p, int n) {
+/* As kernel.h describes. */
+OUT_OF_LINE void take(real *to, const real *from, int origin, const int *tables, int at, int tile) {
     const int *group = tables + at + 1;
     for (int groups = tables[at]; groups--; group += 2 + 2 * group[1]) {
-        const int *const columns = tables + group[0] + 2 * p, *const end = group + 2 + 2 * group[1];
-        for (int i = 0, run; i < n; i += run) {
-            const int column = columns[2 * i];
-            run = columns[2 * i + 1] < n - i ? columns[2 * i + 1] : n - i;
-            if (column < 0) continue;
-            const int *row = group + 2;
-            if (!from) for (; row < end; row += 2) take_run(to + row[0] + i, NULL, run);
-            else if (run == 1) for (; row < end; row += 2) to[row[0] + i] = from[row[1] + column - origin];
-            else for (; row < end; row += 2) take_run(to + row[0] + i, from + (row[1] + column - origin), run);
+        const int *const pattern = tables + group[0], *const end = group + 2 + 2 * group[1];
+        for (const int *run = pattern + pattern[tile]; run < pattern + pattern[tile + 1]; run += 3) {
+            const int i = run[0], column = run[1] - origin, n = run[2], *row = group + 2;
+            if (n == 1) for (; row < end; row += 2) to[row[0] + i] = from ? from[row[1] + column] : 0;
+            else if (!from) for (; row < end; row += 2) take_run(to + row[0] + i, NULL, n);
+            else for (; row < end; row += 2) take_run(to + row[0] + i, from + (row[1] + column), n);
         }
     }
 }

@@ -30,6 +30,7 @@ static inline real v_truth(mask m) { return (real)m; }
 
 #ifndef TEAM /* team.h shares these loops among a team's threads */
 #define EACH_VECTOR(i, n) for (int i = 0; i < (n); i++)
+#define EACH_POINT(i, first, end) for (int i = (first); i < (end); i++)
 #endif
 
 /* The work of a loop on one tile: see loops.h. */
@@ -49,14 +50,16 @@ static inline void add_dots(real *sums, const real *a, int a_stride, int rows, c
         for (int i = 0; i < n; i++) sums[k] += a[k / columns * a_stride + i] * (b ? b[k % columns * b_stride + i] : 1);
 }
 
-static inline void take(real *to, const real *from, int origin, const int *tables, int at, int p, int n) {
+/* In a team, a point is always the same thread's, so a later run may overwrite it. */
+static inline void take(real *to, const real *from, int origin, const int *tables, int at, int tile) {
     const int *group = tables + at + 1;
-    for (int groups = tables[at]; groups--; group += 2 + 2 * group[1])
-        for (const int *row = group + 2; row < group + 2 + 2 * group[1]; row += 2)
-            EACH_VECTOR(i, n) {
-                const int column = tables[group[0] + 2 * (p + i)];
-                if (column >= 0) to[row[0] + i] = from ? from[row[1] + column - origin] : 0;
-            }
+    for (int groups = tables[at]; groups--; group += 2 + 2 * group[1]) {
+        const int *const pattern = tables + group[0];
+        for (const int *run = pattern + pattern[tile]; run < pattern + pattern[tile + 1]; run += 3)
+            for (const int *row = group + 2; row < group + 2 + 2 * group[1]; row += 2)
+                EACH_POINT(i, run[0], run[0] + run[2])
+                    to[row[0] + i] = from ? from[row[1] + run[1] - origin + i - run[0]] : 0;
+    }
 }
 
 #ifndef TEAM

@@ -15,6 +15,7 @@
 #define WHOLE_WARP 0xffffffffu
 #define ALONE if (RANK == 0)
 #define EACH_VECTOR(i, n) for (int i = RANK; i < (n); i += TEAM)
+#define EACH_POINT(i, first, end) for (int i = (first) + ((RANK - (first)) & (TEAM - 1)); i < (end); i += TEAM)
 #define OUT_OF_LINE static __noinline__
 
 #include "scalar.h"

@@ -51,6 +51,19 @@ INLINE vec v_with_sign(vec magnitude, vec x) { return (vec)((mask)magnitude | ((
         result;                                                               \
     })
 
+/* Compilers fold arithmetic on this, but not a vector that is filled in a lane at a time. */
+INLINE mask lane_numbers(void) {
+#if LANES == 2
+    return (mask){0, 1};
+#elif LANES == 4
+    return (mask){0, 1, 2, 3};
+#elif LANES == 8
+    return (mask){0, 1, 2, 3, 4, 5, 6, 7};
+#else
+    return (mask){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+#endif
+}
+
 /* One step of a transposition: a and b are cut into blocks of `width` lanes, and this takes a's and b's even
    blocks in turn, or their odd ones. */
 INLINE vec pair_up(vec a, vec b, int width, int odd) {
@@ -59,9 +72,8 @@ INLINE vec pair_up(vec a, vec b, int width, int odd) {
     UNROLLED for (int i = 0; i < LANES; i++) paired[i] = (i & width ? b : a)[(i & ~width) + odd * width];
     return paired;
 #else
-    mask from = {0};
-    UNROLLED for (int i = 0; i < LANES; i++) from[i] = (word)((i & width ? LANES : 0) + (i & ~width) + odd * width);
-    return __builtin_shuffle(a, b, from);
+    const mask i = lane_numbers(), block = i & (word)width;
+    return __builtin_shuffle(a, b, block * (word)(LANES / width) + (i - block) + (word)(odd * width));
 #endif
 }
 
@@ -84,10 +96,17 @@ INLINE vec multiply_add(vec a, vec b, vec c) {
 }
 
 /* Both let a NaN through. */
-#if VECTOR_BYTES == 32 /* compilers do not find these single instructions by themselves */
-#define AVX(name) BY_WIDTH(__builtin_ia32_##name##pd256, __builtin_ia32_##name##ps256)
-INLINE vec v_at_most(vec x, real limit) { return AVX(min)(splat(limit), x); }
-INLINE vec v_at_least(vec x, real limit) { return AVX(max)(splat(limit), x); }
+#if VECTOR_BYTES >= 32 /* compilers do not find these single instructions by themselves */
+#define AVX(name, x, limit) __asm__(name BY_WIDTH("pd", "ps") " %1, %2, %0" : "=v"(x) : "v"(x), "v"(splat(limit)))
+INLINE vec v_at_most(vec x, real limit) {
+    AVX("vmin", x, limit);
+    return x;
+}
+
+INLINE vec v_at_least(vec x, real limit) {
+    AVX("vmax", x, limit);
+    return x;
+}
 #else
 INLINE vec v_at_most(vec x, real limit) { return v_select((mask)(x > splat(limit)), splat(limit), x); }
 INLINE vec v_at_least(vec x, real limit) { return v_select((mask)(x < splat(limit)), splat(limit), x); }

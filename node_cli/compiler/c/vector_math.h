@@ -60,7 +60,7 @@ INLINE vec v_expm1(vec x) {
 INLINE vec v_tanh(vec x) {
     const vec a = v_at_most(v_abs(x), 20), rounded = a * (real)2.8853900817779268 + (ROUNDER + EXPONENT_BIAS - 1);
     const vec k = rounded - (ROUNDER + EXPONENT_BIAS - 1), half_scale = (vec)((mask)rounded << MANTISSA_BITS);
-    const vec r = (a - k * (LN2_HIGH / 2)) - k * (LN2_LOW / 2), z = r * r;
+    const vec r = a - k * (real)0.34657359027997264, z = r * r; /* tanh is flat where k is large */
 #if REAL_BITS == 64
     const vec q = r + r * z * (4. / 33 + z * (1. / 495)), p = 1 + z * (5. / 11 + z * (2. / 99 + z * (1. / 10395)));
 #else
