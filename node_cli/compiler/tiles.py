@@ -102,17 +102,21 @@ class _Tiles:
         def operand(arg: Slots) -> str:
             if arg.shape[-1] == 1:
                 return numbers.setdefault(self.number(arg), f"c{len(numbers)}")
-            return "load({} + r * {} + i)".format(*self.rows(arg))
+            return f"load({self.in_row(arg)})"
 
         def store(out: Slots, value: str) -> str:
-            return "store({} + r * {} + i, {});".format(*self.rows(out), value)
+            return f"store({self.in_row(out)}, {value});"
 
         lines = list(self.writer.on_vectors(each, operand, store))
-        yield f"for (int r = 0; r < {each.nodes[0].rows}; r++) {{"
+        yield f"for (int r = 0; r < {rows}; r++) {{" if (rows := each.nodes[0].rows) > 1 else "{"
         yield from (f"    const vec {name} = splat({value});" for value, name in numbers.items())
         yield "    EACH_VECTOR(i, n) {"
         yield from (f"        {line}" for line in lines)
         yield from ("    }", "}")
+
+    def in_row(self, slots: Slots) -> str:
+        first, stride = self.rows(slots)
+        return f"{first} + r * {stride} + i" if stride else f"{first} + i"
 
     def number(self, slots: Slots) -> str:
         if (node := self.graph.owner(slots.flat[0])).op == "literal":

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from node_cli.ode.method import Method
@@ -10,7 +11,7 @@ from node_cli.ode.rules import PRECISIONS
 from node_cli.ode.system import Event, Trigger
 from node_cli.ode.tableau import Tableau
 
-NONE, FIRST_ACTION = -1, 4
+NONE, FIRST_ACTION, MAX_STAGES = -1, 4, 16
 Fields = dict[str, Any]
 
 
@@ -45,11 +46,10 @@ def event_counts(events: Sequence[Event]) -> Fields:
 
 
 def tableau_counts(tableau: Tableau) -> Fields:
-    terms = tableau.dense.shape[1]
     return {
         "stages": tableau.stages,
         "implicit": int(tableau.implicit),
-        "dense_terms": terms,
+        "dense_terms": tableau.dense.shape[1] + 1,
         "error_order": tableau.error_order,
         "fsal": tableau.fsal,
     }
@@ -59,7 +59,9 @@ def tableau_arrays(tableau: Tableau) -> tuple[Fields, Fields]:
     """Those of reals, and those of doubles."""
     reals = {"a": tableau.a, "b": tableau.b, "error": tableau.error, "coarse_error": tableau.coarse_error}
     present = {name: values for name, values in reals.items() if values is not None}
-    return present, {"c": tableau.c, "dense": tableau.dense}
+    dense = np.pad(tableau.dense.T, ((1, 0), (0, MAX_STAGES - tableau.stages)))
+    rate = np.roll(np.arange(len(dense))[:, None] * dense, -1, 0)
+    return present, {"c": tableau.c, "dense": dense, "dense_rate": rate}
 
 
 def gap_arrays(tableau: Tableau) -> Fields:

@@ -171,7 +171,7 @@ def test_it_matches_autograd_at_other_sizes(name, size, dtype, tolerance):
 def test_its_code_does_not_grow_with_the_grid(name):
     """But for sums, maxima and scans, which take a step for each doubling."""
     small, large = (len(re.sub(r"\d+", "", render(Plan(trace(case(name, n))), "k").text)) for n in (48, 96))
-    assert large <= 1.25 * small and large < 40_000
+    assert large <= 1.25 * small and large < 60_000  # About a second of compiling.
 
 
 def test_a_position_out_of_range_gives_nan_and_reads_nothing():

@@ -33,6 +33,16 @@ static inline real v_truth(mask m) { return (real)m; }
 #define EACH_POINT(i, first, end) for (int i = (first); i < (end); i++)
 #endif
 
+/* out[i] = sum_j c[j * stride + i] x^j */
+static inline void polynomials(real *out, const double *c, long long stride, long long terms, long long count,
+                               double x) {
+    for (int i = 0; i < count; i++) {
+        double value = 0;
+        for (long long j = terms - 1; j >= 0; j--) value = value * x + c[j * stride + i];
+        out[i] = (real)value;
+    }
+}
+
 /* The work of a loop on one tile: see loops.h. */
 static inline void product(real *out, int out_stride, const real *x, int stride, const real *matrix, int down,
                            int across, const real *bias, int rows, int inner, int n, int points) {

@@ -29,29 +29,30 @@ static inline void combine_vjp(Workspace *w, StepVjp *v, const real *weights, co
                                const real *cotangent) {
     const count_t n = w->model.states;
     const real h = (real)(v->e->t_next - v->e->t);
-    add_scaled(w->grad_start, 1, cotangent, n);
-    EACH(i, count) {
-        if (weights[i] == 0) continue;
-        add_scaled(w->grad_slopes + i * w->stride, h * weights[i], cotangent, n);
-        if (v->ends_move) v->grad_h += weights[i] * dot(slope_of(w, v->e, i), cotangent, n);
+    const count_t stride = w->stride;
+    real *const grad_start = w->grad_start, *const grad_slopes = w->grad_slopes;
+    for (count_t j = 0; j < n; j += LANES) {
+        const vec part = load(cotangent + j);
+        real *to = grad_slopes + j;
+        store(grad_start + j, load(grad_start + j) + part);
+        EACH(i, count) if (weights[i] != 0) store(to + i * stride, load(to + i * stride) + h * weights[i] * part);
     }
+    if (!v->ends_move) return;
+    EACH(i, count) if (weights[i] != 0) v->grad_h += weights[i] * dot(slope_of(w, v->e, i), cotangent, n);
 }
 
 /* Of the dense output at a fixed time, whose theta = (time - t) / (t_next - t) changes as the ends move. */
 static void dense_output_vjp(Workspace *w, StepVjp *v, double theta, const real *cotangent) {
-    DenseWeights weights;
-    dense_weights(tableau_of(w, v->e), theta, &weights);
-    combine_vjp(w, v, weights.value, tableau_of(w, v->e)->stages, cotangent);
+    real room[MAX_STAGES];
+    combine_vjp(w, v, dense_weights(tableau_of(w, v->e), theta, room), tableau_of(w, v->e)->stages, cotangent);
     if (!v->ends_move) return;
-    const real rate = dense_rate_dot(w, v->e, &weights, cotangent);
+    const real rate = dense_rate_dot(w, v->e, theta, cotangent);
     v->grad_t -= (real)(1 - theta) * rate, v->grad_t_next -= (real)theta * rate;
 }
 
 /* Of the root of g(t_end, y(t_end)) = 0, by the implicit function theorem: d t_end = -dg / (dg/dt). */
 static void root_vjp(Workspace *w, StepVjp *v, real grad_t_end) {
-    DenseWeights weights;
-    dense_weights(tableau_of(w, v->e), v->e->theta, &weights);
-    grad_t_end += dense_rate_dot(w, v->e, &weights, w->adjoint);
+    grad_t_end += dense_rate_dot(w, v->e, v->e->theta, w->adjoint);
     if (grad_t_end == 0) return;
     const real rate = condition_rate(w, v->e, v->e->root, v->e->theta);
     if (rate == 0) { /* a grazing root has no derivative, so it moves with the step's start */

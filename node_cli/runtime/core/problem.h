@@ -37,13 +37,14 @@ typedef struct {
     const count_t *parameter_columns; /* the args that are differentiated */
 } Model;
 
-/* A Butcher tableau. Dense output weighs stage i by sum_j dense[i][j] theta^(j+1). */
+/* A Butcher tableau. Dense output weighs stage i by sum_j dense[j][i] theta^j, and its time derivative likewise
+   by dense_rate. Their rows have MAX_STAGES numbers. */
 typedef struct {
     KNOWN(implicit);
     count_t stages, dense_terms, error_order;
     count_t fsal; /* the stage that is also the next step's first, or NONE */
     const real *a, *b, *error, *coarse_error; /* the last may be NULL */
-    const double *c, *dense;
+    const double *c, *dense, *dense_rate;
 } Tableau;
 
 typedef struct {

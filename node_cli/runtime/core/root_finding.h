@@ -17,15 +17,13 @@ static const real *conditions_at(Workspace *w, const TapeEntry *e, double theta)
 
 /* One condition's time derivative along the dense output. It leaves its unit cotangent and saved values. */
 static real condition_rate(Workspace *w, const TapeEntry *e, count_t which, double theta) {
-    DenseWeights weights;
-    dense_weights(tableau_of(w, e), theta, &weights);
-    if (theta == 0) /* the first slope itself, so that a state at rest has a rate of exactly zero */
-        EACH(i, tableau_of(w, e)->stages) weights.rate[i] = (real)(i == 0);
     conditions_at(w, e, theta);
     clear_padded(w->cotangent, w->model.conditions), clear_padded(w->grad_stage, w->model.states);
     w->cotangent[which] = 1;
     const real partial = evaluate_vjp(w, CONDITIONS, w->saved, w->cotangent, w->grad_stage, false).t;
-    return partial + dense_rate_dot(w, e, &weights, w->grad_stage);
+    if (theta != 0) return partial + dense_rate_dot(w, e, theta, w->grad_stage);
+    /* The first slope itself, so that a state at rest has a rate of exactly zero. */
+    return partial + dot(slope_of(w, e, 0), w->grad_stage, w->model.states);
 }
 
 static double horner(const double *c, int terms, double x) {
@@ -52,7 +50,10 @@ static int zeros_between(const double *c, int terms, double *points, int count) 
 
 /* A polynomial's extrema in (-1, 1), in order. Each derivative's zeros bracket those of the one before. */
 static int extrema(const double *powers, double *points) {
+    double bending = 0;
     int count = 0;
+    for (int i = 2; i < CROSSING_NODES; i++) bending += i * fabs(powers[i]);
+    if (fabs(powers[1]) > bending) return 0; /* its derivative keeps the sign of its constant term */
     for (int order = CROSSING_NODES - 2; order > 0; order--) {
         double c[CROSSING_NODES];
         EACH(i, CROSSING_NODES) c[i] = powers[i];

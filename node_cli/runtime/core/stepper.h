@@ -11,63 +11,40 @@ static inline vec vector_of_sum(const real *weights, count_t count, const real *
     return sum;
 }
 
-static inline real element_of_sum(const real *weights, count_t count, const real *slopes, count_t stride) {
-    real sum = 0;
-    EACH(i, count) if (weights[i] != 0) sum += weights[i] * slopes[i * stride];
-    return sum;
-}
-
-/* out = y + h * the weighted sum of the first `count` slopes */
+/* out = y + h * the weighted sum of the first `count` slopes. Like all sums of slopes, it writes whole vectors. */
 static inline void combine(const Workspace *w, const TapeEntry *e, const real *weights, count_t count,
                            real *out) {
     const real h = (real)(e->t_next - e->t), *y = state_of(e), *slopes = slope_of(w, e, 0);
     const count_t n = w->model.states, stride = w->stride;
-    count_t j = 0;
-    for (; j + LANES <= n; j += LANES)
+    for (count_t j = 0; j < n; j += LANES)
         store(out + j, load(y + j) + h * vector_of_sum(weights, count, slopes + j, stride));
-    for (; j < n; j++) out[j] = y[j] + h * element_of_sum(weights, count, slopes + j, stride);
 }
 
 /* The embedded estimate of the local error, per unit of step size. */
 static void error_estimate(const Workspace *w, const TapeEntry *e, const real *weights, real *out) {
     const count_t stages = tableau_of(w, e)->stages;
-    const real *slopes = slope_of(w, e, 0);
-    count_t j = 0;
-    for (; j + LANES <= w->model.states; j += LANES)
-        store(out + j, vector_of_sum(weights, stages, slopes + j, w->stride));
-    for (; j < w->model.states; j++) out[j] = element_of_sum(weights, stages, slopes + j, w->stride);
+    for (count_t j = 0; j < w->model.states; j += LANES)
+        store(out + j, vector_of_sum(weights, stages, slope_of(w, e, 0) + j, w->stride));
 }
 
-/* The slopes' weights in the dense output at a fraction theta of the step, and in its time derivative. */
-typedef struct {
-    real value[MAX_STAGES], rate[MAX_STAGES];
-} DenseWeights;
-
-static void dense_weights(const Tableau *tableau, double theta, DenseWeights *weights) {
-    EACH(i, tableau->stages) {
-        const double *coefficients = tableau->dense + i * tableau->dense_terms;
-        double value = 0, rate = 0;
-        for (count_t power = tableau->dense_terms; power > 0; power--) {
-            value = (value + coefficients[power - 1]) * theta;
-            rate = rate * theta + (double)power * coefficients[power - 1];
-        }
-        weights->value[i] = theta == 1 ? tableau->b[i] : (real)value;
-        weights->rate[i] = (real)rate;
-    }
+/* The slopes' weights in the dense output at a fraction theta of the step. `room` has MAX_STAGES numbers. */
+static inline const real *dense_weights(const Tableau *tableau, double theta, real *room) {
+    if (theta == 1) return tableau->b;
+    polynomials(room, tableau->dense, MAX_STAGES, tableau->dense_terms, tableau->stages, theta);
+    return room;
 }
 
 static void dense_output(const Workspace *w, const TapeEntry *e, double theta, real *out) {
-    DenseWeights weights;
-    dense_weights(tableau_of(w, e), theta, &weights);
-    combine(w, e, weights.value, tableau_of(w, e)->stages, out);
+    real room[MAX_STAGES];
+    combine(w, e, dense_weights(tableau_of(w, e), theta, room), tableau_of(w, e)->stages, out);
 }
 
 /* The time derivative of the dense output, dotted with x. */
-static real dense_rate_dot(const Workspace *w, const TapeEntry *e, const DenseWeights *weights,
-                           const real *x) {
-    real sum = 0;
-    EACH(i, tableau_of(w, e)->stages)
-        if (weights->rate[i] != 0) sum += weights->rate[i] * dot(slope_of(w, e, i), x, w->model.states);
+static real dense_rate_dot(const Workspace *w, const TapeEntry *e, double theta, const real *x) {
+    const Tableau *tableau = tableau_of(w, e);
+    real weights[MAX_STAGES], sum = 0;
+    polynomials(weights, tableau->dense_rate, MAX_STAGES, tableau->dense_terms, tableau->stages, theta);
+    EACH(i, tableau->stages) if (weights[i] != 0) sum += weights[i] * dot(slope_of(w, e, i), x, w->model.states);
     return sum;
 }
 

@@ -234,6 +234,12 @@ static bool reserve(Workspace *w, Tape *tape, size_t bytes) {
     return false;
 }
 
+/* Sums run on to the end of a vector, where whatever the tape held before could be subnormal, and so slow. */
+static inline void clear_padding(const Workspace *w, const TapeEntry *e) {
+    const count_t whole = w->model.states / LANES * LANES, arrays = e->kind == STEP ? 1 + w->most_stages : 1;
+    if (whole < w->model.states) EACH(i, arrays) store(state_of(e) + i * w->stride + whole, splat(0));
+}
+
 /* The next entry, or NULL if there is no room. The one after overwrites it unless it is committed. */
 static TapeEntry *draft_entry(Workspace *w, count_t kind) {
     const size_t size = kind == STEP ? w->step_bytes : w->entry_bytes;
@@ -245,7 +251,7 @@ static TapeEntry *draft_entry(Workspace *w, count_t kind) {
     e->first_point = s->cursor, e->point_count = e->stiff = 0;
     e->event = e->event_time = e->root = NONE;
     e->t = e->t_next = e->t_end = s->t, e->last_dt = s->last_dt, e->theta = 0;
-    copy_state(state_of(e), w->y, w->model.states);
+    clear_padding(w, e), copy_state(state_of(e), w->y, w->model.states);
     return e;
 }
 

@@ -4,6 +4,8 @@
 
 #include "scalar.h"
 
+#define advise_large(memory, bytes) (void)0
+
 #include "hosted.h"
 
 #endif

@@ -47,6 +47,7 @@ static inline unsigned char *aligned(void *allocation) {
 static inline bool grow(Tape *tape, size_t bytes) {
     void *allocation = malloc(2 * bytes + 64);
     if (!allocation) return false;
+    advise_large(allocation, 2 * bytes);
     if (tape->used) memcpy(aligned(allocation), tape->data, tape->used);
     free(tape->allocation);
     tape->allocation = allocation, tape->data = aligned(allocation), tape->capacity = 2 * bytes;
