@@ -1,6 +1,6 @@
-"""Plots of the loss by step, and of the per-trajectory parameters."""
+"""Plots of the loss by step, of the per-trajectory parameters, and of trained arrays."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
@@ -8,15 +8,21 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from node_cli.data.dataset import Floats
+from node_cli.data.elements import Array, find_arrays
+from node_cli.models.model import Scalar
 from node_cli.report import artists
 from node_cli.report.canvas import COLOURS, GREY, INK, Canvas, Plot
-from node_cli.report.curves import Curves, drawable
+from node_cli.report.curves import Curves
 from node_cli.report.digest import indexed_parameters
+from node_cli.report.fields import drawable
+from node_cli.report.images import Scale, known_range, paint_matrix
 from node_cli.report.labels import label
 from node_cli.report.series_plots import MOST_PANELS, omitted
 from node_cli.report.view import View
+from node_cli.runs.result import Result
 
 _COLUMNS = ("step", "stage", "start", "loss", "validation_loss")
+_MOST_ARRAYS = 6
 _STAGE_COLOURS = (COLOURS[0], COLOURS[5], COLOURS[4], COLOURS[3])  # From the last stage back.
 
 
@@ -83,23 +89,86 @@ def _scale(axes: Axes, losses: Floats, steps: int) -> None:
 
 
 def parameters(curves: Curves) -> Iterator[Plot]:
-    result = curves.view.result
-    groups = {name: each for name, each in indexed_parameters(result).items() if len(each) > 3}
-    if not groups or not curves.model.trajectory_parameters:
+    result, model = curves.view.result, curves.model
+    arrays = {array.name for array in find_arrays(_bracketed([*model.scalars, *model.trajectory_parameters]))}
+    groups = {
+        name: each
+        for name, each in indexed_parameters(result).items()
+        if len(each) > 3 and name not in arrays
+    }
+    if not groups or not model.trajectory_parameters:
         return
     names = list(groups)[:MOST_PANELS]
     canvas = Canvas.for_series(len(names))
     for name in names:
-        entries = [result.parameters[index] for index in groups[name]]
-        values, errors = (drawable(np.array([e[key] for e in entries], float)) for key in ("value", "stderr"))
+        values, errors = _estimates(result, groups[name])
         ids = [index[len(name) + 1 : -1] for index in groups[name]]
         named = sum(len(each) + 1 for each in ids) <= 10 * (canvas.size[0] - 0.1)
         axes = canvas.panel("trajectory" if named else "trajectory, by position", name)
         places = np.arange(len(ids), dtype=np.float64)
-        axes.vlines(places, values - errors, values + errors, colors=COLOURS[0], linewidth=0.9, alpha=0.6)
-        artists.dots(axes, places, values, COLOURS[0], zorder=3)
-        artists.keep_data_in_view(axes, values)
+        _with_errors(axes, places, values, errors)
         if named:
             axes.set_xticks(places, [label(each) for each in ids], fontsize=7)
     caption = "Each trajectory's own parameters, with one standard error either side where it is defined."
     yield canvas.finish("parameters", caption + omitted(len(names), len(groups), "parameters"))
+
+
+def array_parameters(curves: Curves) -> Iterator[Plot]:
+    if not (arrays := _trained_arrays(curves)):
+        return
+    shown = arrays[:_MOST_ARRAYS]
+    canvas = Canvas(len(shown), 2, (4.8, 3.4) if len(shown) > 1 else (7, 3.8), bars=True)
+    for array, labels in shown:
+        values, errors = _estimates(curves.view.result, array.elements)
+        if len(array.shape) == 1:
+            axes = canvas.panel("element", array.name)
+            _with_errors(axes, np.arange(len(values), dtype=np.float64), values, errors)
+            if len(values) <= 12:
+                axes.set_xticks(range(len(values)))
+        else:
+            _matrix(canvas, canvas.panel(*labels, array.name), values.reshape(-1, array.shape[-1]))
+    caption = "The trained arrays. A vector has one standard error either side, where that is defined."
+    yield canvas.finish("parameters-arrays", caption + omitted(len(shown), len(arrays), "arrays"))
+
+
+def _bracketed(scalars: Sequence[Scalar]) -> list[str]:
+    return [each.name for each in scalars if each.name.endswith("]")]
+
+
+def _trained_arrays(curves: Curves) -> list[tuple[Array, tuple[str, str]]]:
+    """With the labels of a matrix' axes. A per-trajectory array has a row for each trajectory."""
+    model, listed = curves.model, curves.view.result.parameters
+    shared = find_arrays((name for name in _bracketed(model.scalars) if name in listed), least=3)
+    found = [
+        (each, ("column", "row" if len(each.shape) < 3 else "row, plane after plane")) for each in shared
+    ]
+    for array in find_arrays(_bracketed(model.trajectory_parameters)):
+        ids = [each.id for each in curves.dataset.trajectories if f"{array.elements[0]}[{each.id}]" in listed]
+        names = tuple(f"{element}[{each}]" for each in ids for element in array.elements)
+        stacked = Array(array.name, (len(ids), len(array.elements)), names)
+        found += [(stacked, ("element", "trajectory, by position"))] * bool(ids)
+    return found
+
+
+def _matrix(canvas: Canvas, axes: Axes, values: Floats) -> None:
+    low, high = known_range(values)
+    scale = Scale.about_zero(low, high) if low < 0 < high else Scale.between(low, high)
+    paint_matrix(canvas, axes, values, scale)
+    for axis, size in zip((axes.yaxis, axes.xaxis), values.shape, strict=True):
+        if size <= 12:
+            axis.set_ticks(range(size))
+    scale.add_bar(canvas, axes)
+
+
+def _estimates(result: Result, names: Sequence[str]) -> tuple[Floats, Floats]:
+    entries = [result.parameters[name] for name in names]
+    values, errors = (drawable(np.array([e[key] for e in entries], float)) for key in ("value", "stderr"))
+    return values, errors
+
+
+def _with_errors(axes: Axes, places: Floats, values: Floats, errors: Floats) -> None:
+    known = np.isfinite(errors)
+    ends = values[known] - errors[known], values[known] + errors[known]
+    axes.vlines(places[known], *ends, colors=COLOURS[0], linewidth=0.9, alpha=0.6)
+    artists.dots(axes, places, values, COLOURS[0], zorder=3)
+    artists.keep_data_in_view(axes, values)
