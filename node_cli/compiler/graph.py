@@ -74,7 +74,7 @@ def padded(size: int, padding: int = PAD) -> int:
 
 
 def stride_of(width: int) -> int:
-    """With a gap, so that no run spans two rows; and no power of two, at which they would evict each other."""
+    """With a gap, so that no run spans two rows; and no power of two, at which rows evict each other."""
     stride = padded(width + 1)
     return stride + PAD * (stride % (4 * PAD) == 0)
 
@@ -154,7 +154,7 @@ class Graph:
         return self._known[key].slots.reshape(values.shape)
 
     def is_literal(self, slots: Slots) -> bool:
-        return bool(self._literal[slots].all())
+        return bool(self._literal[slots.item()] if slots.size == 1 else self._literal[slots].all())
 
     def values(self, slots: Slots) -> NDArray[np.float64] | None:
         """The numbers in these slots, if all are literals."""

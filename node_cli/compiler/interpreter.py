@@ -24,7 +24,7 @@ _FUNCTIONS: dict[str, Callable[..., Values]] = {  # Any other has the same name 
     "total": lambda x: x.sum(0),
     "outer": lambda left, right: (left[:, None] * right).reshape(-1, left.shape[1]),
     "product": lambda x, matrix, *bias: np.einsum("jkr,kpr->jpr", matrix, x) + sum(b[:, None] for b in bias),
-    "dots": lambda x, y=None: x.sum(1) if y is None else np.einsum("jpr,kpr->jkr", x, y).reshape(-1, x.shape[2]),
+    "dots": lambda x, y=None: x.sum(1) if y is None else np.vstack(np.einsum("jpr,kpr->jkr", x, y)),
 }  # fmt: skip
 
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
 
 from node_cli.compiler.graph import Graph, Slots
@@ -26,7 +25,7 @@ class Memory:
         if identity(tensor) not in self._slots:
             self._capture(tensor)
         slots = self._view(tensor).copy()
-        if (slots < 0).any():
+        if slots.size and (slots.item() if slots.size == 1 else slots.min()) < 0:
             raise Unsupported("it reads memory that shares a storage with a parameter")
         return slots
 
@@ -57,8 +56,10 @@ class Memory:
         return [storage for storage in self._alive if id(storage) not in captured]
 
     def _view(self, tensor: Tensor) -> Slots:
-        slots = self._slots[identity(tensor)][int(tensor.storage_offset()) :]
-        return as_strided(slots, tensor.shape, [stride * slots.itemsize for stride in tensor.stride()])
+        slots, strides = self._slots[identity(tensor)], [8 * stride for stride in tensor.stride()]
+        if not tensor.numel():
+            return np.zeros(tensor.shape, np.int64)
+        return np.ndarray(tensor.shape, np.int64, slots, 8 * int(tensor.storage_offset()), strides)
 
 
 def identity(tensor: Tensor) -> int:

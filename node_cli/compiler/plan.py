@@ -42,7 +42,9 @@ class Tiling:
         worthwhile = sum(map(work_of, loop.nodes)) // _WORK_FOR_A_PART
         self.parts = max(1, min(MOST_PARTS, tiles, worthwhile)) if threads else 1
         self.parts -= self.parts % 2 * (self.parts > 1)
-        self.local = overlaid(passes, {node: node.rows * self.stride for node in private.intersection(self.nodes)})
+        self.local = overlaid(
+            passes, {node: node.rows * self.stride for node in private.intersection(self.nodes)}
+        )
         self.sums = end_to_end((node for node in loop.nodes if node.op == "dots" and self.parts > 1), {})
 
 

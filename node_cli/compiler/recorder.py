@@ -87,7 +87,7 @@ class Recorder(Watcher):
             symbols[1] = list(map(self.index, args[1], symbols[1]))
         self.store(result, self.rule(func, name.removesuffix("_"), args, result)(*symbols, **options))
         if name == "convolution_backward" and result[0] is not None:
-            # Its rule moves the gradient of padding to the original. A literal's slot must hold its true value.
+            # Its rule moves the padding's gradient to the original, and a literal must hold its true value.
             result[0].masked_fill_(
                 torch.from_numpy(self.memory.read(result[0]) == ZERO).to(result[0].device), 0
             )

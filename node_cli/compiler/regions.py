@@ -29,7 +29,7 @@ def _length(node: Node) -> int:
 
 
 def overlaid(passes: Sequence[Pass], lengths: Mapping[Node, int]) -> Region:
-    """Each array takes the first room that no later pass reads, so that a tile's work fits the nearest cache."""
+    """Each array takes the first room that no later pass reads, so that a tile stays in the cache."""
     last_read = {read: i for i, each in enumerate(passes) for node in each.nodes for read in node.reads}
     offsets, live = dict[Node, int](), list[Node]()
     for i, each in enumerate(passes):

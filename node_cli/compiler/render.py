@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from node_cli.compiler.gradient_terms import Addition, OuterAddition
-from node_cli.compiler.graph import PAD, ZERO, Node, padded
+from node_cli.compiler.graph import PAD, ZERO, padded
 from node_cli.compiler.plan import QUEUE, Plan, Routine, Tiling
 from node_cli.compiler.scalar_tables import compute_by_table
 from node_cli.compiler.tiles import run_loop

@@ -1,7 +1,7 @@
 """Orders a function's nodes, and joins those along the same points into loops.
 
-A loop takes one tile of points at a time through all of its nodes, so what it keeps to itself stays in the cache,
-and threads can share its tiles. A node that reads other points than its own must wait for the next loop.
+A loop takes one tile of points at a time through all of its nodes, so what it keeps to itself stays in the
+cache, and threads can share its tiles. A node that reads other points than its own waits for the next loop.
 """
 
 from collections import defaultdict

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from node_cli.compiler.graph import Slots
 
 ELSEWHERE, LATER = -1, -2  # In place of a gather's source: that point has been written, or is yet to be.
-_WIDEST_BRIDGE = 3
+_FEW_POINTS = 3  # No more than this many are quicker to copy one by one.
 
 
 class Tables:
@@ -49,36 +49,39 @@ class Tables:
 
 
 def _pattern(columns: Slots, tile: int) -> Slots:
-    """Where each tile's runs begin, and then each run's first point in its tile, first column and length.
+    """Where each tile's runs and then its single points begin, and then those.
 
-    A run goes on over a few points that are written again afterwards. So a shift along a grid's rows is one long
-    aligned copy, and a patch for the end of each row.
+    A run goes on over a few points that are written again afterwards. So a shift along a grid's rows is one
+    long aligned copy, and a single point for the end of each row.
     """
-    points = np.arange(len(columns))
-    bridged = _bridged(columns, tile)
-    patches = np.where(bridged == columns, ELSEWHERE, columns)
-    runs = np.concatenate([_runs(each, points // tile) for each in (bridged, patches)])
-    runs = runs[np.argsort(runs[:, 0] // tile, kind="stable")]
-    tiles = -(-len(columns) // tile)
-    starts = tiles + 1 + 3 * np.searchsorted(runs[:, 0] // tile, np.arange(tiles + 1))
-    runs[:, 0] %= tile
-    return np.concatenate([starts, runs.ravel()])
+    tiles, bridged = np.arange(len(columns)) // tile, _bridged(columns, tile)
+    runs = _runs(bridged, tiles)
+    covered = np.zeros(len(columns) + 1, np.int64)
+    covered[runs[:, 0]] += 1
+    covered[runs[:, 0] + runs[:, 2]] -= 1
+    single = np.flatnonzero((columns >= 0) & ((covered.cumsum()[:-1] == 0) | (bridged != columns)))
+    edges = tile * np.arange(1, tiles[-1] + 1)
+    lists = [
+        np.split(np.column_stack([each[:, 0] % tile, each[:, 1:]]), np.searchsorted(each[:, 0], edges))
+        for each in (runs, np.column_stack([single, columns[single]]))
+    ]
+    parts = [part.ravel() for pair in zip(*lists, strict=True) for part in pair]
+    return np.concatenate([np.cumsum([len(parts) + 1, *map(len, parts)]), *parts])
 
 
 def _runs(columns: Slots, tiles: Slots) -> Slots:
-    """(first point, first column, length) for each run of consecutive columns in one tile."""
+    """(first point, first column, length) for each long run of consecutive columns in one tile."""
     joined = (np.diff(columns) == 1) & (np.diff(tiles) == 0) & (columns[:-1] >= 0)
     firsts = np.flatnonzero(np.concatenate([[True], ~joined]))
     runs = np.column_stack([firsts, columns[firsts], np.diff(firsts, append=len(columns))])
-    return runs[runs[:, 1] >= 0]
+    return runs[runs[:, 2] > _FEW_POINTS]
 
 
 def _bridged(columns: Slots, tile: int) -> Slots:
-    long = _runs(columns, np.arange(len(columns)) // tile)
-    long, bridged = long[long[:, 2] > _WIDEST_BRIDGE].tolist(), columns.copy()
-    for (point, column, length), (next_point, next_column, _) in pairwise(long):
+    runs, bridged = _runs(columns, np.arange(len(columns)) // tile).tolist(), columns.copy()
+    for (point, column, length), (next_point, next_column, _) in pairwise(runs):
         gap = slice(point + length, next_point)
         in_line = next_column - column == next_point - point and point // tile == next_point // tile
-        if in_line and gap.stop - gap.start <= _WIDEST_BRIDGE and ELSEWHERE not in columns[gap]:
+        if in_line and gap.stop - gap.start <= _FEW_POINTS and ELSEWHERE not in columns[gap]:
             bridged[gap] = np.arange(column + length, next_column)
     return bridged

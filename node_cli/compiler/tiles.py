@@ -80,7 +80,7 @@ class _Tiles:
         return f"local + {first}", down // node.stride * self.tiling.stride
 
     def gather(self, node: Node) -> Iterator[str]:
-        """One call for each array that it reads, and the last for zeros. A private node has only this tile."""
+        """A call for each array that it reads, and the last for zeros. A private node has only this tile."""
         slots, (out, stride), tile = np.atleast_2d(node.args[0]), self.rows(node.slots), self.tiling.tile
         others = np.full(slots.shape, LATER)
         for read in sorted(node.reads, key=lambda read: -read.start):

@@ -101,8 +101,9 @@ typedef struct {
 
 /* take(to, from, origin, tables, at, tile) gathers one tile. tables[at] is a count of groups of rows that are
    shifted alike, and the groups follow: where their pattern is, a count of rows, and each row's offset in `to`
-   and in `from`. A pattern says where each tile's runs begin. A run is a point, the column that it reads and a
-   length, and may overwrite those before it. `from` begins at the column `origin`; NULL stands for zeros. */
+   and in `from`. A pattern says where each tile's runs begin, and then its single points, which may overwrite
+   them. A single point has its place in the tile and the column that it reads; a run also has a length.
+   `from` begins at the column `origin`, and NULL stands for zeros. */
 
 /* A table of stretches has a target, a source and a length for each. */
 static inline void copy_stretches(real *to, const real *from, const int *at, int count) {

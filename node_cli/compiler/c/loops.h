@@ -154,12 +154,18 @@ INLINE void take_run(real *to, const real *from, int n) {
 OUT_OF_LINE void take(real *to, const real *from, int origin, const int *tables, int at, int tile) {
     const int *group = tables + at + 1;
     for (int groups = tables[at]; groups--; group += 2 + 2 * group[1]) {
-        const int *const pattern = tables + group[0], *const end = group + 2 + 2 * group[1];
-        for (const int *run = pattern + pattern[tile]; run < pattern + pattern[tile + 1]; run += 3) {
-            const int i = run[0], column = run[1] - origin, n = run[2], *row = group + 2;
-            if (n == 1) for (; row < end; row += 2) to[row[0] + i] = from ? from[row[1] + column] : 0;
-            else if (!from) for (; row < end; row += 2) take_run(to + row[0] + i, NULL, n);
-            else for (; row < end; row += 2) take_run(to + row[0] + i, from + (row[1] + column), n);
+        const int *const pattern = tables + group[0], *const starts = pattern + 2 * tile;
+        const int *const singles = pattern + starts[1], *const end = pattern + starts[2];
+        for (const int *row = group + 2, *last = row + 2 * group[1]; row < last; row += 2) {
+            real *const out = to + row[0];
+            const int shift = row[1] - origin, *p = pattern + starts[0];
+            if (from) {
+                for (; p < singles; p += 3) take_run(out + p[0], from + (shift + p[1]), p[2]);
+                for (; p < end; p += 2) out[p[0]] = from[shift + p[1]];
+            } else {
+                for (; p < singles; p += 3) take_run(out + p[0], NULL, p[2]);
+                for (; p < end; p += 2) out[p[0]] = 0;
+            }
         }
     }
 }

@@ -60,15 +60,17 @@ static inline void add_dots(real *sums, const real *a, int a_stride, int rows, c
         for (int i = 0; i < n; i++) sums[k] += a[k / columns * a_stride + i] * (b ? b[k % columns * b_stride + i] : 1);
 }
 
-/* In a team, a point is always the same thread's, so a later run may overwrite it. */
+/* In a team, a point is always the same thread's, so it may be written twice. */
 static inline void take(real *to, const real *from, int origin, const int *tables, int at, int tile) {
     const int *group = tables + at + 1;
     for (int groups = tables[at]; groups--; group += 2 + 2 * group[1]) {
-        const int *const pattern = tables + group[0];
-        for (const int *run = pattern + pattern[tile]; run < pattern + pattern[tile + 1]; run += 3)
-            for (const int *row = group + 2; row < group + 2 + 2 * group[1]; row += 2)
-                EACH_POINT(i, run[0], run[0] + run[2])
-                    to[row[0] + i] = from ? from[row[1] + run[1] - origin + i - run[0]] : 0;
+        const int *const pattern = tables + group[0], *const starts = pattern + 2 * tile;
+        for (const int *row = group + 2; row < group + 2 + 2 * group[1]; row += 2)
+            for (int k = starts[0]; k < starts[2]; k += k < starts[1] ? 3 : 2) {
+                const int first = pattern[k], shift = row[1] - origin + pattern[k + 1] - first;
+                EACH_POINT(i, first, first + (k < starts[1] ? pattern[k + 2] : 1))
+                    to[row[0] + i] = from ? from[shift + i] : 0;
+            }
     }
 }
 

@@ -50,7 +50,8 @@ class Model(Closed):
 class Tableau(Closed):
     __slots__ = ()
     _fields_ = fields(
-        counts="implicit stages dense_terms error_order fsal", pointers="a b error coarse_error c dense dense_rate"
+        counts="implicit stages dense_terms error_order fsal",
+        pointers="a b error coarse_error c dense dense_rate",
     )
 
 
