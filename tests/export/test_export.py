@@ -82,7 +82,7 @@ def test_the_c_example_takes_the_same_options(name, options, tolerance):
     ("name", "status", "tolerance"),
     [
         ("exploding", "step_underflow", 1e-9),
-        # Dozens of bounces magnify rounding to about 1e-9; other steps would differ by the solver's 1e-4.
+        # The bounces magnify rounding to about 1e-10; other steps would differ by the solver's 1e-4.
         ("bouncing", "events_piled_up", 1e-7),
     ],
 )

@@ -82,7 +82,7 @@ model:
   states: {h: h0, v: 0}
   parameters: {g: {init: 10}}
   equations: {h: v, v: -g - 0.2*v*abs(v)}
-  events: {bounce: {when: h, direction: down, set: {v: -0.8*v}}}
+  events: {bounce: {when: h, direction: down, set: {v: -0.6*v}}}
 """,
     },
     "exploding": {
