@@ -174,6 +174,28 @@ def test_its_code_does_not_grow_with_the_grid(name):
     assert large <= 1.25 * small and large < 60_000  # About a second of compiling.
 
 
+def stretches(random, length, limit):
+    """Runs of positions, some of them broken by a few strays, as shifts on a grid are."""
+    runs = [(random.integers(limit) + np.arange(random.integers(1, 200))) % limit for _ in range(length)]
+    positions = np.concatenate(runs)[:length]
+    return np.where(random.random(length) < random.choice([0, 0.05, 0.5]), random.integers(limit), positions)
+
+
+@pytest.mark.parametrize("seed", sampled(range(12), 2))
+def test_any_gather_from_several_arrays_and_zeros_matches_autograd(seed):
+    random = np.random.default_rng(seed)
+    points, rows = random.integers(260, 500), random.integers(1, 4)
+    index = torch.from_numpy(np.stack([stretches(random, points, 3 * points) for _ in range(rows)]))
+
+    def field(t, y):
+        pool = torch.stack([y, torch.zeros_like(y), (t * y).sin()], random_axis).flatten(1)
+        return pool[:, index].cos().sum(1)
+
+    random_axis = int(random.choice([1, 1, 2]))
+    function = function_of(field, int(points))
+    assert_matches_autograd(function, compile_checked(function))
+
+
 def test_a_position_out_of_range_gives_nan_and_reads_nothing():
     table = torch.arange(5.0).double()
     function = function_of(lambda t, y: table[y.long()] + y, 3)

@@ -15,7 +15,7 @@ from node_cli.engines.native.cuda.source import Purpose
 from node_cli.ode.tableaus import TABLEAUS
 from tests.cuda.emulator import Order
 from tests.cuda.rig import Pair, numbers
-from tests.engines import test_agreement, test_auto, test_gradient_matrix
+from tests.engines import test_agreement, test_auto, test_gradient_matrix, test_grids
 from tests.engines.custom_rig import Field, custom
 from tests.engines.rig import DISCRETE, Rig, assert_close, firing_times, trained
 from tests.engines.test_gradient_matrix import EVENTS, covering
@@ -56,6 +56,14 @@ def test_the_gradient_matrix_by_single_threads_and_by_warps_in_each_order(device
     for order in ORDERS:
         device.order = Order[order]
         pair.assert_agree("gradient", None, rig.cotangent())
+
+
+@pytest.mark.parametrize("order", some_by_default(ORDERS, ["SHUFFLED"]))
+def test_a_warp_shares_the_loops_of_a_convolution(device, order):
+    device.order, device.finds_races = Order[order], True
+    pair = Pair(rig := test_grids.sheet((4, 6), 3), name="rk4", step=0.2)
+    pair.assert_agree("gradient", None, rig.cotangent())
+    assert "take(" in pair.source.text and "add_dots(" in pair.source.text
 
 
 @pytest.mark.parametrize("capability", [75, 120])

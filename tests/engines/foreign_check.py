@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from tests.engines import test_lanes
+from tests.engines import test_grids, test_lanes
 from tests.engines.rig import DISCRETE, assert_close, whole_gradient
 from tests.engines.test_agreement import data_of, everything
 
@@ -31,5 +31,6 @@ if __name__ == "__main__":
 
     torch.set_num_threads(2)
     test_lanes.test_lane_groups_with_spare_lanes_agree_with_the_torch_engine("checkpoint")
+    test_grids.test_threads_within_a_trajectory_give_torchs_gradient_and_change_no_bit()
     for bits in sys.argv[1:]:
         check(*{"64": (torch.float64, 1e-11), "32": (torch.float32, 1e-4)}[bits])

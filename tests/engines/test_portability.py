@@ -14,12 +14,12 @@ import torch
 from torch import nn
 
 from node_cli.compiler.lanes import render_lanes
-from node_cli.compiler.plan import Plan
+from node_cli.compiler.plan import Plan, Target
 from node_cli.compiler.render import render
 from node_cli.compiler.toolchain import HEADERS
 from node_cli.compiler.trace import trace
 from node_cli.engines.native.abi import INCLUDES, driver_source
-from tests.compiler import test_lanes, test_operations, test_vector_math
+from tests.compiler import test_grids, test_lanes, test_operations, test_vector_math
 from tests.compiler.harness import function_of
 from tests.engines.rig import assert_close
 from tests.engines.test_agreement import everything
@@ -40,9 +40,9 @@ def model_source():
     kernels = enumerate(rig.engines["native"].kernels.values())
     body = "".join(render(Plan(kernel.trace), f"kernel{i}").text for i, kernel in kernels)
     field = rig.engines["native"].kernels[rig.model.system.field]
-    return (
-        '#include "lanes.h"\n#include "vector_math.h"\n' + body + render_lanes(field.trace, "in_lanes").text
-    )
+    loops = Plan(trace(test_grids.case("conv2d zeros", 18)), target=Target(threads=True))
+    headers = "".join(f'#include "{name}.h"\n' for name in ("lanes", "loops", "vector_math"))
+    return headers + body + render_lanes(field.trace, "in_lanes").text + render(loops, "with_loops").text
 
 
 @pytest.mark.parametrize("bits", [64, 32])
@@ -86,6 +86,7 @@ def test_kernels_are_right_with_narrower_vectors(level, monkeypatch):
         test_vector_math.test_vector_functions_are_within_four_ulps(dtype)
         test_operations.test_networks_of_any_shape_match_autograd((2, 50, 2), dtype, tolerance)
         test_lanes.test_a_network_of_odd_widths_matches_autograd_in_each_lane(dtype, tolerance)
+    test_grids.test_it_matches_autograd_at_other_sizes("conv2d reflect", 18, torch.float64, 1e-11)
 
 
 def check_apart(bits, **variables):

@@ -19,6 +19,7 @@ from node_cli.ode.problem import Floats, Ints
 _WORK_FOR_A_THREAD = 1e6  # Arithmetic operations; less is done before a thread has started.
 _STAGE_OVERHEAD = 500
 _PARTIAL_SUMS = 2**21  # Numbers, in the chunks' gradients together.
+_running: list[None] = []  # An item for each call in progress: a list changes atomically.
 
 
 class _Tapes:
@@ -66,8 +67,13 @@ class ThreadDriver(Driver[_Tapes]):
             workers = self.idle.pop()
         except IndexError:
             workers = _Workers(self.library, self.job)
-        first, each = workers.first(call.teams), self.threads // call.teams
-        outcome = self.library.run_batch(self.job.address, first, ctypes.addressof(call), each)
+        first = workers.first(call.teams)
+        _running.append(None)
+        try:  # Threads that help within a trajectory spin, so they take only cores that no other call has.
+            each = self.threads // (call.teams * len(_running))
+            outcome = self.library.run_batch(self.job.address, first, ctypes.addressof(call), each)
+        finally:
+            _running.pop()
         self.idle.append(workers)
         if outcome:
             interrupt.poll()
