@@ -85,6 +85,13 @@ def lorenz_errors(run: Path | str) -> tuple[float, float]:
     return float(field_error), float(np.abs(spreads / path.std(1) - 1).max())
 
 
+def reaction_error(train: Train) -> float:
+    model, levels = node_cli.load(train().folder), torch.linspace(0, 1, 101, dtype=torch.float64)
+    network = model.networks["r"]
+    with torch.no_grad():
+        return float((network(levels[:, None])[:, 0] - levels * (1 - levels)).abs().max())
+
+
 def worst_error_of(**truth: float) -> Callable[[Train], float]:
     def measure(train: Train) -> float:
         found = train().parameters
@@ -135,6 +142,11 @@ CASES = {
     "pendulum": Case("held-out RMSE", held_out_error),
     "lorenz": Case("relative error of the field", lambda train: lorenz_errors(train().folder)[0]),
     "lorenz spread": Case("error of the long-run spread", lambda train: lorenz_errors(train().folder)[1]),
+    "fisher_kpp": Case("largest error of the reaction on [0, 1]", reaction_error),
+    "fisher_kpp 1024": Case(
+        "largest error of the reaction on [0, 1]", reaction_error, ("dataset.parameters.points=1024",)
+    ),
+    "reaction_diffusion": Case("relative error of Du and Dv", worst_error_of(Du=0.5, Dv=1)),
     "image": Case("held-out PSNR in dB", held_out_psnr),
     "image photograph": Case("held-out PSNR in dB", held_out_psnr, (_PHOTOGRAPH,), random=False),
     "image photograph fourier": Case(

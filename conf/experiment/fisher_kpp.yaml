@@ -14,3 +14,7 @@ model:
     r: {inputs: [u], hidden: [10, 20, 10]}
   equations:
     u: r[0] + D*conv(u, w, periodic)
+loss:
+  add:
+    - sum(w)^2      # Or the stencil could stand in for a linear reaction.
+    - (w[1] + 2)^2  # Or D and the stencil could trade any factor.

@@ -284,7 +284,7 @@ class Arrays:
             along = (self.shape(x)[1 - axis],) if rank == 2 and function == "laplacian" else ()
             for shape in {self.shape(edge) for edge in pair if not isinstance(edge, str)} - {(), along}:
                 message = f"An edge of {function}() on axis {axis} has {described(shape)}."
-                fix = f"Give a single number" + "".join(f", or {length} numbers" for length in along)
+                fix = "Give a single number" + "".join(f", or {length} numbers" for length in along)
                 raise self.error(message, f"{fix}, or one of: {', '.join(EDGES)}.")
         if any(pair.count("periodic") == 1 for pair in pairs):
             raise self.error("Only one end of an axis is periodic.", "Make both ends periodic, or neither.")

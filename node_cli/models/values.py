@@ -1,7 +1,8 @@
 """States and parameters as they are written: numbers, lists, files and shapes."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -33,15 +34,19 @@ def written_values(config: EquationsConfig, root: str) -> Iterator[tuple[Any, st
         yield each.init if isinstance(each, ParameterConfig) else each, f"{root}.parameters.{name}"
 
 
-def read_files(config: EquationsConfig, root: str) -> dict[str, Floats]:
-    return {text: _read(text, key) for text, key in written_values(config, root) if is_file(text)}
+def read_files(config: EquationsConfig, root: str, kept: Callable[[], Files] = dict) -> dict[str, Floats]:
+    """`kept` gives copies, which stand in for files that are gone."""
+    named = ((text, key) for text, key in written_values(config, root) if is_file(text))
+    return {text: _read(text, key, kept) for text, key in named}
 
 
-def _read(text: str, key: str) -> Floats:
+def _read(text: str, key: str, kept: Callable[[], Files] = dict) -> Floats:
     from node_cli.data.arrays import read_array  # Few models need it.
 
     found = ARRAY_FILE.fullmatch(text)
     assert found is not None
+    if not Path(found["path"]).exists() and text in (copies := kept()):
+        return copies[text]
     return read_array(found["path"], found["name"], key)
 
 

@@ -170,7 +170,9 @@ def _by_state(given: list[float] | dict[str, float], states: Sequence[str]) -> d
     for name, value in enumerate(given) if isinstance(given, list) else given.items():
         _check_positive(f"atol.{name}", value)
         if isinstance(name, str) and name not in states and name not in arrays:
-            raise bad_config(f"solver.atol.{name}", f"'{name}' is not a state.", suggest(name, dict.fromkeys(arrays)))
+            raise bad_config(
+                f"solver.atol.{name}", f"'{name}' is not a state.", suggest(name, dict.fromkeys(arrays))
+            )
     if isinstance(given, list):
         return dict(zip(states, given, strict=True))
     return {state: given[name] for state, name in zip(states, arrays, strict=True) if name in given} | given

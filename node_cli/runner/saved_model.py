@@ -1,18 +1,22 @@
 """What a run folder needs, beside its config and a checkpoint, to predict wherever it is moved."""
 
+from __future__ import annotations
+
 import json
 import zipfile
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from node_cli.data.dataset import Dataset, Trajectory
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
-from node_cli.runner.build.assembly import Setup
 from node_cli.runs.files import replacing
+
+if TYPE_CHECKING:
+    from node_cli.runner.build.assembly import Setup
 
 DATASET, PYTHON = Path("model", "dataset.npz"), Path("model", "python")
 _FORMAT = 1

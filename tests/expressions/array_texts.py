@@ -84,7 +84,9 @@ class Texts:
             return self.leaf(shape)
         forms = [self.elementwise, self.elementwise, self.selection, self.reduction]
         forms += [self.product, self.stencil, self.stencil, self.rearranged] if shape else []
-        return self.rng.choice(forms)(shape, lambda shape: self.of(shape, self.rng.randrange(depth) or depth - 1))
+        return self.rng.choice(forms)(
+            shape, lambda shape: self.of(shape, self.rng.randrange(depth) or depth - 1)
+        )
 
     def leaf(self, shape):
         if shape in self.shapes and self.rng.random() < 0.85:
@@ -143,7 +145,9 @@ class Texts:
             return f"transpose({of(shape[::-1])})"
         axis = rng.randrange(-2, 2)
         along = f"{rng.choice(['sum', 'mean'])}({of((3, *shape) if axis % 2 == 0 else (*shape, 3))}, {axis})"
-        return rng.choice([along, along, f"bincount({self.positions(5, 0, shape[0])}, {of((5,))}, {shape[0]})"])
+        return rng.choice(
+            [along, along, f"bincount({self.positions(5, 0, shape[0])}, {of((5,))}, {shape[0]})"]
+        )
 
     def product(self, shape, of):
         split = 1 if len(shape) == 2 else self.rng.randrange(2)

@@ -70,7 +70,9 @@ def test_random_expressions_have_numpys_shapes_and_values(seed):
 def test_compiled_they_have_numpys_values_and_autograds_gradients(seed):
     (y, weights), texts = drawn(seed), random_texts(100 + seed, 12, depth=2)
     program, trained = Program(written(*texts), SCOPE), torch.nn.Parameter(weights.clone())
-    function = function_of(lambda t, y: evaluate(program, leaves_of(y, trained), y, {}), sum(SIZES), [trained])
+    function = function_of(
+        lambda t, y: evaluate(program, leaves_of(y, trained), y, {}), sum(SIZES), [trained]
+    )
     kernel = compile_checked(function)
     assert_matches_autograd(function, kernel)
     wanted = np.concatenate([by_numpy(text, y[:1], weights).ravel() for text in texts])
@@ -182,7 +184,9 @@ def generated_code(text, shape):
     defines = {"A": (Node("table", table=Table.of(ring)), "A"), "n": (parse(shape[0], "n"), "n")}
     program = Program(written(text), Scope(["u", "w"], defines, shapes={"u": shape, "w": (3,)}))
     w = torch.nn.Parameter(torch.ones(3, dtype=torch.float64))
-    function = function_of(lambda t, y: evaluate(program, {"u": y.view(-1, *shape), "w": w}, y, {}), count, [w])
+    function = function_of(
+        lambda t, y: evaluate(program, {"u": y.view(-1, *shape), "w": w}, y, {}), count, [w]
+    )
     return re.sub(r"\d+", "", render(Plan(trace(function)), "k").text)
 
 

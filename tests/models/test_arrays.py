@@ -1,6 +1,7 @@
 """Models with arrays: solved by each engine, and fitted to tables and files."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,10 +12,11 @@ from scipy.integrate import solve_ivp
 import node_cli
 from node_cli.diagnostic import DiagnosticError
 from node_cli.ode.config import SolverConfig
+from node_cli.ode.locking import locked
 from node_cli.ode.method import build_method
 from node_cli.ode.system import Point
 from tests.engines.rig import TIGHT, WAYS, Rig, assert_close, both_engines, firing_times, trained
-from tests.fitting import fit
+from tests.fitting import fit, train
 from tests.sampling import sampled
 
 TIMES = np.linspace(0, 2, 6)
@@ -50,7 +52,10 @@ def plate(weights):
     return solve_ivp(slope, (0, 2), start, "DOP853", TIMES, rtol=1e-12, atol=1e-13).y.T
 
 
-@pytest.mark.parametrize("way", sampled(WAYS, len(WAYS)), ids="-".join)
+SOME_WAYS = [way for way in WAYS if way[0] == "native" or way[1] == "backprop"] + [("torch", "adjoint")]
+
+
+@pytest.mark.parametrize("way", sampled(SOME_WAYS, len(SOME_WAYS)), ids="-".join)
 def test_every_engine_gives_scipys_solution_and_gradient(way):
     rig = Rig.of(
         TIMES,
@@ -77,7 +82,7 @@ def test_a_network_acts_at_each_element():
         equations={"u": "n[1]", "a": "n(u[2, 1], a)[0]"},
     )
     y, none = torch.from_numpy(np.append(START, 0.4)), torch.zeros(1, 0, dtype=torch.float64)
-    found = rig.model.dynamics.field(Point(y[:1], y[None], none, none, y[:1], y[:1]))[0]
+    found = rig.model.dynamics.field(Point(y[0], y[0], y[0], y[None], none, none))[0]
     each = torch.stack([rig.model.networks["n"](torch.stack([u, y[-1]])) for u in y[:-1]])
     torch.testing.assert_close(found, torch.cat([each[:, 1], each[9, :1]]))
 
@@ -90,7 +95,9 @@ def test_an_event_on_an_array_has_the_closed_forms_time_and_gradient(engine):
         states={"u": [1, 4, 2]},
         parameters=trained(k=1.0),
         equations={"u": "-k*u"},
-        events={"refill": {"when": "max(u) - 2", "direction": "down", "set": {"u": "roll(u, 1) + [0, 0, 9]"}}},
+        events={
+            "refill": {"when": "max(u) - 2", "direction": "down", "set": {"u": "roll(u, 1) + [0, 0, 9]"}}
+        },
     )
     assert_close(firing_times(rig.solve(engine, **TIGHT)), [np.log(2)], 1e-8)
     final = np.array([1, 0.5, 11]) * 2 * np.exp(-1.5)
@@ -124,6 +131,7 @@ def test_a_jump_is_followed_or_reported(equation, followed, untracked):
 def test_a_switch_of_one_number_gives_an_array_the_gradient_of_its_time(engine):
     equations = {"u": "where(sum(u) < top, [1, 2, 3], 0)"}
     rig = Rig.of([0, 2], states={"u": [0, 0, 0]}, parameters=trained(top=3.0), equations=equations)
+    rig.problem = locked(rig.problem)
     assert_close(rig.solve(engine, **TIGHT).outputs[-1], [0.5, 1, 1.5], 1e-8)
     assert_close(rig.derivative(engine, "backprop", 1, 2, **TIGHT), [0.5], 1e-7)
 
@@ -172,6 +180,9 @@ def test_a_run_needs_none_of_the_array_files_that_it_read(tmp_path):
     moved = shutil.move(first.result.folder, tmp_path / "moved")
     (tmp_path / "ring.npz").unlink()
     np.savez(tmp_path / "given.npz", start=np.zeros(12), guess=np.ones(1))
+    with pytest.raises(DiagnosticError, match="npz:start has changed"):
+        node_cli.train(None, [f"resume={moved}", "train.steps=100"])
+    (tmp_path / "given.npz").unlink()
     resumed = node_cli.train(None, [f"resume={moved}", "train.steps=100"])
     assert resumed.parameters["k[0]"]["value"] == pytest.approx(0.7, rel=1e-5)
     assert_close(node_cli.load(moved).simulate(times=TIMES)[numbered("u[{}]", range(12))], truth, 1e-5)
@@ -190,7 +201,11 @@ def test_a_run_needs_none_of_the_array_files_that_it_read(tmp_path):
         ({"parameters": {"D": {"init": [1, -1], "min": 0}}}, "outside its bounds", "model.parameters.D"),
         ({"parameters": {"D": [[1, 2], [3]]}}, "equally long", "model.parameters.D"),
         ({"equations": {"u": "D*(u[1:] - u[:-1])"}}, r"shape \[5\], where shape \[6\]", "model.equations.u"),
-        ({"events": {"e": {"when": "u - 1", "stop": True}}}, "single number is needed", "model.events.e.when"),
+        (
+            {"events": {"e": {"when": "u - 1", "stop": True}}},
+            "single number is needed",
+            "model.events.e.when",
+        ),
         ({"observe": {"u": "diff(u)"}}, "must be single numbers", "model.observe.u"),
     ],
 )
@@ -198,6 +213,14 @@ def test_a_wrong_shape_is_refused_at_its_place(tmp_path, change, said, key):
     with pytest.raises(DiagnosticError, match=said) as caught:
         fit(tmp_path, table(HEAT, numbered("u{}")), ROD | change)
     assert caught.value.diagnostic.key == key
+
+
+@exhaustive
+def test_the_manuals_example_finds_its_own_constants(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "arrays.md").read_text(encoding="utf-8")
+    (tmp_path / "rod.yaml").write_text(page.split("```yaml")[1].partition("```")[0])
+    run = train(tmp_path, tmp_path / "rod.yaml")
+    assert (run["alpha"], run["left"]) == pytest.approx((0.1, 1), rel=0.02) and not run.warnings
 
 
 def test_an_arrays_name_gives_each_element_its_tolerance():

@@ -75,5 +75,5 @@ def _refuse_smaller_grid(name: str, shape: Shape, indices: Sequence[Shape], file
     if first <= 1 and math.prod(sizes) == len(indices):
         message = f"The data's '{name}' has shape {shape_text(sizes)}, and the model's {shape_text(shape)}."
         part = ", ".join(f"{first}:{first + size}" for size in sizes)
-        fix = f'Give the model that shape, or say which part is measured: observe: {{{name}: "{name}[{part}]"}}.'
+        fix = f'Give the model that shape, or name the measured part: observe: {{{name}: "{name}[{part}]"}}.'
         raise bad_data(message, fix, file)

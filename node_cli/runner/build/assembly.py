@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from torch import nn
@@ -29,6 +30,7 @@ from node_cli.models.written import wanted_columns
 from node_cli.ode.method import Method, build_method
 from node_cli.ode.problem import Problem
 from node_cli.ode.solver import Engine
+from node_cli.runner.saved_model import DATASET, read_saved_model
 from node_cli.training.backend import Backend, Placement, Ranks
 from node_cli.training.plan import estimates_start
 from node_cli.training.scaling import calibrate
@@ -75,8 +77,15 @@ def user_module(config: Config, module_path: Sequence[Path]) -> nn.Module | None
 
 def load_dataset(config: Config, module: nn.Module | None) -> Dataset:
     """With the arrays that the model takes from files."""
-    files = read_files(config.model, "model") if isinstance(config.model, EquationsConfig) else {}
+    spec, kept = config.model, partial(_kept_arrays, config)
+    files = read_files(spec, "model", kept) if isinstance(spec, EquationsConfig) else {}
     return replace(_measurements(config, module, files), arrays=files)
+
+
+def _kept_arrays(config: Config) -> Files:
+    """A resumed run's copies."""
+    has_copies = config.resume is not None and Path(config.resume, DATASET).is_file()
+    return read_saved_model(Path(str(config.resume))).dataset.arrays if has_copies else {}
 
 
 def _measurements(config: Config, module: nn.Module | None, files: Files) -> Dataset:
