@@ -8,8 +8,8 @@ small factorisations. See "The Schur complement" in docs/numerics.md.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -18,6 +18,9 @@ from torch import Tensor
 from node_cli.ode.problem import Ints
 from node_cli.tensors import widened
 from node_cli.training.backend import Ranks
+from node_cli.training.subspace import Subspace
+
+_WIDE = 8  # With more per-trajectory columns, a matrix product for each trajectory beats a pass for each.
 
 
 @dataclass(frozen=True)
@@ -26,31 +29,31 @@ class Jacobian:
     shared: Tensor  # (rows, shared variables)
     per_trajectory: Tensor  # (rows, k): by some per-trajectory variables,
     positions: Ints  # (rows, k): and which those are in the flat vector; -1 for none.
+    subspace: Subspace | None = None  # If `shared` is by these coordinates, which stand for all variables.
+    basis: Tensor | None = None  # If `shared` is not by each variable, but along these orthonormal rows.
+    gradient: Tensor | None = None  # The exact J'r, if J itself is rough.
+    error: float = 0.0  # Relative, if it was measured. An exact Jacobian has none.
+    # Of a further term of the loss: half its gradient, and rows R with R'R half its Hessian.
+    offset: Tensor | None = None
+    curvature: Tensor | None = None
+
+    def with_term(self, gradient: Tensor, positions: Ints, hessian: Tensor) -> Jacobian:
+        """Its Hessian is zero but among these shared variables. Only the part that curves upward is kept."""
+        values, vectors = torch.linalg.eigh(widened(hessian).nan_to_num() / 2)
+        roots = vectors.new_zeros((len(values), (self.shared if self.basis is None else self.basis).shape[1]))
+        roots[:, torch.from_numpy(positions)] = (vectors * values.clamp(min=0).sqrt()).T
+        return replace(self, offset=widened(gradient) / 2, curvature=roots[values > 0])
+
+
+def dense_columns(values: Tensor, places: Ints, count: int) -> Tensor:
+    """Each row's values in their places among `count` columns. A place below zero is none."""
+    index = torch.from_numpy(np.where(places < 0, count, places)).to(values.device)
+    return values.new_zeros((len(values), count + 1)).scatter_add_(1, index, values)[:, :count]
 
 
 # Given the residuals r at a step already taken, and a start: the step d = start + scale * z that minimises
 # |r + J (d - taken)|^2 + |z|^2. So `scale` is one over the root of the damping, and 0 holds a variable.
 Damped = Callable[[Tensor, Tensor, Tensor], Tensor]
-
-
-class Linearisation(Protocol):
-    residuals: Tensor
-    half_gradient: Tensor  # J'r
-    diagonal: Tensor  # Of J'J.
-
-    def curvature(self, step: Tensor) -> Tensor:
-        """|J step|^2"""
-
-    def damped(self, scale: Tensor) -> Damped:
-        """Factorises once, for any number of solves. They give NaN if the system is singular."""
-
-
-def linearisation(jacobian: Jacobian, groups: Ints, ranks: Ranks) -> Linearisation:
-    """`groups` has each variable's trajectory, or -1."""
-    rows, shared = jacobian.shared.shape
-    if rows < shared and ranks.count == 1:
-        return RowSpace(jacobian, len(groups))
-    return NormalEquations(jacobian, groups, ranks)
 
 
 def _factor(matrix: Tensor) -> Tensor:
@@ -116,23 +119,33 @@ class NormalEquations:
         cell_of = np.concatenate([np.zeros(self.split, np.int64), cells, [self.spare]])
         self.index = torch.from_numpy(cell_of[jacobian.positions]).to(device)
         self.per_trajectory = per_trajectory.masked_fill(self.index == self.spare, 0)
-        self.corner, self.border, self.blocks = ranks.sum(_gram(self.shared), *self.block_products())
+        self.corner, self.border, self.blocks = ranks.sum(
+            _gram(self.shared), *self.block_products(jacobian.positions)
+        )
         self.half_gradient = self.transposed(self.residuals)
         self.diagonal = self.join(self.corner.diagonal(), self.blocks.diagonal(0, 1, 2))
 
-    def block_products(self) -> tuple[Tensor, Tensor]:
+    def block_products(self, positions: Ints) -> tuple[Tensor, Tensor]:
         """The border and the blocks of J'J."""
         per_trajectory, index, width = self.per_trajectory, self.index, self.shape[1]
         border, blocks = (
             per_trajectory.new_zeros((self.spare + 1, self.split)),
             per_trajectory.new_zeros((self.spare + 1) * width),
         )
-        for column in range(per_trajectory.shape[1]):
-            cells, values = index[:, column], per_trajectory[:, column, None]
-            border.index_add_(0, cells, values * self.shared)
-            blocks.index_add_(
-                0, (cells[:, None] * width + index % width).flatten(), (values * per_trajectory).flatten()
-            )
+        if per_trajectory.shape[1] > _WIDE:
+            changes = np.flatnonzero((positions[1:] != positions[:-1]).any(1)) + 1
+            for first, end in pairwise(np.unique([0, *changes, len(positions)]).tolist()):
+                cells, values = index[first], per_trajectory[first:end]
+                border.index_add_(0, cells, values.T @ self.shared[first:end])
+                blocks.index_add_(
+                    0, (cells[:, None] * width + cells % width).flatten(), _gram(values).flatten()
+                )
+        else:
+            for column in range(per_trajectory.shape[1]):
+                cells, values = index[:, column], per_trajectory[:, column, None]
+                border.index_add_(0, cells, values * self.shared)
+                places = cells[:, None] * width + index % width
+                blocks.index_add_(0, places.flatten(), (values * per_trajectory).flatten())
         return border[:-1].view(*self.shape, self.split), blocks[:-width].view(*self.shape, width)
 
     def transposed(self, residuals: Tensor) -> Tensor:
@@ -177,12 +190,10 @@ class NormalEquations:
         blocks, corner, coupling = self.eliminate(scale)
 
         def solve(residuals: Tensor, taken: Tensor, start: Tensor) -> Tensor:
-            shared, per_trajectory = self.parts(
-                -scale * (self.transposed(residuals) + self.times(start - taken))
-            )
-            shared = _solved(corner, (shared - per_trajectory.flatten() @ coupling.flatten(0, 1))[:, None])[
-                :, 0
-            ]
+            right = -scale * (self.transposed(residuals) + self.times(start - taken))
+            shared, per_trajectory = self.parts(right)
+            shared = shared - per_trajectory.flatten() @ coupling.flatten(0, 1)
+            shared = _solved(corner, shared[:, None])[:, 0]
             per_trajectory = _solved(blocks, per_trajectory[..., None])[..., 0] - coupling @ shared
             return start + scale * self.join(shared, per_trajectory)
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from node_cli.tensors import to_host, widened
-from node_cli.training.least_squares import NormalEquations
+from node_cli.training.cost import FEW_STATES
+from node_cli.training.linearisation import Linearisation
 from node_cli.training.misfit import NEGLIGIBLE, Errors, Grade, Misfit, worst_misfit
 from node_cli.training.tasks.task import Task
 from node_cli.training.uncertainty import Uncertainty, normal_equations, on_bounds, uncertainty
@@ -54,15 +55,24 @@ class Review:
     def exact(self) -> bool:
         return self.errors is not None and self.errors.unexplained <= NEGLIGIBLE
 
+    @property
+    def is_unfinished(self) -> bool:
+        """With many states, a Jacobian is too dear to take only to learn that there is far to go."""
+        many = len(self.task.variables.model.states) > FEW_STATES
+        return many and not self.ending.converged and self.grade == Grade.POOR
+
     @cached_property
-    def equations(self) -> NormalEquations | None:
-        return normal_equations(self.task, self.x)
+    def equations(self) -> Linearisation | None:
+        return None if self.is_unfinished else normal_equations(self.task, self.x)
 
     @cached_property
     def uncertainty(self) -> Uncertainty:
-        if not self.task.variables.listed or self.equations is None:
+        task = self.task
+        if not (task.variables.listed and task.residuals) or self.is_unfinished:
             return Uncertainty()
-        return uncertainty(self.task, self.x, self.equations)
+        if self.equations is None:
+            return Uncertainty(withheld=task.workload.why_no_equations())
+        return uncertainty(task, self.x, self.equations)
 
     @cached_property
     def shortfall(self) -> float | None:
@@ -101,7 +111,7 @@ class Review:
         return self.stop_reason.converged or (self.ending == StopReason.STEPS and self.grade < Grade.POOR)
 
 
-def _gauss_newton_gain(task: Task, x: Tensor, equations: NormalEquations) -> float:
+def _gauss_newton_gain(task: Task, x: Tensor, equations: Linearisation) -> float:
     here, slope, diagonal = (to_host(each) for each in (x, equations.half_gradient, equations.diagonal))
     outward = np.where(here - task.space.low < task.space.high - here, slope > 0, slope < 0)
     held = (on_bounds(task, x) & outward) | (diagonal == 0)
