@@ -171,7 +171,29 @@ def test_it_matches_autograd_at_other_sizes(name, size, dtype, tolerance):
 def test_its_code_does_not_grow_with_the_grid(name):
     """But for sums, maxima and scans, which take a step for each doubling."""
     small, large = (len(re.sub(r"\d+", "", render(Plan(trace(case(name, n))), "k").text)) for n in (48, 96))
-    assert large <= 1.25 * small and large < 40_000
+    assert large <= 1.25 * small and large < 60_000  # About a second of compiling.
+
+
+def stretches(random, length, limit):
+    """Runs of positions, some of them broken by a few strays, as shifts on a grid are."""
+    runs = [(random.integers(limit) + np.arange(random.integers(1, 200))) % limit for _ in range(length)]
+    positions = np.concatenate(runs)[:length]
+    return np.where(random.random(length) < random.choice([0, 0.05, 0.5]), random.integers(limit), positions)
+
+
+@pytest.mark.parametrize("seed", sampled(range(12), 2))
+def test_any_gather_from_several_arrays_and_zeros_matches_autograd(seed):
+    random = np.random.default_rng(seed)
+    points, rows = random.integers(260, 500), random.integers(1, 4)
+    index = torch.from_numpy(np.stack([stretches(random, points, 3 * points) for _ in range(rows)]))
+
+    def field(t, y):
+        pool = torch.stack([y, torch.zeros_like(y), (t * y).sin()], random_axis).flatten(1)
+        return pool[:, index].cos().sum(1)
+
+    random_axis = int(random.choice([1, 1, 2]))
+    function = function_of(field, int(points))
+    assert_matches_autograd(function, compile_checked(function))
 
 
 def test_a_position_out_of_range_gives_nan_and_reads_nothing():
