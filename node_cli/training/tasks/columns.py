@@ -87,10 +87,8 @@ class Columns:
             )
             chosen = Sensitivity.CHECKPOINT if lean else Sensitivity.BACKPROP
         solvers = (self.bound(grid, chosen) for grid in (self.scheme.grid, None))
-        tape = next(
-            filter(None, (each.record(self.x, self.task.parameters(self.x)).tape for each in solvers))
-        )
-        return tape
+        tapes = (each.record(self.x, self.task.parameters(self.x)).tape for each in solvers)
+        return next(filter(None, tapes))
 
     def row_space(self, gradient: Floats, damping: float) -> tuple[Floats, bool]:
         """The directions in which the weights have an effect, from VJPs of random cotangents.
@@ -162,7 +160,7 @@ class Columns:
         return slope, direction[places]
 
     def along(self, scheme: _Scheme, direction: Floats) -> Tensor:
-        """A noisy solver needs a long difference. Where that has a large effect, it is too long to be linear."""
+        """A noisy solver needs a long difference. One with a large effect is too long to be linear."""
         slope = self.difference(scheme, direction)
         if scheme.step > _SHORT and not (effect := float(slope.norm()) / self.typical) < _LINEAR:
             return self.difference(replace(scheme, step=scheme.step / min(_FAIR, effect)), direction)
