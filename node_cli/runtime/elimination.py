@@ -9,15 +9,20 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from node_cli.ode.problem import Ints
+from node_cli.ode.rules import MOST_SUPERNODE_WIDTH
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
+_LEAST_BLOCK = 24  # Entries. Fewer are quicker one by one than gathered into vectors.
+
 
 @dataclass(frozen=True)
 class Elimination:
+    firsts: Ints  # Each supernode's first pivot, and then the number of pivots.
     order: Ints  # The unknown of each pivot.
     starts: Ints  # Of each pivot's part of `later`.
     later: Ints  # The unknowns that each pivot is joined to, in the order of their own pivots.
@@ -61,7 +66,26 @@ def eliminate(pattern: csr_array, most_entries: int) -> Elimination | None:
         if column:
             column.remove(parent := int(columns[-1][0]))
             inherited[parent] = column | inherited[parent] if parent in inherited else column
-    return Elimination(order, np.cumsum([0, *map(len, columns)]), order[np.concatenate(columns)])
+    return _in_supernodes(order, columns)
+
+
+def _in_supernodes(order: Ints, columns: list[NDArray[np.intc]]) -> Elimination:
+    """A pivot whose column is its parent and then its parent's column is moved to just before that parent."""
+    runs: dict[int, list[int]] = {}  # By their last pivots.
+    for k, column in enumerate(columns):
+        run = runs.setdefault(k, [])
+        run.append(k)
+        if len(column) and (parent := int(column[0])) not in runs and len(columns[parent]) == len(column) - 1:
+            runs[parent] = runs.pop(k)
+    pivots, widths = [], []
+    for last, run in sorted(runs.items()):
+        pivots += run
+        is_block = len(run) * (len(columns[last]) + len(run) // 2) >= _LEAST_BLOCK
+        parts = -(-len(run) // MOST_SUPERNODE_WIDTH) if is_block else len(run)
+        widths += [(len(run) + part) // parts for part in range(parts)]
+    rank, order = np.argsort(pivots), order[pivots]
+    later = np.concatenate([np.sort(rank[columns[k]]) for k in pivots])
+    return Elimination(np.cumsum([0, *widths]), order, np.cumsum([0, *(len(columns[k]) for k in pivots)]), order[later])
 
 
 def _minimum_degree(joined: csr_array) -> Ints:

@@ -80,7 +80,7 @@ class StagePlan:
         }
         tables["positions"] = shape.positions(rows, columns) if shape else rows * self.states + columns
         return [
-            ({"sparse": int(shape is not None)}, vars(shape) if shape else {}),
+            ({"sparse": 1, "supernodes": len(shape.firsts) - 1}, vars(shape)) if shape else ({"sparse": 0}, {}),
             ({"colours": probes.colours, "differences": probes.differences}, tables),
         ]
 

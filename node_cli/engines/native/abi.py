@@ -65,7 +65,7 @@ class StepControl(Closed):
 
 class Elimination(Closed):
     __slots__ = ()
-    _fields_ = fields(counts="sparse", pointers="order starts later")
+    _fields_ = fields(counts="sparse supernodes", pointers="firsts order starts later")
 
 
 class Probes(Closed):

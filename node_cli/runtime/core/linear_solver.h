@@ -14,7 +14,7 @@ typedef struct {
 /* What the solvers of one shape share. */
 typedef struct {
     real *weights; /* the caller's, for dense pivots: the reciprocal of each row's unit */
-    real *sums;
+    real *work;    /* of sparse_work_size */
     int *lists;
 } LinearScratch;
 
@@ -27,14 +27,14 @@ static void factorise(const Elimination *shape, count_t n, const LinearSolver *s
                       real least_pivot, const LinearScratch *scratch) {
     set_scaled(solver->factors, -factor, solver->matrix, matrix_size(shape, n));
     EACH(i, n) solver->factors[shape->sparse ? i : i * n + i] += 1;
-    if (shape->sparse) sparse_factorise(shape, n, solver->factors, least_pivot, scratch->sums, scratch->lists);
+    if (shape->sparse) sparse_factorise(shape, n, solver->factors, least_pivot, scratch->work, scratch->lists);
     else dense_factorise(n, solver->factors, solver->pivots, scratch->weights);
 }
 
 /* Replaces the right-hand side x by the solution. */
 static inline void linear_solve(const Elimination *shape, count_t n, const LinearSolver *solver, bool transposed,
-                                real *x) {
-    if (shape->sparse) sparse_solve(shape, n, solver->factors, transposed, x);
+                                real *x, const LinearScratch *scratch) {
+    if (shape->sparse) sparse_solve(shape, n, solver->factors, transposed, x, scratch->work);
     else if (transposed) dense_solve_transposed(n, solver->factors, solver->pivots, x);
     else dense_solve(n, solver->factors, solver->pivots, x);
 }

@@ -59,6 +59,8 @@ typedef struct {
 /* The order in which a sparse LU eliminates the unknowns, and the entries that this fills in. */
 typedef struct {
     KNOWN(sparse);     /* if not, the matrix is stored by rows, and the rest is unused */
+    count_t supernodes;
+    const int *firsts; /* each supernode's first pivot, and then the number of pivots */
     const int *order;  /* the unknown of each pivot */
     const int *starts; /* of each pivot's part of `later` */
     const int *later;  /* the unknowns that a pivot is joined to, in the order of their own pivots */

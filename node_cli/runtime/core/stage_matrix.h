@@ -8,7 +8,7 @@
 static inline const Elimination *shape_of(const Workspace *w) { return &w->method.matrix.shape; }
 
 static inline void stage_solve(const Workspace *w, const LinearSolver *solver, bool transposed, real *x) {
-    linear_solve(shape_of(w), w->model.states, solver, transposed, x);
+    linear_solve(shape_of(w), w->model.states, solver, transposed, x, &w->linear_scratch);
 }
 
 static inline void scatter_probe(const Probes *probes, count_t probe, const real *found, real *matrix) {

@@ -169,7 +169,8 @@ static void lay_out_linear_solvers(Workspace *w, Arena *arena) {
     }
     if (!m->matrix.kept) return;
     w->right = take_reals(arena, n), w->residual = take_reals(arena, n);
-    w->linear_scratch.sums = take_reals(arena, 2 * n), w->linear_scratch.lists = TAKE(arena, int, 3 * n);
+    w->linear_scratch.work = take_reals(arena, sparse_work_size(n));
+    w->linear_scratch.lists = TAKE(arena, int, 3 * n);
 }
 
 /* The model, the method and saved_size must be set. */
