@@ -16,7 +16,9 @@ from node_cli.diagnostic import Diagnostic
 from node_cli.models.custom import gradient_hooks
 from node_cli.ode.problem import Ints
 from node_cli.tensors import widened
+from node_cli.training.added import AddedTerms
 from node_cli.training.backend import Backend, Ranks
+from node_cli.training.cost import Workload
 from node_cli.training.least_squares import Jacobian
 from node_cli.training.misfit import Errors
 from node_cli.training.variables import ParameterSpace, Variables
@@ -64,6 +66,7 @@ class Task(ABC):
     terms: int  # How many the loss is the mean of.
     residuals = 0  # How many rows its Jacobian has; none if it is not least squares.
     scope = WHOLE
+    added: AddedTerms | None = None
 
     def __init__(
         self, variables: Variables, backend: Backend, space: ParameterSpace, penalised: bool
@@ -103,8 +106,13 @@ class Task(ABC):
             self.hooks.apply(self.variables.model.weights, x, evaluation.gradient)
         return evaluation
 
-    def jacobian(self, x: Tensor) -> Evaluation:
+    def jacobian(self, x: Tensor, damping: float | None = None) -> Evaluation:
+        """With the `damping` of a step, it may be rough, and leave out what that would not let move."""
         return self._penalised(self._jacobian(x), x)
+
+    @property
+    def workload(self) -> Workload:
+        return Workload(self.residuals, self.variables.shared)
 
     def on_this_rank(self, indices: Ints | None) -> Ints | None:
         """This rank's part of a minibatch."""
@@ -130,6 +138,12 @@ class Task(ABC):
             evaluation.loss += float(pull @ x)
             if evaluation.gradient is not None:
                 evaluation.gradient.add_(pull, alpha=2)
+        if self.added is not None:
+            evaluation.loss += self.added.value(x)
+            if evaluation.gradient is not None:
+                evaluation.gradient.add_(self.added.gradient(x))
+            if evaluation.jacobian is not None:
+                evaluation.jacobian = self.added.linearised(evaluation.jacobian, x)
         return evaluation
 
     @abstractmethod
