@@ -7,7 +7,8 @@ and vectors run along its rows: a network on a grid has a row for each unit and 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -133,6 +134,25 @@ class Graph:
         self._literal[mine] = node.op == "literal"
         self.nodes.append(node)
         return node
+
+    def with_zeros(self, held: list[Node]) -> Graph:
+        """A copy in which these nodes are zero. Every number keeps its slot."""
+        graph, new = copy(self), dict[Node, Node]()
+        graph._owner, graph._static, graph._literal = self._owner.copy(), self._static.copy(), self._literal.copy()
+        for node in self.nodes:
+            new[node] = replace(node, reads=tuple(new[read] for read in node.reads))
+            if node not in held:
+                continue
+            graph._static[node.slots] = True
+            if node.array:
+                zeros, reads = np.full_like(node.slots, ZERO), (new[self.owner(ZERO)],)
+                new[node] = replace(node, op="gather", args=(zeros,), detail=None, static=True, reads=reads)
+            else:
+                new[node] = replace(node, op="literal", args=(), detail=0.0, static=True, reads=())
+        graph.nodes, graph.constants = list(new.values()), list(self.constants)
+        graph._known = {key: new[node] for key, node in self._known.items() if node not in held}
+        graph._numbers = {new[node]: numbers for node, numbers in self._numbers.items()}
+        return graph
 
     def literal(self, value: float) -> int:
         return int(self.add("literal", (), float(value))[0])

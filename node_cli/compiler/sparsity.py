@@ -107,15 +107,21 @@ READS: dict[str, Callable[[Graph, Node, Mask], Reads]] = {
 }
 
 
+def reads_matrix(trace: Trace, position: int) -> tuple[csr_array, Slots]:
+    """Which slot reads which, between the cotangent and that input's gradient; and the cotangent's slots."""
+    from scipy.sparse import csr_array
+
+    cotangent = trace.graph.source("cotangent", len(trace.output), static=False)
+    readers, read, size = _edges(trace.graph, trace.grad_inputs[position], int(cotangent[0]), _known_zeros(trace))
+    return csr_array((np.ones(len(read), bool), (readers, read)), (size, size)), cotangent
+
+
 def jacobian_pattern(trace: Trace, position: int) -> csr_array | None:
     """Of the output by the input at that position, as truth values. None stands for a full one."""
     from scipy.sparse import csr_array
 
-    graph, gradient = trace.graph, trace.grad_inputs[position]
-    cotangent = graph.source("cotangent", len(trace.output), static=False)
-    readers, read, size = _edges(graph, gradient, int(cotangent[0]), _known_zeros(trace))
-    edges = csr_array((np.ones(len(read), bool), (readers, read)), (size, size))
-    fan_out, inputs = np.diff(edges.indptr), np.arange(len(gradient))
+    (edges, cotangent), gradient = reads_matrix(trace, position), trace.grad_inputs[position]
+    fan_out, inputs, size = np.diff(edges.indptr), np.arange(len(gradient)), edges.shape[0]
     front = csr_array((np.ones(len(gradient), bool), (inputs, gradient)), (len(gradient), size))
     found = csr_array((len(gradient), len(cotangent)), dtype=bool)
     while front.nnz:  # Row j holds the slots that are so many reads away from element j of the gradient.

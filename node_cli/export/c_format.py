@@ -8,7 +8,7 @@ import pandas as pd
 
 from node_cli.compiler.toolchain import HEADERS
 from node_cli.export import c_text
-from node_cli.export.c_functions import functions_source, solved_system
+from node_cli.export.c_functions import functions_source, solved_system, stage_plan
 from node_cli.export.c_method import method_files
 from node_cli.export.readme import c_readme
 from node_cli.export.subject import Files, Subject
@@ -16,6 +16,7 @@ from node_cli.ode.method import Method
 from node_cli.ode.system import Event, Trigger
 from node_cli.runs.tables import csv_text
 from node_cli.runtime import CORE, PLATFORM, description, rules_header
+from node_cli.runtime.stage_matrix import StagePlan
 
 _DERIVATIVES = ("adjoint", "stage_adjoint", "sensitivity", "batch")
 
@@ -23,13 +24,14 @@ _DERIVATIVES = ("adjoint", "stage_adjoint", "sensitivity", "batch")
 def c_files(subject: Subject) -> Files:
     if subject.model.dynamics is None:
         subject = replace(subject, method=Method("euler"))  # Never run, but the solver's files need one.
+    plan = stage_plan(subject)
     return {
         **{file.name: file.read_text(encoding="utf-8") for file in _shipped()},
         "rules.h": rules_header(),
         "sizes.h": _sizes(subject),
         "switches.h": _switches(subject),
-        **method_files(subject),
-        "model.c": _model(subject),
+        **method_files(subject, plan),
+        "model.c": _model(subject, plan),
         "example.c": _examples(subject),
         "README.md": c_readme(subject, table_columns(subject)),
     }
@@ -112,7 +114,7 @@ def _description(subject: Subject) -> list[str]:
     ]
 
 
-def _model(subject: Subject) -> str:
+def _model(subject: Subject, plan: StagePlan | None) -> str:
     model, events = subject.model, _events(subject)
     names = {"state": model.states, "observable": model.observation.names, "event": [e.name for e in events]}
     weights = model.weights.flatten(model.weights.tensors, subject.placement.tensor(0.0))
@@ -126,7 +128,7 @@ def _model(subject: Subject) -> str:
             c_text.array("real node_weights", weights.numpy()),
             *_description(subject),
             c_text.array("const int node_difference_orders", model.observation.orders),
-            functions_source(subject),
+            functions_source(subject, plan),
         ]
     )
 

@@ -18,6 +18,7 @@ from node_cli.export import c_text
 from node_cli.export.subject import Subject, cannot_export
 from node_cli.ode.locking import locked, locking_of
 from node_cli.ode.system import Point, System
+from node_cli.runtime.stage_matrix import StagePlan, plan_stages
 from node_cli.training.simulation import Everything, row_points, simulation_problem
 
 Call = Callable[[Point], Tensor]
@@ -42,24 +43,26 @@ def _becoming_c() -> Iterator[None]:
         ) from None
 
 
-def field_trace(subject: Subject) -> Trace | None:
-    """With its derivative by the state."""
-    if (system := solved_system(subject)) is None:
+def stage_plan(subject: Subject) -> StagePlan | None:
+    if not subject.method.implicit or (system := solved_system(subject)) is None:
         return None
     with _becoming_c():
-        return _traced(system.field, _checked_point(subject), True, subject)
+        return plan_stages(_traced(system.field, _checked_point(subject), True, subject), subject.method)
 
 
-def functions_source(subject: Subject) -> str:
+def functions_source(subject: Subject, plan: StagePlan | None) -> str:
     """Defines node_functions, in the order of problem.h and then of solver.h."""
-    sources, entries, kernels = [], [], dict[Call, str]()
+    sources, kernels, names = [], dict[Call, str](), list[str | None]()
     with _becoming_c():
         for name, call, point, derivative in _functions(subject, _checked_point(subject)):
             if call is not None and call not in kernels:
                 kernels[call] = f"node_{name}_kernel"
-                sources.append(_source(kernels[call], call, point, derivative, subject))
-            parts = "&{0}, {0}_constants, {0}_tables".format(kernels[call]) if call else "NULL, NULL, NULL"
-            entries.append(f"{{{parts}}}")
+                sources.append(_source(kernels[call], _traced(call, point, derivative, subject), derivative))
+            names.append(kernels[call] if call else None)
+        if plan and plan.sparse_field:
+            sources.append(_source("node_sparse_field_kernel", plan.sparse_field, True))
+        names.append("node_sparse_field_kernel" if plan and plan.sparse_field else None)
+    entries = [f"{{&{name}, {name}_constants, {name}_tables}}" if name else "{NULL, NULL, NULL}" for name in names]
     return "\n".join([*sources, c_text.items("const FunctionSource node_functions", entries)])
 
 
@@ -98,8 +101,7 @@ def _traced(call: Call, point: Point, derivative: bool, subject: Subject) -> Tra
     return trace(Function(lambda *inputs: call(Point(*inputs)), point, differentiated, weights))
 
 
-def _source(name: str, call: Call, point: Point, derivative: bool, subject: Subject) -> str:
-    traced = _traced(call, point, derivative, subject)
+def _source(name: str, traced: Trace, derivative: bool) -> str:
     plan = Plan(replace(traced, grad_weights=np.zeros(0, np.int64)), derivative)
     code = render(plan, name)
     constants = c_text.array(f"static const real {name}_constants", traced.constant_values().numpy())

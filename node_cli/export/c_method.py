@@ -3,18 +3,17 @@
 import numpy as np
 
 from node_cli.export import c_text
-from node_cli.export.c_functions import field_trace
 from node_cli.export.subject import Files, Subject, cannot_export
 from node_cli.ode.method import SPARE_STEPS
 from node_cli.ode.tableau import Tableau, square
 from node_cli.runtime import description
 from node_cli.runtime.description import Fields
-from node_cli.runtime.stage_matrix import StagePlan, plan_stages
+from node_cli.runtime.stage_matrix import StagePlan
 
 
-def method_files(subject: Subject) -> Files:
+def method_files(subject: Subject, plan: StagePlan | None) -> Files:
     tableau = _tableau(subject)
-    return {"method.h": _settings(subject), "method.c": _method(subject, tableau)}
+    return {"method.h": _settings(subject), "method.c": _method(subject, tableau, plan)}
 
 
 def _tableau(subject: Subject) -> Tableau:
@@ -40,7 +39,7 @@ def _settings(subject: Subject) -> str:
     return c_text.header("NODE_METHOD_H", f"The settings of the run's solver, {method.name}.", settings, atol)
 
 
-def _method(subject: Subject, tableau: Tableau) -> str:
+def _method(subject: Subject, tableau: Tableau, plan: StagePlan | None) -> str:
     method, states, arrays = subject.method, len(subject.atol), _Arrays()
     settings = {"rtol": "RTOL", "atol": "atol_of_state", "max_step": "LONGEST_STEP"}
     fields = {
@@ -48,7 +47,6 @@ def _method(subject: Subject, tableau: Tableau) -> str:
         "control": description.control_fields(method) | {"controlled": states} | settings,
         **description.precision_fields(method, subject.placement.dtype),
     }
-    plan = plan_stages(field_trace(subject), method) if method.implicit else None
     if plan and plan.kept:
         fields["matrix"] = arrays.stage_matrix(plan, method.stiff_tableau or tableau)
     if plan and (stiff := method.stiff_tableau):
@@ -82,4 +80,5 @@ class _Arrays:
     def stage_matrix(self, plan: StagePlan, tableau: Tableau) -> Fields:
         shape, probes = (counts | self.declare("int", "matrix", tables) for counts, tables in plan.parts())
         predictor = self.declare("real", "matrix", {"predictor": tableau.predictor})
-        return plan.numbers() | {"shape": shape, "probes": probes} | predictor
+        field = "SPARSE_FIELD" if plan.sparse_field else "FIELD"
+        return plan.numbers() | {"sparse_field": field, "shape": shape, "probes": probes} | predictor

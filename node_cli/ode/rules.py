@@ -19,6 +19,7 @@ STIFF_LEAST_GAIN = 50  # The explicit steps that are left must cost as much as t
 MOST_SMALL_STATES = 16  # Up to here, every step has a dense Jacobian of its own, on every engine alike.
 MOST_TORCH_STIFF_STATES = 1000  # Its Jacobians are dense, and take a backward pass for each row.
 MOST_FACTOR_ENTRIES = 10_000_000  # In L and U together.
+MOST_RANK = 64  # Of a term beside a sparse Jacobian, such as a mean's or a narrow layer's.
 MOST_SUPERNODE_WIDTH = 16  # Wider ones are split, since their triangles are not taken in vectors.
 MOST_FACTOR_USES = 20  # Steps, or in a reverse sweep stages, that one factorisation serves.
 MOST_STEP_MISMATCH = 0.25  # The share by which a step may differ from the one that its factors were made for.

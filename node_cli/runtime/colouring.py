@@ -36,8 +36,8 @@ class Probes:
         return np.concatenate([self.columns[:first_difference], self.rows[first_difference:]])
 
 
-def probes_of(pattern: csr_array) -> Probes:
-    n, crowded = pattern.shape[0], _crowded_columns(pattern)
+def probes_of(pattern: csr_array, may_difference: bool = True) -> Probes:
+    n, crowded = pattern.shape[0], _crowded_columns(pattern)[: None if may_difference else 0]
     colour = _colour_rows(pattern[:, np.setdiff1d(np.arange(n), crowded)])
     colours, (rows, columns) = int(colour.max()) + 1, pattern.nonzero()
     probe_of_column = np.full(n, -1)

@@ -3,25 +3,31 @@
 See "Large stiff systems" in docs/numerics.md. Work is counted in products of a sparse factor's entries.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from weakref import WeakKeyDictionary
 
-from node_cli.compiler.kernel import cost
+from node_cli.compiler.bottlenecks import without_bottlenecks
+from node_cli.compiler.kernel import Kernel, build_kernels, cost
 from node_cli.compiler.plan import Plan
 from node_cli.compiler.sparsity import jacobian_pattern
 from node_cli.compiler.trace import Trace
 from node_cli.diagnostic import bad_config
 from node_cli.ode.method import Method
-from node_cli.ode.rules import MOST_FACTOR_ENTRIES, MOST_SMALL_STATES, stiff_step_cost
+from node_cli.ode.rules import MOST_FACTOR_ENTRIES, MOST_RANK, MOST_SMALL_STATES, stiff_step_cost
 from node_cli.ode.system import Point
 from node_cli.runtime.colouring import Probes, probes_of
 from node_cli.runtime.description import Fields
 from node_cli.runtime.elimination import Elimination, eliminate
 
 _IN_VECTORS = 0.25  # The work of an operation that is one of a vector's.
-_CALL, _ROW = 30, 6  # Of calling the field, and of starting on one row of the factors.
+_IN_BLOCKS = 0.35  # Of a product in a factorisation, whose vectors come from a slower cache.
+_CALL, _ROW = 30, 7  # Of calling the field, and of starting on one row of the factors.
 _ITERATIONS, _STEPS_FOR_FACTORS = 15, 4  # Typically, in one step, and for one factorisation.
 _EXPLICIT_STAGES = 6
+_MOST_COMPARED = 1000  # States. With more, a bottleneck would make too large a pattern to be worth finding.
+_STATE = Point._fields.index("y")
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,12 @@ class StagePlan:
     field_work: float = 0
     probes: Probes | None = None  # None: a VJP for each row.
     elimination: Elimination | None = None  # None: dense.
+    sparse_field: Trace | None = None  # If its VJP leaves out a term of this rank.
+    rank: int = 0
+
+    @cached_property
+    def sparse_kernel(self) -> Kernel | None:
+        return self.sparse_field and build_kernels([self.sparse_field])[0]
 
     @property
     def kept(self) -> bool:
@@ -41,18 +53,25 @@ class StagePlan:
     def jacobian_work(self) -> float:
         n, probes = self.states, self.probes
         calls, entries = (probes.colours + probes.differences, len(probes.rows)) if probes else (n, 0)
-        return self.field_work + calls * (2 * self.field_work + 2 * _IN_VECTORS * n) + entries
+        low_rank = self.rank * (3 * self.field_work + 3 * self.solve_work + 2 * _ROW * n)
+        return self.field_work + calls * (2 * self.field_work + 2 * _IN_VECTORS * n) + entries + low_rank
 
     @property
     def factor_work(self) -> float:
-        if self.elimination is None:
-            return _IN_VECTORS * self.states**3 / 3 + _ROW * self.states**2 / 2
-        return self.elimination.products / 2 + 3 * self.elimination.size + _ROW * self.states
+        n, shape = self.states, self.elimination
+        if shape is None:
+            return _IN_BLOCKS * n**3 / 3 + _ROW * n**2 / 2
+        return _IN_BLOCKS * shape.products + _ROW * (shape.size + 3 * n) + self.rank * self.solve_work
+
+    @property
+    def solve_work(self) -> float:
+        n, shape = self.states, self.elimination
+        entries = 2 * shape.size + 2 * self.rank * n if shape else n**2
+        return _IN_VECTORS * entries + _ROW * n
 
     @property
     def iteration_work(self) -> float:
-        solve = self.elimination.size if self.elimination else _IN_VECTORS * self.states**2
-        return self.field_work + solve + (_ROW + 6 * _IN_VECTORS) * self.states
+        return self.field_work + self.solve_work + 6 * _IN_VECTORS * self.states
 
     @property
     def step_cost(self) -> float:
@@ -80,7 +99,7 @@ class StagePlan:
         }
         tables["positions"] = shape.positions(rows, columns) if shape else rows * self.states + columns
         return [
-            ({"sparse": 1, "supernodes": len(shape.firsts) - 1}, vars(shape)) if shape else ({"sparse": 0}, {}),
+            ({"sparse": 1, "rank": self.rank, "supernodes": len(shape.firsts) - 1}, vars(shape)) if shape else ({"sparse": 0}, {}),
             ({"colours": probes.colours, "differences": probes.differences}, tables),
         ]
 
@@ -102,18 +121,28 @@ def plan_stages(field: Trace | None, method: Method) -> StagePlan | None:
             f"solver=stiff would need more than {MOST_FACTOR_ENTRIES:,} numbers to factorise the Jacobian of "
             f"these {states:,} states, since too many of them depend on each other."
         )
-        fix = "Use solver=dopri5 or fewer states. A sum over all states makes the Jacobian full."
+        fix = f"Use solver=dopri5, fewer states, or a layer of at most {MOST_RANK} units between them."
         raise bad_config("solver.name", message, fix)
     return plan
 
 
 def _cheapest(field: Trace, states: int) -> StagePlan | None:
     work = _CALL + _IN_VECTORS * cost(Plan(field))
-    pattern, plans = jacobian_pattern(field, Point._fields.index("y")), []
-    is_sparse = pattern is not None and pattern.nnz <= min(states**2, MOST_FACTOR_ENTRIES) / 2
-    probes = probes_of(pattern) if is_sparse else None
-    if is_sparse and (elimination := eliminate(pattern, MOST_FACTOR_ENTRIES)):
-        plans.append(StagePlan(states, work, probes, elimination))
+    split = without_bottlenecks(field, _STATE, MOST_RANK)
+    plans = list(_sparse_plans(states, work, *split)) if split else []
+    if not plans or states <= _MOST_COMPARED:
+        plans += _sparse_plans(states, work, field, 0)
     if states**2 <= MOST_FACTOR_ENTRIES:
-        plans.append(StagePlan(states, work, probes))
+        plans.append(StagePlan(states, work))
     return min(plans, key=lambda plan: plan.step_cost, default=None)
+
+
+def _sparse_plans(states: int, work: float, field: Trace, rank: int) -> Iterator[StagePlan]:
+    pattern = jacobian_pattern(field, _STATE)
+    if pattern is None or pattern.nnz > min(states**2, MOST_FACTOR_ENTRIES) / 2:
+        return
+    probes = probes_of(pattern, may_difference=not rank)  # A difference would not leave the low-rank term out.
+    if elimination := eliminate(pattern, MOST_FACTOR_ENTRIES):
+        yield StagePlan(states, work, probes, elimination, field if rank else None, rank)
+    if not rank and states**2 <= MOST_FACTOR_ENTRIES:
+        yield StagePlan(states, work, probes)

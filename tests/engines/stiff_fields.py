@@ -50,7 +50,21 @@ def hub(k, y):
 
 
 def full(k, y):
-    return 1e3 * k[1] * bend(y) - k[0] * y * (y * y).mean(1, keepdim=True)
+    return 1e3 * k[1] * bend(y) - k[0] * (y @ LAYERS[0][:120].view(-1, 20)[:20]).tanh()
+
+
+def herd(k, y):
+    """The mean undoes the stiffness of the rest for one mode, and a total is stiff too."""
+    weights = torch.linspace(0, 0.02, y.shape[1], dtype=y.dtype)
+    pull = 1e5 * k[1] * (y.mean(1, keepdim=True) - y) + 1e4 * weights * (1 - (weights * y * y).sum(1, keepdim=True))
+    return pull + 100 * bend(y) - k[0] * y.sin()
+
+
+LAYERS = [torch.tensor(np.random.default_rng(1).normal(size=shape)) for shape in ((200, 6), (6, 200))]
+
+
+def narrow(k, y):
+    return 1e3 * k[1] * bend(y) + k[0] * (y @ LAYERS[0] / 10).tanh() @ LAYERS[1]
 
 
 def waves(k, y):
@@ -60,7 +74,7 @@ def waves(k, y):
 
 
 FIELDS = {"ring": (ring, 80), "grid": (grid, 64), "network": (network, 60), "hub": (hub, 70)}
-FIELDS |= {"full": (full, 20), "waves": (waves, 60)}
+FIELDS |= {"full": (full, 20), "waves": (waves, 60), "herd": (herd, 120), "narrow": (narrow, 200)}
 
 
 class Field(nn.Module):

@@ -37,6 +37,7 @@ def test_a_solve_is_scipys_and_takes_the_way_that_suits_it(name):
     plan = plan_of(rig)
     assert (plan.elimination is None) == (name == "full")
     assert name == "full" or (plan.probes.colours < 15 and plan.probes.differences == (name == "hub"))
+    assert plan.rank == {"herd": 2, "narrow": 6}.get(name, 0)
     assert_close(rig.solve("native", **STIFF).outputs[:, :states], scipys(name, rig.weights), 3e-6)
 
 
@@ -52,7 +53,7 @@ def test_a_gradient_is_that_of_scipys_solution(name):
     assert_close(rig.gradient("native", "backprop", cotangent, **STIFF).grad_weights, wanted, 1e-5)
 
 
-@pytest.mark.parametrize("name", ["ring", "hub"])
+@pytest.mark.parametrize("name", ["ring", "hub", "herd"])
 def test_a_gradient_is_that_of_the_steps_taken(name):
     rig = named(name)
     cotangent = rig.cotangent()
@@ -66,7 +67,7 @@ def test_a_gradient_is_that_of_the_steps_taken(name):
 def test_the_torch_engine_agrees(name):
     rig = named(name)
     cotangent, method = rig.cotangent(), EVEN | {"step": 0.125}
-    if name == "network":  # Newton's method needs short steps for its fast start.
+    if name in ("network", "herd"):  # Newton's method needs short steps for their fast starts.
         method = STIFF | {"rtol": 1e-4, "atol": 1e-6}
     wanted = rig.gradient("torch", "backprop", cotangent, **method)
     for sensitivity in DISCRETE:
@@ -75,7 +76,7 @@ def test_the_torch_engine_agrees(name):
         assert_close(whole_gradient(found), whole_gradient(wanted), 10 * method["rtol"])
 
 
-@pytest.mark.parametrize("name", ["ring", "hub"])
+@pytest.mark.parametrize("name", sampled(["ring", "hub", "herd"], 3))
 @pytest.mark.parametrize("solver", ["stiff", "auto"])
 def test_checkpoints_give_the_same_bits_and_forward_the_same_gradient(name, solver):
     rig, method = named(name), STIFF | {"name": solver}
@@ -137,7 +138,8 @@ def test_pivots_that_vanish_cost_no_accuracy():
 
 @slow
 def test_too_many_dense_states_are_refused_and_auto_stays_explicit():
-    rig = rig_of(lambda k, y: k[0] * bend(y) - y.mean(1, keepdim=True) ** 2, 4000)
+    wide = torch.full((4000, 100), 1e-3, dtype=torch.float64)
+    rig = rig_of(lambda k, y: k[0] * bend(y) - (y @ wide).tanh() @ wide.T, 4000)
     for engine, words in (("native", "depend on each other"), ("torch", "up to 1,000 states")):
         with pytest.raises(DiagnosticError, match=words):
             rig.solve(engine, name="stiff")

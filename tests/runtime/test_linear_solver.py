@@ -10,44 +10,54 @@ from scipy.sparse.linalg import splu
 
 from node_cli.compiler.toolchain import build
 from node_cli.engines.native import abi
+from node_cli.runtime import rules_header
 from node_cli.runtime.colouring import probes_of
 from node_cli.runtime.elimination import eliminate
+from tests.sampling import sampled
 
 SOURCE = """
-#include <stdbool.h>
-#include "scalar.h"
 #include "linear_solver.h"
 
 /* x holds three vectors: a right-hand side, one for the transpose, and one whose terms' sizes are wanted. */
 void solve(const Elimination *shape, count_t n, real *matrix, real *factors, real *work, void *whole,
-           real *x) {
-    const LinearSolver solver = {matrix, factors, whole};
+           real *x, real *term) {
+    const count_t size = shape->rank * n;
+    const LowRank low_rank = {term, term + size, term + 2 * size, term + 3 * size};
+    const LinearSolver solver = {matrix, factors, whole, low_rank};
     const LinearScratch scratch = {work, work, whole};
     EACH(i, n) work[i] = 1;
     factorise(shape, n, &solver, 0.5, 1e-8, &scratch);
-    linear_solve(shape, n, &solver, false, x), linear_solve(shape, n, &solver, true, x + n);
+    linear_solve(shape, n, &solver, false, x, &scratch), linear_solve(shape, n, &solver, true, x + n, &scratch);
     transposed_term_sizes(shape, n, &solver, 0.5, x + 2 * n, work), copy(x + 2 * n, work, n);
 }
 """
+PLATFORMS = {
+    "scalar": '#include "scalar.h"',
+    "vector": """#include "vector.h"
+static real sum_of_lanes(vec x) { real sum = 0; for (int i = 0; i < LANES; i++) sum += x[i]; return sum; }
+#define copy(to, from, n) memcpy(to, from, n * sizeof(real))""",
+}
 
 
 @cache
-def library():
-    return build(SOURCE, 64, abi.INCLUDES)
+def library(platform):
+    return build("\n".join(["#include <stdbool.h>", PLATFORMS[platform], rules_header(), SOURCE]), 64, abi.INCLUDES)
 
 
-def solved(matrix, right, is_sparse):
-    """With I - matrix / 2 and its transpose, and the sizes of the latter's terms."""
+def solved(matrix, right, is_sparse, u=(), v=(), platform="vector"):
+    """With I - (matrix + u' v) / 2 and its transpose, and the sizes of the latter's terms."""
     n, shape, values, tables = len(matrix), abi.Elimination(), matrix.ravel().copy(), {}
     if is_sparse:
         plan, (rows, columns) = eliminate(sparse.csr_array(matrix != 0), n * n), np.nonzero(matrix)
         tables = {name: table.astype(np.intc) for name, table in vars(plan).items()}
-        shape = abi.Elimination(1, **{name: table.ctypes.data for name, table in tables.items()})
-        values = np.zeros(plan.size)
+        pointers = {name: table.ctypes.data for name, table in tables.items()}
+        shape = abi.Elimination(1, len(u), len(plan.firsts) - 1, **pointers)
+        values = np.zeros(plan.size + 16)  # A vector is read past the end.
         values[plan.positions(rows, columns)] = matrix[rows, columns]
-    arrays = (values, np.empty_like(values), np.empty(2 * n), np.empty(2 * n), x := np.tile(right, (3, 1)))
+    term, x = np.concatenate([*u, *v, np.empty(len(u) * (n + len(u)))]), np.tile(right, (3, 1))
+    arrays = (values, np.zeros_like(values), np.empty(4 * n + 64), np.empty(2 * n + len(u)), x, term)
     pointers = (ctypes.c_void_p(array.ctypes.data) for array in arrays)
-    library().solve(ctypes.byref(shape), ctypes.c_int64(n), *pointers)
+    library(platform).solve(ctypes.byref(shape), ctypes.c_int64(n), *pointers)
     return x
 
 
@@ -61,20 +71,22 @@ def random_matrix(seed):
     return present * random.normal(size=(n, n)), random.normal(size=n)
 
 
-@pytest.mark.parametrize("is_sparse", [False, True])
-def test_solves_and_transposed_solves_are_numpys(is_sparse):
-    for seed in range(30):
+@pytest.mark.parametrize("platform", sampled(["vector", "scalar"], 2))
+@pytest.mark.parametrize(("is_sparse", "rank"), [(False, 0), (True, 0), (True, 3)])
+def test_solves_and_transposed_solves_are_numpys(is_sparse, rank, platform):
+    for seed in range(20):
         matrix, right = random_matrix(seed)
+        u, v = np.random.default_rng(seed).normal(size=(2, rank, len(right)))
         if is_sparse:  # Its pivots are on the diagonal. The dense solver must find its own.
             matrix -= np.diag(np.abs(matrix).sum(1))
         else:
             np.fill_diagonal(matrix[1:, 1:], 2)
             matrix += np.roll(np.eye(len(matrix)), 1, 0)
-        system = np.eye(len(matrix)) - matrix / 2
-        sizes = np.abs(right) + np.abs(matrix.T / 2) @ np.abs(right)
+        system = np.eye(len(matrix)) - (matrix + u.T @ v) / 2
+        sizes = np.abs(right) + (np.abs(matrix.T) + np.abs(v.T) @ np.abs(u)) @ np.abs(right) / 2
         wanted = [np.linalg.solve(system, right), np.linalg.solve(system.T, right), sizes]
         tolerance = 1e-14 * np.linalg.cond(system) * np.abs(wanted).max()
-        np.testing.assert_allclose(solved(matrix, right, is_sparse), wanted, rtol=0, atol=tolerance)
+        np.testing.assert_allclose(solved(matrix, right, is_sparse, u, v, platform), wanted, rtol=0, atol=tolerance)
 
 
 def test_a_zero_pivot_is_raised_so_little_that_one_refinement_makes_up_for_it():

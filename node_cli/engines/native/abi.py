@@ -65,7 +65,7 @@ class StepControl(Closed):
 
 class Elimination(Closed):
     __slots__ = ()
-    _fields_ = fields(counts="sparse supernodes", pointers="firsts order starts later")
+    _fields_ = fields(counts="sparse rank supernodes", pointers="firsts order starts later")
 
 
 class Probes(Closed):
@@ -78,7 +78,7 @@ class Probes(Closed):
 class StageMatrix(Closed):
     __slots__ = ()
     _fields_ = (
-        *fields(counts="kept"),
+        *fields(counts="kept sparse_field"),
         ("shape", Elimination),
         ("probes", Probes),
         *fields(numbers="jacobian_cost factor_cost", pointers="predictor"),

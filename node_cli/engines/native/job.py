@@ -39,9 +39,11 @@ class Job:
         self.arrays: list[Tensor] = []
         self.real = np.float64 if self.table.dtype == torch.float64 else np.float32
         plan = plan_stages(traces[0], method)
+        if plan and plan.sparse_field:
+            traces, kernels = [*traces, plan.sparse_field], [*kernels, plan.sparse_kernel]
         parts = (
             self.model(problem, len(traces)),
-            self.method(problem, method, plan),
+            self.method(problem, method, plan, len(traces)),
             self.schedule(problem, method),
         )
         self.structure = abi.Job(
@@ -93,20 +95,21 @@ class Job:
             **self.pointers(np.float64, **doubles),
         )
 
-    def stage_matrix(self, plan: StagePlan, tableau: Tableau) -> abi.StageMatrix:
+    def stage_matrix(self, plan: StagePlan, tableau: Tableau, functions: int) -> abi.StageMatrix:
         shape, probes = (counts | self.pointers(np.intc, **tables) for counts, tables in plan.parts())
         return abi.StageMatrix(
             **plan.numbers(),
+            sparse_field=functions - 1 if plan.sparse_field else 0,
             shape=abi.Elimination(**shape),
             probes=abi.Probes(**probes),
             predictor=self.pointer(tableau.predictor, self.real),
         )
 
-    def method(self, problem: Problem, method: Method, plan: StagePlan | None) -> abi.Method:
+    def method(self, problem: Problem, method: Method, plan: StagePlan | None, functions: int) -> abi.Method:
         states = problem.system.states
         atol, fields = method.atols(states), description.precision_fields(method, problem.table.dtype)
         if plan and plan.kept:
-            fields["matrix"] = self.stage_matrix(plan, method.stiff_tableau or method.tableau)
+            fields["matrix"] = self.stage_matrix(plan, method.stiff_tableau or method.tableau, functions)
         if plan and (stiff := method.stiff_tableau):
             fields |= {"stiff_tableau": self.tableau(stiff), "stiff_cost": plan.step_cost}
             fields |= self.pointers(self.real, **description.gap_arrays(method.tableau))

@@ -17,6 +17,7 @@ enum {
     COMBINE = FIRST_ACTION + NODE_EVENTS + HIDDEN_EVENTS, /* from differenced channels to observables */
     WRITTEN_FIELD,                                        /* of the named states alone, as in the equations */
     INITIAL_MODES,                                        /* the hidden states, from the named ones */
+    SPARSE_FIELD,                                         /* whose VJP leaves out the Jacobian's low-rank term */
     FUNCTIONS
 };
 

@@ -59,6 +59,7 @@ typedef struct {
 /* The order in which a sparse LU eliminates the unknowns, and the entries that this fills in. */
 typedef struct {
     KNOWN(sparse);     /* if not, the matrix is stored by rows, and the rest is unused */
+    count_t rank;      /* of a term beside the sparse matrix */
     count_t supernodes;
     const int *firsts; /* each supernode's first pivot, and then the number of pivots */
     const int *order;  /* the unknown of each pivot */
@@ -76,6 +77,7 @@ typedef struct {
 /* How I - h gamma J is built and factorised. runtime/stage_matrix.py plans it. */
 typedef struct {
     KNOWN(kept); /* whether its factors serve several steps; if not, it is dense and has no colours */
+    count_t sparse_field; /* the function whose VJP is probed: FIELD, or the field less its low-rank term */
     Elimination shape;
     Probes probes;
     double jacobian_cost, factor_cost; /* in Newton iterations */

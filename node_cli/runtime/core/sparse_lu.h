@@ -188,6 +188,18 @@ static void sparse_solve(const Elimination *s, count_t n, real *values, bool tra
     }
 }
 
+/* out -= A x, or A' x */
+static inline void subtract_sparse_product(const Elimination *s, count_t n, real *values, bool transposed,
+                                           const real *x, real *out) {
+    const Parts a = parts_of(s, n, values);
+    const real *lower = transposed ? a.upper : a.lower, *upper = transposed ? a.lower : a.upper;
+    EACH(k, n) {
+        const int i = s->order[k];
+        out[i] -= a.diagonal[k] * x[i] + gathered_dot(upper, s->later, s->starts[k], s->starts[k + 1], x);
+        for (int p = s->starts[k]; p < s->starts[k + 1]; p++) out[s->later[p]] -= lower[p] * x[i];
+    }
+}
+
 /* sizes += |factor A'| |x| */
 static inline void add_sparse_sizes(const Elimination *s, count_t n, real *values, real factor, const real *x,
                                     real *sizes) {

@@ -7,10 +7,11 @@
 
 static void factorise_at_stage(Workspace *w, const TapeEntry *e, count_t stage, const LinearSolver *solver) {
     const Tableau *tableau = tableau_of(w, e);
-    take_rows(w, saved_of(w, e, stage), solver->matrix);
-    if (w->method.matrix.kept && w->method.matrix.probes.differences) {
+    if (w->method.matrix.kept) {
         combine(w, e, tableau->a + stage * tableau->stages, stage + 1, w->stage);
-        take_columns(w, time_at(e, tableau->c[stage]), e->row, w->stage, solver->matrix);
+        take_jacobian(w, time_at(e, tableau->c[stage]), e->row, w->stage, solver);
+    } else {
+        take_rows(w, saved_of(w, e, stage), solver->matrix);
     }
     factorise_stage(w, solver, h_gamma_of(w, e));
 }

@@ -27,29 +27,80 @@ static void take_rows(Workspace *w, const real *saved, real *matrix) {
             for (int i = probes->seed_starts[probe]; i < probes->seed_starts[probe + 1]; i++)
                 w->values[probes->seeds[i]] = 1;
         else w->values[probe] = 1;
-        evaluate_vjp(w, FIELD, saved, w->values, w->grad_stage, false);
+        evaluate_vjp(w, coloured ? w->method.matrix.sparse_field : (count_t)FIELD, saved, w->values, w->grad_stage, false);
         if (coloured) scatter_probe(probes, probe, w->grad_stage, matrix);
         else copy_state(matrix + probe * n, w->grad_stage, n);
     }
 }
 
+/* The change of the state for a forward difference. */
+static real difference_step(const Workspace *w, count_t j, real y) {
+    const real root = (real)sqrt(w->method.epsilon), least = (real)(w->newton_scale[j] / w->method.newton_tolerance);
+    return (real)larger(root * fabs(y), isfinite(least) ? least : root);
+}
+
 /* A column with many entries would need as many colours, so it is a forward difference instead. That only
-   slows the iterations a little, since their residuals are exact. `y` may be w->stage. */
-static void take_columns(Workspace *w, double t, count_t row, const real *y, real *matrix) {
+   slows the iterations a little, since their residuals are exact. `slope` is the field's at y. */
+static void take_columns(Workspace *w, double t, count_t row, real *y, const real *slope, real *matrix) {
     const Probes *probes = &w->method.matrix.probes;
     const count_t n = w->model.states;
-    const real root = (real)sqrt(w->method.epsilon);
-    real *moved = w->stage, *slope = w->grad_stage;
-    if (y != moved) copy(moved, y, n);
-    evaluate(w, FIELD, t, row, moved, slope, w->saved);
     for (count_t probe = probes->colours; probe < probes->colours + probes->differences; probe++) {
         const int j = probes->seeds[probes->seed_starts[probe]];
-        const real before = moved[j], least = (real)(w->newton_scale[j] / w->method.newton_tolerance);
-        moved[j] += (real)larger(root * fabs(before), isfinite(least) ? least : root);
-        evaluate(w, FIELD, t, row, moved, w->values, w->saved);
-        add_scaled(w->values, -1, slope, n), set_scaled(w->values, 1 / (moved[j] - before), w->values, n);
-        scatter_probe(probes, probe, w->values, matrix), moved[j] = before;
+        const real before = y[j];
+        y[j] += difference_step(w, j, before);
+        evaluate(w, FIELD, t, row, y, w->values, w->saved);
+        add_scaled(w->values, -1, slope, n), set_scaled(w->values, 1 / (y[j] - before), w->values, n);
+        scatter_probe(probes, probe, w->values, matrix), y[j] = before;
     }
+}
+
+/* Evenly spread over [-1, 1), with no pattern that a model would share. */
+static inline real scrambled(count_t index) {
+    unsigned long long bits = (unsigned long long)(index + 1) * 0x9e3779b97f4a7c15ull;
+    EACH(round, 2) bits = (bits ^ bits >> 31) * 0xbf58476d1ce4e5b9ull;
+    return (real)(bits >> 40) / (1 << 23) - 1;
+}
+
+/* What the sparse matrix leaves of the Jacobian, E, has a low rank. So its products with as many scrambled vectors
+   span its rows (Halko, Martinsson and Tropp). This leaves an orthonormal basis in term.v, in each state's unit. */
+static void span_low_rank_rows(Workspace *w, const LinearSolver *solver) {
+    const count_t n = w->model.states, controlled = states_with_tolerance(w);
+    EACH(k, shape_of(w)->rank) {
+        real *v = solver->term.v + k * n;
+        clear_padded(w->values, n), clear_padded(w->grad_stage, n);
+        EACH(j, controlled) w->values[j] = scrambled(k * n + j) / w->newton_scale[j];
+        evaluate_vjp(w, FIELD, w->saved, w->values, w->grad_stage, false);
+        subtract_sparse_product(shape_of(w), n, solver->matrix, true, w->values, w->grad_stage);
+        EACH(j, n) v[j] = j < controlled ? w->grad_stage[j] * w->newton_scale[j] : 0;
+        orthonormalise(solver->term.v, n, k);
+    }
+}
+
+/* E = (E Q) Q' for that basis Q, and each column of E Q is a forward difference. w->saved must be those at y. */
+static void take_low_rank(Workspace *w, double t, count_t row, const real *y, const real *slope,
+                          const LinearSolver *solver) {
+    const count_t n = w->model.states, controlled = states_with_tolerance(w);
+    real *moved = w->grad_stage;
+    span_low_rank_rows(w, solver);
+    EACH(k, shape_of(w)->rank) {
+        real *u = solver->term.u + k * n, *v = solver->term.v + k * n, steps = 0;
+        EACH(j, controlled) steps = (real)larger(steps, fabs(v[j]) * w->newton_scale[j] / difference_step(w, j, y[j]));
+        EACH(j, n) moved[j] = y[j] + (v[j] != 0 ? v[j] * w->newton_scale[j] / steps : 0);
+        evaluate(w, FIELD, t, row, moved, w->values, w->saved);
+        add_scaled(w->values, -1, slope, n), add_scaled(moved, -1, y, n);
+        subtract_sparse_product(shape_of(w), n, solver->matrix, false, moved, w->values);
+        set_scaled(u, steps, w->values, n);
+        EACH(j, controlled) v[j] /= w->newton_scale[j];
+    }
+}
+
+/* Of a system whose factors are kept, at y, which is the same afterwards. w->newton_scale must be set. */
+static void take_jacobian(Workspace *w, double t, count_t row, real *y, const LinearSolver *solver) {
+    real *slope = w->residual;
+    evaluate(w, w->method.matrix.sparse_field, t, row, y, slope, w->saved);
+    take_rows(w, w->saved, solver->matrix), take_columns(w, t, row, y, slope, solver->matrix);
+    if (!shape_of(w)->rank) return;
+    evaluate(w, FIELD, t, row, y, slope, w->saved), take_low_rank(w, t, row, y, slope, solver);
 }
 
 /* w->newton_scale must be set: it is each row's unit. */
@@ -63,11 +114,7 @@ static void factorise_stage(Workspace *w, const LinearSolver *solver, real h_gam
 static void make_kept_factors(Workspace *w, bool with_jacobian) {
     const KeptJacobian *kept = &w->state->kept;
     set_newton_scale(w, w->kept_y);
-    if (with_jacobian) {
-        evaluate(w, FIELD, kept->t, kept->row, w->kept_y, w->values, w->saved);
-        take_rows(w, w->saved, w->linear->matrix);
-        if (w->method.matrix.probes.differences) take_columns(w, kept->t, kept->row, w->kept_y, w->linear->matrix);
-    }
+    if (with_jacobian) take_jacobian(w, kept->t, kept->row, w->kept_y, w->linear);
     factorise_stage(w, w->linear, (real)kept->upkeep.h_gamma);
     w->factors_lost = false;
 }

@@ -160,11 +160,14 @@ static void lay_out_state(Workspace *w, Arena *arena) {
 static void lay_out_linear_solvers(Workspace *w, Arena *arena) {
     const Method *m = &w->method;
     const count_t n = w->model.states, count = m->tableau.implicit ? m->tableau.stages : m->stiff_tableau.stages;
-    const count_t size = matrix_size(&m->matrix.shape, n);
+    const count_t size = matrix_size(&m->matrix.shape, n), rank = m->matrix.shape.rank;
     w->linear = TAKE(arena, LinearSolver, count);
     EACH(i, count) {
         real *matrix = take_reals(arena, size), *factors = m->matrix.kept ? take_reals(arena, size) : matrix;
-        const LinearSolver solver = {matrix, factors, TAKE(arena, count_t, m->matrix.shape.sparse ? 0 : n)};
+        LinearSolver solver = {matrix, factors, TAKE(arena, count_t, m->matrix.shape.sparse ? rank : n), {0, 0, 0, 0}};
+        real **const vectors[] = {&solver.term.u, &solver.term.v, &solver.term.z};
+        if (rank) EACH(k, 3) *vectors[k] = take_reals(arena, rank * n);
+        if (rank) solver.term.capacitance = take_reals(arena, rank * rank);
         if (w->linear) w->linear[i] = solver;
     }
     if (!m->matrix.kept) return;
