@@ -138,7 +138,11 @@ class Graph:
     def with_zeros(self, held: list[Node]) -> Graph:
         """A copy in which these nodes are zero. Every number keeps its slot."""
         graph, new = copy(self), dict[Node, Node]()
-        graph._owner, graph._static, graph._literal = self._owner.copy(), self._static.copy(), self._literal.copy()
+        graph._owner, graph._static, graph._literal = (
+            self._owner.copy(),
+            self._static.copy(),
+            self._literal.copy(),
+        )
         for node in self.nodes:
             new[node] = replace(node, reads=tuple(new[read] for read in node.reads))
             if node not in held:

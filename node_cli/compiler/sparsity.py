@@ -112,7 +112,9 @@ def reads_matrix(trace: Trace, position: int) -> tuple[csr_array, Slots]:
     from scipy.sparse import csr_array
 
     cotangent = trace.graph.source("cotangent", len(trace.output), static=False)
-    readers, read, size = _edges(trace.graph, trace.grad_inputs[position], int(cotangent[0]), _known_zeros(trace))
+    readers, read, size = _edges(
+        trace.graph, trace.grad_inputs[position], int(cotangent[0]), _known_zeros(trace)
+    )
     return csr_array((np.ones(len(read), bool), (readers, read)), (size, size)), cotangent
 
 

@@ -62,7 +62,9 @@ def functions_source(subject: Subject, plan: StagePlan | None) -> str:
         if plan and plan.sparse_field:
             sources.append(_source("node_sparse_field_kernel", plan.sparse_field, True))
         names.append("node_sparse_field_kernel" if plan and plan.sparse_field else None)
-    entries = [f"{{&{name}, {name}_constants, {name}_tables}}" if name else "{NULL, NULL, NULL}" for name in names]
+    entries = [
+        f"{{&{name}, {name}_constants, {name}_tables}}" if name else "{NULL, NULL, NULL}" for name in names
+    ]
     return "\n".join([*sources, c_text.items("const FunctionSource node_functions", entries)])
 
 

@@ -85,7 +85,9 @@ def _in_supernodes(order: Ints, columns: list[NDArray[np.intc]]) -> Elimination:
         widths += [(len(run) + part) // parts for part in range(parts)]
     rank, order = np.argsort(pivots), order[pivots]
     later = np.concatenate([np.sort(rank[columns[k]]) for k in pivots])
-    return Elimination(np.cumsum([0, *widths]), order, np.cumsum([0, *(len(columns[k]) for k in pivots)]), order[later])
+    return Elimination(
+        np.cumsum([0, *widths]), order, np.cumsum([0, *(len(columns[k]) for k in pivots)]), order[later]
+    )
 
 
 def _minimum_degree(joined: csr_array) -> Ints:

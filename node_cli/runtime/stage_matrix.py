@@ -43,7 +43,7 @@ class StagePlan:
 
     @cached_property
     def sparse_kernel(self) -> Kernel | None:
-        return self.sparse_field and build_kernels([self.sparse_field])[0]
+        return build_kernels([self.sparse_field])[0] if self.sparse_field else None
 
     @property
     def kept(self) -> bool:
@@ -99,7 +99,9 @@ class StagePlan:
         }
         tables["positions"] = shape.positions(rows, columns) if shape else rows * self.states + columns
         return [
-            ({"sparse": 1, "rank": self.rank, "supernodes": len(shape.firsts) - 1}, vars(shape)) if shape else ({"sparse": 0}, {}),
+            ({"sparse": 1, "rank": self.rank, "supernodes": len(shape.firsts) - 1}, vars(shape))
+            if shape
+            else ({"sparse": 0}, {}),
             ({"colours": probes.colours, "differences": probes.differences}, tables),
         ]
 
@@ -141,7 +143,9 @@ def _sparse_plans(states: int, work: float, field: Trace, rank: int) -> Iterator
     pattern = jacobian_pattern(field, _STATE)
     if pattern is None or pattern.nnz > min(states**2, MOST_FACTOR_ENTRIES) / 2:
         return
-    probes = probes_of(pattern, may_difference=not rank)  # A difference would not leave the low-rank term out.
+    probes = probes_of(
+        pattern, may_difference=not rank
+    )  # A difference would not leave the low-rank term out.
     if elimination := eliminate(pattern, MOST_FACTOR_ENTRIES):
         yield StagePlan(states, work, probes, elimination, field if rank else None, rank)
     if not rank and states**2 <= MOST_FACTOR_ENTRIES:

@@ -56,7 +56,9 @@ def full(k, y):
 def herd(k, y):
     """The mean undoes the stiffness of the rest for one mode, and a total is stiff too."""
     weights = torch.linspace(0, 0.02, y.shape[1], dtype=y.dtype)
-    pull = 1e5 * k[1] * (y.mean(1, keepdim=True) - y) + 1e4 * weights * (1 - (weights * y * y).sum(1, keepdim=True))
+    pull = 1e5 * k[1] * (y.mean(1, keepdim=True) - y) + 1e4 * weights * (
+        1 - (weights * y * y).sum(1, keepdim=True)
+    )
     return pull + 100 * bend(y) - k[0] * y.sin()
 
 

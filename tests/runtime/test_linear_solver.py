@@ -27,7 +27,8 @@ void solve(const Elimination *shape, count_t n, real *matrix, real *factors, rea
     const LinearScratch scratch = {work, work, whole};
     EACH(i, n) work[i] = 1;
     factorise(shape, n, &solver, 0.5, 1e-8, &scratch);
-    linear_solve(shape, n, &solver, false, x, &scratch), linear_solve(shape, n, &solver, true, x + n, &scratch);
+    linear_solve(shape, n, &solver, false, x, &scratch);
+    linear_solve(shape, n, &solver, true, x + n, &scratch);
     transposed_term_sizes(shape, n, &solver, 0.5, x + 2 * n, work), copy(x + 2 * n, work, n);
 }
 """
@@ -41,7 +42,9 @@ static real sum_of_lanes(vec x) { real sum = 0; for (int i = 0; i < LANES; i++) 
 
 @cache
 def library(platform):
-    return build("\n".join(["#include <stdbool.h>", PLATFORMS[platform], rules_header(), SOURCE]), 64, abi.INCLUDES)
+    return build(
+        "\n".join(["#include <stdbool.h>", PLATFORMS[platform], rules_header(), SOURCE]), 64, abi.INCLUDES
+    )
 
 
 def solved(matrix, right, is_sparse, u=(), v=(), platform="vector"):
@@ -86,7 +89,9 @@ def test_solves_and_transposed_solves_are_numpys(is_sparse, rank, platform):
         sizes = np.abs(right) + (np.abs(matrix.T) + np.abs(v.T) @ np.abs(u)) @ np.abs(right) / 2
         wanted = [np.linalg.solve(system, right), np.linalg.solve(system.T, right), sizes]
         tolerance = 1e-14 * np.linalg.cond(system) * np.abs(wanted).max()
-        np.testing.assert_allclose(solved(matrix, right, is_sparse, u, v, platform), wanted, rtol=0, atol=tolerance)
+        np.testing.assert_allclose(
+            solved(matrix, right, is_sparse, u, v, platform), wanted, rtol=0, atol=tolerance
+        )
 
 
 def test_a_zero_pivot_is_raised_so_little_that_one_refinement_makes_up_for_it():
