@@ -1,12 +1,16 @@
 """The integers that steer a kernel's gathers. They are passed to it, so its code does not grow with them."""
 
 from collections import defaultdict
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from node_cli.compiler.graph import Slots
+
+ELSEWHERE, LATER = -1, -2  # In place of a gather's source: that point has been written, or is yet to be.
+_FEW_POINTS = 3  # No more than this many are quicker to copy one by one.
 
 
 class Tables:
@@ -31,22 +35,53 @@ class Tables:
         lengths = np.diff(firsts, append=len(targets))
         return self.add(np.column_stack([targets[firsts], sources[firsts], lengths])), len(firsts)
 
-    def shifts(self, sources: Slots, stride: int) -> int:
-        """A gather into rows `stride` apart, which leaves alone where a source is -1. See c/kernel.h."""
+    def shifts(self, sources: Slots, stride: int, tile: int) -> int:
+        """A gather into rows `stride` apart, a tile at a time. See `take` in c/kernel.h."""
         groups = defaultdict(list)
         for row, columns in enumerate(sources):
             if (wanted := columns >= 0).any():
                 first = columns[wanted].min()
-                groups[np.where(wanted, columns - first, -1).tobytes()].append((row * stride, first))
+                groups[np.where(wanted, columns - first, columns).tobytes()].append((row * stride, first))
         table = [len(groups)]
         for pattern, rows in groups.items():
-            table += [self.add(_with_runs(np.frombuffer(pattern, np.int64))), len(rows), *np.ravel(rows)]
+            table += [self.add(_pattern(np.frombuffer(pattern, np.int64), tile)), len(rows), *np.ravel(rows)]
         return self.add(table)
 
 
-def _with_runs(columns: Slots) -> Slots:
-    """Beside each column, how many from there on are consecutive, or all left alone."""
-    same_run = np.where(columns[:-1] < 0, columns[1:] < 0, np.diff(columns) == 1)
-    ends = np.append(np.flatnonzero(~same_run) + 1, len(columns))
-    points = np.arange(len(columns))
-    return np.column_stack([columns, ends[np.searchsorted(ends, points, "right")] - points])
+def _pattern(columns: Slots, tile: int) -> Slots:
+    """Where each tile's runs and then its single points begin, and then those.
+
+    A run goes on over a few points that are written again afterwards. So a shift along a grid's rows is one
+    long aligned copy, and a single point for the end of each row.
+    """
+    tiles, bridged = np.arange(len(columns)) // tile, _bridged(columns, tile)
+    runs = _runs(bridged, tiles)
+    covered = np.zeros(len(columns) + 1, np.int64)
+    covered[runs[:, 0]] += 1
+    covered[runs[:, 0] + runs[:, 2]] -= 1
+    single = np.flatnonzero((columns >= 0) & ((covered.cumsum()[:-1] == 0) | (bridged != columns)))
+    edges = tile * np.arange(1, tiles[-1] + 1)
+    lists = [
+        np.split(np.column_stack([each[:, 0] % tile, each[:, 1:]]), np.searchsorted(each[:, 0], edges))
+        for each in (runs, np.column_stack([single, columns[single]]))
+    ]
+    parts = [part.ravel() for pair in zip(*lists, strict=True) for part in pair]
+    return np.concatenate([np.cumsum([len(parts) + 1, *map(len, parts)]), *parts])
+
+
+def _runs(columns: Slots, tiles: Slots) -> Slots:
+    """(first point, first column, length) for each long run of consecutive columns in one tile."""
+    joined = (np.diff(columns) == 1) & (np.diff(tiles) == 0) & (columns[:-1] >= 0)
+    firsts = np.flatnonzero(np.concatenate([[True], ~joined]))
+    runs = np.column_stack([firsts, columns[firsts], np.diff(firsts, append=len(columns))])
+    return runs[runs[:, 2] > _FEW_POINTS]
+
+
+def _bridged(columns: Slots, tile: int) -> Slots:
+    runs, bridged = _runs(columns, np.arange(len(columns)) // tile).tolist(), columns.copy()
+    for (point, column, length), (next_point, next_column, _) in pairwise(runs):
+        gap = slice(point + length, next_point)
+        in_line = next_column - column == next_point - point and point // tile == next_point // tile
+        if in_line and gap.stop - gap.start <= _FEW_POINTS and ELSEWHERE not in columns[gap]:
+            bridged[gap] = np.arange(column + length, next_column)
+    return bridged
