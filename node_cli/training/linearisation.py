@@ -142,7 +142,7 @@ def _range_of(shared: Tensor, named: Tensor, own: Tensor, width: int) -> Tensor 
     None if its last probes show that more than rounding is left outside the range.
     """
     mixtures = np.random.default_rng(0).standard_normal((shared.shape[1], width + _PROBES))
-    sketch = shared @ (torch.from_numpy(mixtures).to(shared) * ~named[:, None])
+    sketch = ((torch.from_numpy(mixtures).to(shared) * ~named[:, None]).T @ shared.T).T  # For speed.
     basis, factor = torch.linalg.qr(torch.cat([shared[:, named], own, sketch], 1))
     probes = factor[:, -_PROBES:].square()
     return basis if probes[-_PROBES:].sum() <= _ROUNDING * probes.sum() else None

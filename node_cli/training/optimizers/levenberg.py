@@ -19,9 +19,11 @@ from node_cli.training.tasks.task import Task
 
 _FIRST_DAMPING, _LEAST_DAMPING, _TRIALS, _RETREAT = 1e-2, 1e-15, 12, 100
 _LONGEST_STEP, _LONGEST_LEAP, _APPROACH, _NEAR_BOUND = 3.0, 2.0, 0.9, 1e-3
-_CORRECTIONS, _GOOD_ENOUGH, _LARGEST_CORRECTION = 4, 0.9, 0.5
+_GOOD_ENOUGH, _LARGEST_CORRECTION = 0.9, 0.5
 _GOOD_AS_EXACT, _AT_REST, _LEAST_CURVATURE = NEGLIGIBLE / 10, 1e-4, 1e-4
-_GREATEST_FALL = (0.03, 0.3, 0.7, 1.0, 1.0)
+# The least factor on the damping, after each number of corrections that a step may have. A network's valleys
+# are more curved, and its Jacobian is dearer beside a solve.
+_FALLS, _NETWORK_FALLS = (0.03, 0.3, 0.7, 1.0, 1.0), (0.03, 0.2, 0.3, 0.5, 0.7, 0.7, 1.0, 1.0, 1.0)
 # From the residuals at a step already taken, to a point and the step to it.
 Proposer = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
@@ -63,6 +65,8 @@ class LevenbergMarquardt(Optimizer):
             torch.from_numpy(array).to(device) for array in arrays
         )
         self.any_logarithmic, self.in_network = logarithmic, (~self.named).nonzero()[:, 0]
+        self.falls = _NETWORK_FALLS if len(self.in_network) else _FALLS
+        self.sound: Tensor | None = None  # The last point whose gradient was found finite.
         # A network can improve for ever, which on a large model is not worth the steps.
         self.thrifty = task.workload.way != Way.EXACT and not space.named.all()
         # Of the step in hand:
@@ -80,10 +84,12 @@ class LevenbergMarquardt(Optimizer):
         return progress
 
     def final(self) -> Tensor:
-        if self.previous is None or self.converged:
+        if self.previous is None or self.converged or self.sound is self.x:
             return self.x
-        there = self.task.gradient(self.x)
-        return self.x if there.gradient is not None and there.gradient.isfinite().all() else self.previous
+        if (gradient := self.task.gradient(self.x).gradient) is None or not gradient.isfinite().all():
+            return self.previous
+        self.sound = self.x
+        return self.x
 
     def step_from(self, x: Tensor, damping: float) -> Progress:
         here = self.task.jacobian(x, damping)
@@ -124,7 +130,7 @@ class LevenbergMarquardt(Optimizer):
         if trial.gained > 0:
             # Nielsen's rule, but the fewer corrections a step needed, the further the damping may fall.
             change = 1 - (2 * min(trial.gained / trial.promised, 1) - 1) ** 3
-            change = max(change, _GREATEST_FALL[trial.corrections])
+            change = max(change, self.falls[trial.corrections])
             self.x, self.metric, self.damping = trial.x, metric, max(_LEAST_DAMPING, damping * change)
             undamped = max(trial.gained, trial.promised) * self.shortening(damping, metric)
             self.converged = undamped <= self.tolerance * loss
@@ -157,7 +163,7 @@ class LevenbergMarquardt(Optimizer):
         if len(self.in_network) and self.is_leap(point.x, step):
             return _Trial(x, math.inf)
         best, taken = _Trial(x, promised), step
-        for correction in range(1 + _CORRECTIONS if promised > 0 else 0):
+        for correction in range(len(self.falls) if promised > 0 else 0):
             there = point.trials.value(x)
             self.trial_steps += there.accepted + there.rejected
             if correction and not point.loss - there.loss > best.gained:
