@@ -211,11 +211,9 @@ class NativeEngine(Engine):
             for module in missing
             if (parts := users_parts(module))
         }
-        # The readout is a library of its own, since a run has several for one model.
-        groups = [
-            [m for m in missing if m is not problem.readout],
-            [m for m in missing if m is problem.readout],
-        ]
+        # Libraries are cached whole. The field is traced again in each mode, and a run has several readouts.
+        apart = (problem.system.field, problem.readout)
+        groups = [*([m] for m in missing if m in apart), [m for m in missing if m not in apart]]
         in_c = not problem.table.is_cuda or has_compiler()
         with compiler_threads() as pool, phase("Tracing, compiling and verifying the model"):
             driver = None if bits in self.drivers or not in_c else pool.submit(load_driver, bits)
