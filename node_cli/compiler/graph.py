@@ -7,6 +7,7 @@ and vectors run along its rows: a network on a grid has a row for each unit and 
 
 from __future__ import annotations
 
+import hashlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +20,8 @@ from node_cli.compiler.unsupported import Unsupported
 
 Slots = NDArray[np.int64]
 ZERO, ONE = 0, 1  # Slot 0 is zero, so that operations that pad with zeros also work on arrays of slots.
-MAX_NODES, MAX_SLOTS = 200_000, 100_000_000
+# Tracing takes about 60 bytes and 0.2 microseconds for each slot.
+MAX_NODES, MAX_SLOTS = 200_000, 20_000_000
 PAD = 16  # Arrays take whole multiples of this many numbers: one vector, on the widest machine.
 FEW = 32  # Up to this many numbers may have a statement each.
 
@@ -82,7 +84,7 @@ def stride_of(width: int) -> int:
 class Graph:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
-        self.size = 0
+        self.size, self.most_slots = 0, MAX_SLOTS
         self.constants: list[Tensor] = []  # Flat. They are passed to a kernel, never compiled into it.
         self._owner = np.zeros(1024, np.int32)
         self._static, self._literal = np.zeros(1024, bool), np.zeros(1024, bool)
@@ -100,6 +102,8 @@ class Graph:
     def distinct_owners(self, slots: Slots) -> list[Node]:
         if slots.size == 1:
             return [self.owner(slots.item())]
+        if slots.size and (first := self.owner(slots.min())) is self.owner(slots.max()):
+            return [first]
         return [self.nodes[index] for index in np.flatnonzero(np.bincount(self._owner[slots].ravel()))]
 
     def is_static(self, slots: Slots) -> bool:
@@ -109,7 +113,7 @@ class Graph:
         self, op: str, args: tuple[Slots, ...], detail: Any = None, width: int | None = None, rows: int = 1
     ) -> Slots:
         """The slots of a node, which is a scalar unless it has a width. Equal nodes are made once."""
-        key = (op, repr(detail), width, rows, *((arg.shape, arg.tobytes()) for arg in args))
+        key = (op, repr(detail), width, rows, *((arg.shape, _digest(arg)) for arg in args))
         if key not in self._known:
             reads = tuple(dict.fromkeys(node for arg in args for node in self.distinct_owners(arg)))
             static = detail[1] if op == "source" else all(node.static for node in reads)
@@ -121,8 +125,8 @@ class Graph:
     def _append(self, node: Node) -> Node:
         if len(self.nodes) >= MAX_NODES:
             raise Unsupported(f"it has more than {MAX_NODES:,} separate operations")
-        if self.size + node.size > MAX_SLOTS:
-            raise Unsupported(f"one call and its derivative compute more than {MAX_SLOTS:,} numbers")
+        if self.size + node.size > self.most_slots:
+            raise Unsupported(f"one call of it computes more than {self.most_slots:,} numbers")
         self.size += node.size
         if self.size > len(self._owner):
             self._owner, self._static, self._literal = (
@@ -210,6 +214,10 @@ class Graph:
             return slots
         held, loose = self.add("gather", (np.array(scalars),), width=len(scalars)), np.isin(slots, scalars)
         return np.where(loose, held[0] + np.searchsorted(scalars, slots), slots)
+
+
+def _digest(slots: Slots) -> bytes:
+    return slots.tobytes() if slots.size <= 1024 else hashlib.sha256(np.ascontiguousarray(slots)).digest()
 
 
 def affine(index: Slots) -> tuple[int, int] | None:

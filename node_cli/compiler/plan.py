@@ -147,8 +147,9 @@ def _recomputed(private: set[Node], wanted: set[Node]) -> set[Node]:
 
 def _inputs_read(nodes: set[Node], arrays: list[Slots]) -> dict[Node, int]:
     """How much of each input is read. Only that is saved, so no code depends on an input's width."""
-    slots = np.concatenate([np.zeros(0, np.int64), *(each.ravel() for each in arrays)])
-    inputs = (node for node in nodes if node.op == "source" and node.detail[0].startswith("in"))
+    inputs = [node for node in nodes if node.op == "source" and node.detail[0].startswith("in")]
+    last = max((node.start + node.size for node in inputs), default=0)
+    slots = np.concatenate([np.zeros(0, np.int64), *(each[each < last] for each in arrays)])
     return {
         node: int(slots[slots < node.start + node.size].max()) - node.start + 1
         for node in sorted(inputs, key=lambda node: node.start)

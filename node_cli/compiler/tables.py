@@ -60,13 +60,13 @@ def _pattern(columns: Slots, tile: int) -> Slots:
     covered[runs[:, 0]] += 1
     covered[runs[:, 0] + runs[:, 2]] -= 1
     single = np.flatnonzero((columns >= 0) & ((covered.cumsum()[:-1] == 0) | (bridged != columns)))
-    edges = tile * np.arange(1, tiles[-1] + 1)
-    lists = [
-        np.split(np.column_stack([each[:, 0] % tile, each[:, 1:]]), np.searchsorted(each[:, 0], edges))
-        for each in (runs, np.column_stack([single, columns[single]]))
-    ]
-    parts = [part.ravel() for pair in zip(*lists, strict=True) for part in pair]
-    return np.concatenate([np.cumsum([len(parts) + 1, *map(len, parts)]), *parts])
+    lists = (runs, np.column_stack([single, columns[single]]))
+    keys = np.concatenate([np.repeat(2 * tiles[x[:, 0]] + kind, x.shape[1]) for kind, x in enumerate(lists)])
+    for each in lists:
+        each[:, 0] %= tile
+    order, count = np.argsort(keys, kind="stable"), 2 * (tiles[-1] + 1) + 1
+    starts = count + np.searchsorted(keys[order], np.arange(count))
+    return np.concatenate([starts, np.concatenate([each.ravel() for each in lists])[order]])
 
 
 def _runs(columns: Slots, tiles: Slots) -> Slots:

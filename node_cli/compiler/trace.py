@@ -75,6 +75,7 @@ def trace(function: Function) -> Trace:
         if output.dtype != dtype:
             raise Unsupported(f"it returns {output.dtype} in a {dtype} run")
         cotangent = torch.ones_like(output)
+        graph.most_slots *= 4  # The forward pass has the lower limit, so that a refusal comes early.
         memory.provide(cotangent, graph.source("cotangent", cotangent.numel(), static=False))
         with Recorder(memory, dtype):
             gradients = function.vjp(inputs, output, cotangent)

@@ -179,15 +179,15 @@ class Writer:
 
     def stretches(self, positions: Slots, slots: Slots) -> Iterator[tuple[int, int, int]]:
         """Split a copy into consecutive targets whose sources lie evenly in one node: first, count, step."""
-        steps = np.diff(slots).tolist()
-        joined = ((np.diff(positions) == 1) & (np.diff(self.graph.owners(slots)) == 0)).tolist()
+        steps = np.diff(slots)
+        joined = (np.diff(positions) == 1) & (np.diff(self.graph.owners(slots)) == 0)
+        changes = np.flatnonzero(np.append(~joined[1:] | (steps[1:] != steps[:-1]), True)) + 1
         first = 0
         while first < len(slots):
-            last = first
-            while last < len(steps) and joined[last] and steps[last] == steps[first]:
-                last += 1
+            continues = first < len(steps) and joined[first]
+            last = int(changes[np.searchsorted(changes, first, "right")]) if continues else first
             count = last - first + 1 if last - first + 1 >= _SHORTEST_LOOP else 1
-            yield first, count, steps[first] if count > 1 else 0
+            yield first, count, int(steps[first]) if count > 1 else 0
             first += count
 
 

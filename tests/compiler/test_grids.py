@@ -14,6 +14,7 @@ from node_cli.compiler.kernel import build_kernels
 from node_cli.compiler.plan import Plan
 from node_cli.compiler.render import render
 from node_cli.compiler.trace import trace
+from node_cli.compiler.unsupported import Unsupported
 from node_cli.compiler.verify import verify
 from tests.compiler.harness import assert_matches_autograd, compile_checked, function_of
 from tests.sampling import sampled
@@ -194,6 +195,13 @@ def test_any_gather_from_several_arrays_and_zeros_matches_autograd(seed):
     random_axis = int(random.choice([1, 1, 2]))
     function = function_of(field, int(points))
     assert_matches_autograd(function, compile_checked(function))
+
+
+def test_a_call_that_computes_too_much_is_refused_before_its_derivative_is_traced(monkeypatch):
+    monkeypatch.setattr("node_cli.compiler.graph.MAX_SLOTS", 5000)
+    with pytest.raises(Unsupported, match="more than 5,000 numbers") as refusal:
+        trace(case("conv2d zeros", 18))
+    assert refusal.value.place[0] == __file__
 
 
 def test_a_position_out_of_range_gives_nan_and_reads_nothing():
