@@ -20,10 +20,6 @@ _thread = threading.local()
 class ToolchainError(Unsupported):
     """No compiler, or one that failed: nothing about the model is at fault."""
 
-    def __init__(self, reason: str, fix: str | None = None) -> None:
-        super().__init__(reason)
-        self.fix = fix  # Where installing a compiler would not help.
-
 
 def run_compiler(
     name: str, command: Sequence[str], variables: Mapping[str, str]
@@ -46,7 +42,7 @@ def run_compiler(
                 child.kill()
     if output is None:
         fix = f"Write the model with arrays, which compile as loops, or set {LIMIT_VARIABLE} higher."
-        raise ToolchainError(f"{name} did not finish in {limit:g} s", fix)
+        raise ToolchainError(f"{name} did not finish in {limit:g} s", fix=fix)
     return subprocess.CompletedProcess(command, child.returncode, *output)
 
 
@@ -66,7 +62,8 @@ def _limit() -> float:
     with suppress(ValueError):
         if (seconds := float(os.environ.get(LIMIT_VARIABLE) or _DEFAULT_LIMIT)) > 0:
             return seconds
-    raise ToolchainError(f"${LIMIT_VARIABLE} is not a number above zero", "Give it in seconds, or unset it.")
+    fix = "Give it in seconds, or unset it."
+    raise ToolchainError(f"${LIMIT_VARIABLE} is not a number above zero", fix=fix)
 
 
 @contextmanager

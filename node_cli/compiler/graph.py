@@ -8,7 +8,8 @@ and vectors run along its rows: a network on a grid has a row for each unit and 
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -124,9 +125,11 @@ class Graph:
 
     def _append(self, node: Node) -> Node:
         if len(self.nodes) >= MAX_NODES:
-            raise Unsupported(f"it has more than {MAX_NODES:,} separate operations")
+            fix = "Write like terms as one operation on an array, or choose engine=torch."
+            raise Unsupported(f"it has more than {MAX_NODES:,} separate operations", fix=fix)
         if self.size + node.size > self.most_slots:
-            raise Unsupported(f"one call of it computes more than {self.most_slots:,} numbers")
+            fix = "Choose engine=torch, or use a coarser grid or a narrower network."
+            raise Unsupported(f"one call of it computes more than {self.most_slots:,} numbers", fix=fix)
         self.size += node.size
         if self.size > len(self._owner):
             self._owner, self._static, self._literal = (
@@ -137,6 +140,29 @@ class Graph:
         self._literal[mine] = node.op == "literal"
         self.nodes.append(node)
         return node
+
+    def with_zeros(self, held: list[Node]) -> Graph:
+        """A copy in which these nodes are zero. Every number keeps its slot."""
+        graph, new = copy(self), dict[Node, Node]()
+        graph._owner, graph._static, graph._literal = (
+            self._owner.copy(),
+            self._static.copy(),
+            self._literal.copy(),
+        )
+        for node in self.nodes:
+            new[node] = replace(node, reads=tuple(new[read] for read in node.reads))
+            if node not in held:
+                continue
+            graph._static[node.slots] = True
+            if node.array:
+                zeros, reads = np.full_like(node.slots, ZERO), (new[self.owner(ZERO)],)
+                new[node] = replace(node, op="gather", args=(zeros,), detail=None, static=True, reads=reads)
+            else:
+                new[node] = replace(node, op="literal", args=(), detail=0.0, static=True, reads=())
+        graph.nodes, graph.constants = list(new.values()), list(self.constants)
+        graph._known = {key: new[node] for key, node in self._known.items() if node not in held}
+        graph._numbers = {new[node]: numbers for node, numbers in self._numbers.items()}
+        return graph
 
     def literal(self, value: float) -> int:
         return int(self.add("literal", (), float(value))[0])

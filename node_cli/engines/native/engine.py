@@ -305,7 +305,7 @@ def _finding(unsupported: Unsupported) -> Diagnostic:
     file, line = unsupported.place or (None, None)
     fix = "Write it with tensor operations alone (torch.where for an `if`), or choose engine=torch."
     message = f"the model cannot be compiled: {unsupported.reason}"
-    return Diagnostic(Code.ENGINE_FALLBACK, message, fix, file=file, line=line)
+    return Diagnostic(Code.ENGINE_FALLBACK, message, unsupported.fix or fix, file=file, line=line)
 
 
 def _modules(problem: Problem) -> list[nn.Module | None]:
