@@ -243,7 +243,7 @@ class Graph:
 
 
 def _digest(slots: Slots) -> bytes:
-    return slots.tobytes() if slots.size <= 1024 else hashlib.sha256(np.ascontiguousarray(slots)).digest()
+    return slots.tobytes() if slots.size <= 1024 else hashlib.sha256(slots.ravel().data).digest()
 
 
 def affine(index: Slots) -> tuple[int, int] | None:
