@@ -35,6 +35,7 @@ _GRIDS = (4.0, 2.8, 2.0, 1.4, 1.0, 0.7, 0.5)  # Steps to try, as multiples of th
 _SAME_SLOPE = 2e-3
 _BLOCK, _NEGLIGIBLE = 8, 0.1  # A sketch grows by blocks, until what it leaves is this share of the damping.
 _RESIZINGS, _FAIR = 3, 1e3
+_SHORT, _LINEAR = 1e-4, 4.0
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class _Scheme:
     solver: Solver
     step: float  # As a share of a direction.
     here: Tensor | None  # The solver's outputs at the point, or None for central differences.
+    grid: float | None = None  # The solver's fixed step, if that is not the run's own method.
 
 
 class Columns:
@@ -60,6 +62,7 @@ class Columns:
         self.inward = np.where(space.high - self.values < self.values - space.low, -1.0, 1.0)
         self.epsilon, self.is_smooth = torch.finfo(x.dtype).eps, not (method.adaptive or method.implicit)
         self.noise = self.epsilon if self.is_smooth else max(method.rtol, method.atol, self.epsilon)
+        self.typical = math.sqrt(self.solution.outputs.numel() * (task.variance or 1.0))  # The data's norm.
         # Another seed at each point, so that what one sketch misses the next may find.
         self.seed, self.shared = zlib.crc32(self.values.tobytes()), task.variables.shared
 
@@ -83,9 +86,9 @@ class Columns:
                 size > MOST_TAPE_BYTES and Sensitivity.CHECKPOINT in backend.engine.capabilities.sensitivities
             )
             chosen = Sensitivity.CHECKPOINT if lean else Sensitivity.BACKPROP
-        tape = self.bound(sensitivity=chosen).record(self.x, self.task.parameters(self.x)).tape
-        assert tape is not None
-        return tape
+        solvers = (self.bound(grid, chosen) for grid in (self.scheme.grid, None))
+        tapes = (each.record(self.x, self.task.parameters(self.x)).tape for each in solvers)
+        return next(filter(None, tapes))
 
     def row_space(self, gradient: Floats, damping: float) -> tuple[Floats, bool]:
         """The directions in which the weights have an effect, from VJPs of random cotangents.
@@ -145,11 +148,11 @@ class Columns:
 
         Where a size is a mere guess, it is corrected by the effect that it turns out to have.
         """
-        direction, typical = np.zeros(len(self.x)), math.sqrt(self.solution.outputs.numel())
+        direction = np.zeros(len(self.x))
         direction[places] = (self.sizes * self.inward)[places]
         slope = self.along(scheme, direction)
         for _ in range(_RESIZINGS * bool(self.unsized[places].any())):
-            effect = float(slope.norm()) / typical
+            effect = float(slope.norm()) / self.typical
             if 1 / _FAIR**2 < effect < _FAIR:
                 break
             direction[places] *= _FAIR if effect < 1 else 1 / effect if effect < math.inf else 1 / _FAIR**2
@@ -157,6 +160,13 @@ class Columns:
         return slope, direction[places]
 
     def along(self, scheme: _Scheme, direction: Floats) -> Tensor:
+        """A noisy solver needs a long difference. One with a large effect is too long to be linear."""
+        slope = self.difference(scheme, direction)
+        if scheme.step > _SHORT and not (effect := float(slope.norm()) / self.typical) < _LINEAR:
+            return self.difference(replace(scheme, step=scheme.step / min(_FAIR, effect)), direction)
+        return slope
+
+    def difference(self, scheme: _Scheme, direction: Floats) -> Tensor:
         """NaN where a solve fails. Beside a bound, a central difference gives way to a one-sided one."""
         move, space = scheme.step * direction, self.task.space
         ahead = self.outputs_at(scheme.solver, move)
@@ -192,11 +202,11 @@ class Columns:
         reference = self.along(replace(own, step=own.step / 4), probe := self.probe())
         allowed = max(_SAME_SLOPE, 10 * self.noise ** (2 / 3))
         for step in self.grids():
-            coarse = self.forward(self.bound(step))
+            coarse = replace(self.forward(self.bound(step)), grid=step)
             if _distance(self.along(coarse, probe), reference) < allowed:
-                return (
-                    _Scheme(self.bound(step / 2), self.epsilon ** (1 / 3), None) if self.precise else coarse
-                )
+                if not self.precise:
+                    return coarse
+                return _Scheme(self.bound(step / 2), self.epsilon ** (1 / 3), None, step / 2)
         return own
 
     def forward(self, solver: Solver) -> _Scheme:
