@@ -27,7 +27,8 @@ class Table:
     @classmethod
     def of(cls, values: ArrayLike, dtype: type = np.float64, truth: bool = False) -> Table:
         array: NDArray[Any] = np.array(values, dtype, order="C")
-        digest = hashlib.sha256(f"{array.dtype}{array.shape}".encode() + array.tobytes())
+        digest = hashlib.sha256(f"{array.dtype}{array.shape}".encode())
+        digest.update(array.data)
         return cls(array, digest.hexdigest()[:24], truth)
 
 

@@ -31,8 +31,9 @@ class SavedModel:
 
 def save_model(folder: Path, setup: Setup) -> None:
     dtype = str(setup.backend.placement.dtype).removeprefix("torch.")
+    save = np.savez_compressed if setup.dataset.arrays else np.savez  # A matrix may be nearly all zeros.
     with replacing(folder / DATASET, durable=True) as file:
-        np.savez(file, **_arrays(SavedModel(setup.dataset, dtype, setup.backend.engine.name)))
+        save(file, **_arrays(SavedModel(setup.dataset, dtype, setup.backend.engine.name)))
 
 
 def read_saved_model(folder: Path) -> SavedModel:
