@@ -12,9 +12,10 @@ from typing import IO, Any
 import numpy as np
 
 from node_cli.data.dataset import Floats
-from node_cli.data.elements import Shape, shape_text
+from node_cli.data.elements import shape_text
 from node_cli.data.reading import MAX_CELLS, need, reading_as, too_large, unreadable
 from node_cli.diagnostic import bad_config, bad_data
+from node_cli.expressions.shapes import Shape
 
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _MATLAB_NUMBERS = {"double", "single", "logical", "sparse"} | {

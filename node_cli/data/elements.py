@@ -5,9 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import numpy as np
-
-Shape = tuple[int, ...]
+from node_cli.expressions.shapes import Shape
 
 LARGE = 13  # An array of this many elements is shown whole, and a smaller one element by element.
 _LARGE_IF_NUMBERED = 25  # Fewer names such as x1 and x2 are more often species than points of a grid.
@@ -26,10 +24,6 @@ class Array:
 
 def shape_text(shape: Shape) -> str:
     return " × ".join(map(str, shape)) or "one number"
-
-
-def element_names(name: str, shape: Shape) -> list[str]:
-    return [f"{name}[{','.join(map(str, index))}]" for index in np.ndindex(shape)] if shape else [name]
 
 
 def _indexed(names: Iterable[str]) -> dict[tuple[str, int], dict[Shape, str]]:

@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from node_cli.data.elements import element_names
 from node_cli.diagnostic import bad_config
 from node_cli.expressions.parser import NAME, Node
 from node_cli.expressions.program import Program
-from node_cli.expressions.shapes import Shape
+from node_cli.expressions.shapes import Shape, element_names
 from node_cli.models.config import EquationsConfig, MlpConfig, ModelConfig, NetworkConfig, ParameterConfig
 from node_cli.models.formulas import Formulas
 from node_cli.models.model import Model

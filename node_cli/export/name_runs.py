@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, product
 
-from node_cli.data.elements import LARGE, Shape
+from node_cli.data.elements import LARGE
+from node_cli.expressions.shapes import Shape
 
 _INDEX = re.compile(r"(?<![0-9,])([0-9]{1,9}(?:,[0-9]{1,9})*)(?=[^0-9]*$)")  # The last in a name.
 

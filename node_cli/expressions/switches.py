@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from node_cli.expressions.algebra import Term
+from node_cli.expressions.arrays import Arrays
 from node_cli.expressions.operations import ARRAY_OPERATIONS
 from node_cli.expressions.parser import COMPARISONS
 from node_cli.expressions.roots import Flow, drained_by
@@ -114,7 +115,7 @@ class Finder:
             if term.op in KINKS and (term in inner or self.is_of_time(term)):
                 return self.choice(term, args) if any(map(self.varies, args)) else None
             if term.op == "interp" and self.varies(args[0]) and (term in inner or self.is_of_time(args[0])):
-                self.pace_table(term, args[0])
+                return self.segment(term, *args)
             if term in inner and args and self.varies(args[0]):
                 self.pace(term, args[0])
             if term.op in JUMPS and term in inner and any(map(self.varies, args)):
@@ -148,11 +149,17 @@ class Finder:
         elif term.op == "^" and (term.args[1].constant or 1) % 2 == 0 and not self.flow.moves(argument):
             self.lock(argument > 0, None)
 
-    def pace_table(self, term: Term, argument: Term) -> None:
-        """Steps end at the points of a lookup table, whose position is a whole number there."""
-        graph = self.flow.graph
-        positions = Term(graph, graph.table(np.arange(len(term.step.detail.options[0].values))))
-        self.lock(term.on(argument, positions).apply("floor"), None)
+    def segment(self, term: Term, x: Term, ys: Term) -> Term | None:
+        """A lookup table as the line of one segment, whose number is a stair. The outer two are level."""
+        graph, knots = self.flow.graph, term.step.detail.options[0].values
+        span, count = knots[-1] - knots[0], len(knots)
+        points = graph.table(np.array([knots[0] - span, *knots, knots[-1] + span]))
+        numbers = graph.table(np.array([-0.5, *range(count), count - 0.5]))
+        position = Term(graph, Arrays(graph).interp(x.slot, points, numbers))
+        if (number := self.lock(position.apply("floor"), None)) is None:
+            return None
+        middle = Term(graph, Arrays(graph).interp((number + 0.5).slot, numbers, points))
+        return term.on(middle, ys) + term.on(middle, ys, op="interp_slope") * (x - middle)
 
     def is_opaque(self, part: Term) -> bool:
         """Whether a condition that is made of it has no rate, or no single time at which it changes."""

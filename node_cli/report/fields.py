@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from node_cli.data.dataset import Floats
-from node_cli.data.elements import LARGE, Array, Shape, large_arrays
+from node_cli.data.elements import LARGE, Array, large_arrays
+from node_cli.expressions.shapes import Shape
 from node_cli.models.model import Model
 from node_cli.training.simulation import Simulation
 from node_cli.training.timeline import Flags

@@ -8,8 +8,9 @@ import pytest
 from scipy import io, sparse
 
 from node_cli.data.arrays import read_array
-from node_cli.data.elements import abridged, element_names, find_arrays
+from node_cli.data.elements import abridged, find_arrays
 from node_cli.diagnostic import DiagnosticError
+from node_cli.expressions.shapes import element_names
 
 T = np.array([0.0, 0.5, 2.0, 3.0])
 U = np.arange(24.0).reshape(4, 2, 3) / 7

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from node_cli.data.elements import element_names
 from node_cli.export.python_text import names_literal, numbers_literal
+from node_cli.expressions.shapes import element_names
 from tests.export.test_export import STRICT, assert_same, exported, needs_cc, program, trained
 from tests.predict.array_runs import ARRAYS
 from tests.sampling import sampled

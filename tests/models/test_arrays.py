@@ -136,6 +136,41 @@ def test_a_switch_of_one_number_gives_an_array_the_gradient_of_its_time(engine):
     assert_close(rig.derivative(engine, "backprop", 1, 2, **TIGHT), [0.5], 1e-7)
 
 
+@exhaustive
+@both_engines
+@pytest.mark.parametrize("first", [0, 10])
+def test_a_narrow_peak_in_a_table_of_time_is_integrated_exactly(engine, first):
+    """Also where the table is level, and the step control sees nothing of its points."""
+    equations = {"y": f"interp(t, [{first}, 50, 50.01, 50.03, 90], ys)"}
+    rig = Rig.of([0, 100], states={"y": 0}, parameters=trained(ys=[0, 0, 7, 0, 0]), equations=equations)
+    rig.problem = locked(rig.problem)
+    assert_close(rig.solve(engine).outputs[-1], [7 * 0.015], 1e-7)
+    areas = [25 + first / 2, 25.005 - first / 2, 0.015, 19.995, 29.985]
+    assert_close(rig.derivative(engine, "backprop", 1, 0), areas, 1e-7)
+
+
+@exhaustive
+@both_engines
+def test_a_condition_on_a_table_of_a_state_is_followed(engine):
+    """x falls through every point. The condition holds from x = 2 - 0.5/a down to x = 0.5/a."""
+    equations = {"x": -1, "y": "interp(x, [0, 1, 2], [0, a, 0]) > 0.5"}
+    rig = Rig.of([0, 5], states={"x": 3, "y": 0}, parameters=trained(a=2.0), equations=equations)
+    rig.problem = locked(rig.problem)
+    assert_close(rig.solve(engine).outputs[-1], [-2, 1.5], 1e-7)
+    assert_close(rig.derivative(engine, "backprop", 1, 1), [0.25], 1e-7)
+
+
+@exhaustive
+@both_engines
+def test_each_element_under_a_root_may_reach_zero(engine):
+    heights = np.array([0, 1, 16])
+    rig = Rig.of(
+        [0, 3], states={"h": heights.tolist()}, parameters=trained(k=1.0), equations={"h": "-k*sqrt(h)"}
+    )
+    assert_close(rig.solve(engine, **TIGHT).outputs[-1], [0, 0, 2.5**2], 1e-7)
+    assert_close(rig.gradient(engine, "backprop", **TIGHT).grad_weights, [-3 * 2.5], 1e-5)
+
+
 @pytest.mark.parametrize(
     "names", sampled([numbered("u{}"), numbered("u[{}]"), numbered("u_{:02} (K)", range(1, 7))], 3), ids=min
 )

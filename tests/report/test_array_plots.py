@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import node_cli
-from node_cli.data.elements import element_names, families
+from node_cli.data.elements import families
+from node_cli.expressions.shapes import element_names
 from node_cli.report import array_plots, digest
 from node_cli.report.canvas import Canvas, house_style
 from node_cli.report.curves import Curves

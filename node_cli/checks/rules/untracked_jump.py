@@ -34,7 +34,7 @@ def _in_field(field: Field, timeline: Timeline, backend: Backend) -> list[Diagno
 def _untracked(jump: Term) -> Diagnostic:
     if any(part.op in JUMPS and part.shape for part in jump.graph.below([jump])):
         message = f"The equations jump where an element of an array crosses a threshold. {_MISSED}"
-        fix = "Use a smooth step such as sigmoid(u/width) or tanh(u/width); or for a few elements, a state each."
+        fix = "Use a smooth step such as sigmoid(u/width) or tanh(u/width), or give each element a state."
     else:
         message = f"The equations jump where a network's output crosses a threshold. {_MISSED}"
         fix = "Use a smooth step such as sigmoid(x/width), or a `when` event that sets a mode."

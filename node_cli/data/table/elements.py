@@ -6,9 +6,10 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from node_cli.data.elements import Shape, element_names, shape_text
+from node_cli.data.elements import shape_text
 from node_cli.data.reading import quoted
 from node_cli.diagnostic import bad_data
+from node_cli.expressions.shapes import Shape, element_names
 
 _NUMBER = "[0-9]{1,9}"
 _UNIT = r"(?: ?\([^()]*\)| \[[^\[\]]*\])?"

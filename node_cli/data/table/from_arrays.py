@@ -9,11 +9,12 @@ import numpy as np
 
 from node_cli.data.arrays import Format, Stored, contents, open_arrays
 from node_cli.data.dataset import Floats
-from node_cli.data.elements import element_names, shape_text
+from node_cli.data.elements import shape_text
 from node_cli.data.reading import MAX_CELLS, quoted, too_large
 from node_cli.data.table.names import fold, time_rank
 from node_cli.data.table.raw import NumberTexts, RawTable, Reading, listed
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, suggest
+from node_cli.expressions.shapes import element_names
 
 TIME, TRAJECTORY = (
     "time",

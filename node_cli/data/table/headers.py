@@ -4,12 +4,13 @@ from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 
 from node_cli.data.config import Column
-from node_cli.data.elements import Array, Shape, element_names, find_arrays
+from node_cli.data.elements import Array, find_arrays
 from node_cli.data.reading import quoted
 from node_cli.data.table.elements import element_columns
 from node_cli.data.table.names import fold, tidy, without_unit
 from node_cli.data.table.raw import RawTable, listed
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, MissingColumn, bad_data, suggest
+from node_cli.expressions.shapes import Shape, element_names
 
 # How a name and a header are each reduced before they are compared, the strictest first.
 _LIKENESSES: tuple[tuple[Callable[[str], str], Callable[[str], str]], ...] = (
