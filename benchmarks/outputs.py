@@ -1,7 +1,8 @@
 """What a large model costs after training: python -m benchmarks.outputs
 
 A pointwise network and diffusion on a ring, with 21 samples. Each job has a process of its own. The times are
-CPU seconds, with a C compiler's, and leave out the import of torch. The memory is the rise in the peak.
+CPU seconds, with a C compiler's, and leave out the import of torch. The memory is the process' peak, with
+the job's rise in it.
 """
 
 import argparse
@@ -54,7 +55,7 @@ def write_problem(folder: Path, states: int) -> None:
 def measured() -> Iterator[None]:
     before, began = peak_megabytes(), sum(os.times()[:4])
     yield
-    cost = [sum(os.times()[:4]) - began, peak_megabytes() - before]
+    cost = [sum(os.times()[:4]) - began, peak_megabytes(), peak_megabytes() - before]
     Path("cost.json").write_text(json.dumps(cost))
 
 
@@ -85,7 +86,7 @@ def row(states: int) -> list[str]:
         cells = []
         for job in JOBS:
             subprocess.run([sys.executable, "-m", "benchmarks.outputs", "--child", job, name], check=True)
-            cells.append("{:.1f} s, {:.0f} MB".format(*json.loads((folder / "cost.json").read_text())))
+            cells.append("{:.1f} s, {:.0f} MB (+{:.0f})".format(*json.loads((folder / "cost.json").read_text())))
         return [f"{states:,}", *cells, f"{(folder / 'run' / 'report.html').stat().st_size / 1000:.0f} kB"]
 
 
@@ -97,7 +98,8 @@ def main() -> None:
     if options.child:
         os.chdir(options.child[1])
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-            return work(options.child[0])
+            work(options.child[0])
+        return
     print("| states |", " | ".join(JOBS), "| report.html |\n" + "|---" * (len(JOBS) + 2) + "|")
     for states in options.states:
         print("|", " | ".join(row(states)), "|", flush=True)
