@@ -8,12 +8,11 @@ from node_cli.diagnostic import bad_config, suggest
 from node_cli.training.auto.continuation import AutoPlanner
 from node_cli.training.auto.outline import outline
 from node_cli.training.config import OptimizerConfig, StageConfig, TrainConfig
+from node_cli.training.cost import MOST_LM_BYTES, gigabytes
 from node_cli.training.planner import Planner
 from node_cli.training.stages import DEFAULT_RATE, DEFAULT_STEPS, Stage
 from node_cli.training.tasks.factory import Tasks
 from node_cli.training.tasks.task import Scope, Task
-
-_MOST_LM_BYTES = 2**33
 
 
 def plan(optimizer: OptimizerConfig, train: TrainConfig, tasks: Tasks, seed: int) -> Planner:
@@ -106,7 +105,10 @@ def _check_fits(stage: Stage, task: Task) -> None:
         names = ", ".join(task.hooks.by_name)
         message = f"Levenberg-Marquardt takes no gradient, so it would ignore the gradient hook on {names}."
         raise bad_config("optimizer", message, "Use optimizer=auto, adam or lbfgs, or remove the hook.")
-    size = 8 * task.residuals * task.variables.shared
-    if size > _MOST_LM_BYTES:
-        message = f"Levenberg-Marquardt's Jacobian would take {size / 2**30:.0f} GB."
-        raise bad_config("optimizer", message, "Use optimizer=auto, adam or lbfgs.")
+    workload = task.workload
+    if (size := 8 * workload.entries(workload.way)) > MOST_LM_BYTES:
+        message = f"Levenberg-Marquardt's Jacobian would take {gigabytes(size)}."
+        starts = " Or set train.estimate_start=false." * (
+            task.variables.estimate_start and workload.own > workload.shared
+        )
+        raise bad_config("optimizer", message, f"Use optimizer=auto, adam or lbfgs.{starts}")

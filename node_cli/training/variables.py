@@ -89,12 +89,21 @@ class Variables:
 
     def _measured_starts(self, trajectory: Trajectory) -> list[int]:
         """Those whose first sample is fitted too. An exact zero is no measurement, but an empty state."""
-        model, fitted = self.model, self.model.observation.states.values()
+        model, fitted = self.model, set(self.model.observation.states.values())
         columns = enumerate(model.layout.initial, start=model.layout.first_initial)
         scored = [column for column, name in columns if name in fitted and not trajectory.skip]
         return [column for column in scored if model.first_value(trajectory, column) != 0]
 
-    @property
+    def start_sizes(self) -> Floats:
+        """For each variable that is the start of a measured state, how much that state varies; else zero."""
+        model, sizes = self.model, np.zeros(self.size)
+        if model.state_sizes:
+            by_name = {name: model.state_sizes[state] for state, name in model.observation.states.items()}
+            by_column = dict(enumerate(map(by_name.get, model.layout.initial), model.layout.first_initial))
+            sizes[self.shared :] = [by_column.get(each.column) or 0.0 for each in self.per_trajectory]
+        return sizes
+
+    @cached_property
     def listed(self) -> dict[str, int]:
         """The position of each scalar that the user named."""
         return {scalar.name: position for position, scalar in self.scalars.items() if scalar.name}
