@@ -42,7 +42,8 @@ class Timeline:
         return trajectory, trajectory.line(int(row - self.offsets[self.owner[row]]))
 
     def column(self, name: str) -> Floats:
-        return self.dataset.stacked(name) if name in self.dataset.columns else np.full(len(self), np.nan)
+        present = name in self.trajectories[0].columns
+        return self.dataset.stacked(name) if present else np.full(len(self), np.nan)
 
     def columns(self, names: list[str] | tuple[str, ...]) -> Floats:
         return np.column_stack([np.zeros((len(self), 0)), *map(self.column, names)])
