@@ -30,7 +30,18 @@ static inline real v_truth(mask m) { return (real)m; }
 
 #ifndef TEAM /* team.h shares these loops among a team's threads */
 #define EACH_VECTOR(i, n) for (int i = 0; i < (n); i++)
+#define EACH_POINT(i, first, end) for (int i = (first); i < (end); i++)
 #endif
+
+/* out[i] = sum_j c[j * stride + i] x^j */
+static inline void polynomials(real *out, const double *c, long long stride, long long terms, long long count,
+                               double x) {
+    for (int i = 0; i < count; i++) {
+        double value = 0;
+        for (long long j = terms - 1; j >= 0; j--) value = value * x + c[j * stride + i];
+        out[i] = (real)value;
+    }
+}
 
 /* The work of a loop on one tile: see loops.h. */
 static inline void product(real *out, int out_stride, const real *x, int stride, const real *matrix, int down,
@@ -44,19 +55,23 @@ static inline void product(real *out, int out_stride, const real *x, int stride,
 
 static inline void add_dots(real *sums, const real *a, int a_stride, int rows, const real *b, int b_stride,
                             int columns, int n, int points) {
-    (void)points;
+    (void)points, columns += !b;
     EACH_VECTOR(k, rows * columns)
         for (int i = 0; i < n; i++) sums[k] += a[k / columns * a_stride + i] * (b ? b[k % columns * b_stride + i] : 1);
 }
 
-static inline void take(real *to, const real *from, int origin, const int *tables, int at, int p, int n) {
+/* In a team, a point is always the same thread's, so it may be written twice. */
+static inline void take(real *to, const real *from, int origin, const int *tables, int at, int tile) {
     const int *group = tables + at + 1;
-    for (int groups = tables[at]; groups--; group += 2 + 2 * group[1])
+    for (int groups = tables[at]; groups--; group += 2 + 2 * group[1]) {
+        const int *const pattern = tables + group[0], *const starts = pattern + 2 * tile;
         for (const int *row = group + 2; row < group + 2 + 2 * group[1]; row += 2)
-            EACH_VECTOR(i, n) {
-                const int column = tables[group[0] + 2 * (p + i)];
-                if (column >= 0) to[row[0] + i] = from ? from[row[1] + column - origin] : 0;
+            for (int k = starts[0]; k < starts[2]; k += k < starts[1] ? 3 : 2) {
+                const int first = pattern[k], shift = row[1] - origin + pattern[k + 1] - first;
+                EACH_POINT(i, first, first + (k < starts[1] ? pattern[k + 2] : 1))
+                    to[row[0] + i] = from ? from[shift + i] : 0;
             }
+    }
 }
 
 #ifndef TEAM

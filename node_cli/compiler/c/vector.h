@@ -51,24 +51,62 @@ INLINE vec v_with_sign(vec magnitude, vec x) { return (vec)((mask)magnitude | ((
         result;                                                               \
     })
 
-/* Interleaves the lower halves of two vectors, or their upper halves. */
-INLINE vec zip(vec a, vec b, int upper) {
-#ifdef __clang__
-    vec zipped;
-    UNROLLED for (int i = 0; i < LANES; i++) zipped[i] = (i % 2 ? b : a)[i / 2 + upper * LANES / 2];
-    return zipped;
+/* Compilers fold arithmetic on this, but not a vector that is filled in a lane at a time. */
+INLINE mask lane_numbers(void) {
+#if LANES == 2
+    return (mask){0, 1};
+#elif LANES == 4
+    return (mask){0, 1, 2, 3};
+#elif LANES == 8
+    return (mask){0, 1, 2, 3, 4, 5, 6, 7};
 #else
-    mask from = {0};
-    UNROLLED for (int i = 0; i < LANES; i++) from[i] = (word)(i / 2 + upper * LANES / 2 + i % 2 * LANES);
-    return __builtin_shuffle(a, b, from);
+    return (mask){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+#endif
+}
+
+/* One step of a transposition: a and b are cut into blocks of `width` lanes, and this takes a's and b's even
+   blocks in turn, or their odd ones. */
+INLINE vec pair_up(vec a, vec b, int width, int odd) {
+#ifdef __clang__
+    vec paired;
+    UNROLLED for (int i = 0; i < LANES; i++) paired[i] = (i & width ? b : a)[(i & ~width) + odd * width];
+    return paired;
+#else
+    const mask i = lane_numbers(), block = i & (word)width;
+    return __builtin_shuffle(a, b, block * (word)(LANES / width) + (i - block) + (word)(odd * width));
+#endif
+}
+
+/* For a value that several products use. A compiler would load it again for each, and loads are the limit. */
+INLINE vec load_once(const real *from) {
+    vec v = load(from);
+#if defined(__x86_64__)
+    __asm__("" : "+v"(v));
+#endif
+    return v;
+}
+
+/* a b + c. When tuning for AMD, gcc splits the last of a loop's multiply-adds in two. */
+INLINE vec multiply_add(vec a, vec b, vec c) {
+#if VECTOR_BYTES == 32 && defined(__FMA__) && !defined(__clang__)
+    return BY_WIDTH(__builtin_ia32_vfmaddpd256, __builtin_ia32_vfmaddps256)(a, b, c);
+#else
+    return a * b + c;
 #endif
 }
 
 /* Both let a NaN through. */
-#if VECTOR_BYTES == 32 /* compilers do not find these single instructions by themselves */
-#define AVX(name) BY_WIDTH(__builtin_ia32_##name##pd256, __builtin_ia32_##name##ps256)
-INLINE vec v_at_most(vec x, real limit) { return AVX(min)(splat(limit), x); }
-INLINE vec v_at_least(vec x, real limit) { return AVX(max)(splat(limit), x); }
+#if VECTOR_BYTES >= 32 /* compilers do not find these single instructions by themselves */
+#define AVX(name, x, limit) __asm__(name BY_WIDTH("pd", "ps") " %1, %2, %0" : "=v"(x) : "v"(x), "v"(splat(limit)))
+INLINE vec v_at_most(vec x, real limit) {
+    AVX("vmin", x, limit);
+    return x;
+}
+
+INLINE vec v_at_least(vec x, real limit) {
+    AVX("vmax", x, limit);
+    return x;
+}
 #else
 INLINE vec v_at_most(vec x, real limit) { return v_select((mask)(x > splat(limit)), splat(limit), x); }
 INLINE vec v_at_least(vec x, real limit) { return v_select((mask)(x < splat(limit)), splat(limit), x); }
