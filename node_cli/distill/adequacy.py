@@ -9,7 +9,8 @@ import numpy as np
 
 from node_cli.data.dataset import SPLITS, TRAIN
 from node_cli.diagnostic import Code, Diagnostic
-from node_cli.distill.search import pooled_columns, serial_correlation
+from node_cli.distill.search import serial_correlation
+from node_cli.training.quantities import observed_quantities
 from node_cli.training.simulation import Simulation
 
 _WORSE_ON_TRAINING, _WORSE_ON_HELD_OUT, _FAR_WORSE = 1.5, 2.0, 5.0  # Ratios of errors.
@@ -31,9 +32,9 @@ class Errors:
     @classmethod
     def of(cls, loss: float, simulation: Simulation) -> "Errors":
         """Where a trajectory failed, the RMSE is NaN."""
-        timeline, groups = simulation.timeline, pooled_columns(simulation.timeline.model)
+        timeline, groups = simulation.timeline, observed_quantities(simulation.timeline.model)
         data, rmse = timeline.columns(timeline.model.observation.names), {}
-        for (split, title), (name, positions) in product(enumerate(SPLITS), groups.items()):
+        for (split, title), (name, positions) in product(enumerate(SPLITS), groups):
             cells = np.ix_((timeline.split == split) & ~timeline.skipped, positions)
             if len(errors := (simulation.observables[cells] - data[cells])[~np.isnan(data[cells])]):
                 with np.errstate(over="ignore"):
@@ -53,7 +54,7 @@ class Misfit:
     def of(cls, simulation: Simulation) -> "Misfit":
         timeline = simulation.timeline
         data = timeline.columns(timeline.model.observation.names)[~timeline.skipped]
-        columns = {name: data[:, positions] for name, positions in pooled_columns(timeline.model).items()}
+        columns = {name: data[:, positions] for name, positions in observed_quantities(timeline.model)}
         spreads = {name: float(np.nanstd(x)) for name, x in columns.items() if np.isfinite(x).any()}
         found = list(serial_correlation(simulation))
         patterned = any(r * math.sqrt(count) > _SIGNIFICANT for r, count in found)

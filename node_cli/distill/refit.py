@@ -3,8 +3,9 @@
 One model holds every term, so it is compiled once for the whole search.
 """
 
+import copy
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -14,13 +15,13 @@ from torch import Tensor
 
 from node_cli.data.dataset import Floats
 from node_cli.distill.subsets import Regression, Subset
-from node_cli.ode.problem import Ints
 from node_cli.training.least_squares import Jacobian
 from node_cli.training.optimizers.optimizer import Stuck
 from node_cli.training.stages import Stage
-from node_cli.training.tasks.task import Evaluation, Task
+from node_cli.training.tasks.task import Task
 
 _QUICK_STEPS, _FULL_STEPS = 25, 200
+_DAMPING = 1e-6  # With one, a large model's Jacobian may be rough, which will do for a suggestion.
 
 
 @dataclass(frozen=True)
@@ -30,28 +31,12 @@ class Candidate:
     loss: float  # Infinite if it cannot be solved.
 
 
-class _Restricted(Task):
-    """The task with zero derivatives for the frozen variables, so that no optimiser moves them."""
-
-    def __init__(self, task: Task, frozen: list[int]) -> None:
-        super().__init__(task.variables, task.backend, task.space, penalised=False)
-        self.task, self.frozen = task, frozen
-        self.units, self.terms, self.residuals = task.units, task.terms, task.residuals
-
-    def _value(self, x: Tensor) -> Evaluation:
-        return self.task.value(x)
-
-    def _gradient(self, x: Tensor, indices: Ints | None) -> Evaluation:
-        evaluation = self.task.gradient(x, indices)
-        if evaluation.gradient is not None:
-            evaluation.gradient[self.frozen] = 0
-        return evaluation
-
-    def _jacobian(self, x: Tensor) -> Evaluation:
-        evaluation = self.task.jacobian(x)
-        if evaluation.jacobian is not None:
-            evaluation.jacobian.shared[:, self.frozen] = 0
-        return evaluation
+def _restricted(task: Task, frozen: list[int]) -> Task:
+    """The task with the frozen variables bounded to zero from both sides."""
+    task, low, high = copy.copy(task), task.space.low.copy(), task.space.high.copy()
+    low[frozen] = high[frozen] = 0
+    task.space = replace(task.space, low=low, high=high)
+    return task
 
 
 class Refitter:
@@ -78,7 +63,7 @@ class Refitter:
             return start
         steps = _FULL_STEPS if fully else _QUICK_STEPS
         stage = Stage("lm" if self.task.residuals else "lbfgs", steps, warm_up=not fully)
-        optimizer = stage.build(_Restricted(self.task, frozen), start.x)
+        optimizer = stage.build(_restricted(self.task, frozen), start.x)
         try:
             while (steps := steps - 1) >= 0 and not optimizer.converged:
                 optimizer.step(None)
@@ -88,20 +73,30 @@ class Refitter:
 
     def linearised(self, candidate: Candidate) -> Regression | None:
         """The Gauss-Newton problem in the coefficients, with every other trained value projected out."""
-        jacobian = self.task.jacobian(candidate.x).jacobian if self.task.residuals else None
+        jacobian = self.task.jacobian(candidate.x, _DAMPING).jacobian if self.task.residuals else None
         if jacobian is None or not (
             jacobian.shared.isfinite().all() and jacobian.per_trajectory.isfinite().all()
         ):
             return None
         shared, residuals = jacobian.shared.double().numpy(), jacobian.residuals.double().numpy()
         target = shared[:, self.positions] @ self.coefficients(candidate.x) - residuals
-        free = _beyond_own(jacobian, np.column_stack([shared, target]))
+        free = np.vstack([_beyond_own(jacobian, np.column_stack([shared, target])), _added_rows(jacobian)])
         others, of_terms = np.delete(free[:, :-1], self.positions, 1), free[:, [*self.positions, -1]]
         others = others / np.maximum(np.linalg.norm(others, axis=0), np.finfo(float).tiny)
         rest = of_terms - others @ np.linalg.lstsq(others, of_terms, rcond=1e-10)[0]
         # Zero a column that lies in the span of the other parameters': what is left is rounding error.
         rest[:, :-1] *= np.linalg.norm(rest[:, :-1], axis=0) > 1e-8 * np.linalg.norm(of_terms[:, :-1], axis=0)
         return Regression(rest[:, :-1], rest[:, -1])
+
+
+def _added_rows(jacobian: Jacobian) -> Floats:
+    """`loss.add` as further residuals, with their targets last. It has none of the coefficients."""
+    rows = np.zeros((0 if jacobian.curvature is None else len(jacobian.curvature), jacobian.shared.shape[1] + 1))
+    if len(rows) and jacobian.curvature is not None and jacobian.offset is not None:
+        roots = jacobian.curvature.double().numpy()
+        rows[:, : roots.shape[1]] = roots
+        rows[:, -1] = -np.linalg.lstsq(roots.T, jacobian.offset[: roots.shape[1]].double().numpy(), None)[0]
+    return rows
 
 
 def _beyond_own(jacobian: Jacobian, columns: Floats) -> Floats:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from node_cli.distill.refit import Candidate, Refitter
 from node_cli.distill.subsets import Regression, Subset
-from node_cli.models.model import Model
+from node_cli.training.quantities import observed_quantities
 from node_cli.training.simulation import Simulation
 
 _IMPROVEMENT_RATIO, _IMITATION_TOLERANCE, _SIZES_AHEAD = 0.999, 1e-3, 3
@@ -101,7 +101,7 @@ def serial_correlation(simulation: Simulation) -> Iterator[tuple[float, int]]:
     """For each column or array, the lag-1 autocorrelation in time of its residuals, and their number."""
     timeline = simulation.timeline
     errors = simulation.observables - timeline.columns(timeline.model.observation.names)
-    for positions in pooled_columns(timeline.model).values():
+    for _, positions in observed_quantities(timeline.model):
         lagged, size, count = 0.0, 0.0, 0
         for column in errors.T[positions]:
             known = np.isfinite(column) & ~timeline.skipped
@@ -110,16 +110,6 @@ def serial_correlation(simulation: Simulation) -> Iterator[tuple[float, int]]:
             size, count = size + values @ values, count + len(values)
         if size > 0:
             yield float(lagged / size), count
-
-
-def pooled_columns(model: Model) -> dict[str, list[int]]:
-    """The observables' positions, with an array's together: of many elements, some look bad by chance."""
-    arrays = [array for array in model.arrays if array.kind == "output"]
-    titles = {i: f"{array.name}[...]" for array in arrays for i in array.positions.ravel().tolist()}
-    groups: dict[str, list[int]] = {}
-    for position, name in enumerate(model.observation.names):
-        groups.setdefault(titles.get(position, name), []).append(position)
-    return groups
 
 
 def nearly_as_good(front: Front, network_loss: float) -> Candidate:

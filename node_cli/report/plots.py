@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from node_cli import interrupt
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
-from node_cli.phases import tracked
 from node_cli.report import (
     array_plots,
     network_plots,
@@ -25,7 +24,7 @@ def draw(view: View) -> list[Plot]:
     """A plot that cannot be drawn is a warning: it must not cost the run its result, or the other plots."""
     curves, plots = Curves(view), []
     with house_style():
-        for painter in tracked("Drawing the plots", _painters(curves)):
+        for painter in _painters(curves):
             interrupt.poll()
             try:
                 for plot in painter(curves):

@@ -28,12 +28,6 @@ def column_positions(model: Model) -> dict[str, int]:
     return states | {f"{name} (observed)" if name in LEADING else name: i for name, i in observables.items()}
 
 
-def predicted_columns(simulation: Simulation) -> dict[str, Floats]:
-    """Every state and observable."""
-    values = [*simulation.states.T, *simulation.observables.T]
-    return {name: values[i] for name, i in column_positions(simulation.timeline.model).items()}
-
-
 def predictions_frame(simulation: Simulation) -> pd.DataFrame:
     """The table of predictions.csv.
 
@@ -50,8 +44,10 @@ def predictions_frame(simulation: Simulation) -> pd.DataFrame:
         t = np.where(past, end + timeline.origin[timeline.owner], t)
     ids = np.array([trajectory.id for trajectory in timeline.trajectories], object)
     leading = (ids[timeline.owner], np.array(SPLITS, object)[timeline.split], t)
-    frame = pd.DataFrame(dict(zip(LEADING, leading, strict=True)) | predicted_columns(simulation))
-    return frame[keep].reset_index(drop=True)
+    positions = column_positions(timeline.model)
+    values = np.hstack([simulation.states, simulation.observables])[np.ix_(keep, [*positions.values()])]
+    labels = pd.DataFrame({name: column[keep] for name, column in zip(LEADING, leading, strict=True)})
+    return pd.concat([labels, pd.DataFrame(values, columns=list(positions))], axis=1)
 
 
 def events_frame(simulation: Simulation) -> pd.DataFrame:

@@ -34,7 +34,7 @@ def test_a_pointwise_network_becomes_the_logistic_term_in_a_file_that_trains(tmp
     values = distilled(run := run_of(tmp_path, GROWTH))
     assert values.pop("w") == pytest.approx([0.5, 0.5], abs=1e-5)
     assert values == pytest.approx({"r_u": 1, "r_u2": -1}, abs=1e-5)
-    assert capsys.readouterr().out.count("RMSE of u[...], train") == 1
+    assert capsys.readouterr().out.count("RMSE of u, train") == 1
     assert train(tmp_path / "elsewhere" / "formula.yaml", tmp_path / "again", "train.steps=0").loss < 1e-10
     assert main([str(run), "--out", str(tmp_path / "none.yaml"), "--size", "0"]) == 0
     assert read(tmp_path / "none.yaml").data["model"]["define"] == {"r": "0 + 0*u"}
