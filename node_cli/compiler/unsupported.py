@@ -18,9 +18,9 @@ LEAVES_TORCH = "it takes a tensor's values out of torch"
 class Unsupported(BaseException):
     """Not an Exception, so that it passes through the traced code's own handlers."""
 
-    def __init__(self, reason: str, place: tuple[str, int] | None = None) -> None:
+    def __init__(self, reason: str, place: tuple[str, int] | None = None, fix: str | None = None) -> None:
         super().__init__(reason)
-        self.reason, self.place = reason, place
+        self.reason, self.place, self.fix = reason, place, fix  # A fix, where the usual one would not help.
 
 
 def is_users_file(file: str) -> bool:
