@@ -86,7 +86,9 @@ def row(states: int) -> list[str]:
         cells = []
         for job in JOBS:
             subprocess.run([sys.executable, "-m", "benchmarks.outputs", "--child", job, name], check=True)
-            cells.append("{:.1f} s, {:.0f} MB (+{:.0f})".format(*json.loads((folder / "cost.json").read_text())))
+            cells.append(
+                "{:.1f} s, {:.0f} MB (+{:.0f})".format(*json.loads((folder / "cost.json").read_text()))
+            )
         return [f"{states:,}", *cells, f"{(folder / 'run' / 'report.html').stat().st_size / 1000:.0f} kB"]
 
 

@@ -1,6 +1,6 @@
 """The `tensors` table of diagnostics.json: the model's tensors, the state and the data columns."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from operator import attrgetter
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from node_cli.checks.groups import is_custom, public_name
 from node_cli.checks.tensor_names import held_by_model
 from node_cli.data.dataset import Dataset
+from node_cli.data.elements import families
 from node_cli.models.formulas import Learned
 from node_cli.models.model import Model
 from node_cli.training.backend import Placement
@@ -25,12 +26,14 @@ def tensor_rows(model: Model, dataset: Dataset, placement: Placement) -> list[Ro
     rows = [named for row in list_tensors(model.module, {}) for named in _named(model, row)]
     count, length = len(dataset.trajectories), sum(map(len, dataset.trajectories))
     like = placement.tensor(0.0)  # Has the device and dtype of the data and the state.
-    rows += [_row(scalar.name, "parameter", like, [count]) for scalar in model.trajectory_parameters]
+    rows += [
+        _row(name, "parameter", like, [count, *n]) for name, n in _whole(model.layout.trajectory_parameters)
+    ]
     if model.dynamics is not None:
         rows.append(_row("state", "state", like, [count, len(model.states)]))
-    used = [name for name in model.observation.names if name in dataset.columns]
+    used = [name for name in model.observation.names if name in dataset.trajectories[0].columns]
     columns = dict.fromkeys([*used, *model.layout.inputs, *model.layout.cells])
-    rows += [_row(f"data.{name}", "data", like, [length]) for name in columns]
+    rows += [_row(f"data.{name}", "data", like, [length, *size]) for name, size in _whole(columns)]
     return rows + [_row(f"data.{name}", "data", like, [count]) for name in model.layout.covariates]
 
 
@@ -54,9 +57,14 @@ def list_tensors(
 
 def _named(model: Model, row: Row) -> list[Row]:
     if isinstance(model.module, Learned) and row["name"] == "scalars":
-        return [row | {"name": scalar.name, "shape": []} for scalar in model.scalars]
+        return [row | {"name": name, "shape": size} for name, size in _whole(s.name for s in model.scalars)]
     prefix = "field." if is_custom(model) and row["kind"] != "global" else ""
     return [row | {"name": prefix + public_name(model, row["name"])}]
+
+
+def _whole(names: Iterable[str]) -> list[tuple[str, list[int]]]:
+    """A large array has one row, with a further axis for its elements."""
+    return [(title, [len(each)] * (len(each) > 1)) for title, each in families(names).items()]
 
 
 def _row(name: str, kind: str, like: Tensor, shape: list[int]) -> Row:

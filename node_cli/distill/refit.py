@@ -91,7 +91,9 @@ class Refitter:
 
 def _added_rows(jacobian: Jacobian) -> Floats:
     """`loss.add` as further residuals, with their targets last. It has none of the coefficients."""
-    rows = np.zeros((0 if jacobian.curvature is None else len(jacobian.curvature), jacobian.shared.shape[1] + 1))
+    rows = np.zeros(
+        (0 if jacobian.curvature is None else len(jacobian.curvature), jacobian.shared.shape[1] + 1)
+    )
     if len(rows) and jacobian.curvature is not None and jacobian.offset is not None:
         roots = jacobian.curvature.double().numpy()
         rows[:, : roots.shape[1]] = roots

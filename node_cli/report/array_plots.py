@@ -127,7 +127,7 @@ def _space_time(curves: Curves, field: Field, records: list[Record]) -> tuple[Ca
     canvas = Canvas(len(records) * len(scales), across, panel, bars=True)
     for record in records:
         for name, values in record.layers.items():
-            title = ", ".join(filter(None, [name, record.title]))
+            title = ", ".join(filter(None, [name + " (relative)" * (sizes is not None), record.title]))
             axes = artists.time_panel(canvas, curves, f"element of {field.name}", title)
             crowded |= paint_over_time(canvas, axes, record.t, values, scales[name])
             axes.set_ylim(field.first - 0.5, field.first + field.shape[0] - 0.5)
@@ -180,6 +180,7 @@ def _explanation(scales: dict[str, Scale], crowded: bool) -> str:
 def profiles(curves: Curves) -> Iterator[Plot]:
     """An image shows where a fit fails, and these show by how much."""
     fields = [each for each in curves.fields if each.data is not None and len(each.shape) == 1]
+    fields = [each for each in fields if _own_sizes([record_of(curves, each, curves.shown[0])]) is None]
     if not (shown := fields[:_MOST_TRAJECTORIES]):
         return
     records = [record_of(curves, field, curves.shown[0]).snapshots() for field in shown]

@@ -10,6 +10,7 @@ from node_cli.phases import duration as duration
 from node_cli.runs.result import Result
 
 _MOST_LISTED_IN_FULL = 12
+_ERRORS = ("rmse", "array_rmse")
 ABSENT = "-"
 
 
@@ -88,15 +89,14 @@ def _spread(result: Result, names: list[str]) -> list[str]:
 
 def error_table(result: Result) -> Table | None:
     """A column for each split that has measurements."""
-    splits = {name: each for name, each in result.metrics.items() if each and each.get("rmse")}
+    splits = {name: each for name, each in result.metrics.items() if each and any(map(each.get, _ERRORS))}
     if not splits:
         return None
     errors = [each["rmse"] | each.get("array_rmse", {}) for each in splits.values()]
-    pooled = {title for each in splits.values() for title in each.get("array_rmse", ())}
-    rows = []
-    for title, names in families(name for each in splits.values() for name in each["rmse"]).items():
-        for name in [title] if title in pooled else names:
-            rows.append([f"RMSE {name}", *(number(each.get(name)) for each in errors)])
+    pooled = dict.fromkeys(title for each in splits.values() for title in each.get("array_rmse", ()))
+    columns = families(name for each in splits.values() for name in each["rmse"]).items()
+    names = dict.fromkeys(name for title, each in columns for name in ([title] if title in pooled else each))
+    rows = [[f"RMSE {name}", *(number(each.get(name)) for each in errors)] for name in names | pooled]
     for key, title in (("sse", "sum of squares"), ("psnr", "PSNR (dB)")):
         if any(key in each for each in splits.values()):
             rows.append([title, *(number(each.get(key), 5) for each in splits.values())])

@@ -13,6 +13,7 @@ from node_cli.ode.solution import Status
 from node_cli.training.simulation import Simulation
 
 LEADING = ("trajectory", "split", "t")
+_MOST_ELEMENTS = 100  # A larger array of the equations has its pooled error alone.
 
 
 def column_positions(model: Model) -> dict[str, int]:
@@ -45,7 +46,7 @@ def predictions_frame(simulation: Simulation) -> pd.DataFrame:
     ids = np.array([trajectory.id for trajectory in timeline.trajectories], object)
     leading = (ids[timeline.owner], np.array(SPLITS, object)[timeline.split], t)
     positions = column_positions(timeline.model)
-    values = np.hstack([simulation.states, simulation.observables])[np.ix_(keep, [*positions.values()])]
+    values = np.hstack([simulation.states, simulation.observables])[keep][:, [*positions.values()]]
     labels = pd.DataFrame({name: column[keep] for name, column in zip(LEADING, leading, strict=True)})
     return pd.concat([labels, pd.DataFrame(values, columns=list(positions))], axis=1)
 
@@ -74,7 +75,10 @@ def error_metrics(simulation: Simulation, split: int) -> dict[str, Any] | None:
     with np.errstate(over="ignore"):
         squares = np.where(present, simulation.observables[rows] - measured, 0) ** 2
     sums = dict(zip(names, np.column_stack([squares.sum(0), present.sum(0)]), strict=True))
-    metrics: dict[str, Any] = {"sse": float(squares.sum()) if present.any() else None, "rmse": _rmse(sums)}
+    outputs = (each.positions[each.positions >= 0] for each in timeline.model.arrays if each.kind == "output")
+    unlisted = {names[i] for positions in outputs if len(positions) > _MOST_ELEMENTS for i in positions}
+    rmse = _rmse({name: each for name, each in sums.items() if name not in unlisted})
+    metrics: dict[str, Any] = {"sse": float(squares.sum()) if present.any() else None, "rmse": rmse}
     if arrays := {title: each for title, each in families(names).items() if len(each) > 1}:
         metrics["array_rmse"] = _rmse({t: np.sum([sums[n] for n in each], 0) for t, each in arrays.items()})
     if timeline.dataset.image_shape:

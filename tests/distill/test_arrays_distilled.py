@@ -40,6 +40,15 @@ def test_a_pointwise_network_becomes_the_logistic_term_in_a_file_that_trains(tmp
     assert read(tmp_path / "none.yaml").data["model"]["define"] == {"r": "0 + 0*u"}
 
 
+@pytest.mark.exhaustive
+def test_on_many_points_a_term_that_loss_add_keeps_out_of_the_stencil_stays_in_the_formula(tmp_path):
+    text = GROWTH.replace("[16]", "[64]").replace("(16)", "(64)").replace(", none: zeros.npz", "")
+    text = text.replace("[0.3, 0.6]", "[0.4, -0.9, 0.6]").replace("[w[0], -sum(w), w[1]]", "w")
+    values = distilled(run_of(tmp_path, text.replace(" + none[::-1]", "") + "loss: {add: [sum(w)^2]}\n"))
+    assert values.pop("w") == pytest.approx([0.5, -1, 0.5], abs=1e-4)
+    assert values == pytest.approx({"r_u": 1, "r_u2": -1}, abs=1e-4)
+
+
 def library_of(equation, start=None, extra=()):
     spec = EquationsConfig(
         states={"c": 0, "u": {"shape": [5], "init": start}},

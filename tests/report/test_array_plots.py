@@ -41,6 +41,22 @@ def test_an_array_is_one_picture_and_one_row_of_errors(view_of):
     np.testing.assert_allclose(record.layers["data − model"], data - heat(16), atol=1e-6)
 
 
+def test_the_files_have_no_entry_for_each_point_of_a_large_grid(view_of):
+    view = view_of(table=wide(heat(300)), model=RING | {"states": {"u": {"shape": [300], "init": None}}})
+    assert [row[0] for row in digest.error_table(view.result).rows] == ["RMSE u[...]", "sum of squares"]
+    for name in ("result.json", "diagnostics.json", "diagnostics.md"):
+        assert "[123" not in (view.folder / name).read_text()
+
+
+def test_species_of_unlike_sizes_are_each_drawn_in_their_own_units(view_of):
+    sizes = 10.0 ** (np.arange(16) % 4)
+    model = RING | {"equations": {"u": "w[1]*u"}}
+    curves = Curves(view_of(table=wide(np.exp(-2 * TIMES)[:, None] * sizes), model=model))
+    with house_style():
+        (plot,) = array_plots.measured_arrays(curves)
+    assert "units of its own largest size" in plot.caption and not list(array_plots.profiles(curves))
+
+
 def test_data_and_model_share_a_scale_that_marks_where_the_model_leaves_it():
     data = np.array([[0.0, 4.0]])
     layers = {"data": data, "model": np.array([[-0.5, 90.0]]), "data − model": np.array([[0.5, -86.0]])}
