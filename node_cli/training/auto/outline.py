@@ -26,7 +26,7 @@ def outline(tasks: Tasks, train: TrainConfig, rate: float) -> list[Stage]:
     if _suits_lm(task):
         # A network can go on improving for ever, so it gets fewer steps, and fewer still if they are dear.
         brief, full = (
-            (30, 200) if task.space.named.all() else (20, 100) if task.workload.algebra < 1e9 else (10, 30)
+            (30, 200) if task.space.named.all() else (20, 100) if task.workload.algebra < 1e9 else (10, 25)
         )
         if length and tasks.get(TRAIN, Scope(length)).workload.why_not_lm():
             length = None  # The unmeasured states at the start of each segment are too many.
