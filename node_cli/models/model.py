@@ -160,6 +160,8 @@ class Model:
 
 def _first(trajectory: Trajectory, column: str) -> float:
     values = trajectory.columns[column]
+    if not math.isnan(first := float(values[0])):
+        return first
     if np.isnan(values).all():
         message = (
             f"Trajectory {trajectory.id} has no value of '{column}', and the model starts from its first."

@@ -103,7 +103,7 @@ def _typical_states(
     states = np.full((len(timeline), len(model.states)), np.nan)
     states[:, measured] = timeline.columns(list(model.observation.states.values()))
     largest = peaks(states, starts)
-    if hidden := [state for state in range(len(model.states)) if state not in measured]:
+    if hidden := [state for state in range(len(model.states)) if state not in model.observation.states]:
         with _silent_networks(timeline):
             if own_atol and backend.method.adaptive:
                 simulation = explore(model, timeline.dataset, backend, largest)

@@ -165,9 +165,10 @@ class Fit(SolvingTask):
 
 def scored_targets(config: LossConfig, timeline: Timeline, split: int, window: float | None) -> Targets:
     model, targets = timeline.model, build_targets(config, timeline, split)
-    measured = timeline.dataset.measured
+    columns = set(timeline.dataset.columns)
     for name in model.observation.names:
-        if name not in timeline.dataset.columns:
+        if name not in columns:
+            measured = timeline.dataset.measured
             raise bad_config(
                 f"model.observe.{name}", f"The data has no column '{name}'.", suggest(name, measured)
             )

@@ -125,7 +125,7 @@ class StartSearch:
 
     def add(self, axis: Tensor) -> None:
         size, direction, length = self.first + self.count, np.zeros(len(self.gradient)), 1 / axis.abs().max()
-        direction[to_host(self.starts).astype(np.int64)] = to_host(length * axis * self.sizes)
+        direction[self.starts.cpu().numpy()] = to_host(length * axis * self.sizes)
         image = (widened(self.columns.slope(direction)).flatten() * self.factors)[self.used] / length
         self.axes[self.count], self.images[size] = axis, image
         (products,) = self.task.ranks.sum(self.images[: size + 1] @ image)
