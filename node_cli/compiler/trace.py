@@ -29,13 +29,13 @@ class Function:
             x.detach().clone(memory_format=torch.contiguous_format).requires_grad_(flag) for x, flag in pairs
         ]
 
-    def vjp(self, inputs: Sequence[Tensor], output: Tensor, cotangent: Tensor) -> list[Tensor | None]:
+    def vjp(self, inputs: Sequence[Tensor], output: Tensor, cotangent: Tensor, create_graph: bool = False) -> list[Tensor | None]:
         """Autograd's gradients for each input, then each weight: of the module, never of its graph."""
         everything = [*inputs, *self.weights]
         wanted = [tensor for tensor in everything if tensor.requires_grad]
         if not (output.requires_grad and wanted):
             return [None] * len(everything)
-        found = iter(torch.autograd.grad((output * cotangent).sum(), wanted, allow_unused=True))
+        found = iter(torch.autograd.grad((output * cotangent).sum(), wanted, create_graph=create_graph, allow_unused=True))
         return [next(found) if tensor.requires_grad else None for tensor in everything]
 
 
@@ -68,7 +68,7 @@ def call_traced(function: Function, inputs: Sequence[Tensor]) -> Tensor:
 def trace(function: Function) -> Trace:
     inputs = function.leaves(row_of(function.examples, 0))
     dtype, graph = inputs[0].dtype, Graph()
-    memory = _provide(Memory(graph), inputs, function.weights)
+    memory = provide(Memory(graph), inputs, function.weights)
     with torch.enable_grad():
         with Recorder(memory, dtype) as recorder, EscapeGuard(recorder):
             output = call_traced(function, inputs)
@@ -94,7 +94,7 @@ def trace(function: Function) -> Trace:
     )
 
 
-def _provide(memory: Memory, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Memory:
+def provide(memory: Memory, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Memory:
     for position, tensor in enumerate(inputs):
         memory.provide(tensor, memory.graph.source(f"in[{position}]", tensor.numel(), static=False))
     offset = 0

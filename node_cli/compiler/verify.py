@@ -16,7 +16,7 @@ from node_cli.compiler.unsupported import Unsupported, traced_line
 
 Evaluable = Kernel | Interpreted
 
-_TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-3}
+TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-3}
 # Real rows may be far worse conditioned than the examples, and there rounding must not pass for a difference.
 _TOLERANCE_IN_USE = {torch.float64: 1e-6, torch.float32: 1e-2}
 _COTANGENT_FACTORS = (2.0**-24, 2.0**24)
@@ -31,8 +31,8 @@ class Difference:
 def verify(function: Function, kernel: Evaluable) -> None:
     """Compare values and derivatives on all the example rows, at other weights and times than were traced."""
     inputs = [x if x.dim() else x * 1.01 + 0.003 for x in function.examples]
-    with _perturbed(function.weights, torch.Generator().manual_seed(0)):
-        found = difference(function, kernel, inputs, None, _TOLERANCE)
+    with perturbed(function.weights, torch.Generator().manual_seed(0)):
+        found = difference(function, kernel, inputs, None, TOLERANCE)
     if found and not found.derivative:
         raise _disagreement(function)
     if found:
@@ -57,7 +57,7 @@ def difference(
         tolerance, sizes = tolerances[output.dtype], _size(output.detach(), 0).clamp(min=least)
         cotangent = _cotangent(output.shape, output) / sizes
         gradients = function.vjp(inputs, output, cotangent)
-    values, (*by_inputs, by_weights) = _evaluate(function, kernel, inputs, cotangent)
+    values, (*by_inputs, by_weights) = evaluate(function, kernel, inputs, cotangent)
     if (wrong := _beyond(values, output.detach(), tolerance * sizes)).any():
         return Difference(False, _first_row(wrong))
     compiled = [*by_inputs, *by_weights.split([tensor.numel() for tensor in function.weights] or 1)]
@@ -73,7 +73,7 @@ def difference(
     return None
 
 
-def _evaluate(
+def evaluate(
     function: Function, kernel: Evaluable, inputs: Sequence[Tensor], cotangent: Tensor
 ) -> tuple[Tensor, list[Tensor]]:
     weights = torch.cat([cotangent.new_zeros(0), *(each.detach().flatten() for each in function.weights)])
@@ -93,7 +93,7 @@ def verify_linearity(function: Function, kernel: Evaluable) -> None:
     inputs = function.examples
     cotangent = _cotangent((max(len(x) for x in inputs if x.dim()), kernel.trace.output.size), inputs[0])
     small, large = (
-        torch.cat([each.flatten() for each in _evaluate(function, kernel, inputs, factor * cotangent)[1]])
+        torch.cat([each.flatten() for each in evaluate(function, kernel, inputs, factor * cotangent)[1]])
         / factor
         for factor in _COTANGENT_FACTORS
     )
@@ -118,7 +118,7 @@ def _first_row(wrong: Tensor) -> int:
 
 
 @contextmanager
-def _perturbed(weights: Sequence[Tensor], generator: torch.Generator) -> Iterator[None]:
+def perturbed(weights: Sequence[Tensor], generator: torch.Generator) -> Iterator[None]:
     originals = [tensor.detach().clone() for tensor in weights]
     with torch.no_grad():
         for tensor in weights:
@@ -143,7 +143,7 @@ def _disagreement(function: Function) -> Unsupported:
         ]
     if not torch.equal(again.nan_to_num(), together.nan_to_num()):
         return Unsupported("it gives another result each time that it is called", changing_line(function))
-    if _beyond(torch.cat(alone), together, _TOLERANCE[together.dtype] * _size(together, 0)).any():
+    if _beyond(torch.cat(alone), together, TOLERANCE[together.dtype] * _size(together, 0)).any():
         return Unsupported(
             "its rows depend on each other, though each is a separate trajectory", _mixing_line(function)
         )

@@ -18,7 +18,7 @@ from node_cli.runs.tables import csv_text
 from node_cli.runtime import CORE, PLATFORM, description, rules_header
 from node_cli.runtime.stage_matrix import StagePlan
 
-_DERIVATIVES = ("adjoint", "stage_adjoint", "sensitivity", "batch")
+_DERIVATIVES = ("adjoint", "tangent", "stage_derivative", "sensitivity", "batch")
 
 
 def c_files(subject: Subject) -> Files:

@@ -29,7 +29,7 @@ void solve(const Elimination *shape, count_t n, real *matrix, real *factors, rea
     factorise(shape, n, &solver, 0.5, 1e-8, &scratch);
     linear_solve(shape, n, &solver, false, x, &scratch);
     linear_solve(shape, n, &solver, true, x + n, &scratch);
-    transposed_term_sizes(shape, n, &solver, 0.5, x + 2 * n, work), copy(x + 2 * n, work, n);
+    term_sizes(shape, n, &solver, 0.5, true, x + 2 * n, work), copy(x + 2 * n, work, n);
 }
 """
 PLATFORMS = {

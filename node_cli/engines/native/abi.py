@@ -42,7 +42,7 @@ class Model(Closed):
     __slots__ = ()
     _fields_ = fields(
         counts="parameters row_width states weights args outputs functions events conditions event_times "
-        "moving_times",
+        "moving_times first_jvp",
         pointers="event event_of_time time_moves event_of_condition parameter_columns",
     )
 

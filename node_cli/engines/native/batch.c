@@ -62,7 +62,7 @@ static void *run_chunks(void *argument) {
     Workspace *w = &worker->workspace;
     Batch *batch = worker->batch;
     const Call *call = batch->call;
-    const count_t size = PADDED(w->model.weights), tangents = 2 * tangents_size(&w->model);
+    const count_t size = PADDED(w->model.weights), tangents = tangents_room(&w->model);
     w->outcome = DONE, w->stiff_steps = 0;
     set_weights(w, call->weights);
     Threads helpers;

@@ -25,7 +25,7 @@ class Job:
     """Owns every array that the structure points to, on the problem's device.
 
     The functions are the field, the start, the readout, the conditions and the actions. `kernels` has
-    their code for the CPU.
+    their code for the CPU. With `jvps` for the same functions, a Jacobian is taken a column at a time.
     """
 
     def __init__(
@@ -34,15 +34,18 @@ class Job:
         method: Method,
         traces: Sequence[Trace | None],
         kernels: Sequence[Kernel | None] = (),
+        jvps: Sequence[Kernel | None] = (),
     ) -> None:
         self.table = problem.table.detach().contiguous()
         self.arrays: list[Tensor] = []
         self.real = np.float64 if self.table.dtype == torch.float64 else np.float32
         plan = plan_stages(traces[0], method)
+        first_jvp = len(traces) if jvps else 0
+        traces, kernels = [*traces, *(each.trace if each else None for each in jvps)], [*kernels, *jvps]
         if plan and plan.sparse_field:
             traces, kernels = [*traces, plan.sparse_field], [*kernels, plan.sparse_kernel]
         parts = (
-            self.model(problem, len(traces)),
+            self.model(problem, len(traces), first_jvp),
             self.method(problem, method, plan, len(traces)),
             self.schedule(problem, method),
         )
@@ -71,7 +74,7 @@ class Job:
         ]
         return self.pointer(rows, np.uintp)
 
-    def model(self, problem: Problem, functions: int) -> abi.Model:
+    def model(self, problem: Problem, functions: int, first_jvp: int) -> abi.Model:
         system = problem.system
         return abi.Model(
             states=system.states,
@@ -81,6 +84,7 @@ class Job:
             row_width=problem.table.shape[1],
             outputs=problem.outputs,
             functions=functions,
+            first_jvp=first_jvp,
             moving_times=system.moving_times,
             parameter_columns=self.pointer(problem.parameter_columns),
             **description.event_counts(system.events),

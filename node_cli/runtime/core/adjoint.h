@@ -4,7 +4,7 @@
 #define CORE_ADJOINT_H
 
 #include "integrator.h"
-#include "stage_adjoint.h"
+#include "stage_derivative.h"
 
 #define GRAD_TIME(w) ((w)->adjoint[(w)->model.states])
 #define GRAD_LAST_DT(w) ((w)->adjoint[(w)->model.states + 1])
@@ -80,7 +80,7 @@ static void stage_vjp(Workspace *w, StepVjp *v, count_t i) {
     const Tableau *tableau = tableau_of(w, v->e);
     real *grad_slope = w->grad_slopes + i * w->stride;
     if (all_zero(grad_slope, w->model.states)) return;
-    if (tableau->implicit && i) implicit_stage_vjp(w, v->e, i, grad_slope);
+    if (tableau->implicit && i) solve_at_stage(w, v->e, i, true, grad_slope);
     clear_padded(w->grad_stage, w->model.states);
     const real grad_time = evaluate_vjp(w, FIELD, saved_of(w, v->e, i), grad_slope, w->grad_stage, true).t;
     combine_vjp(w, v, tableau->a + i * tableau->stages, i + tableau->implicit, w->grad_stage);
@@ -100,7 +100,7 @@ static void finish_step_vjp(Workspace *w, StepVjp *v) {
 
 /* Of one sample, whose cotangent is in w->cotangent. `v` is NULL unless the sample lies inside a step. */
 static void sample_vjp(Workspace *w, const TapeEntry *e, StepVjp *v, const SchedulePoint *point) {
-    read_sample(w, e, point, w->values);
+    read_sample(w, READOUT, e, point, w->values);
     if (!v) {
         const real grad_time = evaluate_vjp(w, READOUT, w->saved, w->cotangent, w->adjoint, true).t;
         if (e->t_moves) GRAD_TIME(w) += grad_time;

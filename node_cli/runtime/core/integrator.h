@@ -24,10 +24,10 @@ static count_t first_point_from(const Workspace *w, double t) {
 }
 
 /* Evaluates the readout at one of an entry's samples, and leaves its saved values in w->saved. */
-static void read_sample(Workspace *w, const TapeEntry *e, const SchedulePoint *point, real *out) {
+static void read_sample(Workspace *w, count_t readout, const TapeEntry *e, const SchedulePoint *point, real *out) {
     const bool inside = e->kind == STEP;
     if (inside) dense_output(w, e, (point->time - e->t) / (e->t_next - e->t), w->stage);
-    evaluate_at(w, READOUT, inside ? point->time : e->t, point->time, 0, point->row,
+    evaluate_at(w, readout, inside ? point->time : e->t, point->time, 0, point->row,
                 inside ? w->stage : state_of(e), out, w->saved);
 }
 
@@ -35,7 +35,7 @@ static void save_samples(Workspace *w, TapeEntry *e, count_t end) {
     real *outputs = w->trajectory.outputs;
     e->point_count = end - e->first_point, w->state->cursor = end;
     if (outputs)
-        EACH_SAMPLE(point, w, e) read_sample(w, e, point, outputs + point->sample * w->model.outputs);
+        EACH_SAMPLE(point, w, e) read_sample(w, READOUT, e, point, outputs + point->sample * w->model.outputs);
 }
 
 static void save_current_state(Workspace *w, count_t end) {

@@ -56,13 +56,14 @@ static inline void linear_solve(const Elimination *shape, count_t n, const Linea
     else dense_solve(n, solver->factors, solver->pivots, x);
 }
 
-/* The sizes of the terms in each row of (I - factor A)' x, which its rounding is in proportion to. */
-static inline void transposed_term_sizes(const Elimination *shape, count_t n, const LinearSolver *solver,
-                                         real factor, const real *x, real *sizes) {
+/* The sizes of the terms in each row of (I - factor A) x, or of the transpose's, which its rounding follows. */
+static inline void term_sizes(const Elimination *shape, count_t n, const LinearSolver *solver, real factor,
+                              bool transposed, const real *x, real *sizes) {
+    const count_t down = transposed ? 1 : n, across = transposed ? n : 1;
     EACH(i, n) sizes[i] = fabs(x[i]);
-    if (shape->sparse) add_sparse_sizes(shape, n, solver->matrix, factor, x, sizes);
-    else EACH(i, n) EACH(j, n) sizes[j] += fabs(factor * solver->matrix[i * n + j] * x[i]);
-    add_low_rank_sizes(&solver->term, n, shape->rank, factor, x, sizes);
+    if (shape->sparse) add_sparse_sizes(shape, n, solver->matrix, factor, transposed, x, sizes);
+    else EACH(i, n) EACH(j, n) sizes[i] += fabs(factor * solver->matrix[i * down + j * across] * x[j]);
+    add_low_rank_sizes(&solver->term, n, shape->rank, factor, transposed, x, sizes);
 }
 
 #endif

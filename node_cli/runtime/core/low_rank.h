@@ -31,13 +31,14 @@ static void correct_for_low_rank(const LowRank *term, count_t n, count_t rank, c
     EACH(i, rank) add_scaled(x, weights[i], added + i * n, n);
 }
 
-/* sizes += |factor V| |U'| |x| */
-static inline void add_low_rank_sizes(const LowRank *term, count_t n, count_t rank, real factor, const real *x,
-                                      real *sizes) {
+/* sizes += |factor U| |V'| |x|, or with the two exchanged */
+static inline void add_low_rank_sizes(const LowRank *term, count_t n, count_t rank, real factor, bool transposed,
+                                      const real *x, real *sizes) {
+    const real *read = transposed ? term->u : term->v, *added = transposed ? term->v : term->u;
     EACH(i, rank) {
         real sum = 0;
-        EACH(j, n) sum += fabs(term->u[i * n + j] * x[j]);
-        EACH(j, n) sizes[j] += fabs(factor * sum * term->v[i * n + j]);
+        EACH(j, n) sum += fabs(read[i * n + j] * x[j]);
+        EACH(j, n) sizes[j] += fabs(factor * sum * added[i * n + j]);
     }
 }
 

@@ -32,6 +32,7 @@ typedef struct {
     KNOWN(states); KNOWN(weights); KNOWN(args); KNOWN(outputs);
     KNOWN(functions); KNOWN(events); KNOWN(conditions); KNOWN(event_times);
     KNOWN(moving_times); /* whether any event's time depends on what is differentiated */
+    KNOWN(first_jvp);    /* 0, or from here on the same functions again, with a JVP in place of the VJP */
     const Event *event;
     const count_t *event_of_time, *time_moves, *event_of_condition;
     const count_t *parameter_columns; /* the args that are differentiated */

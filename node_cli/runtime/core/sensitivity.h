@@ -5,6 +5,7 @@
 #define CORE_SENSITIVITY_H
 
 #include "adjoint.h"
+#include "tangent.h"
 
 static void begin_solve(Workspace *w) { use_tape(w, &w->scratch_tape, false), begin_trajectory(w); }
 
@@ -88,8 +89,8 @@ static void continue_vjp(Workspace *w, const Tape *tape, real *grad_parameters) 
     start_vjp(w), gather_parameters(w, grad_parameters);
 }
 
-/* Forward sensitivities keep a tangent for each element of the adjoint: its derivative by the weights and
-   then the parameters. A row of an entry's own Jacobian is the VJP of a unit vector. */
+/* Without JVPs, forward sensitivities keep a tangent for each element of the adjoint: its derivative by the
+   weights and then the parameters. A row of an entry's own Jacobian is the VJP of a unit vector. */
 static inline count_t tangent_size(const Model *m) { return PADDED(m->weights + m->parameters); }
 
 static void begin_row(Workspace *w, real *row) {
@@ -138,10 +139,18 @@ static bool entry_tangents(Workspace *w, const TapeEntry *e, const real *before,
 
 static inline count_t tangents_size(const Model *m) { return adjoint_size(m) * tangent_size(m); }
 
-/* `tangents` is the team's, and has room for two sets of tangents_size numbers. */
+static inline count_t tangents_room(const Model *m) {
+    return m->first_jvp ? column_count(m) * column_size(m) : 2 * tangents_size(m);
+}
+
+/* `tangents` is the team's, and has tangents_room numbers. */
 static void begin_jacobian(Workspace *w, real *tangents) {
     const count_t n = w->model.states, size = tangents_size(&w->model);
     use_tape(w, &w->scratch_tape, true), begin_trajectory(w);
+    if (w->model.first_jvp) {
+        start_jvps(w, tangents);
+        return;
+    }
     EACH(i, adjoint_size(&w->model)) {
         begin_row(w, tangents + i * tangent_size(&w->model)), w->adjoint[i] = 1;
         if (i != n && i != n + 1) start_vjp(w), finish_row(w, NULL); /* the clock starts as a constant */
@@ -158,7 +167,8 @@ static void continue_jacobian(Workspace *w, real *tangents) {
         advance(w);
         for (size_t at = 0; at < tape->used; at += ((const TapeEntry *)(tape->data + at))->size) {
             const TapeEntry *e = (const TapeEntry *)(tape->data + at);
-            *newest ^= entry_tangents(w, e, tangents + *newest * size, tangents + !*newest * size);
+            if (w->model.first_jvp) entry_jvps(w, e, tangents);
+            else *newest ^= entry_tangents(w, e, tangents + *newest * size, tangents + !*newest * size);
         }
     }
 }

@@ -200,16 +200,17 @@ static inline void subtract_sparse_product(const Elimination *s, count_t n, real
     }
 }
 
-/* sizes += |factor A'| |x| */
-static inline void add_sparse_sizes(const Elimination *s, count_t n, real *values, real factor, const real *x,
-                                    real *sizes) {
+/* sizes += |factor A| |x|, or with A' */
+static inline void add_sparse_sizes(const Elimination *s, count_t n, real *values, real factor, bool transposed,
+                                    const real *x, real *sizes) {
     const Parts a = parts_of(s, n, values);
+    const real *lower = transposed ? a.upper : a.lower, *upper = transposed ? a.lower : a.upper;
     EACH(k, n) {
         const int i = s->order[k];
         sizes[i] += fabs(factor * a.diagonal[k] * x[i]);
         for (int p = s->starts[k]; p < s->starts[k + 1]; p++) {
-            sizes[i] += fabs(factor * a.lower[p] * x[s->later[p]]);
-            sizes[s->later[p]] += fabs(factor * a.upper[p] * x[i]);
+            sizes[i] += fabs(factor * upper[p] * x[s->later[p]]);
+            sizes[s->later[p]] += fabs(factor * lower[p] * x[i]);
         }
     }
 }

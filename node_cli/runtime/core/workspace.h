@@ -103,12 +103,14 @@ typedef struct {
     LinearScratch linear_scratch;
     const TapeEntry *factorised_entry; /* the step that the latter and newton_scale are set for */
     bool factors_lost;                 /* Newton's are not those of state->kept, as after a checkpoint */
-    real *right, *residual;            /* of iterative refinement */
+    real *right, *residual, *newton_weights; /* of iterative refinement; the last are 1 / newton_scale */
     double *node_values, *roots, *amplitudes;
 
     real *adjoint; /* by the state, the time, the last step's length and the event times */
     real *grad_slopes, *grad_start, *grad_stage, *cotangent;
     real *grad_weights, *grad_args, *discarded;
+    real *direction, *tangent_saved; /* what a JVP reads: see tangent.h; and the field's values at each stage */
+    count_t tangent_saved_size;
 } Workspace;
 
 /* The platform's hooks. `saved` receives what the function's vector-Jacobian product (VJP) needs. */
@@ -171,12 +173,12 @@ static void lay_out_linear_solvers(Workspace *w, Arena *arena) {
         if (w->linear) w->linear[i] = solver;
     }
     if (!m->matrix.kept) return;
-    w->right = take_reals(arena, n), w->residual = take_reals(arena, n);
+    w->right = take_reals(arena, n), w->residual = take_reals(arena, n), w->newton_weights = take_reals(arena, n);
     w->linear_scratch.work = take_reals(arena, sparse_work_size(n));
     w->linear_scratch.lists = TAKE(arena, int, 3 * n);
 }
 
-/* The model, the method and saved_size must be set. */
+/* The model, the method and the two saved sizes must be set. */
 static void lay_out_workspace(Workspace *w, Arena *arena) {
     const Model *m = &w->model;
     const count_t n = m->states, stages = largest(w->method.tableau.stages, w->method.stiff_tableau.stages);
@@ -195,6 +197,9 @@ static void lay_out_workspace(Workspace *w, Arena *arena) {
     w->grad_slopes = take_reals(arena, stages * w->stride), w->adjoint = take_reals(arena, adjoint_size(m));
     w->node_values = TAKE(arena, double, CROSSING_NODES * m->conditions);
     w->roots = TAKE(arena, double, m->conditions), w->amplitudes = TAKE(arena, double, m->conditions);
+    if (!m->first_jvp) return;
+    w->direction = take_reals(arena, n + 2 + m->weights + m->parameters);
+    w->tangent_saved = take_reals(arena, stages * w->tangent_saved_size);
 }
 
 static inline const Tableau *tableau_of(const Workspace *w, const TapeEntry *e) {
@@ -297,6 +302,16 @@ static inline ClockGradient evaluate_vjp(Workspace *w, count_t function, const r
     function_vjp(w, function, saved, cotangent, grad_in, with_parameters ? w->grad_weights : NULL);
     const ClockGradient gradient = {clock[0] + clock[1], clock[2]};
     return gradient;
+}
+
+static inline real *tangent_saved_of(const Workspace *w, count_t stage) {
+    return w->tangent_saved + stage * w->tangent_saved_size;
+}
+
+/* A function's Jacobian-vector product with w->direction. `saved` is from its twin at first_jvp. */
+static inline void evaluate_jvp(Workspace *w, count_t function, const real *saved, real *out, count_t outputs) {
+    real *const results[] = {NULL, NULL, NULL, NULL, NULL, NULL, out};
+    clear_padded(out, outputs), function_vjp(w, w->model.first_jvp + function, saved, w->direction, results, NULL);
 }
 
 #endif

@@ -68,6 +68,7 @@ static void lay_out(Workspace *w, Arena *arena, const FunctionSource *sources) {
         most_saved = largest(most_saved, kernel->saved);
     }
     w->saved_size = sources[FIELD].kernel ? sources[FIELD].kernel->saved : 0;
+    if (w->model.first_jvp) w->tangent_saved_size = sources[w->model.first_jvp + FIELD].kernel->saved;
     w->saved = take_reals(arena, most_saved), w->fsal_saved = take_reals(arena, w->saved_size);
     lay_out_workspace(w, arena);
 }

@@ -98,6 +98,7 @@ def _known(problem: Problem, method: Method, functions: int) -> dict[str, int]:
         "outputs": problem.outputs,
         "functions": functions,
         "moving_times": int(system.moving_times),
+        "first_jvp": 0,
         "adaptive": int(method.adaptive),
         "kept": 0,  # A thread's own memory holds only small systems, which are dense.
         "sparse": 0,
