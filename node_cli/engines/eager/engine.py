@@ -19,6 +19,7 @@ from node_cli.engines.eager.recorder import Recorder
 from node_cli.engines.eager.reverse import AutogradTape, CheckpointTape
 from node_cli.engines.eager.stepper import Stepper
 from node_cli.engines.evaluator import Evaluator
+from node_cli.ode.jacobian_cost import warn_if_slow
 from node_cli.ode.method import Method, Sensitivity
 from node_cli.ode.problem import Problem
 from node_cli.ode.solution import Solution, Status, Tape
@@ -39,6 +40,7 @@ class TorchEngine(Engine):
         return [Diagnostic(Code.BAD_CONFIG, f"it has no solver '{method.name}'", fix, key="solver.name")]
 
     def bind(self, problem: Problem, method: Method) -> Solver:
+        warn_if_slow(method, problem.system.states)
         return TorchSolver(problem, method)
 
 

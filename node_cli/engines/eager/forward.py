@@ -15,9 +15,11 @@ from node_cli.engines.eager.runge_kutta import Stages
 from node_cli.engines.eager.stepper import Stepper
 from node_cli.engines.evaluator import Evaluator, LoggedCall
 from node_cli.engines.jacobians import row_jacobians, weight_jacobian
+from node_cli.ode.jacobian_cost import check_room, columns_of
 from node_cli.ode.problem import Ints
 
 _BATCH_NUMBERS, _BATCH_ROWS = 2**22, 2048
+_COPIES = 12  # Of a step's Jacobians, while its stages are differentiated.
 Linear = tuple[Tensor, Tensor]  # An entry's Jacobians: by the state, and by the weights and parameters.
 
 
@@ -35,11 +37,13 @@ class TangentRecorder(Recorder):
         super().__init__()
         self.stepper, self.evaluator = stepper, stepper.evaluator
         evaluator, indices = stepper.evaluator, np.arange(len(stepper.evaluator.schedule))
+        samples, states = int(evaluator.schedule.samples_before[-1]), evaluator.states
+        for_each = states * (states + columns_of(evaluator.problem))  # A step's Jacobians.
+        check_room(evaluator.problem, samples, _COPIES * len(indices) * for_each)
         blank = evaluator.zero.new_zeros((len(indices), 0))
         self.tangents = linearise(evaluator, indices, blank, lambda rows, _: rows.start(indices)[0])[1]
-        samples = int(evaluator.schedule.samples_before[-1])
         self.jacobian = evaluator.zero.new_zeros((samples, evaluator.problem.outputs, self.tangents.shape[2]))
-        self.batch_rows = max(1, min(_BATCH_ROWS, _BATCH_NUMBERS // max(1, self.tangents[0].numel())))
+        self.batch_rows = max(1, min(_BATCH_ROWS, _BATCH_NUMBERS // max(1, for_each)))
         self.pending: list[_Pending] = []
         self.waiting = 0
 

@@ -57,6 +57,10 @@ static void run_trajectory(Worker *worker, count_t position) {
     begin_work(w, call, tape, tangents), continue_work(w, batch->job, call, position, tape, tangents);
 }
 
+static void lend_crew(Workspace *w, Crew *crew) {
+    EACH(i, w->model.functions) w->functions[i].context.crew = crew;
+}
+
 static void *run_chunks(void *argument) {
     Worker *worker = argument;
     Workspace *w = &worker->workspace;
@@ -66,9 +70,9 @@ static void *run_chunks(void *argument) {
     w->outcome = DONE, w->stiff_steps = 0;
     set_weights(w, call->weights);
     Threads helpers;
-    const int parts = w->functions[FIELD].kernel.parts;
+    const int parts = w->functions[w->model.first_jvp + FIELD].kernel.parts;
     const int crew_size = parts < batch->threads_each ? parts : batch->threads_each;
-    if (crew_size > 1) w->functions[FIELD].context.crew = gather_crew(&helpers, crew_size);
+    if (crew_size > 1) lend_crew(w, gather_crew(&helpers, crew_size));
     if (call->mode == JACOBIAN) reserve(w, &worker->tangents, (size_t)tangents * sizeof(real));
     for (count_t chunk;
          w->outcome == DONE && (chunk = atomic_fetch_add(&batch->next_chunk, 1)) < call->chunks;) {
@@ -78,7 +82,7 @@ static void *run_chunks(void *argument) {
             run_trajectory(worker, i);
         flush_gradient(w);
     }
-    if (crew_size > 1) dismiss_crew(&helpers), w->functions[FIELD].context.crew = NULL;
+    if (crew_size > 1) dismiss_crew(&helpers), lend_crew(w, NULL);
     return NULL;
 }
 

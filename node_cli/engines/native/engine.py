@@ -3,13 +3,17 @@
 import ctypes
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
 from torch import nn
 
+from node_cli import notices
 from node_cli.compiler import nvrtc
+from node_cli.compiler.tangent import trace_tangent, verify_tangent
+from node_cli.engines.native.tangents import TangentLayout
+from node_cli.ode.jacobian_cost import columns_of
 from node_cli.compiler.children import compiler_threads
 from node_cli.compiler.interpreter import Interpreted
 from node_cli.compiler.kernel import Kernel, build_kernels
@@ -46,6 +50,7 @@ class _Compiled:
     kernel: Evaluable  # Only interpreted on a GPU's host that has no C compiler.
     snapshot: Snapshot | None  # What the trace took for granted, if it ran the user's Python.
     in_lanes: Kernel | None = None
+    jvps: dict[TangentLayout, Kernel | None] = field(default_factory=dict)  # None if it cannot be had.
 
     @property
     def may_depart(self) -> bool:
@@ -162,7 +167,9 @@ class NativeEngine(Engine):
         if problem.table.is_cuda:
             reference = partial(self.reference, kernels)
             return CheckedSolver(self.cuda, self.traces(problem), problem, method, reference), snapshots
+        constants = [each.kernel.trace.constant_values() for each in compiled]
         single = self.solver(problem, method, kernels)
+        single.by_columns = partial(self.column_driver, problem, method, compiled, constants)
         if not can_use_lanes(problem, method) or not (wide := _in_lanes(compiled)):
             return single, snapshots
         lanes = wide[0].lanes
@@ -176,12 +183,34 @@ class NativeEngine(Engine):
         return _traces(self.kernels_of(problem))
 
     def solver(self, problem: Problem, method: Method, kernels: Sequence[Evaluable | None]) -> NativeSolver:
-        field = kernels[0]
-        assert isinstance(field, Kernel)
+        return NativeSolver(self.driver(problem, method, kernels), problem, method)
+
+    def driver(
+        self, problem: Problem, method: Method, kernels: Sequence[Evaluable | None], jvps: Sequence[Kernel | None] = ()
+    ) -> ThreadDriver:
+        first = kernels[0]
+        assert isinstance(first, Kernel)
         compiled = [each if isinstance(each, Kernel) else None for each in kernels]
-        job = Job(problem, method, _traces(kernels), compiled)
-        library = self.drivers[8 * problem.table.element_size()]
-        return NativeSolver(ThreadDriver(library, job, self.threads, field.cost), problem, method)
+        job, library = Job(problem, method, _traces(kernels), compiled, jvps), self.drivers[8 * problem.table.element_size()]
+        return ThreadDriver(library, job, self.threads, first.cost * (columns_of(problem) if jvps else 1))
+
+    def column_driver(
+        self, problem: Problem, method: Method, compiled: list[_Compiled], constants: list[torch.Tensor]
+    ) -> ThreadDriver | None:
+        """None if a module has no JVP, or its buffers are no longer the `constants` that were bound."""
+        layout = TangentLayout(problem.system.moving_times, problem.parameter_columns)
+        present, now = dict(zip(_present(problem), compiled, strict=True)), (each.kernel.trace.constant_values() for each in compiled)
+        if any(a.numpy().tobytes() != b.numpy().tobytes() for a, b in zip(constants, now, strict=True)):
+            return None
+        with problem.system.weights.lock:
+            for module, each in present.items():
+                if layout not in each.jvps:
+                    each.jvps[layout] = _jvp(module, each, problem, layout)
+                if each.jvps[layout] is None:
+                    return None
+        parts = [None if module is None else present[module] for module in _modules(problem)]
+        kernels = [each.kernel if each else None for each in parts]
+        return self.driver(problem, method, kernels, [each.jvps[layout] if each else None for each in parts])
 
     def reference(self, kernels: Sequence[Evaluable | None], problem: Problem, method: Method) -> Solver:
         """What a CUDA kernel is held to: the same traces on the CPU, or with no C compiler, torch."""
@@ -258,6 +287,20 @@ def _verified(function: Function, kernel: Evaluable, snapshot: Snapshot | None) 
         verify_linearity(function, kernel)
         _check_counters(function, kernel, snapshot)
     return _Compiled(kernel, snapshot)
+
+
+def _jvp(module: nn.Module, compiled: _Compiled, problem: Problem, layout: TangentLayout) -> Kernel | None:
+    assert isinstance(compiled.kernel, Kernel)
+    function = as_function(module, example_point(problem), problem.system.weights)
+    try:
+        with phase("Compiling the model's forward derivative"), _blaming(module), _leaving_no_mark(compiled.snapshot):
+            (kernel,) = build_kernels([trace_tangent(function, layout)])
+            verify_tangent(function, layout, compiled.kernel, kernel)
+    except Unsupported as unsupported:
+        states = problem.system.states
+        notices.post(f"Jacobians take a sweep for each of the {states:,} states, since {unsupported.reason}")
+        return None
+    return kernel
 
 
 def _check_counters(function: Function, kernel: Evaluable, snapshot: Snapshot) -> None:

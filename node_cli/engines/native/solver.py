@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -11,6 +13,7 @@ import torch
 from torch import Tensor
 
 from node_cli.engines.native.abi import Call, Mode
+from node_cli.ode.jacobian_cost import SWEEPS_A_COLUMN, check_room, columns_pay, warn_if_slow
 from node_cli.ode.method import Method, Sensitivity
 from node_cli.ode.problem import Floats, Ints, Problem
 from node_cli.ode.solution import Firing, Gradient, Solution
@@ -47,6 +50,9 @@ class Driver(ABC, Generic[Tapes]):
 
 
 class NativeSolver(Solver):
+    # Makes a driver that has JVPs, if the model allows. It is called once, when one would pay.
+    by_columns: Callable[[], Driver[Any] | None] | None = None
+
     def __init__(self, driver: Driver[Any], problem: Problem, method: Method) -> None:
         self.driver, self.problem, self.method, self.schedule = driver, problem, method, problem.schedule
         self.weights, self.parameters = problem.system.weights.size, len(problem.parameter_columns)
@@ -76,10 +82,19 @@ class NativeSolver(Solver):
 
     def jacobian(self, weights: Tensor, parameters: Tensor, indices: Ints | None = None) -> Solution:
         inputs = self._inputs(weights, parameters, indices)
-        whole = self.empty((*inputs.shape, self.weights + self.parameters))
-        solution = self._solve(_call(Mode.JACOBIAN, inputs, jacobian=whole.data_ptr()), inputs)
+        columns = self.weights + self.parameters
+        check_room(self.problem, inputs.shape[0], 2 * self.problem.system.states * columns)
+        whole, driver = self.empty((*inputs.shape, columns)), self._jacobian_driver
+        solution = self._solve(_call(Mode.JACOBIAN, inputs, jacobian=whole.data_ptr()), inputs, driver=driver)
         solution.grad_weights, solution.grad_parameters = whole.tensor_split([self.weights], 2)
         return solution
+
+    @cached_property
+    def _jacobian_driver(self) -> Driver[Any]:
+        states, columns = self.problem.system.states, self.weights + self.parameters
+        driver = self.by_columns() if self.by_columns and columns_pay(states, columns) else None
+        warn_if_slow(self.method, SWEEPS_A_COLUMN * columns if driver else states)
+        return driver or self.driver
 
     def gradient(
         self,
@@ -135,11 +150,11 @@ class NativeSolver(Solver):
         return weights, parameters
 
     def _solve(
-        self, call: Call, inputs: Inputs, tapes: Any = None, gradient: Tensor | None = None
+        self, call: Call, inputs: Inputs, tapes: Any = None, gradient: Tensor | None = None, driver: Driver[Any] | None = None
     ) -> Solution:
         outputs = self.empty(inputs.shape)
         call.outputs = outputs.data_ptr()
-        counts, end = self.driver.solve(call, inputs, tapes, gradient)
+        counts, end = (driver or self.driver).solve(call, inputs, tapes, gradient)
         return Solution(outputs, counts, end, stiff_steps=call.stiff_steps)
 
 

@@ -198,7 +198,7 @@ static void lay_out_workspace(Workspace *w, Arena *arena) {
     w->node_values = TAKE(arena, double, CROSSING_NODES * m->conditions);
     w->roots = TAKE(arena, double, m->conditions), w->amplitudes = TAKE(arena, double, m->conditions);
     if (!m->first_jvp) return;
-    w->direction = take_reals(arena, n + 2 + m->weights + m->parameters);
+    w->direction = take_reals(arena, w->stride + 2 + m->weights + m->parameters);
     w->tangent_saved = take_reals(arena, stages * w->tangent_saved_size);
 }
 
