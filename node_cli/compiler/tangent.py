@@ -1,8 +1,8 @@
 """A function's Jacobian-vector product (JVP), traced as the VJP of its VJP.
 
 That follows the module's own backward pass, with its conventions at kinks, and needs no rules of its own.
-The result is a Trace like any other: `forward` computes the function, and `vjp` takes a tangent where it would
-take a cotangent. It adds the output's tangent to the gradient of one further input.
+The result is a Trace like any other: `forward` computes the function, and `vjp` takes a tangent for a
+cotangent. It adds the output's tangent to the gradient of one further input.
 """
 
 from collections.abc import Callable, Sequence
@@ -39,7 +39,9 @@ def trace_tangent(function: Function, layout: Layout) -> Trace:
             parts = layout([torch.zeros_like(x) if gradient is None else gradient for gradient, x in pairs])
         slots = graph.source("cotangent", sum(part.numel() for part in parts), static=False)
         tangents = [part.new_ones(part.shape) for part in parts]
-        for tangent, own in zip(tangents, np.split(slots, np.cumsum([x.numel() for x in parts])), strict=False):
+        for tangent, own in zip(
+            tangents, np.split(slots, np.cumsum([x.numel() for x in parts])), strict=False
+        ):
             memory.provide(tangent, own)
         live = [pair for pair in zip(parts, tangents, strict=True) if pair[0].requires_grad]
         with Recorder(memory, dtype):
@@ -58,10 +60,12 @@ def _gradient(pairs: list[tuple[Tensor, Tensor]], by: Tensor) -> Tensor | None:
 
 
 def verify_tangent(function: Function, layout: Layout, kernel: Kernel, tangent_kernel: Kernel) -> None:
-    """The dot-product test on each example, c . (J v) = (J' c) . v, with every element of v weighing alike."""
+    """The dot-product test on each example, c . (J v) = (J' c) . v, with all of v weighing alike."""
     generator = torch.Generator().manual_seed(0)
     with perturbed(function.weights, generator):
-        weights = torch.cat([function.examples[0].new_zeros(0), *(w.detach().flatten() for w in function.weights)])
+        weights = torch.cat(
+            [function.examples[0].new_zeros(0), *(w.detach().flatten() for w in function.weights)]
+        )
         for row in range(max(len(x) for x in function.examples if x.dim())):
             inputs = row_of(function.examples, row)
             cotangent = torch.randn((1, len(kernel.trace.output)), generator=generator, dtype=weights.dtype)

@@ -29,13 +29,19 @@ class Function:
             x.detach().clone(memory_format=torch.contiguous_format).requires_grad_(flag) for x, flag in pairs
         ]
 
-    def vjp(self, inputs: Sequence[Tensor], output: Tensor, cotangent: Tensor, create_graph: bool = False) -> list[Tensor | None]:
+    def vjp(
+        self, inputs: Sequence[Tensor], output: Tensor, cotangent: Tensor, create_graph: bool = False
+    ) -> list[Tensor | None]:
         """Autograd's gradients for each input, then each weight: of the module, never of its graph."""
         everything = [*inputs, *self.weights]
         wanted = [tensor for tensor in everything if tensor.requires_grad]
         if not (output.requires_grad and wanted):
             return [None] * len(everything)
-        found = iter(torch.autograd.grad((output * cotangent).sum(), wanted, create_graph=create_graph, allow_unused=True))
+        found = iter(
+            torch.autograd.grad(
+                (output * cotangent).sum(), wanted, create_graph=create_graph, allow_unused=True
+            )
+        )
         return [next(found) if tensor.requires_grad else None for tensor in everything]
 
 

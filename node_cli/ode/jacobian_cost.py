@@ -1,4 +1,4 @@
-"""What a Jacobian costs, which way is cheaper, and when it cannot fit. See "Forward mode" in docs/numerics.md."""
+"""The cheaper way to a Jacobian, and when it cannot fit. See "Forward mode" in docs/numerics.md."""
 
 import os
 
@@ -22,13 +22,13 @@ def columns_pay(states: int, columns: int) -> bool:
 
 
 def check_room(problem: Problem, samples: int, working: int) -> None:
-    """For the Jacobian of so many samples, and `working` further numbers. A GPU says so itself when it is full."""
+    """For the Jacobian of so many samples, and `working` further numbers. A full GPU says so itself."""
     rows, columns = samples * problem.outputs, columns_of(problem)
     needed = (rows * columns + working) * problem.table.element_size()
     if needed > 2**28 and problem.table.is_cpu and needed > (whole := _memory()) / 2:
         message = (
-            f"A Jacobian of {rows:,} outputs and {problem.system.states:,} states by {columns:,} unknowns would "
-            f"take {needed / 2**30:,.1f} GB, which is over half of this machine's {whole / 2**30:,.1f}."
+            f"A Jacobian of {rows:,} outputs and {problem.system.states:,} states by {columns:,} unknowns "
+            f"would take {needed / 2**30:,.1f} GB, over half of this machine's {whole / 2**30:,.1f}."
         )
         raise bad_config("sensitivity", message, "Use sensitivity=backprop with optimizer=adam or lbfgs.")
 

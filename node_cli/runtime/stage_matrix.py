@@ -24,8 +24,9 @@ from node_cli.runtime.elimination import Elimination, eliminate
 _IN_VECTORS = 0.25  # The work of an operation that is one of a vector's.
 _IN_BLOCKS = 0.35  # Of a product in a factorisation, whose vectors come from a slower cache.
 _CALL, _ROW = 30, 7  # Of calling the field, and of starting on one row of the factors.
-_ITERATIONS, _STEPS_FOR_FACTORS = 15, 4  # Typically, in one step, and for one factorisation.
+_ITERATIONS, _STEPS_FOR_FACTORS = 18, 3  # Typically, in one step, and for one factorisation.
 _EXPLICIT_STAGES = 6
+_FOR_A_KERNEL = 1.5  # A low-rank term must make a step so much cheaper, since it is one more to compile.
 _MOST_COMPARED = 1000  # States. With more, a bottleneck would make too large a pattern to be worth finding.
 _STATE = Point._fields.index("y")
 
@@ -136,7 +137,7 @@ def _cheapest(field: Trace, states: int) -> StagePlan | None:
         plans += _sparse_plans(states, work, field, 0)
     if states**2 <= MOST_FACTOR_ENTRIES:
         plans.append(StagePlan(states, work))
-    return min(plans, key=lambda plan: plan.step_cost, default=None)
+    return min(plans, key=lambda plan: plan.step_cost * (_FOR_A_KERNEL if plan.rank else 1), default=None)
 
 
 def _sparse_plans(states: int, work: float, field: Trace, rank: int) -> Iterator[StagePlan]:

@@ -11,12 +11,12 @@ from node_cli import notices
 from node_cli.compiler.kernel import build_kernels
 from node_cli.compiler.tangent import trace_tangent, verify_tangent
 from node_cli.compiler.trace import trace
-from tests.compiler import test_grids
-from tests.compiler.harness import function_of
-from tests.compiler.test_operations import POINTWISE, STRUCTURAL
 from node_cli.diagnostic import DiagnosticError
 from node_cli.engines.native import solver as native
 from node_cli.ode import jacobian_cost
+from tests.compiler import test_grids
+from tests.compiler.harness import function_of
+from tests.compiler.test_operations import POINTWISE, STRUCTURAL
 from tests.engines import test_gradient_matrix as matrix
 from tests.engines.rig import assert_close
 from tests.engines.stiff_fields import bend, named, rig_of
@@ -37,11 +37,15 @@ def jacobian(rig, monkeypatch, by_columns, **method):
 
 def assert_both_ways_agree(rig, monkeypatch, tolerance=1e-11, **method):
     (rows, outputs), (columns, same) = (jacobian(rig, monkeypatch, each, **method) for each in (False, True))
-    assert torch.equal(outputs, same) and all(each[0].jvps for each in rig.engines["native"].versions.values())
+    assert torch.equal(outputs, same) and all(
+        each[0].jvps for each in rig.engines["native"].versions.values()
+    )
     assert_close(columns, rows, tolerance)
 
 
-@pytest.mark.parametrize("case", sampled(product(["when", "at", "stop", "rows", "every_step"], [0, 1]), 10), ids=str)
+@pytest.mark.parametrize(
+    "case", sampled(product(["when", "at", "stop", "rows", "every_step"], [0, 1]), 10), ids=str
+)
 def test_through_each_event(case, monkeypatch):
     for name in (("dopri5", "stiff"), ("rk4", "dopri8"))[case[1]]:
         assert_both_ways_agree(matrix.rig_of(case[0]), monkeypatch, name=name, **METHODS)
@@ -51,7 +55,9 @@ def test_through_each_event(case, monkeypatch):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-11), (torch.float32, 1e-4)])
 def test_with_a_network_inputs_and_coinciding_events(dtype, tolerance, monkeypatch):
     for name in ("rk4", "auto", "stiff"):
-        assert_both_ways_agree(everything(dtype), monkeypatch, tolerance, name=name, **METHODS | {"rtol": 1e-4})
+        assert_both_ways_agree(
+            everything(dtype), monkeypatch, tolerance, name=name, **METHODS | {"rtol": 1e-4}
+        )
 
 
 @pytest.mark.parametrize("name", sampled(["ring", "hub", "herd", "full"], 4))
@@ -69,7 +75,9 @@ def with_known_start(rig):
 @slow
 @pytest.mark.parametrize("name", ["operations", *list(test_grids.CASES)[::3]])
 def test_the_jvp_of_each_operation_passes_the_dot_product_test(name):
-    cases = [f for key, f in (POINTWISE | STRUCTURAL).items() if key != "hardsigmoid"]  # Torch has none for it.
+    cases = [
+        f for key, f in (POINTWISE | STRUCTURAL).items() if key != "hardsigmoid"
+    ]  # Torch has none for it.
     together = function_of(lambda t, y: torch.cat([f(y * t).flatten(1) for f in cases], 1), 18)
     function = together if name == "operations" else test_grids.case(name, 18)
     verify_tangent(function, list, *build_kernels([trace(function), trace_tangent(function, list)]))
@@ -99,7 +107,9 @@ def test_a_backward_pass_with_no_derivative_is_noticed_and_swept_instead():
 @slow
 def test_an_infinite_rate_by_a_constant_time_is_left_out():
     rig = with_known_start(rig_of(lambda k, y: k[0] * bend(y) - k[1] * y, 20))
-    rig.model.system.field.register_forward_hook(lambda _, inputs, slope: slope + inputs[0].t.sqrt().view(-1, 1))
+    rig.model.system.field.register_forward_hook(
+        lambda _, inputs, slope: slope + inputs[0].t.sqrt().view(-1, 1)
+    )
     forward, backward = (rig.gradient("native", each, name="rk4") for each in ("forward", "backprop"))
     assert_close(forward.grad_weights, backward.grad_weights, 1e-11)
 
@@ -113,5 +123,5 @@ def test_a_jacobian_beyond_the_memory_is_refused_and_a_slow_one_is_announced(eng
         assert engine == "torch" or solver.gradient(rig.weights, rig.parameters).grad_weights is not None
     assert f"about {3 if engine == 'native' else 80} with sensitivity=backprop" in heard[0]
     monkeypatch.setattr(jacobian_cost, "_memory", lambda: 2**30)
-    with pytest.raises(DiagnosticError, match="over half of this machine's 1.0"):
+    with pytest.raises(DiagnosticError, match="over half of this machine's 1"):
         rig.solver(engine).jacobian(rig.weights, rig.parameters, np.zeros(200_000, np.int64))

@@ -11,13 +11,11 @@ from torch import nn
 
 from node_cli import notices
 from node_cli.compiler import nvrtc
-from node_cli.compiler.tangent import trace_tangent, verify_tangent
-from node_cli.engines.native.tangents import TangentLayout
-from node_cli.ode.jacobian_cost import columns_of
 from node_cli.compiler.children import compiler_threads
 from node_cli.compiler.interpreter import Interpreted
 from node_cli.compiler.kernel import Kernel, build_kernels
 from node_cli.compiler.snapshot import Snapshot
+from node_cli.compiler.tangent import trace_tangent, verify_tangent
 from node_cli.compiler.toolchain import ToolchainError, has_compiler
 from node_cli.compiler.trace import Function, Trace, trace
 from node_cli.compiler.unsupported import Unsupported
@@ -33,7 +31,9 @@ from node_cli.engines.native.following import Binding, FollowingSolver
 from node_cli.engines.native.job import Job
 from node_cli.engines.native.lanes import LaneSolver, can_use_lanes, grouped_problem
 from node_cli.engines.native.solver import NativeSolver
+from node_cli.engines.native.tangents import TangentLayout
 from node_cli.engines.native.threads import ThreadDriver
+from node_cli.ode.jacobian_cost import columns_of
 from node_cli.ode.method import Method, Sensitivity
 from node_cli.ode.problem import Problem
 from node_cli.ode.solver import Capabilities, Engine, Solver
@@ -186,12 +186,19 @@ class NativeEngine(Engine):
         return NativeSolver(self.driver(problem, method, kernels), problem, method)
 
     def driver(
-        self, problem: Problem, method: Method, kernels: Sequence[Evaluable | None], jvps: Sequence[Kernel | None] = ()
+        self,
+        problem: Problem,
+        method: Method,
+        kernels: Sequence[Evaluable | None],
+        jvps: Sequence[Kernel | None] = (),
     ) -> ThreadDriver:
         first = kernels[0]
         assert isinstance(first, Kernel)
         compiled = [each if isinstance(each, Kernel) else None for each in kernels]
-        job, library = Job(problem, method, _traces(kernels), compiled, jvps), self.drivers[8 * problem.table.element_size()]
+        job, library = (
+            Job(problem, method, _traces(kernels), compiled, jvps),
+            self.drivers[8 * problem.table.element_size()],
+        )
         return ThreadDriver(library, job, self.threads, first.cost * (columns_of(problem) if jvps else 1))
 
     def column_driver(
@@ -199,7 +206,10 @@ class NativeEngine(Engine):
     ) -> ThreadDriver | None:
         """None if a module has no JVP, or its buffers are no longer the `constants` that were bound."""
         layout = TangentLayout(problem.system.moving_times, problem.parameter_columns)
-        present, now = dict(zip(_present(problem), compiled, strict=True)), (each.kernel.trace.constant_values() for each in compiled)
+        present, now = (
+            dict(zip(_present(problem), compiled, strict=True)),
+            (each.kernel.trace.constant_values() for each in compiled),
+        )
         if any(a.numpy().tobytes() != b.numpy().tobytes() for a, b in zip(constants, now, strict=True)):
             return None
         with problem.system.weights.lock:
@@ -291,7 +301,11 @@ def _jvp(module: nn.Module, compiled: _Compiled, problem: Problem, layout: Tange
     assert isinstance(compiled.kernel, Kernel)
     function = as_function(module, example_point(problem), problem.system.weights)
     try:
-        with phase("Compiling the model's forward derivative"), _blaming(module), _leaving_no_mark(compiled.snapshot):
+        with (
+            phase("Compiling the model's forward derivative"),
+            _blaming(module),
+            _leaving_no_mark(compiled.snapshot),
+        ):
             (kernel,) = build_kernels([trace_tangent(function, layout)])
             verify_tangent(function, layout, compiled.kernel, kernel)
     except Unsupported as unsupported:

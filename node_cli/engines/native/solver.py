@@ -150,7 +150,12 @@ class NativeSolver(Solver):
         return weights, parameters
 
     def _solve(
-        self, call: Call, inputs: Inputs, tapes: Any = None, gradient: Tensor | None = None, driver: Driver[Any] | None = None
+        self,
+        call: Call,
+        inputs: Inputs,
+        tapes: Any = None,
+        gradient: Tensor | None = None,
+        driver: Driver[Any] | None = None,
     ) -> Solution:
         outputs = self.empty(inputs.shape)
         call.outputs = outputs.data_ptr()
