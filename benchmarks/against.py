@@ -22,13 +22,17 @@ def worst_error(folder: Path) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("other", type=Path)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--cache", help="a folder to keep compiled code and simulated data in")
     options = parser.parse_intermixed_args()
-    job, scoring = (options.overrides, []) if options.overrides else (["+experiment=orbit"], ["dataset.forecast=852"])
+    job, scoring = (
+        (options.overrides, []) if options.overrides else (["+experiment=orbit"], ["dataset.forecast=852"])
+    )
     sides = {"this": HERE, "other": options.other.resolve()}
     with tempfile.TemporaryDirectory() as scratch:
 
@@ -45,7 +49,9 @@ def main() -> None:
                 run(side, seed, "train.steps=1")
             for side in sides:
                 seconds[side].append(run(side, seed)[0])
-            print(seed, *(f"{side}: {seconds[side][-1]:.2f} s, RMSE {errors[side][-1]:.2g};" for side in sides))
+            print(
+                seed, *(f"{side}: {seconds[side][-1]:.2f} s, RMSE {errors[side][-1]:.2g};" for side in sides)
+            )
     for name, figures in (("seconds", seconds), ("RMSE", errors)):
         this, other = map(statistics.median, figures.values())
         print(f"median {name}: {this:.3g} against {other:.3g}, a ratio of {this / other:.2f}")

@@ -21,7 +21,7 @@ _ENTRIES_FOR_ERRORS, _SHARED_FOR_ERRORS, _WORK_FOR_ERRORS = 2**27, 4000, 5e11
 class Way(StrEnum):
     """Of taking a Jacobian."""
 
-    EXACT = "exact"  # The engine carries it forward, with a VJP for each state at each step.
+    EXACT = "exact"  # The engine carries it forward: by a VJP for each state, or a JVP for each unknown.
     COLUMNS = "columns"  # A solve for each unknown.
     SKETCH = "sketch"  # A VJP and a solve for each direction in which the weights have any effect.
 
@@ -41,6 +41,7 @@ class Workload:
     outputs: int = 0  # At all samples together, scored or not.
     steps: int = 0  # Of one solve of all trajectories. For an adaptive method it is nominal.
     step_work: float = 0.0
+    by_jvps: bool = False  # Whether the engine would carry a tangent for each unknown.
 
     def searches(self, way: Way) -> bool:
         """Whether the initial states get only a few columns, along axes that a search finds."""
@@ -48,6 +49,8 @@ class Workload:
 
     def solves(self, way: Way) -> float:
         """The work of a Jacobian, in that of a plain solve."""
+        if way == Way.EXACT and self.by_jvps:
+            return 1 + (self.shared + self.own) * _SOLVES_A_VJP
         if way == Way.EXACT:
             chain_rule = self.states * (self.shared + self.own) / _VECTOR_SPEED / max(self.step_work, 1)
             return (self.states + self.outputs / max(self.steps, 1)) * (_SOLVES_A_VJP + chain_rule)
@@ -74,11 +77,16 @@ class Workload:
     @property
     def way(self) -> Way:
         """Only a network that is used at many points has far more weights than effects."""
-        if self.states <= FEW_STATES:
+        few = self.by_jvps and self.named == self.shared and not self.searches(Way.COLUMNS)
+        if few or self.states <= FEW_STATES:
             return Way.EXACT
         sketch = self.shared <= _MOST_SKETCHED and self.solves(Way.SKETCH) < self.solves(Way.COLUMNS)
         rough = Way.SKETCH if sketch else Way.COLUMNS
-        return rough if _CLEARLY * self.solves(rough) < self.solves(Way.EXACT) else Way.EXACT
+        return (
+            rough
+            if (1 if self.by_jvps else _CLEARLY) * self.solves(rough) < self.solves(Way.EXACT)
+            else Way.EXACT
+        )
 
     @property
     def algebra(self) -> float:

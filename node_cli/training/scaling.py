@@ -21,9 +21,11 @@ from node_cli.training.quantities import state_quantities
 from node_cli.training.simulation import row_points, simulate
 from node_cli.training.sizes import (
     ROUNDING,
+    VANISHING,
     depth_of,
     explore,
     initial_states,
+    not_vanishing,
     peaks,
     simulated_peaks,
     time_scale,
@@ -66,7 +68,7 @@ def calibrate(
     resolved = tolerance_sizes(largest, starts, depth_of(loss or LossConfig(), timeline))
     for array in _arrays(timeline):
         resolved[array] = np.maximum(resolved[array], _LEAST_ELEMENT * resolved[array].max())
-    model.state_sizes = sizes.tolist()
+    model.state_sizes = not_vanishing(sizes).tolist()
     model.accuracy = replace(
         model.accuracy, sizes=tuple(resolved.tolist()), time_scale=time_scale(timeline.dataset)
     )
@@ -201,7 +203,10 @@ def _explaining(function: nn.Module, points: Point, outputs: int, states: int) -
     exact = np.array(list(map(effect, np.eye(outputs)))) if outputs <= FEW_STATES else None
 
     def sizes(changes: Floats) -> Floats:
-        units, random = 1 / np.where(changes > 0, changes, np.inf), np.random.default_rng(0)
+        units, random = (
+            1 / np.where(changes > VANISHING * changes.max(initial=0), changes, np.inf),
+            np.random.default_rng(0),
+        )
         if exact is not None:
             strongest = (units[:, None] * exact).max(0)
         else:

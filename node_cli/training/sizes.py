@@ -17,6 +17,7 @@ from node_cli.training.simulation import Simulation, simulate, simulation_proble
 from node_cli.training.timeline import Flags, Timeline
 
 ROUNDING = 1e-13  # A value below this share of its state's size is zero but for rounding.
+VANISHING = 1e-30  # The least size of a state, as a share of the largest state's.
 _ROUGH = 1e-5  # The rtol of a solve that only has to show sizes.
 _FLOORS = 10.0 ** np.arange(-30, 16, 9)
 _HEADROOM = 100  # The default rtol over the default share of a size.
@@ -48,7 +49,7 @@ def explore(model: Model, dataset: Dataset, backend: Backend, known: Floats) -> 
     rtol = max(backend.method.rtol, _ROUGH)
     atol = rtol / _HEADROOM
     for floor in _FLOORS:
-        sizes = tuple(np.where(known > 0, known, floor / atol).tolist())
+        sizes = tuple(np.where(known > floor / atol * VANISHING, known, floor / atol).tolist())
         method = replace(backend.method, rtol=rtol, atol=atol, sizes=sizes, time_scale=time_scale(dataset))
         simulation = simulate(model, dataset, replace(backend, method=method))
         assert simulation.solution is not None
@@ -77,13 +78,18 @@ def simulated_peaks(simulation: Simulation) -> Floats:
     return np.where(plausible > 0, plausible, np.nan_to_num(least, posinf=0))
 
 
+def not_vanishing(sizes: Floats) -> Floats:
+    """Far down a chain of states the values underflow, and a tolerance for them would be zero."""
+    return np.asarray(np.maximum(sizes, VANISHING * sizes.max(initial=0)))
+
+
 def tolerance_sizes(largest: Floats, starts: Floats, depth: float = 1.0) -> Floats:
     """Each state's largest magnitude, unless it matters at a far smaller one.
 
     It does where it grows from a small start, or where the loss looks `depth` times closer at some rows.
     """
     seeds = np.where(np.abs(starts) > ROUNDING * largest, np.abs(starts), np.inf).min(0)
-    return np.asarray(np.minimum(largest, _HEADROOM * np.minimum(seeds, depth * largest)))
+    return not_vanishing(np.minimum(largest, _HEADROOM * np.minimum(seeds, depth * largest)))
 
 
 def depth_of(loss: LossConfig, timeline: Timeline) -> float:

@@ -144,6 +144,22 @@ def test_a_hidden_array_that_starts_at_rest_gets_the_size_that_explains_the_data
     assert state["state_sizes"] == pytest.approx([data.std()] * POINTS + [1000 * speed] * POINTS)
 
 
+@pytest.mark.exhaustive
+def test_a_long_chain_whose_far_states_underflow_is_fitted_from_its_first(tmp_path):
+    chain = {
+        "states": {"a": 1, **{f"x{i}": 0 for i in range(150)}},
+        "parameters": {"k": {"init": 0.3}},
+        "equations": {
+            "a": "-k*a",
+            "x0": "k*(a - x0)",
+            **{f"x{i + 1}": f"k*(x{i} - x{i + 1})" for i in range(149)},
+        },
+    }
+    run = fit(tmp_path, {"t": T, "x1": (T / 2) ** 2 / 2 * np.exp(-T / 2)}, chain)
+    assert run["k"] == pytest.approx(0.5, rel=1e-5)
+    assert not run.warnings
+
+
 def test_the_columns_of_each_trajectory_count_towards_the_limits():
     few = Workload(10**6, 5, 5, 3, block=3, states=3, outputs=10**6, steps=100, step_work=1e3)
     assert few.why_not_lm() is None

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from node_cli.data.dataset import Floats
+from node_cli.ode.jacobian_cost import columns_pay
 from node_cli.ode.problem import SAMPLE, Ints, Problem, Schedule
 from node_cli.ode.solution import Solution
 from node_cli.ode.solver import Solver
@@ -126,6 +127,7 @@ class SolvingTask(Task):
             replace(self.problem(readout, outputs), schedule=schedule),
             trajectories.positions >= 0,
         )
+        on_cpu = self.backend.engine.capabilities.compiled and self.table.is_cpu
         return Workload(
             self.residuals,
             shared,
@@ -138,6 +140,7 @@ class SolvingTask(Task):
             outputs=int(schedule.samples_before[-1]) * outputs,
             steps=steps,
             step_work=self.backend.engine.step_work(problem, method),
+            by_jvps=on_cpu and columns_pay(len(model.states), shared + int(trained.any(0).sum())),
         )
 
     def jacobian(self, x: Tensor, damping: float | None = None) -> Evaluation:
