@@ -6,6 +6,7 @@ python -m benchmarks.scaling [size] [cores] [width]
 import ctypes
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import pairwise, product
 
@@ -22,7 +23,7 @@ double flops(long rounds, real x) {
     vec sum[12];
     UNROLLED for (int i = 0; i < 12; i++) sum[i] = splat(x + (real)i);
     for (long round = 0; round < rounds; round++)
-        UNROLLED for (int i = 0; i < 12; i++) sum[i] = sum[i] * x + x;
+        UNROLLED for (int i = 0; i < 12; i++) sum[i] = multiply_add(sum[i], splat(x), splat(x));
     UNROLLED for (int i = 1; i < 12; i++) sum[0] += sum[i];
     return sum[0][0] > 0 ? 2.0 * 12 * LANES * (double)rounds : 0;
 }
@@ -50,13 +51,16 @@ def size() -> None:
         print(f"10 x the {name}: {more_seconds / seconds:.1f} x time, {more_memory / memory:.1f} x memory")
 
 
-def peak_flops() -> float:
+def peak_flops(threads: int) -> float:
+    """Of this many cores at once."""
     flops = build(_PEAK, 32).flops
     flops.argtypes, flops.restype = [ctypes.c_long, ctypes.c_float], ctypes.c_double
     rates = []
-    for _ in range(5):
-        began = time.perf_counter()
-        rates.append(flops(10**7, 0.5) / (time.perf_counter() - began))
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(5):
+            began = time.perf_counter()
+            done = sum(pool.map(flops, [3 * 10**7] * threads, [0.5] * threads))
+            rates.append(done / (time.perf_counter() - began))
     return max(rates)
 
 
@@ -66,14 +70,10 @@ def cores() -> None:
     needed = (
         6 * sum(a * b for a, b in pairwise(BATCH.sizes)) * 4 * (len(BATCH.times) - 1) * BATCH.trajectories
     )
-    peak = peak_flops()
-    print(
-        f"batch: {1e3 * one:.1f} ms on one core and {1e3 * two:.1f} ms on two, {one / two:.2f} times faster"
-    )
-    print(
-        f"one core's peak is {peak / 1e9:.0f} GFLOP/s; "
-        f"a step has {needed / one / peak:.0%} of it on one core and {needed / two / peak / 2:.0%} on two"
-    )
+    for threads, seconds in ((1, one), (2, two)):
+        peak = peak_flops(threads)
+        share = f"{needed / seconds / peak:.0%} of the peak of {peak / 1e9:.0f} GFLOP/s"
+        print(f"batch on {threads} of the cores: {1e3 * seconds:.1f} ms, {share}")
 
 
 def width() -> None:
