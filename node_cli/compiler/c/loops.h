@@ -44,9 +44,9 @@ INLINE void product_band(real *out, int out_stride, const real *x, int stride, c
     int i = 0;
     ROLLED for (; i + strip <= n; i += strip)
         product_block(out + i, out_stride, x + i, stride, matrix, down, across, bias, rows, inner, vectors);
-    if (points % strip)
-        ROLLED for (; i < n; i += LANES)
-            product_block(out + i, out_stride, x + i, stride, matrix, down, across, bias, rows, inner, 1);
+    if (points % strip && i < n) /* a tile is whole strips, so this is the end of the last */
+        product_block(out + i, out_stride, x + i, stride, matrix, down, across, bias, rows, inner,
+                      VECTORS(points % strip));
 }
 
 /* out[j] = bias[j] + the sum of matrix[j * down + k * across] x[k], for rows out[j] and x[k] */
