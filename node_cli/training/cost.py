@@ -82,11 +82,8 @@ class Workload:
             return Way.EXACT
         sketch = self.shared <= _MOST_SKETCHED and self.solves(Way.SKETCH) < self.solves(Way.COLUMNS)
         rough = Way.SKETCH if sketch else Way.COLUMNS
-        return (
-            rough
-            if (1 if self.by_jvps else _CLEARLY) * self.solves(rough) < self.solves(Way.EXACT)
-            else Way.EXACT
-        )
+        margin = 1 if self.by_jvps else _CLEARLY
+        return rough if margin * self.solves(rough) < self.solves(Way.EXACT) else Way.EXACT
 
     @property
     def algebra(self) -> float:

@@ -124,7 +124,7 @@ def test_levenberg_marquardt_gives_way_when_it_is_too_dear_and_is_refused_if_ask
 def test_a_large_tape_gives_way_to_checkpoints_with_the_same_steps(tmp_path, monkeypatch):
     job = (tmp_path, columns(measured(0.01)), model(), "optimizer=adam", "train.steps=5")
     plain = fit(*job)
-    monkeypatch.setattr("node_cli.runner.train.memory.MOST_TAPE_BYTES", 1000)
+    monkeypatch.setattr("node_cli.runner.train.large.MOST_TAPE_BYTES", 1000)
     lean = fit(*job)
     assert ["so sensitivity=checkpoint is used" in log_of(each) for each in (plain, lean)] == [False, True]
     assert lean["D"] == pytest.approx(plain["D"], rel=1e-10)

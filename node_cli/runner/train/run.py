@@ -17,7 +17,7 @@ from node_cli.runner.check.diagnose import after_training, before_training, expl
 from node_cli.runner.session import Session
 from node_cli.runner.tables import events_frame, predictions_frame
 from node_cli.runner.train.conclusion import Conclusion, conclude, starts_frame
-from node_cli.runner.train.memory import with_room_for_tape
+from node_cli.runner.train.large import announce_size, with_room_for_tape
 from node_cli.runner.train.ranks import agree, gather, joined
 from node_cli.runner.train.refining import first_point, note_stiffness, refine
 from node_cli.runner.train.resuming import find_checkpoint, restore_model, restore_trainer
@@ -58,6 +58,7 @@ def _train(session: Session) -> None:
     saver.open_board(trainer.at.step + 1)
     with in_mode(setup.model, training=True), phase("Checking the first gradient"):
         before_training(session, setup, trainer)
+    announce_size(session, setup, trainer)
     _announce_stages(session, trainer)
     setup, review, inaccuracy = _optimise(session, setup, trainer, saver)
     session.report(trainer.findings.values())

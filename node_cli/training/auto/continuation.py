@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from node_cli import notices
 from node_cli.data.dataset import TRAIN, Floats
 from node_cli.diagnostic import FailedSolve
 from node_cli.ode.solution import Status
@@ -38,7 +39,7 @@ class AutoPlanner(Planner):
     def __init__(self, tasks: Tasks, stages: list[Stage], selects: bool, seed: int) -> None:
         # Only a network can overfit in a way that stopping early cures.
         super().__init__(tasks, stages, selects and not tasks.variables.space.named.all())
-        self.seed = seed
+        self.seed, self.said_of_chaos = seed, False
 
     def resumed(self, saved: Signature, route: Route | None, index: int, first: Tensor) -> Route | None:
         mine = self.signature()
@@ -174,6 +175,11 @@ class AutoPlanner(Planner):
 
     def amplification(self, done: Iterate) -> float:
         if len(self.tasks.variables.model.states) > FEW_STATES:  # It takes a solve for each.
+            if not self.said_of_chaos:
+                notices.post(
+                    f"Above {FEW_STATES} states there is no test for chaos. For that, set train.segment."
+                )
+            self.said_of_chaos = True
             return 0.0
         free = self.begun(replace(done.stage, free_starts=True), done)
         task = self.task(free.stage)
