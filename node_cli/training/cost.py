@@ -82,7 +82,7 @@ class Workload:
             return Way.EXACT
         sketch = self.shared <= _MOST_SKETCHED and self.solves(Way.SKETCH) < self.solves(Way.COLUMNS)
         rough = Way.SKETCH if sketch else Way.COLUMNS
-        margin = 1 if self.by_jvps else _CLEARLY
+        margin = 1 if self.by_jvps or self.is_dearer(Way.EXACT, _WORK_A_STEP) else _CLEARLY
         return rough if margin * self.solves(rough) < self.solves(Way.EXACT) else Way.EXACT
 
     @property

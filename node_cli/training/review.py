@@ -58,7 +58,7 @@ class Review:
     @property
     def is_unfinished(self) -> bool:
         """With many states, a Jacobian is too dear to take only to learn that there is far to go."""
-        many = len(self.task.variables.model.states) > FEW_STATES
+        many = bool(self.task.residuals) and self.task.workload.states > FEW_STATES
         return many and not self.ending.converged and self.grade == Grade.POOR
 
     @cached_property

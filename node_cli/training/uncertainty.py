@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from node_cli.phases import phase
-from node_cli.tensors import to_host
+from node_cli.tensors import to_host, widened
 from node_cli.training.linearisation import Linearisation
 from node_cli.training.tasks.task import Task
 from node_cli.training.timeline import Flags
@@ -85,6 +85,14 @@ def uncertainty(task: Task, x: Tensor, equations: Linearisation) -> Uncertainty:
         [name for name, i in listed.items() if free[i] and inseparable[i]],
         [name for name, i in listed.items() if diagonal[i] == 0],
     )
+
+
+def shifts(task: Task, x: Tensor, equations: Linearisation) -> dict[str, float]:
+    """How far a Gauss-Newton step would move each listed variable."""
+    wide, here = prior_spreads(task, x, equations), widened(x)
+    start = -here.new_tensor(task.space.ridge) * here * wide**2
+    step = to_host(equations.damped(wide)(equations.residuals, torch.zeros_like(here), start))
+    return {name: abs(float(step[i])) for name, i in task.variables.listed.items()}
 
 
 def _correlations(

@@ -101,6 +101,16 @@ def test_a_sketch_of_a_pointwise_network_gives_the_errors_of_the_exact_jacobian(
     assert exact["D"] == pytest.approx(1, abs=3 * error)
 
 
+@pytest.mark.exhaustive
+def test_a_parameter_that_first_order_steps_left_short_is_reported_beside_a_network(tmp_path):
+    hybrid = model("D*laplacian(u, periodic) - 0.3*u + r[0]", D={"init": 0.85})
+    hybrid["networks"] = {"r": {"inputs": ["u"], "hidden": [3], "scale": 1e-3}}
+    for guess, expected in ((0.85, ["D about"]), (1.0, [])):
+        hybrid["parameters"]["D"]["init"] = guess
+        run = fit(tmp_path, columns(measured(0.02)), hybrid, "optimizer=adam", "train.steps=1")
+        assert ["D about" for each in run.findings if "D about" in each["message"]] == expected
+
+
 def test_a_fit_that_is_too_large_to_linearise_says_so_and_is_in_doubt(tmp_path, monkeypatch):
     monkeypatch.setattr(cost, "_ENTRIES_FOR_ERRORS", 1000)
     run = fit(tmp_path, columns(measured(0.01)), model(), "train.estimate_start=false")

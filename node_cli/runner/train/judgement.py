@@ -15,9 +15,10 @@ from node_cli.training.loop import Trainer
 from node_cli.training.misfit import Grade, Misfit
 from node_cli.training.review import Review, StopReason
 from node_cli.training.simulation import Simulation
-from node_cli.training.uncertainty import Uncertainty, on_bounds
+from node_cli.training.uncertainty import Uncertainty, on_bounds, shifts
 
 _NEARLY_ONE = 0.9999
+_STILL_MOVING = 3.0  # Standard errors. Fitting the noise alone may move a parameter by about one.
 _UNDETERMINED = 0.5  # A standard error, as a share of its value.
 _MISSED_IN_SEGMENTS = 1e-3  # A share of the signal.
 _SPREAD_FACTOR, _FEWEST_SAMPLES = 5.0, 20
@@ -31,7 +32,7 @@ def judge(setup: Setup, trainer: Trainer, review: Review, errors: Uncertainty) -
         yield _poor_fit(setup, trainer, misfit)
     elif misfit and misfit.untestable and not unfinished:
         yield _few_samples(misfit)
-    yield from _not_converged(setup, trainer, review)
+    yield from list(_still_moving(setup, trainer, review, errors)) or _not_converged(setup, trainer, review)
     if errors.stderr:
         yield from filter(None, [missed_effect(review)])
     if errors.withheld and not unfinished:
@@ -114,6 +115,24 @@ def _not_converged(setup: Setup, trainer: Trainer, review: Review) -> Iterator[D
     if shortfall is not None and setup.config.loss.name in ("mse", "log"):
         message += f" The minimum seems about {math.sqrt(shortfall):.2g} standard errors away."
     yield Diagnostic(Code.NOT_CONVERGED, message, fix, severity)
+
+
+def _still_moving(
+    setup: Setup, trainer: Trainer, review: Review, errors: Uncertainty
+) -> Iterator[Diagnostic]:
+    """Beside a network, the residuals can be noise while a parameter is still far from where it will end."""
+    if not errors.stderr or review.ending != StopReason.STEPS or trainer.stages[-1].optimizer == "lm":
+        return
+    if review.shortfall is not None or review.equations is None or review.exact or not review.near_minimum:
+        return
+    moves = shifts(review.task, review.x, review.equations)
+    distance, name = max((moves[name] / (error or math.inf), name) for name, error in errors.stderr.items())
+    if distance > _STILL_MOVING:
+        message = (
+            f"Training ran out of steps with {name} about {distance:.2g} standard errors from a minimum."
+        )
+        severity: Severity = "warning" if trainer.automatic and not _steps_are_the_users(setup) else "advice"
+        yield Diagnostic(Code.NOT_CONVERGED, message, "Resume the run with a larger train.steps.", severity)
 
 
 def _poor_fit(setup: Setup, trainer: Trainer, misfit: Misfit) -> Diagnostic:
