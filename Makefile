@@ -9,7 +9,7 @@ READY := $(VENV)/.installed
 BENCH := $(if $(findstring cuda,$(ARGS)),bench-cuda,bench)
 
 .DEFAULT_GOAL := help
-.PHONY: help install run test lint smoke test-cuda test-gpu test-matrix test-sanitizers test-exhaustive test-all bench
+.PHONY: help install run test lint smoke test-cuda test-gpu test-matrix test-sanitizers test-exhaustive test-all bench bench-stiff
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -52,6 +52,10 @@ test-all: $(READY) ## Run every test, with the whole matrix, the sanitizers and 
 
 bench: $(VENV)/.$(BENCH) ## Time training steps beside other libraries, which it installs; ARGS=--device=cuda for a GPU
 	$(BIN)/python -m benchmarks.steps $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.stiff_line)
+
+bench-stiff: $(READY) ## Time large stiff solves beside SciPy's BDF; ARGS="line:1000 plane:32" picks some
+	$(BIN)/python -m benchmarks.stiff_line $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -22,7 +22,7 @@ from node_cli.runtime.description import Fields
 from node_cli.runtime.elimination import Elimination, eliminate
 
 _IN_VECTORS = 0.25  # The work of an operation that is one of a vector's.
-_IN_BLOCKS = 0.35  # Of a product in a factorisation, whose vectors come from a slower cache.
+_IN_BLOCKS, _IN_ROWS = 0.2, 0.35  # Of a product in a sparse factorisation, and in a dense one.
 _CALL, _ROW = 30, 7  # Of calling the field, and of starting on one row of the factors.
 _ITERATIONS, _STEPS_FOR_FACTORS = 18, 3  # Typically, in one step, and for one factorisation.
 _EXPLICIT_STAGES = 6
@@ -61,7 +61,7 @@ class StagePlan:
     def factor_work(self) -> float:
         n, shape = self.states, self.elimination
         if shape is None:
-            return _IN_BLOCKS * n**3 / 3 + _ROW * n**2 / 2
+            return _IN_ROWS * n**3 / 3 + _ROW * n**2 / 2
         return _IN_BLOCKS * shape.products + _ROW * (shape.size + 3 * n) + self.rank * self.solve_work
 
     @property

@@ -58,7 +58,7 @@ def solved(matrix, right, is_sparse, u=(), v=(), platform="vector"):
         values = np.zeros(plan.size + 16)  # A vector is read past the end.
         values[plan.positions(rows, columns)] = matrix[rows, columns]
     term, x = np.concatenate([*u, *v, np.empty(len(u) * (n + len(u)))]), np.tile(right, (3, 1))
-    arrays = (values, np.zeros_like(values), np.empty(4 * n + 64), np.empty(2 * n + len(u)), x, term)
+    arrays = (values, np.zeros_like(values), np.empty(8 * n + 128), np.empty(2 * n + len(u)), x, term)
     pointers = (ctypes.c_void_p(array.ctypes.data) for array in arrays)
     library(platform).solve(ctypes.byref(shape), ctypes.c_int64(n), *pointers)
     return x

@@ -44,76 +44,121 @@ static inline void block_product(const real *values, Block b, const real *weight
     }
 }
 
-/* For each unknown, a list of the finished supernodes that will update it next, and their rows from there on. */
-typedef struct {
-    int *first, *next, *rows_left;
-} Waiting;
-
-static inline void wait_at(const Elimination *s, const Waiting *waiting, int node, int rows_left) {
-    if (!rows_left) return;
-    int *first = waiting->first + s->later[s->starts[s->firsts[node + 1]] - rows_left];
-    waiting->rows_left[node] = rows_left, waiting->next[node] = *first, *first = node;
+/* The same for four sets of weights, MOST_SUPERNODE_WIDTH apart, with one reading of the block. */
+static inline void four_block_products(const real *values, Block b, const real *weights, real *restrict out,
+                                       count_t stride) {
+    for (int i = 0; i < b.height; i += LANES) {
+        vec p = splat(0), q = p, r = p, s = p;
+        EACH(c, b.width) {
+            const vec x = load(values + (b.ends[c] - b.height + i));
+            p += weights[c] * x, q += weights[c + MOST_SUPERNODE_WIDTH] * x;
+            r += weights[c + 2 * MOST_SUPERNODE_WIDTH] * x, s += weights[c + 3 * MOST_SUPERNODE_WIDTH] * x;
+        }
+        store(out + i, p), store(out + stride + i, q), store(out + 2 * stride + i, r), store(out + 3 * stride + i, s);
+    }
 }
 
-/* Takes the share of `width` finished pivots from the column and the row of the unknown that lies `height` from
-   their ends. Those are in `sums`, in pairs. Returns their share of its pivot. */
-static inline real update(const Elimination *s, const Parts *a, int first, int width, int height, real *sums,
-                          real *work) {
-    const int end = s->starts[first + width], *rows = s->later + end - height;
-    real left[MOST_SUPERNODE_WIDTH], above[MOST_SUPERNODE_WIDTH], share = 0;
-    const real *lower = a->lower + end - height, *upper = a->upper + end - height;
-    real of_lower = 1, of_upper = 1;
-    EACH(c, width) {
-        const int at = s->starts[first + c + 1] - height - 1;
-        left[c] = a->lower[at] * a->diagonal[first + c], above[c] = a->upper[at] * a->diagonal[first + c];
-        share += left[c] * a->upper[at];
-        if (width == 1) of_lower = above[c], of_upper = left[c];
-    }
-    if (width > 1) {
-        const Block block = {s->starts + first + 1, width, height};
-        block_product(a->lower, block, above, work), block_product(a->upper, block, left, work + PADDED(height));
-        lower = work, upper = work + PADDED(height);
+/* For each unknown: a list of the finished supernodes that will update it next, and how far it lies from the end of
+   the columns that are being made, the last being 1. For each supernode: its rows from that unknown on. */
+typedef struct {
+    int *first, *place, *next, *rows_left;
+} Lists;
+
+static inline void wait_at(const Elimination *s, const Lists *lists, int node, int rows_left) {
+    if (!rows_left) return;
+    int *first = lists->first + s->later[s->starts[s->firsts[node + 1]] - rows_left];
+    lists->rows_left[node] = rows_left, lists->next[node] = *first, *first = node;
+}
+
+/* Takes multiples of `lower` and `upper` from pivot k's column and row, at the last `height` of these rows. */
+static inline void subtract_rows(const Elimination *s, const Parts *a, const int *place, int k, const int *rows_end,
+                                 int height, const real *lower, real of_lower, const real *upper, real of_upper) {
+    real *column_end = a->lower + s->starts[k + 1], *row_end = a->upper + s->starts[k + 1];
+    if (height >= LANES && height == s->starts[k + 1] - s->starts[k]) { /* all that it has */
+        add_scaled(column_end - height, -of_lower, lower, height), add_scaled(row_end - height, -of_upper, upper, height);
+        return;
     }
     EACH(i, height) {
-        real *pair = sums + 2 * rows[i];
-        const real below = pair[0] - lower[i] * of_lower, right = pair[1] - upper[i] * of_upper;
-        pair[0] = below, pair[1] = right;
+        const int from_end = place[rows_end[i - height]];
+        column_end[-from_end] -= lower[i] * of_lower, row_end[-from_end] -= upper[i] * of_upper;
     }
-    return share;
 }
 
-/* Of pivot k, whose supernode begins at `first`. */
-static inline void eliminate(const Elimination *s, const Parts *a, const Waiting *waiting, int first, int k,
-                             real least, real *sums, real *work) {
-    const int begin = s->starts[k], end = s->starts[k + 1], *later = s->later;
-    real pivot = a->diagonal[k];
-    for (int p = begin; p < end; p++) sums[2 * later[p]] = a->lower[p], sums[2 * later[p] + 1] = a->upper[p];
-    for (int node = waiting->first[s->order[k]], next; node != NONE; node = next) {
-        const int height = waiting->rows_left[node] - 1, width = s->firsts[node + 1] - s->firsts[node];
-        if (width == 1) pivot -= update(s, a, s->firsts[node], 1, height, sums, work);
-        else pivot -= update(s, a, s->firsts[node], width, height, sums, work);
-        next = waiting->next[node], wait_at(s, waiting, node, height);
+/* Takes the share of `width` finished pivots from `count` pivots, which is one or four, and from their columns and
+   rows. Those are the first of the `left` rows that remain, and `last` is the pivot whose place would be 0. */
+static inline void update(const Elimination *s, const Parts *a, const int *place, int first, int width, int left,
+                          int count, int last, real *work) {
+    const int *rows_end = s->later + s->starts[first + width], stride = PADDED(left);
+    const Block block = {s->starts + first + 1, width, left};
+    real of_upper[4 * MOST_SUPERNODE_WIDTH], of_lower[4 * MOST_SUPERNODE_WIDTH];
+    real *lower = work, *upper = work + count * stride;
+    EACH(i, count) EACH(c, width) {
+        const count_t at = block.ends[c] - left + i;
+        of_upper[i * MOST_SUPERNODE_WIDTH + c] = a->lower[at] * a->diagonal[first + c];
+        of_lower[i * MOST_SUPERNODE_WIDTH + c] = a->upper[at] * a->diagonal[first + c];
     }
-    if (k > first) pivot -= update(s, a, first, k - first, end - begin, sums, work);
-    a->diagonal[k] = fabs(pivot) < least ? least : pivot;
-    const real reciprocal = 1 / a->diagonal[k];
-    for (int p = begin; p < end; p++)
-        a->lower[p] = sums[2 * later[p]] * reciprocal, a->upper[p] = sums[2 * later[p] + 1] * reciprocal;
+    if (count == 1) block_product(a->lower, block, of_lower, lower), block_product(a->upper, block, of_upper, upper);
+    if (count == 4) four_block_products(a->lower, block, of_lower, lower, stride);
+    if (count == 4) four_block_products(a->upper, block, of_upper, upper, stride);
+    for (int i = 0; i < count; i++, lower += stride + 1, upper += stride + 1) {
+        const int k = last - place[rows_end[i - left]];
+        a->diagonal[k] -= *lower, subtract_rows(s, a, place, k, rows_end, left - i - 1, lower + 1, 1, upper + 1, 1);
+    }
 }
 
-static inline count_t sparse_work_size(count_t n) { return 4 * PADDED(n); }
+/* The same, of one pivot j for one pivot k. */
+static inline void update_by_one(const Elimination *s, const Parts *a, const int *place, int j, int left, int k) {
+    const int end = s->starts[j + 1];
+    const real *lower = a->lower + end - left, *upper = a->upper + end - left;
+    const real of_lower = *upper * a->diagonal[j], of_upper = *lower * a->diagonal[j];
+    a->diagonal[k] -= *lower * of_lower;
+    subtract_rows(s, a, place, k, s->later + end, left - 1, lower + 1, of_lower, upper + 1, of_upper);
+}
 
-/* Crout's order, in place, as in George and Liu's GSFCT. The diagonal is left as the pivots' reciprocals.
-   A pivot below `least` is raised to it, as in SuperLU_DIST, which iterative refinement then makes up for.
-   `lists` has room for 3n numbers. */
-static void sparse_factorise(const Elimination *s, count_t n, real *values, real least, real *work, int *lists) {
+/* Of all the pivots before `end` that a finished supernode reaches, while it is in the cache. */
+static inline void update_supernode(const Elimination *s, const Parts *a, const Lists *lists, int node, int end,
+                                    real *work) {
+    const int first = s->firsts[node], width = s->firsts[node + 1] - first, below = s->starts[end] - s->starts[end - 1];
+    const int *rows_end = s->later + s->starts[first + width], *place = lists->place;
+    int left = lists->rows_left[node];
+    for (int count; left && place[rows_end[-left]] > below; left -= count) {
+        count = width > 1 && left >= 4 && place[rows_end[3 - left]] > below ? 4 : 1;
+        if (width == 1) update_by_one(s, a, place, first, left, end + below - place[rows_end[-left]]);
+        else update(s, a, place, first, width, left, count, end + below, work);
+    }
+    wait_at(s, lists, node, left);
+}
+
+static inline void eliminate(const Elimination *s, const Parts *a, const Lists *lists, int first, int end,
+                             real least, real *work) {
+    const int *starts = s->starts;
+    lists->place[s->order[first]] = starts[first + 1] - starts[first] + 1;
+    for (int p = starts[first]; p < starts[first + 1]; p++) lists->place[s->later[p]] = starts[first + 1] - p;
+    for (int k = first; k < end; k++)
+        for (int node = lists->first[s->order[k]], next; node != NONE; node = next)
+            next = lists->next[node], update_supernode(s, a, lists, node, end, work);
+    for (int k = first; k < end; k++) {
+        const int place = starts[k + 1] - starts[k] + 1;
+        if (k > first) update(s, a, lists->place, first, k - first, place, 1, k + place, work);
+        if (fabs(a->diagonal[k]) < least) a->diagonal[k] = least;
+        const real reciprocal = 1 / a->diagonal[k];
+        for (int p = starts[k]; p < starts[k + 1]; p++) a->lower[p] *= reciprocal, a->upper[p] *= reciprocal;
+    }
+}
+
+static inline count_t sparse_work_size(count_t n) { return 8 * PADDED(n); }
+
+/* Left-looking by supernodes, as in Ng and Peyton's Cholesky, and in place. The diagonal is left as the pivots'
+   reciprocals. A pivot below `least` is raised to it, as in SuperLU_DIST, which iterative refinement then makes up
+   for. `room` is for 4n numbers. */
+static void sparse_factorise(const Elimination *s, count_t n, real *values, real least, real *work, int *room) {
     const Parts a = parts_of(s, n, values);
-    const Waiting waiting = {lists, lists + n, lists + 2 * n};
-    EACH(i, n) waiting.first[i] = NONE;
+    const Lists lists = {room, room + n, room + 2 * n, room + 3 * n};
+    EACH(i, n) lists.first[i] = NONE;
     for (int node = 0; node < s->supernodes; node++) {
-        const int first = s->firsts[node], end = s->firsts[node + 1];
-        for (int k = first; k < end; k++) eliminate(s, &a, &waiting, first, k, least, work, work + 2 * PADDED(n));
-        wait_at(s, &waiting, node, s->starts[end] - s->starts[end - 1]);
+        const int end = s->firsts[node + 1];
+        eliminate(s, &a, &lists, s->firsts[node], end, least, work);
+        wait_at(s, &lists, node, s->starts[end] - s->starts[end - 1]);
     }
     EACH(k, n) a.diagonal[k] = 1 / a.diagonal[k];
 }

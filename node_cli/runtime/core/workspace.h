@@ -175,7 +175,7 @@ static void lay_out_linear_solvers(Workspace *w, Arena *arena) {
     if (!m->matrix.kept) return;
     w->right = take_reals(arena, n), w->residual = take_reals(arena, n), w->newton_weights = take_reals(arena, n);
     w->linear_scratch.work = take_reals(arena, sparse_work_size(n));
-    w->linear_scratch.lists = TAKE(arena, int, 3 * n);
+    w->linear_scratch.lists = TAKE(arena, int, 4 * n);
 }
 
 /* The model, the method and the two saved sizes must be set. */
