@@ -124,7 +124,7 @@ def plan_stages(field: Trace | None, method: Method) -> StagePlan | None:
             f"solver=stiff would need more than {MOST_FACTOR_ENTRIES:,} numbers to factorise the Jacobian of "
             f"these {states:,} states, since too many of them depend on each other."
         )
-        fix = f"Use solver=dopri5, fewer states, or a layer of at most {MOST_RANK} units between them."
+        fix = f"Use fewer states, a layer of at most {MOST_RANK} units between them, or an explicit solver."
         raise bad_config("solver.name", message, fix)
     return plan
 

@@ -124,6 +124,16 @@ def test_the_advice_on_stiffness_also_replaces_what_cannot_go_with_it(bench, ove
     assert bench.train(*job, "solver=stiff", advice).status == 0
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("solver", "codes"), [("auto", ["solver-failed", "stiff"]), ("dopri5", ["solver-failed"])])
+def test_steps_that_run_out_beyond_the_stiff_methods_limit_are_explained(bench, monkeypatch, solver, codes):
+    monkeypatch.setattr("node_cli.engines.eager.stepper.MOST_TORCH_STIFF_STATES", 1)
+    job = (BROKEN / "van_der_pol.yaml", "dataset.until=1", "solver.max_steps=100", "engine=torch")
+    outcome = bench.train(*job, f"solver={solver}")
+    assert outcome.codes == codes
+    assert solver != "auto" or "could not change method" in outcome.one("stiff").message
+
+
 def test_a_rehearsed_run_replays_its_failure_too(bench):
     outcome = bench.train(BROKEN / "zero_speed.yaml", *QUICK, "device=mps", "device.rehearse=true")
     assert outcome.codes == ["non-finite"] and outcome.findings[0].key == "model.define.speed"

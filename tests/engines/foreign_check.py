@@ -5,6 +5,7 @@ import torch
 
 from tests.engines import test_grids, test_lanes
 from tests.engines.rig import DISCRETE, assert_close, whole_gradient
+from tests.engines.stiff_fields import FIELDS, rig_of, with_known_start
 from tests.engines.test_agreement import data_of, everything
 
 
@@ -26,6 +27,15 @@ def check(dtype, tolerance):
             assert solver.record(many.weights, many.parameters).tape.vjp().weights.isfinite().all()
 
 
+def check_large_stiff(dtype, tolerance):
+    """Supernodes, a low-rank term and a differenced column; in reverse and by JVPs."""
+    for name in ("grid", "herd", "hub"):
+        rig = with_known_start(rig_of(*FIELDS[name], dtype=dtype))
+        method, cotangent = {"name": "stiff", "rtol": 1e-4, "atol": 1e-6}, rig.cotangent()
+        wanted, *others = (rig.gradient("native", each, cotangent, **method).grad_weights for each in DISCRETE)
+        assert_close(others, [wanted] * 2, 100 * tolerance)
+
+
 if __name__ == "__main__":
     import sys
 
@@ -33,4 +43,5 @@ if __name__ == "__main__":
     test_lanes.test_lane_groups_with_spare_lanes_agree_with_the_torch_engine("checkpoint")
     test_grids.test_threads_within_a_trajectory_give_torchs_gradient_and_change_no_bit()
     for bits in sys.argv[1:]:
-        check(*{"64": (torch.float64, 1e-11), "32": (torch.float32, 1e-4)}[bits])
+        for each in (check, check_large_stiff):
+            each(*{"64": (torch.float64, 1e-11), "32": (torch.float32, 1e-4)}[bits])

@@ -1,5 +1,6 @@
 """Stiff systems with more states than are solved densely at every step, each with another structure."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -100,6 +101,14 @@ def rig_of(function, states, count=1, events=None, dtype=torch.float64):
     )
     data = dataset(*paths)
     return Rig(build_custom(Field(function, events).to(dtype), data, data.measured), data, dtype)
+
+
+def with_known_start(rig):
+    """Its only unknowns are then the two weights."""
+    rig = rig.on(rig.data)
+    rig.problem = replace(rig.problem, parameter_columns=())
+    rig.parameters = rig.problem.parameters
+    return rig
 
 
 @cache

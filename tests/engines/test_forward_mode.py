@@ -19,7 +19,7 @@ from tests.compiler.harness import function_of
 from tests.compiler.test_operations import POINTWISE, STRUCTURAL
 from tests.engines import test_gradient_matrix as matrix
 from tests.engines.rig import assert_close
-from tests.engines.stiff_fields import bend, named, rig_of
+from tests.engines.stiff_fields import bend, named, rig_of, with_known_start
 from tests.engines.test_agreement import everything
 from tests.sampling import sampled
 
@@ -63,13 +63,6 @@ def test_with_a_network_inputs_and_coinciding_events(dtype, tolerance, monkeypat
 @pytest.mark.parametrize("name", sampled(["ring", "hub", "herd", "full"], 4))
 def test_through_large_stiff_steps(name, monkeypatch):
     assert_both_ways_agree(with_known_start(named(name)), monkeypatch, 1e-9, name="stiff", **METHODS)
-
-
-def with_known_start(rig):
-    rig = rig.on(rig.data)
-    rig.problem = replace(rig.problem, parameter_columns=())
-    rig.parameters = rig.problem.parameters
-    return rig
 
 
 @slow

@@ -95,7 +95,7 @@ def test_a_failure_in_c_is_named_and_keeps_the_rows_so_far(name, status, toleran
 @needs_cc
 @pytest.mark.exhaustive
 @pytest.mark.sanitizers
-@pytest.mark.parametrize("name", ["dosed", "counted", "dropped", "differenced", "stiff", "coordinates"])
+@pytest.mark.parametrize("name", ["dosed", "counted", "dropped", "differenced", "stiff", "coordinates", "coupled"])
 def test_the_sanitizers_find_nothing_in_the_exported_c(name, tmp_path):
     flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-lm", "-o", tmp_path / "program"]
     subprocess.run([*STRICT, *exported(name, "c").glob("*.c"), *flags], check=True)

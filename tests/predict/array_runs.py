@@ -84,6 +84,19 @@ model:
         "data.npz": saved(t=TIMES, u=heat(24).reshape(5, 4, 6)),
         "fields.npz": saved(v=np.arange(24).reshape(4, 6) / 24),
     },
+    # Its Jacobian is sparse but for the mean, and its factors have supernodes.
+    "coupled": {
+        "run.yaml": HEAD % ("equations", "stiff")
+        + """
+dataset: {path: data.npz}
+train: {steps: 0}
+model:
+  states: {u: {shape: [12, 12], init: null}}
+  parameters: {D: {init: 50}}
+  equations: {u: "D*laplacian(u, periodic) + 1000*u*(3 - mean(u^2))"}
+""",
+        "data.npz": saved(t=TIMES, u=heat(144).reshape(5, 12, 12)),
+    },
     "convolved": {
         "run.yaml": HEAD % ("custom", "rk4")
         + "dataset: {path: data.csv}\nsolver: {step: 0.1}\nmodel: {_target_: model.Net}\ntrain: {steps: 0}\n",

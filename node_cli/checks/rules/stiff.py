@@ -7,7 +7,7 @@ import numpy as np
 
 from node_cli.checks.probing import at_most, on_torch, with_method
 from node_cli.data.dataset import Dataset
-from node_cli.diagnostic import Code, Diagnostic
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
 from node_cli.ode.method import Sensitivity
 from node_cli.ode.solution import Solution
 from node_cli.training.simulation import simulate
@@ -20,14 +20,24 @@ _MOST_TRIAL_STEPS = 20_000
 
 
 def _trial(tasks: Tasks, dataset: Dataset, steps: float) -> Solution | None:
-    """At the model's present values."""
+    found = _trial_or_refusal(tasks, dataset, steps)
+    return None if isinstance(found, Diagnostic) else found
+
+
+def _trial_or_refusal(tasks: Tasks, dataset: Dataset, steps: float) -> Solution | Diagnostic | None:
+    """At the model's present values. A system that is too large for the stiff method is refused."""
     variant = with_method if tasks.backend.engine.capabilities.compiled else on_torch
     budget = max(1, int(min(steps, _MOST_TRIAL_STEPS)))
     backend = variant(
         tasks.backend, name="stiff", sensitivity=Sensitivity.BACKPROP, max_steps=budget, step=math.inf
     )
-    with at_most(SECONDS):
-        return simulate(tasks.variables.model, dataset, backend).solution
+    try:
+        with at_most(SECONDS):
+            return simulate(tasks.variables.model, dataset, backend).solution
+    except DiagnosticError as error:
+        if error.diagnostic.key != "solver.name":
+            raise
+        return error.diagnostic
     return None
 
 
@@ -62,6 +72,10 @@ def _as_far_as(tasks: Tasks, failure: Diagnostic) -> Dataset:
 
 def after_spent_budget(tasks: Tasks, failure: Diagnostic, budget: int) -> Diagnostic | None:
     method, dataset = tasks.backend.method, _as_far_as(tasks, failure)
+    if method.automatic and isinstance(refusal := _trial_or_refusal(tasks, dataset, 1), Diagnostic):
+        message = f"The system may be stiff, and solver=auto could not change method. {refusal.message}"
+        fix = f"{refusal.fix} Or raise solver.max_steps above {budget}."
+        return Diagnostic(Code.STIFF, message, fix, "warning", key="solver.name")
     trial = _trial(tasks, dataset, budget / _SAVING) if _explicit_only(tasks) else None
     if trial is None or failure.t is None:
         return None

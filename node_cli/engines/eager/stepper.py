@@ -49,7 +49,7 @@ class Stepper:
                 f"The torch engine's Jacobians are dense, so it takes solver=stiff up to "
                 f"{MOST_TORCH_STIFF_STATES:,} states, and this model has {states:,}."
             )
-            raise bad_config("solver.name", message, "Use engine=native, which is sparse, or solver=dopri5.")
+            raise bad_config("solver.name", message, "Use engine=native, which is sparse, or an explicit solver.")
         return method.tableau, None
 
     def tableau_of(self, step: Step) -> Tableau:
