@@ -17,8 +17,10 @@ from functools import partial
 
 from benchmarks.memory import peak_megabytes
 
-CASES = ("line:100", "line:1000", "line:10000", "plane:32", "plane:70", "network:500")
-HEADINGS = "system|states|steps|solve, ms|gradient, ms|Jacobian, ms|memory, MB|error|BDF's solve, ms|BDF's error"
+CASES = ("line:100", "line:1000", "line:10000", "plane:32", "network:500")
+HEADINGS = (
+    "system|states|steps|solve, ms|gradient, ms|Jacobian, ms|memory, MB|error|BDF's solve, ms|BDF's error"
+)
 TOLERANCE, SECONDS = 1e-6, 1.0
 
 
@@ -68,7 +70,15 @@ def cells(case: str) -> list[str]:
             break
     ours = [milliseconds(partial(call, *values)) for call in (solver.solve, solver.gradient, solver.jacobian)]
     theirs = milliseconds(partial(bdf, tolerance)), f"{their_error:.1e}"
-    return [name, f"{len(columns):,}", str(solution.counts[0, 1]), *ours, f"{memory:.0f}", f"{error:.1e}", *theirs]
+    return [
+        name,
+        f"{len(columns):,}",
+        str(solution.counts[0, 1]),
+        *ours,
+        f"{memory:.0f}",
+        f"{error:.1e}",
+        *theirs,
+    ]
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Large stiff systems, each as a torch module and, for SciPy, as a NumPy field with its exact sparse Jacobian."""
+"""Large stiff systems, each as a torch module and, for SciPy, in NumPy with its exact sparse Jacobian."""
 
 from abc import ABC, abstractmethod
 
@@ -28,7 +28,10 @@ class Brusselator(System):
     """The states are u at every point and then v."""
 
     def diffuse(self, laplacian: sparse.csc_matrix, ends: Floats) -> None:
-        self.linear, self.ends = self.values[2] * sparse.block_diag([laplacian] * 2, "csc"), self.values[2] * ends
+        self.linear, self.ends = (
+            self.values[2] * sparse.block_diag([laplacian] * 2, "csc"),
+            self.values[2] * ends,
+        )
 
     def field(self, t: float, y: Floats) -> Floats:
         (a, b, _), (u, v) = self.values, np.split(y, 2)
@@ -44,7 +47,9 @@ class Brusselator(System):
     def forward(self, t: Tensor, y: Tensor) -> Tensor:
         (a, b, diffusion), (u, v) = self.rates, y.chunk(2, 1)
         reaction = u * u * v - b * u
-        return torch.cat([a + reaction - u + diffusion * self.bend(u, 1), diffusion * self.bend(v, 3) - reaction], 1)
+        return torch.cat(
+            [a + reaction - u + diffusion * self.bend(u, 1), diffusion * self.bend(v, 3) - reaction], 1
+        )
 
     @abstractmethod
     def bend(self, x: Tensor, beyond: float) -> Tensor: ...
@@ -92,7 +97,10 @@ class Network(System):
         c, self.speeds = (a + random.integers(10, 20, count)) % species, 10 ** random.uniform(-2, 4, count)
         self.a, self.b, self.c = (sparse.identity(species, format="csr")[each] for each in (a, b, c))
         self.changes = (sparse.diags(self.speeds) @ (self.c - self.a - self.b)).T.tocsr()
-        self.start, self.tables = 1 + 0.5 * np.sin(np.arange(species)), [*map(torch.tensor, (a, b, c, self.speeds))]
+        self.start, self.tables = (
+            1 + 0.5 * np.sin(np.arange(species)),
+            [*map(torch.tensor, (a, b, c, self.speeds))],
+        )
 
     def field(self, t: float, y: Floats) -> Floats:
         binding, release = self.values

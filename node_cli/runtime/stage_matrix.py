@@ -54,7 +54,7 @@ class StagePlan:
     def jacobian_work(self) -> float:
         n, probes = self.states, self.probes
         calls, entries = (probes.colours + probes.differences, len(probes.rows)) if probes else (n, 0)
-        low_rank = self.rank * (3 * self.field_work + 3 * self.solve_work + 2 * _ROW * n)
+        low_rank = self.rank * (4 * self.field_work + 3 * self.solve_work + 2 * _ROW * n)
         return self.field_work + calls * (2 * self.field_work + 2 * _IN_VECTORS * n) + entries + low_rank
 
     @property

@@ -125,7 +125,9 @@ def test_the_advice_on_stiffness_also_replaces_what_cannot_go_with_it(bench, ove
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("solver", "codes"), [("auto", ["solver-failed", "stiff"]), ("dopri5", ["solver-failed"])])
+@pytest.mark.parametrize(
+    ("solver", "codes"), [("auto", ["solver-failed", "stiff"]), ("dopri5", ["solver-failed"])]
+)
 def test_steps_that_run_out_beyond_the_stiff_methods_limit_are_explained(bench, monkeypatch, solver, codes):
     monkeypatch.setattr("node_cli.engines.eager.stepper.MOST_TORCH_STIFF_STATES", 1)
     job = (BROKEN / "van_der_pol.yaml", "dataset.until=1", "solver.max_steps=100", "engine=torch")

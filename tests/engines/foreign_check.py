@@ -32,7 +32,9 @@ def check_large_stiff(dtype, tolerance):
     for name in ("grid", "herd", "hub"):
         rig = with_known_start(rig_of(*FIELDS[name], dtype=dtype))
         method, cotangent = {"name": "stiff", "rtol": 1e-4, "atol": 1e-6}, rig.cotangent()
-        wanted, *others = (rig.gradient("native", each, cotangent, **method).grad_weights for each in DISCRETE)
+        wanted, *others = (
+            rig.gradient("native", each, cotangent, **method).grad_weights for each in DISCRETE
+        )
         assert_close(others, [wanted] * 2, 100 * tolerance)
 
 

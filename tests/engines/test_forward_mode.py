@@ -1,6 +1,5 @@
 """Jacobians that are carried forward by JVPs, a column at a time, against those from a VJP for each state."""
 
-from dataclasses import replace
 from itertools import product
 
 import numpy as np
