@@ -137,6 +137,22 @@ def test_pivots_that_vanish_cost_no_accuracy():
 
 
 @slow
+def test_a_low_rank_term_is_differenced_without_leaving_the_domain():
+    """Half of the states stay at zero, below which their power is NaN."""
+    kept, signs = torch.arange(120) % 2, torch.arange(120).double().cos() + 0.5
+
+    def field(k, y):
+        return 1e4 * kept * (k[0] - (y * signs).mean(1, keepdim=True) - y) - k[1] * y**1.5
+
+    rig = rig_of(field, 120)
+    rig.parameters = rig.parameters * kept
+    assert plan_of(rig).rank == 1
+    assert_close(
+        rig.solve("native", **STIFF).outputs, rig.solve("native", **STIFF | {"name": "dopri5"}).outputs, 3e-6
+    )
+
+
+@slow
 def test_too_many_dense_states_are_refused_and_auto_stays_explicit():
     wide = torch.full((4000, 100), 1e-3, dtype=torch.float64)
     rig = rig_of(lambda k, y: k[0] * bend(y) - (y @ wide).tanh() @ wide.T, 4000)
