@@ -3,14 +3,11 @@
 import argparse
 import glob
 import sys
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from node_cli.cli.on_run import printable, run_command, run_parser, say
 from node_cli.diagnostic import bad_config
-
-_QUIET_SECONDS = 5
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -22,19 +19,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--size", metavar="N", type=int, help="the number of terms in all (default: the data decide)")
     add("--strict", action="store_true", help="exit with 1 if the formula does not fit")
     return parser
-
-
-def _throttled_progress() -> Callable[[str], None]:
-    """Prints at most one message in `_QUIET_SECONDS`, so a short search prints none."""
-    last = time.monotonic()
-
-    def tell(text: str) -> None:
-        nonlocal last
-        if time.monotonic() - last > _QUIET_SECONDS:
-            say(text)
-            last = time.monotonic()
-
-    return tell
 
 
 def _distill(options: argparse.Namespace) -> int:
@@ -50,7 +34,7 @@ def _distill(options: argparse.Namespace) -> int:
     check_file(options.out, "--out", trained.config_files)
     for finding in trained.findings:
         say(finding)
-    result = distill(trained, options.degree, options.term, options.size, _throttled_progress())
+    result = distill(trained, options.degree, options.term, options.size)
     write_file(options.out, experiment_text(result.config, result.finding))
     print(printable(str(result)), flush=True)
     for path in data_files(result.config):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from node_cli.distill.refit import Candidate, Refitter
 from node_cli.distill.subsets import Regression, Subset
+from node_cli.phases import phase
 from node_cli.training.quantities import observed_quantities
 from node_cli.training.simulation import Simulation
 
@@ -31,7 +32,7 @@ class Search:
         self.tried: dict[Subset, float] = {}
         self.unexplored: set[int] = set()
 
-    def run(self, largest: int, choose: Chooser | None, tell: Callable[[str], None]) -> Front:
+    def run(self, largest: int, choose: Chooser | None) -> Front:
         """Try each size up to `largest`.
 
         With `choose`, stop once the subset reproduces the networks and is `_SIZES_AHEAD` terms larger than
@@ -39,11 +40,11 @@ class Search:
         """
         subset: Subset = frozenset()
         for size in range(largest + 1):
-            tell(f"Fitting formulas of {size} terms, of at most {largest}.")
-            self.consider(subset)
-            self.unexplored |= {size - 1} & set(self.front)
-            while self.unexplored:
-                self.explore(self.front[min(self.unexplored)], size)
+            with phase(f"Fitting formulas of {size} terms, of at most {largest}"):
+                self.consider(subset)
+                self.unexplored |= {size - 1} & set(self.front)
+                while self.unexplored:
+                    self.explore(self.front[min(self.unexplored)], size)
             imitated = self.imitation.error(subset) <= _IMITATION_TOLERANCE * self.imitation.error(
                 frozenset()
             )

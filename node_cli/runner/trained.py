@@ -20,6 +20,7 @@ from node_cli.models.config import EquationsConfig
 from node_cli.models.model import Model
 from node_cli.ode.method import Method
 from node_cli.ode.solver import Engine
+from node_cli.phases import phase
 from node_cli.runner.behaviour import behaviour_findings
 from node_cli.runner.build.assembly import build_model, choose_engine, method_of, user_module
 from node_cli.runner.build.devices import choose_placement, torch_settings
@@ -41,6 +42,7 @@ Data = str | Path | pd.DataFrame
 class TrainedModel:
     """What `node_cli.load` returns: a run's best checkpoint, with its own solver settings."""
 
+    @phase("Reading the run")
     def __init__(self, run: Path, device: str = "cpu") -> None:
         job, saved = read_job(run), read_saved_model(run)
         self.folder, self.dataset = job.folder, saved.dataset
@@ -152,7 +154,7 @@ class TrainedModel:
             grid, sampled = resample(dataset, sampling, method, gap, width)
             timeline = Timeline(model, grid)
             backend = Backend(self.placement, self._engine_for(timeline), method)
-            with changes.in_weights(model):
+            with changes.in_weights(model), phase("Solving"):
                 simulation, remarks = solve_faithfully(timeline, sampled, args, backend)
                 refuse_negative_bases(simulation, self.placement, args)
         notes = [*self._notes(dataset, sampling, data is not None), *remarks]
@@ -167,6 +169,7 @@ class TrainedModel:
         unbounded = not self.method.adaptive and self.config.solver.step is None
         return replace(self.method, step=longest_gap(self.dataset) or np.inf) if unbounded else self.method
 
+    @phase("Reading the data")
     def _read(self, data: Data, changes: Changes) -> Dataset:
         if not isinstance(data, pd.DataFrame):
             return read_new_data(str(data), self.config, self.dataset, self.model, changes)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from node_cli.phases import phase
 from node_cli.runs.files import write_text
 
 _FORMULA_START = ("=", "+", "-", "@", "\t", "\r")
@@ -18,6 +19,7 @@ def as_text(cell: object) -> object:
     return cell
 
 
+@phase("Writing a table")
 def csv_text(frame: pd.DataFrame) -> str:
     safe = frame.copy(deep=False)
     for position, dtype in enumerate(frame.dtypes):

@@ -1,6 +1,6 @@
 """`node-distill`: from a trained model to equations with a short formula in place of each network."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -22,6 +22,7 @@ from node_cli.engines.registry import capabilities_of
 from node_cli.models.config import EquationsConfig
 from node_cli.ode.config import SensitivityConfig
 from node_cli.ode.method import Method
+from node_cli.phases import phase
 from node_cli.runner.build.assembly import Setup, assemble, build_model
 from node_cli.runner.build.devices import torch_settings
 from node_cli.runner.inference.grid import Sampling, resample
@@ -36,21 +37,15 @@ _FEWEST_VISITS, _MOST_TERMS_EACH = 300, 8
 _FEWEST_VALUES_A_WEIGHT = 4  # With this many, fitting the noise lowers the loss by about a quarter at most.
 
 
-def distill(
-    trained: TrainedModel,
-    degree: int | None,
-    extra: Sequence[str],
-    size: int | None,
-    tell: Callable[[str], None],
-) -> Distilled:
+def distill(trained: TrainedModel, degree: int | None, extra: Sequence[str], size: int | None) -> Distilled:
     config, dataset = _plain(trained.config), trained.dataset
     spec = as_equations(config.model, trained.model)
     library = Library(
         spec, config.loss.minimize, dataset.columns, degree, extra, partial(shape_in, trained.model)
     )
-    with torch_settings(config, trained.placement):
+    with torch_settings(config, trained.placement), phase("Distilling"):
         original = assemble(config, dataset, trained.model, trained.placement, Ranks())
-        return _Distiller(original, library).result(size, tell)
+        return _Distiller(original, library).result(size)
 
 
 def _plain(config: Config) -> Config:
@@ -119,13 +114,13 @@ class _Distiller:
         x[places] = torch.from_numpy(self.imitation.coefficients(frozenset(range(len(places))))).to(x)
         return self.task.start_from(x)
 
-    def result(self, size: int | None, tell: Callable[[str], None]) -> Distilled:
+    def result(self, size: int | None) -> Distilled:
         if size is not None and not 0 <= size <= len(self.terms):
             message = f"The library has {len(self.terms)} terms, so no formula has {size}."
             raise bad_config("--size", message, "Give fewer, or raise --degree.")
         usual = min(len(self.terms), _MOST_TERMS_EACH * len({term.output for term in self.terms}))
         search = Search(self.refitter, self.imitation, self.start)
-        front = search.run(usual, self.choose, tell) if size is None else search.run(size, None, tell)
+        front = search.run(usual, self.choose) if size is None else search.run(size, None)
         if not front or (size is not None and size not in front):
             message = "No formula from this library could be solved along the training trajectories."
             fix = "Try another --degree or --size, or add the terms that you expect with --term."

@@ -10,6 +10,7 @@ from node_cli.export.c_format import c_files
 from node_cli.export.subject import Subject, cannot_export
 from node_cli.export.torch_format import torch_files
 from node_cli.ode.method import Sensitivity
+from node_cli.phases import phase
 from node_cli.runner.build.devices import torch_settings
 from node_cli.runner.inference.destinations import refuse_run_files
 from node_cli.runner.inference.grid import usual_gap
@@ -22,6 +23,7 @@ from node_cli.training.simulation import simulate, simulation_problem
 from node_cli.training.timeline import Timeline
 
 
+@phase("Exporting")
 def export(trained: TrainedModel, form: str, out: Path, without_events: bool, overwrite: bool) -> list[str]:
     """Writes nothing unless it can write everything. Returns what the user should know of the result."""
     subject, remarks = _subject(trained), list[str]()
