@@ -8,6 +8,7 @@ from pathlib import Path
 
 from node_cli.cli.on_run import printable, run_command, run_parser, say
 from node_cli.diagnostic import bad_config
+from node_cli.phases import phase
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -24,11 +25,12 @@ def _parser() -> argparse.ArgumentParser:
 def _distill(options: argparse.Namespace) -> int:
     if options.out.suffix not in (".yaml", ".yml"):
         raise bad_config("--out", f"node-train would not take {options.out}.", "End its name with .yaml.")
-    from node_cli.checks.render import render
-    from node_cli.distill.experiment import experiment_text
-    from node_cli.runner.inference.destinations import check_file, data_files, write_file
-    from node_cli.runner.inference.distilling import distill
-    from node_cli.runner.trained import TrainedModel
+    with phase("Loading PyTorch"):
+        from node_cli.checks.render import render
+        from node_cli.distill.experiment import experiment_text
+        from node_cli.runner.inference.destinations import check_file, data_files, write_file
+        from node_cli.runner.inference.distilling import distill
+        from node_cli.runner.trained import TrainedModel
 
     trained = TrainedModel(options.run)
     check_file(options.out, "--out", trained.config_files)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from node_cli.cli.on_run import run_command, run_parser, say
 from node_cli.diagnostic import bad_config
+from node_cli.phases import phase
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -27,8 +28,9 @@ def _parser() -> argparse.ArgumentParser:
 def _export(options: argparse.Namespace) -> int:
     if options.without_events and options.format != "torch":
         raise bad_config("--without-events", "The C solver always applies the events.", "Leave this out.")
-    from node_cli.runner.inference.exporting import export
-    from node_cli.runner.trained import TrainedModel
+    with phase("Loading PyTorch"):
+        from node_cli.runner.inference.exporting import export
+        from node_cli.runner.trained import TrainedModel
 
     trained = TrainedModel(options.run)
     remarks = export(trained, options.format, options.out, options.without_events, options.overwrite)

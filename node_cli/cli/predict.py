@@ -11,6 +11,7 @@ from pathlib import Path
 from node_cli import notices
 from node_cli.cli.on_run import run_command, run_parser, say
 from node_cli.data.config import ARRAY_FILE
+from node_cli.phases import phase
 
 _DESCRIPTION = "Simulate a trained model with its own solver settings, in the form of predictions.csv."
 
@@ -66,9 +67,10 @@ def _relay(notice: notices.Notice) -> None:
 
 
 def _predict(options: argparse.Namespace) -> int:
-    from node_cli.runner.inference.destinations import check_file, data_files, write_file
-    from node_cli.runner.trained import TrainedModel
-    from node_cli.runs.tables import csv_text
+    with phase("Loading PyTorch"):
+        from node_cli.runner.inference.destinations import check_file, data_files, write_file
+        from node_cli.runner.trained import TrainedModel
+        from node_cli.runs.tables import csv_text
 
     with redirect_stdout(sys.stderr), notices.listening(_relay):  # A custom model may print.
         trained = TrainedModel(options.run, options.device)

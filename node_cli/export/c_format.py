@@ -1,10 +1,11 @@
 """`--format c`: the model, its solver and an example, as C99 that needs only the C library."""
 
+import csv
+import io
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
 from node_cli.compiler.toolchain import HEADERS
 from node_cli.export import c_text
@@ -14,7 +15,7 @@ from node_cli.export.readme import c_readme
 from node_cli.export.subject import Files, Subject
 from node_cli.ode.method import Method
 from node_cli.ode.system import Event, Trigger
-from node_cli.runs.tables import csv_text
+from node_cli.runs.tables import as_text
 from node_cli.runtime import CORE, PLATFORM, description, rules_header
 from node_cli.runtime.stage_matrix import StagePlan
 
@@ -164,4 +165,5 @@ def _examples(subject: Subject) -> str:
 
 
 def _csv_line(cells: list[str]) -> str:
-    return csv_text(pd.DataFrame(columns=cells)).removesuffix("\n")
+    csv.writer(line := io.StringIO(), lineterminator="\n").writerow(map(as_text, cells))
+    return line.getvalue().removesuffix("\n")
