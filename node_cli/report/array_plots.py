@@ -16,6 +16,7 @@ from node_cli.report.canvas import COLOURS, INK, Canvas, Plot, file_stem
 from node_cli.report.curves import Curves
 from node_cli.report.fields import Field
 from node_cli.report.images import Scale, known_range, paint_matrix, paint_over_time
+from node_cli.report.labels import label
 from node_cli.report.series_plots import omitted
 
 _MOST_ARRAYS, _MOST_TRAJECTORIES, _SNAPSHOTS = 6, 3, 5
@@ -157,6 +158,8 @@ def _snapshots(field: Field, record: Record) -> tuple[Canvas, str]:
             axes = canvas.panel(title=f"{name.split(' in ')[0]}, t = {t:.4g}")
             crowded |= paint_matrix(canvas, axes, frame, scales[name])
         scales[name].add_bar(canvas, axes)
+    heading = label(", ".join(filter(None, [field.name, record.title])), 45)
+    canvas.figure.text(0.1 / canvas.width, 1 - 0.2 / canvas.height, heading, weight="bold")
     where = f", in the plane [{', '.join(map(str, middle))}, :, :]" if middle else ""
     caption = f"{_subject(field)}{where}{record.title and ', for ' + record.title}."
     caption += " Rows run down, and columns across."

@@ -6,7 +6,7 @@ import numpy as np
 
 from node_cli.data.dataset import Floats
 from node_cli.data.elements import LARGE, Array, large_arrays
-from node_cli.expressions.shapes import Shape
+from node_cli.expressions.shapes import Shape, element_names
 from node_cli.models.model import Model
 from node_cli.training.simulation import Simulation
 from node_cli.training.timeline import Flags
@@ -24,14 +24,14 @@ class Field:
     shape: Shape
     first: int  # The number of its first element.
     is_state: bool
-    positions: list[int]  # Among the states, or else the observables.
+    positions: list[int]  # Among the states, or else the observables; -1 for an element that is not one.
     states: tuple[str, ...]  # The states and the observables that it stands for in the plots.
     observables: tuple[str, ...]
     data: Floats | None  # A column for each element, if it is measured.
 
     def model(self, simulation: Simulation, rows: Flags | slice = slice(None)) -> Floats:
         values = simulation.states if self.is_state else simulation.observables
-        return drawable(values[rows][:, self.positions])
+        return drawable(np.where(np.array(self.positions) < 0, np.nan, values[rows][:, self.positions]))
 
 
 def find_fields(model: Model, measured: dict[str, Floats]) -> list[Field]:
@@ -52,6 +52,11 @@ def find_fields(model: Model, measured: dict[str, Floats]) -> list[Field]:
         fields.append(field(array, positions, [model.observation.states.get(i, "") for i in positions], True))
     direct = set(model.observation.states.values())
     places = {name: index for index, name in enumerate(model.observation.names) if name not in direct}
-    for array in large_arrays(places):
-        fields.append(field(array, [places[name] for name in array.elements], list(array.elements), False))
+    outputs = (each for each in model.arrays if each.kind == "output")
+    declared = [Array(each.name, each.shape, tuple(element_names(each.name, each.shape))) for each in outputs]
+    numbered = [each for each in large_arrays(places) if each.name not in {one.name for one in declared}]
+    for array in (*declared, *numbered):  # A declared one may be measured only in part.
+        if sum(name in places for name in array.elements) >= LARGE:
+            positions = [places.get(name, -1) for name in array.elements]
+            fields.append(field(array, positions, list(array.elements), False))
     return fields

@@ -144,6 +144,7 @@ def _maps(learned: Learned) -> tuple[Canvas, str]:
     grid[:, 0], grid[:, 1] = x.ravel(), y.ravel()
     outline, near = _padded_hull(grid[:, :2], visited[:, :2])
     values = np.where(near[:, None], learned.at(grid), np.nan)
+    opacity = 0.8 if len(visited) < _MOST_VISITS else 0.2  # Or they would hide what matters most.
     canvas = Canvas(len(names), 2, (5.2, 4) if len(names) > 1 else (6.2, 4.6), bars=True)
     for name, heights in zip(names, values.T, strict=False):
         axes = canvas.panel(learned.inputs[0], learned.inputs[1], name)
@@ -151,7 +152,7 @@ def _maps(learned: Learned) -> tuple[Canvas, str]:
             filled = axes.contourf(x, y, heights.reshape(x.shape), 14, cmap="viridis")
             filled.set_clip_path(Polygon(outline, transform=axes.transData))
             canvas.colour_bar(axes, filled)
-        axes.plot(visited[:, 0], visited[:, 1], "o", markersize=1.3, color="white", alpha=0.8)
+        axes.plot(visited[:, 0], visited[:, 1], "o", markersize=1.3, color="white", alpha=opacity)
     caption = ", with its other inputs at their medians" * (visited.shape[1] > 2)
     caption += ". White dots are inputs that training visited; away from them the data say little."
     return canvas, caption + omitted(len(names), len(learned.outputs), "outputs")

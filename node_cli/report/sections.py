@@ -155,7 +155,9 @@ def method(view: View) -> Iterator[Html]:
             "Networks": "; ".join(networks),
             "Solver": _solver(view) if model.dynamics else None,
             "Gradients": config.sensitivity.name if model.dynamics else None,
-            "Loss": config.loss.name + ("" if config.loss.minimize is None else f": {config.loss.minimize}"),
+            "Loss": config.loss.name
+            + ("" if config.loss.minimize is None else f": {config.loss.minimize}")
+            + "".join(f" + {term}" for term in config.loss.add),
             "Optimiser": stages + (f"; best of {view.starts} starts" * (view.starts > 1)),
             "Computed by": f"the {result.engine} engine, in {result.dtype}, on {result.device}"
             + rehearsed * config.device.rehearse,

@@ -8,7 +8,10 @@ import pytest
 from scipy import io, sparse
 
 from node_cli.data.arrays import read_array
+from node_cli.data.config import TableConfig
+from node_cli.data.dataset import Wanted
 from node_cli.data.elements import abridged, find_arrays
+from node_cli.data.table.load import load_table
 from node_cli.diagnostic import DiagnosticError
 from node_cli.expressions.shapes import element_names
 
@@ -184,6 +187,15 @@ def test_an_array_of_another_length_is_refused_only_if_it_is_wanted(save, load, 
     path = save(t=T, y=T, z=np.ones(5))
     assert load(path=path).columns == ["y"]
     assert "'z' (5)" in refusal(path=path, optional=["z"]).message
+
+
+def test_an_element_that_is_masked_throughout_is_unmeasured_but_an_empty_array_is_refused(save):
+    names, masked = element_names("u", (2, 3)), np.where(np.arange(6).reshape(2, 3) == 4, np.nan, U)
+    wanted = Wanted(optional=tuple(names), arrays={"u": (2, 3)})
+    found = load_table(TableConfig(path=save(t=T, u=masked)), wanted)
+    assert found.columns == [*names[:4], names[5]] and found.notes[-1] == "never measured: u[1,1]"
+    with pytest.raises(DiagnosticError, match="has no values"):
+        load_table(TableConfig(path=save(t=T, u=U * np.nan)), wanted)
 
 
 def test_a_matrix_or_records_are_a_plain_table(tmp_path, load, refusal):

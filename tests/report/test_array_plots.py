@@ -49,6 +49,15 @@ def test_the_files_have_no_entry_for_each_point_of_a_large_grid(view_of):
         assert "[123" not in (view.folder / name).read_text()
 
 
+def test_an_observed_array_is_drawn_whole_though_it_is_measured_in_part(view_of):
+    data = np.where(np.arange(16) == 4, np.nan, 2 * heat(16))
+    model = RING | {"states": {"u": heat(16)[0].tolist()}, "observe": {"y": "2*u"}}
+    curves = Curves(view_of(table=wide(data, header="y{}"), model=model))
+    assert [(each.name, each.data is None) for each in curves.fields] == [("u", True), ("y", False)]
+    assert not curves.columns and not curves.unmeasured
+    np.testing.assert_allclose(array_plots.record_of(curves, curves.fields[1], 0).model, data, atol=1e-6)
+
+
 def test_species_of_unlike_sizes_are_each_drawn_in_their_own_units(view_of):
     sizes = 10.0 ** (np.arange(16) % 4)
     model = RING | {"equations": {"u": "w[1]*u"}}

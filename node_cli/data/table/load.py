@@ -21,6 +21,7 @@ from node_cli.data.table.record import FileRecord, read_record
 from node_cli.data.table.roles import Request
 from node_cli.data.table.settings import check_settings, inherit_for_test, reading_of
 from node_cli.diagnostic import EmptyColumn, bad_data
+from node_cli.expressions.shapes import element_names
 
 Reader = Callable[[str, Reading], RawTable]
 
@@ -33,7 +34,7 @@ def load_table(config: TableConfig, wanted: Wanted) -> Dataset:
     asked = Reading(expected=_expected_names(config, wanted), everything=wanted.everything)
     reserved = tuple(test.columns.values()) if test and test.path == config.path else ()
     request = Request(config, "dataset", wanted, _conditions(config, "dataset"), reserved=reserved)
-    training = _load(request, read, asked)
+    training = _without_masked_elements(_load(request, read, asked), wanted)
     _refuse_empty_columns(training)
     training = replace(training, trajectories=hold_out(training.trajectories, config.validation))
     return _with_test(training, test, wanted, read, asked) if test else training
@@ -120,6 +121,21 @@ def _with_columns(trajectory: Trajectory, names: list[str]) -> Trajectory:
 
 def _has_values(dataset: Dataset, name: str) -> bool:
     return any(not np.isnan(one.columns[name]).all() for one in dataset.trajectories)
+
+
+def _without_masked_elements(dataset: Dataset, wanted: Wanted) -> Dataset:
+    """A file of arrays cannot leave out a dead pixel's column, so one with no values counts as left out."""
+    masked, measured = set[str](), set(dataset.measured)
+    for name, shape in wanted.arrays.items():
+        elements = [each for each in element_names(name, shape) if each in measured]
+        empty = {each for each in elements if each not in wanted.required and not _has_values(dataset, each)}
+        masked |= empty if len(empty) < len(elements) else set()
+    if not masked:
+        return dataset
+    kept = [name for name in dataset.columns if name not in masked]
+    note = f"never measured: {listed([name for name in dataset.columns if name in masked])}"
+    trajectories = [_with_columns(one, kept) for one in dataset.trajectories]
+    return replace(dataset, trajectories=trajectories, notes=(*dataset.notes, note))
 
 
 def _refuse_empty_columns(dataset: Dataset) -> None:
