@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 import torch
 
+import node_cli
+from node_cli.cli.export import main
 from node_cli.export.python_text import names_literal, numbers_literal
 from node_cli.expressions.shapes import element_names
-from tests.export.test_export import STRICT, assert_same, exported, needs_cc, program, trained
+from tests.export.test_export import STRICT, assert_same, compiled, exported, needs_cc, program, trained
 from tests.predict.array_runs import ARRAYS
+from tests.predict.runs import read_table, train, write_files
 from tests.sampling import sampled
 
 every_run = pytest.mark.parametrize("name", sampled(ARRAYS, len(ARRAYS)))
@@ -23,6 +26,24 @@ def module_of(name):
 @every_run
 def test_the_c_prints_what_node_predict_prints(name):
     assert_same(subprocess.check_output([program(name)], text=True), name, 1e-10)
+
+
+@needs_cc
+@pytest.mark.exhaustive
+def test_events_that_read_and_set_arrays_are_exported_in_float32(tmp_path):
+    events = """  events:
+    stir: {at: [0.3], set: {u: "roll(u, 5) + 1"}}
+    drain: {when: "mean(u[:4]) - 2.72", set: {u: 0.5*u}}
+dtype: float32
+"""
+    text = ARRAYS["ring"]["run.yaml"].replace("1e-10, atol: 1e-12", "1e-5, atol: 1e-6") + events
+    train(write_files(tmp_path, ARRAYS["ring"] | {"run.yaml": text}), tmp_path / "run")
+    assert main([str(tmp_path / "run"), "--format", "c", "--out", str(tmp_path / "c")]) == 0
+    built = compiled(tmp_path / "c", *sorted(path.name for path in (tmp_path / "c").glob("*.c")))
+    expected = node_cli.load(tmp_path / "run").predict()
+    assert set(expected.events["event"]) == {"stir", "drain"}
+    found = read_table(subprocess.check_output([built], text=True)).iloc[:, 3:]
+    np.testing.assert_allclose(found, expected.array("u"), rtol=1e-4)
 
 
 @pytest.mark.exhaustive
