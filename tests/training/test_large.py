@@ -124,7 +124,7 @@ def test_levenberg_marquardt_gives_way_when_it_is_too_dear_and_is_refused_if_ask
 def test_a_large_tape_gives_way_to_checkpoints_with_the_same_steps(tmp_path, monkeypatch):
     job = (tmp_path, columns(measured(0.01)), model(), "optimizer=adam", "train.steps=5")
     plain = fit(*job)
-    monkeypatch.setattr("node_cli.runner.train.memory.MOST_TAPE_BYTES", 1000)
+    monkeypatch.setattr("node_cli.runner.train.large.MOST_TAPE_BYTES", 1000)
     lean = fit(*job)
     assert ["so sensitivity=checkpoint is used" in log_of(each) for each in (plain, lean)] == [False, True]
     assert lean["D"] == pytest.approx(plain["D"], rel=1e-10)
@@ -142,6 +142,22 @@ def test_a_hidden_array_that_starts_at_rest_gets_the_size_that_explains_the_data
     state = torch.load(next(Path(run.result.folder).glob("**/last.pt")), weights_only=False)["model"]
     speed = np.sqrt(np.mean((np.diff(data, axis=0) / np.diff(T)[:, None]) ** 2))
     assert state["state_sizes"] == pytest.approx([data.std()] * POINTS + [1000 * speed] * POINTS)
+
+
+@pytest.mark.exhaustive
+def test_a_long_chain_whose_far_states_underflow_is_fitted_from_its_first(tmp_path):
+    chain = {
+        "states": {"a": 1, **{f"x{i}": 0 for i in range(150)}},
+        "parameters": {"k": {"init": 0.3}},
+        "equations": {
+            "a": "-k*a",
+            "x0": "k*(a - x0)",
+            **{f"x{i + 1}": f"k*(x{i} - x{i + 1})" for i in range(149)},
+        },
+    }
+    run = fit(tmp_path, {"t": T, "x1": (T / 2) ** 2 / 2 * np.exp(-T / 2)}, chain)
+    assert run["k"] == pytest.approx(0.5, rel=1e-5)
+    assert not run.warnings
 
 
 def test_the_columns_of_each_trajectory_count_towards_the_limits():
