@@ -27,15 +27,15 @@ def check(dtype, tolerance):
             assert solver.record(many.weights, many.parameters).tape.vjp().weights.isfinite().all()
 
 
-def check_large_stiff(dtype, tolerance):
+def check_large_stiff():
     """Supernodes, a low-rank term and a differenced column; in reverse and by JVPs."""
     for name in ("grid", "herd", "hub"):
-        rig = with_known_start(rig_of(*FIELDS[name], dtype=dtype))
+        rig = with_known_start(rig_of(*FIELDS[name]))
         method, cotangent = {"name": "stiff", "rtol": 1e-4, "atol": 1e-6}, rig.cotangent()
         wanted, *others = (
             rig.gradient("native", each, cotangent, **method).grad_weights for each in DISCRETE
         )
-        assert_close(others, [wanted] * 2, 100 * tolerance)
+        assert_close(others, [wanted] * 2, 1e-9)
 
 
 if __name__ == "__main__":
@@ -44,6 +44,6 @@ if __name__ == "__main__":
     torch.set_num_threads(2)
     test_lanes.test_lane_groups_with_spare_lanes_agree_with_the_torch_engine("checkpoint")
     test_grids.test_threads_within_a_trajectory_give_torchs_gradient_and_change_no_bit()
+    check_large_stiff()
     for bits in sys.argv[1:]:
-        for each in (check, check_large_stiff):
-            each(*{"64": (torch.float64, 1e-11), "32": (torch.float32, 1e-4)}[bits])
+        check(*{"64": (torch.float64, 1e-11), "32": (torch.float32, 1e-4)}[bits])

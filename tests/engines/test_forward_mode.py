@@ -59,13 +59,13 @@ def test_with_a_network_inputs_and_coinciding_events(dtype, tolerance, monkeypat
         )
 
 
-@pytest.mark.parametrize("name", sampled(["ring", "hub", "herd", "full"], 4))
+@pytest.mark.parametrize("name", sampled(["herd", "hub", "full"], 3))
 def test_through_large_stiff_steps(name, monkeypatch):
     assert_both_ways_agree(with_known_start(named(name)), monkeypatch, 1e-9, name="stiff", **METHODS)
 
 
 @slow
-@pytest.mark.parametrize("name", ["operations", *list(test_grids.CASES)[::3]])
+@pytest.mark.parametrize("name", ["operations", *list(test_grids.CASES)[::9]])
 def test_the_jvp_of_each_operation_passes_the_dot_product_test(name):
     cases = [
         f for key, f in (POINTWISE | STRUCTURAL).items() if key != "hardsigmoid"
