@@ -27,13 +27,13 @@ def tensor_rows(model: Model, dataset: Dataset, placement: Placement) -> list[Ro
     count, length = len(dataset.trajectories), sum(map(len, dataset.trajectories))
     like = placement.tensor(0.0)  # Has the device and dtype of the data and the state.
     rows += [
-        _row(name, "parameter", like, [count, *n]) for name, n in _whole(model.layout.trajectory_parameters)
+        _row(name, "parameter", like, [count, *n]) for name, n in _whole(model, model.layout.trajectory_parameters)
     ]
     if model.dynamics is not None:
         rows.append(_row("state", "state", like, [count, len(model.states)]))
     used = [name for name in model.observation.names if name in dataset.trajectories[0].columns]
     columns = dict.fromkeys([*used, *model.layout.inputs, *model.layout.cells])
-    rows += [_row(f"data.{name}", "data", like, [length, *size]) for name, size in _whole(columns)]
+    rows += [_row(f"data.{name}", "data", like, [length, *size]) for name, size in _whole(model, columns)]
     return rows + [_row(f"data.{name}", "data", like, [count]) for name in model.layout.covariates]
 
 
@@ -57,14 +57,15 @@ def list_tensors(
 
 def _named(model: Model, row: Row) -> list[Row]:
     if isinstance(model.module, Learned) and row["name"] == "scalars":
-        return [row | {"name": name, "shape": size} for name, size in _whole(s.name for s in model.scalars)]
+        return [row | {"name": name, "shape": size} for name, size in _whole(model, [s.name for s in model.scalars])]
     prefix = "field." if is_custom(model) and row["kind"] != "global" else ""
     return [row | {"name": prefix + public_name(model, row["name"])}]
 
 
-def _whole(names: Iterable[str]) -> list[tuple[str, list[int]]]:
-    """A large array has one row, with a further axis for its elements."""
-    return [(title, [len(each)] * (len(each) > 1)) for title, each in families(names).items()]
+def _whole(model: Model, names: Iterable[str]) -> list[tuple[str, list[int]]]:
+    """Where a model declares arrays, a large one has one row, with a further axis for its elements."""
+    groups = families(names) if model.arrays else {name: [name] for name in names}
+    return [(title, [len(each)] * (len(each) > 1)) for title, each in groups.items()]
 
 
 def _row(name: str, kind: str, like: Tensor, shape: list[int]) -> Row:

@@ -132,6 +132,17 @@ def test_the_tensors_of_equations_go_by_their_names(bench):
     assert {"k", "y0", "drag.layers.0.weight", "state", "data.y"} <= names
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("declared", [False, True])
+def test_numbered_columns_have_a_row_each_unless_they_are_a_declared_array(bench, declared):
+    columns = [f"u{i}" for i in range(30)]
+    states = {"u": {"shape": [30], "init": None}} if declared else dict.fromkeys(columns)
+    data = {name: [0, 1] for name in ["t", *columns]}
+    file = bench.equations(data, states=states, equations=dict.fromkeys(states, "1"))
+    rows = bench.train(file, *QUICK, "train.steps=0").diagnostics["tensors"]
+    assert [row["shape"] for row in rows if row["kind"] == "data"] == ([[2, 30]] if declared else [[2]] * 30)
+
+
 def test_a_rehearsed_run_ends_on_the_values_of_a_cpu_run(bench):
     file = bench.module(DECAY)
     plain = bench.train(file, *FINE, "train.steps=3")
