@@ -139,6 +139,11 @@ def _rates(timeline: Timeline, states: Floats) -> Floats:
     return np.where(_spread(states) > 0, rates, 0)
 
 
+def _active_rate(rates: Floats) -> float:
+    """Of an array where it moves. A plain mean would fall as a front's grid gains points at rest."""
+    return float(np.sqrt(np.average(rates**2, weights=(rates / rates.max()) ** 2))) if rates.any() else 0.0
+
+
 def _observed(timeline: Timeline) -> Floats:
     return _bridged(timeline.columns(timeline.model.observation.names))
 
@@ -158,10 +163,7 @@ def _sizes_and_rates(timeline: Timeline, points: Point, states: Floats) -> tuple
     sizes, rates = _spread(states), _rates(timeline, states)
     pace = _pace(timeline, states[:, measured] if measured else _observed(timeline))
     for array in _arrays(timeline):
-        sizes[array], rates[array] = (
-            _spread(states[:, array].reshape(-1, 1)),
-            np.sqrt(np.mean(rates[array] ** 2)),
-        )
+        sizes[array], rates[array] = _spread(states[:, array].reshape(-1, 1)), _active_rate(rates[array])
     guessed = sizes == 0
     if model.function_of is not None and (guessed.any() or len(measured) < len(sizes)):
         least = np.where(_driven_by_networks(timeline, points), _TOO_SMALL, ROUNDING)

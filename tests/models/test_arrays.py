@@ -17,6 +17,8 @@ from node_cli.ode.method import build_method
 from node_cli.ode.system import Point
 from tests.engines.rig import TIGHT, WAYS, Rig, assert_close, both_engines, firing_times, trained
 from tests.fitting import fit, train
+from node_cli.training.scaling import calibrate
+from tests.problems import backend, dataset, equations, trajectory
 from tests.sampling import sampled
 
 TIMES = np.linspace(0, 2, 6)
@@ -85,6 +87,15 @@ def test_a_network_acts_at_each_element():
     found = rig.model.dynamics.field(Point(y[0], y[0], y[0], y[None], none, none))[0]
     each = torch.stack([rig.model.networks["n"](torch.stack([u, y[-1]])) for u in y[:-1]])
     torch.testing.assert_close(found, torch.cat([each[:, 1], each[9, :1]]))
+
+
+@pytest.mark.parametrize("points", [3, 300])
+def test_a_networks_scale_is_the_rate_where_the_array_moves(points):
+    data = dataset(trajectory(TIMES, **{f"u[{i}]": 7 * TIMES * (i < 3) for i in range(points)}))
+    config = {"states": {"u": {"shape": [points]}}, "networks": {"n": {"inputs": ["u"]}}}
+    model = equations(data, **config, equations={"u": "2*n[0]"})
+    calibrate(model, data, backend("torch"))
+    assert float(model.networks["n"].scale) == pytest.approx(3.5)
 
 
 @exhaustive
