@@ -15,9 +15,9 @@ from node_cli.ode.config import SolverConfig
 from node_cli.ode.locking import locked
 from node_cli.ode.method import build_method
 from node_cli.ode.system import Point
+from node_cli.training.scaling import calibrate
 from tests.engines.rig import TIGHT, WAYS, Rig, assert_close, both_engines, firing_times, trained
 from tests.fitting import fit, train
-from node_cli.training.scaling import calibrate
 from tests.problems import backend, dataset, equations, trajectory
 from tests.sampling import sampled
 
