@@ -22,7 +22,7 @@ from node_cli.runtime.description import Fields
 from node_cli.runtime.elimination import Elimination, eliminate
 
 _IN_VECTORS = 0.25  # The work of an operation that is one of a vector's.
-_IN_BLOCKS = 0.35  # Of a product in a factorisation, whose vectors come from a slower cache.
+_IN_BLOCKS, _IN_ROWS = 0.2, 0.35  # Of a product in a sparse factorisation, and in a dense one.
 _CALL, _ROW = 30, 7  # Of calling the field, and of starting on one row of the factors.
 _ITERATIONS, _STEPS_FOR_FACTORS = 18, 3  # Typically, in one step, and for one factorisation.
 _EXPLICIT_STAGES = 6
@@ -54,14 +54,14 @@ class StagePlan:
     def jacobian_work(self) -> float:
         n, probes = self.states, self.probes
         calls, entries = (probes.colours + probes.differences, len(probes.rows)) if probes else (n, 0)
-        low_rank = self.rank * (3 * self.field_work + 3 * self.solve_work + 2 * _ROW * n)
+        low_rank = self.rank * (4 * self.field_work + 3 * self.solve_work + 2 * _ROW * n)
         return self.field_work + calls * (2 * self.field_work + 2 * _IN_VECTORS * n) + entries + low_rank
 
     @property
     def factor_work(self) -> float:
         n, shape = self.states, self.elimination
         if shape is None:
-            return _IN_BLOCKS * n**3 / 3 + _ROW * n**2 / 2
+            return _IN_ROWS * n**3 / 3 + _ROW * n**2 / 2
         return _IN_BLOCKS * shape.products + _ROW * (shape.size + 3 * n) + self.rank * self.solve_work
 
     @property
@@ -124,7 +124,7 @@ def plan_stages(field: Trace | None, method: Method) -> StagePlan | None:
             f"solver=stiff would need more than {MOST_FACTOR_ENTRIES:,} numbers to factorise the Jacobian of "
             f"these {states:,} states, since too many of them depend on each other."
         )
-        fix = f"Use solver=dopri5, fewer states, or a layer of at most {MOST_RANK} units between them."
+        fix = f"Use fewer states, a layer of at most {MOST_RANK} units between them, or an explicit solver."
         raise bad_config("solver.name", message, fix)
     return plan
 
