@@ -68,6 +68,7 @@ def calibrate(
     resolved = tolerance_sizes(largest, starts, depth_of(loss or LossConfig(), timeline))
     for array in _arrays(timeline):
         resolved[array] = np.maximum(resolved[array], _LEAST_ELEMENT * resolved[array].max())
+        rates[array] = np.maximum(rates[array], _active_rate(_rates(timeline, states[:, array])))
     model.state_sizes = not_vanishing(sizes).tolist()
     model.accuracy = replace(
         model.accuracy, sizes=tuple(resolved.tolist()), time_scale=time_scale(timeline.dataset)
@@ -165,7 +166,10 @@ def _sizes_and_rates(timeline: Timeline, points: Point, states: Floats) -> tuple
     sizes, rates = _spread(states), _rates(timeline, states)
     pace = _pace(timeline, states[:, measured] if measured else _observed(timeline))
     for array in _arrays(timeline):
-        sizes[array], rates[array] = _spread(states[:, array].reshape(-1, 1)), _active_rate(rates[array])
+        sizes[array], rates[array] = (
+            _spread(states[:, array].reshape(-1, 1)),
+            np.sqrt(np.mean(rates[array] ** 2)),
+        )
     guessed = sizes == 0
     if model.function_of is not None and (guessed.any() or len(measured) < len(sizes)):
         least = np.where(_driven_by_networks(timeline, points), _TOO_SMALL, ROUNDING)
