@@ -68,6 +68,7 @@ def calibrate(
     resolved = tolerance_sizes(largest, starts, depth_of(loss or LossConfig(), timeline))
     for array in _arrays(timeline):
         resolved[array] = np.maximum(resolved[array], _LEAST_ELEMENT * resolved[array].max())
+        rates[array] = np.maximum(rates[array], _active_rate(_rates(timeline, states[:, array])))
     model.state_sizes = not_vanishing(sizes).tolist()
     model.accuracy = replace(
         model.accuracy, sizes=tuple(resolved.tolist()), time_scale=time_scale(timeline.dataset)
@@ -139,6 +140,11 @@ def _rates(timeline: Timeline, states: Floats) -> Floats:
     slopes = np.diff(states, axis=0)[within] / gaps[within, None]
     rates: Floats = np.nan_to_num(np.sqrt((slopes**2).sum(0) / max(1, len(slopes))), posinf=0)
     return np.where(_spread(states) > 0, rates, 0)
+
+
+def _active_rate(rates: Floats) -> float:
+    """Of an array where it moves. A plain mean would fall as a front's grid gains points at rest."""
+    return float(np.sqrt(np.average(rates**2, weights=(rates / rates.max()) ** 2))) if rates.any() else 0.0
 
 
 def _observed(timeline: Timeline) -> Floats:
