@@ -27,7 +27,8 @@ def tensor_rows(model: Model, dataset: Dataset, placement: Placement) -> list[Ro
     count, length = len(dataset.trajectories), sum(map(len, dataset.trajectories))
     like = placement.tensor(0.0)  # Has the device and dtype of the data and the state.
     rows += [
-        _row(name, "parameter", like, [count, *n]) for name, n in _whole(model, model.layout.trajectory_parameters)
+        _row(name, "parameter", like, [count, *n])
+        for name, n in _whole(model, model.layout.trajectory_parameters)
     ]
     if model.dynamics is not None:
         rows.append(_row("state", "state", like, [count, len(model.states)]))
@@ -57,7 +58,10 @@ def list_tensors(
 
 def _named(model: Model, row: Row) -> list[Row]:
     if isinstance(model.module, Learned) and row["name"] == "scalars":
-        return [row | {"name": name, "shape": size} for name, size in _whole(model, [s.name for s in model.scalars])]
+        return [
+            row | {"name": name, "shape": size}
+            for name, size in _whole(model, [s.name for s in model.scalars])
+        ]
     prefix = "field." if is_custom(model) and row["kind"] != "global" else ""
     return [row | {"name": prefix + public_name(model, row["name"])}]
 
