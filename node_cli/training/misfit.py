@@ -17,6 +17,7 @@ _ENOUGH_SAMPLES, _FEWEST_IN_TIME = 15, 6
 _MOST_EVIDENCE = 400
 _SIGNIFICANT, _SUSPICIOUS = 1e-3, 0.05
 NEGLIGIBLE = 1e-6  # A share of the variance: residuals of a thousandth of the data's spread.
+SOLVER_ERROR = 1e-10  # Likewise: what solves at the default tolerances may leave of exact data.
 
 
 @dataclass(frozen=True)

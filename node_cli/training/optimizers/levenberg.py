@@ -13,14 +13,14 @@ from node_cli.ode.problem import Ints
 from node_cli.tensors import widened
 from node_cli.training.cost import Way
 from node_cli.training.linearisation import Linearisation
-from node_cli.training.misfit import NEGLIGIBLE
+from node_cli.training.misfit import NEGLIGIBLE, SOLVER_ERROR
 from node_cli.training.optimizers.optimizer import Optimizer, Progress, Stuck
 from node_cli.training.tasks.task import Task
 
 _FIRST_DAMPING, _LEAST_DAMPING, _TRIALS, _RETREAT = 1e-2, 1e-15, 12, 100
 _LONGEST_STEP, _LONGEST_LEAP, _APPROACH, _NEAR_BOUND = 3.0, 2.0, 0.9, 1e-3
 _GOOD_ENOUGH, _LARGEST_CORRECTION = 0.9, 0.5
-_GOOD_AS_EXACT, _AT_REST, _LEAST_CURVATURE = NEGLIGIBLE / 10, 1e-4, 1e-4
+_AT_REST, _LEAST_CURVATURE = 1e-4, 1e-4
 # The least factor on the damping, after each number of corrections that a step may have. A network's valleys
 # are more curved, and its Jacobian is dearer beside a solve.
 _FALLS, _NETWORK_FALLS = (0.03, 0.3, 0.7, 1.0, 1.0), (0.03, 0.2, 0.3, 0.5, 0.7, 0.7, 1.0, 1.0, 1.0)
@@ -67,8 +67,9 @@ class LevenbergMarquardt(Optimizer):
         self.any_logarithmic, self.in_network = logarithmic, (~self.named).nonzero()[:, 0]
         self.falls = _NETWORK_FALLS if len(self.in_network) else _FALLS
         self.sound: Tensor | None = None  # The last point whose gradient was found finite.
-        # A network can improve for ever, which on a large model is not worth the steps.
-        self.thrifty = task.workload.way != Way.EXACT and not space.named.all()
+        # A large model's steps are too dear to spend on the solver's error, or on a network for ever.
+        self.is_rough = task.workload.way != Way.EXACT
+        self.good_as_exact = NEGLIGIBLE / 10 if len(self.in_network) else SOLVER_ERROR
         # Of the step in hand:
         self.scale, self.by_factors, self.trial_steps = self.guessed, self.logarithmic, 0
 
@@ -134,10 +135,9 @@ class LevenbergMarquardt(Optimizer):
             self.x, self.metric, self.damping = trial.x, metric, max(_LEAST_DAMPING, damping * change)
             undamped = max(trial.gained, trial.promised) * self.shortening(damping, metric)
             self.converged = undamped <= self.tolerance * loss
-            if self.thrifty and loss <= _GOOD_AS_EXACT * self.task.variance:
-                self.converged |= (
-                    self.largest_move(point.x, trial.x) * self.shortening(damping, metric) < _AT_REST
-                )
+            if self.is_rough and loss - trial.gained <= self.good_as_exact * self.task.variance:
+                move = self.largest_move(point.x, trial.x) * (1 + damping / _LEAST_CURVATURE)
+                self.converged |= move < _AT_REST
 
     def largest_move(self, before: Tensor, after: Tensor) -> float:
         """Of a listed parameter, as a share of its value."""
@@ -146,7 +146,7 @@ class LevenbergMarquardt(Optimizer):
 
     def shortening(self, damping: float, metric: Tensor) -> float:
         """By how much the damping may cut a step's gain. Some weights feel no curvature but their penalty."""
-        if self.thrifty:
+        if self.is_rough and len(self.in_network):
             return 1 + damping / _LEAST_CURVATURE
         if self.task.ridge is None:
             return 1 + damping

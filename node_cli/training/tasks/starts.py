@@ -13,6 +13,7 @@ from node_cli import interrupt
 from node_cli.phases import phase
 from node_cli.tensors import to_host, widened
 from node_cli.training.least_squares import Jacobian, dense_columns
+from node_cli.training.misfit import SOLVER_ERROR
 from node_cli.training.subspace import Subspace
 from node_cli.training.tasks.columns import Columns
 
@@ -76,8 +77,9 @@ class StartSearch:
     def result(self) -> Jacobian:
         """For a step, or with no damping, for standard errors too. It says if the axes were too few."""
         (squares,) = self.task.ranks.sum(widened(self.jacobian.residuals).square().sum())
+        least = max(_OF_NOISE * float(squares) / self.task.residuals, SOLVER_ERROR / 10 * self.task.variance)
         with phase("Fitting the initial states"):
-            settled = self.search(self.gradient, _OF_GAIN, _OF_NOISE * float(squares) / self.task.residuals)
+            settled = self.search(self.gradient, _OF_GAIN, least)
             for place in self.task.variables.listed.values() if self.damping is None else ():
                 unit = torch.zeros_like(self.gradient)
                 unit[place] = 1
