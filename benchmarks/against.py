@@ -18,7 +18,7 @@ from benchmarks.command import HERE, node_train
 def worst_error(folder: Path) -> float:
     """On the held-out rows, if there are any."""
     metrics = json.loads((folder / "result.json").read_bytes())["metrics"]
-    return float(max((metrics["test"]["rmse"] or metrics["train"]["rmse"]).values()))
+    return float(max((metrics["test"] or metrics["train"])["rmse"].values()))
 
 
 def main() -> None:
