@@ -42,6 +42,7 @@ class Code(StrEnum):
     POOR_FIT = "poor-fit"
     NOT_CONVERGED = "not-converged"
     CORRELATED_RESIDUALS = "correlated-residuals"
+    UNEQUAL_NOISE = "unequal-noise"
     SHORT_HORIZON = "short-horizon"
     FEW_SAMPLES = "few-samples"
     LATE_START = "late-start"

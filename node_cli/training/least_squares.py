@@ -7,7 +7,7 @@ small factorisations. See "The Schur complement" in docs/numerics.md.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -20,6 +20,7 @@ from node_cli.tensors import widened
 from node_cli.training.backend import Ranks
 from node_cli.training.subspace import Subspace
 
+_ROWS = 4096  # At a time, to save memory.
 _WIDE = 8  # With more per-trajectory columns, a matrix product for each trajectory beats a pass for each.
 
 
@@ -54,6 +55,9 @@ def dense_columns(values: Tensor, places: Ints, count: int) -> Tensor:
 # Given the residuals r at a step already taken, and a start: the step d = start + scale * z that minimises
 # |r + J (d - taken)|^2 + |z|^2. So `scale` is one over the root of the damping, and 0 holds a variable.
 Damped = Callable[[Tensor, Tensor, Tensor], Tensor]
+# With C the inverse of J'J + 1/scale^2: the diagonal of J C J', which is each residual's leverage; and the
+# columns of J C for chosen variables, which say how far each residual moves them.
+Influences = tuple[Tensor, Callable[[Tensor], Tensor]]
 
 
 def _factor(matrix: Tensor) -> Tensor:
@@ -119,13 +123,17 @@ class NormalEquations:
         cell_of = np.concatenate([np.zeros(self.split, np.int64), cells, [self.spare]])
         self.index = torch.from_numpy(cell_of[jacobian.positions]).to(device)
         self.per_trajectory = per_trajectory.masked_fill(self.index == self.spare, 0)
-        self.corner, self.border, self.blocks = ranks.sum(
-            _gram(self.shared), *self.block_products(jacobian.positions)
-        )
+        self.positions = jacobian.positions
+        self.corner, self.border, self.blocks = ranks.sum(_gram(self.shared), *self.block_products())
         self.half_gradient = self.transposed(self.residuals)
         self.diagonal = self.join(self.corner.diagonal(), self.blocks.diagonal(0, 1, 2))
 
-    def block_products(self, positions: Ints) -> tuple[Tensor, Tensor]:
+    def runs(self) -> Iterator[tuple[int, int]]:
+        """Of rows that depend on the same per-trajectory variables."""
+        changes = np.flatnonzero((self.positions[1:] != self.positions[:-1]).any(1)) + 1
+        return pairwise(np.unique([0, *changes, len(self.positions)]).tolist())
+
+    def block_products(self) -> tuple[Tensor, Tensor]:
         """The border and the blocks of J'J."""
         per_trajectory, index, width = self.per_trajectory, self.index, self.shape[1]
         border, blocks = (
@@ -133,8 +141,7 @@ class NormalEquations:
             per_trajectory.new_zeros((self.spare + 1) * width),
         )
         if per_trajectory.shape[1] > _WIDE:
-            changes = np.flatnonzero((positions[1:] != positions[:-1]).any(1)) + 1
-            for first, end in pairwise(np.unique([0, *changes, len(positions)]).tolist()):
+            for first, end in self.runs():
                 cells, values = index[first], per_trajectory[first:end]
                 border.index_add_(0, cells, values.T @ self.shared[first:end])
                 blocks.index_add_(
@@ -211,11 +218,43 @@ class NormalEquations:
     def covariances(self, scale: Tensor, chosen: Tensor) -> Tensor:
         """That inverse, among a few chosen variables."""
         blocks, corner, coupling = self.eliminate(scale)
-        units = [self.parts(torch.zeros_like(scale).index_fill_(0, i, 1) * scale) for i in chosen[:, None]]
-        shared, per_trajectory = (torch.stack(parts, -1) for parts in zip(*units, strict=True))
-        shared = shared - coupling.flatten(0, 1).T @ per_trajectory.flatten(0, 1)
+        shared, per_trajectory = self.units(scale, chosen, coupling)
         within = per_trajectory.flatten(0, 1).T @ _solved(blocks, per_trajectory).flatten(0, 1)
         return shared.T @ _solved(corner, shared) + within
+
+    def units(self, scale: Tensor, chosen: Tensor, coupling: Tensor) -> tuple[Tensor, Tensor]:
+        """A scaled unit vector for each chosen variable, with the blocks eliminated from its shared part."""
+        units = [self.parts(torch.zeros_like(scale).index_fill_(0, i, 1) * scale) for i in chosen[:, None]]
+        shared, per_trajectory = (torch.stack(parts, -1) for parts in zip(*units, strict=True))
+        return shared - coupling.flatten(0, 1).T @ per_trajectory.flatten(0, 1), per_trajectory
+
+    def influences(self, scale: Tensor) -> Influences:
+        blocks, corner, coupling = self.eliminate(scale)
+        by_shared, by_block = self.parts(scale)
+
+        def own_times(matrix: Tensor) -> Tensor:
+            """The scaled per-trajectory columns of J, times a matrix that is laid out in blocks."""
+            matrix = torch.nn.functional.pad((matrix * by_block[..., None]).flatten(0, 1), (0, 0, 0, 1))
+            product = matrix.new_zeros((len(self.index), matrix.shape[1]))
+            if self.index.shape[1] > _WIDE:
+                for first, end in self.runs():
+                    product[first:end] = self.per_trajectory[first:end] @ matrix[self.index[first]]
+            else:
+                for values, cells in zip(self.per_trajectory.T, self.index.T, strict=True):
+                    product.addcmul_(values[:, None], matrix[cells])
+            return product
+
+        reduced = own_times(-coupling).addcmul_(self.shared, by_shared)
+        within = own_times(torch.cholesky_inverse(blocks) * by_block[:, None])
+        leverages = (within.gather(1, self.index % self.shape[1]) * self.per_trajectory).sum(1)
+        for rows, part in zip(reduced.split(_ROWS), leverages.split(_ROWS), strict=True):
+            part += torch.linalg.solve_triangular(corner, rows.T, upper=False).square().sum(0)
+
+        def on(chosen: Tensor) -> Tensor:
+            shared, per_trajectory = self.units(scale, chosen, coupling)
+            return reduced @ _solved(corner, shared) + own_times(_solved(blocks, per_trajectory))
+
+        return leverages, on
 
 
 def _cells(groups: Ints) -> tuple[Ints, tuple[int, int]]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from node_cli.ode.problem import Ints
 from node_cli.tensors import widened
 from node_cli.training.backend import Ranks
-from node_cli.training.least_squares import Damped, Jacobian, NormalEquations, RowSpace, dense_columns
+from node_cli.training.least_squares import Damped, Influences, Jacobian, NormalEquations, RowSpace, dense_columns
 from node_cli.training.timeline import Flags
 from node_cli.training.variables import ParameterSpace
 
@@ -95,8 +95,16 @@ class Linearisation:
     def covariances(self, scale: Tensor, chosen: Tensor) -> Tensor:
         """That inverse, among a few listed variables."""
         assert isinstance(self.inner, NormalEquations)
-        chosen = torch.searchsorted(self.subspace.kept, chosen) if self.subspace else chosen
-        return self.inner.covariances(self.scale_in(scale), chosen)
+        return self.inner.covariances(self.scale_in(scale), self.chosen_in(chosen))
+
+    def influences(self, scale: Tensor) -> Influences:
+        """Of this rank's residuals, on listed variables."""
+        assert isinstance(self.inner, NormalEquations)
+        (leverages, on), rows = self.inner.influences(self.scale_in(scale)), len(self.residuals)
+        return leverages[:rows], lambda chosen: on(self.chosen_in(chosen))[:rows]
+
+    def chosen_in(self, chosen: Tensor) -> Tensor:
+        return torch.searchsorted(self.subspace.kept, chosen) if self.subspace else chosen
 
 
 def _with_rows(jacobian: Jacobian, rows: Tensor) -> Jacobian:

@@ -11,8 +11,9 @@ from torch import Tensor
 from node_cli.data.dataset import TRAIN, Floats
 from node_cli.diagnostic import bad_config, bad_data, suggest
 from node_cli.expressions import columns as expressions
+from node_cli.expressions.shapes import element_names
 from node_cli.training.config import LossConfig
-from node_cli.training.quantities import observed_quantities, singles
+from node_cli.training.quantities import Quantity, observed_quantities, singles
 from node_cli.training.timeline import Flags, Timeline
 
 _SCALED_BY_DEFAULT, _SCALES = ("mse", "mae", "huber"), ("std", "column", "none")
@@ -110,18 +111,36 @@ def build_targets(config: LossConfig, timeline: Timeline, split: int) -> Targets
         )
         values = np.log(np.where(values > 0, values, 1))
     sigma = np.tile(_scales(config, values, training, timeline), (len(values), 1))
-    if config.sigma:
-        columns = {column: timeline.column(column) for column in timeline.dataset.columns} | {"t": timeline.t}
-        fitted = dict([*singles(names), *observed_quantities(timeline.model)])
+    fitted = {each.name: each for each in (*singles(names), *observed_quantities(timeline.model))}
     for name, text in config.sigma.items():
         if name not in fitted:
             raise bad_config(f"loss.sigma.{name}", f"'{name}' is not a fitted column.", suggest(name, fitted))
-        sigma[:, fitted[name]] = np.reshape(
-            expressions.evaluate(text, f"loss.sigma.{name}", columns), (-1, 1)
-        )
+        sigma[:, fitted[name].columns] = _sigma(text, fitted[name], fitted, timeline)
     labels = [f"the uncertainty of {name}" for name in names]
     _require_positive(sigma, scored, timeline, labels, "loss.sigma", "Add a floor, as in 0.1*y + 0.01.")
     return Targets(np.where(scored, values, 0), np.where(scored, 1 / np.where(scored, sigma, 1), 0))
+
+
+def _sigma(text: object, quantity: Quantity, fitted: dict[str, Quantity], timeline: Timeline) -> Floats:
+    """For each row and element. A name is a column, or else an array of them with the quantity's shape."""
+    key, shape = f"loss.sigma.{quantity.name}", (len(timeline), len(quantity.columns))
+    known, grid = set(timeline.dataset.columns), quantity.grid
+
+    def cells(name: str) -> Floats:
+        if name == "t" or name in known:
+            return np.repeat(timeline.t if name == "t" else timeline.column(name), shape[1])
+        if name == quantity.name:
+            return timeline.columns([timeline.model.observation.names[i] for i in quantity.columns]).ravel()
+        if grid is None or known.isdisjoint(elements := element_names(name, grid.shape)):
+            message = f"The data has no column '{name}', and no array of columns by that name."
+            raise bad_config(key, message, suggest(name, [*fitted, *sorted(known)]))
+        if (other := fitted.get(name)) and other.grid is not None and other.grid.shape != grid.shape:
+            message = f"'{name}' and '{quantity.name}' differ in shape."
+            raise bad_config(key, message, "Use single columns, or arrays of the same shape.")
+        return timeline.columns([elements[i] for i in np.flatnonzero(grid >= 0)]).ravel()
+
+    columns = {name: cells(name) for name in ("t", *expressions.names_in(text, key))}
+    return expressions.evaluate(text, key, columns).reshape(shape)
 
 
 def _scales(config: LossConfig, values: Floats, training: Flags, timeline: Timeline) -> Floats:

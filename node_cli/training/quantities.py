@@ -15,6 +15,7 @@ from node_cli.training.cost import FEW_STATES
 class Quantity(NamedTuple):
     name: str
     columns: Ints
+    grid: Ints | None = None  # The columns in the array's shape, with -1 for an element that has none.
 
     def of(self, table: Floats) -> Floats:
         """Its cells, one element after the other."""
@@ -35,10 +36,11 @@ def singles(names: Sequence[str]) -> list[Quantity]:
 
 def _quantities(model: Model, names: Sequence[str], kind: str) -> list[Quantity]:
     """Equations declare their arrays. In other models, many numbered columns are taken for one."""
-    arrays = [Quantity(a.name, a.positions[a.positions >= 0]) for a in model.arrays if a.kind == kind]
+    grids = {each.name: each.positions for each in model.arrays if each.kind == kind}
     if model.function_of is None and len(names) > FEW_STATES:
         places, found = {name: i for i, name in enumerate(names)}, find_arrays(names, FEW_STATES + 1)
-        arrays = [Quantity(each.name, np.array([places[name] for name in each.elements])) for each in found]
+        grids = {each.name: np.reshape([places[name] for name in each.elements], each.shape) for each in found}
+    arrays = [Quantity(name, grid[grid >= 0], grid) for name, grid in grids.items()]
     alone = np.ones(len(names), bool)
     for each in arrays:
         alone[each.columns] = False

@@ -13,6 +13,7 @@ from node_cli.training.linearisation import Linearisation
 from node_cli.training.misfit import NEGLIGIBLE, Errors, Grade, Misfit, worst_misfit
 from node_cli.training.tasks.task import Task
 from node_cli.training.uncertainty import Uncertainty, normal_equations, on_bounds, uncertainty
+from node_cli.training.unequal_noise import allowing_for_noise
 
 _DAMPING = 1e-8  # On a unit diagonal. It leaves out directions that only rounding decides.
 # In residual variances. A shortfall of s puts the minimum about sqrt(s) standard errors away.
@@ -73,6 +74,14 @@ class Review:
         if self.equations is None:
             return Uncertainty(withheld=task.workload.why_no_equations())
         return uncertainty(task, self.x, self.equations)
+
+    @cached_property
+    def reported_uncertainty(self) -> Uncertainty:
+        """It allows for noise of unequal size, if the residuals are noise."""
+        errors = self.uncertainty
+        if not errors.stderr or self.equations is None or self.exact or self.grade >= Grade.IMPERFECT:
+            return errors
+        return allowing_for_noise(self.task, self.x, self.equations, errors)
 
     @cached_property
     def shortfall(self) -> float | None:

@@ -26,6 +26,8 @@ class Uncertainty:
     inseparable: list[str] = field(default_factory=list)
     without_effect: list[str] = field(default_factory=list)
     withheld: str | None = None  # Why there are no errors, if it is for their cost or their accuracy.
+    freedom: float = 0.0  # The residuals' degrees of freedom.
+    widened: dict[str, float] = field(default_factory=dict)  # By what factor, for noise of unequal size.
 
 
 def on_bounds(task: Task, x: Tensor) -> Flags:
@@ -84,6 +86,7 @@ def uncertainty(task: Task, x: Tensor, equations: Linearisation) -> Uncertainty:
         _correlations(equations, wide, {name: i for name, i in listed.items() if free[i]}, shared),
         [name for name, i in listed.items() if free[i] and inseparable[i]],
         [name for name, i in listed.items() if diagonal[i] == 0],
+        freedom=float(freedom),
     )
 
 

@@ -18,6 +18,7 @@ from node_cli.engines.native.crossover import torch_is_faster
 from node_cli.engines.native.engine import NativeEngine, runs_on
 from node_cli.engines.registry import ENGINES
 from node_cli.expressions.columns import names_in
+from node_cli.expressions.shapes import element_names
 from node_cli.models.black_box import build_black_box
 from node_cli.models.config import CoordinateMlpConfig, CustomConfig, EquationsConfig
 from node_cli.models.coordinates import build_coordinates, wanted_coordinates
@@ -117,7 +118,22 @@ def wanted(config: Config, module: nn.Module | None, files: Files) -> Wanted:
         chosen = config.dataset.states if isinstance(config.dataset, TableConfig) else []
         doses = dict.fromkeys(dose_columns(module) if module else (), "model")
         columns = Wanted(dict.fromkeys(chosen, "dataset.states") | doses, everything=not chosen)
-    return replace(columns, required=_named_in(config.loss.sigma, "loss.sigma") | columns.required)
+    for name, text in config.loss.sigma.items():
+        columns = _with_sigma(columns, name, _named_in({name: text}, "loss.sigma"))
+    return columns
+
+
+def _with_sigma(columns: Wanted, fitted: str, named: dict[str, str]) -> Wanted:
+    """Beside an array, a name may be one column or an array of them, so only the loss can miss it."""
+    if (shape := columns.arrays.get(fitted)) is None:
+        own = {fitted} if columns.everything else set()  # A black box finds its arrays in the table.
+        required = {name: key for name, key in named.items() if name not in own}
+        return replace(columns, required=required | columns.required)
+    arrays = {name: columns.arrays.get(name, shape) for name in named if name not in columns.required}
+    elements = (each for name, size in arrays.items() for each in element_names(name, size))
+    singles = (name for name in arrays if name not in columns.arrays)
+    optional = tuple(dict.fromkeys([*columns.optional, *singles, *elements]))
+    return replace(columns, optional=optional, arrays=columns.arrays | arrays)
 
 
 def _named_in(texts: dict[str, object] | dict[str | int, object], key: str) -> dict[str, str]:

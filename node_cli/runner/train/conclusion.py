@@ -42,7 +42,7 @@ def conclude(setup: Setup, trainer: Trainer, review: Review, result: Result) -> 
         evaluation.finite and evaluation.gradient is not None and bool(evaluation.gradient.isfinite().all())
     )
     least_squares = sound and setup.config.loss.name in ("mse", "log")
-    errors = review.uncertainty if least_squares else Uncertainty()
+    errors = review.reported_uncertainty if least_squares else Uncertainty()
     judged = list(judge(setup, trainer, review, errors)) if sound else []
     if sound and not review.near_minimum:
         errors = Uncertainty()

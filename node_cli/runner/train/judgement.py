@@ -13,6 +13,8 @@ from node_cli.ode.problem import Ints
 from node_cli.runner.build.assembly import Setup
 from node_cli.training.loop import Trainer
 from node_cli.training.misfit import Grade, Misfit
+from node_cli.training.patches import Correlation, Patch, correlation_in_space, worst_patch
+from node_cli.training.quantities import observed_quantities
 from node_cli.training.review import Review, StopReason
 from node_cli.training.simulation import Simulation
 from node_cli.training.uncertainty import Uncertainty, on_bounds, shifts
@@ -28,8 +30,13 @@ _CORRELATED = 0.2  # Errors are then about a fifth larger than stated.
 def judge(setup: Setup, trainer: Trainer, review: Review, errors: Uncertainty) -> Iterator[Diagnostic]:
     # Nobody expects a run that was cut short on purpose to fit, and not-converged says so.
     unfinished = review.stop_reason == StopReason.STEPS and _steps_are_the_users(setup)
-    if (misfit := review.misfit) and misfit.grade >= Grade.IMPERFECT and not unfinished:
-        yield _poor_fit(setup, trainer, misfit)
+    misfit, residuals = review.misfit, review.errors
+    patch = worst_patch(residuals) if residuals and not unfinished else None
+    if misfit and misfit.grade >= Grade.IMPERFECT and not unfinished:
+        yield _poor_fit(setup, trainer, misfit, patch)
+    elif patch:
+        message = f"The fit is off in one place. {_where(setup, patch)}."
+        yield Diagnostic(Code.POOR_FIT, message, _remedy(setup, trainer), _severity(patch))
     elif misfit and misfit.untestable and not unfinished:
         yield _few_samples(misfit)
     yield from list(_still_moving(setup, trainer, review, errors)) or _not_converged(setup, trainer, review)
@@ -41,9 +48,10 @@ def judge(setup: Setup, trainer: Trainer, review: Review, errors: Uncertainty) -
     yield from _not_identifiable(review, errors, "advice" if unfinished else "warning")
     if trainer.horizon:
         yield _short_horizon(setup, trainer.horizon)
-    has_errors = errors.stderr and review.near_minimum
-    if misfit and has_errors and misfit.patterned and misfit.correlation > _CORRELATED:
-        yield _correlated(misfit)
+    if errors.stderr and review.near_minimum:
+        yield from _correlated(misfit, correlation_in_space(residuals) if residuals else None)
+        if errors.widened:
+            yield _unequal_noise(setup, errors.widened)
 
 
 def _key(name: str) -> str:
@@ -135,7 +143,7 @@ def _still_moving(
         yield Diagnostic(Code.NOT_CONVERGED, message, "Resume the run with a larger train.steps.", severity)
 
 
-def _poor_fit(setup: Setup, trainer: Trainer, misfit: Misfit) -> Diagnostic:
+def _poor_fit(setup: Setup, trainer: Trainer, misfit: Misfit, patch: Patch | None) -> Diagnostic:
     left = f"{100 * misfit.unexplained:.2g}%" if misfit.unexplained < 0.995 else "all"
     message = f"The fit leaves {left} of the variance of {misfit.column} unexplained"
     if misfit.ratio > 2:
@@ -147,8 +155,26 @@ def _poor_fit(setup: Setup, trainer: Trainer, misfit: Misfit) -> Diagnostic:
     fix = weight if misfit.minor and setup.config.loss.scale == "none" else _remedy(setup, trainer)
     if hidden := bool(trainer.horizon) and not misfit.minor and misfit.missed > _MISSED_IN_SEGMENTS:
         message += ". That is in short segments, which hide most of a model's error"
-    severity: Severity = "warning" if misfit.grade == Grade.POOR or hidden else "advice"
+    if patch:
+        message += f". {_where(setup, patch)}"
+    severity: Severity = "warning" if misfit.grade == Grade.POOR or hidden else _severity(patch)
     return Diagnostic(Code.POOR_FIT, f"{message}.", fix, severity)
+
+
+def _severity(patch: Patch | None) -> Severity:
+    return "warning" if patch and patch.material else "advice"
+
+
+def _where(setup: Setup, patch: Patch) -> str:
+    timeline, (first, last) = setup.tasks.timeline, patch.rows
+    elements = ", ".join(f"{start}:{end}" if end > start + 1 else f"{start}" for start, end in patch.spans)
+    when = f"t = {timeline.t[first]:g}" + f" to {timeline.t[last]:g}" * (last > first)
+    if len(timeline.trajectories) > 1:
+        when += f" in trajectory {timeline.trajectories[timeline.owner[first]].id}"
+    return (
+        f"Over {patch.array}[{elements}] at {when}, the model is {'above' if patch.mean > 0 else 'below'} the "
+        f"data by {100 * abs(patch.mean):.3g}% of their spread, which noise does not explain"
+    )
 
 
 def _few_samples(misfit: Misfit) -> Diagnostic:
@@ -177,15 +203,39 @@ def _remedy(setup: Setup, trainer: Trainer) -> str:
     return f"{look} Check the equations, the initial values and the units{own}; {others}."
 
 
-def _correlated(misfit: Misfit) -> Diagnostic:
-    correlation = min(misfit.correlation, 0.99)
-    factor = math.sqrt((1 + correlation) / (1 - correlation))
+def _correlated(misfit: Misfit | None, in_space: Correlation | None) -> Iterator[Diagnostic]:
+    found, factor = list[str](), 1.0
+    if misfit and misfit.patterned and misfit.correlation > _CORRELATED:
+        correlation = min(misfit.correlation, 0.99)
+        found.append(f"residuals of {misfit.column} are correlated ({correlation:.2f})")
+        factor = math.sqrt((1 + correlation) / (1 - correlation))
+    if in_space and in_space.neighbours > _CORRELATED:
+        found.append(f"elements of {in_space.array} have correlated residuals ({in_space.neighbours:.2f})")
+        factor = max(factor, in_space.factor)
+    if found:
+        message = (
+            f"Neighbouring {', and neighbouring '.join(found)}, which the standard errors do not allow for. "
+            f"They may be about {factor:.2g} times too small."
+        )
+        fix = "Model what the residuals show, or treat the standard errors as lower bounds."
+        yield Diagnostic(Code.CORRELATED_RESIDUALS, message, fix, "advice")
+
+
+def _unequal_noise(setup: Setup, widened: dict[str, float]) -> Diagnostic:
+    factor, name = max((factor, name) for name, factor in widened.items())
     message = (
-        f"Neighbouring residuals of {misfit.column} are correlated ({correlation:.2f}), which the standard "
-        f"errors do not allow for. They may be about {factor:.2g} times too small."
+        "The noise is not of one size, as the loss takes it to be. The standard errors were widened to allow "
+        f"for that, by up to {factor:.2g} times ({name}). A loss that matches the noise gives closer values."
     )
-    fix = "Model what the residuals show, or treat the standard errors as lower bounds."
-    return Diagnostic(Code.CORRELATED_RESIDUALS, message, fix, "advice")
+    quantities = observed_quantities(setup.model)
+    y = quantities[0].name
+    fix = (
+        f"Give the noise's size, as in 'loss.sigma.{y}=sqrt({y} + 1)' for counts; or use loss=log if it is a "
+        "share of the signal"
+    )
+    if any(len(each.columns) > 1 for each in quantities):
+        fix += ", or loss.scale=column if it differs between an array's elements"
+    return Diagnostic(Code.UNEQUAL_NOISE, message, f"{fix}.", "advice")
 
 
 def horizon_time(setup: Setup, samples: int) -> float:

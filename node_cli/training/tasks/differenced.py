@@ -19,7 +19,7 @@ from node_cli.training.misfit import Errors
 from node_cli.training.tasks.fit import errors_of, scored_targets, terms_by_trajectory, weighted_jacobian
 from node_cli.training.tasks.solving import SolvingTask, whole_trajectories
 from node_cli.training.tasks.task import Evaluation, Scope
-from node_cli.training.timeline import Timeline
+from node_cli.training.timeline import Flags, Timeline
 from node_cli.training.variables import Variables
 
 
@@ -94,6 +94,10 @@ class DifferencedFit(SolvingTask):
 
     def costs(self, channels: Tensor) -> Tensor:
         return self.loss.cost(self.scaled_errors(self.differences(channels))).sum(1)
+
+    @property
+    def cells(self) -> tuple[Flags, Ints]:
+        return self.used, self.trajectories.schedule.sample_owner
 
     def errors(self, x: Tensor) -> Errors | None:
         solution = self.channels.solve(x, self.parameters(x))

@@ -125,6 +125,10 @@ class Fit(SolvingTask):
         values = self.by_row(solver.solve(x, self.parameters(x)), len(self.timeline))
         return None if values is None else np.where(self.sampled[:, None], values, np.nan)
 
+    @property
+    def cells(self) -> tuple[Flags, Ints]:
+        return self.used, self.trajectories.schedule.sample_owner
+
     def errors(self, x: Tensor) -> Errors | None:
         solution = self.solver(*self.differentiated).solve(x, self.parameters(x))
         if (values := self.by_row(solution, len(self.timeline))) is None:

@@ -21,6 +21,7 @@ from node_cli.training.backend import Backend, Ranks
 from node_cli.training.cost import Workload
 from node_cli.training.least_squares import Jacobian
 from node_cli.training.misfit import Errors
+from node_cli.training.timeline import Flags
 from node_cli.training.variables import ParameterSpace, Variables
 
 
@@ -95,6 +96,11 @@ class Task(ABC):
 
     def errors(self, x: Tensor) -> Errors | None:
         """None if there are no measurements in time, or if the solve fails."""
+        return None
+
+    @property
+    def cells(self) -> tuple[Flags, Ints] | None:
+        """For samples in time on this rank: which outputs of each are residuals, and its trajectory."""
         return None
 
     def value(self, x: Tensor) -> Evaluation:
