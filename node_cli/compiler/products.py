@@ -65,4 +65,5 @@ def _even(graph: Graph, matrix: Slots) -> Slots:
 def _pack(graph: Graph, matrix: Slots) -> Slots:
     """A copy with each row padded to whole vectors. Only matvec reads it, so one slot stands for it."""
     matrix = _even(graph, matrix)
-    return graph.add("pack", (matrix[0, :1],), (*matrix.shape, *(graph.strides(matrix) or ())), width=1)
+    ends = np.array([matrix[0, 0], matrix.max()])  # The last says how much of an input the tape must keep.
+    return graph.add("pack", (ends,), (*matrix.shape, *(graph.strides(matrix) or ())), width=1)

@@ -82,6 +82,7 @@ class Model:
     # A network's inputs at these points, with a row for each point and element. Only for an equations model.
     network_inputs: Callable[[str, Point], Tensor] | None = None
     arrays: list[Array] = field(default_factory=list)
+    unlike: frozenset[str] = frozenset()  # Stems of numbered columns that are not the points of one field.
     # Trajectory id -> column of Point.args -> fitted value.
     learned: dict[str, dict[int, float]] = field(default_factory=dict)
     state_sizes: list[float] = field(default_factory=list)  # How much each state typically varies.

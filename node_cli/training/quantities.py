@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from node_cli.data.dataset import Floats
+from node_cli.data.dataset import Dataset, Floats
 from node_cli.data.elements import find_arrays
 from node_cli.models.model import Model
 from node_cli.ode.problem import Ints
 from node_cli.training.cost import FEW_STATES
+
+_UNLIKE = 2  # A ratio of two neighbours' largest values.
 
 
 class Quantity(NamedTuple):
@@ -29,6 +31,18 @@ def state_quantities(model: Model) -> list[Quantity]:
     return _quantities(model, model.states, "state")
 
 
+def unlike_columns(dataset: Dataset) -> frozenset[str]:
+    """Neighbouring points of a field are of much the same size. Numbered species are not."""
+    stems = set()
+    for array in find_arrays(dataset.measured, FEW_STATES + 1):
+        cells = np.hstack([[each.columns[name] for name in array.elements] for each in dataset.trajectories])
+        sizes = np.abs(np.nan_to_num(cells)).max(1)
+        low, high = np.sort([sizes[:-1], sizes[1:]], 0)
+        if np.mean(high > _UNLIKE * low) > 0.25:
+            stems.add(array.name)
+    return frozenset(stems)
+
+
 def singles(names: Sequence[str]) -> list[Quantity]:
     return [Quantity(name, np.array([i])) for i, name in enumerate(names)]
 
@@ -38,6 +52,7 @@ def _quantities(model: Model, names: Sequence[str], kind: str) -> list[Quantity]
     arrays = [Quantity(a.name, a.positions[a.positions >= 0]) for a in model.arrays if a.kind == kind]
     if model.function_of is None and len(names) > FEW_STATES:
         places, found = {name: i for i, name in enumerate(names)}, find_arrays(names, FEW_STATES + 1)
+        found = [each for each in found if each.name not in model.unlike]
         arrays = [Quantity(each.name, np.array([places[name] for name in each.elements])) for each in found]
     alone = np.ones(len(names), bool)
     for each in arrays:

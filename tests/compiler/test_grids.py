@@ -197,6 +197,12 @@ def test_any_gather_from_several_arrays_and_zeros_matches_autograd(seed):
     assert_matches_autograd(function, compile_checked(function))
 
 
+def test_an_input_that_the_vjp_reads_only_as_a_matrix_is_saved_whole():
+    layer = nn.Linear(2, 6).double()
+    function = function_of(lambda t, y: layer(y.view(-1, 4, 2)).flatten(1), 8, layer.parameters())
+    assert_matches_autograd(function, compile_checked(function))
+
+
 def test_a_call_that_computes_too_much_is_refused_before_its_derivative_is_traced(monkeypatch):
     monkeypatch.setattr("node_cli.compiler.graph.MAX_SLOTS", 5000)
     with pytest.raises(Unsupported, match="more than 5,000 numbers") as refusal:

@@ -102,11 +102,15 @@ def test_gradients_are_those_of_the_closed_forms(name, engine, sensitivity):
 
 
 @pytest.mark.exhaustive
-def test_the_continuous_adjoints_say_that_they_cannot_pass_an_empty_tank():
+def test_the_continuous_adjoints_are_never_silently_wrong_past_an_empty_tank():
     rig = Rig.of(T, states={"y": 9}, parameters=trained(k=0.7), equations={"y": "-k*sqrt(y)"})
     assert [each.code for each in rig.gradient("torch", "adjoint").findings] == [Code.ADJOINT_DRIFT]
-    with pytest.raises(DiagnosticError, match="could not be solved backward"):
-        rig.gradient("torch", "interpolating")
+    try:  # Rounding decides whether a step gets across.
+        found = rig.gradient("torch", "interpolating").grad_weights
+    except DiagnosticError as error:
+        assert "could not be solved backward" in str(error)
+    else:
+        assert_close(found, central_differences(lambda k: draining(T, k.item()).sum(), rig.weights), 1e-4)
 
 
 def test_an_observed_root_of_an_empty_tank_is_zero():

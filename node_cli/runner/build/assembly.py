@@ -33,6 +33,7 @@ from node_cli.ode.solver import Engine
 from node_cli.runner.saved_model import DATASET, read_saved_model
 from node_cli.training.backend import Backend, Placement, Ranks
 from node_cli.training.plan import estimates_start
+from node_cli.training.quantities import unlike_columns
 from node_cli.training.scaling import calibrate
 from node_cli.training.simulation import simulation_problem
 from node_cli.training.tasks.factory import Tasks
@@ -154,6 +155,7 @@ def build_model(config: Config, dataset: Dataset, module: nn.Module | None, plac
         model = build_custom(module, dataset, state_columns(config, dataset))
     else:
         model = build_black_box(spec, dataset, state_columns(config, dataset))
+    model.unlike = unlike_columns(dataset) if black_box else frozenset()
     placement.module(model.module)
     return model
 
