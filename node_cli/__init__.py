@@ -3,14 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from node_cli.diagnostic import DiagnosticError
+    from node_cli.dropin.api import odeint, odeint_adjoint, odeint_event
+    from node_cli.dropin.fallback import FallbackWarning
     from node_cli.runner.trained import TrainedModel
     from node_cli.runs.result import Result
 
-__all__ = ["load", "train"]
+__all__ = [
+    "DiagnosticError", "FallbackWarning", "Result", "TrainedModel",
+    "load", "odeint", "odeint_adjoint", "odeint_event", "train",
+]  # fmt: skip
+_HOMES = {
+    **dict.fromkeys(("odeint", "odeint_adjoint", "odeint_event"), "dropin.api"),
+    "FallbackWarning": "dropin.fallback",
+    "DiagnosticError": "diagnostic",
+    "TrainedModel": "runner.trained",
+    "Result": "runs.result",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Each is imported when it is first used, so that `odeint` needs neither Hydra nor pandas."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'node_cli' has no attribute {name!r}")
+    return globals().setdefault(name, getattr(import_module(f"node_cli.{_HOMES[name]}"), name))
 
 
 def train(file: str | Path | None = None, overrides: Sequence[str] = ()) -> Result:

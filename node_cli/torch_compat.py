@@ -57,6 +57,12 @@ def _accessor(make: Callable[[str], Any], path: str) -> Any:
     return make(path.rpartition(".")[2])
 
 
+def _variable(path: str) -> Callable[[], Any]:
+    pkgutil.resolve_name(path)
+    module, _, name = path.partition(":")
+    return partial(getattr, pkgutil.resolve_name(module), name)
+
+
 def _packaged_file(path: str) -> Traversable:
     package, _, name = path.partition("/")
     if not (file := files(package).joinpath(name)).is_file():
@@ -94,12 +100,17 @@ class _Internals:
     # Autograd. Outside a backward pass, the graph task's id is -1 and the node is None.
     graph_task_id = _Lazy[Callable[[], int]]("torch._C:_current_graph_task_id")
     current_node = _Lazy[Callable[[], Any]]("torch._C:_current_autograd_node")
+    graph_is_kept = _Lazy[Callable[[], bool]]("torch._C:_autograd._get_current_graph_task_keep_graph")
     next_sequence_number = _Lazy[Callable[[], int]]("torch._C:_autograd._get_sequence_nr")
     sequence_number_of = _Lazy[Callable[[Any], int]](
         "torch.autograd.graph:Node._sequence_nr", partial(_accessor, methodcaller)
     )
     intercept_backward = _Lazy[Interceptor](f"torch.autograd:{BACKWARD_ENTRY}", _interceptor)
     is_zero_tensor = _Lazy[Callable[["Tensor"], bool]]("torch:Tensor._is_zerotensor")
+
+    # Whether vmap or another of torch.func's transforms is running; and forward-mode AD's module, for its level.
+    transforms_active = _Lazy[Callable[[], bool]]("torch._C:_are_functorch_transforms_active")
+    dual_level = _Lazy[Callable[[], int]]("torch.autograd.forward_ad:_current_level", _variable)
 
     # The dispatcher.
     schema_of = _Lazy[Function]("torch:ops.aten.add.Tensor._schema", partial(_accessor, attrgetter))

@@ -23,6 +23,11 @@ _TO_MEMORY = {
 _FROM_A_SEQUENCE = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}
 
 
+def escape_by(func: Any) -> str | None:
+    """Why calling this on a value that varies cannot be compiled, if it cannot."""
+    return DATA_DEPENDENT if func in _TO_A_NUMBER else LEAVES_TORCH if func in _TO_MEMORY else None
+
+
 class EscapeGuard(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
@@ -45,7 +50,7 @@ class EscapeGuard(TorchFunctionMode):
 
     def call(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if not self.recorder.recording and any(map(self.varies, leaves(_taken_out(func, args, kwargs)))):
-            raise Unsupported(DATA_DEPENDENT if func in _TO_A_NUMBER else LEAVES_TORCH, traced_line())
+            raise Unsupported(escape_by(func) or LEAVES_TORCH, traced_line())
         return func(*args, **kwargs)
 
     def varies(self, value: Any) -> bool:

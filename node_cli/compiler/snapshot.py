@@ -8,7 +8,7 @@ import gc
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from operator import is_
+from operator import getitem, is_, setitem
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +24,7 @@ class Change(NamedTuple):
     name: str
     old: Any
     assign: Callable[[Any], None]
+    read: Callable[[], Any]
 
 
 class Snapshot:
@@ -57,10 +58,16 @@ class Snapshot:
         for now, then in zip(self._state.dicts, self._dicts, strict=True):
             for key in then | now:
                 if now.get(key, _ABSENT) is not (old := then.get(key, _ABSENT)):
-                    yield Change(str(key), old, partial(self._assign, now, key))
+                    assign = partial(_assign, self._state.classes.get(id(now)), now, key)
+                    yield Change(str(key), old, assign, partial(now.get, key))
+        for items, before in zip(self._state.collections, self._collections, strict=True):
+            if isinstance(items, list) and len(items) == len(before):
+                for i in (i for i, old in enumerate(before) if items[i] is not old):
+                    yield Change(f"item {i} of a list", before[i], *_access(items, i, setitem, getitem))
         for cell, held in zip(self._state.cells, self._cells, strict=True):
             if held and cell.cell_contents is not held[0]:
-                yield Change("a variable of its closure", held[0], partial(setattr, cell, "cell_contents"))
+                access = _access(cell, "cell_contents", setattr, getattr)
+                yield Change("a variable of its closure", held[0], *access)
 
     @contextmanager
     def restored(self) -> Iterator[None]:
@@ -68,10 +75,11 @@ class Snapshot:
         try:
             yield
         finally:
-            if not self.holds():
-                self._restore()
+            self.restore()
 
-    def _restore(self) -> None:
+    def restore(self) -> None:
+        if self.holds():
+            return
         for change in list(self.changes()):
             change.assign(change.old)
         for now, then in zip(self._state.collections, self._collections, strict=True):
@@ -82,13 +90,19 @@ class Snapshot:
             if (now_held := _bytes_of(array)) != content and len(now_held) == len(content):
                 _write_bytes(array, content)
 
-    def _assign(self, entries: dict[Any, Any], key: Any, value: Any) -> None:
-        """A class's dictionary must be changed through the class, which caches its attributes."""
-        owner = self._state.classes.get(id(entries))
-        if value is _ABSENT:
-            delattr(owner, key) if owner else entries.pop(key)
-        else:
-            setattr(owner, key, value) if owner else entries.update({key: value})
+
+def _assign(owner: type | None, entries: dict[Any, Any], key: Any, value: Any) -> None:
+    """A class's dictionary must be changed through the class, which caches its attributes."""
+    if value is _ABSENT:
+        delattr(owner, key) if owner else entries.pop(key)
+    else:
+        setattr(owner, key, value) if owner else entries.update({key: value})
+
+
+def _access(
+    holder: Any, key: Any, assign: Callable[..., None], read: Callable[..., Any]
+) -> tuple[Callable[[Any], None], Callable[[], Any]]:
+    return partial(assign, holder, key), partial(read, holder, key)
 
 
 def _write_bytes(array: Array, content: bytes) -> None:

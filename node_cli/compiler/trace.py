@@ -65,7 +65,7 @@ def call_traced(function: Function, inputs: Sequence[Tensor]) -> Tensor:
     return function.call(*inputs)  # traced_line() looks no further out than this saved.
 
 
-def trace(function: Function) -> Trace:
+def trace(function: Function, derivative: bool = True) -> Trace:
     inputs = function.leaves(row_of(function.examples, 0))
     dtype, graph = inputs[0].dtype, Graph()
     memory = _provide(Memory(graph), inputs, function.weights)
@@ -78,7 +78,7 @@ def trace(function: Function) -> Trace:
         graph.most_slots *= 4  # The forward pass has the lower limit, so that a refusal comes early.
         memory.provide(cotangent, graph.source("cotangent", cotangent.numel(), static=False))
         with Recorder(memory, dtype):
-            gradients = function.vjp(inputs, output, cotangent)
+            gradients = function.vjp(inputs, output if derivative else output.detach(), cotangent)
     flat = [
         np.zeros(tensor.numel(), np.int64) if gradient is None else memory.read(gradient).flatten()
         for tensor, gradient in zip([*inputs, *function.weights], gradients, strict=True)

@@ -1,11 +1,11 @@
 """The exported C's solver settings and Butcher tableau."""
 
-import numpy as np
+from dataclasses import replace
 
 from node_cli.export import c_text
 from node_cli.export.subject import Files, Subject, cannot_export
 from node_cli.ode.method import SPARE_STEPS
-from node_cli.ode.tableau import Tableau, square
+from node_cli.ode.tableau import Tableau
 from node_cli.runtime import description
 from node_cli.runtime.description import Fields
 from node_cli.runtime.stage_matrix import StagePlan
@@ -20,10 +20,7 @@ def _tableau(subject: Subject) -> Tableau:
     if not subject.method.has_tableau:
         message = f"The C stepper has no {subject.method.name}, which is one of torchdiffeq's own methods."
         raise cannot_export(message, "Use --format torch.")
-    if subject.three_eighths_rule:
-        b = np.array([1, 3, 3, 1]) / 8
-        return Tableau("rk4", 4, square([[1 / 3], [-1 / 3, 1], [1, -1, 1]]), b, b[:, None], 1)
-    return subject.method.tableau
+    return replace(subject.method, three_eighths=subject.three_eighths_rule).tableau
 
 
 def _settings(subject: Subject) -> str:

@@ -15,7 +15,7 @@ from node_cli.ode.accuracy import Accuracy, Refinement
 from node_cli.ode.config import SolverConfig
 from node_cli.ode.problem import Floats, Schedule
 from node_cli.ode.tableau import Tableau
-from node_cli.ode.tableaus import TABLEAUS
+from node_cli.ode.tableaus import TABLEAUS, three_eighths_rule
 
 # The last two are torchdiffeq's alone.
 ADAPTIVE = ("dopri5", "tsit5", "bosh3", "dopri8", "stiff", "fehlberg2", "adaptive_heun")
@@ -41,6 +41,7 @@ class Method:
     max_step: float = math.inf
     max_steps: int | None = None
     force_fixed: bool = False  # Run an adaptive tableau on the fixed grid, to measure its order.
+    three_eighths: bool = False  # Whether rk4 is the 3/8 rule, as in torchdiffeq.
     time_scale: float = 1.0  # The unit of time in the rule for the first step.
     # Of the leading states; the error in any others is not controlled. By default every state's is 1.
     sizes: tuple[float, ...] = ()
@@ -72,7 +73,7 @@ class Method:
 
     @property
     def tableau(self) -> Tableau:
-        return TABLEAUS[self.base]()
+        return three_eighths_rule() if self.three_eighths and self.base == "rk4" else TABLEAUS[self.base]()
 
     @property
     def stiff_tableau(self) -> Tableau | None:

@@ -28,6 +28,12 @@ def _rk4() -> Tableau:
     return Tableau("rk4", 4, square([[1/2], [0, 1/2], [0, 0, 1]]), np.array([1/6, 1/3, 1/3, 1/6]), dense, 3)
 
 
+@cache
+def three_eighths_rule() -> Tableau:
+    b = np.array([1, 3, 3, 1]) / 8
+    return Tableau("rk4", 4, square([[1/3], [-1/3, 1], [1, -1, 1]]), b, b[:, None], 1)
+
+
 def _bosh3() -> Tableau:
     """Bogacki and Shampine (1989), with the cubic Hermite dense output."""
     a = square([[1/2], [0, 3/4], [2/9, 1/3, 4/9]])

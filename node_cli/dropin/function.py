@@ -1,0 +1,123 @@
+"""One compiled solve as a node of autograd's graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
+from node_cli.dropin.program import Grid
+from node_cli.dropin.sites import Prepared
+from node_cli.ode.method import Method, Sensitivity
+from node_cli.ode.solution import Solution, Status
+from node_cli.torch_compat import internals
+
+# Of a Run, the clock, the state's parts and the inputs: the same samples, by plain torch operations.
+Reference = Callable[["Run", Tensor, Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
+_REASONS = {
+    Status.STEP_UNDERFLOW: ("underflow in dt", "The solution may blow up there. Check the function near it."),
+    Status.NON_FINITE: ("non-finite values in the state", "Check the function there, or take shorter steps."),
+    Status.STEP_BUDGET: (
+        "max_num_steps exceeded",
+        'If the system is stiff, use method="stiff". Else loosen rtol, or raise the option max_num_steps.',
+    ),
+    Status.EVENTS_PILED_UP: ("events piled up", "Start further from the event's surface."),
+}
+
+
+class SolveError(DiagnosticError, AssertionError):
+    """An AssertionError too, since scripts catch torchdiffeq's as that."""
+
+
+@dataclass(slots=True)
+class Run:
+    prepared: Prepared
+    method: Method
+    grid: Grid
+    insist: bool
+    reference: Reference
+    unused: int = 0  # Further tensors, last of all, whose gradient is zero.
+
+    def solution(self, tensors: Sequence[Tensor], keep_tape: bool) -> Solution:
+        """`tensors` are the clock, the state's parts, and then the layout's inputs."""
+        program = self.prepared.program
+        layout, solver = program.layout, program.solver(self.method, self.grid, self.insist)
+        end = 1 + len(layout.arg_widths)
+        shared = tensors[end : len(tensors) - self.unused]
+        weights = torch.cat([tensors[0], *(tensor.reshape(-1) for tensor in shared)])
+        found = (solver.record if keep_tape else solver.solve)(weights, layout.joined(tensors[1:end]))
+        self.prepared.count(self.calls(found) - 1)  # One call was recorded.
+        if found.totals()[0]:
+            raise self._failure(found, tensors[0])
+        return found
+
+    def calls(self, found: Solution) -> int:
+        """Of the function, by the row that took the most steps."""
+        tableau, steps = self.method.tableau, max(map(sum, found.counts[:, 1:].tolist()))
+        return int(steps * (tableau.stages - (tableau.fsal >= 0)) + 2 * self.method.adaptive)
+
+    def _failure(self, found: Solution, clock: Tensor) -> SolveError:
+        row, (origin, scale) = int((found.status < 0).argmax()), clock.tolist()
+        t = origin + scale * (self.grid.origin + float(found.end[row]))
+        reason, fix = _REASONS[Status(found.status[row])]
+        where = f" in row {row}" * (len(found.counts) > 1)
+        return SolveError(Diagnostic(Code.SOLVER_FAILED, f"At t = {t:.6g}{where}: {reason}.", fix, t=t))
+
+    def samples(self, outputs: Tensor) -> tuple[Tensor, ...]:
+        """Each part of the state, with time as its first axis."""
+        layout = self.prepared.program.layout
+        by_time = outputs.view(layout.rows, -1, outputs.shape[1]).transpose(0, 1)
+        parts = (by_time,) if len(layout.states) == 1 else by_time.split(layout.state_widths, 2)
+        # Copies, since autograd forbids changing a view that a custom function has returned.
+        copies = tuple(outputs.new_empty((by_time.shape[0], *shape)) for shape in layout.states)
+        for copy, part in zip(copies, parts, strict=True):
+            copy.view(part.shape).copy_(part)
+        return copies
+
+    def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            return _Solve.apply(self, *tensors)  # type: ignore[no-any-return,no-untyped-call]
+        return self.samples(self.solution(tensors, keep_tape=False).outputs)
+
+
+class _Solve(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, run: Run, *tensors: Tensor) -> tuple[Tensor, ...]:
+        found = run.solution(tensors, keep_tape=True)
+        ctx.save_for_backward(*tensors)
+        ctx.work = run, found.tape, run.calls(found)
+        return run.samples(found.outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+        tensors, (run, tape, calls) = ctx.saved_tensors, ctx.work
+        if not internals.graph_is_kept():  # A loss that outlives its backward pass must not hold the tape.
+            ctx.work = None, None, None
+        if torch.is_grad_enabled():
+            return None, *_differentiable_vjp(run, tensors, cotangents)
+        layout = run.prepared.program.layout
+        flat = [each.reshape(len(each), layout.rows, -1) for each in cotangents]
+        by_row = (flat[0] if len(flat) == 1 else torch.cat(flat, 2)).transpose(0, 1)
+        gradient = tape.vjp(by_row.reshape(-1, by_row.shape[2]))
+        if run.method.sensitivity == Sensitivity.CHECKPOINT:  # It has solved again.
+            run.prepared.count(calls)
+        clock, *shared = gradient.weights.split_with_sizes(layout.weight_sizes)
+        parts = [clock, *gradient.parameters.split_with_sizes(layout.arg_widths, 1), *shared]
+        parts += map(torch.zeros_like, tensors[len(parts) :])
+        triples = zip(parts, tensors, ctx.needs_input_grad[1:], strict=True)
+        return None, *(part.reshape(x.shape) if needed else None for part, x, needed in triples)
+
+
+def _differentiable_vjp(
+    run: Run, tensors: Sequence[Tensor], cotangents: Sequence[Tensor]
+) -> list[Tensor | None]:
+    """For create_graph=True. Aliases keep one input's gradient from running on into another's."""
+    aliases, states = [tensor.view_as(tensor) for tensor in tensors], 1 + len(cotangents)
+    samples = run.reference(run, aliases[0], aliases[1:states], aliases[states : len(aliases) - run.unused])
+    wanted = [alias for alias in aliases if alias.requires_grad]
+    found = iter(torch.autograd.grad(samples, wanted, cotangents, create_graph=True, materialize_grads=True))
+    return [next(found) if alias.requires_grad else None for alias in aliases]

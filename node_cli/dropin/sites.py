@@ -1,0 +1,132 @@
+"""What is known of each function that has been solved: its compiled versions, or why it has none."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from node_cli.compiler.snapshot import Snapshot
+from node_cli.compiler.unsupported import Unsupported
+from node_cli.dropin.counters import Counter, count_calls, find_counters, increments, uncounted
+from node_cli.dropin.examination import SideEffect, examine
+from node_cli.dropin.program import Program, compiled
+from node_cli.dropin.recording import Call, Recording, record
+from node_cli.dropin.system import Recorded
+
+_KEPT, _MOST_VERSIONS = 256, 12  # Signatures of one function; and versions of it for the same shapes.
+_FIRST_CALL = "first call"  # In place of a program: a function that sets itself up, and is recorded again.
+_compiling = threading.RLock()
+
+
+@dataclass(slots=True)
+class Subject:
+    """What is to be solved. `owner` is the user's own function, which `call` wraps."""
+
+    owner: Any
+    call: Call
+    t: Tensor
+    y: Sequence[Tensor]
+    has_event: bool = False
+
+
+@dataclass(slots=True)
+class Prepared:
+    program: Program
+    recorded: Recorded
+    count: Callable[[int], None]  # Adds so many calls to the function's own counters.
+
+
+class Site:
+    """For one piece of code, whatever objects and closures it is called with."""
+
+    def __init__(self) -> None:
+        self.programs: dict[Any, Program | Unsupported | str] = {}
+        self.versions = defaultdict[Any, int](int)
+        self.side_effect: Unsupported | None = None  # With one, it is not even recorded again.
+        self.may_count = True
+        self.counters = weakref.WeakKeyDictionary[Any, list[Counter]]()
+        self.warned: set[Any] = set()
+
+    def prepare(self, subject: Subject) -> Prepared:
+        if self.side_effect:
+            raise self.side_effect.with_traceback(None)
+        counters = self._known_counters(subject.owner)
+        snapshot = Snapshot([subject.owner], ()) if counters is None else None
+        before = [counter.read() for counter in counters or ()]
+        recording = record(subject.call, subject.t, subject.y)
+        steps = increments(counters or (), before) if snapshot is None else self._found(subject, snapshot)
+        key = recording.key(), subject.has_event
+        program = self.programs.get(key)
+        if program is None or (isinstance(program, Program) and program.changed(recording.captured)):
+            with _compiling:
+                program, steps = self._learn(subject, recording, key, snapshot)
+        if isinstance(program, Unsupported):
+            raise program.with_traceback(None)
+        if isinstance(program, str):
+            return self.prepare(subject)
+        if steps and not any(step for _, step in steps):  # Its counters are now elsewhere.
+            self.counters.clear()
+        return Prepared(program, Recorded(subject.call, recording), count_calls(steps, recording))
+
+    def _known_counters(self, owner: Any) -> list[Counter] | None:
+        with suppress(TypeError):  # Not everything can be weakly referred to.
+            return self.counters.get(owner) if self.may_count else []
+        return None
+
+    def _found(self, subject: Subject, snapshot: Snapshot) -> list[tuple[Counter, float]]:
+        counters = find_counters(snapshot)
+        with suppress(TypeError):
+            self.counters[subject.owner] = counters
+        return increments(counters, [counter.old for counter in counters])
+
+    def _learn(
+        self, subject: Subject, recording: Recording, key: Any, first: Snapshot | None
+    ) -> tuple[Program | Unsupported | str, list[tuple[Counter, float]]]:
+        known, snapshot, steps = self.programs.get(key), Snapshot([subject.owner], ()), []
+        program: Program | Unsupported | str
+        try:
+            settled = examine(subject.call, subject.t, subject.y, recording)
+            steps = self._found(subject, snapshot)
+            self.may_count = bool(steps) or (self.may_count and bool(self.programs))
+            count_calls(steps, recording)(-1)
+            with uncounted([counter for counter, _ in steps]):
+                program = self._version(subject, recording, known) if settled else _FIRST_CALL
+        except SideEffect as side_effect:
+            (first or snapshot).restore()
+            program = self.side_effect = side_effect.with_traceback(None)
+        except Unsupported as unsupported:  # A copy, which holds no frames and so none of the user's tensors.
+            program = Unsupported(unsupported.reason, unsupported.place, unsupported.fix)
+        if len(self.programs) >= _KEPT:
+            del self.programs[next(iter(self.programs))]
+        self.programs[key] = program
+        return program, steps
+
+    def _version(self, subject: Subject, recording: Recording, known: object) -> Program:
+        varying: set[int] = set()
+        if isinstance(known, Program):
+            if not (changed := known.changed(recording.captured)):  # Another thread has just made it.
+                return known
+            varying = changed | set(known.layout.shared)
+        self.versions[shapes := recording.key()[1:]] += 1
+        if self.versions[shapes] > _MOST_VERSIONS:
+            raise Unsupported(f"it has changed over {_MOST_VERSIONS} times in ways that need compiling")
+        with torch.inference_mode(False):
+            return compiled(Recorded(subject.call, recording), subject.t, subject.y, varying, subject.has_event)
+
+
+_sites = defaultdict[Any, Site](Site)
+
+
+def site_of(function: Any) -> Site:
+    while isinstance(function, partial):
+        function = function.func
+    return _sites[getattr(function, "__code__", None) or type(function)]
