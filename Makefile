@@ -52,7 +52,7 @@ test-all: $(READY) ## Run every test, with the whole matrix, the sanitizers and 
 
 bench: $(VENV)/.$(BENCH) ## Time training steps beside other libraries, which it installs; ARGS=--device=cuda for a GPU
 	$(BIN)/python -m benchmarks.steps $(ARGS)
-	$(if $(ARGS),,$(BIN)/python -m benchmarks.stiff_line)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.stiff_line && $(BIN)/python -m benchmarks.dropin)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -108,7 +108,7 @@ class _Internals:
     intercept_backward = _Lazy[Interceptor](f"torch.autograd:{BACKWARD_ENTRY}", _interceptor)
     is_zero_tensor = _Lazy[Callable[["Tensor"], bool]]("torch:Tensor._is_zerotensor")
 
-    # Whether vmap or another of torch.func's transforms is running; and forward-mode AD's module, for its level.
+    # Whether one of torch.func's transforms is running; and forward-mode AD's level, which is -1 outside it.
     transforms_active = _Lazy[Callable[[], bool]]("torch._C:_are_functorch_transforms_active")
     dual_level = _Lazy[Callable[[], int]]("torch.autograd.forward_ad:_current_level", _variable)
 

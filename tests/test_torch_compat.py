@@ -129,6 +129,22 @@ def test_the_graph_task_id_is_minus_one_outside_a_backward_pass(x):
     assert internals.graph_task_id() == -1 != during_backward(x.sin(), internals.graph_task_id)
 
 
+@pytest.mark.parametrize("keep", [False, True])
+def test_a_backward_pass_says_whether_it_keeps_its_graph(x, keep):
+    seen = []
+    x.register_hook(lambda _: seen.append(internals.graph_is_kept()))
+    x.sum().backward(retain_graph=keep)
+    assert seen == [keep]
+
+
+def test_transforms_and_forward_mode_are_noticed_only_inside_them(x):
+    seen = []
+    torch.vmap(lambda row: seen.append(internals.transforms_active()) or row)(x[None])
+    with torch.autograd.forward_ad.dual_level():
+        assert internals.dual_level() == 0
+    assert seen == [True] and not internals.transforms_active() and internals.dual_level() == -1
+
+
 def test_the_current_node_is_the_one_being_differentiated(x):
     result = x.sin()
     assert internals.current_node() is None

@@ -19,13 +19,10 @@ _TO_MEMORY = {
     Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__, Tensor.__reduce_ex__,
     Tensor.data_ptr, Tensor.storage, Tensor.untyped_storage, Tensor.apply_, Tensor.map_, Tensor.map2_,
 }  # fmt: skip
+ESCAPES: dict[Any, str] = dict.fromkeys(_TO_A_NUMBER, DATA_DEPENDENT)
+ESCAPES |= dict.fromkeys(_TO_MEMORY, LEAVES_TORCH)
 # These read the tensors in a Python sequence as numbers.
 _FROM_A_SEQUENCE = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}
-
-
-def escape_by(func: Any) -> str | None:
-    """Why calling this on a value that varies cannot be compiled, if it cannot."""
-    return DATA_DEPENDENT if func in _TO_A_NUMBER else LEAVES_TORCH if func in _TO_MEMORY else None
 
 
 class EscapeGuard(TorchFunctionMode):
@@ -50,7 +47,7 @@ class EscapeGuard(TorchFunctionMode):
 
     def call(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if not self.recorder.recording and any(map(self.varies, leaves(_taken_out(func, args, kwargs)))):
-            raise Unsupported(escape_by(func) or LEAVES_TORCH, traced_line())
+            raise Unsupported(ESCAPES.get(func, LEAVES_TORCH), traced_line())
         return func(*args, **kwargs)
 
     def varies(self, value: Any) -> bool:
@@ -64,7 +61,7 @@ class EscapeGuard(TorchFunctionMode):
 
 
 def _taken_out(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    if func in _TO_A_NUMBER or func in _TO_MEMORY:
+    if func in ESCAPES:
         return list(args)
     if func in _FROM_A_SEQUENCE:
         return [each for each in (*args, *kwargs.values()) if isinstance(each, Sequence)]

@@ -34,7 +34,7 @@ def rows_are_independent(trace: Trace, position: int, rows: int) -> bool:
 
 
 class _Marks:
-    """For each slot: the first and last row that it reads, and a hash of its formula in that row's columns."""
+    """For each slot: the first and last row that it reads, and a hash of its formula in a row's columns."""
 
     def __init__(self, graph: Graph, rows: int) -> None:
         self.graph, self.no_zeros = graph, np.zeros(graph.size, bool)

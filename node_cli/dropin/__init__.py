@@ -1,1 +1,1 @@
-"""torchdiffeq's functions on the compiled solver. docs/odeint.md says what they do, and architecture.md how."""
+"""torchdiffeq's functions on the compiled solver. See docs/odeint.md and docs/architecture.md."""

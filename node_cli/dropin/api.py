@@ -35,8 +35,8 @@ def odeint(
 ) -> Any:
     """Solves dy/dt = func(t, y) from y(t[0]) = y0, and gives y at each time along a new first axis.
 
-    With `event_fn`, it gives the first time at which that is zero, and y at t[0] and then. Beyond torchdiffeq's
-    methods there are "tsit5" and "stiff"; `options={"engine": "native"}` refuses to fall back to torchdiffeq.
+    With `event_fn`, it gives the first time at which that is zero, and y at t[0] and then. It has two
+    methods more than torchdiffeq, "tsit5" and "stiff". `options={"engine": "native"}` refuses any fallback.
     """
     return _solve(func, y0, t, rtol, atol, method, options, event_fn, None)
 
@@ -106,7 +106,9 @@ def _solve(
     except Unsupported as unsupported:
         reason = unsupported
     if engine == "native":
-        raise fallback.refusal(reason, 'Change it, or leave out {"engine": "native"} to let torchdiffeq solve it.')
+        raise fallback.refusal(
+            reason, 'Change it, or leave out {"engine": "native"} to let torchdiffeq solve it.'
+        )
     import torchdiffeq
 
     solve = torchdiffeq.odeint if adjoint is None else torchdiffeq.odeint_adjoint
@@ -160,7 +162,9 @@ def _take_adjoint_settings(request: Request, func: Function, adjoint: dict[str, 
     if adjoint["adjoint_params"] is None and not isinstance(func, nn.Module):
         raise Unsupported("it is no module, and has no adjoint_params")
     options = adjoint["adjoint_options"] or {}
-    if odd := [key for key in options if (key, options[key]) != ("norm", "seminorm") and key not in request.options]:
+    if odd := [
+        key for key in options if (key, options[key]) != ("norm", "seminorm") and key not in request.options
+    ]:
         raise Unsupported(f"the adjoint's option {odd[0]} is torchdiffeq's own")
     if adjoint["adjoint_method"] not in (None, request.name):
         raise Unsupported("its adjoint has a method of its own")
@@ -172,7 +176,7 @@ def _take_adjoint_settings(request: Request, func: Function, adjoint: dict[str, 
 
 
 def _take_adjoint_parameters(solving: Solving, func: Any, given: Sequence[Tensor] | None) -> None:
-    """As in torchdiffeq, each gets a gradient even if it is unused; and if they are listed, no other leaf does."""
+    """As in torchdiffeq, even an unused one gets a gradient; and if they are listed, no other leaf does."""
     if given is not None:
         listed = set(map(id, given))
         solving.inputs = [x if id(x) in listed or not x.is_leaf else x.detach() for x in solving.inputs]

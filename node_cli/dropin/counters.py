@@ -1,4 +1,4 @@
-"""Counts such as `self.nfe += 1`. Compiled code does not run them, so each solve adds its calls afterwards."""
+"""Counts such as `self.nfe += 1`. Compiled code does not run them, so a solve adds its calls afterwards."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager

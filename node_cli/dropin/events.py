@@ -41,7 +41,7 @@ def first_event(search: Solving, condition: Condition) -> tuple[float, Parts]:
 
 
 def until(solving: Solving, t: float, state: Parts) -> tuple[Tensor, Parts]:
-    """The time, and the state at the start and then. Their gradient holds that time still, as torchdiffeq's does."""
+    """The time, and the state at the start and then. As in torchdiffeq, the gradient holds the time still."""
     request = solving.request
     start = solving.moved(request.parts, request.t[0].to(state[0]), -1) if solving.moving else request.parts
     tensors = (*start, *solving.inputs)

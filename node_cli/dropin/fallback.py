@@ -28,7 +28,9 @@ class FallbackWarning(UserWarning):
 def refusal(unsupported: Unsupported, fix: str) -> DiagnosticError:
     file, line = unsupported.place or calling_line()
     message = f"This solve cannot be compiled: {unsupported.reason}."
-    return DiagnosticError(Diagnostic(Code.ENGINE_FALLBACK, message, unsupported.fix or fix, file=file, line=line))
+    return DiagnosticError(
+        Diagnostic(Code.ENGINE_FALLBACK, message, unsupported.fix or fix, file=file, line=line)
+    )
 
 
 def their_method(name: str | None, unsupported: Unsupported) -> str | None:
@@ -61,13 +63,19 @@ class SecondDerivative:
     def __init__(self, site: Site, request: Request) -> None:
         self.site, self.request = site, request
 
-    def __call__(self, run: Run, clock: Tensor, y: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+    def __call__(
+        self, run: Run, clock: Tensor, y: Sequence[Tensor], inputs: Sequence[Tensor]
+    ) -> list[Tensor]:
         import torchdiffeq
 
         unsupported, name = Unsupported("its gradient is differentiated again"), self.request.name
         if self.request.insist:
             raise refusal(unsupported, "Leave out create_graph=True, or the option engine.")
-        method, recorded, layout = their_method(name, unsupported), run.prepared.recorded, run.prepared.program.layout
+        method, recorded, layout = (
+            their_method(name, unsupported),
+            run.prepared.recorded,
+            run.prepared.program.layout,
+        )
         warn(self.site, unsupported, name)
 
         def slopes(s: Tensor, y: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -78,7 +86,9 @@ class SecondDerivative:
         options: dict[str, Any] = {} if name in FIXED else {"max_step": run.method.max_step}
         tolerances = {"rtol": run.method.rtol, "atol": run.method.atols(1).min()}
         try:
-            samples = torchdiffeq.odeint(slopes, tuple(y), times, method=method, options=options, **tolerances)
+            samples = torchdiffeq.odeint(
+                slopes, tuple(y), times, method=method, options=options, **tolerances
+            )
         except Unsupported as changed:
             raise refusal(changed, "Take a second derivative before the function is changed.") from None
         return [part if run.grid.sampled is None else part[list(run.grid.sampled)] for part in samples]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from node_cli.compiler.unsupported import Unsupported
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
 from node_cli.dropin.program import Grid
 from node_cli.dropin.sites import Prepared
@@ -50,6 +51,8 @@ class Run:
         shared = tensors[end : len(tensors) - self.unused]
         weights = torch.cat([tensors[0], *(tensor.reshape(-1) for tensor in shared)])
         found = (solver.record if keep_tape else solver.solve)(weights, layout.joined(tensors[1:end]))
+        if program.engine.cuda.abandoned:
+            raise Unsupported("its CUDA kernel could not be built, or failed its check")
         self.prepared.count(self.calls(found) - 1)  # One call was recorded.
         if found.totals()[0]:
             raise self._failure(found, tensors[0])

@@ -65,7 +65,9 @@ class Layout:
     def captured_from(self, captured: Sequence[Captured], inputs: Sequence[Tensor]) -> list[Captured]:
         """The inverse of `inputs`. Integers and truth values get their own dtypes back."""
         values = list(captured)
-        for (position, (_, dtype)), tensor in zip({**self.by_row, **self.shared}.items(), inputs, strict=True):
+        for (position, (_, dtype)), tensor in zip(
+            {**self.by_row, **self.shared}.items(), inputs, strict=True
+        ):
             values[position] = tensor if dtype.is_floating_point else tensor.to(dtype)
         return values
 
@@ -106,6 +108,8 @@ def _leading(shape: Size) -> int | None:
 def _batch_of(states: Sequence[Size]) -> int | None:
     widest = max(states, key=len)
     batch = 1 if len(widest) > 1 and widest[:-1].numel() == 1 else _leading(widest)
-    if len(widest) < 2 or any(len(shape) == 0 or (batch != 1 and _leading(shape) != batch) for shape in states):
+    if len(widest) < 2 or any(
+        len(shape) == 0 or (batch != 1 and _leading(shape) != batch) for shape in states
+    ):
         return None
     return batch if batch != 1 or all(shape[0] == 1 for shape in states) else None

@@ -51,8 +51,8 @@ class Grid(NamedTuple):
 
 
 class Program:
-    def __init__(self, layout: Layout, recorded: Recorded, t: Tensor, y: Sequence[Tensor], has_event: bool):
-        """`t` and `y` are what the function was recorded at. It raises Unsupported unless the layout is right."""
+    def __init__(self, layout: Layout, recorded: Recorded, t: Tensor, y: Sequence[Tensor], has_event: bool) -> None:
+        """`t` and `y` are what the function was recorded at. A wrong layout raises Unsupported."""
         self.layout, captured = layout, recorded.recording.captured
         self.constants = {
             position: content(value)
@@ -63,11 +63,14 @@ class Program:
         field = Field(layout, recorded, [y[0].new_tensor([0, 1]), *inputs[own:]])
         system, args = system_of(field, has_event), layout.joined([*y, *inputs[:own]]).detach().clone()
         schedule, columns = Grid((t.item(), t.item() + 1e-3)).schedule(layout.rows), range(args.shape[1])
-        self.problem = Problem(system, schedule, args.new_zeros(1, 1), args, State(), system.states, (*columns,))
-        self.engine = NativeEngine()
+        self.problem = Problem(
+            system, schedule, args.new_zeros(1, 1), args, State(), system.states, (*columns,)
+        )
+        self.engine, self.has_lanes = NativeEngine(), False
         self.solver = lru_cache(_KEPT_SOLVERS)(self._bind)
         self._compile(Point(t, t * 0, t * 0, args[:, : system.states], args, args.new_zeros(len(args), 1)))
-        field.recorded = None
+        if args.is_cpu:  # On a GPU, the kernel's check may need the torch engine.
+            field.recorded = None
 
     def _compile(self, point: Point) -> None:
         system = self.problem.system
@@ -93,6 +96,9 @@ class Program:
         if problem.table.is_cuda and (refusals := self.engine.refusals(problem, method)):
             raise Unsupported(refusals[0].message, fix=refusals[0].fix)
         self.engine.threads = torch.get_num_threads()
+        if self.layout.batch and not self.has_lanes and problem.table.is_cpu and not method.adaptive:
+            self.engine.compile_lanes(problem)  # Now, rather than when a larger batch comes.
+            self.has_lanes = True
         return self.engine.bind(problem, method)
 
 
@@ -108,7 +114,7 @@ def compiled(
     for layout in () if has_event else by_rows:
         try:
             return Program(layout, recorded, t, y, has_event)
-        except (Unsupported, Exception):  # noqa: S112  Any fault of the function's own shows again below.
+        except (Unsupported, Exception):
             continue
     return Program(whole, recorded, t, y, has_event)
 
@@ -124,7 +130,9 @@ def _check_independence(function: Function, point: Point) -> None:
 
         given = point.args[torch.arange(rows) % len(point.args)].reshape(1, -1)
         found = trace(Function(call, [point.t, given], [True, True], function.weights), derivative=False)
-        return rows_are_independent(found, 1, rows), found.graph.size - sum(map(torch.numel, function.weights))
+        return rows_are_independent(found, 1, rows), found.graph.size - sum(
+            map(torch.numel, function.weights)
+        )
 
     independent, slots = traced(_FEWEST_ROWS)
     rows = min(len(point.args), _SLOTS_TO_TRACE * _FEWEST_ROWS // slots)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from node_cli.compiler.escapes import escape_by
+from node_cli.compiler.escapes import ESCAPES
 from node_cli.compiler.unsupported import Unsupported, traced_line
 
 Captured = Tensor | float | int
@@ -34,7 +34,9 @@ _ARITHMETIC = _named(  # A number that is given to these could as well be a tens
     "add", "sub", "mul", "div", "true_divide", "pow", "lt", "le", "gt", "ge", "add_", "sub_", "mul_", "div_",
     "__radd__", "__rsub__", "__rmul__", "__rdiv__", "__rtruediv__", "__pow__", "__rpow__",
 )  # fmt: skip
-_HOOKS = _named("register_hook", "retain_grad", "backward")
+_REFUSED = ESCAPES | dict.fromkeys(_named("register_hook", "backward"), "it sets a hook, or calls backward()")
+_WRITES = _named("__setitem__", *(name for name in dir(Tensor) if name.endswith("_") and name[0] != "_"))
+_WRITING = "it writes to a tensor that it has not just made by zeros, empty or clone"
 _PLAIN = frozenset({int, float, bool, str, type(None), type(Ellipsis), torch.dtype, torch.device, torch.Size})
 
 
@@ -68,7 +70,7 @@ class Recording(TorchFunctionMode):
         if not (self._is_dynamic(args) or self._is_dynamic(kwargs.values()) or func in _ALWAYS_DYNAMIC):
             self.signature.append(func)
             return self._run_static(func, args, kwargs)
-        if reason := escape_by(func) or (func in _HOOKS and "it sets a hook, or calls backward()"):
+        if reason := _REFUSED.get(func) or (func in _WRITES and id(args[0]) not in self._numbers and _WRITING):
             self.refusal = Unsupported(reason, traced_line())
             raise self.refusal
         described, args = self._describe(args, func in _ARITHMETIC)
@@ -106,7 +108,8 @@ class Recording(TorchFunctionMode):
         words: list[Any] = []
         given: list[Any] = []
         for value in values:
-            kind, word = type(value), self._numbers.get(id(value))
+            word: Any = self._numbers.get(id(value))
+            kind = type(value)
             if word is not None:
                 pass
             elif isinstance(value, Tensor) or (capture_numbers and isinstance(value, float | int)):
@@ -145,7 +148,7 @@ def _described(value: Any) -> Any:
 
 
 class Replay(Recording):
-    """Another call of a recorded function, with other values for what it captured. No static work is redone."""
+    """Another call of a recorded function, on other values for what it captured. No static work is redone."""
 
     def __init__(self, original: Recording, captured: Sequence[Captured]) -> None:
         super().__init__()

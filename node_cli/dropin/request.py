@@ -1,4 +1,4 @@
-"""torchdiffeq's arguments as a Method and times. Whatever is odd is refused, and torchdiffeq then judges it."""
+"""torchdiffeq's arguments as a Method and times. What is odd is refused, for torchdiffeq to judge."""
 
 from __future__ import annotations
 
@@ -99,7 +99,8 @@ def read_request(
 
 def _callbacks_of(func: Any) -> frozenset[str]:
     """Without `getattr`, which is slow to fail on a module."""
-    return _CALLBACKS.intersection(getattr(func, "__dict__", ())) | _callbacks_of_class(type(func))
+    kind: Any = type(func)
+    return _callbacks_of_class(kind).union(_CALLBACKS & getattr(func, "__dict__", {}).keys())
 
 
 @lru_cache(256)

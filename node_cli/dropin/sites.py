@@ -120,7 +120,9 @@ class Site:
         if self.versions[shapes] > _MOST_VERSIONS:
             raise Unsupported(f"it has changed over {_MOST_VERSIONS} times in ways that need compiling")
         with torch.inference_mode(False):
-            return compiled(Recorded(subject.call, recording), subject.t, subject.y, varying, subject.has_event)
+            return compiled(
+                Recorded(subject.call, recording), subject.t, subject.y, varying, subject.has_event
+            )
 
 
 _sites = defaultdict[Any, Site](Site)

@@ -1,4 +1,4 @@
-"""torchdiffeq's meaning of a solve, from compiled runs: its grids, its interpolation and its gradients by time."""
+"""torchdiffeq's meaning of a solve, from compiled runs: its grids, interpolation and gradients by time."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ class Solving:
     def __init__(self, request: Request, prepared: Prepared, reference: Reference) -> None:
         self.request, self.prepared, self.reference = request, prepared, reference
         layout, like = prepared.program.layout, request.parts[0]
-        self.method, self.inputs = request.method(layout), layout.inputs(prepared.recorded.recording.captured, like)
+        self.method, self.inputs = (
+            request.method(layout),
+            layout.inputs(prepared.recorded.recording.captured, like),
+        )
         self.unused: list[Tensor] = []
         self.clock = _clock(request.direction, like.dtype, like.device)
         self.moving = request.t.requires_grad and torch.is_grad_enabled()
@@ -68,7 +71,9 @@ class Solving:
         if torch.is_grad_enabled() and grid.requires_grad:
             samples = self._step_by_step(grid)
         else:
-            sampled = torch.zeros_like(grid, dtype=torch.bool).index_fill(0, torch.cat([after - 1, after]), True)
+            sampled = torch.zeros_like(grid, dtype=torch.bool).index_fill(
+                0, torch.cat([after - 1, after]), True
+            )
             samples = self.through(grid.tolist(), request.parts, tuple(sampled.tolist()))
             after = sampled.cumsum(0)[after] - 1
         share = share.where((share != 0) & (share != 1), share.detach())  # As in torchdiffeq.
@@ -96,15 +101,22 @@ def _clock(direction: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def _fixed_grid(request: Request, func: Any) -> Tensor:
-    t, step, constructor = request.t, request.options.get("step_size"), request.options.get("grid_constructor")
+    t, step, constructor = (
+        request.t,
+        request.options.get("step_size"),
+        request.options.get("grid_constructor"),
+    )
     if len(t) == 1 or (step is None and constructor is None):
         return t
     if step is not None and constructor is not None:
         raise Unsupported("it has both step_size and grid_constructor")
     if constructor is not None:
-        flat = request.parts[0] if len(request.parts) == 1 else torch.cat([x.flatten() for x in request.parts])
+        flat = (
+            request.parts[0] if len(request.parts) == 1 else torch.cat([x.flatten() for x in request.parts])
+        )
         grid: Tensor = constructor(func, flat, t).to(t)
     else:
+        assert step is not None
         count = int(((t[-1] - t[0]).abs() / step + 1).ceil())
         grid = t[0] + request.direction * step * torch.arange(count - 1, dtype=t.dtype, device=t.device)
         grid = torch.cat([grid[request.direction * (t[-1] - grid) > 0], t[-1:]])

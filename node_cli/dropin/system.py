@@ -21,7 +21,9 @@ class Recorded:
     call: Call
     recording: Recording
 
-    def replayed(self, layout: Layout, t: Tensor, y: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+    def replayed(
+        self, layout: Layout, t: Tensor, y: Sequence[Tensor], inputs: Sequence[Tensor]
+    ) -> list[Tensor]:
         replay = Replay(self.recording, layout.captured_from(self.recording.captured, inputs))
         results = replay.run(self.call, t, *y)
         same_shapes = [part.shape for part in y] == list(layout.states)
@@ -39,7 +41,7 @@ class Field(nn.Module):
         self.recorded: Recorded | None = recorded
 
     def forward(self, point: Point) -> Tensor:
-        return self.results(point, slice(len(self.layout.states))) * self.tensors[0][1]
+        return self.results(point, slice(len(self.layout.states))).mul(self.tensors[0][1])
 
     def results(self, point: Point, wanted: slice) -> Tensor:
         clock = self.tensors[0]

@@ -169,6 +169,10 @@ class NativeEngine(Engine):
         grouped = self.solver(grouped_problem(problem, lanes), method, [*wide, None])
         return LaneSolver(single, grouped, lanes), snapshots
 
+    def compile_lanes(self, problem: Problem) -> None:
+        """Ahead of a binding that needs them. The problem must be compiled."""
+        _in_lanes([self.versions[module][0] for module in _present(problem)])
+
     def kernels_of(self, problem: Problem) -> list[Evaluable | None]:
         return [None if module is None else self.versions[module][0].kernel for module in _modules(problem)]
 

@@ -55,7 +55,8 @@ class Job:
         if values is None:
             return None
         content = np.array(values, dtype, order="C").reshape(-1).view(np.uint8)
-        self.arrays.append(torch.from_numpy(content).to(self.table.device, non_blocking=True))
+        tensor = torch.from_numpy(content)
+        self.arrays.append(tensor if self.table.is_cpu else tensor.to(self.table.device, non_blocking=True))
         return self.arrays[-1].data_ptr()
 
     def pointers(self, dtype: DTypeLike, **arrays: Any) -> dict[str, int | None]:
