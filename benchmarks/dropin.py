@@ -68,7 +68,9 @@ def latent(new_times: bool) -> Case:
         return (torch.rand(40) + 0.1).cumsum(0) / 4
 
     same = times()
-    return Case(layers([4, 20, 20, 4]), torch.randn(24, 4).requires_grad_(), times if new_times else lambda: same)
+    return Case(
+        layers([4, 20, 20, 4]), torch.randn(24, 4).requires_grad_(), times if new_times else lambda: same
+    )
 
 
 def unit(func: nn.Module, *shape: int, **arguments: Any) -> Case:
@@ -81,7 +83,9 @@ CASES: dict[str, Callable[[], Case]] = {
     "latent": partial(latent, False),
     "latent-new-times": partial(latent, True),
     "wide": lambda: unit(layers([64, 256, 256, 64]), 256, 64, **LOOSE),
-    "images": lambda: unit(layers([32, 32, 32], partial(nn.Conv2d, kernel_size=3, padding=1)), 64, 32, 6, 6, **LOOSE),
+    "images": lambda: unit(
+        layers([32, 32, 32], partial(nn.Conv2d, kernel_size=3, padding=1)), 64, 32, 6, 6, **LOOSE
+    ),
     "one-rk4-step": lambda: unit(layers([4, 20, 4]), 24, 4, method="rk4"),
     "one-euler-step": lambda: unit(layers([4, 20, 4]), 24, 4, method="euler"),
 }

@@ -51,7 +51,9 @@ class Grid(NamedTuple):
 
 
 class Program:
-    def __init__(self, layout: Layout, recorded: Recorded, t: Tensor, y: Sequence[Tensor], has_event: bool) -> None:
+    def __init__(
+        self, layout: Layout, recorded: Recorded, t: Tensor, y: Sequence[Tensor], has_event: bool
+    ) -> None:
         """`t` and `y` are what the function was recorded at. A wrong layout raises Unsupported."""
         self.layout, captured = layout, recorded.recording.captured
         self.constants = {

@@ -70,7 +70,9 @@ class Recording(TorchFunctionMode):
         if not (self._is_dynamic(args) or self._is_dynamic(kwargs.values()) or func in _ALWAYS_DYNAMIC):
             self.signature.append(func)
             return self._run_static(func, args, kwargs)
-        if reason := _REFUSED.get(func) or (func in _WRITES and id(args[0]) not in self._numbers and _WRITING):
+        if reason := _REFUSED.get(func) or (
+            func in _WRITES and id(args[0]) not in self._numbers and _WRITING
+        ):
             self.refusal = Unsupported(reason, traced_line())
             raise self.refusal
         described, args = self._describe(args, func in _ARITHMETIC)
