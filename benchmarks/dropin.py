@@ -2,8 +2,8 @@
 
 python -m benchmarks.dropin [NAME ...]
 
-A step is the solve, the loss, the backward pass and Adam. Both libraries have torchdiffeq's default tolerances
-unless a case gives others, and take turns. The learning rate is too small to change the problem.
+A step is the solve, the loss, the backward pass and Adam. Both libraries have torchdiffeq's default
+tolerances unless a case gives others, and take turns. The learning rate is too small to change the problem.
 """
 
 import statistics
