@@ -3,14 +3,12 @@
 import argparse
 import glob
 import sys
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from node_cli.cli.on_run import printable, run_command, run_parser, say
 from node_cli.diagnostic import bad_config
-
-_QUIET_SECONDS = 5
+from node_cli.phases import phase
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -24,33 +22,21 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _throttled_progress() -> Callable[[str], None]:
-    """Prints at most one message in `_QUIET_SECONDS`, so a short search prints none."""
-    last = time.monotonic()
-
-    def tell(text: str) -> None:
-        nonlocal last
-        if time.monotonic() - last > _QUIET_SECONDS:
-            say(text)
-            last = time.monotonic()
-
-    return tell
-
-
 def _distill(options: argparse.Namespace) -> int:
     if options.out.suffix not in (".yaml", ".yml"):
         raise bad_config("--out", f"node-train would not take {options.out}.", "End its name with .yaml.")
-    from node_cli.checks.render import render
-    from node_cli.distill.experiment import experiment_text
-    from node_cli.runner.inference.destinations import check_file, data_files, write_file
-    from node_cli.runner.inference.distilling import distill
-    from node_cli.runner.trained import TrainedModel
+    with phase("Loading PyTorch"):
+        from node_cli.checks.render import render
+        from node_cli.distill.experiment import experiment_text
+        from node_cli.runner.inference.destinations import check_file, data_files, write_file
+        from node_cli.runner.inference.distilling import distill
+        from node_cli.runner.trained import TrainedModel
 
     trained = TrainedModel(options.run)
     check_file(options.out, "--out", trained.config_files)
     for finding in trained.findings:
         say(finding)
-    result = distill(trained, options.degree, options.term, options.size, _throttled_progress())
+    result = distill(trained, options.degree, options.term, options.size)
     write_file(options.out, experiment_text(result.config, result.finding))
     print(printable(str(result)), flush=True)
     for path in data_files(result.config):

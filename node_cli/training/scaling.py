@@ -21,9 +21,11 @@ from node_cli.training.quantities import state_quantities
 from node_cli.training.simulation import row_points, simulate
 from node_cli.training.sizes import (
     ROUNDING,
+    VANISHING,
     depth_of,
     explore,
     initial_states,
+    not_vanishing,
     peaks,
     simulated_peaks,
     time_scale,
@@ -66,7 +68,8 @@ def calibrate(
     resolved = tolerance_sizes(largest, starts, depth_of(loss or LossConfig(), timeline))
     for array in _arrays(timeline):
         resolved[array] = np.maximum(resolved[array], _LEAST_ELEMENT * resolved[array].max())
-    model.state_sizes = sizes.tolist()
+        rates[array] = np.maximum(rates[array], _active_rate(_rates(timeline, states[:, array])))
+    model.state_sizes = not_vanishing(sizes).tolist()
     model.accuracy = replace(
         model.accuracy, sizes=tuple(resolved.tolist()), time_scale=time_scale(timeline.dataset)
     )
@@ -103,7 +106,7 @@ def _typical_states(
     states = np.full((len(timeline), len(model.states)), np.nan)
     states[:, measured] = timeline.columns(list(model.observation.states.values()))
     largest = peaks(states, starts)
-    if hidden := [state for state in range(len(model.states)) if state not in measured]:
+    if hidden := [state for state in range(len(model.states)) if state not in model.observation.states]:
         with _silent_networks(timeline):
             if own_atol and backend.method.adaptive:
                 simulation = explore(model, timeline.dataset, backend, largest)
@@ -137,6 +140,11 @@ def _rates(timeline: Timeline, states: Floats) -> Floats:
     slopes = np.diff(states, axis=0)[within] / gaps[within, None]
     rates: Floats = np.nan_to_num(np.sqrt((slopes**2).sum(0) / max(1, len(slopes))), posinf=0)
     return np.where(_spread(states) > 0, rates, 0)
+
+
+def _active_rate(rates: Floats) -> float:
+    """Of an array where it moves. A plain mean would fall as a front's grid gains points at rest."""
+    return float(np.sqrt(np.average(rates**2, weights=(rates / rates.max()) ** 2))) if rates.any() else 0.0
 
 
 def _observed(timeline: Timeline) -> Floats:
@@ -201,7 +209,10 @@ def _explaining(function: nn.Module, points: Point, outputs: int, states: int) -
     exact = np.array(list(map(effect, np.eye(outputs)))) if outputs <= FEW_STATES else None
 
     def sizes(changes: Floats) -> Floats:
-        units, random = 1 / np.where(changes > 0, changes, np.inf), np.random.default_rng(0)
+        units, random = (
+            1 / np.where(changes > VANISHING * changes.max(initial=0), changes, np.inf),
+            np.random.default_rng(0),
+        )
         if exact is not None:
             strongest = (units[:, None] * exact).max(0)
         else:

@@ -33,21 +33,16 @@ static void take_rows(Workspace *w, const real *saved, real *matrix) {
     }
 }
 
-/* The change of the state for a forward difference. */
-static real difference_step(const Workspace *w, count_t j, real y) {
-    const real root = (real)sqrt(w->method.epsilon), least = (real)(w->newton_scale[j] / w->method.newton_tolerance);
-    return (real)larger(root * fabs(y), isfinite(least) ? least : root);
-}
-
 /* A column with many entries would need as many colours, so it is a forward difference instead. That only
    slows the iterations a little, since their residuals are exact. `slope` is the field's at y. */
 static void take_columns(Workspace *w, double t, count_t row, real *y, const real *slope, real *matrix) {
     const Probes *probes = &w->method.matrix.probes;
     const count_t n = w->model.states;
+    const real root = (real)sqrt(w->method.epsilon);
     for (count_t probe = probes->colours; probe < probes->colours + probes->differences; probe++) {
         const int j = probes->seeds[probes->seed_starts[probe]];
-        const real before = y[j];
-        y[j] += difference_step(w, j, before);
+        const real before = y[j], least = (real)(w->newton_scale[j] / w->method.newton_tolerance);
+        y[j] += (real)larger(root * fabs(before), isfinite(least) ? least : root);
         evaluate(w, FIELD, t, row, y, w->values, w->saved);
         add_scaled(w->values, -1, slope, n), set_scaled(w->values, 1 / (y[j] - before), w->values, n);
         scatter_probe(probes, probe, w->values, matrix), y[j] = before;
@@ -76,20 +71,28 @@ static void span_low_rank_rows(Workspace *w, const LinearSolver *solver) {
     }
 }
 
-/* E = (E Q) Q' for that basis Q, and each column of E Q is a forward difference. w->saved must be those at y. */
-static void take_low_rank(Workspace *w, double t, count_t row, const real *y, const real *slope,
-                          const LinearSolver *solver) {
+/* E = (E Q) Q' for that basis Q. Each column of E Q is a central difference, since it may cancel most of the sparse
+   part. A state that this would carry past zero is moved away from it first. w->saved must be those at y. */
+static void take_low_rank(Workspace *w, double t, count_t row, const real *y, const LinearSolver *solver) {
+    const Method *m = &w->method;
     const count_t n = w->model.states, controlled = states_with_tolerance(w);
-    real *moved = w->grad_stage;
+    const double share = pow(m->epsilon, 1.0 / 3);
+    real *above = w->grad_stage, *below = w->residual;
+    double reach = 1 / m->newton_tolerance; /* in units: the tolerance, or that share of the largest state */
+    EACH(j, controlled) reach = larger(reach, share * fabs(y[j]) / w->newton_scale[j]);
     span_low_rank_rows(w, solver);
     EACH(k, shape_of(w)->rank) {
-        real *u = solver->term.u + k * n, *v = solver->term.v + k * n, steps = 0;
-        EACH(j, controlled) steps = (real)larger(steps, fabs(v[j]) * w->newton_scale[j] / difference_step(w, j, y[j]));
-        EACH(j, n) moved[j] = y[j] + (v[j] != 0 ? v[j] * w->newton_scale[j] / steps : 0);
-        evaluate(w, FIELD, t, row, moved, w->values, w->saved);
-        add_scaled(w->values, -1, slope, n), add_scaled(moved, -1, y, n);
-        subtract_sparse_product(shape_of(w), n, solver->matrix, false, moved, w->values);
-        set_scaled(u, steps, w->values, n);
+        real *u = solver->term.u + k * n, *v = solver->term.v + k * n, most = 0;
+        EACH(j, n) most = (real)larger(most, fabs(v[j]));
+        EACH(j, n) {
+            const real half = v[j] != 0 ? (real)reach * (v[j] / most) * w->newton_scale[j] : 0;
+            const real middle = fabs(y[j]) > fabs(half) ? y[j] : y[j] + (y[j] < 0 ? -fabs(half) : fabs(half));
+            above[j] = middle + half, below[j] = middle - half;
+        }
+        evaluate(w, FIELD, t, row, above, w->values, w->saved), copy(u, w->values, n);
+        evaluate(w, FIELD, t, row, below, w->values, w->saved), add_scaled(u, -1, w->values, n);
+        add_scaled(above, -1, below, n), subtract_sparse_product(shape_of(w), n, solver->matrix, false, above, u);
+        set_scaled(u, most / (real)(2 * reach), u, n);
         EACH(j, controlled) v[j] /= w->newton_scale[j];
     }
 }
@@ -100,7 +103,7 @@ static void take_jacobian(Workspace *w, double t, count_t row, real *y, const Li
     evaluate(w, w->method.matrix.sparse_field, t, row, y, slope, w->saved);
     take_rows(w, w->saved, solver->matrix), take_columns(w, t, row, y, slope, solver->matrix);
     if (!shape_of(w)->rank) return;
-    evaluate(w, FIELD, t, row, y, slope, w->saved), take_low_rank(w, t, row, y, slope, solver);
+    evaluate(w, FIELD, t, row, y, slope, w->saved), take_low_rank(w, t, row, y, solver);
 }
 
 /* w->newton_scale must be set: it is each row's unit. */

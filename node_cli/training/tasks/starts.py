@@ -13,6 +13,7 @@ from node_cli import interrupt
 from node_cli.phases import phase
 from node_cli.tensors import to_host, widened
 from node_cli.training.least_squares import Jacobian, dense_columns
+from node_cli.training.misfit import SOLVER_ERROR
 from node_cli.training.subspace import Subspace
 from node_cli.training.tasks.columns import Columns
 
@@ -76,8 +77,9 @@ class StartSearch:
     def result(self) -> Jacobian:
         """For a step, or with no damping, for standard errors too. It says if the axes were too few."""
         (squares,) = self.task.ranks.sum(widened(self.jacobian.residuals).square().sum())
+        least = max(_OF_NOISE * float(squares) / self.task.residuals, SOLVER_ERROR / 10 * self.task.variance)
         with phase("Fitting the initial states"):
-            settled = self.search(self.gradient, _OF_GAIN, _OF_NOISE * float(squares) / self.task.residuals)
+            settled = self.search(self.gradient, _OF_GAIN, least)
             for place in self.task.variables.listed.values() if self.damping is None else ():
                 unit = torch.zeros_like(self.gradient)
                 unit[place] = 1
@@ -125,7 +127,7 @@ class StartSearch:
 
     def add(self, axis: Tensor) -> None:
         size, direction, length = self.first + self.count, np.zeros(len(self.gradient)), 1 / axis.abs().max()
-        direction[to_host(self.starts).astype(np.int64)] = to_host(length * axis * self.sizes)
+        direction[self.starts.cpu().numpy()] = to_host(length * axis * self.sizes)
         image = (widened(self.columns.slope(direction)).flatten() * self.factors)[self.used] / length
         self.axes[self.count], self.images[size] = axis, image
         (products,) = self.task.ranks.sum(self.images[: size + 1] @ image)
