@@ -48,7 +48,24 @@ class EscapeGuard(TorchFunctionMode):
     def call(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if not self.recorder.recording and any(map(self.varies, leaves(_taken_out(func, args, kwargs)))):
             raise Unsupported(ESCAPES.get(func, LEAVES_TORCH), traced_line())
+        if func is Tensor.__getitem__ and not self.recorder.recording:
+            args = self.looked_up(*args)
         return func(*args, **kwargs)
+
+    def looked_up(self, x: Tensor, index: Any) -> tuple[Tensor, Any]:
+        """Torch would read a 0-dim index as a number. One that varies is applied here, as a lookup."""
+        parts = index if isinstance(index, tuple) else (index,)
+        for axis, part in enumerate(parts):
+            if (
+                isinstance(part, Tensor)
+                and not (part.dim() or part.dtype == torch.bool)
+                and self.varies(part)
+            ):
+                picked = torch.ops.aten.index(x, [*[None] * axis, part])
+                return self.looked_up(picked, (*parts[:axis], *parts[axis + 1 :]))
+            if not isinstance(part, slice):
+                break
+        return x, index
 
     def varies(self, value: Any) -> bool:
         if not isinstance(value, Tensor):

@@ -25,6 +25,7 @@ OpOverload = Any  # One overload of an ATen operation. Torch has no public name 
 _SHAPED_LIKE = frozenset(
     {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "lift_fresh"}
 )
+_UNSAFE_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})
 _READS_A_VALUE = frozenset({"_local_scalar_dense", "is_nonzero", "equal", "allclose"})
 
 
@@ -65,11 +66,11 @@ class Recorder(Watcher):
 
     def record(self, func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         name = func.overloadpacket.__name__
-        if torch.Tag.nondeterministic_seeded in func.tags:
+        if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name:
             raise Unsupported(f"it draws random numbers ({name})")
         if name in _SHAPED_LIKE or "empty" in name:
             return self.as_literals(run(func, args, kwargs), blank="empty" in name)
-        if func.is_view or torch.Tag.inplace_view in func.tags or name == "_unsafe_view":
+        if func.is_view or torch.Tag.inplace_view in func.tags or name in _UNSAFE_VIEWS:
             if func is torch.ops.aten.view.dtype:
                 raise Unsupported("it reinterprets a tensor's bits")
             return run(func, args, kwargs)

@@ -359,7 +359,7 @@ _PRODUCTS: dict[str, Rule] = {
     "baddbmm": lambda bias, a, b, beta=1, alpha=1: _bmm(a, b) * alpha + (bias * beta if beta else 0),
     "mv": lambda a, x: a.matmul(x[:, None]),
     "addmv": lambda bias, a, x, **factors: _addmm(bias[..., None], a, x[:, None], **factors),
-    "dot": lambda a, b: (a * b).sum(0),
+    **dict.fromkeys(("dot", "vdot"), lambda a, b: (a * b).sum(0)),
     "linalg_cross": _cross,
     "convolution": convolution,
     "convolution_backward": convolution_backward,

@@ -8,7 +8,7 @@ import gc
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from operator import getitem, is_, setitem
+from operator import eq, getitem, is_, setitem
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,6 +68,11 @@ class Snapshot:
             if held and cell.cell_contents is not held[0]:
                 access = _access(cell, "cell_contents", setattr, getattr)
                 yield Change("a variable of its closure", held[0], *access)
+
+    def has_altered_contents(self) -> bool:
+        """Whether a list or a set has another length, or an array other values."""
+        lengths = map(eq, map(len, self._state.collections), map(len, self._collections))
+        return not all(lengths) or list(map(_bytes_of, self._arrays)) != self._contents
 
     @contextmanager
     def restored(self) -> Iterator[None]:

@@ -68,9 +68,9 @@ class SecondDerivative:
     ) -> list[Tensor]:
         import torchdiffeq
 
-        unsupported, name = Unsupported("its gradient is differentiated again"), self.request.name
+        unsupported, name = Unsupported("its gradient is differentiated again, or batched"), self.request.name
         if self.request.insist:
-            raise refusal(unsupported, "Leave out create_graph=True, or the option engine.")
+            raise refusal(unsupported, "Leave out the option engine.")
         method, recorded, layout = (
             their_method(name, unsupported),
             run.prepared.recorded,

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from node_cli.compiler.unsupported import Unsupported
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
 from node_cli.dropin.program import Grid
+from node_cli.dropin.resting import step_limit
 from node_cli.dropin.sites import Prepared
 from node_cli.ode.method import Method, Sensitivity
 from node_cli.ode.solution import Solution, Status
@@ -45,17 +47,27 @@ class Run:
 
     def solution(self, tensors: Sequence[Tensor], keep_tape: bool) -> Solution:
         """`tensors` are the clock, the state's parts, and then the layout's inputs."""
-        program = self.prepared.program
-        layout, solver = program.layout, program.solver(self.method, self.grid, self.insist)
+        layout = self.prepared.program.layout
         end = 1 + len(layout.arg_widths)
-        shared = tensors[end : len(tensors) - self.unused]
+        shared, args = tensors[end : len(tensors) - self.unused], layout.joined(tensors[1:end])
         weights = torch.cat([tensors[0], *(tensor.reshape(-1) for tensor in shared)])
-        found = (solver.record if keep_tape else solver.solve)(weights, layout.joined(tensors[1:end]))
-        if program.engine.cuda.abandoned:
-            raise Unsupported("its CUDA kernel could not be built, or failed its check")
+        found = self._solve(self.method, weights, args, keep_tape)
+        if self.method.adaptive and not found.totals()[0]:
+            nudged = partial(self._solve, self.method, weights) if keep_tape else None
+            if limit := step_limit(self.method, found, args, nudged):
+                del found
+                found = self._solve(replace(self.method, max_step=limit), weights, args, keep_tape)
         self.prepared.count(self.calls(found) - 1)  # One call was recorded.
         if found.totals()[0]:
             raise self._failure(found, tensors[0])
+        return found
+
+    def _solve(self, method: Method, weights: Tensor, args: Tensor, keep_tape: bool = False) -> Solution:
+        program = self.prepared.program
+        solver = program.solver(method, self.grid, self.insist)
+        found = solver.record(weights, args) if keep_tape else solver.solve(weights, args)
+        if program.engine.cuda.abandoned:
+            raise Unsupported("its CUDA kernel could not be built, or failed its check")
         return found
 
     def calls(self, found: Solution) -> int:
@@ -100,8 +112,8 @@ class _Solve(torch.autograd.Function):
         tensors, (run, tape, calls) = ctx.saved_tensors, ctx.work
         if not internals.graph_is_kept():  # A loss that outlives its backward pass must not hold the tape.
             ctx.work = None, None, None
-        if torch.is_grad_enabled():
-            return None, *_differentiable_vjp(run, tensors, cotangents)
+        if torch.is_grad_enabled() or any(map(_is_batched, cotangents)):
+            return None, *_vjp_by_torch(run, tensors, cotangents)
         layout = run.prepared.program.layout
         flat = [each.reshape(len(each), layout.rows, -1) for each in cotangents]
         by_row = (flat[0] if len(flat) == 1 else torch.cat(flat, 2)).transpose(0, 1)
@@ -115,12 +127,23 @@ class _Solve(torch.autograd.Function):
         return None, *(part.reshape(x.shape) if needed else None for part, x, needed in triples)
 
 
-def _differentiable_vjp(
-    run: Run, tensors: Sequence[Tensor], cotangents: Sequence[Tensor]
-) -> list[Tensor | None]:
-    """For create_graph=True. Aliases keep one input's gradient from running on into another's."""
-    aliases, states = [tensor.view_as(tensor) for tensor in tensors], 1 + len(cotangents)
-    samples = run.reference(run, aliases[0], aliases[1:states], aliases[states : len(aliases) - run.unused])
+def _is_batched(cotangent: Tensor) -> bool:
+    """As under vmap, or in a vectorised Jacobian."""
+    try:
+        cotangent.data_ptr()
+    except RuntimeError:
+        return True
+    return False
+
+
+def _vjp_by_torch(run: Run, tensors: Sequence[Tensor], cotangents: Sequence[Tensor]) -> list[Tensor | None]:
+    """Aliases keep one input's gradient from running on into another's."""
+    again, states = torch.is_grad_enabled(), 1 + len(cotangents)
+    with torch.enable_grad():
+        aliases = [tensor.view_as(tensor) for tensor in tensors]
+        samples = run.reference(
+            run, aliases[0], aliases[1:states], aliases[states : len(aliases) - run.unused]
+        )
     wanted = [alias for alias in aliases if alias.requires_grad]
-    found = iter(torch.autograd.grad(samples, wanted, cotangents, create_graph=True, materialize_grads=True))
+    found = iter(torch.autograd.grad(samples, wanted, cotangents, create_graph=again, materialize_grads=True))
     return [next(found) if alias.requires_grad else None for alias in aliases]

@@ -8,6 +8,7 @@ passes to a dynamic call is *captured*: an input of the compiled code. So no Pyt
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -35,9 +36,17 @@ _ARITHMETIC = _named(  # A number that is given to these could as well be a tens
     "__radd__", "__rsub__", "__rmul__", "__rdiv__", "__rtruediv__", "__pow__", "__rpow__",
 )  # fmt: skip
 _REFUSED = ESCAPES | dict.fromkeys(_named("register_hook", "backward"), "it sets a hook, or calls backward()")
+_REFUSED[torch.nn.functional.batch_norm] = "it uses batch norm, which the compiler does not have"
 _WRITES = _named("__setitem__", *(name for name in dir(Tensor) if name.endswith("_") and name[0] != "_"))
 _WRITING = "it writes to a tensor that it has not just made by zeros, empty or clone"
+_WITH_A_DERIVATIVE = dict.fromkeys(
+    _named("floor_divide", "__floordiv__"), partial(torch.div, rounding_mode="floor")
+)
 _PLAIN = frozenset({int, float, bool, str, type(None), type(Ellipsis), torch.dtype, torch.device, torch.Size})
+
+
+class Escape(Unsupported):
+    """It ends a call midway."""
 
 
 class Recording(TorchFunctionMode):
@@ -73,7 +82,7 @@ class Recording(TorchFunctionMode):
         if reason := _REFUSED.get(func) or (
             func in _WRITES and id(args[0]) not in self._numbers and _WRITING
         ):
-            self.refusal = Unsupported(reason, traced_line())
+            self.refusal = Escape(reason, traced_line())
             raise self.refusal
         described, args = self._describe(args, func in _ARITHMETIC)
         if kwargs:
@@ -81,7 +90,7 @@ class Recording(TorchFunctionMode):
             described, kwargs = (described, options, *kwargs), dict(zip(kwargs, values, strict=True))
         # The flag tells a custom autograd.Function's forward from the same arithmetic outside one.
         self.signature.append((func, described, torch.is_grad_enabled()))
-        result = func(*args, **kwargs)
+        result = _WITH_A_DERIVATIVE.get(func, func)(*args, **kwargs)
         self._note(result if isinstance(result, (tuple, list)) else (result,))
         return result
 

@@ -16,10 +16,10 @@ from torch import Tensor
 
 from node_cli.compiler.snapshot import Snapshot
 from node_cli.compiler.unsupported import Unsupported
-from node_cli.dropin.counters import Counter, count_calls, find_counters, increments, uncounted
+from node_cli.dropin.counters import Counter, Counts
 from node_cli.dropin.examination import SideEffect, examine
 from node_cli.dropin.program import Program, compiled
-from node_cli.dropin.recording import Call, Recording, record
+from node_cli.dropin.recording import Call, Escape, Recording, record
 from node_cli.dropin.system import Recorded
 
 _KEPT, _MOST_VERSIONS = 256, 12  # Signatures of one function; and versions of it for the same shapes.
@@ -52,63 +52,76 @@ class Site:
         self.programs: dict[Any, Program | Unsupported | str] = {}
         self.versions = defaultdict[Any, int](int)
         self.side_effect: Unsupported | None = None  # With one, it is not even recorded again.
-        self.may_count = True
+        self.may_count = self.has_refused = False
         self.counters = weakref.WeakKeyDictionary[Any, list[Counter]]()
         self.warned: set[Any] = set()
 
     def prepare(self, subject: Subject) -> Prepared:
+        """If it raises Unsupported, counters and random numbers are as if the function was not called."""
         if self.side_effect:
             raise self.side_effect.with_traceback(None)
-        counters = self._known_counters(subject.owner)
+        counters = None if self.may_refuse else self._known_counters(subject.owner)
         snapshot = Snapshot([subject.owner], ()) if counters is None else None
-        before = [counter.read() for counter in counters or ()]
+        random = torch.get_rng_state() if self.may_refuse else None
+        try:
+            return self._prepare(subject, counters or [], snapshot)
+        except Unsupported as unsupported:
+            self.has_refused = True
+            if snapshot is not None and isinstance(unsupported, SideEffect | Escape):
+                snapshot.restore()
+            if random is not None:
+                torch.set_rng_state(random)
+            raise
+
+    @property
+    def may_refuse(self) -> bool:
+        return self.has_refused or not self.programs
+
+    def _prepare(self, subject: Subject, counters: list[Counter], snapshot: Snapshot | None) -> Prepared:
+        before = [counter.read() for counter in counters]
         recording = record(subject.call, subject.t, subject.y)
-        steps = increments(counters or (), before) if snapshot is None else self._found(subject, snapshot)
+        counts = (
+            Counts(counters, before, recording) if snapshot is None else Counts.since(snapshot, recording)
+        )
         key = recording.key(), subject.has_event
         program = self.programs.get(key)
         if program is None or (isinstance(program, Program) and program.changed(recording.captured)):
-            with _compiling:
-                program, steps = self._learn(subject, recording, key, snapshot)
+            with _compiling, torch.random.fork_rng(devices=()):
+                program, counts = self._learn(subject, recording, key, counts)
         if isinstance(program, Unsupported):
+            counts.add(-1)
             raise program.with_traceback(None)
-        if isinstance(program, str):
-            return self.prepare(subject)
-        if steps and not any(step for _, step in steps):  # Its counters are now elsewhere.
-            self.counters.clear()
-        return Prepared(program, Recorded(subject.call, recording), count_calls(steps, recording))
+        if isinstance(program, str) or not all(step for _, step in counts.steps):
+            self.counters.clear()  # They may be elsewhere now.
+            (prepared := self.prepare(subject)).count(-1)
+            return prepared
+        if snapshot is not None or len(counts.steps) != len(counters):
+            with suppress(TypeError):
+                self.counters[subject.owner] = [counter for counter, _ in counts.steps]
+        return Prepared(program, Recorded(subject.call, recording), counts.add)
 
     def _known_counters(self, owner: Any) -> list[Counter] | None:
         with suppress(TypeError):  # Not everything can be weakly referred to.
             return self.counters.get(owner) if self.may_count else []
         return None
 
-    def _found(self, subject: Subject, snapshot: Snapshot) -> list[tuple[Counter, float]]:
-        counters = find_counters(snapshot)
-        with suppress(TypeError):
-            self.counters[subject.owner] = counters
-        return increments(counters, [counter.old for counter in counters])
-
     def _learn(
-        self, subject: Subject, recording: Recording, key: Any, first: Snapshot | None
-    ) -> tuple[Program | Unsupported | str, list[tuple[Counter, float]]]:
-        known, snapshot, steps = self.programs.get(key), Snapshot([subject.owner], ()), []
-        program: Program | Unsupported | str
+        self, subject: Subject, recording: Recording, key: Any, counts: Counts
+    ) -> tuple[Program | Unsupported | str, Counts]:
+        program: Program | Unsupported | str = _FIRST_CALL
         try:
-            settled = examine(subject.call, subject.t, subject.y, recording)
-            steps = self._found(subject, snapshot)
-            self.may_count = bool(steps) or (self.may_count and bool(self.programs))
-            count_calls(steps, recording)(-1)
-            with uncounted([counter for counter, _ in steps]):
-                program = self._version(subject, recording, known) if settled else _FIRST_CALL
+            if examined := examine(subject.owner, subject.call, subject.t, subject.y, recording):
+                self.may_count |= bool((counts := examined).steps)
+                with counts.paused():
+                    program = self._version(subject, recording, self.programs.get(key))
         except SideEffect as side_effect:
-            (first or snapshot).restore()
-            program = self.side_effect = side_effect.with_traceback(None)
+            program = self.side_effect = SideEffect(side_effect.reason)
         except Unsupported as unsupported:  # A copy, which holds no frames and so none of the user's tensors.
             program = Unsupported(unsupported.reason, unsupported.place, unsupported.fix)
         if len(self.programs) >= _KEPT:
             del self.programs[next(iter(self.programs))]
         self.programs[key] = program
-        return program, steps
+        return program, counts
 
     def _version(self, subject: Subject, recording: Recording, known: object) -> Program:
         varying: set[int] = set()

@@ -68,6 +68,7 @@ class Solution:
     grad_parameters: Tensor | None = None
     findings: Sequence[Diagnostic] = ()
     stiff_steps: int = 0  # Of all the accepted steps, those for which solver=auto took its stiff method.
+    longest: Floats | None = None  # Each trajectory's longest step, from the native engine.
 
     @property
     def status(self) -> Ints:

@@ -70,8 +70,54 @@ def test_a_function_that_accumulates_sees_only_torchdiffeqs_calls():
             solve(lambda t, y: terms.append(y.square().sum()) or -y, torch.ones(2), T, method="rk4")
         return torch.stack(terms)
 
-    with pytest.warns(node_cli.FallbackWarning, match="keeps a value"):
+    with pytest.warns(node_cli.FallbackWarning, match="keeps or adds up"):
         assert torch.equal(total_by(node_cli.odeint), total_by(torchdiffeq.odeint))
+
+
+class Stateful(torch.nn.Module):
+    def __init__(self, slope):
+        super().__init__()
+        self.slope, self.calls, self.total, self.u = slope, 0, 0.0, torch.arange(12.0).double()
+
+    def forward(self, t, y):
+        self.calls += 1
+        return self.slope(self, t, y)
+
+
+def adding_up(f, t, y):
+    f.total = f.total + f.u.sum()
+    return -y
+
+
+STATEFUL = {
+    "an input for each step": lambda f, t, y: f.u[(f.calls - 1) // 4] - y,
+    "a schedule": lambda f, t, y: y if f.calls < 6 else y / 2,
+    "a penalty": adding_up,
+    "a branch": lambda f, t, y: f.u[f.calls - 1] * y if t < 0.5 else y,
+    "dropout": lambda f, t, y: torch.nn.functional.dropout(y),
+}
+
+
+@pytest.mark.parametrize("name", STATEFUL)
+def test_a_fallback_leaves_the_state_that_torchdiffeq_would(name):
+    def after(solve):
+        torch.manual_seed(0)
+        found = solve(f := Stateful(STATEFUL[name]), torch.ones(9).double(), T, method="rk4")
+        return found, f.calls, f.total
+
+    with pytest.warns(node_cli.FallbackWarning):
+        for _ in range(2):
+            torch.testing.assert_close(after(node_cli.odeint), after(torchdiffeq.odeint), rtol=0, atol=0)
+
+
+def test_a_vectorised_jacobian_is_torchdiffeqs():
+    f, y0 = Counted(), randn(2)
+    with pytest.warns(node_cli.FallbackWarning, match="batched"):
+        found, wanted = (
+            torch.autograd.functional.jacobian(partial(solve, f, t=T, method="rk4"), y0, vectorize=True)
+            for solve in (node_cli.odeint, torchdiffeq.odeint)
+        )
+    torch.testing.assert_close(found, wanted)
 
 
 def test_dropout_falls_back_only_in_training():
@@ -93,7 +139,7 @@ def test_a_result_that_changes_unseen_is_not_taken_for_a_constant(unseen):
         "buffer": lambda t, y: y / calls.add_(1),
         "count": lambda t, y: f(t, y) / f.nfe,
     }[unseen]
-    with pytest.raises(node_cli.DiagnosticError, match="from one call to the next"):
+    with pytest.raises(node_cli.DiagnosticError, match=r"from one call to the next|changes as it is called"):
         native(func, y0)
 
 

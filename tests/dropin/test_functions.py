@@ -111,6 +111,28 @@ def test_work_that_needs_no_state_may_use_any_operation():
     assert batch_of(func) == 6
 
 
+@slow
+def test_a_gated_cell_with_an_input_that_is_looked_up_by_time():
+    cell, knots, inputs, y0 = nn.GRUCell(3, 2).double(), T[1:3], randn(4, 3, 3), randn(4, 2)
+
+    def func(t, y):
+        return cell(inputs[:, torch.searchsorted(knots, t)], y) - y * (1 + t // 0.4)
+
+    assert_like_torchdiffeq(func, y0, [y0, inputs, *cell.parameters()], **RK4)
+    assert batch_of(func) == 4
+
+
+def test_a_counter_is_found_again_in_a_new_dictionary():
+    def func(t, y):
+        stats["calls"] += 1
+        return -y
+
+    for _ in range(3):
+        stats = {"calls": 0}
+        native(func, randn(2), method="rk4")
+        assert stats["calls"] == 12
+
+
 class Flow(nn.Module):
     """With Hutchinson's estimate of the divergence, whose noise is drawn at a solve's first call."""
 
@@ -134,7 +156,7 @@ def test_a_flow_that_draws_its_noise_once_and_counts_in_a_buffer():
     for _ in range(2):
         f.noise, f.calls = None, torch.tensor(0.0)
         assert_like_torchdiffeq(f, y0, [y0[0], *f.parameters()], **RK4)
-        assert batch_of(f) == 5 and f.calls == 1 + 2 * 12
+        assert batch_of(f) == 5 and f.calls == 2 * 12
     with torch.no_grad():
         torch.testing.assert_close(*(solve(f, y0, T, method="rk4") for solve in (native, torchdiffeq.odeint)))
 

@@ -68,6 +68,19 @@ def test_the_result_is_a_tensor_of_its_own_that_begins_with_the_start():
     assert torch.equal(*torch.autograd.grad(found.sum(), y0), torch.ones_like(y0))
 
 
+@pytest.mark.parametrize("angles", [[0.0], [0.0, 0.0], [1e-8], [0.0, 0.5, 1.0], [1e-12, 1e-8, 1.0]])
+def test_a_pendulum_at_rest_has_the_gradient_of_its_linearisation(angles):
+    torque, y0 = torch.zeros(()).double().requires_grad_(), torch.tensor([[x, 0] for x in angles]).double()
+    found = native(lambda t, y: torch.stack([y[:, 1], torque - y[:, 0].sin()], 1), y0, 20 * T)
+    assert torch.autograd.grad(found[-1, 0, 0], torque)[0] == pytest.approx(1 - math.cos(20), rel=1e-4)
+
+
+def test_a_row_at_rest_meets_the_pulse_that_the_others_meet():
+    y0, t = torch.tensor([[1.0], [0], [2]]).double(), 6 * T[[0, 3]]
+    found = native(lambda t, y: (t > 5) * (t < 5.9) * 1.0 - y, y0, t)
+    assert found[1, 1, 0] == pytest.approx((1 - math.exp(-0.9)) * math.exp(-0.1), rel=1e-4)
+
+
 def test_a_grid_constructor_gives_the_steps():
     f, options = Counted(), {"grid_constructor": lambda f, y, t: torch.linspace(t[0], t[-1], 8).double()}
     assert_like_torchdiffeq(

@@ -124,6 +124,7 @@ class LaneSolver(Solver):
             -1, outputs
         )
         found.counts, found.end = found.counts[self.group_of], found.end[self.group_of]
+        found.longest = None if found.longest is None else found.longest[self.group_of]
         if found.grad_parameters is not None:
             found.grad_parameters = self.by_trajectory(found.grad_parameters, self.single.parameters)
         return found

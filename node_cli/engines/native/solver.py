@@ -42,7 +42,7 @@ class Driver(ABC, Generic[Tapes]):
     def solve(
         self, call: Call, inputs: Inputs, tapes: Tapes | None = None, gradient: Tensor | None = None
     ) -> tuple[Ints, Floats]:
-        """Each trajectory's counts and end, as a Solution has them."""
+        """Each trajectory's counts, as a Solution has them; and its end beside its longest step."""
 
     @abstractmethod
     def run(self, call: Call, inputs: Inputs, tapes: Tapes | None, gradient: Tensor | None) -> object:
@@ -160,7 +160,7 @@ class NativeSolver(Solver):
         outputs = self.empty(inputs.shape)
         call.outputs = outputs.data_ptr()
         counts, end = (driver or self.driver).solve(call, inputs, tapes, gradient)
-        return Solution(outputs, counts, end, stiff_steps=call.stiff_steps)
+        return Solution(outputs, counts, end[:, 0], stiff_steps=call.stiff_steps, longest=end[:, 1])
 
 
 def _call(mode: Mode, inputs: Inputs, **fields: int) -> Call:

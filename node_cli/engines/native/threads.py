@@ -44,7 +44,7 @@ class ThreadDriver(Driver[_Tapes]):
     def solve(
         self, call: Call, inputs: Inputs, tapes: _Tapes | None = None, gradient: Tensor | None = None
     ) -> tuple[Ints, Floats]:
-        counts, end = np.empty((inputs.count, 3), np.int64), np.empty(inputs.count)
+        counts, end = np.empty((inputs.count, 3), np.int64), np.empty((inputs.count, 2))
         call.counts, call.end = counts.ctypes.data, end.ctypes.data
         self.run(call, inputs, tapes, gradient)
         if inputs.count > 1:

@@ -38,7 +38,7 @@ typedef struct {
     const real *weights, *args, *cotangent;
     real *outputs, *grad_weights, *grad_parameters, *jacobian;
     count_t *counts; /* status, accepted steps, rejected steps */
-    double *end;
+    double *end;     /* the time reached, and the longest step */
     Tape *tapes;
     count_t *firings;                 /* NULL, or how many each trajectory has */
     const count_t *event_log_offsets; /* NULL, or where each trajectory's firings go in event_log */
@@ -74,7 +74,8 @@ static void report(Workspace *w, const Job *job, const Call *call, count_t posit
     const count_t reached =
         s->cursor < w->trajectory.point_count ? w->trajectory.points[s->cursor].sample : samples;
     count_t *counts = call->counts + 3 * position;
-    counts[0] = s->status, counts[1] = s->accepted, counts[2] = s->rejected, call->end[position] = s->t;
+    counts[0] = s->status, counts[1] = s->accepted, counts[2] = s->rejected;
+    call->end[2 * position] = s->t, call->end[2 * position + 1] = s->longest_dt;
     w->stiff_steps += s->stiff_steps;
     if (call->firings) call->firings[position] = s->firings;
     for (count_t i = reached * w->model.outputs; i < samples * w->model.outputs; i++)

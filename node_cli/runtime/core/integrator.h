@@ -278,7 +278,7 @@ static void commit_step(Workspace *w, TapeEntry *e) {
     keep_fsal(w, e), commit_entry(w, e);
     copy_state(w->y, w->y_next, w->model.states);
     s->t = e->t_end, s->last_dt = e->t_end - e->t, s->last_step_row = e->row, s->accepted++;
-    s->stiff_steps += e->stiff;
+    s->stiff_steps += e->stiff, s->longest_dt = larger(s->longest_dt, s->last_dt);
     s->time_source = e->root == NONE ? e->event_time : ROOT_SOURCE(e->root);
     EACH(event, w->model.events) w->pending[event] |= w->model.event[event].trigger == EVERY_STEP;
 }

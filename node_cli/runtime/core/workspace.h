@@ -29,7 +29,7 @@ typedef struct {
 
 /* The state, kept_y, event times, ConditionStates and pending flags follow it in memory: one copy is a checkpoint. */
 typedef struct {
-    double t, last_dt;
+    double t, last_dt, longest_dt;
     Controller controller;
     Stiffness stiffness;
     KeptJacobian kept;

@@ -117,7 +117,7 @@ def private_bytes(problem: Problem, method: Method) -> int:
     widest = max(n + times, problem.outputs, conditions)
     reals = (10 + 2 * stages) * n + 2 * widest + 2 * problem.args.shape[1] + times + 2
     linear_solvers = implicit_stages * (size * n * n + 8 * n + 80)
-    total: int = size * reals + linear_solvers + 120 * conditions + 8 * times + events + 576
+    total: int = size * reals + linear_solvers + 120 * conditions + 8 * times + events + 584
     return -(-total // 8) * 8
 
 

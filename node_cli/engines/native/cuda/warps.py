@@ -77,9 +77,9 @@ class WarpDriver(Driver[_Tapes]):
         if not inputs.count and gradient is not None:
             gradient.zero_()
         found = self.run(call, inputs, tapes, gradient)
-        counts, end, reports = np.split(found, [3 * inputs.count, 4 * inputs.count])
+        counts, end, reports = np.split(found, [3 * inputs.count, 5 * inputs.count])
         call.stiff_steps = int(reports[1::2].sum())
-        return counts.reshape(-1, 3), end.view(np.float64)
+        return counts.reshape(-1, 3), end.view(np.float64).reshape(-1, 2)
 
     def run(self, call: Call, inputs: Inputs, tapes: _Tapes | None, gradient: Tensor | None) -> Ints:
         """Each trajectory's counts, then their ends, then each team's report."""
@@ -133,16 +133,16 @@ class WarpDriver(Driver[_Tapes]):
 
     def launched(self, launch: Launch, program: Program) -> Ints | None:
         count, teams = launch.call.count, launch.call.teams
-        results = torch.empty(4 * count + 2 * teams, dtype=torch.int64, device=self.device)
+        results = torch.empty(5 * count + 2 * teams, dtype=torch.int64, device=self.device)
         launch.call.counts, launch.call.end, launch.reports = (
-            part.data_ptr() for part in results.tensor_split([3 * count, 4 * count])
+            part.data_ptr() for part in results.tensor_split([3 * count, 5 * count])
         )
         program.prepare(launch)
         while True:
             interrupt.poll()
             program.run(launch)
             found = fetched(results)
-            outcomes = found[4 * count :: 2]
+            outcomes = found[5 * count :: 2]
             if Outcome.OUT_OF_MEMORY in outcomes:
                 return None
             if Outcome.INTERRUPTED not in outcomes:
