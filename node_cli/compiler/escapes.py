@@ -19,6 +19,8 @@ _TO_MEMORY = {
     Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__, Tensor.__reduce_ex__,
     Tensor.data_ptr, Tensor.storage, Tensor.untyped_storage, Tensor.apply_, Tensor.map_, Tensor.map2_,
 }  # fmt: skip
+ESCAPES: dict[Any, str] = dict.fromkeys(_TO_A_NUMBER, DATA_DEPENDENT)
+ESCAPES |= dict.fromkeys(_TO_MEMORY, LEAVES_TORCH)
 # These read the tensors in a Python sequence as numbers.
 _FROM_A_SEQUENCE = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}
 
@@ -45,8 +47,25 @@ class EscapeGuard(TorchFunctionMode):
 
     def call(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if not self.recorder.recording and any(map(self.varies, leaves(_taken_out(func, args, kwargs)))):
-            raise Unsupported(DATA_DEPENDENT if func in _TO_A_NUMBER else LEAVES_TORCH, traced_line())
+            raise Unsupported(ESCAPES.get(func, LEAVES_TORCH), traced_line())
+        if func is Tensor.__getitem__ and not self.recorder.recording:
+            args = self.looked_up(*args)
         return func(*args, **kwargs)
+
+    def looked_up(self, x: Tensor, index: Any) -> tuple[Tensor, Any]:
+        """Torch would read a 0-dim index as a number. One that varies is applied here, as a lookup."""
+        parts = index if isinstance(index, tuple) else (index,)
+        for axis, part in enumerate(parts):
+            if (
+                isinstance(part, Tensor)
+                and not (part.dim() or part.dtype == torch.bool)
+                and self.varies(part)
+            ):
+                picked = torch.ops.aten.index(x, [*[None] * axis, part])
+                return self.looked_up(picked, (*parts[:axis], *parts[axis + 1 :]))
+            if not isinstance(part, slice):
+                break
+        return x, index
 
     def varies(self, value: Any) -> bool:
         if not isinstance(value, Tensor):
@@ -59,7 +78,7 @@ class EscapeGuard(TorchFunctionMode):
 
 
 def _taken_out(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    if func in _TO_A_NUMBER or func in _TO_MEMORY:
+    if func in ESCAPES:
         return list(args)
     if func in _FROM_A_SEQUENCE:
         return [each for each in (*args, *kwargs.values()) if isinstance(each, Sequence)]

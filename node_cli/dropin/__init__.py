@@ -1,0 +1,1 @@
+"""torchdiffeq's functions on the compiled solver. See docs/odeint.md and docs/architecture.md."""
