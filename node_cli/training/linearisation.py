@@ -9,7 +9,14 @@ from torch import Tensor
 from node_cli.ode.problem import Ints
 from node_cli.tensors import widened
 from node_cli.training.backend import Ranks
-from node_cli.training.least_squares import Damped, Influences, Jacobian, NormalEquations, RowSpace, dense_columns
+from node_cli.training.least_squares import (
+    Damped,
+    Influences,
+    Jacobian,
+    NormalEquations,
+    RowSpace,
+    dense_columns,
+)
 from node_cli.training.timeline import Flags
 from node_cli.training.variables import ParameterSpace
 

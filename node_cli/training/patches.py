@@ -45,8 +45,13 @@ class _Field:
 
     def __init__(self, errors: Errors, quantity: Quantity) -> None:
         grid = quantity.columns if quantity.grid is None else quantity.grid
-        self.name, self.rows = quantity.name, np.flatnonzero(np.isfinite(errors.values[:, grid[grid >= 0]]).any(1))
-        self.values = np.where(grid >= 0, errors.values[self.rows][:, grid] / np.sqrt(errors.variances[grid]), np.nan)
+        self.name, self.rows = (
+            quantity.name,
+            np.flatnonzero(np.isfinite(errors.values[:, grid[grid >= 0]]).any(1)),
+        )
+        self.values = np.where(
+            grid >= 0, errors.values[self.rows][:, grid] / np.sqrt(errors.variances[grid]), np.nan
+        )
         self.trajectory = errors.trajectory[self.rows]
 
     def correlation(self) -> Correlation | None:

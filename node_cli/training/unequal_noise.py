@@ -72,7 +72,7 @@ class _Sandwich:
         return self.variance * self.total(excess)
 
     def p_value(self, weights: Floats) -> float:
-        """Of so much noise where the weights are, if it were equal. An F test, with Satterthwaite's degrees."""
+        """Of so much noise where the weights are, if it were equal. An F test, after Satterthwaite."""
         shares = self.pool.sums(weights / self.pooled_left) * self.left
         found, usual, square = self.total(np.array([weights @ self.noise, weights.sum(), shares @ shares]))
         if not found > usual > 0:

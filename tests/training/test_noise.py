@@ -24,7 +24,10 @@ MODEL = {
 
 
 def table(**arrays):
-    return {"t": T, **{f"{name}{i}": each for name, cells in arrays.items() for i, each in enumerate(cells.T)}}
+    return {
+        "t": T,
+        **{f"{name}{i}": each for name, cells in arrays.items() for i, each in enumerate(cells.T)},
+    }
 
 
 def stderr(run):

@@ -172,8 +172,8 @@ def _where(setup: Setup, patch: Patch) -> str:
     if len(timeline.trajectories) > 1:
         when += f" in trajectory {timeline.trajectories[timeline.owner[first]].id}"
     return (
-        f"Over {patch.array}[{elements}] at {when}, the model is {'above' if patch.mean > 0 else 'below'} the "
-        f"data by {100 * abs(patch.mean):.3g}% of their spread, which noise does not explain"
+        f"Over {patch.array}[{elements}] at {when}, the model is {'above' if patch.mean > 0 else 'below'} "
+        f"the data by {100 * abs(patch.mean):.3g}% of their spread, which noise does not explain"
     )
 
 
