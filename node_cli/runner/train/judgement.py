@@ -227,15 +227,23 @@ def _unequal_noise(setup: Setup, widened: dict[str, float]) -> Diagnostic:
         "The noise is not of one size, as the loss takes it to be. The standard errors were widened to allow "
         f"for that, by up to {factor:.2g} times ({name}). A loss that matches the noise gives closer values."
     )
-    quantities = observed_quantities(setup.model)
+    return Diagnostic(Code.UNEQUAL_NOISE, message, _weighting(setup), "advice")
+
+
+def _weighting(setup: Setup) -> str:
+    loss, quantities = setup.config.loss, observed_quantities(setup.model)
+    if loss.sigma:
+        return "Compare loss.sigma with plots/residuals.png. A floor that is too high has this effect."
+    if loss.name == "log":
+        return "Small values may be noisier than a share of their size. Try loss=mse with loss.sigma."
     y = quantities[0].name
     fix = (
         f"Give the noise's size, as in 'loss.sigma.{y}=sqrt({y} + 1)' for counts; or use loss=log if it is a "
         "share of the signal"
     )
-    if any(len(each.columns) > 1 for each in quantities):
+    if loss.scale != "column" and any(len(each.columns) > 1 for each in quantities):
         fix += ", or loss.scale=column if it differs between an array's elements"
-    return Diagnostic(Code.UNEQUAL_NOISE, message, f"{fix}.", "advice")
+    return f"{fix}."
 
 
 def horizon_time(setup: Setup, samples: int) -> float:
