@@ -34,7 +34,7 @@ class Errors:
         """Where a trajectory failed, the RMSE is NaN."""
         timeline, groups = simulation.timeline, observed_quantities(simulation.timeline.model)
         data, rmse = timeline.columns(timeline.model.observation.names), {}
-        for (split, title), (name, positions) in product(enumerate(SPLITS), groups):
+        for (split, title), (name, positions, _) in product(enumerate(SPLITS), groups):
             cells = np.ix_((timeline.split == split) & ~timeline.skipped, positions)
             if len(errors := (simulation.observables[cells] - data[cells])[~np.isnan(data[cells])]):
                 with np.errstate(over="ignore"):
@@ -54,7 +54,7 @@ class Misfit:
     def of(cls, simulation: Simulation) -> "Misfit":
         timeline = simulation.timeline
         data = timeline.columns(timeline.model.observation.names)[~timeline.skipped]
-        columns = {name: data[:, positions] for name, positions in observed_quantities(timeline.model)}
+        columns = {name: data[:, positions] for name, positions, _ in observed_quantities(timeline.model)}
         spreads = {name: float(np.nanstd(x)) for name, x in columns.items() if np.isfinite(x).any()}
         found = list(serial_correlation(simulation))
         patterned = any(r * math.sqrt(count) > _SIGNIFICANT for r, count in found)

@@ -102,7 +102,7 @@ def serial_correlation(simulation: Simulation) -> Iterator[tuple[float, int]]:
     """For each column or array, the lag-1 autocorrelation in time of its residuals, and their number."""
     timeline = simulation.timeline
     errors = simulation.observables - timeline.columns(timeline.model.observation.names)
-    for _, positions in observed_quantities(timeline.model):
+    for _, positions, _ in observed_quantities(timeline.model):
         lagged, size, count = 0.0, 0.0, 0
         for column in errors.T[positions]:
             known = np.isfinite(column) & ~timeline.skipped
