@@ -78,8 +78,9 @@ class _Sandwich:
         if not found > usual > 0:
             return 1.0
         degrees = min(usual**2 / square, self.freedom / 2)
-        rest = max(self.freedom - degrees * found / usual, 1e-3 * self.freedom) / (self.freedom - degrees)
-        return _f_tail(found / usual / rest, degrees, self.freedom - degrees)
+        others = np.clip(1 - shares * degrees / usual, 0, 1)
+        squares, left = self.total(np.array([others @ self.squares, others @ self.left]))
+        return _f_tail(found / usual * left / max(squares, 1e-300), degrees, max(left, 1))
 
     def clusters(self) -> bool:
         """Whether large residuals lie beside large ones, by the correlation of their sizes' ranks."""
