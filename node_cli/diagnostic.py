@@ -45,6 +45,7 @@ class Code(StrEnum):
     SHORT_HORIZON = "short-horizon"
     FEW_SAMPLES = "few-samples"
     LATE_START = "late-start"
+    NOISY_START = "noisy-start"
     NOT_IDENTIFIABLE = "not-identifiable"
     NOT_CHECKED = "not-checked"
     AT_BOUND = "at-bound"

@@ -54,8 +54,10 @@ class TrainingProgress:
         else:
             planned = self.starts * sum(stage.steps for stage in self.stages)
             steps = round(planned * (1 - self.fraction_done(row)))
+        if steps <= 0:  # It has gone beyond the plan, so nothing is known.
+            return ""
         sure = all(stage.first_order for stage in self.stages[row.stage - 1 :])
-        return f"{'about' if sure else 'up to'} {duration(pace * max(steps, 0))} left"
+        return f"{'about' if sure else 'up to'} {duration(pace * steps)} left"
 
     def title(self, row: Row) -> str:
         start = f"start {row.start}/{self.starts}, " if self.starts > 1 else ""

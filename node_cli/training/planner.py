@@ -11,7 +11,7 @@ from torch import Tensor
 from node_cli.data.dataset import TRAIN, VALIDATION
 from node_cli.training.misfit import Grade
 from node_cli.training.optimizers.optimizer import Stuck
-from node_cli.training.review import Review
+from node_cli.training.review import Review, StopReason
 from node_cli.training.stages import Stage
 from node_cli.training.tasks.factory import Tasks
 from node_cli.training.tasks.task import Task
@@ -127,7 +127,9 @@ class Planner:
         return False
 
     def rescued(self, finishes: list[Finish]) -> bool:
-        return any(each.score < math.inf and each.doubt < Grade.POOR for each in finishes)
+        """A poor fit counts only at a minimum. Otherwise the failure of the user's guess says more."""
+        solved = [each for each in finishes if each.score < math.inf]
+        return any(each.doubt < Grade.POOR or StopReason(each.stop_reason).converged for each in solved)
 
     def doubt(self, review: Review, guess: Tensor) -> int:
         return 0

@@ -37,6 +37,10 @@ if TYPE_CHECKING:
     from node_cli.checks.rules.gradient_cuts import Cut
 
 _NUDGE, _MOST_LAYERS = 0.01, 12
+_SMOOTH_STEP = (
+    "A comparison or a rounding has no slope. Use a smooth step, such as sigmoid((L - x)/width) for x < L. "
+    "A switch at a time, or at a level of a state, can be an event."
+)
 
 
 class DeadCause(Enum):
@@ -184,6 +188,8 @@ def explain_dead(
         (first, cut), (message, fix) = entries[0], cause.value
         file, line, key = cut.place if cut else place_of_group(model, first)
         message = message.format(names=listing([group for group, _ in entries]))
+        if cause is DeadCause.DETACHED and model.dynamics is not None and not is_custom(model):
+            fix = _SMOOTH_STEP
         message += f": {cut.operation} cuts it off." if cut else "."
         severity = detached if cause is DeadCause.DETACHED else "warning"
         findings.append(

@@ -5,6 +5,7 @@ Every other evaluation uses a single-rank backend.
 """
 
 from collections.abc import Sequence
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -129,11 +130,10 @@ def after_training(
     if refused := trainer.at.refused + trainer.optimizer.refused:
         points = "1 trial point was" if refused == 1 else f"{refused} trial points were"
         session.say(f"{points} refused, since the solve failed or the loss was not finite there.")
-    if failed := trainer.at.failed_starts:
-        session.say(
-            f"{failed} of {setup.config.train.starts} starts failed, and the best of the rest is kept."
-        )
     if conclusion.stuck is None:
+        if trainer.at.failed_starts:  # One of the user's own, that is. `auto` expects some of its own to.
+            failed = sum(math.isinf(each.loss) for each in trainer.finishes) + trainer.at.abandoned
+            session.say(f"{failed} of {trainer.at.start + 1} starts failed, and the best of the rest is kept.")
         with preserved(setup.model, setup.backend.placement):
             for finding in outdated(session.findings, conclusion.task, conclusion.x):
                 session.findings.remove(finding)

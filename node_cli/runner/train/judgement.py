@@ -11,6 +11,7 @@ from node_cli.diagnostic import Code, Diagnostic, Severity, summarised
 from node_cli.models.config import EquationsConfig, HamiltonianConfig, MlpConfig
 from node_cli.ode.problem import Ints
 from node_cli.runner.build.assembly import Setup
+from node_cli.runner.train.noisy_starts import noisy_start
 from node_cli.training.loop import Trainer
 from node_cli.training.misfit import Grade, Misfit
 from node_cli.training.review import Review, StopReason
@@ -28,6 +29,8 @@ _CORRELATED = 0.2  # Errors are then about a fifth larger than stated.
 def judge(setup: Setup, trainer: Trainer, review: Review, errors: Uncertainty) -> Iterator[Diagnostic]:
     # Nobody expects a run that was cut short on purpose to fit, and not-converged says so.
     unfinished = review.stop_reason == StopReason.STEPS and _steps_are_the_users(setup)
+    if not unfinished:
+        yield from filter(None, [noisy_start(setup, review, trainer.horizon)])
     if (misfit := review.misfit) and misfit.grade >= Grade.IMPERFECT and not unfinished:
         yield _poor_fit(setup, trainer, misfit)
     elif misfit and misfit.untestable and not unfinished:
@@ -195,9 +198,9 @@ def horizon_time(setup: Setup, samples: int) -> float:
 
 def _short_horizon(setup: Setup, samples: int) -> Diagnostic:
     message = (
-        f"The dynamics are chaotic, so the model is fitted, scored and drawn in segments of {samples} "
-        f"samples (a time of {horizon_time(setup, samples):.3g}). The whole path in predictions.csv parts "
-        "from the data after a few of those."
+        "The dynamics are chaotic or unstable, so the model is fitted, scored and drawn in segments of "
+        f"{samples} samples (a time of {horizon_time(setup, samples):.3g}). The whole path in "
+        "predictions.csv parts from the data after a few of those."
     )
     fix = "Judge long forecasts by their range and rhythm, not point by point."
     return Diagnostic(Code.SHORT_HORIZON, message, fix, "advice")

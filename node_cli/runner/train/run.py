@@ -208,7 +208,7 @@ def _save_after_error(session: Session, trainer: Trainer, saver: Saver) -> None:
 def take_steps(session: Session, trainer: Trainer, saver: Saver) -> None:
     train = session.config.train
     next_update = next_save = 0.0  # A checkpoint after the first step shows at once that saving works.
-    session.terminal.begin(trainer.stages, train.steps, train.starts)
+    session.terminal.begin(trainer.stages, train.steps, max(train.starts, trainer.at.start + 1))
     rows = trainer.run()
     try:
         interrupt.poll()

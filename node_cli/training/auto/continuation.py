@@ -5,14 +5,13 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from node_cli import notices
 from node_cli.data.dataset import TRAIN, Floats
 from node_cli.diagnostic import FailedSolve
 from node_cli.ode.solution import Status
 from node_cli.tensors import widened
 from node_cli.training.auto.aliasing import is_aliased
 from node_cli.training.auto.chaos import amplification
-from node_cli.training.auto.noise import next_penalty
+from node_cli.training.auto.noise import next_penalty, noisy_states
 from node_cli.training.auto.outline import Extent
 from node_cli.training.auto.restarts import Restarts, doubt_of
 from node_cli.training.cost import FEW_STATES
@@ -39,7 +38,7 @@ class AutoPlanner(Planner):
     def __init__(self, tasks: Tasks, stages: list[Stage], selects: bool, seed: int) -> None:
         # Only a network can overfit in a way that stopping early cures.
         super().__init__(tasks, stages, selects and not tasks.variables.space.named.all())
-        self.seed, self.said_of_chaos = seed, False
+        self.seed = seed
 
     def resumed(self, saved: Signature, route: Route | None, index: int, first: Tensor) -> Route | None:
         mine = self.signature()
@@ -101,6 +100,10 @@ class AutoPlanner(Planner):
         stuck = may_stop and reach == stage.scope and route.fallback is done
         if stuck and self.amplification(done) > _HOPELESS:
             return self.at_horizon(done, goal)
+        # Longer segments would start on noise, as their starts are too many for a warm-up to fit.
+        last = may_stop and route.fallback is done and len(self.tasks.variables.model.states) > FEW_STATES
+        if last and not stuck and self.amplification(done) > _HOPELESS:
+            return self.at_horizon(done, goal, reach)
         if scope is not None and reach == stage.scope:
             reach = scope
         elif scope is None and (reach == stage.scope or stage.first_order):
@@ -121,8 +124,18 @@ class AutoPlanner(Planner):
         good = cold < warm and self.unexplained(self.task(stage), first) < _PREDICTS
         return first if good or warm > 4 * cold else warmed
 
-    def at_horizon(self, done: Iterate, goal: Stage) -> Iterate:
-        return self.begun(goal.on(Extent(self.tasks, goal).freed(done.stage.scope, goal)), done)
+    def at_horizon(self, done: Iterate, goal: Stage, reach: Scope | None = None) -> Iterate:
+        scope = Extent(self.tasks, goal).freed(reach or done.stage.scope, goal)
+        if goal.optimizer == "lm" and self.needs_free_starts(free := scope._replace(free_starts=True)):
+            scope = free
+        return self.begun(goal.on(scope), done)
+
+    def needs_free_starts(self, free: Scope) -> bool:
+        """Noisy starts would bias the parameters that are reported, so they are fitted within any limit."""
+        if not (self.tasks.variables.listed and noisy_states(self.tasks.get())):
+            return False
+        workload = self.tasks.get(TRAIN, free).workload
+        return not (workload.why_not_lm() or workload.why_no_equations())
 
     def at_horizon_instead(self, route: Route, done: Iterate) -> Iterate | None:
         """Goes back to the segments that fitted, if it was chaos that spoilt the fit to the whole."""
@@ -174,13 +187,6 @@ class AutoPlanner(Planner):
         return misfit is not None and misfit.grade < Grade.POOR
 
     def amplification(self, done: Iterate) -> float:
-        if len(self.tasks.variables.model.states) > FEW_STATES:  # It takes a solve for each.
-            if not self.said_of_chaos:
-                notices.post(
-                    f"Above {FEW_STATES} states there is no test for chaos. For that, set train.segment."
-                )
-            self.said_of_chaos = True
-            return 0.0
         free = self.begun(replace(done.stage, free_starts=True), done)
         task = self.task(free.stage)
         return amplification(task, free.x) if isinstance(task, Fit) else 0.0

@@ -32,12 +32,26 @@ def first_penalty(task: Task) -> float:
         return 0.0
     if task.loss.weight is not None:  # The evidence below is that of a sum of squares.
         return 0.0
-    timeline, targets, squares = task.timeline, task.targets, 0.0
+    return _SMOOTHER * float(task.targets.scored.sum(0) @ column_noises(task) ** 2) / task.terms**2
+
+
+def column_noises(task: Fit | DifferencedFit) -> Floats:
+    """The standard deviation of each observed column's noise, in the loss's scale. Zero if none shows."""
+    timeline, targets = task.timeline, task.targets
+    noises = np.zeros(targets.scored.shape[1])
     for quantity in observed_quantities(timeline.model):
         columns = quantity.columns[:: math.ceil(len(quantity.columns) / _MOST_ELEMENTS)]
-        noise = np.median([_column_noise(timeline, targets, column) for column in columns])
-        squares += targets.scored[:, quantity.columns].sum() * float(noise) ** 2
-    return _SMOOTHER * squares / task.terms**2
+        noises[quantity.columns] = np.median([_column_noise(timeline, targets, each) for each in columns])
+    return noises
+
+
+def noisy_states(task: Task) -> list[int]:
+    """Those that are measured directly, with noise."""
+    if not isinstance(task, Fit | DifferencedFit):
+        return []
+    observation = task.variables.model.observation
+    noises = dict(zip(observation.names, column_noises(task), strict=True))
+    return [state for state, name in observation.states.items() if noises[name]]
 
 
 def _column_noise(timeline: Timeline, targets: Targets, column: int) -> float:
