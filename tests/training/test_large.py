@@ -116,7 +116,7 @@ def test_a_fit_that_is_too_large_to_linearise_says_so_and_is_in_doubt(tmp_path, 
     run = fit(tmp_path, columns(measured(0.01)), model(), "train.estimate_start=false")
     assert run["D"] == pytest.approx(1, rel=0.02)
     assert run.result.parameters["D"]["stderr"] is None
-    assert run.result.doubts == ["not-checked"]
+    assert run.result.doubts == ["noisy-start", "not-checked"]
 
 
 @pytest.mark.exhaustive

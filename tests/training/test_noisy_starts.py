@@ -42,7 +42,9 @@ def assert_near(run, **truth):
         (0.05, None, "train.estimate_start=true", None),
     ],
 )
-def test_noisy_samples_that_are_taken_as_exact_put_the_result_in_doubt(tmp_path, noise, start, override, words):
+def test_noisy_samples_that_are_taken_as_exact_put_the_result_in_doubt(
+    tmp_path, noise, start, override, words
+):
     run = fit(tmp_path, {"t": T, "y": noisy(np.exp(-0.5 * T), noise)}, decay(y0=start), override)
     assert run.result.doubts == ["noisy-start"] * bool(words)
     assert all(words in each["message"] for each in run.warnings)
@@ -70,6 +72,7 @@ def front():
     return measured(field, 0.8 / (1 + np.exp((np.arange(120) - 15) / 1.5)), HOURS, 0.03)
 
 
+@pytest.mark.exhaustive
 def test_noise_that_grows_ahead_of_a_front_is_named_and_the_best_start_is_kept(tmp_path):
     run = fit_array(tmp_path, HOURS, front(), FRONT, D=1, r=0.1)
     losses = run.table("starts").loss

@@ -4,8 +4,8 @@ They run on every rank. The run's tasks sum over ranks, so all ranks must evalua
 Every other evaluation uses a single-rank backend.
 """
 
-from collections.abc import Sequence
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -133,7 +133,9 @@ def after_training(
     if conclusion.stuck is None:
         if trainer.at.failed_starts:  # One of the user's own, that is. `auto` expects some of its own to.
             failed = sum(math.isinf(each.loss) for each in trainer.finishes) + trainer.at.abandoned
-            session.say(f"{failed} of {trainer.at.start + 1} starts failed, and the best of the rest is kept.")
+            session.say(
+                f"{failed} of {trainer.at.start + 1} starts failed, and the best of the rest is kept."
+            )
         with preserved(setup.model, setup.backend.placement):
             for finding in outdated(session.findings, conclusion.task, conclusion.x):
                 session.findings.remove(finding)

@@ -31,14 +31,12 @@ def amplification(task: Fit, x: Tensor) -> float:
         halves = np.array_split(np.flatnonzero(owner == trajectory)[:-1], 2)
         if len(halves[1]) > 1:
             less, more = sorted(np.linalg.norm(starts[half].std(0)) for half in halves)
-            growths.append(
-                2 * min(map(growth, halves)) * (more < _RECURRENT * less)
-            )
+            growths.append(2 * min(map(growth, halves)) * (more < _RECURRENT * less))
     return float(np.median(growths)) if growths else 0.0
 
 
 def _growth_over(task: Fit, x: Tensor) -> Callable[[Ints], float] | None:
-    """The logarithm of the growth over given later segments. Whole derivatives take a solve for each state."""
+    """The logarithm of the growth over some segments. Whole derivatives take a solve for each state."""
     if len(task.variables.model.states) <= FEW_STATES:
         transitions = _transitions(task, x)
         return None if transitions is None else lambda chosen: _growth(transitions[chosen])
