@@ -17,7 +17,8 @@ from node_cli.training.timeline import Flags
 from node_cli.training.uncertainty import Uncertainty, prior_spreads
 
 _MATTERS = 1.25  # The least factor on a standard error that is worth a correction.
-_SIGNIFICANT, _SUSPICIOUS = 1e-3, 0.05
+# With that factor, these let equal noise pass in over 99% of simulated fits of 15 to 200 samples.
+_SIGNIFICANT, _SUSPICIOUS, _CLUSTERED = 0.01, 0.2, 0.05
 _POOLED = (3, 2, 1)  # The weights of a residual itself, and of those one and two samples away.
 _AT_ONCE, _FEWEST_DEGREES = 32, 10
 
@@ -88,7 +89,7 @@ class _Sandwich:
         later, earlier = self.pool.pairs(1)
         products = (ranks[later] * ranks[earlier])[self.measured[later]]
         total, count = self.total(np.array([products.sum(), len(products)]))
-        return bool(12 * total > -NormalDist().inv_cdf(_SUSPICIOUS / 5) * math.sqrt(count))
+        return bool(12 * total > -NormalDist().inv_cdf(_CLUSTERED) * math.sqrt(count))
 
 
 def allowing_for_noise(task: Task, x: Tensor, equations: Linearisation, errors: Uncertainty) -> Uncertainty:
