@@ -108,6 +108,9 @@ class Linearisation:
         """Of this rank's residuals, on listed variables."""
         assert isinstance(self.inner, NormalEquations)
         (leverages, on), rows = self.inner.influences(self.scale_in(scale)), len(self.residuals)
+        if (basis := self.range) is not None:  # The leverages then leave out the cross terms of its columns.
+            rows = basis.shape[1]
+            return basis.square() @ leverages[:rows], lambda chosen: basis @ on(self.chosen_in(chosen))[:rows]
         return leverages[:rows], lambda chosen: on(self.chosen_in(chosen))[:rows]
 
     def chosen_in(self, chosen: Tensor) -> Tensor:

@@ -133,7 +133,7 @@ def _sigma(text: object, quantity: Quantity, fitted: dict[str, Quantity], timeli
             return timeline.columns([timeline.model.observation.names[i] for i in quantity.columns]).ravel()
         if grid is None or known.isdisjoint(elements := element_names(name, grid.shape)):
             message = f"The data has no column '{name}', and no array of columns by that name."
-            raise bad_config(key, message, suggest(name, [*fitted, *sorted(known)]))
+            raise bad_config(key, message, suggest(name, [quantity.name, *sorted(known - set(fitted))]))
         if (other := fitted.get(name)) and other.grid is not None and other.grid.shape != grid.shape:
             message = f"'{name}' and '{quantity.name}' differ in shape."
             raise bad_config(key, message, "Use single columns, or arrays of the same shape.")
