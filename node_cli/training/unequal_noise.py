@@ -87,9 +87,11 @@ class _Sandwich:
         """Whether large residuals lie beside large ones, by the correlation of their sizes' ranks."""
         ranks = (np.argsort(np.argsort(self.squares / self.left)) + 0.5) / max(len(self.left), 1) - 0.5
         later, earlier = self.pool.pairs(1)
-        products = (ranks[later] * ranks[earlier])[self.measured[later]]
+        odds = 1 / self.left - 1  # The fit itself correlates two residuals, by at most their odds' product.
+        made = np.minimum(odds[later] * odds[earlier], 1)
+        products = (12 * ranks[later] * ranks[earlier] - made)[self.measured[later]]
         total, count = self.total(np.array([products.sum(), len(products)]))
-        return bool(12 * total > -NormalDist().inv_cdf(_CLUSTERED) * math.sqrt(count))
+        return bool(total > -NormalDist().inv_cdf(_CLUSTERED) * math.sqrt(count))
 
 
 def allowing_for_noise(task: Task, x: Tensor, equations: Linearisation, errors: Uncertainty) -> Uncertainty:
@@ -103,7 +105,7 @@ def allowing_for_noise(task: Task, x: Tensor, equations: Linearisation, errors: 
     matter = tested[sandwich.added(positions[tested]) > (_MATTERS**2 - 1) * plain[tested]]
     if not len(matter):
         return errors
-    p_value = len(tested) * min(map(sandwich.p_value, sandwich.weights(positions[matter])))
+    p_value = len(positions) * min(map(sandwich.p_value, sandwich.weights(positions[matter])))
     if p_value > (_SUSPICIOUS if sandwich.clusters() else _SIGNIFICANT):
         return errors
     factors = dict(zip(errors.stderr, np.sqrt(1 + sandwich.added(positions).clip(0) / plain), strict=True))
