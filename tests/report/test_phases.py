@@ -2,6 +2,7 @@ import queue
 
 import pytest
 
+from node_cli.report.progress import TrainingProgress
 from node_cli import phases
 from node_cli.phases import Phase, phase, progress_shown, tracked
 from node_cli.report.terminal import Terminal
@@ -46,3 +47,11 @@ def test_piped_training_gives_the_time_left(capsys, optimizer, left):
         terminal.progress(Row(step, 1, 0.125, None, 1.0, 10, 0, 1), 60.0 + step)
     first, second = capsys.readouterr().out.splitlines()
     assert "left" not in first and second.endswith(f"(80.0 s, {left})")
+
+
+def test_no_time_left_is_given_for_steps_beyond_the_plan():
+    tracker = TrainingProgress([Stage("lm", 2)], None, 1)
+    rows = [Row(step, 1, 1.0, None, 1.0, 1, 0, 1) for step in (1, 5)]
+    for row in rows:
+        tracker.update(row, row.step)
+    assert tracker.time_left(rows[-1], 5) == ""

@@ -11,9 +11,9 @@ from tests.fitting import decay, fit, noisy
 T = np.linspace(0, 6, 80)
 
 
-def measured(field, start, t, noise):
+def measured(field, start, t, noise, seed=1):
     path = solve_ivp(lambda _, y: field(y), (t[0], t[-1]), start, "DOP853", t, rtol=1e-9, atol=1e-12).y.T
-    return path + noise * np.random.default_rng(1).standard_normal(path.shape)
+    return path + noise * np.random.default_rng(seed).standard_normal(path.shape)
 
 
 def fit_array(folder, t, values, equation, *overrides, **guesses):
@@ -65,21 +65,25 @@ def test_chaos_in_many_states_is_fitted_in_segments_with_fitted_starts(tmp_path)
 FRONT, HOURS = "D*laplacian(u, symmetric) + r*u*(1 - u)", np.arange(0, 97, 6.0)
 
 
-def front():
+def front(seed=1):
     def field(u):
         return 1.5 * np.diff(np.pad(u, 1, "edge"), 2) + 0.15 * u * (1 - u)
 
-    return measured(field, 0.8 / (1 + np.exp((np.arange(120) - 15) / 1.5)), HOURS, 0.03)
+    return measured(field, 0.8 / (1 + np.exp((np.arange(120) - 15) / 1.5)), HOURS, 0.03, seed)
 
 
-@pytest.mark.exhaustive
 def test_noise_that_grows_ahead_of_a_front_is_named_and_the_best_start_is_kept(tmp_path):
-    run = fit_array(tmp_path, HOURS, front(), FRONT, D=1, r=0.1)
+    run = fit_array(tmp_path, HOURS, front(seed=0), FRONT, D=1, r=0.1)
     losses = run.table("starts").loss
     assert (run.result.status, run.result.doubts[0]) == ("completed", "noisy-start")
     assert np.isinf(losses[0]) and run.result.loss == pytest.approx(losses.min())
     failed = f"{np.isinf(losses).sum()} of {len(losses)} starts failed"
     assert failed in Path(run.result.folder, "train.log").read_text()
+
+
+@pytest.mark.exhaustive
+def test_a_front_that_fits_but_has_no_standard_errors_is_in_doubt(tmp_path):
+    assert "noisy-start" in fit_array(tmp_path, HOURS, front(seed=3), FRONT, D=1, r=0.1).result.doubts
 
 
 def test_zeros_ahead_of_a_front_cure_it(tmp_path):

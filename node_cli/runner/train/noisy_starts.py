@@ -23,8 +23,9 @@ def noisy_start(setup: Setup, review: Review, horizon: int | None) -> Diagnostic
         return None if task.scope.free_starts else _in_segments(setup, horizon)
     if not task.variables.estimate_start:
         return _taken_as_exact(setup, task, states) if review.near_minimum else None
-    troubled = review.grade >= Grade.IMPERFECT or not review.near_minimum or review.uncertainty.withheld
-    return _amplified(task, review) if troubled else None
+    fits = review.grade < Grade.IMPERFECT and review.near_minimum
+    # Standard errors allow for the noise of a fitted start, however much it grows.
+    return None if fits and review.uncertainty.stderr else _amplified(task, review)
 
 
 def _in_segments(setup: Setup, horizon: int | None) -> Diagnostic:
@@ -65,7 +66,8 @@ def _amplified(task: Fit, review: Review) -> Diagnostic | None:
     )
     fix = (
         "Give the state's init as a formula with a few parameters. Or, where the state is known to be "
-        "empty, as ahead of a front, set the first sample to exactly 0, which is then kept."
+        "empty, as ahead of a front, set the first sample to exactly 0, which is then kept. On chaos, "
+        "fit less of the record."
     )
     return Diagnostic(Code.NOISY_START, message, fix, "warning")
 

@@ -29,6 +29,7 @@ _PREDICTS, _SLACK = 0.1, 3.0
 _DESCRIBES = 0.3  # The most that a fit to segments may leave, for its model to be believed.
 # Errors that grow by the first factor over a record rule out a whole fit. The second explains a failed one.
 _HOPELESS, _CHAOTIC = math.log(1e5), math.log(1e2)
+_HOPELESS_IF_MANY = math.log(1e3)  # Many noisy starts are fitted by differences, which cope with less.
 _PENALTY_ROUNDS, _SETTLED, _STIFFEST = 4, 2.0, 4.0
 
 
@@ -100,15 +101,19 @@ class AutoPlanner(Planner):
         stuck = may_stop and reach == stage.scope and route.fallback is done
         if stuck and self.amplification(done) > _HOPELESS:
             return self.at_horizon(done, goal)
-        # Longer segments would start on noise, as their starts are too many for a warm-up to fit.
-        last = may_stop and route.fallback is done and len(self.tasks.variables.model.states) > FEW_STATES
-        if last and not stuck and self.amplification(done) > _HOPELESS:
+        if may_stop and route.fallback is done and not stuck and self.is_large_and_chaotic(done):
             return self.at_horizon(done, goal, reach)
         if scope is not None and reach == stage.scope:
             reach = scope
         elif scope is None and (reach == stage.scope or stage.first_order):
             return self.whole(route, done, goal)
         return self.begun(stage.on(extent.freed(reach, stage)), done, path)
+
+    def is_large_and_chaotic(self, done: Iterate) -> bool:
+        """Longer warm-ups would not tell, as their starts are too many to fit and so are noise."""
+        if len(self.tasks.variables.model.states) <= FEW_STATES:
+            return False
+        return self.amplification(done) > (_HOPELESS_IF_MANY if noisy_states(self.tasks.get()) else _HOPELESS)
 
     def whole(self, route: Route, done: Iterate, goal: Stage) -> Iterate:
         # A further start has to earn its last stage, so it first fits everything as a warm-up.
