@@ -2,9 +2,9 @@ import queue
 
 import pytest
 
-from node_cli.report.progress import TrainingProgress
 from node_cli import phases
 from node_cli.phases import Phase, phase, progress_shown, tracked
+from node_cli.report.progress import TrainingProgress
 from node_cli.report.terminal import Terminal
 from node_cli.training.position import Row
 from node_cli.training.stages import Stage
