@@ -16,11 +16,12 @@ from node_cli.compiler.unsupported import Unsupported
 from node_cli.dropin.layout import Layout
 from node_cli.engines.native.engine import runs_on
 from node_cli.ode.method import Method, Sensitivity
-from node_cli.torch_compat import internals
+from node_cli.torch_compat import MissingTorchName, internals, require
 
 State = Tensor | tuple[Tensor, ...]
 FIXED = {"euler": "euler", "midpoint": "midpoint", "heun2": "heun", "rk4": "rk4"}
 ADAPTIVE = {name: name for name in ("dopri5", "dopri8", "bosh3", "tsit5", "stiff")}
+NEEDS = ("transforms_active", "dual_level", "graph_is_kept")  # Of torch's private names.
 _CALLBACKS = frozenset(
     f"callback_{name}{way}" for name in ("step", "accept_step", "reject_step") for way in ("", "_adjoint")
 )
@@ -126,6 +127,10 @@ def _check_state(parts: Sequence[Tensor]) -> None:
 
 
 def _check_context(like: Tensor) -> None:
+    try:
+        require(NEEDS)
+    except MissingTorchName as missing:
+        raise Unsupported(str(missing)) from None
     if internals.transforms_active() or internals.dual_level() >= 0:
         raise Unsupported("it is called inside vmap, forward-mode AD or another transform")
     if torch.is_autocast_enabled(like.device.type) or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]

@@ -8,6 +8,7 @@ import pytest
 
 from node_cli import torch_compat
 from node_cli.checks.availability import REPLAY, rehearsal_of
+from node_cli.dropin import request
 from node_cli.torch_compat import internals
 from tests.checks.jobs import QUICK, source
 
@@ -29,7 +30,7 @@ def rename(monkeypatch):
 
 
 def test_every_name_is_declared_by_a_check():
-    assert {*rehearsal_of("mps").needs, *REPLAY.needs} == set(LAZY)
+    assert {*rehearsal_of("mps").needs, *REPLAY.needs, *request.NEEDS} == set(LAZY)
 
 
 @pytest.mark.parametrize("name", LAZY)
