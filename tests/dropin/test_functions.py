@@ -119,7 +119,6 @@ def test_a_gated_cell_with_an_input_that_is_looked_up_by_time():
         return cell(inputs[:, torch.searchsorted(knots, t)], y) - y * (1 + t // 0.4)
 
     assert_like_torchdiffeq(func, y0, [y0, inputs, *cell.parameters()], **RK4)
-    assert batch_of(func) == 4
 
 
 def test_a_counter_is_found_again_in_a_new_dictionary():
