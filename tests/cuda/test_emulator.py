@@ -113,7 +113,9 @@ def test_removing_a_needed_barrier_from_the_kernel_fails_the_comparison(emulated
             found |= {position} if fails(pair, emulated) else set()
         exposed["races" if finds_races else order] = found
     by_orders = exposed[Order.FORWARD] | exposed[Order.BACKWARD] | exposed[Order.SHUFFLED]
-    assert by_orders and exposed[Order.LOCKSTEP] < by_orders <= exposed["races"]
+    assert by_orders and exposed[Order.LOCKSTEP] <= by_orders <= exposed["races"]
+    # The forward function's passes are fused, which leaves no barrier that only another order exposes.
+    assert function == "kernel0_forward" or exposed[Order.LOCKSTEP] < by_orders
 
 
 @pytest.mark.parametrize("mistake", ["on the host", "freed"])
