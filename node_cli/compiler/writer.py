@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from node_cli.compiler.graph import FEW, Node, Slots
+from node_cli.compiler.graph import FEW, ZERO, Node, Slots
 from node_cli.compiler.passes import Pass, has_vector_form
 from node_cli.compiler.plan import Plan
 from node_cli.compiler.primitives import PRIMITIVES, on_vectors
@@ -145,6 +145,9 @@ class Writer:
         """A statement for each stretch, or a table if there would be many."""
         left = np.ones(len(slots), bool)
         if self.uses_tables and np.count_nonzero(np.diff(slots) != 1) > FEW:
+            if assign == "=" and np.count_nonzero(slots == ZERO) > FEW:  # Its targets are then consecutive.
+                yield f"{self.each.format(len(slots))} ({array} + {positions[0]})[i] = 0;"
+                left = slots != ZERO
             for source, (mine, offsets) in self.by_array(slots).items():
                 start, count = self.unit.tables.stretches(positions[mine], offsets)
                 yield f"{_verb(assign)}_stretches({array}, {source}, tables + {start}, {count});"
