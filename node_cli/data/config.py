@@ -23,6 +23,7 @@ class TableConfig:
     inputs: list[Column] = field(default_factory=list)
     hold: str = "previous"
     covariates: list[Column] = field(default_factory=list)
+    levels: dict[str, list[Any]] = field(default_factory=dict, metadata={"omit_default": True})
     rows: list[int | None] | None = None
     skip: int = 0
     ignore: dict[Column, Any] = field(default_factory=dict)

@@ -66,6 +66,7 @@ class Dataset:
     unused_columns: tuple[str, ...] = ()  # Headers that were not read, if all training files have the same.
     # What the model's config takes from files, by the text that names each. A run keeps them with its data.
     arrays: dict[str, Floats] = field(default_factory=dict)
+    levels: dict[str, list[str]] = field(default_factory=dict)  # Of each column whose numbers stand for text.
 
     @property
     def columns(self) -> list[str]:

@@ -3,9 +3,11 @@
 import hashlib
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from node_cli.data.dataset import SPLITS, Dataset, Trajectory
 
@@ -22,11 +24,17 @@ def to_frame(dataset: Dataset) -> pd.DataFrame:
         "split": np.array(SPLITS, dtype=object)[splits],
         "t": np.concatenate([trajectory.t for trajectory in trajectories]),
     }
-    values = {
-        name: dataset.stacked(name) for name in (*dataset.measured, *dataset.inputs, *dataset.covariates)
-    }
+    names = (*dataset.measured, *dataset.inputs, *dataset.covariates)
+    values = {name: _cells(dataset, name) for name in names}
     # Joined rather than merged, so that a column of the user's called `split` replaces nothing.
     return pd.concat([pd.DataFrame(rows), pd.DataFrame(values)], axis=1)
+
+
+def _cells(dataset: Dataset, name: str) -> NDArray[Any]:
+    values = dataset.stacked(name)
+    if name not in dataset.levels:
+        return values
+    return np.array([*dataset.levels[name], ""], object)[np.nan_to_num(values, nan=-1).astype(np.int64)]
 
 
 def fingerprint(dataset: Dataset) -> dict[str, str]:

@@ -8,8 +8,8 @@ from itertools import combinations_with_replacement
 from typing import Any
 
 from node_cli.diagnostic import bad_config
-from node_cli.distill import trees
 from node_cli.distill.as_equations import fresh_name
+from node_cli.expressions import trees
 from node_cli.expressions.arrays import FUNCTIONS
 from node_cli.expressions.parser import Node, parse
 from node_cli.expressions.shapes import Shape, joint_shape

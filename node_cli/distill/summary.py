@@ -9,9 +9,9 @@ import numpy as np
 from node_cli.config.schema import Config
 from node_cli.data.elements import LARGE
 from node_cli.diagnostic import Diagnostic
-from node_cli.distill import trees
 from node_cli.distill.adequacy import Errors
 from node_cli.distill.library import Library, Term
+from node_cli.expressions import trees
 from node_cli.models.config import EquationsConfig, ParameterConfig
 from node_cli.models.values import initial_of
 

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from node_cli.data.dataset import Dataset, Floats
 from node_cli.diagnostic import DiagnosticError, bad_config
-from node_cli.distill import trees
 from node_cli.distill.library import Library, Term
 from node_cli.distill.subsets import Regression
 from node_cli.engines.eager.engine import TorchEngine
+from node_cli.expressions import trees
 from node_cli.expressions.evaluate import evaluate
 from node_cli.expressions.program import Program, Scope
 from node_cli.models.formulas import Formulas

@@ -90,6 +90,7 @@ ARITY: dict[str, int | None] = {
     "atan2": 2,
     "mod": 2,
     "where": 3,
+    "choose": None,
     "min": None,
     "max": None,
 }

@@ -183,6 +183,8 @@ class Builder:
         slots = yield from self.arguments(node)
         if name == "where":
             return (yield from self.where(*slots))
+        if name == "choose":
+            return (yield from self.choose(*slots))
         if name in ("min", "max"):
             return reduce(lambda a, b: self.apply(name, a, b), slots)
         if name == "mod":
@@ -326,6 +328,15 @@ class Builder:
         if self.instructions[b].singular:
             b = yield self.gate_branch(b, self.emit("not", (taken,)))
         return self.apply("where", taken, self.tensor(a) if self.constant(b) is not None else a, b)
+
+    def choose(self, index: int, *options: int) -> Call[int]:
+        """Any index but an option's number gives NaN, so that it cannot pass for one of them."""
+        taken = [self.apply("==", index, self.table(np.array(i))) for i in range(len(options))]
+        chosen = options[-1]
+        for i in reversed(range(len(options) - 1)):
+            chosen = yield self.where(taken[i], options[i], chosen)
+        valid = reduce(lambda a, b: self.apply("or", a, b), taken)
+        return (yield from self.where(valid, chosen, self.emit("constant", detail=math.nan)))
 
     def gate_branch(self, slot: int, taken: int) -> Call[int]:
         """Copy a branch of `where`, with its inputs gated so that no gradient leaves it where not `taken`.

@@ -4,8 +4,8 @@ import pytest
 from node_cli.cli.distill import main
 from node_cli.config.yaml_text import read
 from node_cli.diagnostic import DiagnosticError
-from node_cli.distill import trees
 from node_cli.distill.library import Library
+from node_cli.expressions import trees
 from node_cli.expressions.parser import parse
 from node_cli.models.config import EquationsConfig, NetworkConfig
 from tests.distill.test_distill import distilled, run_of

@@ -4,8 +4,8 @@ import pytest
 import node_cli
 from node_cli.cli.distill import main
 from node_cli.config.yaml_text import read
-from node_cli.distill import trees
 from node_cli.distill.subsets import Regression
+from node_cli.expressions import trees
 from node_cli.expressions.parser import parse
 from tests.predict.runs import EQUATIONS, TABLE, moved_run, train, write_files
 

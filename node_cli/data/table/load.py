@@ -92,7 +92,10 @@ def _load(request: Request, read: Reader, asked: Reading) -> Dataset:
         raise bad_data("The table has no column of numbers left to fit.", fix, trajectories[0].file)
     notes = (_summary(dataset, list(records)), *_merged_notes(records))
     unused = {record.unused_columns for record in records.values()}
-    return replace(dataset, notes=notes, unused_columns=unused.pop() if len(unused) == 1 else ())
+    levels = {name: [*map(str, config.levels[name])] for name in columns if name in config.levels}
+    return replace(
+        dataset, notes=notes, unused_columns=unused.pop() if len(unused) == 1 else (), levels=levels
+    )
 
 
 def _conditions(config: TableConfig, key: str) -> dict[Column, list[str]]:

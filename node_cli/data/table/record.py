@@ -8,12 +8,13 @@ from node_cli.data.dataset import TRAIN, Floats, Trajectory
 from node_cli.data.elements import families
 from node_cli.data.reading import quoted
 from node_cli.data.table.ids import group_rows
-from node_cli.data.table.numbers import Mask, NumberReader
+from node_cli.data.table.levels import read_levels
+from node_cli.data.table.numbers import Mask, NumberReader, Parsed
 from node_cli.data.table.raw import Indices, RawTable, counted, listed, listed_headers, on_lines
 from node_cli.data.table.roles import Request, Roles, assign_roles
 from node_cli.data.table.settings import DECIMAL_MARKS
 from node_cli.data.table.times import Times, read_times
-from node_cli.diagnostic import bad_config, bad_data
+from node_cli.diagnostic import bad_config, bad_data, suggest
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ class _Builder:
         self.raw, self.notes, self.config = numbers.raw, numbers.notes, request.config
 
     def trajectories(self) -> list[Trajectory]:
-        parsed = {name: self.numbers.parse(column) for name, column in self.roles.columns.items()}
+        self._check_levels()
+        parsed = {name: self._parsed(name, column) for name, column in self.roles.columns.items()}
         values = {name: column.values for name, column in parsed.items()}
         groups = group_rows(self.raw, self.roles.trajectory, self._timed_rows(values))
         t = np.full(len(self.raw), np.nan)
@@ -73,6 +75,18 @@ class _Builder:
             self.notes.append(f"{counted(int(cells.sum()), 'cell')} of {quoted(name)} ignored")
             values[name][cells] = np.nan
         return [self._trajectory(name, rows, t, values) for name, rows in groups.items()]
+
+    def _check_levels(self) -> None:
+        known = [*self.roles.columns, *self.raw.headers]
+        for name in (name for name in self.config.levels if name not in known):
+            message = f"{self.raw.file} has no column {quoted(name)}."
+            raise bad_config(f"dataset.levels.{name}", message, suggest(name, known))
+
+    def _parsed(self, name: str, column: int) -> Parsed:
+        if name not in self.config.levels:
+            return self.numbers.parse(column)
+        values = read_levels(self.numbers, column, self.config.levels[name], f"dataset.levels.{name}")
+        return Parsed(values, np.zeros(len(values), np.bool_), ".")
 
     def _timed_rows(self, values: dict[str, Floats]) -> Indices:
         """The rows that have a time.

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from node_cli.data.config import TableConfig
+from node_cli.data.table.levels import are_levels
 from node_cli.data.table.raw import Reading
 from node_cli.data.table.separators import SEPARATORS
 from node_cli.diagnostic import bad_config, suggest
@@ -68,6 +69,10 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "inputs": (lambda v: _is_list_of(v, _is_column), "a list of headers or positions from 0"),
     "hold": (lambda v: v in ("previous", "linear", "cubic"), "previous, linear or cubic"),
     "covariates": (lambda v: _is_list_of(v, _is_column), "a list of headers or positions from 0"),
+    "levels": (
+        lambda v: isinstance(v, dict) and all(map(are_levels, v.values())),
+        "{column: [word, ...]}, with each word once, and quotes around true, false and null",
+    ),
     "rows": (_is_range, "[first, end], counted from 0, with first less than end"),
     "skip": (_is_count, "a whole number from 0"),
     "ignore": (lambda v: isinstance(v, dict) and all(map(_is_column, v)), "{column: condition, ...}"),
@@ -108,6 +113,10 @@ def inherit_for_test(config: TableConfig) -> TableConfig | None:
     if given.get("hold", config.hold) != config.hold:
         raise bad_config(
             "dataset.test.hold", "The test record must hold inputs as training does.", "Remove it."
+        )
+    if given.get("levels", config.levels) != config.levels:
+        raise bad_config(
+            "dataset.test.levels", "The test record shares the levels of training.", "Remove it."
         )
     if isinstance(given.get("columns"), dict):
         given["columns"] = config.columns | given["columns"]

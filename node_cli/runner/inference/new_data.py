@@ -107,8 +107,9 @@ def _settings(path: str, config: Config, trained: Dataset, needed: dict[str, str
     table = config.dataset
     if not isinstance(table, TableConfig):
         return replace(plain, start=0.0 if isinstance(table, ScenariosConfig) else None)
+    levels = {name: words for name, words in table.levels.items() if name in needed}
     if _has_run_header(path):
-        return replace(plain, time="t", start=table.start)
+        return replace(plain, time="t", start=table.start, levels=levels)
     # An input or a covariate that was listed by position is found there again, under the model's name.
     listed = zip((*trained.inputs, *trained.covariates), (*table.inputs, *table.covariates), strict=True)
     placed = {name: at for name, at in listed if name != at and name not in table.columns}
@@ -120,7 +121,7 @@ def _settings(path: str, config: Config, trained: Dataset, needed: dict[str, str
     read = {*needed, *(name for text in ignore.values() for name in trained.columns if name in str(text))}
     unread = {*trained.columns, *map(_stem, trained.columns)} - {*read, *map(_stem, read)}
     columns = {name: at for name, at in (table.columns | placed).items() if name not in unread}
-    whole = replace(table, rows=None, skip=0, validation=0.0, test=None)
+    whole = replace(table, rows=None, skip=0, validation=0.0, test=None, levels=levels)
     return replace(whole, path=path, columns=columns, ignore=ignore, inputs=inputs, covariates=covariates)
 
 
