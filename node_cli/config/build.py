@@ -11,7 +11,7 @@ from node_cli.config.schema import Config
 from node_cli.config.yaml_text import join
 from node_cli.data.config import ARRAY_FILE, ArrayValue
 from node_cli.diagnostic import DiagnosticError, bad_config, suggest
-from node_cli.models.config import CustomConfig
+from node_cli.target import TARGET
 
 T = TypeVar("T")
 
@@ -75,8 +75,8 @@ def _mapping(hint: Any, mapping: Mapping[Any, Any], key: str) -> Any:
         return _NOTHING
     child_hints = {name: hints.child_hint(hint, mapping, name, key) for name in mapping}
     values = {name: _convert(child_hints[name], item, join(key, name)) for name, item in mapping.items()}
-    if schema is CustomConfig:
-        return _custom(values, key)
+    if hints.names_target(schema):
+        return _target(schema, values, key)
     if schema:
         return _instance(schema, values, key)
     by_name = typing.get_args(entries)[0] is str
@@ -91,12 +91,14 @@ def _instance(schema: Any, values: dict[str, Any], key: str) -> Any:
     return schema(**values)
 
 
-def _custom(values: dict[Any, Any], key: str) -> CustomConfig:
-    arguments = {str(name): item for name, item in values.items() if name not in (hints.KIND, hints.TARGET)}
-    if not values.get(hints.TARGET):
-        fix = f"Set {join(key, hints.TARGET)} to its module and class, as in my_field.Field."
-        raise bad_config(key, "model=custom needs the name of a torch.nn.Module.", fix)
-    return CustomConfig(target=values[hints.TARGET], arguments=arguments)
+def _target(schema: Any, values: dict[Any, Any], key: str) -> Any:
+    if not values.get(TARGET):
+        fix = f"Set {join(key, TARGET)} to its module and class, as in my_file.MyClass."
+        raise bad_config(key, f"{key}={schema.kind} needs the name of a Python class.", fix)
+    keys = hints.field_hints(schema)
+    own = {name: item for name, item in values.items() if name in keys and name != TARGET}
+    arguments = {str(name): item for name, item in values.items() if name not in keys}
+    return schema(**own, target=values[TARGET], arguments=arguments)
 
 
 def _scalar(hint: Any, value: Any) -> Any:

@@ -11,10 +11,9 @@ from node_cli.config.schema import Config
 from node_cli.config.yaml_text import join
 from node_cli.data.config import TableConfig
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config, closest_match, suggest
-from node_cli.models.config import CustomConfig
+from node_cli.target import TARGET, TargetConfig
 
 KIND = "kind"
-TARGET = "_target_"
 TEST_RECORD = "dataset.test"  # A mapping here holds any keys of a table, and only those that were given.
 
 
@@ -42,10 +41,25 @@ def field_hints(schema: Any) -> dict[str, Any]:
 
 @functools.cache
 def _field_hints(schema: Any) -> dict[str, Any]:
-    if schema is CustomConfig:
-        return {KIND: str, TARGET: str}
     hints = typing.get_type_hints(schema)
-    return {each.name: hints[each.name] for each in dataclasses.fields(schema) if each.init}
+    keys = {each.name: hints[each.name] for each in _fields(schema) if each.init}
+    return {KIND: str, TARGET: str} | keys if names_target(schema) else keys
+
+
+def names_target(schema: Any) -> bool:
+    return isinstance(schema, type) and issubclass(schema, TargetConfig)
+
+
+def takes_any_key(group: str, section: Mapping[Any, Any]) -> bool:
+    """Whether the section's keys are a user's arguments, which mean nothing to us."""
+    return names_target(kinds(field_hints(Config)[group]).get(str(section.get(KIND))))
+
+
+def _fields(schema: Any) -> list[dataclasses.Field[Any]]:
+    """Those that are keys under their own names."""
+    spelt_otherwise = dataclasses.fields(TargetConfig) if names_target(schema) else ()
+    names = {each.name for each in spelt_otherwise}
+    return [each for each in dataclasses.fields(schema) if each.name not in names]
 
 
 def test_record_hints() -> dict[str, Any]:
@@ -79,7 +93,7 @@ def child_hint(hint: Any, node: Any, name: Any, key: str) -> Any:
     if key == TEST_RECORD:
         return _lookup(test_record_hints(), name, key)
     if schema := schema_of(hint, node, key):
-        if schema is CustomConfig:
+        if names_target(schema):
             return field_hints(schema).get(name, Any)
         return _lookup(field_hints(schema), name, key, _other_kinds(hint, name, key))
     if mapping := member(hint, dict):
@@ -91,19 +105,18 @@ def child_hint(hint: Any, node: Any, name: Any, key: str) -> Any:
 
 def defaults(schema: Any) -> dict[str, Any]:
     """The plain default of each field that has one."""
-    if schema is CustomConfig:
-        return {}
     values = {
         each.name: each.default_factory() if callable(each.default_factory) else each.default
-        for each in dataclasses.fields(schema)
+        for each in _fields(schema)
     }
     return {name: plain(value) for name, value in values.items() if value is not dataclasses.MISSING}
 
 
 def plain(value: Any) -> Any:
     """Dataclasses as mappings, in the form that a config file has."""
-    if isinstance(value, CustomConfig):
-        return {KIND: value.kind, TARGET: value.target, **plain(value.arguments)}
+    if isinstance(value, TargetConfig):
+        own = {each.name: getattr(value, each.name) for each in _fields(type(value))}
+        return plain({KIND: value.kind, **value.call, **own})
     if dataclasses.is_dataclass(value):
         rare = {each.name for each in dataclasses.fields(value) if each.metadata.get("omit_default")}
         items = ((name, getattr(value, name)) for name in field_hints(type(value)))

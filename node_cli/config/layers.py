@@ -89,7 +89,7 @@ def _surviving_keys(
     new_hints = hints.field_hints(hints.schema_of(GROUPS[group], option, group))
     if old is None:
         default = hints.field_hints(type(getattr(Config(), group)))
-        takes_any_key = option[hints.KIND] == "custom"
+        takes_any_key = hints.takes_any_key(group, option)
         return {k: v for k, v in keys.items() if takes_any_key or k in new_hints or k not in default}
     old_hints = hints.field_hints(kinds[old]) if old in kinds and old != option[hints.KIND] else {}
     shared = {name for name, hint in old_hints.items() if new_hints.get(name) == hint} - {hints.KIND}

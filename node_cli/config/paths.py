@@ -7,6 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from node_cli.config.hints import takes_any_key
 from node_cli.config.overrides import COMMAND_LINE
 from node_cli.config.tree import PATH_KEYS, Tree
 from node_cli.config.yaml_text import join
@@ -53,7 +54,8 @@ def missing_file(path: Path, code: Code, key: str | None = None) -> DiagnosticEr
 
 def module_path(tree: Tree, file: Path | None) -> tuple[Path, ...]:
     """Where the user's Python modules are looked for, beginning where `_target_` was written."""
-    first = _folders(tree, "model._target_", file) if "model._target_" in tree.places else []
+    keys = (key for key in ("model._target_", "dataset._target_") if key in tree.places)
+    first = [folder for key in keys for folder in _folders(tree, key, file)]
     return tuple(dict.fromkeys([*first, *([file.parent] if file else []), Path.cwd()]))
 
 
@@ -75,7 +77,7 @@ def _array_values(tree: Tree) -> Iterator[tuple[Any, Any, str]]:
     """Likewise for each initial value or parameter that is text, and so may name a file."""
     for group, section in product(("model", "dataset"), ("states", "parameters")):
         sections = tree.data.get(group)
-        is_ours = isinstance(sections, dict) and sections.get("kind") != "custom"
+        is_ours = isinstance(sections, dict) and not takes_any_key(group, sections)
         entries = tree.data[group].get(section) if is_ours else None
         for name, value in entries.items() if isinstance(entries, dict) else ():
             key = join(f"{group}.{section}", name)

@@ -129,7 +129,7 @@ class Tree:
         return {
             f"{group}.{section}": [str(name) for name in names]
             for group in ("model", "dataset")
-            if isinstance(sections := self.data.get(group), dict) and sections.get(hints.KIND) != "custom"
+            if isinstance(sections := self.data.get(group), dict) and not hints.takes_any_key(group, sections)
             for section, names in sections.items()
             if section in _DECLARATIONS and isinstance(names, dict)
         }

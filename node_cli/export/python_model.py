@@ -129,7 +129,7 @@ def _from_data(result: ModelClass, subject: Subject) -> None:
     features = f"columns(state, {', '.join(['*state.unbind(-1)', *drivers])})" if drivers else "state"
     result.methods["initial"] = [f"return columns(state, {', '.join(observed)})"]
     if isinstance(spec, CustomConfig):
-        arguments = literal({"_target_": spec.target, **spec.arguments})
+        arguments = literal(spec.call)
         result.contain("user", model.module, f"import_and_build({arguments}, seed={subject.config.seed})")
         extra = f", columns(rows, {', '.join(drivers)})" if drivers else ""
         result.methods["derivative"] = [

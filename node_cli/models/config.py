@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from node_cli.data.config import ArrayValue
+from node_cli.target import TargetConfig
 
 Expression = Any  # Text, or a number that YAML has already read.
 
@@ -69,10 +70,8 @@ class HamiltonianConfig:
 
 
 @dataclass
-class CustomConfig:
+class CustomConfig(TargetConfig):
     kind: str = "custom"
-    target: str = ""  # Written `_target_`.
-    arguments: dict[str, Any] = field(default_factory=dict)  # Every other key under `model`.
 
 
 @dataclass

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 
 from node_cli.config.job import Job
-from node_cli.models.config import CustomConfig
+from node_cli.target import TargetConfig
 from node_cli.models.importing import source_folder, user_sources
 from node_cli.runner.saved_model import PYTHON
 from node_cli.runs.files import replacing
@@ -16,7 +16,7 @@ Sources = dict[Path, bytes]  # By their paths from the folder that they are impo
 
 
 def read_sources(job: Job) -> Sources:
-    if not isinstance(job.config.model, CustomConfig):
+    if not isinstance(job.config.model, TargetConfig):
         return {}
     return {name: path.read_bytes() for name, path in _paths(job.config.model, job.module_path).items()}
 
@@ -47,7 +47,7 @@ def _holds_code(path: Path, source: bytes) -> bool:
         return False
 
 
-def _paths(model: CustomConfig, folders: Sequence[Path]) -> dict[Path, Path]:
+def _paths(model: TargetConfig, folders: Sequence[Path]) -> dict[Path, Path]:
     """If a script imported the model before training, its imports were not recorded.
 
     Then every loaded module from the user's folders is taken.

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from node_cli.checks.stack import Owner, owner
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
+from node_cli.models.instantiation import CallFailedError
 from node_cli.ode.site import Call
 from node_cli.tensors import is_out_of_memory
 from node_cli.torch_compat import BACKWARD_ENTRY
@@ -49,6 +50,9 @@ def explain(exception: BaseException) -> Diagnostic:
     for cause in _chain(exception):
         if finding := _in_users_code(cause):
             return finding
+    if isinstance(exception, CallFailedError) and exception.__cause__:
+        message = f"{exception.target} raised {_summary(exception.__cause__)}"
+        return Diagnostic(Code.BAD_CONFIG, message, "Check the arguments beside it.", key=exception.key)
     ours = _innermost(exception, Owner.OURS)
     fix = "This is a fault in node-train: please report it, with the traceback from the log."
     finding = Diagnostic(Code.INTERNAL_ERROR, _summary(exception), fix)

@@ -24,7 +24,7 @@ from node_cli.models.config import CoordinateMlpConfig, CustomConfig, EquationsC
 from node_cli.models.coordinates import build_coordinates, wanted_coordinates
 from node_cli.models.custom import build_custom, dose_columns, in_mode
 from node_cli.models.equations import build_equations
-from node_cli.models.importing import instantiate
+from node_cli.models.importing import instantiate_model
 from node_cli.models.model import Model
 from node_cli.models.values import Files, read_files
 from node_cli.models.written import wanted_columns
@@ -72,7 +72,7 @@ def user_module(config: Config, module_path: Sequence[Path]) -> nn.Module | None
     """Built before the data are read, since its events may name columns."""
     if not isinstance(config.model, CustomConfig):
         return None
-    module = instantiate(config.model, module_path)
+    module = instantiate_model(config.model, module_path)
     register_model(module)
     return module
 
