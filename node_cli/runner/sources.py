@@ -7,10 +7,10 @@ from pathlib import Path
 from types import ModuleType
 
 from node_cli.config.job import Job
-from node_cli.target import TargetConfig
 from node_cli.models.importing import source_folder, user_sources
 from node_cli.runner.saved_model import PYTHON
 from node_cli.runs.files import replacing
+from node_cli.target import TargetConfig
 
 Sources = dict[Path, bytes]  # By their paths from the folder that they are imported from.
 

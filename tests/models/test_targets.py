@@ -102,7 +102,7 @@ LINEAR = {"_target_": "torch.nn.Linear"}
 )
 def test_a_fault_in_the_config_is_placed_at_its_key(tmp_path, arguments, key, text):
     (tmp_path / "own_net.py").write_text(SOURCE)
-    with pytest.raises(Exception) as raised:  # noqa: PT011
+    with pytest.raises(Exception) as raised:
         instantiate_model(TargetConfig("custom", "own_net.Net", arguments), [tmp_path])
     finding = explain(raised.value)
     assert (finding.code, finding.key) == ("bad-config", key)
@@ -115,10 +115,14 @@ def test_a_fault_in_the_config_is_placed_at_its_key(tmp_path, arguments, key, te
 )
 def test_a_fault_in_the_python_is_placed_at_its_line(tmp_path, source, line):
     (tmp_path / "own_net.py").write_text(source)
-    with pytest.raises(Exception) as raised:  # noqa: PT011
+    with pytest.raises(Exception) as raised:
         instantiate_model(TargetConfig("custom", "own_net.Net", {"width": 0}), [tmp_path])
     finding = explain(raised.value)
-    assert (finding.code, finding.file, finding.line) == ("user-exception", str(tmp_path / "own_net.py"), line)
+    assert (finding.code, finding.file, finding.line) == (
+        "user-exception",
+        str(tmp_path / "own_net.py"),
+        line,
+    )
 
 
 def test_what_is_built_after_the_model_shares_its_files(tmp_path):
