@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -34,15 +34,22 @@ def __getattr__(name: str) -> Any:
     return globals().setdefault(name, getattr(import_module(f"node_cli.{_HOMES[name]}"), name))
 
 
-def train(file: str | Path | None = None, overrides: Sequence[str] = ()) -> Result:
+def train(
+    file: str | Path | Mapping[str, Any] | None = None,
+    overrides: Sequence[str] = (),
+    *,
+    on_step: Callable[[dict[str, Any]], object] | None = None,
+) -> Result:
     """Do what `node-train FILE OVERRIDES` does, and return the contents of result.json.
+
+    `file` may be a mapping with the keys of such a file. `on_step` gets each row of loss.csv as it is made.
 
     Bad input raises `node_cli.diagnostic.DiagnosticError`. A run that fails later is a result
     whose `status` is "failed".
     """
     from node_cli.cli.jobs import train_in_process
 
-    return train_in_process(file, overrides)
+    return train_in_process(file, overrides, on_step)
 
 
 def load(run: str | Path, device: str = "cpu") -> TrainedModel:

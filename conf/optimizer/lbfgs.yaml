@@ -1,3 +1,5 @@
 # L-BFGS.
 name: lbfgs
-lr: null  # Clears a rate that an experiment set for adam or sgd.
+lr: null  # These clear what an experiment set for adam, adamw or sgd.
+weight_decay: null
+clip: null

@@ -5,26 +5,28 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 
-from node_cli.config.compose import Plan, make_plan, open_job
+from node_cli.config.compose import Experiment, Plan, make_plan, open_job
 from node_cli.config.job import Job
 from node_cli.diagnostic import BAD_INPUT, Code, Diagnostic, DiagnosticError
 from node_cli.phases import progress_shown
 from node_cli.report.streams import Stream
 from node_cli.runs import folder as folders
 from node_cli.runs.files import write_text
+from node_cli.runs.loss_log import OnStep
 from node_cli.runs.result import Result
 
 Runner = Callable[[Job], Result]
 BAD_INPUT_STATUS = 2
 
 
-def train(job: Job) -> Result:
+def train(job: Job, on_step: OnStep | None = None) -> Result:
     with _loading():
         from node_cli.runner.train.run import run
 
-    return run(job)
+    return run(job, on_step)
 
 
 def check(job: Job) -> Result:
@@ -56,8 +58,10 @@ def run_plan(plan: Plan, runner: Runner) -> Result:
         folders.release(job.folder)
 
 
-def train_in_process(file: str | Path | None, overrides: Sequence[str]) -> Result:
-    result = run_plan(make_plan(file, overrides), train)
+def train_in_process(file: Experiment, overrides: Sequence[str], on_step: OnStep | None) -> Result:
+    if on_step is not None and not callable(on_step):
+        raise TypeError("on_step is a function of one row of loss.csv, as in on_step=print")
+    result = run_plan(make_plan(file, overrides), partial(train, on_step=on_step))
     if result.exit_status == BAD_INPUT_STATUS:
         raise DiagnosticError(_refusal(result))
     return result

@@ -1,6 +1,6 @@
 """From a file and overrides to a checked config, and on to a job in a folder of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,12 @@ from node_cli.config.loader import Layer, Loader, hydra_state
 from node_cli.config.overrides import Override, command_line_error
 from node_cli.config.resume import check_same_problem
 from node_cli.config.schema import Config
-from node_cli.config.sources import BUILT_IN, EXPERIMENTS, config_sources
+from node_cli.config.sources import BUILT_IN, EXPERIMENTS, MappingSource, config_sources
 from node_cli.config.tree import Tree
 from node_cli.diagnostic import Code, DiagnosticError, bad_config
 from node_cli.runs import folder as folders
+
+Experiment = str | Path | Mapping[str, Any] | None  # A file, or what one would hold.
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,13 @@ def compose_job(file: str | Path | None = None, overrides: Sequence[str] = ()) -
     return open_job(make_plan(file, overrides))
 
 
-def make_plan(file: str | Path | None, overrides: Sequence[str], conf: Sequence[Path] = ()) -> Plan:
+def make_plan(file: Experiment, overrides: Sequence[str], conf: Sequence[Path] = ()) -> Plan:
     """`conf` has further folders of experiments and options."""
+    mapping, file = (file, None) if isinstance(file, Mapping) else (None, file)
     path = find_file(file)
     with hydra_state():
-        loader = Loader(config_sources(path, conf))
+        given = [] if mapping is None else [MappingSource(mapping)]
+        loader = Loader([*given, *config_sources(path, conf)])
         for_hydra, values = sort_overrides(loader, overrides)
         root, layers = loader.load(for_hydra)
         typed = [each.key for each in for_hydra]

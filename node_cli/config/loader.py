@@ -23,7 +23,6 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.basecontainer import BaseContainer
 from omegaconf.errors import OmegaConfBaseException
 
-from node_cli.config import yaml_text
 from node_cli.config.overrides import COMMAND_LINE, Override, choices, command_line_error, quote, unquote
 from node_cli.config.sources import (
     EXPERIMENTS,
@@ -176,12 +175,12 @@ class Loader(ConfigLoaderImpl):
         blamed = re.findall(r"^In '?([^':]+)", str(error))
         chosen = [f"{EXPERIMENTS}/{USER_FILE}", *(f"{each.key}/{each.text}" for each in overrides)]
         names = [name for name in (*blamed, *chosen) if name != ROOT]
-        paths = [path for name in names for source in self.folder_sources if (path := source.find(name))]
-        for path in paths:
-            for number, line in enumerate(yaml_text.read(path).text.splitlines(), 1):
+        files = [(path, each) for name in names for each in self.folder_sources if (path := each.find(name))]
+        for path, source in files:
+            for number, line in enumerate(source.read(path).text.splitlines(), 1):
                 if re.search(rf"(?<!\w){re.escape(word)}(?!\w)", line.partition("#")[0]):
                     return str(path), number
-        return (str(paths[0]), 0) if paths else COMMAND_LINE
+        return (str(files[0][0]), 0) if files else COMMAND_LINE
 
 
 def _error(message: str, fix: str, place: tuple[str, int]) -> DiagnosticError:

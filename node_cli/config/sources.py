@@ -1,8 +1,9 @@
 """Where config files are found, served to Hydra through our own YAML reader."""
 
 import copy
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
@@ -17,6 +18,7 @@ from omegaconf import OmegaConf
 
 from node_cli.config import yaml_text
 from node_cli.config.yaml_text import Document
+from node_cli.diagnostic import bad_config
 
 ROOT = "config"
 EXPERIMENTS = "experiment"
@@ -49,10 +51,13 @@ class FolderSource(ConfigSource):
         paths = (self.folder / f"{name}{suffix}" for suffix in (".yaml", ".yml"))
         return next((path for path in paths if path.is_file()), None)
 
+    def read(self, path: Path) -> Document:
+        return yaml_text.read(path)
+
     def load_config(self, config_path: str) -> ConfigResult:
         path = self.find(config_path)
         assert path is not None
-        document = yaml_text.read(path)
+        document = self.read(path)
         header = _PACKAGE_LINE.match(document.text)
         is_experiment = config_path.startswith(f"{EXPERIMENTS}/")
         package = header[1] if header else "_global_" if is_experiment else None
@@ -97,6 +102,36 @@ class UserFileSource(FolderSource):
 
     def is_group(self, config_path: str) -> bool:
         return False
+
+
+class MappingSource(UserFileSource):
+    """A mapping from Python, as if it were a file in the working directory. Its keys have no lines."""
+
+    def __init__(self, mapping: Mapping[str, Any]) -> None:
+        super().__init__(Path.cwd() / "<mapping>")
+        self.data = _as_plain(mapping, "")
+
+    def read(self, path: Path) -> Document:
+        return Document(copy.deepcopy(self.data)) if path == self.file else super().read(path)
+
+
+def _as_plain(value: Any, key: str) -> Any:
+    """As a YAML file would give it."""
+    if OmegaConf.is_config(value):
+        value = OmegaConf.to_container(value)
+    if hasattr(value, "tolist"):  # NumPy's and torch's arrays and numbers.
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {name: _as_plain(item, yaml_text.join(key, name)) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_plain(item, yaml_text.join(key, index)) for index, item in enumerate(value)]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    message = f"'{key}' holds a {type(value).__name__}, which the run's config file could not keep."
+    fix = "Give numbers, text, paths, lists and mappings. Name a class as text, or a table by its file."
+    raise bad_config(key, message, fix)
 
 
 class Repository(ConfigRepository):

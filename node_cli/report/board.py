@@ -48,6 +48,7 @@ class Board:
             "solver/steps": row.solver_steps,
             "solver/rejected_steps": row.rejected_steps,
             "time/seconds": seconds,
+            **{f"metrics/{name}": value for name, value in row.metrics.items()},
         }
         for tag, value in scalars.items():
             if value is not None:

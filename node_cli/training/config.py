@@ -7,7 +7,10 @@ from typing import Any
 @dataclass
 class OptimizerConfig:
     name: str = "auto"
-    lr: float | None = None  # For adam and sgd; null is 0.01.
+    # These three are for adam, adamw and sgd.
+    lr: float | None = None  # null is 0.01.
+    weight_decay: float | None = None  # null is torch's default: 0.01 for adamw, and none for the others.
+    clip: float | None = None  # A gradient with a greater norm is scaled down to it.
 
 
 @dataclass

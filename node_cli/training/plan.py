@@ -9,8 +9,9 @@ from node_cli.training.auto.continuation import AutoPlanner
 from node_cli.training.auto.outline import outline
 from node_cli.training.config import OptimizerConfig, StageConfig, TrainConfig
 from node_cli.training.cost import MOST_LM_BYTES, gigabytes
+from node_cli.training.optimizers.first_order import FIRST_ORDER
 from node_cli.training.planner import Planner
-from node_cli.training.stages import DEFAULT_RATE, DEFAULT_STEPS, Stage
+from node_cli.training.stages import DEFAULT_DECAY, DEFAULT_RATE, DEFAULT_STEPS, Stage
 from node_cli.training.tasks.factory import Tasks
 from node_cli.training.tasks.task import Scope, Task
 
@@ -37,7 +38,8 @@ def plan(optimizer: OptimizerConfig, train: TrainConfig, tasks: Tasks, seed: int
         raise bad_config("train.batch_size", message, "Use optimizer=adam, or set train.batch_size=null.")
     for stage in stages:
         _check_fits(stage, tasks.get(TRAIN, stage.scope))
-    stages = [replace(stage, batch_size=train.batch_size) if stage.first_order else stage for stage in stages]
+    _check_decay_and_clip(optimizer, stages)
+    stages = [_with_settings(stage, optimizer, train) if stage.first_order else stage for stage in stages]
     adapts = optimizer.name == "auto" and not train.stages
     selects = validation_selects(tasks)
     return AutoPlanner(tasks, stages, selects, seed) if adapts else Planner(tasks, stages, selects)
@@ -54,7 +56,29 @@ def estimates_start(optimizer: OptimizerConfig, train: TrainConfig) -> bool:
     if train.estimate_start is not None:
         return train.estimate_start
     last = train.stages[-1].optimizer if optimizer.name == "auto" and train.stages else optimizer.name
-    return last not in ("adam", "sgd") and not train.batch_size
+    return last not in FIRST_ORDER and not train.batch_size
+
+
+def _with_settings(stage: Stage, optimizer: OptimizerConfig, train: TrainConfig) -> Stage:
+    decay = optimizer.weight_decay
+    decay = DEFAULT_DECAY.get(stage.optimizer, 0.0) if decay is None else decay
+    return replace(stage, batch_size=train.batch_size, weight_decay=decay, clip=optimizer.clip)
+
+
+def _check_decay_and_clip(optimizer: OptimizerConfig, stages: list[Stage]) -> None:
+    decay, clip, last = optimizer.weight_decay, optimizer.clip, stages[-1].optimizer
+    if decay is not None and not 0 <= decay < math.inf:
+        raise bad_config("optimizer.weight_decay", f"The weight decay is {decay:g}.", "Give 0 or more.")
+    if clip is not None and not clip > 0:
+        message = f"The bound on the gradient's norm is {clip:g}."
+        raise bad_config("optimizer.clip", message, "Give a number above zero, or null for no bound.")
+    if decay and not stages[-1].first_order:
+        message = f"This fit ends with {last}, which has no weight decay, and would undo an earlier stage's."
+        fix = "Use optimizer=adamw, or give the network a `penalty` in its place."
+        raise bad_config("optimizer.weight_decay", message, fix)
+    if clip is not None and not any(stage.first_order for stage in stages):
+        message = f"This fit is by {last}, which limits its own steps and needs the true gradient."
+        raise bad_config("optimizer.clip", message, "Use optimizer=adam, or leave it out.")
 
 
 def _written(stage: StageConfig, index: int, rate: float, segment: int | None) -> Stage:

@@ -1,7 +1,9 @@
 """Where a run is among its starts, stages and steps, and what it logs of each step."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import NamedTuple
 
 
@@ -16,6 +18,7 @@ class Row(NamedTuple):
     solver_steps: int
     rejected_steps: int
     start: int
+    metrics: Mapping[str, float] = MappingProxyType({})  # A module's own, by their columns in loss.csv.
 
 
 @dataclass

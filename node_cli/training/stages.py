@@ -7,14 +7,15 @@ from typing import Self
 from torch import Tensor
 
 from node_cli.training.cost import Way
-from node_cli.training.optimizers.first_order import Adam, Sgd
+from node_cli.training.optimizers.first_order import FIRST_ORDER
 from node_cli.training.optimizers.lbfgs import Lbfgs
 from node_cli.training.optimizers.levenberg import LevenbergMarquardt
 from node_cli.training.optimizers.optimizer import Optimizer
 from node_cli.training.tasks.task import Scope, Task
 
-DEFAULT_STEPS = {"adam": 1000, "sgd": 1000, "lbfgs": 500, "lm": 200}
+DEFAULT_STEPS = {"adam": 1000, "adamw": 1000, "sgd": 1000, "lbfgs": 500, "lm": 200}
 DEFAULT_RATE = 0.01
+DEFAULT_DECAY = {"adamw": 0.01}
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Stage:
     final_lr: float | None = None
     batch_size: int | None = None
     window: float | None = None
+    weight_decay: float = 0.0
+    clip: float | None = None
     # The rest is chosen by `auto` alone.
     warm_up: bool = False  # It finds a start for the next, so it may stop early, fail or be undone.
     free_starts: bool = False
@@ -42,7 +45,7 @@ class Stage:
 
     @property
     def first_order(self) -> bool:
-        return self.optimizer in ("adam", "sgd")
+        return self.optimizer in FIRST_ORDER
 
     def rate(self, step: int) -> float:
         if self.final_lr is None:
@@ -54,7 +57,7 @@ class Stage:
 
     def build(self, task: Task, x: Tensor) -> Optimizer:
         if self.first_order:
-            return (Adam if self.optimizer == "adam" else Sgd)(task, x, self.rate)
+            return FIRST_ORDER[self.optimizer](task, x, self.rate, self.weight_decay, self.clip)
         if self.optimizer == "lbfgs":
             return Lbfgs(task, x)
         return LevenbergMarquardt(task, x, self.tolerance(task), self.logarithmic)
@@ -73,4 +76,6 @@ class Stage:
         parts += [
             f"lr {self.lr:g}" + (f" to {self.final_lr:g}" if self.final_lr is not None else "")
         ] * self.first_order
+        parts += [f"weight decay {self.weight_decay:g}"] * bool(self.weight_decay)
+        parts += [] if self.clip is None else [f"gradient clipped at {self.clip:g}"]
         return ", ".join(parts + [f"batches of {self.batch_size}"] * bool(self.batch_size))

@@ -151,7 +151,7 @@ def test_a_full_disk_is_named_and_the_last_checkpoint_survives(spring, train, re
 def test_the_log_is_cut_back_to_whole_rows_up_to_the_checkpoint(tail, steps, expected, tmp_path):
     def log_steps(log, *numbers):
         for step in numbers:
-            log.add((step, 1, 0.5, None, 1.0, 3, 0, 1), 0.1)
+            log.add((step, 1, 0.5, None, 1.0, 3, 0, 1, {}), 0.1)
         log.flush()
 
     path = tmp_path / "loss.csv"

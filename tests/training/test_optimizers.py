@@ -11,17 +11,30 @@ DATA = {"t": T, "y": np.exp(-0.8 * T)}
 EXACT = ("solver.rtol=1e-11", "solver.atol=1e-12", "loss.scale=none")
 
 
-@pytest.mark.parametrize(("name", "reference"), [("adam", torch.optim.Adam), ("sgd", torch.optim.SGD)])
-def test_first_order_steps_are_those_of_torch_on_the_closed_form(tmp_path, name, reference):
+@pytest.mark.parametrize(
+    ("name", "reference", "decay_rate", "clip"),
+    [
+        ("adam", torch.optim.Adam, None, None),
+        ("sgd", torch.optim.SGD, None, None),
+        ("adamw", torch.optim.AdamW, None, None),
+        ("adamw", torch.optim.AdamW, 0.3, 0.1),
+        ("adam", torch.optim.Adam, 0.3, 0.1),
+        ("sgd", torch.optim.SGD, 0.3, 0.1),
+    ],
+)
+def test_first_order_steps_are_those_of_torch_on_the_closed_form(tmp_path, name, reference, decay_rate, clip):
     k = torch.tensor(0.3, dtype=torch.float64, requires_grad=True)
-    optimizer, losses = reference([k], lr=0.05), []
+    optimizer, losses = reference([k], lr=0.05, **({"weight_decay": decay_rate} if decay_rate else {})), []
+    settings = [f"optimizer.weight_decay={decay_rate or 'null'}", f"optimizer.clip={clip or 'null'}", *EXACT]
     for _ in range(25):
         optimizer.zero_grad()
         loss = (torch.exp(-k * torch.tensor(T)) - torch.tensor(DATA["y"])).square().mean()
         loss.backward()
+        if clip:
+            torch.nn.utils.clip_grad_norm_([k], clip)
         optimizer.step()
         losses.append(loss.item())
-    run = fit(tmp_path, DATA, decay(), f"optimizer={name}", "optimizer.lr=0.05", "train.steps=25", *EXACT)
+    run = fit(tmp_path, DATA, decay(), f"optimizer={name}", "optimizer.lr=0.05", "train.steps=25", *settings)
     assert run["k"] == pytest.approx(k.item(), rel=1e-8)
     np.testing.assert_allclose(run.table("loss")["loss"], losses, rtol=1e-6)
 
@@ -96,6 +109,10 @@ def test_written_stages_run_in_order_and_a_named_optimiser_ignores_them(tmp_path
         (["optimizer=lm", "train.segment=5", "train.batch_size=1"], "train.batch_size"),
         (["train.segment=1"], "train.segment"),
         (["optimizer.lr=0"], "optimizer.lr"),
+        (["optimizer.weight_decay=0.1"], "optimizer.weight_decay"),
+        (["optimizer=adamw", "optimizer.weight_decay=-1"], "optimizer.weight_decay"),
+        (["optimizer=lbfgs", "optimizer.clip=1"], "optimizer.clip"),
+        (["optimizer=adam", "optimizer.clip=0"], "optimizer.clip"),
         (["train.stages=[{optimizer: adma, steps: 3}]"], "train.stages.0.optimizer"),
         (["solver.rtol=-1"], "solver.rtol"),
         (["solver=stiff", "sensitivity=adjoint"], "sensitivity"),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from node_cli import interrupt
 from node_cli.config.job import Job
 from node_cli.diagnostic import Diagnostic, DiagnosticError
@@ -25,6 +27,7 @@ from node_cli.runner.train.saving import Saver
 from node_cli.runner.train.side_effects import ModuleEffects, seeded_globals
 from node_cli.runner.train.transfer import take_weights
 from node_cli.runs.checkpoint import Checkpoint
+from node_cli.runs.loss_log import OnStep
 from node_cli.runs.result import Result
 from node_cli.runs.tables import write_csv
 from node_cli.training.loop import Effects, Trainer
@@ -36,17 +39,17 @@ _SECONDS_BETWEEN_UPDATES = 0.25
 _MOST_REFINEMENTS = 3
 
 
-def run(job: Job) -> Result:
-    return Session(job).run(_train)
+def run(job: Job, on_step: OnStep | None = None) -> Result:
+    return Session(job).run(partial(_train, on_step=on_step))
 
 
-def _train(session: Session) -> None:
+def _train(session: Session, on_step: OnStep | None) -> None:
     ranks = session.stack.enter_context(joined(session.config))
     session.stack.enter_context(seeded_globals(session.config.seed))
     checkpoint = find_checkpoint(session)
     with phase("Reading the data and building the model"):
         setup = prepare(session, ranks)
-    saver = Saver(session, setup)
+    saver = Saver(session, setup, on_step)
     if checkpoint is None:
         saver.flush()
     setup = _ready_model(session, setup, saver, checkpoint)
@@ -215,7 +218,7 @@ def take_steps(session: Session, trainer: Trainer, saver: Saver) -> None:
         with phase("Taking a step") as step:
             for row in rows:
                 step.begin_again()
-                saver.log.add(row, seconds := session.seconds)
+                saver.add(row, seconds := session.seconds)
                 if seconds >= next_update:
                     saver.flush()
                     session.terminal.progress(row, seconds)

@@ -12,16 +12,17 @@ from node_cli.runner.sources import read_sources, save_sources
 from node_cli.runner.train.resuming import identity
 from node_cli.runner.train.side_effects import ModuleEffects
 from node_cli.runs.checkpoint import write_checkpoints
-from node_cli.runs.loss_log import LossLog
+from node_cli.runs.loss_log import LossLog, OnStep
 from node_cli.runs.tables import write_csv
 from node_cli.training.loop import Trainer
+from node_cli.training.position import Row
 
 
 class Saver:
     """Writes nothing to a resumed run's folder until there is progress, as the resume may yet be refused."""
 
-    def __init__(self, session: Session, setup: Setup) -> None:
-        self.session, self.setup = session, setup
+    def __init__(self, session: Session, setup: Setup, on_step: OnStep | None = None) -> None:
+        self.session, self.setup, self.on_step = session, setup, on_step if session.writes else None
         self.log = LossLog(session.folder / "loss.csv")
         self.identity, self.sources = identity(setup), read_sources(session.job)
         self.board: Board | None = None
@@ -54,6 +55,11 @@ class Saver:
             save_sources(self.session.folder, self.sources)
             save_model(self.session.folder, self.setup)
         self.has_begun = True
+
+    def add(self, row: Row, seconds: float) -> None:
+        self.log.add(row, seconds)
+        if self.on_step is not None:
+            self.on_step(self.log.latest())
 
     def flush(self, durable: bool = False) -> None:
         if not self.session.writes:

@@ -1,4 +1,4 @@
-"""Adam and plain gradient descent."""
+"""Adam, AdamW and plain gradient descent."""
 
 import math
 from abc import abstractmethod
@@ -15,14 +15,18 @@ from node_cli.training.tasks.task import Task
 
 _HALVINGS = 10
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
+_NORM_EPSILON = 1e-6  # As in torch.nn.utils.clip_grad_norm_.
 
 
 class FirstOrder(Optimizer):
     saved: ClassVar[tuple[str, ...]] = ("previous", "steps")
 
-    def __init__(self, task: Task, x: Tensor, rate: Callable[[int], float]) -> None:
+    def __init__(
+        self, task: Task, x: Tensor, rate: Callable[[int], float], weight_decay: float, clip: float | None
+    ) -> None:
         super().__init__(task, x)
-        self.rate, self.steps = rate, 0
+        self.rate, self.clip, self.steps = rate, clip, 0
+        self.weight_decay = weight_decay * _parameters(task) if weight_decay else None
         self.previous: Tensor | None = None
 
     def retreats(self) -> Iterator[Tensor]:
@@ -40,9 +44,19 @@ class FirstOrder(Optimizer):
             norm = math.sqrt(gradient.dot(gradient).item())
             if math.isfinite(evaluation.loss + norm):
                 self.steps, self.refused = self.steps + 1, self.refused + bool(refused)
-                self.previous, self.x = x, self.project(self.update(x, gradient, bool(refused)))
+                moved = self.update(*self.decayed(x, self.clipped(gradient, norm)), bool(refused))
+                self.previous, self.x = x, self.project(moved)
                 return Progress(evaluation, norm)
         raise Stuck(self.task, x, evaluation, indices)
+
+    def clipped(self, gradient: Tensor, norm: float) -> Tensor:
+        if self.clip is None or norm + _NORM_EPSILON <= self.clip:
+            return gradient
+        return gradient * (self.clip / (norm + _NORM_EPSILON))
+
+    def decayed(self, x: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        """The point and the gradient to update from."""
+        return x, gradient if self.weight_decay is None else gradient.addcmul(self.weight_decay, x)
 
     def final(self) -> Tensor:
         return next((x for x in self.retreats() if self.task.value(x).finite), self.x)
@@ -61,8 +75,10 @@ class Adam(FirstOrder):
 
     saved = (*FirstOrder.saved, "mean", "square")
 
-    def __init__(self, task: Task, x: Tensor, rate: Callable[[int], float]) -> None:
-        super().__init__(task, x, rate)
+    def __init__(
+        self, task: Task, x: Tensor, rate: Callable[[int], float], weight_decay: float, clip: float | None
+    ) -> None:
+        super().__init__(task, x, rate, weight_decay, clip)
         self.mean, self.square = torch.zeros_like(x), torch.zeros_like(x)
         units = 10 ** np.trunc(np.log10(task.space.scale))
         self.units = None if (units == 1).all() else task.backend.placement.tensor(units)
@@ -82,3 +98,23 @@ class Adam(FirstOrder):
         spread = self.square.sqrt().add_(self.epsilon, alpha=correction)
         size = self.rate(self.steps) * correction / (1 - _BETAS[0] ** self.steps)
         return x.addcdiv(self.mean if self.units is None else self.mean * self.units, spread, value=-size)
+
+
+class AdamW(Adam):
+    """The decay shrinks the values themselves, and so is not divided by the gradient's size."""
+
+    def decayed(self, x: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        if self.weight_decay is None:
+            return x, gradient
+        return x.addcmul(self.weight_decay, x, value=-self.rate(self.steps)), gradient
+
+
+FIRST_ORDER: dict[str, type[Sgd | Adam]] = {"adam": Adam, "adamw": AdamW, "sgd": Sgd}
+
+
+def _parameters(task: Task) -> Tensor:
+    """One for each of the model's parameters, and zero for each fitted initial state."""
+    variables = task.variables
+    flags = np.arange(len(task.space)) < variables.shared
+    flags[list(variables.listed.values())] = True
+    return task.backend.placement.tensor(flags.astype(np.float64))
