@@ -9,6 +9,7 @@ tolerances unless a case gives others, and take turns. The learning rate is too 
 import statistics
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -86,6 +87,9 @@ CASES: dict[str, Callable[[], Case]] = {
     "images": lambda: unit(
         layers([32, 32, 32], partial(nn.Conv2d, kernel_size=3, padding=1)), 64, 32, 6, 6, **LOOSE
     ),
+    "five-euler-steps": lambda: Case(
+        layers([4, 20, 4]), torch.randn(24, 4), partial(torch.arange, 6.0), {"method": "euler"}
+    ),
     "one-rk4-step": lambda: unit(layers([4, 20, 4]), 24, 4, method="rk4"),
     "one-euler-step": lambda: unit(layers([4, 20, 4]), 24, 4, method="euler"),
 }
@@ -106,7 +110,8 @@ def milliseconds(*calls: Callable[[], object]) -> list[float]:
 
 def main() -> None:
     print("| loop | node_cli, ms | torchdiffeq, ms | ratio |\n|---|---|---|---|")
-    ours = partial(node_cli.odeint, options={"engine": "native"})
+    warnings.simplefilter("error", node_cli.FallbackWarning)
+    ours = node_cli.odeint
     for name in sys.argv[1:] or CASES:
         torch.manual_seed(0)
         (case := CASES[name]()).step(ours)

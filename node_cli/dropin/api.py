@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from node_cli.compiler.unsupported import Unsupported
 from node_cli.diagnostic import DiagnosticError, suggest
-from node_cli.dropin import events, fallback
+from node_cli.dropin import events, fallback, short
 from node_cli.dropin.recording import Call
 from node_cli.dropin.request import FIXED, Request, State, read_request
 from node_cli.dropin.sites import Site, Subject, site_of
@@ -127,7 +127,10 @@ def _compiled(
         _take_adjoint_settings(request, func, adjoint)
     if event_fn is not None and (request.name in FIXED or len(request.times) != 2):
         raise Unsupported("it looks for an event with fixed steps")
-    t, slopes = request.t[0].to(request.parts[0]), _slopes(func, is_tuple)
+    slopes = _slopes(func, is_tuple)
+    if short.is_short(request) and (samples := short.stepped(request, slopes)):
+        return tuple(samples) if is_tuple else samples[0]
+    t = request.t[0].to(request.parts[0])
     solving = _solving(site, request, Subject(func, slopes, t, request.parts))
     if adjoint is not None:
         _take_adjoint_parameters(solving, func, adjoint["adjoint_params"])

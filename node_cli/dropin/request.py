@@ -49,17 +49,23 @@ class Request:
     def direction(self) -> int:
         return -1 if self.times[-1] < self.times[0] else 1
 
+    @property
+    def sensitivity(self) -> Sensitivity:
+        return Sensitivity.CHECKPOINT if self.checkpoints else Sensitivity.BACKPROP
+
+    def fixed_method(self) -> Method:
+        return _method(name=FIXED[self.name], sensitivity=self.sensitivity, three_eighths=True)
+
     def method(self, layout: Layout) -> Method:
-        sensitivity = Sensitivity.CHECKPOINT if self.checkpoints else Sensitivity.BACKPROP
         if self.name in FIXED:
-            return _method(name=FIXED[self.name], sensitivity=sensitivity, three_eighths=True)
+            return self.fixed_method()
         # torchdiffeq holds each part of a tuple to the tolerance. A norm over all of them needs this margin.
         margin = math.sqrt(min(layout.state_widths) / sum(layout.state_widths))
         rtols, atols = (self._by_state(tolerance, layout) for tolerance in (self.rtol, self.atol))
         steps = self.options.get("max_num_steps")  # From one time to the next.
         return _method(
             name=self.name,
-            sensitivity=sensitivity,
+            sensitivity=self.sensitivity,
             rtol=margin * min(rtols),
             atol=margin * (atols[0] if len(atols) == 1 else 1.0),
             sizes=atols if len(atols) > 1 else (),

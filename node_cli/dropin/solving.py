@@ -58,7 +58,7 @@ class Solving:
     def slopes(self, t: Tensor, y: Parts) -> Parts:
         with torch.enable_grad():
             found = self.prepared.recorded.call(t.detach(), *(part.detach().requires_grad_() for part in y))
-        return [_shaped(slope.detach(), part) for slope, part in zip(found, y, strict=False)]
+        return [shaped(slope.detach(), part) for slope, part in zip(found, y, strict=False)]
 
     def _on_fixed_grid(self, func: Any) -> Parts:
         request, t = self.request, self.request.t
@@ -90,7 +90,9 @@ class Solving:
         return [torch.stack(part) for part in zip(*states, strict=True)]
 
 
-def _shaped(slope: Tensor, part: Tensor) -> Tensor:
+def shaped(slope: Tensor, part: Tensor) -> Tensor:
+    if slope.shape == part.shape and slope.dtype == part.dtype:
+        return slope
     return (slope.reshape(part.shape) if slope.numel() == part.numel() else slope).to(part.dtype)
 
 

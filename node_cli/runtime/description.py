@@ -1,6 +1,7 @@
 """A system and a method as the fields of the core's structures, by the names in core/problem.h."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,7 @@ def tableau_counts(tableau: Tableau) -> Fields:
     }
 
 
+@cache
 def tableau_arrays(tableau: Tableau) -> tuple[Fields, Fields]:
     """Those of reals, and those of doubles."""
     reals = {"a": tableau.a, "b": tableau.b, "error": tableau.error, "coarse_error": tableau.coarse_error}

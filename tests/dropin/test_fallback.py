@@ -124,7 +124,7 @@ def test_dropout_falls_back_only_in_training():
     f, y0 = Counted(), randn(3, 2)
     f.net.append(torch.nn.Dropout())
     with pytest.warns(node_cli.FallbackWarning, match="random"):
-        node_cli.odeint(f, y0, T, method="euler")
+        node_cli.odeint(f, y0, T, method="rk4")
     assert_like_torchdiffeq(f.eval(), y0, [y0])
 
 

@@ -183,3 +183,22 @@ def test_it_imports_neither_hydra_nor_pandas():
     assert "node_cli.dropin.api" in loaded and not {"hydra", "omegaconf", "pandas", "torchdiffeq"} & set(
         loaded
     )
+
+
+@pytest.mark.parametrize(("method", "times"), [("euler", 2), ("euler", 5), ("heun2", 3), ("rk4", 2)])
+@pytest.mark.parametrize("way", [1, -1])
+def test_a_very_short_solve_is_torchdiffeqs_and_compiles_nothing(sources, method, times, way):
+    t = (way * torch.rand(times, dtype=torch.float64).cumsum(0)).requires_grad_()
+    a, b, k = (torch.rand(shape, dtype=torch.float64, requires_grad=True) for shape in ((3, 2), (), (2,)))
+
+    def results(odeint):
+        y = odeint(lambda t, y: (-k * y[0] * y[1] + t, (t * y[0]).sum()[None]), (a, b), t, method=method)
+        return *y, *torch.autograd.grad(sum(part.sin().sum() for part in y), (a, b, k, t))
+
+    torch.testing.assert_close(results(node_cli.odeint), results(torchdiffeq.odeint), rtol=1e-12, atol=1e-13)
+    assert not sources
+
+
+def test_a_very_short_solve_that_fails_says_so():
+    with pytest.raises(node_cli.DiagnosticError, match="non-finite"):
+        node_cli.odeint(lambda t, y: y.sqrt(), -torch.ones(2), torch.tensor([0.0, 1]), method="euler")

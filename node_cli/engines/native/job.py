@@ -134,7 +134,7 @@ class Job:
             **self.pointers(np.float64, origin=s.origin, start=s.start, knots=s.knot),
             **self.pointers(np.int64, first_row=s.first_row, resumed=s.resumed, offsets=s.offsets),
             sample_counts=self.pointer(s.sample_counts),
-            points=self.pointer(_points(s, method.adaptive), abi.SCHEDULE_POINT),
+            points=self.pointer(_points(s, method.adaptive).view(np.uint8), np.uint8),
             table=self.table.data_ptr(),
         )
 
