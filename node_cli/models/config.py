@@ -15,6 +15,7 @@ class ParameterConfig:
     max: float | None = None
     per_trajectory: bool = False
     shape: list[int] | None = field(default=None, metadata={"omit_default": True})
+    scale: str = field(default="linear", metadata={"omit_default": True})  # Or `log`.
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -47,8 +48,8 @@ class _Builder:
         trained = {name: p for name, p in config.parameters.items() if isinstance(p, ParameterConfig)}
         own = {name: p for name, p in trained.items() if p.per_trajectory}
         shared = {name: p for name, p in trained.items() if not p.per_trajectory}
-        self.per_trajectory = [Scalar(*each) for each in self.elements(own)]
-        self.scalars = [Scalar(*each, "scalars", i) for i, each in enumerate(self.elements(shared))]
+        self.per_trajectory = list(self.elements(own))
+        self.scalars = [replace(each, tensor="scalars", element=i) for i, each in enumerate(self.elements(shared))]
         self.outputs = find_outputs(written, dataset)
         self.states = [element for name in config.states for element in written.elements(name)]
         self.networks = {name: self.network(name) for name in config.networks}
@@ -68,14 +69,13 @@ class _Builder:
             written.shapes | {leaf: shape for leaf, shape in starts.items() if shape},
         )
 
-    def elements(self, parameters: dict[str, ParameterConfig]) -> Iterator[tuple[str, float, float, float]]:
-        """The name, initial value and bounds of each."""
+    def elements(self, parameters: dict[str, ParameterConfig]) -> Iterator[Scalar]:
         for name, parameter in parameters.items():
             key = f"{self.root}.parameters.{name}"
             values = initial_values(parameter, key, self.written.files).ravel().tolist()
             check_bounds(parameter, values, key)
             for element, value in zip(self.written.elements(name), values, strict=True):
-                yield element, value, *bounds(parameter)
+                yield Scalar(element, value, *bounds(parameter), logarithmic=parameter.scale == "log")
 
     def model(self) -> Model:
         symbols, dynamics = self.symbols, self.dynamics()

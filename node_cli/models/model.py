@@ -36,6 +36,7 @@ class Scalar:
     # If shared by all trajectories: the name of the tensor that holds it, and its flat index there.
     tensor: str = ""
     element: int = 0
+    logarithmic: bool = False  # It is optimised and scattered by factors. Its tensor holds the value itself.
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from node_cli.models.config import EquationsConfig, ParameterConfig
 from node_cli.models.values import initial_of, is_file
 
 RESERVED = ("t", "pi", *KEYWORDS)
+_SCALES = ("linear", "log")
 _SECTIONS = ("states", "parameters", "networks", "define")
 
 
@@ -46,10 +47,18 @@ def check_states(assigned: dict[str, object], config: EquationsConfig, key: str)
 
 def bounds(parameter: ParameterConfig) -> tuple[float, float]:
     low, high = parameter.min, parameter.max
+    if parameter.scale == "log":
+        low = max(low or 0.0, 0.0)
     return -math.inf if low is None else low, math.inf if high is None else high
 
 
 def check_bounds(parameter: ParameterConfig, values: list[float], key: str) -> None:
+    if parameter.scale not in _SCALES:
+        raise bad_config(f"{key}.scale", f"Unknown scale '{parameter.scale}'.", suggest(parameter.scale, _SCALES))
+    if parameter.scale == "log" and min(*values, parameter.min or 1) <= 0:
+        found = f"it starts at {min(values):g}" if min(values) <= 0 else f"its min is {parameter.min:g}"
+        fix = "Give `init` and the bounds as the values themselves, not as logarithms; or leave out `scale`."
+        raise bad_config(key, f"A parameter on a log scale is positive, and {found}.", fix)
     low, high = bounds(parameter)
     if not low < high:
         raise bad_config(

@@ -93,12 +93,14 @@ class Review:
         if not task.space.named.all() or self.equations is None:
             return None
         (squares,) = task.ranks.sum(self.equations.residuals.square().sum())
-        share = _gauss_newton_gain(task, self.x, self.equations) / (float(squares) or 1.0)
+        freedom = max(task.residuals - len(task.space), 1)
+        gain = _gauss_newton_gain(task, self.x, self.equations, float(squares) / freedom)
+        share = gain / (float(squares) or 1.0)
         # With no noise, what is left is the solver's own error, which has no smooth minimum.
         floor = max(NEGLIGIBLE / 100, (10 * task.backend.method.rtol) ** 2)
         if self.errors is not None and share * self.errors.unexplained < floor:
             return 0.0
-        return share * max(task.residuals - len(task.space), 1)
+        return share * freedom
 
     @cached_property
     def stop_reason(self) -> StopReason:
@@ -122,11 +124,14 @@ class Review:
         return self.stop_reason.converged or (self.ending == StopReason.STEPS and self.grade < Grade.POOR)
 
 
-def _gauss_newton_gain(task: Task, x: Tensor, equations: Linearisation) -> float:
+def _gauss_newton_gain(task: Task, x: Tensor, equations: Linearisation, variance: float) -> float:
+    """The linear model would take a value on a log scale through zero, so it is trusted for a factor of e."""
     here, slope, diagonal = (to_host(each) for each in (x, equations.half_gradient, equations.diagonal))
     outward = np.where(here - task.space.low < task.space.high - here, slope > 0, slope < 0)
     held = (on_bounds(task, x) & outward) | (diagonal == 0)
-    scale = torch.from_numpy(~held / np.sqrt(np.where(held, 1, _DAMPING * diagonal)))
+    damping, logs = _DAMPING * diagonal, task.space.logarithmic
+    damping[logs] += variance / np.maximum(here[logs] ** 2, 1e-300)
+    scale = torch.from_numpy(~held / np.sqrt(np.where(held, 1, damping)))
     zero = torch.zeros_like(widened(x))
     step = equations.damped(scale.to(zero.device))(equations.residuals, zero, zero)
     gain = -float(2 * equations.half_gradient @ step + equations.curvature(step))

@@ -10,6 +10,7 @@ from node_cli.training.cost import Way
 from node_cli.training.optimizers.first_order import Adam, Sgd
 from node_cli.training.optimizers.lbfgs import Lbfgs
 from node_cli.training.optimizers.levenberg import LevenbergMarquardt
+from node_cli.training.optimizers.log_scale import OnLogScale
 from node_cli.training.optimizers.optimizer import Optimizer
 from node_cli.training.tasks.task import Scope, Task
 
@@ -53,6 +54,8 @@ class Stage:
         )
 
     def build(self, task: Task, x: Tensor) -> Optimizer:
+        if self.optimizer != "lm" and len(task.space.logarithmic):
+            return OnLogScale(task, x, self.build)
         if self.first_order:
             return (Adam if self.optimizer == "adam" else Sgd)(task, x, self.rate)
         if self.optimizer == "lbfgs":

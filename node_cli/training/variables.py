@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -30,6 +30,7 @@ class ParameterSpace:
     named: NDArray[np.bool_]  # False for a network's weights, which share one scale.
     group: Ints  # The trajectory that it belongs to, or -1 if it is shared.
     unsized: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # Those whose scale is a mere guess.
+    logarithmic: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # Those that move by factors.
 
     def __len__(self) -> int:
         return len(self.low)
@@ -41,7 +42,7 @@ class ParameterSpace:
     def extended(self, scale: Floats, group: Ints) -> ParameterSpace:
         """With more variables, unbounded and unpenalised."""
         ones = np.ones(len(scale))
-        more = (-np.inf * ones, np.inf * ones, scale, 0 * ones, ones > 0, group, group[:0])
+        more = (-np.inf * ones, np.inf * ones, scale, 0 * ones, ones > 0, group, group[:0], group[:0])
         return ParameterSpace(*(np.concatenate(pair) for pair in zip(vars(self).values(), more, strict=True)))  # type: ignore[arg-type]
 
 
@@ -79,7 +80,7 @@ class Variables:
         if trajectory.split[0] != TRAIN:
             return []
         scalars = [
-            (i, Scalar(f"{s.name}[{trajectory.id}]", s.init, s.low, s.high))
+            (i, replace(s, name=f"{s.name}[{trajectory.id}]"))
             for i, s in enumerate(model.trajectory_parameters)
         ]
         starts = model.unknown_starts(trajectory)
@@ -130,7 +131,8 @@ class Variables:
             if not (each.name and (each.init or np.isfinite(high[i] - low[i])))
         ]
         ridge = np.nan_to_num(self._penalties)
-        return ParameterSpace(low, high, scale, ridge, named, group, np.array(unsized, np.int64))
+        logarithmic = np.array([i for i, each in self.scalars.items() if each.logarithmic], np.int64)
+        return ParameterSpace(low, high, scale, ridge, named, group, np.array(unsized, np.int64), logarithmic)
 
     @cached_property
     def _penalties(self) -> Floats:
@@ -206,8 +208,11 @@ def _scatter(scalar: Scalar, random: np.random.Generator) -> float:
     low, high = scalar.low, scalar.high
     if not scalar.name:
         return scalar.init
+    if scalar.logarithmic and not (low > 0 and high < math.inf):
+        value = scalar.init * 10 ** random.standard_normal()
+        return value if low <= value <= high else (low if value < low else high) ** 2 / value
     if math.isfinite(high - low):
-        wide = low > 0 and high > 100 * low
+        wide = scalar.logarithmic or (low > 0 and high > 100 * low)
         return math.exp(random.uniform(math.log(low), math.log(high))) if wide else random.uniform(low, high)
     value = scalar.init * math.exp(random.standard_normal()) if scalar.init else random.standard_normal()
     return value if low <= value <= high else 2 * (low if value < low else high) - value

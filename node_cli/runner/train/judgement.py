@@ -23,6 +23,7 @@ from node_cli.training.uncertainty import Uncertainty, on_bounds, shifts
 _NEARLY_ONE = 0.9999
 _STILL_MOVING = 3.0  # Standard errors. Fitting the noise alone may move a parameter by about one.
 _UNDETERMINED = 0.5  # A standard error, as a share of its value.
+_NO_MAGNITUDE = 10.0  # Likewise, on a log scale: the standard error of the logarithm.
 _MISSED_IN_SEGMENTS = 1e-3  # A share of the signal.
 _SPREAD_FACTOR, _FEWEST_SAMPLES = 5.0, 20
 _CORRELATED = 0.2  # Errors are then about a fifth larger than stated.
@@ -90,6 +91,14 @@ def _not_identifiable(review: Review, errors: Uncertainty, severity: Severity) -
     if names := list(dict.fromkeys([*errors.inseparable, *twins])):
         message = "Other trained values can make up for a change in these, so the data cannot fix them"
         fix = "Make one a constant, fit their combination, measure another state, or penalise the network."
+        yield Diagnostic(
+            Code.NOT_IDENTIFIABLE, f"{message}: {summarised(names)}.", fix, severity, key=_key(names[0])
+        )
+    variables = review.task.variables
+    logs = (name for name, i in variables.listed.items() if variables.scalars[i].logarithmic)
+    if names := [n for n in logs if errors.stderr.get(n, 0) > _NO_MAGNITUDE * values[n] and n not in names]:
+        message = "These are so small or so large that the data cannot fix even their order of magnitude"
+        fix = "Remove the term or make the value a constant. If it may be zero or negative, leave out `scale`."
         yield Diagnostic(
             Code.NOT_IDENTIFIABLE, f"{message}: {summarised(names)}.", fix, severity, key=_key(names[0])
         )

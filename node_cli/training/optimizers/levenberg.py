@@ -52,6 +52,7 @@ class LevenbergMarquardt(Optimizer):
         """It has converged when an almost undamped step lowers the loss by less than this share.
 
         If `logarithmic`, it steps in the logarithms of the parameters that have a size, with equal damping.
+        It always does for those with `scale: log`.
         """
         super().__init__(task, x)
         self.tolerance = max(tolerance, 4 * torch.finfo(x.dtype).eps)
@@ -59,12 +60,12 @@ class LevenbergMarquardt(Optimizer):
         self.previous: Tensor | None = None  # The last point that had a Jacobian.
         space, device, listed = task.space, self.metric.device, np.zeros(len(x), bool)
         sized = ~np.isin(np.arange(len(x)), space.unsized)
-        listed[list(task.variables.listed.values()) if logarithmic else []] = True
+        listed[list(task.variables.listed.values()) if logarithmic else space.logarithmic] = True
         arrays = (space.named, sized, listed & sized, space.scale, space.ridge, space.low, space.high)
         self.named, self.sized, self.logarithmic, self.guessed, self.ridge, *self.bounds = (
             torch.from_numpy(array).to(device) for array in arrays
         )
-        self.any_logarithmic, self.in_network = logarithmic, (~self.named).nonzero()[:, 0]
+        self.any_logarithmic, self.in_network = bool(listed.any()), (~self.named).nonzero()[:, 0]
         self.falls = _NETWORK_FALLS if len(self.in_network) else _FALLS
         self.sound: Tensor | None = None  # The last point whose gradient was found finite.
         # A large model's steps are too dear to spend on the solver's error, or on a network for ever.
