@@ -49,7 +49,9 @@ class _Builder:
         own = {name: p for name, p in trained.items() if p.per_trajectory}
         shared = {name: p for name, p in trained.items() if not p.per_trajectory}
         self.per_trajectory = list(self.elements(own))
-        self.scalars = [replace(each, tensor="scalars", element=i) for i, each in enumerate(self.elements(shared))]
+        self.scalars = [
+            replace(each, tensor="scalars", element=i) for i, each in enumerate(self.elements(shared))
+        ]
         self.outputs = find_outputs(written, dataset)
         self.states = [element for name in config.states for element in written.elements(name)]
         self.networks = {name: self.network(name) for name in config.networks}

@@ -54,7 +54,9 @@ def bounds(parameter: ParameterConfig) -> tuple[float, float]:
 
 def check_bounds(parameter: ParameterConfig, values: list[float], key: str) -> None:
     if parameter.scale not in _SCALES:
-        raise bad_config(f"{key}.scale", f"Unknown scale '{parameter.scale}'.", suggest(parameter.scale, _SCALES))
+        raise bad_config(
+            f"{key}.scale", f"Unknown scale '{parameter.scale}'.", suggest(parameter.scale, _SCALES)
+        )
     if parameter.scale == "log" and min(*values, parameter.min or 1) <= 0:
         found = f"it starts at {min(values):g}" if min(values) <= 0 else f"its min is {parameter.min:g}"
         fix = "Give `init` and the bounds as the values themselves, not as logarithms; or leave out `scale`."

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-
 from scipy import stats
+
 import node_cli
 from node_cli import DiagnosticError
 from node_cli.models.model import Scalar
@@ -55,7 +55,9 @@ def test_arrays_and_trajectories_have_their_own_values(tmp_path):
         "equations": {"y": "-k*y"},
     }
     run = fit(tmp_path, data, model, "optimizer=lm", trajectory="id")
-    assert [each["value"] for each in run.result.parameters.values()] == pytest.approx([*rates, 1e-2, 50], 1e-4)
+    assert [each["value"] for each in run.result.parameters.values()] == pytest.approx(
+        [*rates, 1e-2, 50], 1e-4
+    )
 
 
 def test_starts_are_log_uniform_between_the_bounds():

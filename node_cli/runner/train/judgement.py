@@ -98,7 +98,9 @@ def _not_identifiable(review: Review, errors: Uncertainty, severity: Severity) -
     logs = (name for name, i in variables.listed.items() if variables.scalars[i].logarithmic)
     if names := [n for n in logs if errors.stderr.get(n, 0) > _NO_MAGNITUDE * values[n] and n not in names]:
         message = "These are so small or so large that the data cannot fix even their order of magnitude"
-        fix = "Remove the term or make the value a constant. If it may be zero or negative, leave out `scale`."
+        fix = (
+            "Remove the term or make the value a constant. If it may be zero or negative, leave out `scale`."
+        )
         yield Diagnostic(
             Code.NOT_IDENTIFIABLE, f"{message}: {summarised(names)}.", fix, severity, key=_key(names[0])
         )

@@ -91,7 +91,8 @@ class Lbfgs(Optimizer):
 
     def search(self, here: Evaluation, direction: Tensor) -> tuple[tuple[Tensor, Evaluation] | None, int]:
         """Brackets a point that meets the weak Wolfe conditions. Also counts the points that failed."""
-        best, refused, length, short, long = None, 0, 1.0, 0.0, math.inf
+        longest = self.task.longest_move(direction)
+        best, refused, length, short, long = None, 0, min(1.0, longest), 0.0, math.inf
         for _ in range(_TRIALS):
             x = self.project(self.x + length * direction)
             slope = float(here.gradient @ (x - self.x))  # type: ignore[operator]
@@ -107,7 +108,7 @@ class Lbfgs(Optimizer):
             else:
                 long = length
             length = (
-                4 * length
+                min(4 * length, longest)
                 if long == math.inf
                 else short + (long - short) * _shrink(here.loss, there.loss, slope)
             )

@@ -12,6 +12,8 @@ from node_cli.ode.problem import Ints
 from node_cli.training.optimizers.optimizer import Optimizer, Progress, Stuck
 from node_cli.training.tasks.task import Evaluation, Task
 
+_LONGEST = 2.0
+
 
 class _OfLogarithms(Task):
     """The same task, as a function of the logarithms of the variables that are on a log scale."""
@@ -34,6 +36,10 @@ class _OfLogarithms(Task):
         logs, (lowest, highest, low, high) = z[self.places], self.bounds
         values = torch.where(logs <= lowest, low, torch.where(logs >= highest, high, logs.exp()))
         return z.index_copy(0, self.places, values.clamp(low, high))
+
+    def longest_move(self, direction: Tensor) -> float:
+        """A leap over many decades may lower the loss, and land where a value has no effect."""
+        return _LONGEST / (float(direction[self.places].abs().max()) or 1e-300)
 
     def _value(self, x: Tensor) -> Evaluation:
         return self.task.value(self.natural(x))

@@ -90,6 +90,10 @@ class Task(ABC):
         """For points near one whose Jacobian is known. It gives up on any that is far dearer to solve."""
         return self
 
+    def longest_move(self, direction: Tensor) -> float:
+        """The largest multiple of a direction that a line search may try."""
+        return math.inf
+
     def start_from(self, values: Tensor, path: Floats | None = None) -> Tensor:
         """The variables' values, then a first guess at its own. `path` has the states at each data row."""
         return values
