@@ -52,7 +52,7 @@ def test_the_data_page_names_every_key_of_its_datasets():
 
 
 def test_the_pages_files_compose(write):
-    experiment, option = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)
+    experiment, option, _ = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)
     write(option, "cwd/conf/model/wide.yaml")
     assert compose_config(write(experiment)).model.equations == {"x": "-k*x"}
     assert compose_config(write(experiment), ["model=wide"]).model.hidden == [128, 128]
