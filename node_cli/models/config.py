@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from node_cli.data.config import ArrayValue
+from node_cli.target import TargetConfig
 
 Expression = Any  # Text, or a number that YAML has already read.
 
@@ -15,6 +16,7 @@ class ParameterConfig:
     max: float | None = None
     per_trajectory: bool = False
     shape: list[int] | None = field(default=None, metadata={"omit_default": True})
+    scale: str = field(default="linear", metadata={"omit_default": True})  # Or `log`.
 
 
 @dataclass
@@ -69,10 +71,8 @@ class HamiltonianConfig:
 
 
 @dataclass
-class CustomConfig:
+class CustomConfig(TargetConfig):
     kind: str = "custom"
-    target: str = ""  # Written `_target_`.
-    arguments: dict[str, Any] = field(default_factory=dict)  # Every other key under `model`.
 
 
 @dataclass
