@@ -14,7 +14,7 @@ from torch import Tensor
 from node_cli.checks.probing import tasks_on
 from node_cli.checks.rules.coarse_step import OF_NOISE, OF_SPREAD, noise_level, rms
 from node_cli.data.dataset import TRAIN, Floats
-from node_cli.models.custom import UserFunction
+from node_cli.models.user_function import UserFunction
 from node_cli.models.formulas import Formulas
 from node_cli.ode.accuracy import Refinement
 from node_cli.ode.method import Method

@@ -13,6 +13,10 @@ from node_cli.export.subject import Subject
 from node_cli.expressions.shapes import Shape, Table
 from node_cli.models.config import CustomConfig, EquationsConfig, HamiltonianConfig, MlpConfig
 from node_cli.models.coordinates import CoordinateNetwork
+from node_cli.models.custom_states import Initial, UserStart
+from node_cli.models.layout import Layout
+from node_cli.models.user_function import UserColumns, UserFunction
+from node_cli.training.simulation import row_points
 from node_cli.models.formulas import Formulas
 from node_cli.models.observables import Combination
 from node_cli.ode.locking import locking_of
@@ -85,7 +89,9 @@ def model_class(subject: Subject) -> ModelClass:
         result.contain(f"network_{index}", network, f"Network({sizes}, {network.activation!r})")
     if isinstance(spec, EquationsConfig):
         _equations(result, subject)
-    elif isinstance(spec, MlpConfig | HamiltonianConfig | CustomConfig):
+    elif isinstance(spec, CustomConfig):
+        _custom(result, subject, spec)
+    elif isinstance(spec, MlpConfig | HamiltonianConfig):
         _from_data(result, subject)
     else:
         _coordinates(result, subject)
@@ -124,20 +130,10 @@ def _from_data(result: ModelClass, subject: Subject) -> None:
     if len(model.states) > count:
         result.hold("hidden", model.module.get_parameter("start.hidden"))
         observed.append("*self.hidden")
-    drivers = [f"inputs[..., {i}]" for i in range(len(layout.inputs))]
-    drivers += [f"constants[..., {i}]" for i in range(len(layout.covariates))]
+    drivers = _drivers(layout)
     features = f"columns(state, {', '.join(['*state.unbind(-1)', *drivers])})" if drivers else "state"
     result.methods["initial"] = [f"return columns(state, {', '.join(observed)})"]
-    if isinstance(spec, CustomConfig):
-        arguments = literal(spec.call)
-        result.contain("user", model.module, f"import_and_build({arguments}, seed={subject.config.seed})")
-        extra = f", columns(rows, {', '.join(drivers)})" if drivers else ""
-        result.methods["derivative"] = [
-            "rows = state.reshape(-1, state.shape[-1]).clone()",
-            "with default_dtype(state.dtype):",
-            f"    return self.user(t, rows{extra}).to(state.dtype).reshape(state.shape)",
-        ]
-    elif isinstance(spec, HamiltonianConfig):
+    if isinstance(spec, HamiltonianConfig):
         result.methods["derivative"] = [
             f"slope = torch.func.grad(lambda state: self.network_0({features}).sum())(state)",
             "by_position, by_momentum = slope.chunk(2, -1)",
@@ -146,6 +142,43 @@ def _from_data(result: ModelClass, subject: Subject) -> None:
     else:
         result.methods["derivative"] = [f"return self.network_0({features})"]
     result.methods["channels"] = [f"return state[..., :{len(layout.initial)}]"]
+
+
+def _drivers(layout: Layout) -> list[str]:
+    own = len(layout.trajectory_parameters)
+    covariates = (f"constants[..., {own + i}]" for i in range(len(layout.covariates)))
+    return [*(f"inputs[..., {i}]" for i in range(len(layout.inputs))), *covariates]
+
+
+def _custom(result: ModelClass, subject: Subject, spec: CustomConfig) -> None:
+    """The user's functions get rows, as in training."""
+    model, layout = subject.model, subject.model.layout
+    field, channels, (start, *_) = model.system.field, model.observation.channels, model.system.start.children()
+    assert isinstance(field, UserFunction)
+    assert isinstance(start, UserStart)
+    result.contain("user", model.module, f"import_and_build({literal(spec.call)}, seed={subject.config.seed})")
+    u, point = f"columns(state, {', '.join(_drivers(layout))})", row_points(subject.timeline, subject.placement)
+
+    def called(function: str, like: UserFunction, shapes: object = None) -> str:
+        extra = f", {u}" * len(like.extra(point))
+        return f"call_user({function}, t, state{extra}{f', shapes={shapes!r}' * bool(shapes)})"
+
+    result.methods["derivative"] = [f"return {called('self.user', field)}"]
+    result.methods["initial"] = ["values = constants.expand(*state.shape[:-1], -1)"]
+    if start.given is not None:
+        assert isinstance(initial := start.given.user_function, Initial)
+        firsts = f"values[..., {layout.args_width - len(layout.firsts)}:]"
+        named = "".join(f", {name}={u if name == 'u' else firsts}" for name in initial.arguments if name != "t")
+        shapes = f", shapes={start.given.shapes!r}"
+        result.methods["initial"] += [
+            f"function = start_of(self.user, {initial.arguments!r})",
+            f"values = torch.cat([values, call_user(function, t, state{shapes}{named})], -1)",
+        ]
+    result.methods["initial"].append(f"return chosen(values, {start.runs})")
+    if isinstance(channels, UserColumns):
+        result.methods["channels"] = [f"return {called('self.user.observe', channels, channels.shapes)}"]
+    else:
+        result.methods["channels"] = [f"return chosen(state, {channels.runs})"]
 
 
 def _coordinates(result: ModelClass, subject: Subject) -> None:

@@ -13,62 +13,27 @@ import torch
 from torch import Tensor, nn
 
 from node_cli.data.dataset import Dataset
-from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config, suggest
-from node_cli.models.black_box import InitialFromData, data_layout, direct_observation
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config, suggest, summarised
+from node_cli.data.elements import abridged
+from node_cli.models.custom_states import Initial, ToTensor, Trial, build_observation, build_start
+from node_cli.models.members import declared_initial, declared_observe, declared_penalty, declared_states
 from node_cli.models.config import EventConfig
 from node_cli.models.gradient_hooks import GradientHooks
 from node_cli.models.layout import Layout
 from node_cli.models.model import Dynamics, Model, RowEvent, Scalar
 from node_cli.models.modes import Modes
 from node_cli.models.triggers import trigger_of
-from node_cli.models.user_call import ScalarTimeCall
+from node_cli.models.user_function import Extra, UserCondition, UserFunction, accepts, drivers_for
 from node_cli.ode.system import DIRECTIONS, Event, Point, Trigger
 
 _MOST_NAMED_ELEMENTS = 16
-Extra = Callable[[Point], list[Tensor]]
-
-
-class UserFunction(nn.Module):
-    """Calls function(t, y, *extra), and checks the shape of what comes back."""
-
-    def __init__(self, owner: nn.Module, function: Any, extra: Extra, one_value: bool = False) -> None:
-        super().__init__()
-        self.owner, self.extra, self.one_value = owner, extra, one_value
-        self.call = ScalarTimeCall(partial(self.checked, function))
-        self.user_function = function.forward if isinstance(function, nn.Module) else function
-
-    def forward(self, point: Point) -> Tensor:
-        return self.call(point.t, point.y, *self.extra(point))
-
-    def checked(self, function: Any, t: Tensor, y: Tensor, *extra: Tensor) -> Tensor:
-        result = function(t, y, *extra)
-        shapes = [(len(y),), (len(y), 1), ()] if self.one_value else [tuple(y.shape)]
-        if not isinstance(result, Tensor) or result.shape not in shapes:
-            raise self.wrong_shape(result, shapes[0])
-        if self.one_value and result.dtype == torch.bool:
-            message = "`when` takes a function that crosses zero, not a true-or-false condition."
-            raise self.fault(message, "For y[:, 0] < 1, return y[:, 0] - 1, with the direction `down`.")
-        result = result.to(y.dtype, copy=True)  # It may be a buffer that the next call fills again.
-        return result.reshape(-1, 1).expand(len(y), 1) if self.one_value else result
-
-    def wrong_shape(self, result: object, wanted: tuple[int, ...]) -> DiagnosticError:
-        found = f"shape {tuple(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
-        fix = (
-            "y has a row for each trajectory and a column for each measured column of the data: use y[:, i]."
-        )
-        return self.fault(f"This returned {found}, where a tensor of shape {wanted} is needed.", fix)
-
-    def fault(self, message: str, fix: str) -> DiagnosticError:
-        code = getattr(self.user_function, "__code__", None)
-        file, line = (code.co_filename, code.co_firstlineno) if code else (None, None)
-        return DiagnosticError(Diagnostic(Code.USER_EXCEPTION, message, fix, file=file, line=line))
 
 
 class UserField(UserFunction):
     """The module's own `forward`, with what training needs to know of the module as it was built."""
 
-    def __init__(self, module: nn.Module, extra: Extra) -> None:
-        super().__init__(module, module, extra)
+    def __init__(self, module: nn.Module, layout: Layout) -> None:
+        super().__init__(module, module, _drivers(module, layout))
         self.modes, self.gradient_hooks = Modes(module), GradientHooks(module)
 
 
@@ -145,21 +110,44 @@ def dose_columns(module: nn.Module) -> tuple[str, ...]:
     return tuple(dict.fromkeys(str(e.rows) for e in declared_events(module).values() if e.rows is not None))
 
 
-def build_custom(module: nn.Module, dataset: Dataset, columns: list[str]) -> Model:
+def build_custom(module: nn.Module, dataset: Dataset, columns: list[str], tensor: ToTensor) -> Model:
+    """`columns` are those that may be fitted. The module must be where `tensor` puts its results."""
     cells = dose_columns(module)
     columns = [column for column in columns if column not in cells]
-    layout = data_layout(dataset, columns, cells)
-    dynamics = _dynamics(module, layout)
-    return Model(module, columns, layout, direct_observation(columns), dynamics, list(_scalars(module)))
+    if not (states := declared_states(module) or columns):
+        message = "The dataset has no measured columns, which would be the module's states."
+        raise bad_config("model", message, 'Name them in the module, as in states = ["x", "v"].')
+    layout = Layout((), dataset.covariates, (), (), dataset.inputs, dataset.hold, cells)
+    field, trial = UserField(module, layout), Trial(module, dataset, states, tensor)
+    observation = build_observation(trial, columns, layout)
+    start, layout = build_start(trial, observation, layout)
+    # The layout is settled only now, and moves the covariates.
+    field.extra = _drivers(module, layout)
+    if isinstance(channels := observation.channels, UserFunction):
+        channels.extra = drivers_for(channels.user_function, "observe", layout)
+    model = Model(module, states, layout, observation, _dynamics(field, start, layout), list(_scalars(module)))
+    model.trajectory_parameters = [Scalar(name, 0.0) for name in layout.trajectory_parameters]
+    model.penalty = declared_penalty(module)
+    return model
 
 
-def _dynamics(module: nn.Module, layout: Layout) -> Dynamics:
-    events, conditions, start, row_events = [], Concatenate(), Concatenate([InitialFromData(layout)]), {}
+def described_states(model: Model, dataset: Dataset) -> Iterator[str]:
+    """A misspelt state would pass for a hidden one, so those are named."""
+    fitted, direct = {*model.observation.names, *model.layout.cells}, model.observation.states
+    if dataset.measured and (hidden := [name for i, name in enumerate(model.states) if i not in direct]):
+        yield f"States that no column measures directly: {summarised(abridged(hidden))}."
+    has_observe = isinstance(model.observation.channels, UserFunction)
+    if has_observe and (others := [name for name in dataset.measured if name not in fitted]):
+        yield f"Columns that `observe` does not give, and so are not fitted: {summarised(abridged(others))}."
+
+
+def _dynamics(field: UserField, initial: nn.Module, layout: Layout) -> Dynamics:
+    module, events, conditions, start, row_events = field.owner, [], Concatenate(), Concatenate([initial]), {}
     for index, (name, spec) in enumerate(declared_events(module).items()):
         trigger, times = trigger_of(spec, f"model.events.{name}"), torch.zeros(0)
         if trigger == Trigger.WHEN:
             extra = _event_extra(name, spec.when, {}, layout)
-            conditions.append(UserFunction(module, spec.when, extra, one_value=True))
+            conditions.append(UserCondition(module, spec.when, extra))
         elif trigger == Trigger.AT:
             start.append(timer := EventTimes(module, spec.at))
             with torch.enable_grad():
@@ -168,7 +156,6 @@ def _dynamics(module: nn.Module, layout: Layout) -> Dynamics:
             row_events[index] = RowEvent(str(spec.rows))
         action, direction = _action(module, name, spec, layout), DIRECTIONS[spec.direction]
         events.append(Event(name, trigger, action, spec.stop, direction, len(times), times.requires_grad))
-    field = UserField(module, _drivers(module, layout))
     return Dynamics(field, start, tuple(events), conditions if len(conditions) else None, row_events)
 
 
@@ -176,11 +163,20 @@ def _drivers(module: nn.Module, layout: Layout) -> Extra:
     if not (layout.inputs or layout.covariates):
         return lambda point: []
     if len(inspect.signature(module.forward).parameters) < 3:
+        if _start_reads_them(module, layout):
+            return lambda point: []
         message = "The dataset has inputs or covariates, which forward(t, y) has no way to receive."
         raise bad_config(
             "model._target_", message, "Write forward(t, y, u): u has the inputs, then the covariates."
         )
     return lambda point: [torch.stack(layout.drivers(point), 1)]
+
+
+def _start_reads_them(module: nn.Module, layout: Layout) -> bool:
+    """Or the observation, so that the field need not."""
+    initial, observe = declared_initial(module), declared_observe(module)
+    at_start = initial is not None and not layout.inputs and "u" in Initial(initial, []).arguments
+    return at_start or (observe is not None and accepts(observe, 3))
 
 
 def _action(module: nn.Module, name: str, spec: EventConfig, layout: Layout) -> UserFunction | None:
@@ -200,25 +196,15 @@ def _event_extra(
 ) -> Extra:
     """After t and y come the trigger's own argument, and then `u` if the function needs one more."""
     names = ["t", "y", *trigger_args]
-    if _accepts(function, len(names)):
+    if accepts(function, len(names)):
         return lambda point: [read(point) for read in trigger_args.values()]
-    if (layout.inputs or layout.covariates) and _accepts(function, len(names) + 1):
+    if (layout.inputs or layout.covariates) and accepts(function, len(names) + 1):
         return lambda point: [
             *(read(point) for read in trigger_args.values()),
             torch.stack(layout.drivers(point), 1),
         ]
     fix = f"Give a function of ({', '.join(names)}). Where the data has inputs or covariates, `u` may follow."
     raise bad_config("model", f"A function of the event '{name}' takes the wrong arguments.", fix)
-
-
-def _accepts(function: Any, count: int) -> bool:
-    try:
-        inspect.signature(function.forward if isinstance(function, nn.Module) else function).bind(
-            *range(count)
-        )
-    except TypeError:
-        return False
-    return True
 
 
 def _scalars(module: nn.Module) -> Iterator[Scalar]:

@@ -96,7 +96,7 @@ class _Builder:
         )
         model.networks, model.arrays = self.networks, list(self.arrays())
         model.function_of = lambda texts: symbols.numbers([keyed(*pair) for pair in texts])
-        model.network_inputs = symbols.network_inputs
+        model.network_inputs, model.written = symbols.network_inputs, True
         model.calibrate = partial(calibrate_networks, self.config, symbols, dynamics.field)
         return model
 

@@ -78,8 +78,10 @@ class Model:
     networks: dict[str, Network] = field(default_factory=dict)
     # Sets the networks' scales from typical points and, where there are data, each state's typical rate.
     calibrate: Callable[[Point, Tensor | None], None] = lambda points, rates: None
-    # Makes a function of a Point from (expression, key) pairs. Only for an equations model.
+    # Makes a function of a Point from (expression, key) pairs, as text or parsed. None if nothing is solved.
     function_of: Callable[[list[tuple[Any, str]]], nn.Module] | None = None
+    written: bool = False  # Whether it is an equations model, which declares its arrays.
+    penalty: Callable[[], Tensor] | None = None  # A further term of the loss, at the module's present values.
     # A network's inputs at these points, with a row for each point and element. Only for an equations model.
     network_inputs: Callable[[str, Point], Tensor] | None = None
     arrays: list[Array] = field(default_factory=list)

@@ -1,13 +1,14 @@
 """Each network's learned function, over the inputs that the training trajectories gave it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from matplotlib.lines import Line2D
 from matplotlib.patches import Polygon
+from torch import Tensor
 
 from node_cli.data.dataset import TRAIN, Floats
 from node_cli.diagnostic import DiagnosticError
@@ -32,7 +33,7 @@ _MOST_CELLS, _MOST_VISITS, _WIDE, _MOST_IN_JACOBIAN = 200_000, 4000, 32, 256
 
 @dataclass(frozen=True)
 class Learned:
-    network: Network
+    network: Callable[[Tensor], Tensor]
     placement: Placement
     inputs: list[str]
     outputs: list[str]
@@ -52,16 +53,20 @@ def networks(curves: Curves) -> Iterator[Plot]:
     if not curves.model.networks:
         return
     for position, (name, visited) in enumerate(_visited(curves).items(), start=1):
-        if not len(visited := visited[np.isfinite(drawable(visited)).all(1)]):
-            continue
         network, placement = curves.model.networks[name], curves.view.backend.placement
-        learned = Learned(network, placement, *_names(curves, name), _thinned(visited))
+        learned = Learned(network, placement, *_names(curves, name), visited)
         is_energy = isinstance(curves.view.config.model, HamiltonianConfig)
-        dimensions = len(curves.model.states) if is_energy else visited.shape[1]
+        stem, title = file_stem(f"network{position}", name), f"What the network '{name}' learned"
+        yield from drawn(learned, stem, title, len(curves.model.states) if is_energy else None)
+
+
+def drawn(learned: Learned, stem: str, title: str, dimensions: int | None = None) -> Iterator[Plot]:
+    """Over that many leading inputs, or all. There is no plot if no input was finite."""
+    if len(visited := learned.visited[np.isfinite(drawable(learned.visited)).all(1)]):
+        dimensions = dimensions or visited.shape[1]
         painter = {1: _curves, 2: _maps}.get(dimensions, _slices if dimensions <= _WIDE else _jacobian)
-        canvas, caption = painter(learned)
-        stem = file_stem(f"network{position}", name)
-        yield canvas.finish(stem, f"What the network '{name}' learned{caption}")
+        canvas, caption = painter(replace(learned, visited=_thinned(visited)))
+        yield canvas.finish(stem, title + caption)
 
 
 def _thinned(visited: Floats) -> Floats:
@@ -90,11 +95,16 @@ def _points(simulation: Simulation, placement: Placement) -> Point:
     return Point(*(x[chosen] if x.dim() else x for x in everywhere))
 
 
-def _visited(curves: Curves) -> dict[str, Floats]:
-    """Each network's inputs at the data's rows, which cover every trajectory, and on the denser grid."""
-    model, spec, placement = curves.model, curves.view.config.model, curves.view.backend.placement
+def visited_points(curves: Curves) -> Point:
+    """At the data's rows, which cover every trajectory, and on the denser grid."""
+    placement = curves.view.backend.placement
     coarse, fine = (_points(each.simulation, placement) for each in (curves.rows, curves.smooth))
-    points = Point(*(torch.cat([a, b]) if a.dim() else a for a, b in zip(coarse, fine, strict=True)))
+    return Point(*(torch.cat([a, b]) if a.dim() else a for a, b in zip(coarse, fine, strict=True)))
+
+
+def _visited(curves: Curves) -> dict[str, Floats]:
+    """Each network's inputs."""
+    model, spec, points = curves.model, curves.view.config.model, visited_points(curves)
     with torch.no_grad():
         if isinstance(field := model.system.field, NetworkField):
             return {name: to_host(field.features(points)) for name in model.networks}
@@ -189,7 +199,8 @@ def _slices(learned: Learned) -> tuple[Canvas, str]:
 def _jacobian(learned: Learned) -> tuple[Canvas, str]:
     """For a network of a whole array, where it shows which elements act on which. By central differences."""
     visited, count = learned.visited, min(len(learned.visited.T), _MOST_IN_JACOBIAN)
-    steps, middle = 0.01 / to_host(learned.network.gain)[:count, None], np.median(visited, axis=0)
+    spread, middle = visited.std(0), np.median(visited, axis=0)
+    steps = 0.01 * np.where(spread > 1e-3 * spread.max(), spread, spread.max() or 1)[:count, None]
     moves = np.eye(count, len(middle)) * steps
     slopes = ((learned.at(middle + moves) - learned.at(middle - moves)) / (2 * steps)).T
     shown, canvas = slopes[:_MOST_IN_JACOBIAN], Canvas(1, 1, (6.2, 5.2), bars=True)

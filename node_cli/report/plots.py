@@ -7,6 +7,7 @@ from node_cli import interrupt
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
 from node_cli.report import (
     array_plots,
+    module_plots,
     network_plots,
     path_plots,
     regression_plots,
@@ -53,7 +54,7 @@ def _painters(curves: Curves) -> list[Painter]:
     else:
         first = [*hidden, path_plots.ends]
     trained = [training_plots.loss, training_plots.parameters, training_plots.array_parameters]
-    return [*first, path_plots.phase, network_plots.networks, *trained]
+    return [*first, path_plots.phase, network_plots.networks, module_plots.learned, *trained]
 
 
 def _not_drawn(name: str, error: Exception) -> Diagnostic:

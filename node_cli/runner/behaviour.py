@@ -13,6 +13,7 @@ from node_cli.checks.groups import is_custom
 from node_cli.checks.probing import preserved
 from node_cli.data.dataset import Dataset
 from node_cli.diagnostic import Code, Diagnostic
+from node_cli.models.members import declared_initial, declared_observe
 from node_cli.models.model import Model
 from node_cli.ode.system import Point
 from node_cli.runs.checkpoint import Checkpoint
@@ -74,7 +75,9 @@ def _results(
     model: Model, tensors: dict[str, Tensor], dataset: Dataset, placement: Placement, times: int
 ) -> list[Tensor | None]:
     timeline = Timeline(model, dataset)
-    points = points_along(timeline, measured_states(timeline), placement, _POINTS)
+    states = measured_states(timeline)
+    states[:, [name not in dataset.columns for name in model.states]] = 1  # Zero would hide their terms.
+    points = points_along(timeline, states, placement, _POINTS)
     assert points is not None
     with preserved(model, placement), torch.no_grad():
         own = model.state()["tensors"]
@@ -90,7 +93,9 @@ def _results_at(model: Model, points: Point) -> Tensor | None:
     functions = [system.field, system.conditions, *(event.action for event in system.events)]
     try:
         parts = [function(points) for function in functions if function is not None]
-        parts.append(system.start(points)[:, system.states :])
+        parts.append(system.start(points)[:, system.states * (not declared_initial(model.module)) :])
+        parts += [model.observation.channels(points)] if declared_observe(model.module) else []
+        parts += [model.penalty().expand(len(points.y), 1)] if model.penalty else []
     except Exception:
         return None
     kinds = [[event.trigger, event.direction, event.stop] for event in system.events]

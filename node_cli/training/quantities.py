@@ -51,7 +51,7 @@ def singles(names: Sequence[str]) -> list[Quantity]:
 def _quantities(model: Model, names: Sequence[str], kind: str) -> list[Quantity]:
     """Equations declare their arrays. In other models, many numbered columns are taken for one."""
     grids = {each.name: each.positions for each in model.arrays if each.kind == kind}
-    if model.function_of is None and len(names) > FEW_STATES:
+    if not model.written and len(names) > FEW_STATES:
         places, found = {name: i for i, name in enumerate(names)}, find_arrays(names, FEW_STATES + 1)
         found = [each for each in found if each.name not in model.unlike]
         grids = {

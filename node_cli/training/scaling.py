@@ -171,7 +171,9 @@ def _sizes_and_rates(timeline: Timeline, points: Point, states: Floats) -> tuple
             np.sqrt(np.mean(rates[array] ** 2)),
         )
     guessed = sizes == 0
-    if model.function_of is not None and (guessed.any() or len(measured) < len(sizes)):
+    hidden = len(measured) < len(sizes)
+    # A black box's hidden states have no units of their own.
+    if (model.written and guessed.any()) or (hidden and (model.written or not model.networks)):
         least = np.where(_driven_by_networks(timeline, points), _TOO_SMALL, ROUNDING)
         least[measured] = 0
         shown = _showing_sizes(timeline, points)

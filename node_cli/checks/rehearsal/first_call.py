@@ -55,6 +55,8 @@ class FirstCall:
         for action in (event.action for event in system.events if event.action is not None):
             with suppress(Exception):  # An action may raise at a state where it would never fire.
                 results.append(evaluator.call(action, "event", context, t, y))
+        results += [start, evaluator.call(self.model.observation.channels, "observe", context, t, y)]
+        results += [self.model.penalty()] if self.model.penalty else []
         flat = torch.cat([result.flatten() for result in results])
         factors = self.placement.tensor(np.random.default_rng(0).uniform(0.5, 1.5, len(flat)))
         return (flat * factors).sum(), [y, *system.weights.tensors]

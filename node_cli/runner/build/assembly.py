@@ -12,6 +12,7 @@ from node_cli.checks.stack import register_model
 from node_cli.config.schema import Config
 from node_cli.data.config import ImageConfig, ScenariosConfig, TableConfig
 from node_cli.data.dataset import Dataset, Wanted
+from node_cli.data.elements import find_arrays
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config
 from node_cli.engines.eager.engine import TorchEngine
 from node_cli.engines.native.crossover import torch_is_faster
@@ -27,7 +28,9 @@ from node_cli.models.equations import build_equations
 from node_cli.models.importing import instantiate_model
 from node_cli.models.model import Model
 from node_cli.models.values import Files, read_files
-from node_cli.models.written import wanted_columns
+from node_cli.models.written import keyed, wanted_columns
+from node_cli.models.naming import named_function
+from node_cli.models.members import declared_observe, declared_states
 from node_cli.ode.method import Method, build_method
 from node_cli.ode.problem import Problem
 from node_cli.ode.solver import Engine
@@ -119,6 +122,9 @@ def wanted(config: Config, module: nn.Module | None, files: Files) -> Wanted:
         chosen = config.dataset.states if isinstance(config.dataset, TableConfig) else []
         doses = dict.fromkeys(dose_columns(module) if module else (), "model")
         columns = Wanted(dict.fromkeys(chosen, "dataset.states") | doses, everything=not chosen)
+        if module and not chosen and not declared_observe(module) and (states := declared_states(module)):
+            arrays = {each.name: each.shape for each in find_arrays(states) if each.elements[0][-1] == "]"}
+            columns = Wanted(doses, tuple(states), arrays=arrays)
     for name, text in config.loss.sigma.items():
         columns = _with_sigma(columns, name, _named_in({name: text}, "loss.sigma"))
     return columns
@@ -168,12 +174,23 @@ def build_model(config: Config, dataset: Dataset, module: nn.Module | None, plac
         model = build_coordinates(spec, dataset)
     elif isinstance(spec, CustomConfig):
         assert module is not None
-        model = build_custom(module, dataset, state_columns(config, dataset))
+        placement.module(module)
+        model = build_custom(module, dataset, state_columns(config, dataset), placement.tensor)
+        _check_chosen(config, model)
     else:
         model = build_black_box(spec, dataset, state_columns(config, dataset))
-    model.unlike = unlike_columns(dataset) if black_box else frozenset()
+    if black_box:
+        like, model.unlike = placement.tensor(0.0), unlike_columns(dataset)
+        model.function_of = lambda texts: named_function(model, like, [keyed(*pair) for pair in texts])
     placement.module(model.module)
     return model
+
+
+def _check_chosen(config: Config, model: Model) -> None:
+    for name in config.dataset.states if isinstance(config.dataset, TableConfig) else ():
+        if name not in (*model.observation.names, *model.layout.cells):
+            message = f"'{name}' is neither a state of the module nor given by its `observe`."
+            raise bad_config("dataset.states", message, "Remove it: the module names its own columns.")
 
 
 def choose_engine(

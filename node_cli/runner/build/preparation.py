@@ -18,6 +18,9 @@ from node_cli.checks.probing import observing
 from node_cli.checks.tensor_list import tensor_rows
 from node_cli.data.dataset import Dataset
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
+from node_cli.models.config import CustomConfig
+from node_cli.models.custom import described_states
+from node_cli.models.members import check_spelling
 from node_cli.models.model import Model
 from node_cli.ode.method import Method
 from node_cli.ode.solver import Capabilities
@@ -46,7 +49,11 @@ def prepare(session: Session, ranks: Ranks) -> Setup:
         session.say(note)
     if rehearsal:
         session.stack.enter_context(rehearsal)
+    if module is not None and isinstance(config.model, CustomConfig) and not session.job.resuming:
+        check_spelling(module)
     model = build_model(config, dataset, module, placement)
+    for note in described_states(model, dataset) if is_custom(model) else ():
+        session.say(note)
     session.tensors = tensor_rows(model, dataset, placement)
     # Before tracing, which would turn an exception in the module into an engine fallback.
     suspected = _try_module(session, model, dataset, placement, rehearsal) if is_custom(model) else []

@@ -52,8 +52,10 @@ def read_new_data(
 def needed_columns(config: Config, trained: Dataset, model: Model, changes: Changes) -> Wanted:
     """The columns that a simulation reads, each with its purpose in words."""
     layout, spec = model.layout, config.model
-    drivers, started = [*layout.inputs, *layout.covariates], model.states[: len(layout.initial)]
-    firsts, shapes = list[str](), dict[str, tuple[int, ...]]()
+    drivers, shapes = [*layout.inputs, *layout.covariates], dict[str, tuple[int, ...]]()
+    measures = {column: model.states[state] for state, column in model.observation.states.items()}
+    started = [measures.get(column, column) for column in layout.initial]
+    firsts = list(layout.firsts) if set(model.states) - set(changes.initial) else []
     if isinstance(spec, EquationsConfig):
         written = Written(spec, "model", trained.arrays)
         drivers = [name for name in drivers if name in _names_read(model)]

@@ -36,7 +36,7 @@ def with_room_for_tape(session: Session, setup: Setup) -> Setup:
 
 def announce_size(session: Session, setup: Setup, trainer: Trainer) -> None:
     model, task = setup.model, trainer.final_task
-    for name, columns, _ in observed_quantities(model) if model.function_of is None else ():
+    for name, columns, _ in () if model.written else observed_quantities(model):
         if len(columns) > 1:
             session.say(f"The {len(columns):,} columns of {name} are taken for one array, in one unit.")
     if not task.residuals or all(stage.optimizer != "lm" for stage in trainer.stages):
