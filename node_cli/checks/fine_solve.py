@@ -14,8 +14,9 @@ from torch import Tensor
 from node_cli.checks.probing import tasks_on
 from node_cli.checks.rules.coarse_step import OF_NOISE, OF_SPREAD, noise_level, rms
 from node_cli.data.dataset import TRAIN, Floats
-from node_cli.models.user_function import UserFunction
 from node_cli.models.formulas import Formulas
+from node_cli.models.paths import PathExpressions
+from node_cli.models.user_function import UserFunction
 from node_cli.ode.accuracy import Refinement
 from node_cli.ode.method import Method
 from node_cli.ode.system import Point, Trigger
@@ -28,6 +29,7 @@ from node_cli.training.simulation import row_points, simulation_problem
 from node_cli.training.sizes import initial_states, time_scale
 from node_cli.training.tasks.factory import Tasks
 from node_cli.training.tasks.task import Scope
+from node_cli.training.terms import integral_sizes, path_texts
 
 _TIGHTENING = 100
 _FINEST_RTOL = {torch.float64: 1e-13, torch.float32: 2e-6}
@@ -196,10 +198,15 @@ class FineSolve:
     def objective_size(self) -> float:
         """Its value where each state has moved from its start by its own size."""
         model = self.tasks.variables.model
-        assert model.function_of is not None
         points = _at_initial_states(self.tasks, np.array(model.state_sizes or 0.0))
+        expressions = PathExpressions(model, points.y, path_texts(self.tasks.loss, model))
+        integrals = self.tasks.backend.placement.tensor(
+            np.tile(integral_sizes(expressions), (len(points.y), 1))
+        )
         with torch.no_grad():
-            return rms(to_host(model.function_of([(self.tasks.loss.minimize, "loss.minimize")])(points)))
+            return rms(
+                to_host(expressions.readout()(points._replace(y=torch.cat([points.y, integrals], 1)))).sum(1)
+            )
 
     @cached_property
     def scales(self) -> list[tuple[float, float]]:

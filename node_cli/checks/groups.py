@@ -11,9 +11,9 @@ import numpy as np
 from node_cli.checks.stack import Place
 from node_cli.checks.tensor_names import Held, assignment_of, source_file
 from node_cli.data.dataset import Floats
-from node_cli.models.user_function import UserFunction
 from node_cli.models.formulas import Learned
 from node_cli.models.model import Model
+from node_cli.models.user_function import UserFunction
 from node_cli.ode.problem import Ints
 from node_cli.training.variables import Variables
 

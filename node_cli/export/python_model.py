@@ -14,12 +14,12 @@ from node_cli.expressions.shapes import Shape, Table
 from node_cli.models.config import CustomConfig, EquationsConfig, HamiltonianConfig, MlpConfig
 from node_cli.models.coordinates import CoordinateNetwork
 from node_cli.models.custom_states import Initial, UserStart
-from node_cli.models.layout import Layout
-from node_cli.models.user_function import UserColumns, UserFunction
-from node_cli.training.simulation import row_points
 from node_cli.models.formulas import Formulas
+from node_cli.models.layout import Layout
 from node_cli.models.observables import Combination
+from node_cli.models.user_function import UserColumns, UserFunction
 from node_cli.ode.locking import locking_of
+from node_cli.training.simulation import row_points
 
 _OF_A_POINT = "self, t, state, inputs, constants"
 _SIGNATURES = {"__init__": "self", "combine": "self, values"}
@@ -153,11 +153,20 @@ def _drivers(layout: Layout) -> list[str]:
 def _custom(result: ModelClass, subject: Subject, spec: CustomConfig) -> None:
     """The user's functions get rows, as in training."""
     model, layout = subject.model, subject.model.layout
-    field, channels, (start, *_) = model.system.field, model.observation.channels, model.system.start.children()
+    field, channels, (start, *_) = (
+        model.system.field,
+        model.observation.channels,
+        model.system.start.children(),
+    )
     assert isinstance(field, UserFunction)
     assert isinstance(start, UserStart)
-    result.contain("user", model.module, f"import_and_build({literal(spec.call)}, seed={subject.config.seed})")
-    u, point = f"columns(state, {', '.join(_drivers(layout))})", row_points(subject.timeline, subject.placement)
+    result.contain(
+        "user", model.module, f"import_and_build({literal(spec.call)}, seed={subject.config.seed})"
+    )
+    u, point = (
+        f"columns(state, {', '.join(_drivers(layout))})",
+        row_points(subject.timeline, subject.placement),
+    )
 
     def called(function: str, like: UserFunction, shapes: object = None) -> str:
         extra = f", {u}" * len(like.extra(point))
@@ -166,9 +175,12 @@ def _custom(result: ModelClass, subject: Subject, spec: CustomConfig) -> None:
     result.methods["derivative"] = [f"return {called('self.user', field)}"]
     result.methods["initial"] = ["values = constants.expand(*state.shape[:-1], -1)"]
     if start.given is not None:
-        assert isinstance(initial := start.given.user_function, Initial)
+        initial = start.given.user_function
+        assert isinstance(initial, Initial)
         firsts = f"values[..., {layout.args_width - len(layout.firsts)}:]"
-        named = "".join(f", {name}={u if name == 'u' else firsts}" for name in initial.arguments if name != "t")
+        named = "".join(
+            f", {name}={u if name == 'u' else firsts}" for name in initial.arguments if name != "t"
+        )
         shapes = f", shapes={start.given.shapes!r}"
         result.methods["initial"] += [
             f"function = start_of(self.user, {initial.arguments!r})",

@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields
-from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -13,13 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from node_cli.data.dataset import Dataset
-from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config, suggest, summarised
 from node_cli.data.elements import abridged
-from node_cli.models.custom_states import Initial, ToTensor, Trial, build_observation, build_start
-from node_cli.models.members import declared_initial, declared_observe, declared_penalty, declared_states
+from node_cli.diagnostic import bad_config, suggest, summarised
 from node_cli.models.config import EventConfig
+from node_cli.models.custom_states import Initial, ToTensor, Trial, build_observation, build_start
 from node_cli.models.gradient_hooks import GradientHooks
 from node_cli.models.layout import Layout
+from node_cli.models.members import declared_initial, declared_observe, declared_penalty, declared_states
 from node_cli.models.model import Dynamics, Model, RowEvent, Scalar
 from node_cli.models.modes import Modes
 from node_cli.models.triggers import trigger_of
@@ -125,7 +124,9 @@ def build_custom(module: nn.Module, dataset: Dataset, columns: list[str], tensor
     field.extra = _drivers(module, layout)
     if isinstance(channels := observation.channels, UserFunction):
         channels.extra = drivers_for(channels.user_function, "observe", layout)
-    model = Model(module, states, layout, observation, _dynamics(field, start, layout), list(_scalars(module)))
+    model = Model(
+        module, states, layout, observation, _dynamics(field, start, layout), list(_scalars(module))
+    )
     model.trajectory_parameters = [Scalar(name, 0.0) for name in layout.trajectory_parameters]
     model.penalty = declared_penalty(module)
     return model

@@ -220,7 +220,9 @@ def build_start(trial: Trial, observation: Observation, layout: Layout) -> tuple
     hidden = [index for index in left if index not in observation.states]
     if hidden and not trial.dataset.measured:
         message = f"With no data, nothing gives a start to: {summarised([states[i] for i in hidden])}."
-        raise bad_config("model", message, f'Give the module `initial`, as in {{"{states[hidden[0]]}": 0.0}}.')
+        raise bad_config(
+            "model", message, f'Give the module `initial`, as in {{"{states[hidden[0]]}": 0.0}}.'
+        )
     layout = replace(
         layout,
         trajectory_parameters=tuple(f"initial({states[index]})" for index in hidden),
@@ -231,7 +233,9 @@ def build_start(trial: Trial, observation: Observation, layout: Layout) -> tuple
     columns = [places[i] if i in places else layout.args_width + by_name[n] for i, n in enumerate(states)]
     if not (initial and shapes):
         return UserStart(layout, None, columns), layout
-    return UserStart(layout, UserColumns(trial.module, initial, initial.extra(layout), shapes), columns), layout
+    return UserStart(
+        layout, UserColumns(trial.module, initial, initial.extra(layout), shapes), columns
+    ), layout
 
 
 def _given(trial: Trial, initial: Initial, layout: Layout) -> tuple[dict[Any, Shape], list[str]]:
@@ -243,7 +247,9 @@ def _given(trial: Trial, initial: Initial, layout: Layout) -> tuple[dict[Any, Sh
     if not isinstance(result, Mapping):
         count = f" of {len(result)} values" if isinstance(result, list | tuple) else ""
         message = f"`initial` gives {what_it_is(result)}{count}, and the states are: {summarised(states)}."
-        raise fault_in(initial, message, f'Give a value for each, or a mapping such as {{"{states[-1]}": 0.0}}.')
+        raise fault_in(
+            initial, message, f'Give a value for each, or a mapping such as {{"{states[-1]}": 0.0}}.'
+        )
     known: dict[Any, Array] = {each.name: each for each in find_arrays(states, 1)}
     known |= {name: Array(name, (), (name,)) for name in states}
     for name in (name for name in result if name not in known):

@@ -73,7 +73,9 @@ def declared_penalty(module: nn.Module) -> Callable[[], Tensor] | None:
                 raise fault_in(penalty, "`penalty` returned a plain number, which has no gradient.", fix)
             return next(module.parameters(), Tensor()).new_zeros(())
         if value.numel() != 1:
-            raise fault_in(penalty, f"`penalty` returned {what_it_is(value)}.", "Return one number: .sum() it.")
+            raise fault_in(
+                penalty, f"`penalty` returned {what_it_is(value)}.", "Return one number: .sum() it."
+            )
         return value.reshape(())
 
     return checked
@@ -130,6 +132,9 @@ def check_spelling(module: nn.Module) -> None:
 
 
 def _misspelt(module: nn.Module, name: str, meant: str) -> DiagnosticError:
-    message, fix = f"Nothing uses the module's `{name}`.", f"Did you mean `{meant}`? If not, call it `_{name}`."
+    message, fix = (
+        f"Nothing uses the module's `{name}`.",
+        f"Did you mean `{meant}`? If not, call it `_{name}`.",
+    )
     value = getattr(module, name)
     return fault_in(value, message, fix) if inspect.ismethod(value) else bad_config("model", message, fix)

@@ -22,7 +22,7 @@ from node_cli.models.observation import Observation
 from node_cli.ode.accuracy import Accuracy
 from node_cli.ode.system import Event, Point, System, Weights
 
-Module = TypeVar("Module", bound=nn.Module)
+Built = TypeVar("Built")
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Model:
     networks: dict[str, Network] = field(default_factory=dict)
     # Sets the networks' scales from typical points and, where there are data, each state's typical rate.
     calibrate: Callable[[Point, Tensor | None], None] = lambda points, rates: None
-    # Makes a function of a Point from (expression, key) pairs, as text or parsed. None if nothing is solved.
+    # Makes a function of a Point from (expression, key) pairs. None if nothing is solved.
     function_of: Callable[[list[tuple[Any, str]]], nn.Module] | None = None
     written: bool = False  # Whether it is an equations model, which declares its arrays.
     penalty: Callable[[], Tensor] | None = None  # A further term of the loss, at the module's present values.
@@ -92,7 +92,7 @@ class Model:
     accuracy: Accuracy = field(default_factory=Accuracy)
     _readouts: dict[Hashable, Any] = field(default_factory=dict)
 
-    def readout(self, key: Hashable, build: Callable[[], Module]) -> Module:
+    def readout(self, key: Hashable, build: Callable[[], Built]) -> Built:
         """One module for each key, since the native engine compiles each module that it has not seen."""
         if key not in self._readouts:
             self._readouts[key] = build()

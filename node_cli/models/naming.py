@@ -42,8 +42,8 @@ class Named(nn.Module):
         self.formulas, self.states, self.computed = formulas, states, nn.ModuleList(computed)
 
     def forward(self, point: Point) -> Tensor:
-        point = point._replace(y=point.y[:, : self.states])
-        y = torch.cat([point.y, *(function(point) for function in self.computed)], 1)
+        own = point._replace(y=point.y[:, : self.states])
+        y = torch.cat([point.y, *(function(own) for function in self.computed)], 1)
         return self.formulas(point._replace(y=y))  # type: ignore[no-any-return]
 
 
@@ -53,10 +53,15 @@ def formulas_in(function: nn.Module) -> Formulas:
     return formulas
 
 
-def named_function(model: Model, like: Tensor, written: Sequence[Keyed]) -> Named:
-    """Where two things have one name, a state comes first, then the data, a parameter and a function."""
+def named_function(
+    model: Model, like: Tensor, written: Sequence[Keyed], results: Sequence[Shape], more: Sequence[str] = ()
+) -> Named:
+    """Of a Point that has `more` states after the model's. `results` are their shapes, if those are given.
+
+    Where two things have one name, a state comes first, then the data, a parameter and a function.
+    """
     layout, used = model.layout, {name for node, _ in written for name in node.names()}
-    shapes = _grouped(model.states, used)
+    shapes, count = _grouped([*model.states, *more], used), len(model.states) + len(more)
     taken = {"t", *shapes, *layout.inputs, *layout.covariates}
     parameters = {re.sub(r"\W", "_", path): path for path, _ in model.module.named_parameters()}
     parameters = {name: path for name, path in parameters.items() if name not in taken}
@@ -83,8 +88,8 @@ def named_function(model: Model, like: Tensor, written: Sequence[Keyed]) -> Name
         trajectory_parameters=layout.trajectory_parameters,
         shapes={name: shape for name, shape in (shapes | sizes).items() if shape},
     )
-    formulas = symbols.numbers(written)
-    needs = any(kind == "state" and place >= len(model.states) for _, kind, place in formulas.leaves)
+    formulas = symbols.function(written, "flow", results)
+    needs = any(kind == "state" and place >= count for _, kind, place in formulas.leaves)
     return Named(formulas, len(model.states), computed if needs else [])
 
 

@@ -16,7 +16,7 @@ ORDERS = {"diff": 1, "diff2": 2}
 
 
 def keyed(text: object, key: str) -> Keyed:
-    return text if isinstance(text, Node) else parse(text, key), key
+    return parse(text, key), key
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 
@@ -26,6 +26,7 @@ class Accuracy:
     time_scale: float = 1.0
     refinement: Refinement = Refinement()  # What solver=auto has found that it needs.
     stiff: bool = False  # Whether solver=auto took its stiff method, when the solve was last checked.
+    integrals: dict[str, float] = field(default_factory=dict)  # The sizes of those in the loss.
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> Accuracy:

@@ -111,4 +111,5 @@ def losses(result: Result) -> str:
     validation = (
         "" if result.validation_loss is None else f", validation loss {number(result.validation_loss, 6)}"
     )
-    return f"loss {number(result.loss, 6)}{validation}"
+    terms = f" ({number(sum(result.terms.values()), 3)} of it from further terms)" if result.terms else ""
+    return f"loss {number(result.loss, 6)}{terms}{validation}"

@@ -76,7 +76,9 @@ def _networks_in(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.
             yield prefix + name, part
 
 
-def _calls(curves: Curves, networks: dict[str, nn.Module], points: Point, features: Floats) -> dict[str, Calls]:
+def _calls(
+    curves: Curves, networks: dict[str, nn.Module], points: Point, features: Floats
+) -> dict[str, Calls]:
     """A row at a time, since under vmap a hook would get no numbers."""
     calls: dict[str, Calls] = {name: [] for name in networks}
     rows = np.unique(np.linspace(0, len(features) - 1, _MOST_CALLS).astype(int)) if networks else ()

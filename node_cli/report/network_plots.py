@@ -14,7 +14,6 @@ from node_cli.data.dataset import TRAIN, Floats
 from node_cli.diagnostic import DiagnosticError
 from node_cli.models.black_box import NetworkField
 from node_cli.models.config import EquationsConfig, HamiltonianConfig
-from node_cli.models.network import Network
 from node_cli.ode.system import Point
 from node_cli.report import artists
 from node_cli.report.canvas import COLOURS, GREY, Canvas, Plot, file_stem

@@ -20,6 +20,7 @@ class Result:
     seconds: float = 0.0
     loss: float | None = None
     validation_loss: float | None = None
+    terms: dict[str, float] = field(default_factory=dict)  # The further ones, which `loss` includes.
     outcomes: dict[str, int] = field(default_factory=dict)
     metrics: dict[str, dict[str, Any] | None] = field(
         default_factory=lambda: {"train": None, "validation": None, "test": None}

@@ -20,7 +20,9 @@ class LossConfig:
     sigma: dict[str, Any] = field(default_factory=dict)
     delta: float = 1.0  # Where huber turns from square to linear, in scaled units.
     minimize: Any = None
-    add: list[Any] = field(default_factory=list)  # Further terms: expressions of the shared parameters.
+    add: list[Any] = field(
+        default_factory=list
+    )  # Further terms: of the parameters, final(...) and integral(...).
 
 
 @dataclass

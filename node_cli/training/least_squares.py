@@ -8,7 +8,7 @@ small factorisations. See "The Schur complement" in docs/numerics.md.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
@@ -37,13 +37,7 @@ class Jacobian:
     # Of a further term of the loss: half its gradient, and rows R with R'R half its Hessian.
     offset: Tensor | None = None
     curvature: Tensor | None = None
-
-    def with_term(self, gradient: Tensor, positions: Ints, hessian: Tensor) -> Jacobian:
-        """Its Hessian is zero but among these shared variables. Only the part that curves upward is kept."""
-        values, vectors = torch.linalg.eigh(widened(hessian).nan_to_num() / 2)
-        roots = vectors.new_zeros((len(values), (self.shared if self.basis is None else self.basis).shape[1]))
-        roots[:, torch.from_numpy(positions)] = (vectors * values.clamp(min=0).sqrt()).T
-        return replace(self, offset=widened(gradient) / 2, curvature=roots[values > 0])
+    own_curvature: tuple[Tensor, Ints] | None = None  # R's per-trajectory columns, and their positions.
 
 
 def dense_columns(values: Tensor, places: Ints, count: int) -> Tensor:

@@ -45,7 +45,10 @@ class Linearisation:
             self.roots = torch.nn.functional.pad(
                 self.roots, (0, jacobian.shared.shape[1] - self.roots.shape[1])
             )
-            jacobian = _with_rows(jacobian, self.roots)
+            none = self.roots[:, :0], np.zeros((len(self.roots), 0), np.int64)
+            self.own_roots, places = none if subspace else self.jacobian.own_curvature or none
+            self.own_places = torch.from_numpy(places).to(self.roots.device)
+            jacobian = _with_rows(jacobian, self.roots, self.own_roots, places)
         rows, columns = jacobian.shared.shape
         self.inner: RowSpace | NormalEquations
         if for_steps and ranks.count == 1 and (rows < columns or self.range is not None):
@@ -81,7 +84,8 @@ class Linearisation:
             if self.range is not None:
                 residuals = residuals @ self.range
             if self.roots is not None:
-                residuals = torch.cat([residuals, self.roots @ taken[: self.roots.shape[1]]])
+                own = (self.own_roots * taken[self.own_places]).sum(1)
+                residuals = torch.cat([residuals, self.roots @ taken[: self.roots.shape[1]] + own])
             # Completing the square moves a linear term into the start.
             step = inner(residuals, taken, start if self.offset is None else start - scale**2 * self.offset)
             return self.subspace.step_out(step) if self.subspace else step
@@ -117,14 +121,17 @@ class Linearisation:
         return torch.searchsorted(self.subspace.kept, chosen) if self.subspace else chosen
 
 
-def _with_rows(jacobian: Jacobian, rows: Tensor) -> Jacobian:
-    """More rows by the shared variables, whose residuals are zero."""
-    count, pad = len(rows), torch.nn.functional.pad
+def _with_rows(jacobian: Jacobian, shared: Tensor, own: Tensor, places: Ints) -> Jacobian:
+    """More rows, whose residuals are zero."""
+    width, pad = max(own.shape[1], jacobian.positions.shape[1]), torch.nn.functional.pad
+    values, positions = (widened(jacobian.per_trajectory), own), (jacobian.positions, places)
     return Jacobian(
-        pad(widened(jacobian.residuals), (0, count)),
-        torch.cat([widened(jacobian.shared), rows]),
-        pad(widened(jacobian.per_trajectory), (0, 0, 0, count)),
-        np.pad(jacobian.positions, ((0, count), (0, 0)), constant_values=-1),
+        pad(widened(jacobian.residuals), (0, len(shared))),
+        torch.cat([widened(jacobian.shared), shared]),
+        torch.cat([pad(each, (0, width - each.shape[1])) for each in values]),
+        np.vstack(
+            [np.pad(each, ((0, 0), (0, width - each.shape[1])), constant_values=-1) for each in positions]
+        ),
     )
 
 

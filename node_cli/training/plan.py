@@ -38,6 +38,10 @@ def plan(optimizer: OptimizerConfig, train: TrainConfig, tasks: Tasks, seed: int
         raise bad_config("train.batch_size", message, "Use optimizer=adam, or set train.batch_size=null.")
     for stage in stages:
         _check_fits(stage, tasks.get(TRAIN, stage.scope))
+    if tasks.needs_whole and stages[-1].scope != Scope():
+        message = f"loss.add has final() or integral(), which a fit to {stages[-1].scope} leaves out."
+        fix = "End with a stage on whole trajectories, or use optimizer=auto with no segment or stages."
+        raise bad_config("train.segment" if train.segment else "train.stages", message, fix)
     _check_decay_and_clip(optimizer, stages)
     stages = [_with_settings(stage, optimizer, train) if stage.first_order else stage for stage in stages]
     adapts = optimizer.name == "auto" and not train.stages

@@ -31,6 +31,7 @@ from node_cli.training.sizes import (
     time_scale,
     tolerance_sizes,
 )
+from node_cli.training.terms import measure_integrals
 from node_cli.training.timeline import Flags, Timeline
 
 _FEWEST_POINTS, _MOST_POINTS, _MOST_CELLS, _SCENARIO_SAMPLES = 16, 4096, 2**18, 20
@@ -73,7 +74,8 @@ def calibrate(
     model.accuracy = replace(
         model.accuracy, sizes=tuple(resolved.tolist()), time_scale=time_scale(timeline.dataset)
     )
-    return model.calibrate(points, backend.placement.tensor(rates) if dataset.measured else None)
+    model.calibrate(points, backend.placement.tensor(rates) if dataset.measured else None)
+    return measure_integrals(model, loss or LossConfig(), points)
 
 
 def _with_samples(dataset: Dataset) -> Dataset:

@@ -65,7 +65,9 @@ def assert_exports_agree(run, folder):
     sources = sorted(map(str, (folder / "c").glob("*.c")))
     subprocess.run(["cc", "-O1", *sources, "-lm", "-o", str(folder / "main")], check=True)
     for command in ([sys.executable, str(folder / "torch" / "node_model.py")], [str(folder / "main")]):
-        table = pd.read_csv(StringIO(subprocess.run(command, capture_output=True, text=True, check=True).stdout))
+        table = pd.read_csv(
+            StringIO(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+        )
         assert list(table) == list(own)
         assert table.iloc[:, 2:].to_numpy() == pytest.approx(own.iloc[:, 2:].to_numpy(), abs=2e-5)
 
@@ -247,10 +249,16 @@ def test_names_that_the_module_reads_itself_are_its_own(tmp_path):
 def test_the_field_and_each_network_are_drawn(tmp_path):
     layers = "torch.nn.Linear(1, 4), torch.nn.Tanh(), torch.nn.Linear(4, 1)"
     source = SPRING.replace("* y[:, 1],", "* y[:, 1] + self.drag(y[:, :1])[:, 0],")
-    run = fitted(tmp_path, {"t": T, "x": X}, "train.steps=0", init=f"self.drag = torch.nn.Sequential({layers})", source=source)
+    run = fitted(
+        tmp_path,
+        {"t": T, "x": X},
+        "train.steps=0",
+        init=f"self.drag = torch.nn.Sequential({layers})",
+        source=source,
+    )
     folder = tmp_path / "drawn"
     node_cli.train(tmp_path / "model.yaml", ["train.steps=1", f"hydra.run.dir={folder}"])
-    assert {"field.png", "network1_drag.png"} <= {path.name for path in (folder / "plots").iterdir()}
+    assert {"field.png", "network1-drag.png"} <= {path.name for path in (folder / "plots").iterdir()}
     findings = json.loads((folder / "diagnostics.json").read_text())["findings"]
     assert run.result.exit_status == 0
     assert not [each for each in findings if "could not be drawn" in each["message"]]

@@ -62,7 +62,7 @@ class DeadCause(Enum):
 def unpenalised(task: Task) -> Task:
     """The task without its penalties, which would give even an unused weight a gradient."""
     unpenalised_task = copy.copy(task)
-    unpenalised_task.ridge = unpenalised_task.added = None
+    unpenalised_task.ridge, unpenalised_task.added = None, task.added and task.added.without_penalty()
     return unpenalised_task
 
 

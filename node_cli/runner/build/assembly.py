@@ -26,11 +26,11 @@ from node_cli.models.coordinates import build_coordinates, wanted_coordinates
 from node_cli.models.custom import build_custom, dose_columns, in_mode
 from node_cli.models.equations import build_equations
 from node_cli.models.importing import instantiate_model
+from node_cli.models.members import declared_observe, declared_states
 from node_cli.models.model import Model
+from node_cli.models.naming import named_function
 from node_cli.models.values import Files, read_files
 from node_cli.models.written import keyed, wanted_columns
-from node_cli.models.naming import named_function
-from node_cli.models.members import declared_observe, declared_states
 from node_cli.ode.method import Method, build_method
 from node_cli.ode.problem import Problem
 from node_cli.ode.solver import Engine
@@ -181,7 +181,9 @@ def build_model(config: Config, dataset: Dataset, module: nn.Module | None, plac
         model = build_black_box(spec, dataset, state_columns(config, dataset))
     if black_box:
         like, model.unlike = placement.tensor(0.0), unlike_columns(dataset)
-        model.function_of = lambda texts: named_function(model, like, [keyed(*pair) for pair in texts])
+        model.function_of = lambda texts: named_function(
+            model, like, [keyed(*pair) for pair in texts], [()] * len(texts)
+        )
     placement.module(model.module)
     return model
 

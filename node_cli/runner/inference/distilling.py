@@ -22,6 +22,10 @@ from node_cli.engines.registry import capabilities_of
 from node_cli.models.config import EquationsConfig
 from node_cli.ode.config import SensitivityConfig
 from node_cli.ode.method import Method
+from node_cli.expressions.parser import parse
+from node_cli.models.model import Model
+from node_cli.models.paths import reads_path
+from node_cli.training.terms import added_texts, path_texts
 from node_cli.phases import phase
 from node_cli.runner.build.assembly import Setup, assemble, build_model
 from node_cli.runner.build.devices import torch_settings
@@ -40,12 +44,26 @@ _FEWEST_VALUES_A_WEIGHT = 4  # With this many, fitting the noise lowers the loss
 def distill(trained: TrainedModel, degree: int | None, extra: Sequence[str], size: int | None) -> Distilled:
     config, dataset = _plain(trained.config), trained.dataset
     spec = as_equations(config.model, trained.model)
+    _check_terms(config, trained.model)
     library = Library(
         spec, config.loss.minimize, dataset.columns, degree, extra, partial(shape_in, trained.model)
     )
     with torch_settings(config, trained.placement), phase("Distilling"):
         original = assemble(config, dataset, trained.model, trained.placement, Ranks())
         return _Distiller(original, library).result(size)
+
+
+def _check_terms(config: Config, model: Model) -> None:
+    """The search follows a network neither into an integral nor into a further term."""
+    for text, key in [*path_texts(config.loss, model), *added_texts(config.loss)]:
+        names = {node.name for node in parse(text, key).walk()}
+        if reads_path(text, key, model) or (key != "loss.minimize" and names & model.networks.keys()):
+            message = (
+                "A run cannot be distilled if its loss has final(), integral() or a network in loss.add."
+            )
+            raise bad_config(
+                key, message, "Fit again without that term, with train.init_from set to this run."
+            )
 
 
 def _plain(config: Config) -> Config:

@@ -14,6 +14,7 @@ from node_cli.runner.build.assembly import Setup
 from node_cli.runner.tables import error_metrics
 from node_cli.runner.train.judgement import horizon_time, judge, lost_attractor
 from node_cli.runs.result import Result
+from node_cli.training.added import further_terms
 from node_cli.training.loop import Trainer
 from node_cli.training.optimizers.optimizer import Stuck
 from node_cli.training.review import Review, StopReason
@@ -49,6 +50,7 @@ def conclude(setup: Setup, trainer: Trainer, review: Review, result: Result) -> 
     reason = review.stop_reason if sound else StopReason.FAILED_SOLVES
     result.converged, result.stop_reason = reason.converged, reason.value
     result.horizon = horizon_time(setup, trainer.horizon) if trainer.horizon else None
+    result.terms = further_terms(task, x) if sound else {}
     if trainer.validation:
         result.validation_loss = trainer.validate(x)
     trainer.prime()  # A module's random draws must not depend on how much judging there was to do.

@@ -202,6 +202,10 @@ def _few_samples(misfit: Misfit) -> Diagnostic:
 
 def _remedy(setup: Setup, trainer: Trainer) -> str:
     spec, look = setup.config.model, "See plots/residuals.png."
+    if setup.config.loss.add or setup.model.penalty:
+        look += (
+            " The further terms may be pulling the fit from the data: compare with smaller factors on them."
+        )
     if not trainer.planner.adapts:
         return (
             f"{look} It may be a local minimum: try optimizer=auto with no train.stages, or train.starts=16."

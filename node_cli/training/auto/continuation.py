@@ -192,6 +192,8 @@ class AutoPlanner(Planner):
         return misfit is not None and misfit.grade < Grade.POOR
 
     def amplification(self, done: Iterate) -> float:
+        if self.tasks.needs_whole:  # So it may not stay on segments, chaos or not.
+            return 0.0
         free = self.begun(replace(done.stage, free_starts=True), done)
         task = self.task(free.stage)
         return amplification(task, free.x) if isinstance(task, Fit) else 0.0

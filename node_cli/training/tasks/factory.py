@@ -2,7 +2,7 @@
 
 from node_cli.data.dataset import TRAIN, Dataset
 from node_cli.diagnostic import bad_config
-from node_cli.training.added import AddedTerms
+from node_cli.training.added import added_terms
 from node_cli.training.backend import Backend
 from node_cli.training.config import LossConfig
 from node_cli.training.tasks.differenced import DifferencedFit
@@ -10,6 +10,7 @@ from node_cli.training.tasks.fit import Fit
 from node_cli.training.tasks.objective import Objective
 from node_cli.training.tasks.regression import Regression
 from node_cli.training.tasks.task import WHOLE, Scope, Task
+from node_cli.training.terms import path_texts
 from node_cli.training.timeline import Timeline
 from node_cli.training.variables import Variables
 
@@ -25,10 +26,17 @@ class Tasks:
     def get(self, split: int = TRAIN, scope: Scope = WHOLE) -> Task:
         if (split, scope) not in self._built:
             task = self._kind()(self.variables, self.timeline, self.backend, self.loss, split, scope)
-            if self.loss.add and split == TRAIN:
-                task.added = AddedTerms(self.variables.model, self.loss.add)
+            if split == TRAIN:
+                task.added = added_terms(
+                    self.variables, self.timeline, self.backend, self.loss, scope == WHOLE
+                )
             task.scope, self._built[split, scope] = scope, task
         return self._built[split, scope]
+
+    @property
+    def needs_whole(self) -> bool:
+        """Whether the loss has terms that only whole trajectories give."""
+        return bool(path_texts(self.loss, self.variables.model))
 
     def _kind(self) -> type[Fit | DifferencedFit | Objective | Regression]:
         model = self.variables.model

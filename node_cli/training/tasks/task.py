@@ -7,7 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from torch import Tensor
 
@@ -16,13 +16,15 @@ from node_cli.diagnostic import Diagnostic
 from node_cli.models.custom import gradient_hooks
 from node_cli.ode.problem import Ints
 from node_cli.tensors import widened
-from node_cli.training.added import AddedTerms
 from node_cli.training.backend import Backend, Ranks
 from node_cli.training.cost import Workload
 from node_cli.training.least_squares import Jacobian
 from node_cli.training.misfit import Errors
 from node_cli.training.timeline import Flags
 from node_cli.training.variables import ParameterSpace, Variables
+
+if TYPE_CHECKING:
+    from node_cli.training.added import AddedTerms
 
 
 class Scope(NamedTuple):
@@ -111,7 +113,7 @@ class Task(ABC):
         return self._penalised(self._value(x), x)
 
     def gradient(self, x: Tensor, indices: Ints | None = None) -> Evaluation:
-        evaluation = self._penalised(self._gradient(x, indices), x)
+        evaluation = self._penalised(self._gradient(x, indices), x, indices)
         if self.hooks and evaluation.gradient is not None and evaluation.finite:
             self.hooks.apply(self.variables.model.weights, x, evaluation.gradient)
         return evaluation
@@ -147,18 +149,14 @@ class Task(ABC):
         whole = None if part.gradient is None else gradient.to(x)
         return replace(part, loss=loss, gradient=whole, accepted=int(accepted), rejected=int(rejected))
 
-    def _penalised(self, evaluation: Evaluation, x: Tensor) -> Evaluation:
+    def _penalised(self, evaluation: Evaluation, x: Tensor, indices: Ints | None = None) -> Evaluation:
         if self.ridge is not None:
             pull = self.ridge * x
             evaluation.loss += float(pull @ x)
             if evaluation.gradient is not None:
                 evaluation.gradient.add_(pull, alpha=2)
         if self.added is not None:
-            evaluation.loss += self.added.value(x)
-            if evaluation.gradient is not None:
-                evaluation.gradient.add_(self.added.gradient(x))
-            if evaluation.jacobian is not None:
-                evaluation.jacobian = self.added.linearised(evaluation.jacobian, x)
+            self.added.add_to(evaluation, self, x, indices)
         return evaluation
 
     @abstractmethod
