@@ -20,7 +20,12 @@ if TYPE_CHECKING:
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _PIXELS_AN_INCH = 100
-_SECTIONS = {"network": "Networks", "loss": "Training", "parameters": "Parameters"}  # By a plot's name.
+_SECTIONS = {
+    "network": "Networks",
+    "loss": "Training",
+    "starts": "Training",
+    "parameters": "Parameters",
+}  # By a plot's name.
 
 
 def write_report(view: View) -> None:

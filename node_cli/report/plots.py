@@ -37,9 +37,19 @@ def draw(view: View) -> list[Plot]:
 
 def _painters(curves: Curves) -> list[Painter]:
     if curves.dataset.image_shape and curves.model.dynamics is None:
-        return [regression_plots.picture, regression_plots.pixel_residuals, training_plots.loss]
+        return [
+            regression_plots.picture,
+            regression_plots.pixel_residuals,
+            training_plots.loss,
+            training_plots.waterfall,
+        ]
     if curves.model.dynamics is None:
-        return [regression_plots.regression, series_plots.residuals, training_plots.loss]
+        return [
+            regression_plots.regression,
+            series_plots.residuals,
+            training_plots.loss,
+            training_plots.waterfall,
+        ]
     hidden = [series_plots.unmeasured, array_plots.hidden_arrays]
     if curves.measured:
         first = [
@@ -52,7 +62,12 @@ def _painters(curves: Curves) -> list[Painter]:
         ]
     else:
         first = [*hidden, path_plots.ends]
-    trained = [training_plots.loss, training_plots.parameters, training_plots.array_parameters]
+    trained = [
+        training_plots.loss,
+        training_plots.waterfall,
+        training_plots.parameters,
+        training_plots.array_parameters,
+    ]
     return [*first, path_plots.phase, network_plots.networks, *trained]
 
 

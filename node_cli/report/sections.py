@@ -158,7 +158,8 @@ def method(view: View) -> Iterator[Html]:
             "Loss": config.loss.name
             + ("" if config.loss.minimize is None else f": {config.loss.minimize}")
             + "".join(f" + {term}" for term in config.loss.add),
-            "Optimiser": stages + (f"; best of {view.starts} starts" * (view.starts > 1)),
+            "Optimiser": stages
+            + (f"; best of {view.result.starts} starts" * ((view.result.starts or 1) > 1)),
             "Computed by": f"the {result.engine} engine, in {result.dtype}, on {result.device}"
             + rehearsed * config.device.rehearse,
             "Seed": str(config.seed),

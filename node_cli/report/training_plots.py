@@ -1,4 +1,4 @@
-"""Plots of the loss by step, of the per-trajectory parameters, and of trained arrays."""
+"""Plots of the loss by step and by start, of the per-trajectory parameters, and of trained arrays."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
 
 from node_cli.data.dataset import Floats
 from node_cli.data.elements import Array, find_arrays
@@ -20,6 +21,7 @@ from node_cli.report.labels import label
 from node_cli.report.series_plots import MOST_PANELS, omitted
 from node_cli.report.view import View
 from node_cli.runs.result import Result
+from node_cli.training.review import StopReason
 
 _COLUMNS = ("step", "stage", "start", "loss", "validation_loss")
 _MOST_ARRAYS = 6
@@ -56,6 +58,40 @@ def loss(curves: Curves) -> Iterator[Plot]:
     yield canvas.finish(
         "loss", caption if len(step) else "The loss at the starting point: no step was taken."
     )
+
+
+def waterfall(curves: Curves) -> Iterator[Plot]:
+    view, at_best = curves.view, curves.view.result.starts_at_best
+    if (view.result.starts or 1) == 1 or not at_best:
+        return
+    starts = pd.read_csv(view.folder / "starts.csv", usecols=["loss", "stop_reason"]).sort_values("loss")
+    solved = starts[np.isfinite(starts["loss"])]
+    excess, rank = solved["loss"].to_numpy() - solved["loss"].min(), np.arange(1.0, len(solved) + 1)
+    settled = np.array([StopReason(each).converged for each in solved["stop_reason"]])
+    canvas = Canvas(1, 1, (9, 3.4))
+    axes = canvas.panel("starts, from the best", "loss above the lowest")
+    axes.plot(rank, excess, color=GREY, linewidth=0.7)
+    for name, chosen, colour in (
+        ("at the lowest loss", rank <= at_best, COLOURS[2]),
+        ("at another minimum", (rank > at_best) & settled, COLOURS[0]),
+        ("stopped short of one", (rank > at_best) & ~settled, COLOURS[1]),
+    ):
+        if chosen.any():
+            (canvas.legend[name],) = axes.plot(rank[chosen], excess[chosen], "o", color=colour, markersize=5)
+    _scale_of_excess(axes, excess, at_best, abs(solved["loss"].min()))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    caption = f"Where each start ended. {at_best} of {len(starts)} reached the lowest loss."
+    caption += " It was found only once, so more starts may find a lower one." * (at_best == 1)
+    caption += f" {len(starts) - len(solved)} could not be solved." * (len(solved) < len(starts))
+    yield canvas.finish("starts", caption)
+
+
+def _scale_of_excess(axes: Axes, excess: Floats, at_best: int, lowest: float) -> None:
+    """Logarithmic, but linear near zero, so that the starts which agree lie level."""
+    nearest = excess[at_best] if at_best < len(excess) else max(0.1 * lowest, 100 * excess[-1]) or 1.0
+    level = 10 ** np.floor(np.log10(nearest))
+    axes.set_yscale("symlog", linthresh=level, linscale=0.6)
+    axes.set_ylim(-0.3 * level, 3 * max(excess[-1], level))
 
 
 def _stage_name(view: View, number: int, several: bool) -> str:

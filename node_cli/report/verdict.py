@@ -79,7 +79,10 @@ def _ending(result: Result) -> str:
     if result.stop_reason == "nothing-to-train":
         return "There was nothing to train."
     why = _STOP_REASONS.get(result.stop_reason, result.stop_reason)
-    return f"Training {'converged' if result.converged else 'did not converge'}: {why}."
+    ending = f"Training {'converged' if result.converged else 'did not converge'}: {why}."
+    if (result.starts or 1) == 1 or not result.starts_at_best:
+        return ending
+    return f"{ending} {result.starts_at_best} of {result.starts} starts reached the lowest loss."
 
 
 def _error_notes(result: Result, findings: Sequence[Diagnostic], loss: str, in_doubt: bool) -> Iterator[str]:

@@ -22,4 +22,3 @@ class View:
     # At the data's rows. Its timeline has the dataset, and the model at the reported values.
     simulation: Simulation
     stages: Sequence[Stage] = ()
-    starts: int = 1  # With those that `optimizer=auto` added.

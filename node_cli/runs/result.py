@@ -28,6 +28,8 @@ class Result:
     correlations: dict[str, dict[str, float | None]] | None = None
     converged: bool | None = None  # Whether the last stage met its own test.
     stop_reason: str | None = None  # What ended it.
+    starts: int | None = None  # With those that `optimizer=auto` added.
+    starts_at_best: int | None = None  # How many of them ended at the lowest loss.
     horizon: float | None = None  # On chaos, the length in time of the segments that the losses are of.
     doubts: list[str] = field(default_factory=list)  # The codes of the findings that put it in doubt.
 

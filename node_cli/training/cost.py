@@ -8,6 +8,7 @@ from enum import StrEnum
 
 FEW_STATES = 50  # Up to here, whatever is done once for each state is cheap.
 MOST_RANK = 64  # Of a sketch.
+HEAVY_ALGEBRA = 1e9  # Operations in a step of Levenberg-Marquardt, from which they are its main cost.
 MOST_LM_BYTES, MOST_TAPE_BYTES = 2**33, 2**30
 _USUAL_RANK, _USUAL_AXES, _MOST_AXES, _SOLVES_A_VJP = 32, 16, 400, 2.5
 _CLEARLY = 3  # Differences must be this many times cheaper, since they are less exact.

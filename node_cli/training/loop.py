@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import asdict, replace
 from functools import lru_cache
 from typing import Any, Protocol
@@ -44,11 +44,17 @@ class Effects(Protocol):
     def keep(self) -> None: ...
 
 
+class Ahead(Protocol):
+    def rows(self) -> Iterator[Row]:
+        """If the present start has been taken elsewhere, moves the trainer along it and gives its rows."""
+
+
 class Trainer:
     def __init__(self, planner: Planner, config: TrainConfig, seed: int, automatic: bool) -> None:
         self.planner, self.config, self.seed, self.automatic = planner, config, seed, automatic
         self.variables, self.at = planner.tasks.variables, Position()
         self.effects: Effects | None = None
+        self.ahead: Ahead | None = None
         self.findings: dict[str, Diagnostic] = {}
         self.on_stage: Callable[[], None] = lambda: None  # Called when another stage has begun.
         self.holds_further_starts = False  # While set, `run` ends before the planner's first further start.
@@ -100,6 +106,8 @@ class Trainer:
     @interrupt.unbroken
     def run(self) -> Generator[Row, None, None]:
         while self.variables.size:
+            if self.ahead is not None:
+                yield from self.ahead.rows()
             try:
                 if not self.stage_is_over():
                     with (
@@ -267,11 +275,19 @@ class Trainer:
         self.follow(route, first, 0)
         return True
 
+    @property
+    def later_stages(self) -> tuple[Stage, ...]:
+        """Each of the user's starts takes the whole plan. Only a horizon carries over from the one before."""
+        outline = self.planner.outline
+        return outline if self.stages[-1].scope == outline[-1].scope else (*outline[:-1], self.stages[-1])
+
+    def scattered(self, start: int) -> Tensor:
+        self.variables.write(self.route.first)  # What cannot be drawn anew starts where it did before.
+        return self.variables.scattered(self.seed, start)
+
     def route_for(self, own: bool, finishes: list[Finish], best: Tensor | None) -> Route | None:
         if own:
-            self.variables.write(self.route.first)  # What cannot be drawn anew starts where it did before.
-            first = self.variables.scattered(self.seed, self.at.start + 1)
-            return Route((*self.planner.outline[:-1], self.stages[-1]), first)
+            return Route(self.later_stages, self.scattered(self.at.start + 1))
         if self.config.steps is not None and self.at.step >= self.config.steps:
             return None
         return self.planner.further(finishes, self.stages[-1], self.guess, best)

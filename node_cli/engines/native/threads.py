@@ -8,7 +8,7 @@ import weakref
 import numpy as np
 from torch import Tensor
 
-from node_cli import interrupt
+from node_cli import forks, interrupt
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
 from node_cli.engines.native import abi
 from node_cli.engines.native.abi import MAX_THREADS, Call, Outcome
@@ -59,9 +59,10 @@ class ThreadDriver(Driver[_Tapes]):
         if gradient is not None:
             call.grad_weights = gradient.data_ptr()
         call.chunks = threads = min(inputs.count, self.most_chunks)
+        cores = min(self.threads, forks.thread_limit)
         if threads > 1:
             worthwhile = inputs.count * self.steps_each * self.step_cost / _WORK_FOR_A_THREAD
-            threads = int(min(threads, self.threads, worthwhile))
+            threads = int(min(threads, cores, worthwhile))
         call.teams = self.threads_used = max(1, threads)
         try:
             workers = self.idle.pop()
@@ -70,7 +71,7 @@ class ThreadDriver(Driver[_Tapes]):
         first = workers.first(call.teams)
         _running.append(None)
         try:  # Threads that help within a trajectory spin, so they take only cores that no other call has.
-            each = self.threads // (call.teams * len(_running))
+            each = cores // (call.teams * len(_running))
             outcome = self.library.run_batch(self.job.address, first, ctypes.addressof(call), each)
         finally:
             _running.pop()

@@ -100,6 +100,13 @@ def _in_segments(setup: Setup, review: Review, whole: Simulation) -> Simulation:
     return replace(whole, states=states, observables=observables)
 
 
+def count_starts(starts: pd.DataFrame, task: Task, result: Result) -> None:
+    losses = starts["loss"].to_numpy()
+    best = float(losses.min())
+    result.starts = len(losses)
+    result.starts_at_best = int((losses <= best + task.indifference(best)).sum()) if np.isfinite(best) else 0
+
+
 def starts_frame(trainer: Trainer, failed: bool) -> pd.DataFrame:
     """The table of starts.csv. A parameter with the name of another column gets the suffix " (parameter)"."""
     finishes = [*trainer.finishes, trainer.finish(failed)[0]]

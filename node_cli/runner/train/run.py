@@ -18,7 +18,7 @@ from node_cli.runner.check.compiled import on_faithful_engine
 from node_cli.runner.check.diagnose import after_training, before_training, explain_stuck
 from node_cli.runner.session import Session
 from node_cli.runner.tables import events_frame, predictions_frame
-from node_cli.runner.train.conclusion import Conclusion, conclude, starts_frame
+from node_cli.runner.train.conclusion import Conclusion, conclude, count_starts, starts_frame
 from node_cli.runner.train.large import announce_size, with_room_for_tape
 from node_cli.runner.train.ranks import agree, gather, joined
 from node_cli.runner.train.refining import first_point, note_stiffness, refine
@@ -34,6 +34,7 @@ from node_cli.training.loop import Effects, Trainer
 from node_cli.training.optimizers.optimizer import Stuck
 from node_cli.training.plan import plan
 from node_cli.training.review import Review, StopReason
+from node_cli.training.side_by_side import run_starts
 
 _SECONDS_BETWEEN_UPDATES = 0.25
 _MOST_REFINEMENTS = 3
@@ -72,6 +73,7 @@ def _train(session: Session, on_step: OnStep | None) -> None:
             explain_stuck(session, setup, conclusion.stuck)
         after_training(session, setup, trainer, conclusion, inaccuracy)
     starts = starts_frame(trainer, failed=conclusion.stuck is not None)  # All ranks take part in its solves.
+    count_starts(starts, trainer.final_task, session.result)
     if session.writes:
         with phase("Writing the tables and the report"):
             write_csv(starts, session.folder / "starts.csv")
@@ -212,13 +214,15 @@ def take_steps(session: Session, trainer: Trainer, saver: Saver) -> None:
     train = session.config.train
     next_update = next_save = 0.0  # A checkpoint after the first step shows at once that saving works.
     session.terminal.begin(trainer.stages, train.steps, max(train.starts, trainer.at.start + 1))
-    rows = trainer.run()
+    rows = run_starts(trainer)
     try:
         interrupt.poll()
         with phase("Taking a step") as step:
             for row in rows:
                 step.begin_again()
                 saver.add(row, seconds := session.seconds)
+                if row.step < trainer.at.step:  # Nothing may be saved until the log has caught up.
+                    continue
                 if seconds >= next_update:
                     saver.flush()
                     session.terminal.progress(row, seconds)
@@ -246,6 +250,5 @@ def _write_outputs(session: Session, setup: Setup, conclusion: Conclusion, train
             setup.backend,
             conclusion.scored,
             trainer.own_stages,
-            len(trainer.finishes) + 1,
         )
     )

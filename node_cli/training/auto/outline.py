@@ -8,7 +8,7 @@ from node_cli import notices
 from node_cli.data.dataset import TRAIN
 from node_cli.training.auto.noise import first_penalty
 from node_cli.training.config import TrainConfig
-from node_cli.training.cost import FEW_STATES
+from node_cli.training.cost import FEW_STATES, HEAVY_ALGEBRA
 from node_cli.training.stages import DEFAULT_STEPS, Stage
 from node_cli.training.tasks.differenced import DifferencedFit
 from node_cli.training.tasks.factory import Tasks
@@ -26,7 +26,11 @@ def outline(tasks: Tasks, train: TrainConfig, rate: float) -> list[Stage]:
     if _suits_lm(task):
         # A network can go on improving for ever, so it gets fewer steps, and fewer still if they are dear.
         brief, full = (
-            (30, 200) if task.space.named.all() else (20, 100) if task.workload.algebra < 1e9 else (10, 25)
+            (30, 200)
+            if task.space.named.all()
+            else (20, 100)
+            if task.workload.algebra < HEAVY_ALGEBRA
+            else (10, 25)
         )
         if length and tasks.get(TRAIN, Scope(length)).workload.why_not_lm():
             length = None  # The unmeasured states at the start of each segment are too many.

@@ -60,7 +60,7 @@ class Restarts:
         leader = min(reversed(finishes), key=lambda each: each.score)
         doubt = Grade.POOR if best is None else Grade(leader.doubt)
         allowed = max(_BUDGET, _TIMES_THE_FIRST * self.work(finishes[0]))
-        if self.enough(tried, leader, doubt) or (left := allowed - sum(map(self.work, tried))) <= 0:
+        if self.enough(finishes, leader, doubt) or (left := allowed - sum(map(self.work, tried))) <= 0:
             return None
         if self.has_network:
             self.variables.write(guess)
@@ -69,19 +69,19 @@ class Restarts:
         ways, survey = self.ways(goal, solver_steps), Survey(self.tasks.get(TRAIN, goal.scope), solver_steps)
         values = self.first(len(tried) - len(ways), to_host(guess), best, survey)
         first = self.variables.placement.tensor(values)
-        stages, to_beat = (ways[len(tried) % len(ways)], goal), leader.loss * (1 - self.margin)
+        stages, to_beat = (ways[len(tried) % len(ways)], goal), leader.loss - self.margin(leader)
         return Route(stages, first, to_beat=to_beat, shuns_aliases=not is_aliased(self.tasks, guess))
 
-    @property
-    def margin(self) -> float:
-        """A tenth of a residual variance, as a share of the loss. Fits that differ by less are one fit."""
-        return 0.1 / self.tasks.get().residuals
+    def margin(self, leader: Finish) -> float:
+        return self.tasks.get().indifference(leader.loss) if leader.loss < math.inf else 0.0
 
-    def enough(self, tried: list[Finish], leader: Finish, doubt: Grade) -> bool:
+    def enough(self, finishes: list[Finish], leader: Finish, doubt: Grade) -> bool:
+        """The user's own starts confirm a fit as further ones do."""
+        tried = sum(each.further for each in finishes)
         if self.has_network:
-            return doubt < Grade.POOR or len(tried) >= _NETWORK_STARTS
-        again = sum(each is not leader and each.loss < leader.loss * (1 + self.margin) for each in tried)
-        return len(tried) >= _STARTS[doubt] or again >= _CONFIRMATIONS.get(doubt, math.inf)
+            return doubt < Grade.POOR or tried >= _NETWORK_STARTS
+        again = sum(each is not leader and each.loss < leader.loss + self.margin(leader) for each in finishes)
+        return tried >= _STARTS[doubt] or again >= _CONFIRMATIONS.get(doubt, math.inf)
 
     def solver_step_work(self) -> float:
         states, compiled = len(self.variables.model.states), self.tasks.backend.engine.capabilities.compiled

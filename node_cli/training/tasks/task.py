@@ -20,9 +20,11 @@ from node_cli.training.added import AddedTerms
 from node_cli.training.backend import Backend, Ranks
 from node_cli.training.cost import Workload
 from node_cli.training.least_squares import Jacobian
-from node_cli.training.misfit import Errors
+from node_cli.training.misfit import SOLVER_ERROR, Errors
 from node_cli.training.timeline import Flags
 from node_cli.training.variables import ParameterSpace, Variables
+
+_SAME_OBJECTIVE = 1e-4
 
 
 class Scope(NamedTuple):
@@ -128,6 +130,11 @@ class Task(ABC):
     def variance(self) -> float:
         """For a sum of squares over measurements in time, the loss of the data's own means. Else zero."""
         return 0.0
+
+    def indifference(self, loss: float) -> float:
+        """Fits whose losses differ by less are one: a tenth of a residual variance, or the solver's error."""
+        share = 0.1 / self.residuals if self.residuals else _SAME_OBJECTIVE
+        return share * abs(loss) + SOLVER_ERROR * self.variance
 
     def on_this_rank(self, indices: Ints | None) -> Ints | None:
         """This rank's part of a minibatch."""
