@@ -28,6 +28,7 @@ class Code(StrEnum):
     ADJOINT_DRIFT = "adjoint-drift"
     STIFF = "stiff"
     SOLVER_FAILED = "solver-failed"
+    NO_STEADY_STATE = "no-steady-state"
     COARSE_STEP = "coarse-step"
     INACCURATE_SOLVE = "inaccurate-solve"
     UNTRACKED_JUMP = "untracked-jump"

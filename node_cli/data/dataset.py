@@ -18,7 +18,7 @@ class Trajectory:
 
     id: str
     start: float  # The time of the initial values: at or before the first row.
-    t: Floats
+    t: Floats  # It is inf in the rows that measure the steady state.
     split: NDArray[np.int8]  # An index into SPLITS for each row, since a tail can be held out.
     columns: dict[str, Floats]  # Observed, input, covariate and event columns alike.
     covariates: dict[str, float] = field(default_factory=dict)
@@ -28,6 +28,17 @@ class Trajectory:
 
     def __len__(self) -> int:
         return len(self.t)
+
+    @property
+    def end(self) -> float:
+        """The last finite time."""
+        finite = int(np.searchsorted(self.t, np.inf))
+        return float(self.t[finite - 1]) if finite else self.start
+
+    @property
+    def clock(self) -> Floats:
+        """The times, with the last finite one in place of inf."""
+        return np.minimum(self.t, self.end) if len(self.t) and np.isinf(self.t[-1]) else self.t
 
     def take(self, rows: NDArray[np.bool_] | NDArray[np.int64] | slice) -> Trajectory:
         return replace(

@@ -49,6 +49,9 @@ class EquationsConfig:
     equations: dict[str, Expression] = field(default_factory=dict)
     observe: dict[str, Expression] = field(default_factory=dict)
     events: dict[str, EventConfig] = field(default_factory=dict)
+    # The values in force while the system comes to the rest that it starts from; null for no such start.
+    steady_state: dict[str, Expression] | None = field(default=None, metadata={"omit_default": True})
+    steady_state_where: Expression = field(default=None, metadata={"omit_default": True})
 
 
 @dataclass

@@ -26,6 +26,7 @@ from node_cli.models.names import (
 )
 from node_cli.models.network import Network
 from node_cli.models.observables import build_observation, find_outputs, state_columns
+from node_cli.models.steady_start import starts_at_rest, with_steady_start
 from node_cli.models.switches import Field
 from node_cli.models.triggers import trigger_of
 from node_cli.models.values import initial_of, initial_values
@@ -121,15 +122,23 @@ class _Builder:
 
     def layout(self, firsts: dict[str, str]) -> Layout:
         dataset, cells = self.dataset, row_names(self.config, self.root)
+        fitted, given = (
+            [c for state, columns in self.started.items() for c in columns if self.is_relaxed(state) == relaxed]
+            for relaxed in (False, True)
+        )
         return Layout(
             tuple(scalar.name for scalar in self.per_trajectory),
             dataset.covariates,
-            tuple(column for columns in self.started.values() for column in columns),
-            tuple(self.require(c, key) for name, key in firsts.items() for c in self.written.columns(name)),
+            tuple(fitted),
+            (*given, *(self.require(c, key) for name, key in firsts.items() for c in self.written.columns(name))),
             dataset.inputs,
             dataset.hold,
             tuple(name for name in cells if name in self.measured),
         )
+
+    def is_relaxed(self, state: str) -> bool:
+        """Then its first observation is only where the search begins, and is not worth fitting."""
+        return starts_at_rest(self.config, state) and self.config.steady_state_where is None
 
     def require(self, column: str, key: str) -> str:
         if column not in self.columns:
@@ -144,7 +153,7 @@ class _Builder:
         index = {element: i for i, element in enumerate(self.states)}
         first = {name: index[self.written.elements(name)[0]] for name in started}
         direct, found = state_columns(self.outputs, self.written, first), dict[str, list[str]]()
-        for state in started:
+        for state in sorted(started, key=self.is_relaxed):
             for element in self.written.elements(state):
                 if (column := direct.get(index[element], element)) not in self.measured:
                     problem = "starts from its first observation, but no column of the data measures it"
@@ -184,7 +193,8 @@ class _Builder:
                 row_events[index] = RowEvent(self.require(str(spec.rows), f"{key}.rows"), tuple(cells))
         crossing = symbols.numbers(conditions) if conditions else None
         shapes = [*symbols.state_shapes, *[()] * (len(start) - len(config.states))]
-        return Dynamics(field, symbols.function(start, "start", shapes), tuple(events), crossing, row_events)
+        dynamics = Dynamics(field, symbols.function(start, "start", shapes), tuple(events), crossing, row_events)
+        return with_steady_start(dynamics, self.written, symbols, start[: len(config.states)])
 
     def initial_value(self, state: str) -> Keyed:
         key = f"{self.root}.states.{state}"

@@ -20,7 +20,7 @@ from node_cli.models.layout import Layout
 from node_cli.models.network import Network
 from node_cli.models.observation import Observation
 from node_cli.ode.accuracy import Accuracy
-from node_cli.ode.system import Event, Point, System, Weights
+from node_cli.ode.system import Event, Point, SteadyStart, System, Weights
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -61,6 +61,7 @@ class Dynamics:
     events: tuple[Event, ...] = ()
     conditions: nn.Module | None = None
     row_events: dict[int, RowEvent] = dataclasses.field(default_factory=dict)
+    steady_start: Callable[[Weights], SteadyStart] | None = None
 
 
 @dataclass
@@ -112,6 +113,7 @@ class Model:
             parts.events,
             parts.conditions,
             has_inputs,
+            parts.steady_start(self.weights) if parts.steady_start else None,
         )
 
     def args_of(self, trajectory: Trajectory) -> Floats:

@@ -37,6 +37,8 @@ class Schedule:
     kind: Ints
     row: Ints
     knot: Floats  # For each table row, the time from which its inputs' polynomial counts.
+    # For each table row, whether it is sampled at the rest that its trajectory comes to from the row's time.
+    at_rest: NDArray[np.bool_] | None = None
 
     def __len__(self) -> int:
         return len(self.start)
@@ -44,6 +46,11 @@ class Schedule:
     @cached_property
     def end(self) -> Floats:
         return self.time[self.offsets[1:] - 1]
+
+    @cached_property
+    def rests(self) -> NDArray[np.bool_]:
+        """For each point, whether it is a sample at rest. Only such samples may follow one."""
+        return (self.kind == SAMPLE) & (False if self.at_rest is None else self.at_rest[self.row])
 
     @cached_property
     def samples_before(self) -> Ints:
@@ -85,6 +92,11 @@ class Schedule:
         first = self.offsets[:-1]
         ends = np.searchsorted(self.samples_before, self.samples_before[first] + samples)
         return self._first_points(np.arange(len(self)), np.minimum(ends, self.offsets[1:]) - first)
+
+    def thinned(self, keep: NDArray[np.bool_]) -> Schedule:
+        """Only these points."""
+        offsets = np.append(0, np.cumsum(keep))[self.offsets]
+        return replace(self, offsets=offsets, time=self.time[keep], kind=self.kind[keep], row=self.row[keep])
 
     def _first_points(self, indices: Ints, counts: Ints) -> Schedule:
         points, offsets = ranges(self.offsets[indices], counts), np.concatenate([[0], np.cumsum(counts)])

@@ -18,6 +18,7 @@ STIFF_TEST_GAP = 8  # While none has, only one step in this many is tested.
 STIFF_LEAST_GAIN = 50  # The explicit steps that are left must cost as much as this many stiff ones.
 MOST_SMALL_STATES = 16  # Up to here, every step has a dense Jacobian of its own, on every engine alike.
 MOST_TORCH_STIFF_STATES = 1000  # Its Jacobians are dense, and take a backward pass for each row.
+MOST_STEADY_STATES = 2000  # The test for rest takes the singular values of a dense Jacobian.
 MOST_FACTOR_ENTRIES = 10_000_000  # In L and U together.
 MOST_RANK = 64  # Of a term beside a sparse Jacobian, such as a mean's or a narrow layer's.
 MOST_SUPERNODE_WIDTH = 16  # Wider ones are split, since their triangles are not taken in vectors.

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import Enum, IntEnum, auto
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -19,12 +19,23 @@ from node_cli.ode.system import Event
 class Status(IntEnum):
     """How a trajectory ended. Failures are negative; STOPPED + i is a stop by event i."""
 
+    NO_STEADY_STATE = -5
     EVENTS_PILED_UP = -4  # Zeno behaviour.
     NON_FINITE = -3
     STEP_BUDGET = -2
     STEP_UNDERFLOW = -1
     REACHED_END = 0
     STOPPED = 1
+
+
+class Unrest(Enum):
+    """Why a trajectory has no steady state."""
+
+    KEEPS_MOVING = auto()
+    DRIFTS = auto()
+    BLOWS_UP = auto()
+    UNSTABLE = auto()
+    TIME_MATTERS = auto()
 
 
 def status_name(status: int, events: Sequence[Event]) -> str:
@@ -69,6 +80,7 @@ class Solution:
     findings: Sequence[Diagnostic] = ()
     stiff_steps: int = 0  # Of all the accepted steps, those for which solver=auto took its stiff method.
     longest: Floats | None = None  # Each trajectory's longest step, from the native engine.
+    unrest: Mapping[int, Unrest] | None = None  # For each trajectory that has NO_STEADY_STATE.
 
     @property
     def status(self) -> Ints:

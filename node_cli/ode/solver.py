@@ -85,6 +85,10 @@ class Engine(ABC):
     capabilities: ClassVar[Capabilities]
     threads = 1  # Of its own, beside torch's.
 
+    def for_searching(self) -> Engine:
+        """The one for the solves that look for a steady state, whose number and lengths vary."""
+        return self
+
     def field_cost(self, problem: Problem) -> tuple[float, int]:
         """Roughly, for one trajectory's call: the arithmetic that takes as long, and the numbers it saves."""
         states, weights = problem.system.states, problem.system.weights.size

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import threading
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -75,6 +76,18 @@ class Weights:
 
 
 @dataclass(frozen=True)
+class SteadyStart:
+    """Another system, whose rest is the state that a system's `start` is given as Point.y."""
+
+    system: System
+    where: nn.Module | None  # Not zero for the trajectories that start so. None stands for all.
+    # What that system reads: the columns of Point.args and of Point.row, and the time.
+    args: frozenset[int]
+    cells: frozenset[int]
+    reads_time: bool
+
+
+@dataclass(frozen=True)
 class System:
     states: int
     weights: Weights
@@ -83,6 +96,9 @@ class System:
     events: tuple[Event, ...] = ()
     conditions: nn.Module | None = None  # A column for each `when` event, in their order.
     has_inputs: bool = False
+    steady_start: SteadyStart | None = None  # Engines know nothing of it: engines/steady does.
+    # Modules that were made around these, and are shared with every variant of the system.
+    wrappers: dict[Hashable, nn.Module] = dataclasses.field(default_factory=dict, compare=False)
 
     @property
     def moving_times(self) -> bool:

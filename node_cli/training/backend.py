@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from node_cli.engines.steady.solver import bind
 from node_cli.ode.method import Method
 from node_cli.ode.problem import Problem
 from node_cli.ode.solver import Engine, Solver
@@ -73,4 +74,4 @@ class Backend:
             torch.set_num_threads(threads)
 
     def bind(self, problem: Problem) -> Solver:
-        return self.engine.bind(problem, self.method)
+        return bind(self.engine, problem, self.method)

@@ -12,7 +12,7 @@ from node_cli.models.model import Model
 from node_cli.models.observation import Differences
 from node_cli.ode.locking import locked
 from node_cli.ode.problem import Problem, Schedule
-from node_cli.ode.solution import Solution, Status, status_name
+from node_cli.ode.solution import Solution, Status, Unrest, status_name
 from node_cli.ode.system import Point
 from node_cli.tensors import to_host
 from node_cli.training.backend import Backend, Placement
@@ -34,6 +34,30 @@ _FAILURES = {
     Status.EVENTS_PILED_UP: (
         "its events or the switches in its equations come ever faster, without end",
         "Add an event that stops it or switches its mode before then, such as a least bounce speed.",
+    ),
+}
+
+
+_UNREST = {
+    Unrest.KEEPS_MOVING: (
+        "it was still moving when its budget of steps was spent, as an oscillation is",
+        "Start the parameters where it settles, or bound them. If it is only slow to, raise solver.max_steps.",
+    ),
+    Unrest.DRIFTS: (
+        "it drifts or grows without end",
+        "Give each state that accumulates a way to leave, or hold it with a value under model.steady_state.",
+    ),
+    Unrest.BLOWS_UP: (
+        "it blows up on the way, or its slope is not finite",
+        "Check the equations and the initial values, or start the parameters elsewhere.",
+    ),
+    Unrest.UNSTABLE: (
+        "it stays at a state that is not stable, which the least push would make it leave",
+        "Start the states nearer to the stable rest that you mean.",
+    ),
+    Unrest.TIME_MATTERS: (
+        "the time still changes its equations, or brings an event, after its last finite row",
+        "Add an empty row at a time when that is over.",
     ),
 }
 
@@ -106,7 +130,7 @@ def row_points(timeline: Timeline, placement: Placement, states: Floats | None =
     """A point at each data row."""
     zero, y = placement.tensor(0.0), np.zeros((len(timeline), 0)) if states is None else states
     t, y_, args, row = map(
-        placement.tensor, (timeline.t, y, timeline.args()[timeline.owner], timeline.table()[: len(y)])
+        placement.tensor, (timeline.clock, y, timeline.args()[timeline.owner], timeline.table()[: len(y)])
     )
     return Point(t, zero, zero, y_, args, row)
 
@@ -118,7 +142,11 @@ def failure_finding(solution: Solution, schedule: Schedule) -> Diagnostic:
         Status(solution.status[failed[0]]),
         float(solution.end[failed[0]] + schedule.origin[failed[0]]),
     )
-    (reason, fix), name = _FAILURES[status], str(schedule.names[failed[0]])
-    others = f" {len(failed) - 1} more failed too." if len(failed) > 1 else ""
-    message = f"Trajectory {name} ended with {status.name.lower()} at t = {t:.9g}: {reason}.{others}"
-    return Diagnostic(Code.SOLVER_FAILED, message, fix, t=t, trajectory=name, cause=FailedSolve(status))
+    name, others = str(schedule.names[failed[0]]), f" {len(failed) - 1} more failed too." * (len(failed) > 1)
+    if solution.unrest and status == Status.NO_STEADY_STATE:
+        reason, fix = _UNREST[solution.unrest[int(failed[0])]]
+        code, message = Code.NO_STEADY_STATE, f"Trajectory {name} does not come to rest: {reason}.{others}"
+    else:
+        (reason, fix), code = _FAILURES[status], Code.SOLVER_FAILED
+        message = f"Trajectory {name} ended with {status.name.lower()} at t = {t:.9g}: {reason}.{others}"
+    return Diagnostic(code, message, fix, t=t, trajectory=name, cause=FailedSolve(status))

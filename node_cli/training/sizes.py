@@ -25,11 +25,14 @@ _STRAYED = 10
 
 
 def time_scale(dataset: Dataset) -> float:
-    return float(max(each.t[-1] - each.start for each in dataset.trajectories)) or 1.0
+    return float(max(each.end - each.start for each in dataset.trajectories)) or 1.0
 
 
 def initial_states(timeline: Timeline, backend: Backend) -> Floats:
+    """Of a start at rest, those from which it is sought."""
     problem = simulation_problem(timeline, backend.placement)
+    if (steady := problem.system.steady_start) is not None:
+        problem = replace(problem, system=steady.system)
     with torch.no_grad():
         y, _ = Evaluator(problem, problem.args).start(np.arange(len(problem.schedule)))
     return to_host(y)[:, : len(timeline.model.states)]

@@ -25,7 +25,10 @@ class Timeline:
         self.owner = np.repeat(np.arange(len(lengths)), lengths)
         self.origin = np.array([trajectory.start for trajectory in self.trajectories], np.float64)
         self.t = np.concatenate([trajectory.t for trajectory in self.trajectories])
-        self.time = self.t - self.origin[self.owner]
+        self.at_rest = np.isinf(self.t)
+        # From each origin. A row at rest has the last finite time, at which the clock stops.
+        self.clock = np.concatenate([trajectory.clock for trajectory in self.trajectories])
+        self.time = self.clock - self.origin[self.owner]
         self.split = np.concatenate([trajectory.split for trajectory in self.trajectories])
         self.skipped = np.concatenate([np.arange(len(each)) < each.skip for each in self.trajectories])
 
@@ -61,7 +64,7 @@ class Timeline:
         parts = [
             np.concatenate(
                 [
-                    polynomials(each.t - each.start, each.columns[name], layout.hold)
+                    polynomials(each.clock - each.start, each.columns[name], layout.hold)
                     for each in self.trajectories
                 ]
             )
@@ -80,6 +83,9 @@ class Timeline:
         # Fixed steps land on every row, scored or not, so that all splits see one grid.
         lands = self.input_changes() | (~sampled & land_on_all)
         due = np.column_stack([lands, *(self.fires(index) for index in events), sampled])
+        if self.at_rest.any():
+            self.check_rests(due[:, 1:-1].any(1))
+            due[1:, 0] &= ~self.follows_rest
         rows, which = np.nonzero(due & (np.arange(len(self)) <= last[self.owner])[:, None])
         indices = np.flatnonzero(last >= 0)
         first = self.offsets[indices]
@@ -94,8 +100,23 @@ class Timeline:
             kind=np.array([INPUT, *events, SAMPLE])[which],
             row=rows,
             knot=np.concatenate([self.time, np.zeros(len(self.trajectories))]),
+            at_rest=np.append(self.at_rest, np.zeros(len(self.trajectories), bool)),
         )
         return schedule, indices
+
+    @property
+    def follows_rest(self) -> Flags:
+        """For each row but the first."""
+        return np.asarray(self.at_rest[:-1] & (np.diff(self.owner) == 0))
+
+    def check_rests(self, fires: Flags) -> None:
+        """A trajectory has one rest, so nothing may happen between its rows at t = inf."""
+        changes = (self.inputs[1:] != self.inputs[:-1]).any(1) & self.follows_rest
+        for row in np.flatnonzero((fires & self.at_rest) | np.append(False, changes)):
+            trajectory, line = self.locate(row)
+            what = "An event fires at a row" if fires[row] else "An input changes between two rows"
+            fix = "Move it to a finite time, or give each steady state a trajectory of its own."
+            raise bad_data(f"{what} whose time is inf.", fix, trajectory.file, line)
 
     def input_changes(self) -> Flags:
         if not self.model.layout.inputs or self.model.layout.hold != "previous":

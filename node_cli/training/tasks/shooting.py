@@ -52,7 +52,7 @@ def segments_of(
     assert length is not None
     points, owner = np.flatnonzero(whole.kind == SAMPLE), whole.sample_owner
     number = np.arange(len(points)) - whole.samples_before[whole.offsets[owner]]
-    cuts = (number > 0) | timeline.begins_tail[whole.row[points]]
+    cuts = ((number > 0) | timeline.begins_tail[whole.row[points]]) & ~whole.rests[points]
     after = points[cuts & (number % (length - 1) == 0) & (number < whole.sample_counts[owner] - 1)]
     if not len(after):
         return None

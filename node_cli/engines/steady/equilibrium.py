@@ -1,0 +1,148 @@
+"""The field linearised at some states: Newton's step, the conserved quantities, and stability.
+
+Every array has a leading axis for the trajectories. Nothing here calls a model.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from node_cli.ode.problem import Floats
+from node_cli.ode.rules import BACKWARD_ROUNDINGS
+
+Flags = NDArray[np.bool_]
+_LEAST_RESPONSE = 1e-3
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Of the modes that are not conserved. They are zero where there is none."""
+
+    fastest: Floats
+    slowest_decay: Floats
+    growth: Floats  # Of the mode that grows fastest.
+    attracts: Flags  # Whether all decay.
+
+
+@dataclass(frozen=True)
+class Linearised:
+    slope: Floats
+    jacobian: Floats
+    sizes: Floats  # Of each state.
+    terms: Floats  # Of each slope: the size of what its parameters add to it, which its rounding follows.
+    epsilon: float
+
+    @property
+    def rounding(self) -> float:
+        return BACKWARD_ROUNDINGS * self.epsilon
+
+    @cached_property
+    def _eigenvalues(self) -> NDArray[np.complex128]:
+        return np.asarray(np.linalg.eigvals(self.jacobian), np.complex128)
+
+    @cached_property
+    def _fastest(self) -> Floats:
+        own = np.abs(np.diagonal(self.jacobian, axis1=1, axis2=2))
+        return np.asarray(np.maximum(np.abs(self._eigenvalues), own).max(1))
+
+    @cached_property
+    def units(self) -> Floats:
+        """The sizes, but none far below how much the others' could move it in the fastest mode's time."""
+        units, fastest = self.sizes, np.where(self._fastest > 0, self._fastest, np.inf)
+        coupling = np.abs(self.jacobian) * (_LEAST_RESPONSE / fastest)[:, None, None]
+        for _ in range(units.shape[1]):
+            response = (coupling * units[:, None]).max(2)
+            if (response <= units).all():
+                break
+            units = np.maximum(units, response)
+        return units
+
+    @cached_property
+    def _slope_units(self) -> Floats:
+        units = np.matvec(np.abs(self.jacobian), self.units)
+        constant = np.maximum(self.terms, np.abs(self.slope))
+        return np.where(units > 0, units, np.where(constant > 0, constant, 1))
+
+    @cached_property
+    def _svd(self) -> tuple[Floats, Floats, Floats]:
+        """With each state and slope in its own unit, so that a slow mode is not taken for a conserved one."""
+        left, values, right = np.linalg.svd(self.jacobian * self.units[:, None] / self._slope_units[..., None])
+        return left.mT, values, right.mT
+
+    @cached_property
+    def _null(self) -> Flags:
+        return self._svd[1] <= self.rounding
+
+    @cached_property
+    def conserves(self) -> Flags:
+        """Whether the Jacobian is singular, so that the rest depends on the way to it."""
+        return np.asarray(self._null.any(1))
+
+    @cached_property
+    def _modes(self) -> Floats:
+        """Maps a slope to its part in each mode."""
+        return self._svd[0] / self._slope_units[:, None]
+
+    @cached_property
+    def kept(self) -> Floats:
+        """P, which projects a change of the state onto the part of it that the flow keeps for ever."""
+        if not self.conserves.any():
+            return np.zeros_like(self.jacobian)
+        null, identity = self._null[..., None], np.eye(self.slope.shape[1])
+        left, right = self._modes * self.units[:, None] * null, self._svd[2] * null.mT
+        # Rates may differ widely between the conserved quantities, and an orthonormal basis forgets that.
+        order = np.argsort(~self._null, axis=1, kind="stable")[..., None]
+        left = np.linalg.qr(np.take_along_axis(left, order, 1).mT)[0].mT
+        left = np.take_along_axis(left, np.argsort(order, axis=1), 1) * null
+        overlap = np.linalg.pinv(left @ right + identity * ~null, rcond=self.rounding)
+        return np.asarray(right @ overlap @ left * self.units[..., None] / self.units[:, None])
+
+    @cached_property
+    def inverse(self) -> Floats:
+        """G, the group inverse: J's inverse on the modes that are not conserved, and zero on the others."""
+        _, values, right = self._svd
+        reciprocals = 1 / np.where(self._null, np.inf, values)
+        pseudo = self.units[..., None] * right * reciprocals[:, None] @ self._modes
+        if not self.conserves.any():
+            return np.asarray(pseudo)
+        moving = np.eye(values.shape[1]) - self.kept
+        return np.asarray(moving @ pseudo @ moving)
+
+    @cached_property
+    def step(self) -> Floats:
+        """Newton's, which leaves the conserved quantities as they are."""
+        return np.asarray(-np.matvec(self.inverse, self.slope))
+
+    @cached_property
+    def distance(self) -> Floats:
+        """To the rest, in units: 0 if the slope is only rounding, and inf if a conserved mode drifts."""
+        parts = np.abs(np.matvec(self._modes, self.slope))
+        noise = np.maximum(1, np.matvec(np.abs(self._modes), self.terms))
+        distance = (np.abs(self.step) / self.units).max(1)
+        # The null vectors are only right to first order in the distance.
+        drifts = self._null & (parts > self.rounding * noise + distance[:, None] ** 2)
+        settled = (parts <= 2 * self.epsilon * noise).all(1)
+        return np.where(drifts.any(1), np.inf, np.where(settled, 0, distance))
+
+    @cached_property
+    def rates(self) -> Rates:
+        """Eigenvalues far below a matrix's largest are noise, so the slow modes are read from the inverse."""
+        root, inverse = np.sqrt(self.epsilon), np.asarray(np.linalg.eigvals(self.inverse), np.complex128)
+
+        def trusted(values: NDArray[np.complex128]) -> Flags:
+            return np.abs(values) > root * np.abs(values).max(1, keepdims=True)
+
+        fast, slow = trusted(self._eigenvalues) & ~self._null.all(1, keepdims=True), trusted(inverse)
+        known = np.concatenate([fast, slow], 1)
+        modes = np.where(known, np.concatenate([self._eigenvalues, 1 / np.where(slow, inverse, 1)], 1), 0)
+        decays = modes.real < -root * np.abs(modes)
+        slowest = np.where(decays, -modes.real, np.inf).min(1)
+        growth = np.where(modes.real > root * np.abs(modes), modes.real, 0).max(1)
+        return Rates(self._fastest, np.nan_to_num(slowest, posinf=0), growth, (decays | ~known).all(1))
+
+    def without(self, states: Flags) -> "Linearised":
+        """As if these were constants."""
+        jacobian = np.where(states[:, None] | states[..., None], 0, self.jacobian)
+        return Linearised(self.slope, jacobian, self.sizes, self.terms, self.epsilon)
