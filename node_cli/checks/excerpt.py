@@ -37,10 +37,10 @@ def _until(trajectory: Trajectory, span: float, observed: list[str]) -> Trajecto
     """
     columns = [trajectory.columns[name] for name in observed if name in trajectory.columns]
     scored = ~np.isnan(columns).all(0) if columns else np.ones(len(trajectory), bool)
-    time = trajectory.t - trajectory.start
+    time = trajectory.clock - trajectory.start
     needed = np.unique(time[scored])[:_FEWEST_SAMPLES].max(initial=time[0])
     kept = trajectory.take(time <= max(span, needed))
-    t = kept.t if needed <= span else kept.start + (kept.t - kept.start) * span / needed
+    t = kept.t if needed <= span else kept.start + (kept.clock - kept.start) * span / needed
     return replace(kept, t=t, skip=0)
 
 

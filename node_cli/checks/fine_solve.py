@@ -138,7 +138,7 @@ class FineSolve:
 
     def step_count(self, steps: int) -> float:
         """Over the longest trajectory."""
-        spans = sum(each.t[-1] - each.start for each in self.dataset.trajectories) / self.span
+        spans = sum(each.end - each.start for each in self.dataset.trajectories) / self.span
         count = max(1, steps / (spans or 1), _FEWEST_FOR_PULSES * self.reads_time)
         if not self.compiled:
             return count

@@ -37,7 +37,7 @@ def _hold_out_tail(trajectory: Trajectory, share: float) -> Trajectory:
     t = trajectory.t
     wanted = len(t) - max(held_count(len(t), share), 1)
     # Replicates at one time stay together, or validation would score a time that was trained on.
-    cuts = np.flatnonzero(np.diff(t) > 0) + 1
+    cuts = np.flatnonzero(t[1:] > t[:-1]) + 1
     cuts = cuts[cuts > trajectory.skip]
     if not len(cuts):
         message = "There is one trajectory, with too few scored times to hold any out."

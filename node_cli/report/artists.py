@@ -84,7 +84,7 @@ def model_lines(canvas: Canvas, axes: Axes, samples: Samples, x: Floats, y: Floa
 def time_panel(canvas: Canvas, curves: Curves, name: str, title: str = "") -> Axes:
     axes = canvas.panel(curves.time_name, name, title)
     if curves.log_time:
-        t = curves.timeline.t[curves.timeline.t > 0]
+        t = curves.timeline.clock[curves.timeline.clock > 0]
         axes.set_xscale("log", nonpositive="mask")
         axes.set_xlim(t.min() / 1.5, t.max() * 1.5)
     return axes

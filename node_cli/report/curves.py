@@ -43,12 +43,12 @@ class Samples:
 
     @cached_property
     def t(self) -> Floats:
-        """Rows after a stop are moved back to it, since they hold the state of that time."""
+        """Rows after a stop are moved back to it, since they hold the state of that time. Those at rest are NaN."""
         timeline, solution = self.timeline, self.simulation.solution
         if solution is None:
             return timeline.t
         stop = np.where(solution.status >= Status.STOPPED, solution.end + timeline.origin, np.inf)
-        t: Floats = np.minimum(timeline.t, stop[timeline.owner])
+        t: Floats = np.where(timeline.at_rest, np.nan, np.minimum(timeline.t, stop[timeline.owner]))
         return t
 
     @cached_property
@@ -75,7 +75,9 @@ class Curves:
         in_fields = {name for field in self.fields for name in field.states}
         # What gets a panel of its own: states, measured columns, and whether each of the rest is a state.
         self.states = [name for name in self.model.states if name not in in_fields]
-        self.columns = [name for name in observables if name in self.measured]
+        rests, known = self.timeline.at_rest, {n: np.isfinite(self.measured[n]) for n in observables if n in self.measured}
+        self.columns = [name for name, rows in known.items() if rows[~rests].any()]
+        self.columns_at_rest = [name for name, rows in known.items() if rows[rests].any()]
         self.unmeasured = {name: True for name in self.states if self.state_data(name) is None}
         self.unmeasured |= {name: False for name in observables if name not in self.measured}
         self.most_rows = _MOST_CELLS // max(1, len(self.model.states))
@@ -93,7 +95,7 @@ class Curves:
     @cached_property
     def log_time(self) -> bool:
         """Whether the samples span decades, and most would crowd at the start of a linear axis."""
-        t = self.timeline.t[self.timeline.t > 0]
+        t = self.timeline.clock[self.timeline.clock > 0]
         if len(t) < 4 or self.timeline.origin.min() < 0 or not self.measured:
             return False
         return bool(t.max() >= 1000 * t.min() and np.median(t) < 0.03 * t.max())

@@ -50,7 +50,7 @@ def grids(
 
 
 def _fine(each: Trajectory, end: float, points: int, logarithmic: bool, fired: list[Floats]) -> Floats:
-    end = min(end, each.t[-1])
+    end = min(end, each.end)
     knots = np.unique(np.concatenate([[each.start, end], each.t[each.t < end]]))
     weights = np.ones(len(knots) - 1) if logarithmic else np.diff(knots)
     times = [_divided(knots, np.round(points * weights / weights.sum())), np.array([end])]
@@ -61,7 +61,7 @@ def _fine(each: Trajectory, end: float, points: int, logarithmic: bool, fired: l
 
 
 def _solver_grid(each: Trajectory, step: float, points: int) -> Floats:
-    knots = np.unique(np.append(each.t, each.start))
+    knots = np.unique(np.append(each.clock, each.start))
     pieces = np.ceil(np.diff(knots) / step - 1e-9)
     return _divided(knots, pieces)[:: max(1, int(pieces.sum()) // (2 * points))]
 

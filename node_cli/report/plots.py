@@ -10,6 +10,7 @@ from node_cli.report import (
     network_plots,
     path_plots,
     regression_plots,
+    rest_plots,
     series_plots,
     training_plots,
 )
@@ -44,6 +45,7 @@ def _painters(curves: Curves) -> list[Painter]:
     if curves.measured:
         first = [
             series_plots.fit,
+            rest_plots.steady_states,
             array_plots.measured_arrays,
             array_plots.profiles,
             path_plots.plane,
@@ -53,6 +55,8 @@ def _painters(curves: Curves) -> list[Painter]:
     else:
         first = [*hidden, path_plots.ends]
     trained = [training_plots.loss, training_plots.parameters, training_plots.array_parameters]
+    if not curves.timeline.time.any() and curves.timeline.at_rest.any():  # Nothing happens in time.
+        return [rest_plots.steady_states, network_plots.networks, *trained]
     return [*first, path_plots.phase, network_plots.networks, *trained]
 
 

@@ -39,9 +39,10 @@ def predictions_frame(simulation: Simulation) -> pd.DataFrame:
     if solution is not None:
         end, status = solution.end[timeline.owner], solution.status[timeline.owner]
         past = (timeline.time > end) & (status != Status.REACHED_END)
+        lost = (status == Status.NO_STEADY_STATE) & np.isnan(simulation.states).all(1)
         before = np.roll(timeline.time, 1)
         first_past = past & ((before < end) | (np.diff(timeline.owner, prepend=-1) != 0))
-        keep = ~past | (first_past & (status >= Status.STOPPED))
+        keep = ~(past | lost) | (first_past & (status >= Status.STOPPED))
         t = np.where(past, end + timeline.origin[timeline.owner], t)
     ids = np.array([trajectory.id for trajectory in timeline.trajectories], object)
     leading = (ids[timeline.owner], np.array(SPLITS, object)[timeline.split], t)

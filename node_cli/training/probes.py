@@ -23,11 +23,11 @@ def points_along(
         return None
     rows = rows[np.unique(np.linspace(0, len(rows) - 1, most).astype(np.int64))]
     following = np.minimum(rows + 1, timeline.offsets[timeline.owner[rows] + 1] - 1)
-    gaps, random = timeline.t[following] - timeline.t[rows], np.random.default_rng(draw)
+    gaps, random = timeline.clock[following] - timeline.clock[rows], np.random.default_rng(draw)
     since = gaps * random.uniform(0.01, 0.1, len(rows))
     y = states[rows] * (1 - _SHIFT * random.uniform(0.1, 1, states[rows].shape))
     parts = (
-        timeline.t[rows] + since,
+        timeline.clock[rows] + since,
         since,
         since,
         y,

@@ -17,7 +17,7 @@ def late_start(spec: ModelConfig, source: DatasetConfig, simulation: Simulation)
     timeline = simulation.timeline
     if not (isinstance(spec, EquationsConfig) and isinstance(source, TableConfig)):
         return None
-    late = [i for i, each in enumerate(timeline.trajectories) if 0 < each.start < each.t[-1] / 2]
+    late = [i for i, each in enumerate(timeline.trajectories) if 0 < each.start < each.end / 2]
     if source.start is not None or not late or timeline.model.layout.initial:
         return None
     fixed = [state for state, text in spec.states.items() if _is_fixed(spec, text, f"model.states.{state}")]

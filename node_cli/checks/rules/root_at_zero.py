@@ -94,7 +94,7 @@ def _rows_used(simulation: Simulation, column: list[str] | None) -> Flags:
 
 def _finding(simulation: Simulation, root: Term, row: int, negative: float | None) -> Diagnostic:
     timeline = simulation.timeline
-    t = float(np.concatenate([timeline.origin, timeline.t])[row])
+    t = float(np.concatenate([timeline.origin, timeline.clock])[row])
     name = timeline.trajectories[np.concatenate([np.arange(len(timeline.origin)), timeline.owner])[row]].id
     key, (operation, what) = root.step.key, ("sqrt", "root") if root.op == "sqrt" else ("pow", "power")
     if negative is not None:

@@ -48,6 +48,9 @@ class _HeldEngine(TorchEngine):
     def bind(self, problem: Problem, method: Method) -> _HeldSolver:
         return _HeldSolver(TorchSolver(problem, method))
 
+    def for_searching(self) -> TorchEngine:
+        return TorchEngine()
+
 
 class _HeldSolver(Solver):
     """Keeps to the steps of its first solve."""

@@ -23,6 +23,7 @@ MISSING_WORDS = frozenset(
     }
     | {"nil", "missing", "\\n", "?", ".", "-", "--", "---", "–", "—"}
 )
+INFINITY_WORDS = frozenset({"inf", "+inf", "infinity", "+infinity", "∞"})  # As a time: the steady state.
 # Not NFKC, which would read 10² as 102.
 PLAIN_DIGITS = str.maketrans("０１２３４５６７８９．，＋－−–\u00a0\u202f\u2009’", "0123456789.,+---   '")
 SPREADSHEET_ERROR = r"#(?:N/A|NA\b|NV\b|[A-Z/0]+[!?])"
@@ -54,7 +55,7 @@ def kind_of(cell: str) -> Kind:
     cell = cell.strip()
     if cell.lower() in MISSING_WORDS:
         return Kind.GAP
-    return Kind.VALUE if is_number(cell) or is_stamp(cell) else Kind.TEXT
+    return Kind.VALUE if is_number(cell) or is_stamp(cell) or cell.lower() in INFINITY_WORDS else Kind.TEXT
 
 
 def is_number(cell: str) -> bool:

@@ -108,10 +108,10 @@ class _Builder:
         return masks
 
     def _trajectory(self, name: str, rows: Indices, t: Floats, values: dict[str, Floats]) -> Trajectory:
-        if (np.diff(t[rows]) < 0).any():
+        if (t[rows[1:]] < t[rows[:-1]]).any():
             self.notes.append("rows were out of order, and are put in order of time")
             rows = rows[np.argsort(t[rows], kind="stable")]
-            if self.roles.trajectory is None and (np.diff(t[rows]) == 0).any():
+            if self.roles.trajectory is None and (t[rows[1:]] == t[rows[:-1]]).any():
                 self.notes.append(
                     "repeated times count as replicates; for separate runs, set dataset.trajectory"
                 )
@@ -149,7 +149,7 @@ class _Builder:
             message = f"The start is {start}, but {who} in {self.raw.file} has a row at t = {first}."
             fix = "Start at or before it, or leave out the early rows with dataset.rows."
             raise bad_config(f"{self.request.key}.start", message, fix)
-        return first if start is None else float(start)
+        return float(start) if start is not None else first if np.isfinite(first) else 0.0
 
 
 def _unused_columns(raw: RawTable, roles: Roles, dates: int | None) -> tuple[str, ...]:

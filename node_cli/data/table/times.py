@@ -10,9 +10,9 @@ import numpy as np
 from node_cli.data.config import TableConfig
 from node_cli.data.dataset import Floats
 from node_cli.data.reading import quoted
-from node_cli.data.table.cells import STAMP, is_stamp, plain
+from node_cli.data.table.cells import INFINITY_WORDS, STAMP, is_stamp, plain
 from node_cli.data.table.dates import day_numbers
-from node_cli.data.table.numbers import NumberReader
+from node_cli.data.table.numbers import Mask, NumberReader
 from node_cli.data.table.raw import Indices, RawTable
 from node_cli.diagnostic import DiagnosticError
 
@@ -41,8 +41,15 @@ def read_times(numbers: NumberReader, column: int, config: TableConfig) -> tuple
     raw, notes = numbers.raw, numbers.notes
     if not holds_stamps(numbers, column):
         parsed = numbers.parse(column, placeholders=False)
-        numbers.refuse_bad(column, parsed)
-        return _from_numbers(parsed.values, numbers, column, config), None
+        at_rest = _infinite(raw, column, parsed.bad)
+        numbers.refuse_bad(column, parsed, excused=at_rest)
+        times = _from_numbers(parsed.values, numbers, column, config)
+        if not at_rest.any():
+            return times, None
+        if times.nanoseconds is not None:
+            raise raw.bad_cell(int(at_rest.argmax()), column, "which is not a date", "Give times as numbers.")
+        notes.append("rows whose time is inf measure the steady state")
+        return Times(np.where(at_rest, np.inf, times.values)), None
     cells = plain(raw.texts[column]).split("\n")
     dates = _date_column(numbers, column)
     if dates is not None:
@@ -50,6 +57,12 @@ def read_times(numbers: NumberReader, column: int, config: TableConfig) -> tuple
         cells = [f"{day} {cell}".strip() if cell else "" for day, cell in zip(days, cells, strict=True)]
         notes.append(f"dates are taken from column {quoted(raw.title(dates))}")
     return _Stamps(numbers, column, config).read(cells), dates
+
+
+def _infinite(raw: RawTable, column: int, bad: Mask) -> Mask:
+    if raw.numbers is not None:
+        return np.asarray(raw.numbers[column] == np.inf)
+    return np.isin(np.char.lower(raw.cells(column)), list(INFINITY_WORDS)) if bad.any() else bad
 
 
 def holds_stamps(numbers: NumberReader, column: int) -> bool:

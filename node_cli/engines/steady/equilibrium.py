@@ -9,11 +9,15 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from node_cli.ode.problem import Floats
+from node_cli.ode.problem import Floats, Ints
 from node_cli.ode.rules import BACKWARD_ROUNDINGS
 
 Flags = NDArray[np.bool_]
 _LEAST_RESPONSE = 1e-3
+
+
+def matvec(matrices: Floats, vectors: Floats) -> Floats:
+    return np.asarray(matrices @ vectors[..., None])[..., 0]
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,7 @@ class Linearised:
 
     @cached_property
     def _slope_units(self) -> Floats:
-        units = np.matvec(np.abs(self.jacobian), self.units)
+        units = matvec(np.abs(self.jacobian), self.units)
         constant = np.maximum(self.terms, np.abs(self.slope))
         return np.where(units > 0, units, np.where(constant > 0, constant, 1))
 
@@ -69,11 +73,15 @@ class Linearised:
     def _svd(self) -> tuple[Floats, Floats, Floats]:
         """With each state and slope in its own unit, so that a slow mode is not taken for a conserved one."""
         left, values, right = np.linalg.svd(self.jacobian * self.units[:, None] / self._slope_units[..., None])
-        return left.mT, values, right.mT
+        return left.swapaxes(1, 2), values, right.swapaxes(1, 2)
 
     @cached_property
     def _null(self) -> Flags:
         return self._svd[1] <= self.rounding
+
+    @property
+    def nullity(self) -> Ints:
+        return np.asarray(self._null.sum(1))
 
     @cached_property
     def conserves(self) -> Flags:
@@ -91,10 +99,10 @@ class Linearised:
         if not self.conserves.any():
             return np.zeros_like(self.jacobian)
         null, identity = self._null[..., None], np.eye(self.slope.shape[1])
-        left, right = self._modes * self.units[:, None] * null, self._svd[2] * null.mT
+        left, right = self._modes * self.units[:, None] * null, self._svd[2] * null.swapaxes(1, 2)
         # Rates may differ widely between the conserved quantities, and an orthonormal basis forgets that.
         order = np.argsort(~self._null, axis=1, kind="stable")[..., None]
-        left = np.linalg.qr(np.take_along_axis(left, order, 1).mT)[0].mT
+        left = np.linalg.qr(np.take_along_axis(left, order, 1).swapaxes(1, 2))[0].swapaxes(1, 2)
         left = np.take_along_axis(left, np.argsort(order, axis=1), 1) * null
         overlap = np.linalg.pinv(left @ right + identity * ~null, rcond=self.rounding)
         return np.asarray(right @ overlap @ left * self.units[..., None] / self.units[:, None])
@@ -113,13 +121,13 @@ class Linearised:
     @cached_property
     def step(self) -> Floats:
         """Newton's, which leaves the conserved quantities as they are."""
-        return np.asarray(-np.matvec(self.inverse, self.slope))
+        return np.asarray(-matvec(self.inverse, self.slope))
 
     @cached_property
     def distance(self) -> Floats:
         """To the rest, in units: 0 if the slope is only rounding, and inf if a conserved mode drifts."""
-        parts = np.abs(np.matvec(self._modes, self.slope))
-        noise = np.maximum(1, np.matvec(np.abs(self._modes), self.terms))
+        parts = np.abs(matvec(self._modes, self.slope))
+        noise = np.maximum(1, matvec(np.abs(self._modes), self.terms))
         distance = (np.abs(self.step) / self.units).max(1)
         # The null vectors are only right to first order in the distance.
         drifts = self._null & (parts > self.rounding * noise + distance[:, None] ** 2)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from node_cli.engines.steady.equilibrium import Flags, Linearised
+from node_cli.engines.steady.equilibrium import Flags, Linearised, matvec
 from node_cli.engines.steady.modules import DURATION, SINCE, TIME, Extension, Held, State, Timed
 from node_cli.ode.method import DEFAULT_TOLERANCES, Method, Sensitivity
 from node_cli.ode.problem import SAMPLE, Floats, Ints, Problem, Schedule
@@ -165,6 +165,8 @@ class _Search:
         self.moving = np.ones(count, bool) if moving is None else moving.copy()
         self.elapsed, self.moved = np.zeros(count), np.full((count, self.named), np.inf)
         self.unstable = np.zeros(count, bool)  # Close to a rest that does not attract.
+        self.drifting = np.zeros(count, np.int64)  # How many modes have no rate, if one of those moves.
+        self.still = np.zeros((count, self.named), bool)  # The states that have not moved at all.
         self.unrest = dict(start.unrest)
         self.history: list[tuple[Floats, Floats]] = []  # Each round's states and durations.
         self.rests: list[tuple[_Look, Flags]] = []
@@ -178,7 +180,6 @@ class _Search:
 
     def search(self) -> None:
         look = self.look(np.flatnonzero(self.moving), self.y)
-        self.still = np.zeros_like(self.moved, bool)  # The states that have never had a slope.
         self.still[look.rows] = look.linear.slope == 0
         self.unstable[look.rows] = True
         for _ in range(_MOST_ROUNDS):
@@ -191,9 +192,10 @@ class _Search:
         self.fail(self.moving & self.unstable, Unrest.UNSTABLE)
         self.fail(self.moving, Unrest.DRIFTS)
 
-    def fail(self, which: Flags, why: Unrest) -> None:
-        self.unrest |= dict.fromkeys(np.flatnonzero(which).tolist(), why)
-        self.moving = self.moving & ~which
+    def fail(self, which: Flags | Ints, why: Unrest) -> None:
+        rows = np.arange(len(self.y))[which]
+        self.unrest |= dict.fromkeys(rows.tolist(), why)
+        self.moving[rows] = False
 
     def sizes(self, y: Floats) -> Floats:
         return np.abs(y[:, : self.named]) + self.relaxation.least_sizes
@@ -204,10 +206,10 @@ class _Search:
         solution = relaxation.slopes.jacobian(self.weights, extended, None if len(rows) == len(y) else rows)
         slope, whole, sizes = to_host(solution.outputs)[:, :named], joined(solution)[:, :named], self.sizes(y[rows])
         by_unknowns, jacobian = whole[..., :unknowns], whole[..., unknowns : unknowns + named]
-        finite = np.isfinite(slope + np.matvec(np.abs(jacobian), sizes)).all(1)
+        finite = np.isfinite(slope + matvec(np.abs(jacobian), sizes)).all(1)
         if not finite.all():
             slope[~finite], jacobian[~finite], sizes[~finite] = 1, 0, 1
-        terms = np.matvec(np.abs(by_unknowns), self.unknowns[rows])
+        terms = matvec(np.abs(by_unknowns), self.unknowns[rows])
         terms[~np.isfinite(terms)] = 0
         return _Look(rows, Linearised(slope, jacobian, sizes, terms, relaxation.epsilon), by_unknowns, finite)
 
@@ -244,10 +246,13 @@ class _Search:
 
     def judge(self, look: _Look) -> None:
         rtol, rows, linear = self.relaxation.rtol, look.rows, look.linear
-        # A total that grows without end looks conserved, once its slope is lost beside its flows' rounding.
-        doubtful = linear.rounding * linear.rates.fastest * self.elapsed[rows] > _DOUBTFUL_DRIFT
-        quiet = (self.moved[rows] <= _NEAR * rtol * linear.units).all(1)
-        near = look.finite & (linear.distance <= _NEAR * rtol) & (quiet | ~(doubtful & linear.conserves))
+        # Over so long a time, a conserved total could have changed by rounding. And one that grows without end
+        # looks conserved, once its slope is lost in the rounding of its flows.
+        doubtful = linear.conserves & (linear.rounding * linear.rates.fastest * self.elapsed[rows] > _DOUBTFUL_DRIFT)
+        drifts, quiet = np.isinf(linear.distance), (self.moved[rows] <= _NEAR * rtol * linear.units).all(1)
+        self.fail(rows[doubtful & ~drifts & (self.drifting[rows] == linear.nullity)], Unrest.DRIFTS)
+        self.drifting[rows] = linear.nullity * drifts
+        near = self.moving[rows] & look.finite & (linear.distance <= _NEAR * rtol) & (quiet | ~doubtful)
         self.unstable[rows] = False
         if not near.any():
             return

@@ -173,7 +173,7 @@ class _Distiller:
 def _visited(setup: Setup) -> Dataset:
     """The training rows, with more times between them where they are few."""
     dataset = setup.dataset.training()
-    count, span = len(dataset.trajectories), max(each.t[-1] - each.start for each in dataset.trajectories)
+    count, span = len(dataset.trajectories), max(each.end - each.start for each in dataset.trajectories)
     if (dataset.measured and sum(map(len, dataset.trajectories)) >= _FEWEST_VISITS) or not span:
         return dataset
     sampling = Sampling(step=span / max(20, _FEWEST_VISITS // count))

@@ -41,7 +41,7 @@ class Sampling:
 
 def usual_gap(trajectories: Sequence[Trajectory]) -> float | None:
     """The median time between rows; where there is one row, the time that leads up to it."""
-    for times in ([each.t for each in trajectories], [np.append(e.start, e.t) for e in trajectories]):
+    for times in ([e.clock for e in trajectories], [np.append(e.start, e.clock) for e in trajectories]):
         gaps = np.concatenate([np.diff(np.unique(t)) for t in times])
         if len(gaps):
             gap, noise = float(np.median(gaps)), 2 * np.spacing(max(np.abs(t).max() for t in times))
@@ -50,7 +50,7 @@ def usual_gap(trajectories: Sequence[Trajectory]) -> float | None:
 
 
 def longest_gap(dataset: Dataset) -> float:
-    return max(float(np.diff(each.t, prepend=each.start).max()) for each in dataset.trajectories)
+    return max(float(np.diff(each.clock, prepend=each.start).max()) for each in dataset.trajectories)
 
 
 def resample(
@@ -64,10 +64,19 @@ def resample(
         return dataset, np.ones(sum(map(len, dataset.trajectories)), bool)
     most = min(MOST_ROWS, MOST_CELLS // max(1, width)) // len(dataset.trajectories)
     grids = [
-        _Grid(each, usual_gap([each]) or trained_gap or sampling.step, most) for each in dataset.trajectories
+        _Grid(_timed(each), usual_gap([each]) or trained_gap or sampling.step, most) for each in dataset.trajectories
     ]
     parts = [grid.resampled(sampling, method, bool(dataset.measured)) for grid in grids]
     return replace(dataset, trajectories=[part for part, _ in parts]), np.concatenate([m for _, m in parts])
+
+
+def _timed(each: Trajectory) -> Trajectory:
+    """Without its rows at rest, but for one at the last finite time if it takes them to give an input."""
+    finite = np.isfinite(each.t)
+    if finite.all():
+        return each
+    given = any(np.isnan(values[finite]).all() for values in each.columns.values())
+    return replace(each, t=each.clock).take(slice(int(finite.sum()) + given))
 
 
 @dataclass(frozen=True)

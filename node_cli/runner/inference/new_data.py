@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from torch import nn
+
 from node_cli.config.schema import Config
 from node_cli.data.config import Column, ScenariosConfig, SimulatedConfig, TableConfig
 from node_cli.data.dataset import TEST, Dataset, Floats, Trajectory, Wanted
@@ -94,10 +96,12 @@ def _for_initial_value(state: str, family: str) -> str:
 
 
 def _names_read(model: Model) -> set[str]:
-    system = model.system
-    functions = [system.field, system.start, system.conditions, model.observation.channels]
-    functions += [event.action for event in system.events]
-    return {name for f in functions if isinstance(f, Formulas) for name, _, _ in f.leaves}
+    functions: list[nn.Module | None] = [model.observation.channels]
+    steady = model.system.steady_start
+    for system in (model.system, *([steady.system] if steady else [])):
+        functions += [system.field, system.start, system.conditions, *(each.action for each in system.events)]
+    parts = (part for function in functions if function is not None for part in function.modules())
+    return {name for part in parts if isinstance(part, Formulas) for name, _, _ in part.leaves}
 
 
 def _settings(path: str, config: Config, trained: Dataset, needed: dict[str, str]) -> TableConfig:

@@ -18,10 +18,10 @@ def is_aliased(tasks: Tasks, x: Tensor) -> bool:
     """Whether a prediction turns more than once in each gap of an even grid. It leaves the model at x."""
     dataset, model = tasks.dataset.training(), tasks.variables.model
     leading = max(dataset.trajectories, key=len).take(slice(_GAPS + 1))
-    gaps = np.diff(leading.t)
+    gaps = np.diff(leading.clock)
     if len(gaps) < 2 or np.median(np.abs(gaps - np.median(gaps))) >= _EVEN * np.median(gaps):
         return False
-    dense, sampled = with_empty_rows(leading, (leading.t[:-1, None] + gaps[:, None] * _BETWEEN).ravel())
+    dense, sampled = with_empty_rows(leading, (leading.clock[:-1, None] + gaps[:, None] * _BETWEEN).ravel())
     tasks.variables.write(x)
     simulation = simulate(model, replace(dataset, trajectories=[dense]), tasks.backend)
     paths = simulation.observables if model.observation.combine is None else simulation.states
