@@ -100,7 +100,7 @@ def tasks_on(tasks: Tasks, backend: Backend, dataset: Dataset | None = None) -> 
 
 def longest_step(tasks: Tasks) -> float:
     """The longest step of a fixed-step method, which also ends a step at every data row."""
-    gaps = (np.diff(each.t, prepend=each.start).max() for each in tasks.dataset.trajectories)
+    gaps = (np.diff(each.clock, prepend=each.start).max() for each in tasks.dataset.trajectories)
     return min(tasks.backend.method.fixed_step, float(max(gaps)))
 
 

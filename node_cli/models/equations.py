@@ -125,14 +125,22 @@ class _Builder:
     def layout(self, firsts: dict[str, str]) -> Layout:
         dataset, cells = self.dataset, row_names(self.config, self.root)
         fitted, given = (
-            [c for state, columns in self.started.items() for c in columns if self.is_relaxed(state) == relaxed]
+            [
+                c
+                for state, columns in self.started.items()
+                for c in columns
+                if self.is_relaxed(state) == relaxed
+            ]
             for relaxed in (False, True)
         )
         return Layout(
             tuple(scalar.name for scalar in self.per_trajectory),
             dataset.covariates,
             tuple(fitted),
-            (*given, *(self.require(c, key) for name, key in firsts.items() for c in self.written.columns(name))),
+            (
+                *given,
+                *(self.require(c, key) for name, key in firsts.items() for c in self.written.columns(name)),
+            ),
             dataset.inputs,
             dataset.hold,
             tuple(name for name in cells if name in self.measured),
@@ -195,7 +203,9 @@ class _Builder:
                 row_events[index] = RowEvent(self.require(str(spec.rows), f"{key}.rows"), tuple(cells))
         crossing = symbols.numbers(conditions) if conditions else None
         shapes = [*symbols.state_shapes, *[()] * (len(start) - len(config.states))]
-        dynamics = Dynamics(field, symbols.function(start, "start", shapes), tuple(events), crossing, row_events)
+        moving = [each for each in (field, crossing, *(e.action for e in events)) if isinstance(each, Formulas)]
+        idle = frozenset(symbols.layout.inputs) - {name for each in moving for name, _, _ in each.leaves}
+        dynamics = Dynamics(field, symbols.function(start, "start", shapes), tuple(events), crossing, row_events, idle)
         return with_steady_start(dynamics, self.written, symbols, start[: len(config.states)])
 
     def initial_value(self, state: str) -> Keyed:

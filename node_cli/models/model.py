@@ -62,6 +62,7 @@ class Dynamics:
     events: tuple[Event, ...] = ()
     conditions: nn.Module | None = None
     row_events: dict[int, RowEvent] = dataclasses.field(default_factory=dict)
+    idle_inputs: frozenset[str] = frozenset()  # Those that are known to move no state.
     steady_start: Callable[[Weights], SteadyStart] | None = None
 
 

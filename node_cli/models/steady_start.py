@@ -49,7 +49,9 @@ def with_steady_start(
     if config.steady_state is None:
         if config.steady_state_where is not None:
             fix = "Add `steady_state: {}`, with any values that are in force until then."
-            raise bad_config(f"{key}_where", "It chooses the trajectories that start at rest, but none does.", fix)
+            raise bad_config(
+                f"{key}_where", "It chooses the trajectories that start at rest, but none does.", fix
+            )
         return dynamics
     values = {name: _value(name, text, written, symbols) for name, text in config.steady_state.items()}
     where = None if config.steady_state_where is None else _where(written, symbols)
@@ -64,7 +66,13 @@ def with_steady_start(
 
 def _value(name: str, text: object, written: Written, symbols: SymbolTable) -> Keyed:
     key, layout = f"{written.root}.steady_state.{name}", symbols.layout
-    known = [*written.config.parameters, *symbols.defines, *symbols.states, *layout.covariates, *layout.inputs]
+    known = [
+        *written.config.parameters,
+        *symbols.defines,
+        *symbols.states,
+        *layout.covariates,
+        *layout.inputs,
+    ]
     if name not in known:
         message = f"'{name}' is not a parameter, a definition, a state, a covariate or an input."
         raise bad_config(key, message, suggest(name, known))
@@ -90,7 +98,9 @@ class _InForce:
 
     def __init__(self, symbols: SymbolTable, values: Mapping[str, Keyed]) -> None:
         self.values = values
-        self.twins = {name: f"at_rest({name})" for name in (*symbols.defines, *values) if name not in symbols.states}
+        self.twins = {
+            name: f"at_rest({name})" for name in (*symbols.defines, *values) if name not in symbols.states
+        }
         defines = {
             twin: values[name] if name in values else self.keyed(symbols.defines[name])
             for name, twin in self.twins.items()
@@ -122,12 +132,16 @@ class _InForce:
         if formulas is None:
             return None
         assert isinstance(formulas, Formulas)
-        return self.symbols.function(map(self.keyed, formulas.written), formulas.role, formulas.program.shapes)
+        return self.symbols.function(
+            map(self.keyed, formulas.written), formulas.role, formulas.program.shapes
+        )
 
     def dynamics(self, usual: Dynamics, initial: Sequence[Keyed]) -> Dynamics:
         """With the clock stopped, only the events on a condition can fire."""
         symbols = self.symbols
-        start = [self.values.get(n) or self.keyed(each) for n, each in zip(symbols.states, initial, strict=True)]
+        start = [
+            self.values.get(n) or self.keyed(each) for n, each in zip(symbols.states, initial, strict=True)
+        ]
         events = [replace(e, action=self.module(e.action)) for e in usual.events if e.trigger == Trigger.WHEN]
         return Dynamics(
             Field(symbols),
@@ -138,7 +152,12 @@ class _InForce:
 
 
 def _steady_start(dynamics: Dynamics, where: Formulas | None, states: int, weights: Weights) -> SteadyStart:
-    modules = (dynamics.field, dynamics.start, dynamics.conditions, *(each.action for each in dynamics.events))
+    modules = (
+        dynamics.field,
+        dynamics.start,
+        dynamics.conditions,
+        *(each.action for each in dynamics.events),
+    )
     formulas = [each for each in modules if isinstance(each, Formulas)]
     layout, kinds = formulas[0].layout, {kind for each in formulas for kind in each.kinds}
 
@@ -152,6 +171,12 @@ def _steady_start(dynamics: Dynamics, where: Formulas | None, states: int, weigh
         )
 
     system = System(
-        states, weights, dynamics.field, dynamics.start, dynamics.events, dynamics.conditions, bool(layout.inputs)
+        states,
+        weights,
+        dynamics.field,
+        dynamics.start,
+        dynamics.events,
+        dynamics.conditions,
+        bool(layout.inputs),
     )
     return SteadyStart(system, where, columns("args", 1), columns("input", layout.terms), "t" in kinds)

@@ -50,7 +50,7 @@ class Schedule:
     @cached_property
     def rests(self) -> NDArray[np.bool_]:
         """For each point, whether it is a sample at rest. Only such samples may follow one."""
-        return (self.kind == SAMPLE) & (False if self.at_rest is None else self.at_rest[self.row])
+        return np.asarray((self.kind == SAMPLE) & (False if self.at_rest is None else self.at_rest[self.row]))
 
     @cached_property
     def samples_before(self) -> Ints:

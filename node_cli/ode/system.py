@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -98,7 +98,7 @@ class System:
     has_inputs: bool = False
     steady_start: SteadyStart | None = None  # Engines know nothing of it: engines/steady does.
     # Modules that were made around these, and are shared with every variant of the system.
-    wrappers: dict[Hashable, nn.Module] = dataclasses.field(default_factory=dict, compare=False)
+    wrappers: dict[tuple[object, ...], nn.Module] = dataclasses.field(default_factory=dict, compare=False)
 
     @property
     def moving_times(self) -> bool:

@@ -43,7 +43,7 @@ class Samples:
 
     @cached_property
     def t(self) -> Floats:
-        """Rows after a stop are moved back to it, since they hold the state of that time. Those at rest are NaN."""
+        """Rows after a stop are moved back to it, since they hold its state. Those at rest are NaN."""
         timeline, solution = self.timeline, self.simulation.solution
         if solution is None:
             return timeline.t
@@ -75,7 +75,10 @@ class Curves:
         in_fields = {name for field in self.fields for name in field.states}
         # What gets a panel of its own: states, measured columns, and whether each of the rest is a state.
         self.states = [name for name in self.model.states if name not in in_fields]
-        rests, known = self.timeline.at_rest, {n: np.isfinite(self.measured[n]) for n in observables if n in self.measured}
+        rests, known = (
+            self.timeline.at_rest,
+            {n: np.isfinite(self.measured[n]) for n in observables if n in self.measured},
+        )
         self.columns = [name for name, rows in known.items() if rows[~rests].any()]
         self.columns_at_rest = [name for name, rows in known.items() if rows[rests].any()]
         self.unmeasured = {name: True for name in self.states if self.state_data(name) is None}

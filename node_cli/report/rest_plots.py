@@ -41,7 +41,9 @@ def steady_states(curves: Curves) -> Iterator[Plot]:
 
 def _condition(curves: Curves, rows: Flags) -> str | None:
     """The only covariate or input that differs between these rows."""
-    columns = {n: curves.timeline.column(n)[rows] for n in (*curves.dataset.covariates, *curves.dataset.inputs)}
+    columns = {
+        n: curves.timeline.column(n)[rows] for n in (*curves.dataset.covariates, *curves.dataset.inputs)
+    }
     varied = [name for name, values in columns.items() if (values != values[0]).any()]
     return varied[0] if len(varied) == 1 and np.isfinite(columns[varied[0]]).all() else None
 

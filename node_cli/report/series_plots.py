@@ -62,7 +62,9 @@ def _data_and_model(
     canvas: Canvas, axes: Axes, curves: Curves, name: str, index: int, window: tuple[float, float]
 ) -> None:
     timeline, smooth, data = curves.timeline, curves.observable_samples, curves.measured[name]
-    rows = (timeline.owner == index) & (timeline.t >= window[0]) & (timeline.t <= window[1]) & ~timeline.at_rest
+    rows = (
+        (timeline.owner == index) & (timeline.t >= window[0]) & (timeline.t <= window[1]) & ~timeline.at_rest
+    )
     scored, skipped = np.flatnonzero(rows & ~timeline.skipped), rows & timeline.skipped
     scored = scored[artists.envelope(data[scored])]
     artists.dots(axes, timeline.t[scored], data[scored], zorder=2.5 if rows.sum() < 100 else 1.5)

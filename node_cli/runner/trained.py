@@ -15,6 +15,7 @@ from node_cli.config.stored import read_job
 from node_cli.data.dataset import Dataset, Floats, Trajectory
 from node_cli.data.elements import find_arrays
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config, suggest
+from node_cli.engines.eager.engine import TorchEngine
 from node_cli.engines.registry import capabilities_of
 from node_cli.models.config import EquationsConfig
 from node_cli.models.model import Model
@@ -107,7 +108,10 @@ class TrainedModel:
         if self.model.dynamics is None:
             raise bad_config("model", "This model has no differential equation.", "Use simulate().")
         (chosen,) = _chosen(self.dataset, [trajectory]).trajectories
-        return TrajectoryField(self.model, self.dataset, chosen, self.placement)
+        timeline = Timeline(self.model, replace(self.dataset, trajectories=[chosen]))
+        with torch_settings(self.config, self.placement):
+            engine = self._engine_for(timeline) if self.model.system.steady_start else TorchEngine()
+            return TrajectoryField(timeline, Backend(self.placement, engine, self.method))
 
     def simulate(
         self,

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from node_cli.data.dataset import Dataset, Floats
 from node_cli.diagnostic import Code, Diagnostic, FailedSolve
+from node_cli.engines.steady.solver import SteadyStarts
 from node_cli.models.model import Model
 from node_cli.models.observation import Differences
 from node_cli.ode.locking import locked
@@ -41,7 +42,7 @@ _FAILURES = {
 _UNREST = {
     Unrest.KEEPS_MOVING: (
         "it was still moving when its budget of steps was spent, as an oscillation is",
-        "Start the parameters where it settles, or bound them. If it is only slow to, raise solver.max_steps.",
+        "Start the parameters where it settles, or bound them. If it is slow to, raise solver.max_steps.",
     ),
     Unrest.DRIFTS: (
         "it drifts or grows without end",
@@ -124,6 +125,13 @@ def solve_simulation(problem: Problem, timeline: Timeline, backend: Backend, log
         times = np.split(timeline.time, timeline.offsets[1:-1])
         channels = observation.combine(Differences(observation.orders, times, channels)(channels))
     return Simulation(timeline, to_host(states), to_host(channels), solution, problem.schedule)
+
+
+def rests_before(timeline: Timeline, backend: Backend) -> Floats:
+    """What the model's start is given: zero where it does not start at rest, and NaN if there is none."""
+    problem, weights = simulation_problem(timeline, backend.placement), timeline.model.weights
+    starts = SteadyStarts(backend.engine, problem, backend.method)
+    return starts(weights.flatten(weights.tensors, problem.args), problem.parameters, derivative=False).y
 
 
 def row_points(timeline: Timeline, placement: Placement, states: Floats | None = None) -> Point:

@@ -84,7 +84,7 @@ class Timeline:
         lands = self.input_changes() | (~sampled & land_on_all)
         due = np.column_stack([lands, *(self.fires(index) for index in events), sampled])
         if self.at_rest.any():
-            self.check_rests(due[:, 1:-1].any(1))
+            self.check_rests(np.asarray(due[:, 1:-1].any(1)))
             due[1:, 0] &= ~self.follows_rest
         rows, which = np.nonzero(due & (np.arange(len(self)) <= last[self.owner])[:, None])
         indices = np.flatnonzero(last >= 0)
@@ -111,7 +111,9 @@ class Timeline:
 
     def check_rests(self, fires: Flags) -> None:
         """A trajectory has one rest, so nothing may happen between its rows at t = inf."""
-        changes = (self.inputs[1:] != self.inputs[:-1]).any(1) & self.follows_rest
+        layout, observed = self.model.layout, self.model.dynamics.idle_inputs if self.model.dynamics else ()
+        inputs = self.inputs[:, np.repeat([name not in observed for name in layout.inputs], layout.terms) != 0]
+        changes = (inputs[1:] != inputs[:-1]).any(1) & self.follows_rest
         for row in np.flatnonzero((fires & self.at_rest) | np.append(False, changes)):
             trajectory, line = self.locate(row)
             what = "An event fires at a row" if fires[row] else "An input changes between two rows"

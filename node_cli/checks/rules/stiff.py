@@ -92,7 +92,7 @@ def after_spent_budget(tasks: Tasks, failure: Diagnostic, budget: int) -> Diagno
 def when_slow(tasks: Tasks, dataset: Dataset, steps: float) -> Diagnostic | None:
     """`steps` counts a solve's accepted and rejected steps. The trial runs only if they are many."""
     method, count = tasks.backend.method, len(dataset.trajectories)
-    forced = sum(len(each) + (each.t[-1] - each.start) / method.max_step for each in dataset.trajectories)
+    forced = sum(len(each) + (each.end - each.start) / method.max_step for each in dataset.trajectories)
     if not _explicit_only(tasks) or steps < _SAVING * forced + _SLOW * count:
         return None
     trial = _trial(tasks, dataset, steps / count / _SAVING)

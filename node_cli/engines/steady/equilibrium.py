@@ -72,7 +72,9 @@ class Linearised:
     @cached_property
     def _svd(self) -> tuple[Floats, Floats, Floats]:
         """With each state and slope in its own unit, so that a slow mode is not taken for a conserved one."""
-        left, values, right = np.linalg.svd(self.jacobian * self.units[:, None] / self._slope_units[..., None])
+        left, values, right = np.linalg.svd(
+            self.jacobian * self.units[:, None] / self._slope_units[..., None]
+        )
         return left.swapaxes(1, 2), values, right.swapaxes(1, 2)
 
     @cached_property
@@ -140,7 +142,7 @@ class Linearised:
         root, inverse = np.sqrt(self.epsilon), np.asarray(np.linalg.eigvals(self.inverse), np.complex128)
 
         def trusted(values: NDArray[np.complex128]) -> Flags:
-            return np.abs(values) > root * np.abs(values).max(1, keepdims=True)
+            return np.asarray(np.abs(values) > root * np.abs(values).max(1, keepdims=True))
 
         fast, slow = trusted(self._eigenvalues) & ~self._null.all(1, keepdims=True), trusted(inverse)
         known = np.concatenate([fast, slow], 1)

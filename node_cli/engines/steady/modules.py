@@ -28,7 +28,7 @@ class Extension:
         return slice(self.width, self.width + self.system.states)
 
     def column(self, which: int) -> int:
-        return self.state.stop + which
+        return self.width + self.system.states + which
 
     def args(self, args: Tensor, numbers: dict[int, Floats]) -> Tensor:
         extra = np.zeros((len(args), self.system.states + DURATION + 1))

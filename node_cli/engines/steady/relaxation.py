@@ -19,11 +19,15 @@ from node_cli.ode.solver import Engine, Solver
 from node_cli.ode.system import Trigger
 from node_cli.tensors import to_host
 
-_MOST_ROUNDS, _LEAST_STEPS = 60, 8
+_MOST_ROUNDS, _MOST_DRIFTS, _LEAST_STEPS = 60, 15, 8
 _NEAR = 30  # Tolerances from the rest, within which Newton's method takes over.
 _NEWTON_STEPS = 5
 _DECAYS = 30  # A round lasts this many times the slowest mode's time,
-_FIRST_REACH, _LEAST_GROWTH, _MOST_GROWTH = 1e6, 3, 1e3  # within limits by the fastest and by the time so far.
+_FIRST_REACH, _LEAST_GROWTH, _MOST_GROWTH = (
+    1e6,
+    3,
+    1e3,
+)  # within limits by the fastest and by the time so far.
 _DOUBTFUL_DRIFT = 1e-3  # Of a state's size: what a slope that passes for rounding could have added by now.
 _LATER = np.append(0, 10 ** np.arange(-9, 15, 1 / 8))  # In spans of the data.
 
@@ -60,7 +64,10 @@ class Relaxation:
         self.engine, self.problem, schedule = engine, problem, problem.schedule
         self.extension = extension = Extension(problem.system, problem.args.shape[1])
         self.system, self.span = extension.held(), method.time_scale
-        clock = {TIME: schedule.origin + schedule.start, SINCE: schedule.start - schedule.knot[schedule.first_row]}
+        clock = {
+            TIME: schedule.origin + schedule.start,
+            SINCE: schedule.start - schedule.knot[schedule.first_row],
+        }
         self.args = extension.args(problem.args, clock)
         self.method = replace(
             method,
@@ -75,7 +82,9 @@ class Relaxation:
         self.least_sizes = method.atols(problem.system.states) / self.rtol
         self.named = len(self.least_sizes)  # The states that are not a switch's mode.
 
-    def _bind(self, readout: nn.Module, outputs: int, schedule: Schedule, start: nn.Module | None = None) -> Solver:
+    def _bind(
+        self, readout: nn.Module, outputs: int, schedule: Schedule, start: nn.Module | None = None
+    ) -> Solver:
         """With no events, for reading a function of the state."""
         system = replace(self.system, start=start or self.system.start, events=(), conditions=None)
         return self.engine.bind(self._problem(readout, outputs, schedule, system=system), self.method)
@@ -117,7 +126,9 @@ class Relaxation:
     def _later(self) -> Solver:
         system = self.problem.system
         outputs = system.states + len(system.triggered_by(Trigger.WHEN)) + len(system.event_of_time())
-        return self._bind(self.extension.wrap(Timed, system.start), outputs, self._schedule(self.span * _LATER))
+        return self._bind(
+            self.extension.wrap(Timed, system.start), outputs, self._schedule(self.span * _LATER)
+        )
 
     def extended(self, parameters: Tensor, y: Floats, duration: Floats | float) -> Tensor:
         extra = np.column_stack([y, np.broadcast_to(duration, len(y))])
@@ -138,7 +149,9 @@ class Relaxation:
         slopes, sides = values[..., : y.shape[1]], values[..., y.shape[1] :] > 0
         return np.asarray((slopes != slopes[:, :1]).any((1, 2)) | (sides != sides[:, :1]).any((1, 2)))
 
-    def settle(self, weights: Tensor, parameters: Tensor, start: States, moving: Flags | None = None) -> States:
+    def settle(
+        self, weights: Tensor, parameters: Tensor, start: States, moving: Flags | None = None
+    ) -> States:
         """The rest that each of the `moving` rows reaches. It has a derivative if the start has."""
         with np.errstate(all="ignore"):
             return _Search(self, weights, parameters, start, moving).result()
@@ -166,6 +179,7 @@ class _Search:
         self.elapsed, self.moved = np.zeros(count), np.full((count, self.named), np.inf)
         self.unstable = np.zeros(count, bool)  # Close to a rest that does not attract.
         self.drifting = np.zeros(count, np.int64)  # How many modes have no rate, if one of those moves.
+        self.drifts = np.zeros(count, np.int64)  # For how many rounds one has.
         self.still = np.zeros((count, self.named), bool)  # The states that have not moved at all.
         self.unrest = dict(start.unrest)
         self.history: list[tuple[Floats, Floats]] = []  # Each round's states and durations.
@@ -204,9 +218,13 @@ class _Search:
         relaxation, named, unknowns = self.relaxation, self.named, self.unknowns.shape[1]
         extended = relaxation.extended(self.parameters, y, 1.0)
         solution = relaxation.slopes.jacobian(self.weights, extended, None if len(rows) == len(y) else rows)
-        slope, whole, sizes = to_host(solution.outputs)[:, :named], joined(solution)[:, :named], self.sizes(y[rows])
+        slope, whole, sizes = (
+            to_host(solution.outputs)[:, :named],
+            joined(solution)[:, :named],
+            self.sizes(y[rows]),
+        )
         by_unknowns, jacobian = whole[..., :unknowns], whole[..., unknowns : unknowns + named]
-        finite = np.isfinite(slope + matvec(np.abs(jacobian), sizes)).all(1)
+        finite = np.asarray(np.isfinite(slope + matvec(np.abs(jacobian), sizes)).all(1))
         if not finite.all():
             slope[~finite], jacobian[~finite], sizes[~finite] = 1, 0, 1
         terms = matvec(np.abs(by_unknowns), self.unknowns[rows])
@@ -216,10 +234,12 @@ class _Search:
     def durations(self, look: _Look) -> Floats:
         linear, rates, elapsed = look.linear, look.linear.rates, self.elapsed[look.rows]
         pace = (np.abs(linear.slope) / linear.units).max(1) * look.finite
-        fastest = np.where(rates.fastest > 0, rates.fastest, np.where(pace > 0, pace, 1 / self.relaxation.span))
+        fastest = np.where(
+            rates.fastest > 0, rates.fastest, np.where(pace > 0, pace, 1 / self.relaxation.span)
+        )
         wanted = _DECAYS / np.where(rates.slowest_decay > 0, rates.slowest_decay, fastest)
         most = np.where(elapsed > 0, _MOST_GROWTH * elapsed, _FIRST_REACH / fastest)
-        wanted = np.clip(wanted, _LEAST_GROWTH * elapsed, most)
+        wanted = np.where(self.drifts[look.rows] > 2, most, np.clip(wanted, _LEAST_GROWTH * elapsed, most))
         # A seed below the tolerance is not seen by the step control, and long implicit steps would damp it.
         following = self.unstable[look.rows] & (rates.growth > 0)
         return np.where(following, np.minimum(most, 2 * _LEAST_STEPS / rates.growth), wanted)
@@ -228,7 +248,9 @@ class _Search:
         relaxation, durations, before = self.relaxation, np.zeros(len(self.y)), self.y.copy()
         durations[look.rows] = self.durations(look)
         durations[~self.moving] = 0
-        solution = relaxation.rounds.solve(self.weights, relaxation.extended(self.parameters, before, durations))
+        solution = relaxation.rounds.solve(
+            self.weights, relaxation.extended(self.parameters, before, durations)
+        )
         moving, status = self.moving, solution.status
         self.history.append((before, durations))
         self.y[moving], self.elapsed = to_host(solution.outputs)[moving], self.elapsed + durations
@@ -237,7 +259,9 @@ class _Search:
         named, first = self.y[:, : self.named], self.start.y[:, : self.named]
         self.still &= np.abs(named - first) <= look.linear.rounding * self.sizes(first)
         named[self.still], self.moved = first[self.still], np.abs(named - before[:, : self.named])
-        spent = (self.steps - self.start.steps).sum(1) > relaxation.method.budget(relaxation.rounds.problem.schedule)
+        spent = (self.steps - self.start.steps).sum(1) > relaxation.method.budget(
+            relaxation.rounds.problem.schedule
+        )
         restless = spent | (status == Status.STEP_BUDGET) | (status == Status.EVENTS_PILED_UP)
         self.fail(moving & restless, Unrest.KEEPS_MOVING)
         self.fail(self.moving & (status < 0), Unrest.BLOWS_UP)
@@ -246,12 +270,15 @@ class _Search:
 
     def judge(self, look: _Look) -> None:
         rtol, rows, linear = self.relaxation.rtol, look.rows, look.linear
-        # Over so long a time, a conserved total could have changed by rounding. And one that grows without end
-        # looks conserved, once its slope is lost in the rounding of its flows.
-        doubtful = linear.conserves & (linear.rounding * linear.rates.fastest * self.elapsed[rows] > _DOUBTFUL_DRIFT)
+        # Over so long a time, a conserved total could have changed by rounding. And one that grows
+        # without end looks conserved, once its slope is lost in the rounding of its flows.
+        doubtful = linear.conserves & (
+            linear.rounding * linear.rates.fastest * self.elapsed[rows] > _DOUBTFUL_DRIFT
+        )
         drifts, quiet = np.isinf(linear.distance), (self.moved[rows] <= _NEAR * rtol * linear.units).all(1)
         self.fail(rows[doubtful & ~drifts & (self.drifting[rows] == linear.nullity)], Unrest.DRIFTS)
-        self.drifting[rows] = linear.nullity * drifts
+        self.drifting[rows], self.drifts[rows] = linear.nullity * drifts, (self.drifts[rows] + 1) * drifts
+        self.fail(self.moving & (self.drifts > _MOST_DRIFTS), Unrest.DRIFTS)
         near = self.moving[rows] & look.finite & (linear.distance <= _NEAR * rtol) & (quiet | ~doubtful)
         self.unstable[rows] = False
         if not near.any():
@@ -259,7 +286,9 @@ class _Search:
         y, root = self.newton(look, near)
         still = self.still[root.rows] & (root.linear.slope == 0)
         attracts = root.linear.rates.attracts
-        if (~attracts & still.any(1)).any():  # As with no infection: what could grow has nothing to grow from.
+        if (
+            ~attracts & still.any(1)
+        ).any():  # As with no infection: what could grow has nothing to grow from.
             attracts = attracts | root.linear.without(still).rates.attracts
         found = root.finite & (root.linear.distance <= rtol)
         self.unstable[root.rows] = found & ~attracts
@@ -271,7 +300,9 @@ class _Search:
     def newton(self, look: _Look, which: Flags) -> tuple[Floats, _Look]:
         """To rounding, since a Jacobian is only singular at the rest itself."""
         y, rows, named, root = self.y.copy(), look.rows[which], self.named, np.sqrt(self.relaxation.epsilon)
-        step, units, slope = (each[which] for each in (look.linear.step, look.linear.units, look.linear.slope))
+        step, units, slope = (
+            each[which] for each in (look.linear.step, look.linear.units, look.linear.slope)
+        )
         for _ in range(_NEWTON_STEPS):
             step = np.where(self.still[rows] & (slope == 0), 0, step)
             old, new = y[rows, :named], y[rows, :named] + step
@@ -296,5 +327,7 @@ class _Search:
         for look, which in self.rests:
             rows, linear = look.rows[which], look.linear
             path = np.where(self.by_path[rows, None, None], derivative[rows, :named], 0)
-            derivative[rows, :named] = linear.kept[which] @ path - linear.inverse[which] @ look.by_unknowns[which]
+            derivative[rows, :named] = (
+                linear.kept[which] @ path - linear.inverse[which] @ look.by_unknowns[which]
+            )
         return derivative

@@ -40,7 +40,7 @@ def _check(engine: Engine, problem: Problem) -> None:
         message = f"The {engine.name} engine cannot find a steady state, since it has no stiff method."
         raise bad_config("engine", message, "Use engine=auto.")
     if system.states > MOST_STEADY_STATES:
-        message = f"A steady state is found for up to {MOST_STEADY_STATES:,} states, and there are {system.states:,}."
+        message = f"Steady states are found for up to {MOST_STEADY_STATES:,} states, not {system.states:,}."
         raise bad_config("model.states", message, "Solve for a long time instead.")
     for index in system.triggered_by(Trigger.EVERY_STEP):
         message = f"A model with the `every_step` event '{system.events[index].name}' has no steady state."
@@ -69,13 +69,17 @@ class SteadyStarts:
         _, first, self.groups = np.unique(keys, axis=0, return_index=True, return_inverse=True)
         self.leaders, self.named = self.rows[first], steady.system.states
         relaxing = locked(replace(problem.select(self.leaders), system=steady.system))
-        self.relaxation = Relaxation(engine, relaxing, replace(method, sizes=method.sizes or (1.0,) * self.named))
+        self.relaxation = Relaxation(
+            engine, relaxing, replace(method, sizes=method.sizes or (1.0,) * self.named)
+        )
 
     def __call__(self, weights: Tensor, parameters: Tensor, derivative: bool) -> States:
         """Zero for the trajectories that do not start at rest."""
         system, count = self.problem.system, len(parameters)
         shape = (count, system.states, system.weights.size + parameters.shape[1])
-        states = States(np.zeros(shape[:2]), np.zeros(shape) if derivative else None, np.zeros((count, 2), np.int64))
+        states = States(
+            np.zeros(shape[:2]), np.zeros(shape) if derivative else None, np.zeros((count, 2), np.int64)
+        )
         if not len(self.rows):
             return states
         own = parameters[torch.from_numpy(self.leaders)]
@@ -103,9 +107,11 @@ class SteadySolver(Solver):
         self.ends = np.flatnonzero(np.isin(self.pieces.offsets[:-1], self.first_rests))
         readout = self.extension.wrap(Plain, problem.readout)
         given = np.isin(np.arange(len(self.pieces)), self.ends)
-        self.inner = self._bind(self.pieces, self.parents, given * 1.0, readout, problem.outputs)
+        self.inner = self._bind(self.pieces, self.parents, given.astype(np.float64), readout, problem.outputs)
 
-    def _bind(self, schedule: Schedule, parents: Ints, given: Floats, readout: torch.nn.Module, outputs: int) -> Solver:
+    def _bind(
+        self, schedule: Schedule, parents: Ints, given: Floats, readout: torch.nn.Module, outputs: int
+    ) -> Solver:
         extension, problem = self.extension, self.problem
         args = extension.args(problem.args[torch.from_numpy(parents)], {GIVEN: given})
         columns = extension.parameter_columns(problem)
@@ -134,8 +140,13 @@ class SteadySolver(Solver):
 
     def _ends(self, weights: Tensor, parameters: Tensor, starts: States) -> tuple[States, Solution]:
         """The rests that the trajectories with samples there come to, and the solves that lead up to them."""
-        extended, own = self._extended(parameters, self.ending, starts.y), parameters[torch.from_numpy(self.ending)]
-        way = (self.approach.solve if starts.derivative is None else self.approach.jacobian)(weights, extended)
+        extended, own = (
+            self._extended(parameters, self.ending, starts.y),
+            parameters[torch.from_numpy(self.ending)],
+        )
+        way = (self.approach.solve if starts.derivative is None else self.approach.jacobian)(
+            weights, extended
+        )
         last = States.of(way)
         if last.derivative is not None and starts.derivative is not None:
             direct, by_start = np.split(last.derivative, [self.weights + self.parameters], 2)
@@ -215,7 +226,9 @@ class _Prepared:
         counts[:, 0] = found.status[firsts]
         counts[:, 1:] += np.add.reduceat(self.given.steps, firsts)
         if self.way is not None:
-            status = np.where(self.way.status == Status.REACHED_END, found.status[solver.ends], self.way.status)
+            status = np.where(
+                self.way.status == Status.REACHED_END, found.status[solver.ends], self.way.status
+            )
             unfailed = counts[solver.ending, 0] >= 0
             lone = unfailed | np.isin(solver.ends, firsts)
             counts[solver.ending[lone], 0], end[solver.ending[lone]] = status[lone], self.way.end[lone]

@@ -13,7 +13,7 @@ from node_cli.ode.method import Sensitivity
 from node_cli.phases import phase
 from node_cli.runner.build.devices import torch_settings
 from node_cli.runner.inference.destinations import refuse_run_files
-from node_cli.runner.inference.grid import usual_gap
+from node_cli.runner.inference.grid import usual_gap, without_rests
 from node_cli.runner.saved_model import PYTHON
 from node_cli.runner.tables import column_positions
 from node_cli.runner.trained import TrainedModel
@@ -26,11 +26,16 @@ from node_cli.training.timeline import Timeline
 @phase("Exporting")
 def export(trained: TrainedModel, form: str, out: Path, without_events: bool, overwrite: bool) -> list[str]:
     """Writes nothing unless it can write everything. Returns what the user should know of the result."""
+    if trained.model.dynamics is not None and trained.model.dynamics.steady_start is not None:
+        message = "The model starts from `model.steady_state`, and exported code cannot find a steady state."
+        raise cannot_export(message, "Use node-predict, or node_cli.load in Python.")
     subject, remarks = _subject(trained), list[str]()
     with torch_settings(trained.config, trained.placement):
         if form == "c":
             _check_compiled(trained)
         files, remarks = (c_files(subject), remarks) if form == "c" else torch_files(subject, without_events)
+    if any(each.t[-1] > each.end for each in trained.dataset.trajectories):
+        remarks = [*remarks, "The rows at t = inf are left out: exported code cannot find a steady state."]
     contents = {out / name: text.encode() if isinstance(text, str) else text for name, text in files.items()}
     if out.exists() and not out.is_dir():
         raise bad_config("--out", f"{out} is a file.", "Name a folder.")
@@ -59,12 +64,12 @@ def _check_compiled(trained: TrainedModel) -> None:
 
 
 def _subject(trained: TrainedModel) -> Subject:
-    trajectories = trained.dataset.trajectories
+    trajectories = list(map(without_rests, trained.dataset.trajectories))
     usual = usual_gap(trajectories) or 0.0
     return Subject(
         trained.config,
         trained.model,
-        trained.dataset,
+        replace(trained.dataset, trajectories=trajectories),
         trained.placement,
         trained.bounded_method,
         column_positions(trained.model),

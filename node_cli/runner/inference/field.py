@@ -1,15 +1,13 @@
 """A trained model's field in the form that torchdiffeq takes."""
 
-from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from node_cli.data.dataset import Dataset, Trajectory
-from node_cli.models.model import Model
 from node_cli.ode.system import Point
-from node_cli.training.backend import Placement
+from node_cli.training.backend import Backend
+from node_cli.training.simulation import rests_before
 from node_cli.training.timeline import Timeline
 
 
@@ -21,16 +19,18 @@ class TrajectoryField(nn.Module):
     args: Tensor
     y0: Tensor
 
-    def __init__(self, model: Model, dataset: Dataset, trajectory: Trajectory, placement: Placement) -> None:
+    def __init__(self, timeline: Timeline, backend: Backend) -> None:
         super().__init__()
-        timeline = Timeline(model, replace(dataset, trajectories=[trajectory]))
+        model, (trajectory,), placement = timeline.model, timeline.trajectories, backend.placement
         self.tensors, self.function, self.t0 = model.module, model.system.field, trajectory.start
         # The table's last row holds the inputs before the first sample, so it is rolled to the front.
         self.register_buffer("knots", placement.tensor(np.append(trajectory.start, trajectory.t)))
         self.register_buffer("table", placement.tensor(np.roll(timeline.table(), 1, 0)))
         self.register_buffer("args", placement.tensor(timeline.args()))
         with torch.no_grad():
-            start = model.system.start(self.point(self.knots[0], self.args.new_zeros((1, len(model.states)))))
+            start = model.system.start(
+                self.point(self.knots[0], placement.tensor(rests_before(timeline, backend)))
+            )
         self.register_buffer("y0", start[0, : len(model.states)].clone())
 
     def point(self, t: Tensor, y: Tensor) -> Point:

@@ -64,18 +64,19 @@ def resample(
         return dataset, np.ones(sum(map(len, dataset.trajectories)), bool)
     most = min(MOST_ROWS, MOST_CELLS // max(1, width)) // len(dataset.trajectories)
     grids = [
-        _Grid(_timed(each), usual_gap([each]) or trained_gap or sampling.step, most) for each in dataset.trajectories
+        _Grid(without_rests(each), usual_gap([each]) or trained_gap or sampling.step, most)
+        for each in dataset.trajectories
     ]
     parts = [grid.resampled(sampling, method, bool(dataset.measured)) for grid in grids]
     return replace(dataset, trajectories=[part for part, _ in parts]), np.concatenate([m for _, m in parts])
 
 
-def _timed(each: Trajectory) -> Trajectory:
-    """Without its rows at rest, but for one at the last finite time if it takes them to give an input."""
+def without_rests(each: Trajectory) -> Trajectory:
+    """One of those rows stays, at the last finite time, if a column would otherwise have no value."""
     finite = np.isfinite(each.t)
     if finite.all():
         return each
-    given = any(np.isnan(values[finite]).all() for values in each.columns.values())
+    given = not finite.any() or any(np.isnan(values[finite]).all() for values in each.columns.values())
     return replace(each, t=each.clock).take(slice(int(finite.sum()) + given))
 
 

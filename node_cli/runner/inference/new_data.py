@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-
 from torch import nn
 
 from node_cli.config.schema import Config
