@@ -203,9 +203,13 @@ class _Builder:
                 row_events[index] = RowEvent(self.require(str(spec.rows), f"{key}.rows"), tuple(cells))
         crossing = symbols.numbers(conditions) if conditions else None
         shapes = [*symbols.state_shapes, *[()] * (len(start) - len(config.states))]
-        moving = [each for each in (field, crossing, *(e.action for e in events)) if isinstance(each, Formulas)]
+        moving = [
+            each for each in (field, crossing, *(e.action for e in events)) if isinstance(each, Formulas)
+        ]
         idle = frozenset(symbols.layout.inputs) - {name for each in moving for name, _, _ in each.leaves}
-        dynamics = Dynamics(field, symbols.function(start, "start", shapes), tuple(events), crossing, row_events, idle)
+        dynamics = Dynamics(
+            field, symbols.function(start, "start", shapes), tuple(events), crossing, row_events, idle
+        )
         return with_steady_start(dynamics, self.written, symbols, start[: len(config.states)])
 
     def initial_value(self, state: str) -> Keyed:

@@ -112,7 +112,9 @@ class Timeline:
     def check_rests(self, fires: Flags) -> None:
         """A trajectory has one rest, so nothing may happen between its rows at t = inf."""
         layout, observed = self.model.layout, self.model.dynamics.idle_inputs if self.model.dynamics else ()
-        inputs = self.inputs[:, np.repeat([name not in observed for name in layout.inputs], layout.terms) != 0]
+        inputs = self.inputs[
+            :, np.repeat([name not in observed for name in layout.inputs], layout.terms) != 0
+        ]
         changes = (inputs[1:] != inputs[:-1]).any(1) & self.follows_rest
         for row in np.flatnonzero((fires & self.at_rest) | np.append(False, changes)):
             trajectory, line = self.locate(row)

@@ -105,7 +105,12 @@ def test_a_model_that_never_rests_ends_with_its_finding(tmp_path):
 def test_an_input_that_is_only_observed_may_differ_between_rows_at_rest(tmp_path):
     model = {**TURNOVER, "observe": {"y": "gauge*x"}}
     gauge = 1 + np.arange(16) % 3
-    run = fit(tmp_path, {"t": TIMES, "gauge": gauge, "y": gauge * turnover(TIMES, 3, 2, 1.5)}, model, inputs=["gauge"])
+    run = fit(
+        tmp_path,
+        {"t": TIMES, "gauge": gauge, "y": gauge * turnover(TIMES, 3, 2, 1.5)},
+        model,
+        inputs=["gauge"],
+    )
     assert [run["basal"], run["gain"], run["k"]] == pytest.approx([3, 2, 1.5], rel=1e-5)
 
 

@@ -88,7 +88,10 @@ def _reasons(session: Session, setup: Setup, stuck: Stuck) -> list[Diagnostic]:
     if stuck.task.ranks.count > 1:  # The trajectory that failed may be another rank's.
         alone = tasks_on(setup.tasks, with_method(setup.backend)).get(TRAIN, stuck.task.scope)
         failure = alone.gradient(stuck.x, stuck.indices).failure
-    if failure and failure.cause in (FailedSolve(Status.EVENTS_PILED_UP), FailedSolve(Status.NO_STEADY_STATE)):
+    if failure and failure.cause in (
+        FailedSolve(Status.EVENTS_PILED_UP),
+        FailedSolve(Status.NO_STEADY_STATE),
+    ):
         return [failure]
     if failure and failure.cause == FailedSolve(Status.STEP_BUDGET):
         return _spent_budget(setup, stuck, failure)

@@ -1,6 +1,5 @@
 """A trained model's field in the form that torchdiffeq takes."""
 
-
 import numpy as np
 import torch
 from torch import Tensor, nn
