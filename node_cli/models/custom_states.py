@@ -96,7 +96,7 @@ class Trial:
         """The result that is the very value of each state, whatever the time, the data and the weights."""
         near = self.point(layout)
         far = self.point(layout, self.random.choice([-1e3, 1e-3, 1e3], near.y.shape))
-        span = float(np.nan_to_num(self.dataset.trajectories[0].t[-1], posinf=0)) - float(near.t)
+        span = float(self.dataset.trajectories[0].clock[-1]) - float(near.t)
         far = far._replace(t=far.t + 0.37 * span, args=1.3 * far.args + 0.1, row=1.3 * far.row + 0.1)
         with self.calling(), torch.no_grad(), self.moved_weights():
             found = _copies(observe, near)

@@ -15,7 +15,8 @@ from scipy.optimize import curve_fit
 import node_cli
 from node_cli.cli.export import main as export
 from node_cli.diagnostic import DiagnosticError
-from tests.fitting import assert_least_squares, fit, noisy
+from tests.fitting import assert_least_squares, fit, noisy, train
+from tests.test_manual import blocks
 from tests.runs.problems import record_of
 from tests.sampling import sampled
 
@@ -262,3 +263,14 @@ def test_the_field_and_each_network_are_drawn(tmp_path):
     findings = json.loads((folder / "diagnostics.json").read_text())["findings"]
     assert run.result.exit_status == 0
     assert not [each for each in findings if "could not be drawn" in each["message"]]
+
+
+@pytest.mark.exhaustive
+def test_the_manuals_controller_is_the_linear_quadratic_regulator(tmp_path):
+    page = Path(__file__).parents[2] / "docs" / "custom.md"
+    (tmp_path / "cart.py").write_text("import torch\n" + blocks(page, "python")[-1])
+    (tmp_path / "fit.yaml").write_text(blocks(page, "yaml")[-1])
+    run = train(tmp_path, tmp_path / "fit.yaml")
+    assert [run["gains[0]"], run["gains[1]"]] == pytest.approx([1, np.sqrt(3)], rel=1e-4)
+    assert run.result.engine == "native"
+    assert not run.warnings

@@ -261,3 +261,26 @@ def test_a_hessian_of_low_rank_is_found_in_few_products():
     hessian = Hessian(lambda move: root.T @ (root @ move), np.ones(200), 1e-13, 12)
     rows = hessian.rows(200, np.arange(0), np.arange(200), np.zeros((1, 0), int), root[0])
     assert 2 * rows.shared.T @ rows.shared == pytest.approx(root.T @ root, abs=1e-7)
+
+
+@pytest.mark.exhaustive
+def test_an_integral_begins_after_a_steady_start_and_a_final_value_may_be_at_rest(tmp_path):
+    model = {
+        "states": {"y": 0},
+        "parameters": {"k": {"init": 0.5}, "feed": 3.0},
+        "equations": {"y": "feed - k*y"},
+        "steady_state": {"feed": 1.0},
+    }
+
+    def area(k):
+        return 12 / k - 2 / k**2 * (1 - np.exp(-4 * k))
+
+    quiet = "loss.sigma.y=1e9", "train.steps=0"
+    run = fit(tmp_path, {"t": T, "y": Y}, model, "loss.add=['integral(y)']", *quiet)
+    assert run.result.terms["loss.add.0"] == pytest.approx(area(0.5), rel=1e-6)
+    assert run.result.parameters["k"]["gradient"] == pytest.approx(area(0.5 + 1e-20j).imag * 1e20, rel=1e-5)
+    data = {"t": [*T, np.inf], "y": [*Y, 0]}
+    run = fit(tmp_path, data, model, "loss.add=['final(y)']", *quiet)
+    assert [run.result.loss, run.result.parameters["k"]["gradient"]] == pytest.approx([6, -12], rel=1e-5)
+    with pytest.raises(DiagnosticError, match="has no end"):
+        fit(tmp_path, data, model, "loss.add=['integral(y)']")

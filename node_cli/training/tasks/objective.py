@@ -33,7 +33,11 @@ class AlongPaths(SolvingTask):
                 backend, method=replace(backend.method, sizes=sizes + integral_sizes(expressions))
             )
         ends = (np.diff(timeline.owner, append=-1) != 0) | (np.diff(timeline.split, append=-1) != 0)
-        schedule, indices = timeline.schedule(ends & (timeline.split == split), not backend.method.adaptive)
+        ends &= timeline.split == split
+        for key in expressions.integrands.values() if timeline.at_rest[ends].any() else ():
+            message = "A trajectory ends with a row at t = inf, so an integral along it has no end."
+            raise bad_config(key, message, "Use final(...), or give those rows a finite time.")
+        schedule, indices = timeline.schedule(ends, not backend.method.adaptive)
         trajectories = whole_trajectories(timeline, variables, schedule, indices)
         terms, table = np.ones(len(indices)), timeline.table()
         super().__init__(variables, backend, variables.space, trajectories, table, terms, split == TRAIN)
