@@ -1,0 +1,1 @@
+"""`loss=likelihood`: noise models, their densities and Gauss-Newton weights, and priors."""
