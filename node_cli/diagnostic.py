@@ -43,6 +43,7 @@ class Code(StrEnum):
     NOT_CONVERGED = "not-converged"
     CORRELATED_RESIDUALS = "correlated-residuals"
     UNEQUAL_NOISE = "unequal-noise"
+    WRONG_NOISE = "wrong-noise"
     SHORT_HORIZON = "short-horizon"
     FEW_SAMPLES = "few-samples"
     LATE_START = "late-start"

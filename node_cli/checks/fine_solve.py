@@ -86,7 +86,12 @@ class FineSolve:
     """Evaluates on this rank alone. It may leave the model's values and the random generators changed."""
 
     def __init__(self, tasks: Tasks, split: int, scope: Scope, x: Tensor) -> None:
-        squares = tasks.loss.name in ("mse", "log", "objective")  # Other losses give no plain residuals.
+        squares = tasks.loss.name in (
+            "mse",
+            "log",
+            "likelihood",
+            "objective",
+        )  # Others give no plain residuals.
         loss = tasks.loss if squares else replace(tasks.loss, name="mse")
         self.tasks = Tasks(tasks.variables, tasks.dataset, replace(tasks.backend, ranks=Ranks()), loss)
         self.split, self.scope, self.x, self.dtype = split, scope, x, tasks.backend.placement.dtype
@@ -102,7 +107,9 @@ class FineSolve:
         return self.solved[key]
 
     def solve(self, method: Method) -> Residuals | None:
-        task = tasks_on(self.tasks, replace(self.tasks.backend, method=method)).get(self.split, self.scope)
+        task = tasks_on(self.tasks, replace(self.tasks.backend, method=method)).get(
+            self.split, self.scope, squares=True
+        )
         found, model = task.value(self.x), task.variables.model
         if not found.finite:
             return None

@@ -13,7 +13,7 @@ from node_cli.checks.tensor_names import Held, assignment_of, source_file
 from node_cli.data.dataset import Floats
 from node_cli.models.custom import UserFunction
 from node_cli.models.formulas import Learned
-from node_cli.models.model import Model
+from node_cli.models.model import NOISE_TENSOR, Model
 from node_cli.ode.problem import Ints
 from node_cli.training.variables import Variables
 
@@ -61,6 +61,8 @@ def _shared(model: Model) -> Iterator[Group]:
 
 def place_of_group(model: Model, group: Group) -> Place:
     """The config key, or the line of the user's module, that declares the group."""
+    if group.tensor == NOISE_TENSOR:
+        return Place(key="loss.noise")
     if is_custom(model):
         return _assignment(model, group.tensor) if group.tensor else Place(key="model")
     if not isinstance(model.module, Learned):

@@ -28,14 +28,22 @@ class Row:
         outcome = self.outcome
         if outcome.status != "completed":
             return None
-        return outcome.loss if outcome.validation_loss is None else outcome.validation_loss
+        scores = (outcome.validation_loss, outcome.aic, outcome.loss)
+        return next((score for score in scores if score is not None), None)
+
+
+def criterion(rows: Sequence[Row]) -> str:
+    """The field to rank by: one that every completed job has, since two kinds of score do not compare."""
+    done = [row.outcome for row in rows if row.objective is not None]
+    if all(each.validation_loss is not None for each in done):
+        return "validation_loss"
+    same_data = len({each.measurements for each in done}) == 1
+    return "aic" if same_data and all(each.aic is not None for each in done) else "loss"
 
 
 def ranks(rows: Sequence[Row]) -> dict[int, int]:
-    """By validation loss, unless some completed job has none: the two losses do not compare."""
-    done = {row.number: row.outcome for row in rows if row.objective is not None}
-    by_validation = all(each.validation_loss is not None for each in done.values())
-    scores = {number: each.validation_loss if by_validation else each.loss for number, each in done.items()}
+    field = criterion(rows)
+    scores = {row.number: getattr(row.outcome, field) for row in rows if row.objective is not None}
     order = sorted((score, number) for number, score in scores.items() if score is not None)
     return {number: rank for rank, (_, number) in enumerate(order, 1)}
 
@@ -60,6 +68,7 @@ def write_summary(rows: Sequence[Row], folder: Path) -> None:
             "converged": row.outcome.converged,
             "stop_reason": row.outcome.stop_reason or "",
             "doubts": " ".join(row.outcome.doubts),
+            **{name: getattr(row.outcome, name) for name in _criteria(rows)},
         }
         for row in rows
     )
@@ -72,21 +81,29 @@ def print_summary(rows: Sequence[Row], folder: Path) -> None:
     from rich.table import Column, Table
 
     rank = ranks(rows)
-    names = ("rank", "job", "overrides", "status", "loss", "validation loss")
+    names = ("rank", "job", "overrides", "status", "loss", "validation loss", *_criteria(rows))
     table = Table(*(Column(name, overflow="fold") for name in names), box=box.SIMPLE_HEAD)
     for row in sorted(rows, key=lambda row: rank.get(row.number, len(rows) + 1)):
         losses = (
             "" if loss is None else f"{loss:.6g}" for loss in (row.outcome.loss, row.outcome.validation_loss)
         )
         swept = " ".join(f"{key}={value}" for key, value in row.point.items())
-        table.add_row(str(rank.get(row.number, "")), str(row.number), swept, row.outcome.standing, *losses)
+        figures = (getattr(row.outcome, name) for name in _criteria(rows))
+        scores = (*losses, *("" if figure is None else f"{figure:.3f}" for figure in figures))
+        table.add_row(str(rank.get(row.number, "")), str(row.number), swept, row.outcome.standing, *scores)
     console = Console(markup=False, emoji=False, highlight=False)
     console.width = console.width if console.is_terminal else 200
     console.print(table)
+    if _criteria(rows):
+        print(f"Ranked by {criterion(rows).replace('_', ' ')}.")
     for row in rows:
         for remark in _remarks(row.outcome):
             print(f"Job {row.number} {remark}")
     print(f"Summary: {folder / SUMMARY}")
+
+
+def _criteria(rows: Sequence[Row]) -> tuple[str, ...]:
+    return ("nll", "aic", "bic") if any(row.outcome.nll is not None for row in rows) else ()
 
 
 def _remarks(result: Result) -> Iterator[str]:

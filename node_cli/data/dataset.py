@@ -10,6 +10,13 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 SPLITS = ("train", "validation", "test")
 TRAIN, VALIDATION, TEST = range(3)
+# A cell such as <0.5 has its limit as its value, and its sign as one of these in a column beside it.
+CENSORING_MARKS = {"<": -1, "<=": -2, ">": 1, ">=": 2}
+_CENSORING = "censoring of "
+
+
+def censoring_column(name: str) -> str:
+    return _CENSORING + name
 
 
 @dataclass(frozen=True)
@@ -75,7 +82,8 @@ class Dataset:
     @property
     def measured(self) -> list[str]:
         """The columns that a model could be fitted to."""
-        return [name for name in self.columns if name not in (*self.inputs, *self.covariates)]
+        others = {*self.inputs, *self.covariates, *map(censoring_column, self.columns)}
+        return [name for name in self.columns if name not in others]
 
     def has(self, split: int) -> bool:
         return any((trajectory.split == split).any() for trajectory in self.trajectories)
@@ -98,3 +106,4 @@ class Wanted:
     everything: bool = False  # A black-box model fits every numeric column that has no other role.
     # The shape of each array among those names, whose elements a file may spell in other ways.
     arrays: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    censoring: bool = False  # Whether a cell may be a limit, such as <0.5.

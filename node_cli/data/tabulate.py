@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from node_cli.data.dataset import SPLITS, Dataset, Trajectory
+from node_cli.data.dataset import CENSORING_MARKS, SPLITS, Dataset, Trajectory, censoring_column
 
 NO_FILE = "dataset"
 
@@ -32,6 +32,10 @@ def to_frame(dataset: Dataset) -> pd.DataFrame:
 
 def _cells(dataset: Dataset, name: str) -> NDArray[Any]:
     values = dataset.stacked(name)
+    if (column := censoring_column(name)) in dataset.trajectories[0].columns:
+        signs = {code: sign for sign, code in CENSORING_MARKS.items()}
+        cells = zip(values.tolist(), dataset.stacked(column).tolist(), strict=True)
+        return np.array(["" if np.isnan(v) else f"{signs.get(mark, '')}{v!r}" for v, mark in cells], object)
     if name not in dataset.levels:
         return values
     return np.array([*dataset.levels[name], ""], object)[np.nan_to_num(values, nan=-1).astype(np.int64)]

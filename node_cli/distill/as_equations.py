@@ -44,8 +44,9 @@ def as_equations(spec: ModelConfig, model: Model) -> EquationsConfig:
 
 def started_at(spec: EquationsConfig, model: Model) -> EquationsConfig:
     """A per-trajectory parameter has one `init`, which becomes the mean of its values."""
-    shared = model.module.get_parameter("scalars").tolist() if model.scalars else []
-    values = {scalar.name: shared[scalar.element] for scalar in model.scalars}
+    scalars = [scalar for scalar in model.scalars if not scalar.of_noise]
+    shared = model.module.get_parameter("scalars").tolist() if scalars else []
+    values = {scalar.name: shared[scalar.element] for scalar in scalars}
     values |= {
         scalar.name: model.mean_of(column) for column, scalar in enumerate(model.trajectory_parameters)
     }

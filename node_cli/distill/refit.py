@@ -31,14 +31,6 @@ class Candidate:
     loss: float  # Infinite if it cannot be solved.
 
 
-def _restricted(task: Task, frozen: list[int]) -> Task:
-    """The task with the frozen variables bounded to zero from both sides."""
-    task, low, high = copy.copy(task), task.space.low.copy(), task.space.high.copy()
-    low[frozen] = high[frozen] = 0
-    task.space = replace(task.space, low=low, high=high)
-    return task
-
-
 class Refitter:
     """`positions` has the index of each term's coefficient among the task's variables."""
 
@@ -63,7 +55,7 @@ class Refitter:
             return start
         steps = _FULL_STEPS if fully else _QUICK_STEPS
         stage = Stage("lm" if self.task.residuals else "lbfgs", steps, warm_up=not fully)
-        optimizer = stage.build(_restricted(self.task, frozen), start.x)
+        optimizer = stage.build(self.task.holding(frozen, 0 * start.x), start.x)
         try:
             while (steps := steps - 1) >= 0 and not optimizer.converged:
                 optimizer.step(None)

@@ -99,8 +99,7 @@ def _leaf(kind: str, first: int, shape: Shape) -> str:
 
 def _equations(result: ModelClass, subject: Subject) -> None:
     model, observation, count = subject.model, subject.model.observation, len(subject.model.states)
-    if model.scalars:
-        names = abridged(scalar.name for scalar in model.scalars)
+    if names := abridged(scalar.name for scalar in model.scalars if not scalar.of_noise):
         result.hold("scalars", model.module.get_parameter("scalars"), f"  # {names!r}")
     result.formulas("initial", model.system.start, count, subject)
     result.formulas("derivative", model.system.field, count, subject)

@@ -17,6 +17,8 @@ class ParameterConfig:
     per_trajectory: bool = False
     shape: list[int] | None = field(default=None, metadata={"omit_default": True})
     scale: str = field(default="linear", metadata={"omit_default": True})  # Or `log`.
+    prior: str | None = field(default=None, metadata={"omit_default": True})
+    prior_scale: str = field(default="linear", metadata={"omit_default": True})  # Or `log` or `log10`.
 
 
 @dataclass

@@ -27,6 +27,7 @@ from node_cli.models.names import (
 )
 from node_cli.models.network import Network
 from node_cli.models.observables import build_observation, find_outputs, state_columns
+from node_cli.models.priors import prior_of, within_support
 from node_cli.models.switches import Field
 from node_cli.models.triggers import trigger_of
 from node_cli.models.values import initial_of, initial_values
@@ -76,8 +77,10 @@ class _Builder:
             key = f"{self.root}.parameters.{name}"
             values = initial_values(parameter, key, self.written.files).ravel().tolist()
             check_bounds(parameter, values, key)
+            prior, logarithmic = prior_of(parameter, key), parameter.scale == "log"
+            low, high = within_support(prior, *bounds(parameter), values, key)
             for element, value in zip(self.written.elements(name), values, strict=True):
-                yield Scalar(element, value, *bounds(parameter), logarithmic=parameter.scale == "log")
+                yield Scalar(element, value, low, high, logarithmic=logarithmic, prior=prior)
 
     def model(self) -> Model:
         symbols, dynamics = self.symbols, self.dynamics()

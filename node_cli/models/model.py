@@ -19,10 +19,12 @@ from node_cli.diagnostic import bad_data
 from node_cli.models.layout import Layout
 from node_cli.models.network import Network
 from node_cli.models.observation import Observation
+from node_cli.models.priors import Prior
 from node_cli.ode.accuracy import Accuracy
 from node_cli.ode.system import Event, Point, System, Weights
 
 Module = TypeVar("Module", bound=nn.Module)
+NOISE_TENSOR = "estimated_noise"
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,12 @@ class Scalar:
     tensor: str = ""
     element: int = 0
     logarithmic: bool = False  # It is optimised and scattered by factors. Its tensor holds the value itself.
+    prior: Prior | None = None
+
+    @property
+    def of_noise(self) -> bool:
+        """Whether a likelihood added it, for a parameter of its noise that has no expression."""
+        return self.tensor == NOISE_TENSOR
 
 
 @dataclass(frozen=True)

@@ -42,13 +42,36 @@ def prior_of(parameter: ParameterConfig, key: str) -> Prior | None:
         return None
     name, first, second = _call(parameter.prior, key := f"{key}.prior")
     if not (second > (first if name == "uniform" else 0) and math.isfinite(second - first)):
-        fix = "Write uniform(low, high)." if name == "uniform" else "Its second number is its width, above zero."
+        fix = (
+            "Write uniform(low, high)."
+            if name == "uniform"
+            else "Its second number is its width, above zero."
+        )
         raise bad_config(key, f"{name}({first:g}, {second:g}) is no distribution.", fix)
     if not name.startswith("log"):
         return Prior(name, first, second, _BASES[scale], of_value=scale == "linear")
     if scale != "linear":
-        raise bad_config(key, f"{name} is of a logarithm already.", f"Use {name[3:]}, or leave out prior_scale.")
+        raise bad_config(
+            key, f"{name} is of a logarithm already.", f"Use {name[3:]}, or leave out prior_scale."
+        )
     return Prior(name[3:], first, second, 1.0)
+
+
+def within_support(
+    prior: Prior | None, low: float, high: float, values: list[float], key: str
+) -> tuple[float, float]:
+    """The bounds, narrowed to where the prior is not zero."""
+    if prior is None:
+        return low, high
+    least, most = prior.support
+    slack = 1e-12 * bool(prior.log_of_base)  # A power of ten may round to just inside the guess.
+    for value in values:
+        if not least * (1 - slack) <= value <= most * (1 + slack) or (prior.log_of_base and not value):
+            raise bad_config(key, f"It starts at {value:g}, where its prior is zero.", "Move `init`.")
+    low, high = max(low, min(least, *values)), min(high, max(most, *values))
+    if not low < high:
+        raise bad_config(key, "Its prior and its bounds leave it only one value.", "Widen one of them.")
+    return low, high
 
 
 def _call(text: str, key: str) -> tuple[str, float, float]:

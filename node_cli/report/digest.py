@@ -107,6 +107,12 @@ def outcomes(result: Result) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in result.outcomes.items())
 
 
+def criteria(result: Result) -> dict[str, str]:
+    """Only their differences matter, so they have fixed decimals."""
+    figures = {"nll": result.nll, "AIC": result.aic, "BIC": result.bic}
+    return {name: f"{x:.3f}" if abs(x) < 1e9 else number(x) for name, x in figures.items() if x is not None}
+
+
 def losses(result: Result) -> str:
     validation = (
         "" if result.validation_loss is None else f", validation loss {number(result.validation_loss, 6)}"

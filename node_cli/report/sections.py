@@ -42,6 +42,7 @@ def overview(view: View, verdict: Verdict) -> Iterator[Html]:
     figures = {
         "loss": number(result.loss, 5),
         "validation loss": None if result.validation_loss is None else number(result.validation_loss, 5),
+        **digest.criteria(result),
         "steps": f"{result.steps:,}",
         "time": digest.duration(result.seconds),
         "outcomes": digest.outcomes(result),
@@ -71,6 +72,8 @@ def parameters(view: View, verdict: Verdict) -> Iterator[Html]:
     yield from (tag("p", note, kind="caution") for note in verdict.error_notes)
     if any(each["stderr"] is not None for each in result.parameters.values()):
         method = "Standard errors are from the Jacobian at the fit, with the residual variance SSE/(n − p)."
+        if view.config.loss.name == "likelihood":
+            method = "Standard errors are from the curvature of the likelihood and of any priors at the fit."
         yield tag("p", f"{method} They assume independent errors and a model of the right form.", kind="note")
     shared = families(each.name for each in view.simulation.timeline.model.scalars).values()
     in_large_arrays = {name for names in shared if len(names) > _LARGEST_LISTED for name in names}

@@ -89,6 +89,7 @@ def _completed(result: Result, verdict: Verdict) -> Iterator[Line]:
     colour = _YELLOW if verdict.doubts or result.exit_status else _GREEN
     yield f"Completed{steps} in {digest.duration(result.seconds)}{loss}", colour
     yield from _wrapped(verdict.ending)
+    yield from _wrapped(", ".join(f"{name} {text}" for name, text in digest.criteria(result).items()))
     parameters, errors = digest.parameter_tables(result), digest.error_table(result)
     for table in parameters:
         yield from _aligned(table)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from node_cli.diagnostic import Code, Diagnostic
 from node_cli.runs.result import Result
+from node_cli.training.config import LOSSES_WITH_ERRORS
 
 # Warnings about speed, other devices or the run's files. Any other warning puts the result in doubt, so a new
 # code does unless it is listed here.
@@ -36,7 +37,6 @@ _NO_ERROR_FOR = {
     Code.NOT_IDENTIFIABLE: "is not determined by the data",
     Code.NO_GRADIENT: "has no gradient",
 }
-_LOSSES_WITH_ERRORS = ("mse", "log")
 
 
 @dataclass(frozen=True)
@@ -94,8 +94,8 @@ def _error_notes(result: Result, findings: Sequence[Diagnostic], loss: str, in_d
 
 
 def _why_missing(result: Result, codes: set[Code], loss: str, some_given: bool) -> str:
-    if loss not in _LOSSES_WITH_ERRORS:
-        return "Standard errors are given only for loss=mse and loss=log."
+    if loss not in LOSSES_WITH_ERRORS:
+        return "Standard errors are given only for loss=mse, log and likelihood."
     if not some_given and (
         result.status == "failed" or result.converged is False or Code.NOT_CONVERGED in codes
     ):

@@ -71,7 +71,7 @@ def error_metrics(simulation: Simulation, split: int) -> dict[str, Any] | None:
     if not rows.any():
         return None
     measured = timeline.columns(names)[rows]
-    present = ~np.isnan(measured)
+    present = ~np.isnan(measured) & ~timeline.censored[rows]
     with np.errstate(over="ignore"):
         squares = np.where(present, simulation.observables[rows] - measured, 0) ** 2
     sums = dict(zip(names, np.column_stack([squares.sum(0), present.sum(0)]), strict=True))

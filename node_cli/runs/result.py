@@ -30,6 +30,11 @@ class Result:
     stop_reason: str | None = None  # What ended it.
     horizon: float | None = None  # On chaos, the length in time of the segments that the losses are of.
     doubts: list[str] = field(default_factory=list)  # The codes of the findings that put it in doubt.
+    # Of a likelihood, on the training data.
+    nll: float | None = None  # Minus the log density of the measurements, without the priors.
+    aic: float | None = None
+    bic: float | None = None
+    measurements: int | None = None
 
     @property
     def standing(self) -> str:

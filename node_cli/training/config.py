@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+LOSSES_WITH_ERRORS = ("mse", "log", "likelihood")
+
 
 @dataclass
 class OptimizerConfig:
@@ -14,11 +16,26 @@ class OptimizerConfig:
 
 
 @dataclass
+class NoiseConfig:
+    """Each but the first is an expression. A parameter of the distribution that has none is estimated."""
+
+    distribution: str = "normal"
+    sd: Any = None
+    scale: Any = None  # In place of sd: the distribution's own scale parameter.
+    df: Any = None
+    dispersion: Any = None
+    size: Any = None  # One over the dispersion.
+    censored_below: Any = None
+    censored_above: Any = None
+
+
+@dataclass
 class LossConfig:
     name: str = "mse"
     scale: str | None = None  # `std`, `column` or `none`; null is `std` for mse, mae and huber.
     sigma: dict[str, Any] = field(default_factory=dict)
     delta: float = 1.0  # Where huber turns from square to linear, in scaled units.
+    noise: dict[str, NoiseConfig] = field(default_factory=dict, metadata={"omit_default": True})
     minimize: Any = None
     add: list[Any] = field(default_factory=list)  # Further terms: expressions of the shared parameters.
 

@@ -37,6 +37,9 @@ class Jacobian:
     # Of a further term of the loss: half its gradient, and rows R with R'R half its Hessian.
     offset: Tensor | None = None
     curvature: Tensor | None = None
+    stiffness: Tensor | None = None  # Half of a further, diagonal Hessian, for every variable.
+    # From the `errors` of a value nearby to these residuals there, where they are not the same thing.
+    residuals_at: Callable[[Tensor], Tensor] = widened
 
     def with_term(self, gradient: Tensor, positions: Ints, hessian: Tensor) -> Jacobian:
         """Its Hessian is zero but among these shared variables. Only the part that curves upward is kept."""

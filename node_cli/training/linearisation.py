@@ -25,7 +25,7 @@ _ROUNDING = 1e-17  # Of J'J. It is less than forming that matrix would lose.
 
 
 class Linearisation:
-    """The model |r + J d|^2 + |R d|^2 + 2 o'd of a loss, with the `curvature` R and an offset o."""
+    """The model |r + J d|^2 + |R d|^2 + d'S d + 2 o'd of a loss: R is its `curvature`, S its `stiffness`."""
 
     def __init__(
         self, jacobian: Jacobian, space: ParameterSpace, ranks: Ranks, for_steps: bool = True
@@ -53,6 +53,9 @@ class Linearisation:
         else:
             self.inner = NormalEquations(jacobian, groups, ranks)
         self.diagonal = subspace.diagonal_out(self.inner.diagonal) if subspace else self.inner.diagonal
+        self.stiffness = self.jacobian.stiffness
+        if self.stiffness is not None:
+            self.diagonal = self.diagonal + self.stiffness
         self.half_gradient, self.offset = self.gradient_and_offset()
 
     def gradient_and_offset(self) -> tuple[Tensor, Tensor | None]:
@@ -67,17 +70,22 @@ class Linearisation:
         return self.subspace.step_in(step) if self.subspace else step
 
     def scale_in(self, scale: Tensor) -> Tensor:
+        """The stiffness adds to the damping."""
+        if self.stiffness is not None:
+            scale = scale * (1 + scale**2 * self.stiffness).rsqrt()
         return self.subspace.scale_in(scale) if self.subspace else scale
 
     def curvature(self, step: Tensor) -> Tensor:
-        return self.inner.curvature(self.step_in(step))
+        own = self.inner.curvature(self.step_in(step))
+        return own if self.stiffness is None else own + self.stiffness @ step.square()
 
     def damped(self, scale: Tensor) -> Damped:
         """Factorises once, for any number of solves. They give NaN if the system is singular."""
+        shrinkage = 1 if self.stiffness is None else 1 + scale**2 * self.stiffness
         inner = self.inner.damped(scale := self.scale_in(scale))
 
         def solve(residuals: Tensor, taken: Tensor, start: Tensor) -> Tensor:
-            taken, start = self.step_in(taken), self.step_in(start)
+            taken, start = self.step_in(taken), self.step_in(start / shrinkage)
             if self.range is not None:
                 residuals = residuals @ self.range
             if self.roots is not None:

@@ -13,10 +13,11 @@ from node_cli.diagnostic import bad_config, bad_data, suggest
 from node_cli.expressions import columns as expressions
 from node_cli.expressions.shapes import element_names
 from node_cli.training.config import LossConfig
+from node_cli.training.likelihood.measurements import read_measurements
 from node_cli.training.quantities import Quantity, observed_quantities, singles
 from node_cli.training.timeline import Flags, Timeline
 
-_SCALED_BY_DEFAULT, _SCALES = ("mse", "mae", "huber"), ("std", "column", "none")
+_SCALED_BY_DEFAULT, _SCALES = ("mse", "mae", "huber", "likelihood"), ("std", "column", "none")
 
 
 def _length(residuals: Tensor) -> Tensor:
@@ -48,6 +49,7 @@ def build_loss(config: LossConfig) -> Loss:
         raise bad_config("loss.delta", f"loss.delta is {delta}.", "Give a number above zero.")
     losses = {
         "mse": Loss(lambda r: r * r),
+        "likelihood": Loss(lambda r: r * r),  # Of its warm-up.
         "log": Loss(lambda r: r * r, logarithmic=True),
         "mae": Loss(torch.abs, lambda r: 0.5 / _floored(r.abs())),
         "huber": Loss(
@@ -97,7 +99,8 @@ def plain_residuals(errors: Tensor, loss: Loss, used: Flags, terms: int) -> Tens
 
 def build_targets(config: LossConfig, timeline: Timeline, split: int) -> Targets:
     names = timeline.model.observation.names
-    values = timeline.columns(names)
+    likelihood = config.name == "likelihood"
+    values = read_measurements(config.noise, timeline).working if likelihood else timeline.columns(names)
     present = ~np.isnan(values) & ~timeline.skipped[:, None]
     scored, training = (present & (timeline.split == each)[:, None] for each in (split, TRAIN))
     if config.name == "log":

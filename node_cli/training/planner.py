@@ -87,7 +87,7 @@ class Planner:
         self.has_validation = tasks.dataset.has(VALIDATION)
 
     def task(self, stage: Stage) -> Task:
-        return self.tasks.get(TRAIN, stage.scope).with_penalty(stage.penalty)
+        return self.tasks.get(TRAIN, stage.scope, stage.squares).with_penalty(stage.penalty)
 
     def signature(self) -> Signature:
         return [(stage.optimizer, stage.segment, *filter(None, [stage.window])) for stage in self.outline]
@@ -112,7 +112,12 @@ class Planner:
 
     def unless_harmed(self, stage: Stage, warmed: Tensor, first: Tensor) -> Tensor:
         """Undoes only clear harm: a loss can be high because a good model is out of phase."""
-        return first if self.loss(stage, warmed) > 4 * self.loss(stage, first) else warmed
+        return (
+            first if self.is_far_worse(stage, self.loss(stage, warmed), self.loss(stage, first)) else warmed
+        )
+
+    def is_far_worse(self, stage: Stage, loss: float, other: float) -> bool:
+        return loss > other + 3 * self.task(stage).magnitude(other)
 
     def loss(self, stage: Stage, values: Tensor) -> float:
         task = self.task(stage)

@@ -79,6 +79,8 @@ class Review:
     def reported_uncertainty(self) -> Uncertainty:
         """It allows for noise of unequal size, if the residuals are noise."""
         errors = self.uncertainty
+        if self.task.residual_variance:  # A likelihood says itself how the noise varies.
+            return errors
         if not errors.stderr or self.equations is None or self.exact or self.grade >= Grade.IMPERFECT:
             return errors
         return allowing_for_noise(self.task, self.x, self.equations, errors)
@@ -94,13 +96,13 @@ class Review:
             return None
         (squares,) = task.ranks.sum(self.equations.residuals.square().sum())
         freedom = max(task.residuals - len(task.space), 1)
-        gain = _gauss_newton_gain(task, self.x, self.equations, float(squares) / freedom)
-        share = gain / (float(squares) or 1.0)
+        variance = task.residual_variance or float(squares) / freedom or 1.0
+        shortfall = _gauss_newton_gain(task, self.x, self.equations, variance) / variance
         # With no noise, what is left is the solver's own error, which has no smooth minimum.
         floor = max(NEGLIGIBLE / 100, (10 * task.backend.method.rtol) ** 2)
-        if self.errors is not None and share * self.errors.unexplained < floor:
+        if self.errors is not None and shortfall / freedom * self.errors.unexplained < floor:
             return 0.0
-        return share * freedom
+        return shortfall
 
     @cached_property
     def stop_reason(self) -> StopReason:

@@ -12,6 +12,7 @@ from node_cli.ode.solution import Status
 from node_cli.tensors import to_host
 from node_cli.training.backend import Backend
 from node_cli.training.config import LossConfig
+from node_cli.training.likelihood.measurements import read_measurements
 from node_cli.training.losses import build_targets
 from node_cli.training.simulation import Simulation, simulate, simulation_problem
 from node_cli.training.timeline import Flags, Timeline
@@ -94,6 +95,8 @@ def tolerance_sizes(largest: Floats, starts: Floats, depth: float = 1.0) -> Floa
 
 def depth_of(loss: LossConfig, timeline: Timeline) -> float:
     """The least error that costs one unit of loss, over the largest, in the column where they differ most."""
+    if loss.name == "likelihood":
+        return read_measurements(loss.noise, timeline).depth()
     if loss.name != "log" and not (loss.sigma and timeline.dataset.measured):
         return 1.0
     targets, depth = build_targets(loss, timeline, TRAIN), 1.0

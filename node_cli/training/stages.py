@@ -34,6 +34,7 @@ class Stage:
     warm_up: bool = False  # It finds a start for the next, so it may stop early, fail or be undone.
     free_starts: bool = False
     logarithmic: bool = False  # Parameters move by factors.
+    squares: bool = False  # A likelihood is approached by least squares.
     penalty: float = 0.0  # On the weights of networks that have none of their own.
     solver_steps: int | None = None  # It ends when its solves have taken this many.
 
@@ -68,12 +69,15 @@ class Stage:
     def tolerance(self, task: Task) -> float:
         """The share of the loss that a step must gain. One residual's square is the unit of what matters."""
         if task.workload.way == Way.EXACT:
+            if task.residual_variance and not (self.warm_up or self.penalty):
+                return 1e-7 / task.terms  # Scoring converges only by a steady factor.
             return 1e-4 if self.warm_up else 0.01 / task.residuals if self.penalty else 1e-12
         # Such steps are dear, and come nearer to the minimum only by a steady factor.
         return 1e-3 if self.warm_up else (0.01 if task.space.named.all() else 0.25) / task.residuals
 
     def __str__(self) -> str:
         parts = [f"{self.optimizer} on {self.scope}"] + ["on a log scale"] * self.logarithmic
+        parts += ["by least squares"] * self.squares
         parts += [f"penalty {self.penalty:.2g}"] * bool(self.penalty)
         parts.append(f"{'' if self.first_order else 'up to '}{self.steps} steps")
         parts += [

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from node_cli.data.dataset import Dataset, Floats, Trajectory
+from node_cli.data.dataset import Dataset, Floats, Trajectory, censoring_column
 from node_cli.diagnostic import bad_data
 from node_cli.models.model import Model
 from node_cli.ode.problem import INPUT, SAMPLE, Ints, Schedule
@@ -47,6 +47,12 @@ class Timeline:
 
     def columns(self, names: list[str] | tuple[str, ...]) -> Floats:
         return np.column_stack([np.zeros((len(self), 0)), *map(self.column, names)])
+
+    @cached_property
+    def censored(self) -> Flags:
+        """The cells of the fitted columns that are written as limits, such as <0.5."""
+        marks = self.columns([censoring_column(name) for name in self.model.observation.names])
+        return np.nan_to_num(marks) != 0  # type: ignore[no-any-return]
 
     def table(self, *extra: Floats) -> Floats:
         """What the model's functions read, then any further columns."""

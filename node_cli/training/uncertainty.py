@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from node_cli.data.dataset import Floats
 from node_cli.phases import phase
 from node_cli.tensors import to_host, widened
 from node_cli.training.linearisation import Linearisation
@@ -54,11 +55,19 @@ def prior_spreads(task: Task, x: Tensor, equations: Linearisation, least: float 
     return torch.from_numpy(spreads).to(equations.diagonal.device)
 
 
+def residual_variance(task: Task, equations: Linearisation, spreads: Tensor, variances: Floats) -> tuple[float | None, float]:
+    """That, if it can be told, and the residuals' degrees of freedom. `variances` are the variables'."""
+    # A penalised weight is only partly free: it counts by the share of it that the data decides.
+    freedom = float(task.residuals - ((to_host(spreads) > 0) * (1 - task.space.ridge * variances)).sum())
+    (squares,) = task.ranks.sum(equations.residuals.square().sum())
+    return task.residual_variance or (float(squares) / freedom if freedom > 0 else None), freedom
+
+
 def uncertainty(task: Task, x: Tensor, equations: Linearisation) -> Uncertainty:
-    """For a sum of squares. Network weights count as unknowns too, with their penalty as a prior."""
+    """Network weights count as unknowns too, with their penalty as a prior."""
     if not equations.error <= _ROUGHEST:
         return Uncertainty(withheld="its Jacobian could not be taken accurately enough from differences")
-    listed, shared, ridge = task.variables.listed, task.variables.shared, task.space.ridge
+    listed, shared = task.variables.listed, task.variables.shared
     wide = prior_spreads(task, x, equations)
     diagonal, free = to_host(equations.diagonal), to_host(wide) > 0
     variances = to_host(equations.variances(wide))
@@ -68,25 +77,19 @@ def uncertainty(task: Task, x: Tensor, equations: Linearisation) -> Uncertainty:
         inseparable |= variances > 10 * firmer
     # Errors in the columns make them look independent, so a variance that they could explain is not given.
     blurred = variances * diagonal * (10 * equations.error) ** 2 > 1
-    # A penalised weight is only partly free: it counts by the share of it that the data decides.
-    freedom = task.residuals - (free * (1 - ridge * variances)).sum()
-    (squares,) = task.ranks.sum(equations.residuals.square().sum())
+    variance, freedom = residual_variance(task, equations, wide, variances)
     known = {
         name: i
         for name, i in listed.items()
         if free[i] and not (inseparable[i] or blurred[i]) and np.isfinite(variances[i])
     }
-    stderr = {
-        name: float(np.sqrt(variances[i] * float(squares) / freedom))
-        for name, i in known.items()
-        if freedom > 0
-    }
+    stderr = {name: float(np.sqrt(variances[i] * variance)) for name, i in known.items() if variance is not None}
     return Uncertainty(
         stderr,
         _correlations(equations, wide, {name: i for name, i in listed.items() if free[i]}, shared),
         [name for name, i in listed.items() if free[i] and inseparable[i]],
         [name for name, i in listed.items() if diagonal[i] == 0],
-        freedom=float(freedom),
+        freedom=freedom,
     )
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from node_cli.compiler.snapshot import Snapshot
-from node_cli.data.dataset import TRAIN, Dataset, Floats, Trajectory
+from node_cli.data.dataset import TRAIN, Dataset, Floats, Trajectory, censoring_column
 from node_cli.models.model import Model, Scalar
 from node_cli.models.network import Network
 from node_cli.ode.problem import Ints
@@ -83,10 +83,20 @@ class Variables:
             (i, replace(s, name=f"{s.name}[{trajectory.id}]"))
             for i, s in enumerate(model.trajectory_parameters)
         ]
-        starts = model.unknown_starts(trajectory)
+        starts = sorted({*model.unknown_starts(trajectory), *self._censored_starts(trajectory)})
         starts = sorted({*starts, *self._measured_starts(trajectory)}) if self.estimate_start else starts
         scalars += [(column, Scalar("", model.first_value(trajectory, column))) for column in starts]
         return [TrajectoryVariable(trajectory.id, group, column, scalar) for column, scalar in scalars]
+
+    def _censored_starts(self, trajectory: Trajectory) -> list[int]:
+        """A first sample such as <0.5 is only a guess."""
+        layout, cells = self.model.layout, trajectory.columns
+        marks = (cells.get(censoring_column(name)) for name in layout.initial)
+        firsts = (
+            0 if each is None else each[np.isnan(cells[name]).argmin()]
+            for name, each in zip(layout.initial, marks, strict=True)
+        )
+        return [column for column, mark in enumerate(firsts, layout.first_initial) if abs(mark) > 0]
 
     def _measured_starts(self, trajectory: Trajectory) -> list[int]:
         """Those whose first sample is fitted too. An exact zero is no measurement, but an empty state."""
@@ -108,6 +118,11 @@ class Variables:
     def listed(self) -> dict[str, int]:
         """The position of each scalar that the user named."""
         return {scalar.name: position for position, scalar in self.scalars.items() if scalar.name}
+
+    @property
+    def has_parameters(self) -> bool:
+        """Whether anything is listed but a likelihood's estimated noise."""
+        return any(not self.scalars[position].of_noise for position in self.listed.values())
 
     @cached_property
     def space(self) -> ParameterSpace:

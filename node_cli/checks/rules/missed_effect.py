@@ -54,7 +54,7 @@ def _missed(review: Review, position: int, column: Tensor) -> float:
     above, below = (task.value(x + sign * step.to(x)) for sign in (1, -1))
     if above.errors is None or below.errors is None or not (above.finite and below.finite):
         return 0.0
-    up, down = widened(above.errors), widened(below.errors)
+    up, down = map(equations.jacobian.residuals_at, (above.errors, below.errors))
     slope, bend = (up - down) / 2, up + down - 2 * equations.residuals
     parts = torch.stack([slope, slope - column * step[position], bend]).square().sum(1)
     effect, error, roughness = task.ranks.sum(parts)[0].sqrt().tolist()

@@ -42,6 +42,9 @@ STAMP = re.compile(
     re.IGNORECASE | re.ASCII,
 )
 _NUMBER = re.compile(r"[+-]?(?:(?:\d{1,3}(?:[,. ']\d{3})+|\d+)(?:[.,]\d*)?|[.,]\d+)(?:[eEdD][+-]?\d+)?")
+CENSORED = re.compile(
+    r"^(<=?|>=?|≤|≥) *(?=[+-]?[.,]?\d)", re.MULTILINE
+)  # The sign before a limit, as in <0.5.
 
 
 class Kind(Enum):
@@ -54,12 +57,16 @@ def kind_of(cell: str) -> Kind:
     cell = cell.strip()
     if cell.lower() in MISSING_WORDS:
         return Kind.GAP
-    return Kind.VALUE if is_number(cell) or is_stamp(cell) else Kind.TEXT
+    return Kind.VALUE if is_number(cell) or is_limit(cell) or is_stamp(cell) else Kind.TEXT
 
 
 def is_number(cell: str) -> bool:
     """Whether it is a number with either a decimal point or a decimal comma."""
     return _NUMBER.fullmatch(plain(cell)) is not None and not cell.endswith(",")
+
+
+def is_limit(cell: str) -> bool:
+    return cell.startswith(("<", ">", "≤", "≥")) and is_number(CENSORED.sub("", plain(cell)))
 
 
 def is_stamp(cell: str) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from node_cli.data.config import Column, TableConfig
-from node_cli.data.dataset import TEST, Dataset, Trajectory, Wanted
+from node_cli.data.dataset import TEST, Dataset, Trajectory, Wanted, censoring_column
 from node_cli.data.elements import abridged
 from node_cli.data.reading import quoted
 from node_cli.data.splits import check_share, hold_out
@@ -43,7 +43,7 @@ def load_table(config: TableConfig, wanted: Wanted) -> Dataset:
 def _with_test(
     training: Dataset, config: TableConfig, wanted: Wanted, read: Reader, asked: Reading
 ) -> Dataset:
-    same = Wanted(wanted.required, tuple(training.measured), arrays=wanted.arrays)
+    same = Wanted(wanted.required, tuple(training.measured), arrays=wanted.arrays, censoring=wanted.censoring)
     conditions = _conditions(config, "dataset.test")
     request = Request(config, "dataset.test", same, conditions, training.inputs, training.covariates)
     test = _load(request, read, asked)
@@ -55,13 +55,15 @@ def _with_test(
     notes = list(test.notes)
     if unscored := [quoted(name) for name in training.measured if name not in scored]:
         notes.append(f"no values for {listed(unscored)}")
+    marks = [each for each in map(censoring_column, training.measured) if each in present]
+    columns = list(dict.fromkeys([*training.columns, *marks]))
     trajectories = [
-        replace(_with_columns(one, training.columns), split=np.full(len(one), TEST, np.int8))
+        replace(_with_columns(one, columns), split=np.full(len(one), TEST, np.int8))
         for one in set_apart(test.trajectories, training.trajectories)
     ]
     return replace(
         training,
-        trajectories=training.trajectories + trajectories,
+        trajectories=[_with_columns(one, columns) for one in training.trajectories] + trajectories,
         notes=(*training.notes, *(f"test: {note}" for note in notes if note not in training.notes)),
     )
 
@@ -83,7 +85,8 @@ def _load(request: Request, read: Reader, asked: Reading) -> Dataset:
         if absent := [quoted(name) for name in names if name not in record.roles.columns]:
             record.notes.append(f"no column {listed(absent)}, so those cells count as missing")
     groups = {file: record.trajectories for file, record in records.items()}
-    columns = list(names)
+    marked = {name for record in records.values() for name in record.trajectories[0].columns}
+    columns = [*names, *(each for each in map(censoring_column, names) if each in marked)]
     has_ids = any(record.roles.trajectory is not None for record in records.values())
     trajectories = [_with_columns(one, columns) for one in name_by_file(groups, has_ids)]
     dataset = Dataset(trajectories, request.inputs or (), config.hold, request.covariates or ())
@@ -156,9 +159,11 @@ def _summary(dataset: Dataset, files: list[str]) -> str:
     size = f"{rows} in {counted(len(trajectories), 'trajectory', 'trajectories')}"
     first, last = min(one.t[0] for one in trajectories), max(one.t[-1] for one in trajectories)
     span = f"t from {first:.10g} to {last:.10g}"
-    gaps = sum(int(np.isnan(dataset.stacked(name)).sum()) for name in dataset.columns)
+    marks = set(map(censoring_column, dataset.columns))
+    columns = [name for name in dataset.columns if name not in marks]
+    gaps = sum(int(np.isnan(dataset.stacked(name)).sum()) for name in columns)
     missing = f", {counted(gaps, 'missing cell')}" if gaps else ""
-    return f"{source}: {size}, {span}; columns {listed(abridged(dataset.columns)) or 'none'}{missing}"
+    return f"{source}: {size}, {span}; columns {listed(abridged(columns)) or 'none'}{missing}"
 
 
 def _merged_notes(records: dict[str, FileRecord]) -> list[str]:

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from node_cli.data.dataset import Floats
+from node_cli.data.dataset import CENSORING_MARKS, Floats
 from node_cli.data.reading import quoted
-from node_cli.data.table.cells import MISSING_WORDS, is_number, plain
+from node_cli.data.table.cells import CENSORED, MISSING_WORDS, is_limit, is_number, plain
 from node_cli.data.table.raw import RawTable, counted, listed
 
 Mask = NDArray[np.bool_]
@@ -54,6 +54,7 @@ class Parsed:
     values: Floats  # NaN where a cell is missing or bad.
     bad: Mask
     mark: str
+    censoring: Floats | None = None  # Each cell's code for a sign such as <, if any cell has one.
 
 
 class NumberReader:
@@ -73,14 +74,15 @@ class NumberReader:
             return not np.isnan(self.raw.numbers[column]).all()
         filled = self.filled(column)
         sample = filled[:: len(filled) // 1000 + 1]
-        return bool(sample) and 2 * sum(map(is_number, sample)) >= len(sample)
+        return bool(sample) and 2 * sum(is_number(cell) or is_limit(cell) for cell in sample) >= len(sample)
 
     def filled(self, column: int) -> list[str]:
         return [cell for cell in self.raw.cells(column) if cell.lower() not in self.gaps]
 
-    def parse(self, column: int, placeholders: bool = True) -> Parsed:
+    def parse(self, column: int, placeholders: bool = True, limits: bool = False) -> Parsed:
+        """Unless `limits` are allowed, a cell such as <0.5 is bad."""
         if self.raw.numbers is None:
-            parsed = self._from_text(column)
+            parsed = self._from_text(column, limits)
         else:
             infinite = np.isinf(self.raw.numbers[column])
             parsed = Parsed(np.where(infinite, np.nan, self.raw.numbers[column]), infinite, ".")
@@ -89,8 +91,10 @@ class NumberReader:
             self._note(column, f"{counted(int(held.sum()), 'placeholder')} read as missing")
         return parsed
 
-    def _from_text(self, column: int) -> Parsed:
-        text = plain(self.raw.texts[column])
+    def _from_text(self, column: int, limits: bool) -> Parsed:
+        text, censoring = plain(self.raw.texts[column]), None
+        if limits and CENSORED.search(text):
+            text, censoring = self._without_signs(text, column)
         mark = self.decimal or evident_mark(text) or self._borrowed_mark(column, text)
         values = np.array([*map(_number, self._in_python_form(text, mark, column).split("\n"))])
         bad = np.zeros(len(values), np.bool_)
@@ -101,7 +105,19 @@ class NumberReader:
             values[odd] = [_TRUTH.get(word, math.nan) for word in words] if truths else math.nan
             bad[odd] = [not truths and word not in self.gaps for word in words]
             self._note_words(column, [cells[row] for row in odd[~bad[odd]].tolist() if cells[row]], truths)
-        return Parsed(values, bad, mark)
+        return Parsed(values, bad, mark, censoring)
+
+    def _without_signs(self, text: str, column: int) -> tuple[str, Floats | None]:
+        """A limit that is listed under dataset.missing stays text."""
+        cells, censoring = text.split("\n"), np.zeros(len(self.raw))
+        for row, cell in enumerate(cells):
+            if (sign := CENSORED.match(cell)) and cell.lower() not in self.gaps:
+                cells[row] = cell[sign.end() :]
+                censoring[row] = CENSORING_MARKS[sign[1].replace("≤", "<=").replace("≥", ">=")]
+        if not censoring.any():
+            return text, None
+        self._note(column, f"{counted(int(np.count_nonzero(censoring)), 'cell')} read as censored")
+        return "\n".join(cells), censoring
 
     def refuse_bad(self, column: int, parsed: Parsed, excused: Mask | None = None) -> None:
         rows = np.flatnonzero(parsed.bad if excused is None else parsed.bad & ~excused)
@@ -113,6 +129,9 @@ class NumberReader:
         if is_number(cell) and _OTHER_MARK[parsed.mark] in cell:
             problem = f"but its decimal mark is taken to be '{parsed.mark}'"
             fix = "Use one mark throughout, or set dataset.decimal to point or comma."
+        elif is_limit(cell) and parsed.censoring is None:
+            problem = "which is a limit and not a value"
+            fix = "loss=likelihood fits it as a censored measurement. Or list it under dataset.missing."
         elif cell.startswith("#"):
             problem = "which is a spreadsheet's error"
         more = f" ({counted(len(rows) - 1, 'more bad cell')} below)" if len(rows) > 1 else ""

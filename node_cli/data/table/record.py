@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from node_cli.data.dataset import TRAIN, Floats, Trajectory
+from node_cli.data.dataset import TRAIN, Floats, Trajectory, censoring_column
 from node_cli.data.elements import families
 from node_cli.data.reading import quoted
 from node_cli.data.table.ids import group_rows
@@ -74,6 +74,9 @@ class _Builder:
         for name, cells in ignored.items():
             self.notes.append(f"{counted(int(cells.sum()), 'cell')} of {quoted(name)} ignored")
             values[name][cells] = np.nan
+        values |= {
+            censoring_column(n): each.censoring for n, each in parsed.items() if each.censoring is not None
+        }
         return [self._trajectory(name, rows, t, values) for name, rows in groups.items()]
 
     def _check_levels(self) -> None:
@@ -84,7 +87,8 @@ class _Builder:
 
     def _parsed(self, name: str, column: int) -> Parsed:
         if name not in self.config.levels:
-            return self.numbers.parse(column)
+            measured = name not in (*self.roles.inputs, *self.roles.covariates)
+            return self.numbers.parse(column, limits=measured and self.request.wanted.censoring)
         values = read_levels(self.numbers, column, self.config.levels[name], f"dataset.levels.{name}")
         return Parsed(values, np.zeros(len(values), np.bool_), ".")
 

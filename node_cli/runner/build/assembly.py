@@ -26,6 +26,7 @@ from node_cli.models.custom import build_custom, dose_columns, in_mode
 from node_cli.models.equations import build_equations
 from node_cli.models.importing import instantiate_model
 from node_cli.models.model import Model
+from node_cli.models.names import declared
 from node_cli.models.values import Files, read_files
 from node_cli.models.written import wanted_columns
 from node_cli.ode.method import Method, build_method
@@ -33,6 +34,8 @@ from node_cli.ode.problem import Problem
 from node_cli.ode.solver import Engine
 from node_cli.runner.saved_model import DATASET, read_saved_model
 from node_cli.training.backend import Backend, Placement, Ranks
+from node_cli.training.likelihood.entries import expressions_of
+from node_cli.training.likelihood.noise import add_estimated_noise
 from node_cli.training.plan import estimates_start
 from node_cli.training.quantities import unlike_columns
 from node_cli.training.scaling import calibrate
@@ -121,7 +124,31 @@ def wanted(config: Config, module: nn.Module | None, files: Files) -> Wanted:
         columns = Wanted(dict.fromkeys(chosen, "dataset.states") | doses, everything=not chosen)
     for name, text in config.loss.sigma.items():
         columns = _with_sigma(columns, name, _named_in({name: text}, "loss.sigma"))
-    return columns
+    return _with_noise(columns, config) if config.loss.name == "likelihood" else columns
+
+
+def _noise_names(config: Config) -> dict[str, list[str]]:
+    """For each entry, the names in its expressions that the model's config does not give a meaning."""
+    spec = config.model
+    known = {*dict(declared(spec)), *spec.observe} if isinstance(spec, EquationsConfig) else set()
+    texts = {name: dict(expressions_of(each)) for name, each in config.loss.noise.items()}
+    return {
+        name: [n for n in _named_in(each, f"loss.noise.{name}") if n not in known]
+        for name, each in texts.items()
+    }
+
+
+def _with_noise(columns: Wanted, config: Config) -> Wanted:
+    """Only the built model can tell that a name is missing: it may be a module's parameter."""
+    optional, arrays = list(columns.optional), dict(columns.arrays)
+    for fitted, names in _noise_names(config).items():
+        optional += [name for name in names if not (columns.everything and name in config.loss.noise)]
+        if shape := columns.arrays.get(fitted):
+            arrays |= dict.fromkeys(names, shape)
+            optional += [each for name in names for each in element_names(name, shape)]
+    return replace(
+        columns, optional=tuple(dict.fromkeys(optional)), arrays=arrays | columns.arrays, censoring=True
+    )
 
 
 def _with_sigma(columns: Wanted, fitted: str, named: dict[str, str]) -> Wanted:
@@ -149,11 +176,12 @@ def _named_in(texts: dict[str, object] | dict[str | int, object], key: str) -> d
 def state_columns(config: Config, dataset: Dataset) -> list[str]:
     """A black-box model's states: `dataset.states`, or else the measured columns.
 
-    Columns that are only read by `loss.sigma` or `dataset.ignore` are left out.
+    Columns that are only read by `loss.sigma`, `loss.noise` or `dataset.ignore` are left out.
     """
     table = config.dataset if isinstance(config.dataset, TableConfig) else TableConfig()
     helpers = {*_named_in(config.loss.sigma, "loss.sigma"), *_named_in(table.ignore, "dataset.ignore")}
-    helpers -= {*config.loss.sigma, *table.ignore}
+    helpers |= {name for names in _noise_names(config).values() for name in names}
+    helpers -= {*config.loss.sigma, *config.loss.noise, *table.ignore}
     return table.states or [name for name in dataset.measured if name not in helpers]
 
 
@@ -172,6 +200,8 @@ def build_model(config: Config, dataset: Dataset, module: nn.Module | None, plac
     else:
         model = build_black_box(spec, dataset, state_columns(config, dataset))
     model.unlike = unlike_columns(dataset) if black_box else frozenset()
+    if config.loss.name == "likelihood":
+        add_estimated_noise(model, config.loss.noise, dataset)
     placement.module(model.module)
     return model
 

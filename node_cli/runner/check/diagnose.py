@@ -38,6 +38,7 @@ from node_cli.training.loop import Trainer
 from node_cli.training.optimizers.optimizer import Stuck
 from node_cli.training.simulation import Simulation
 from node_cli.training.stages import Stage
+from node_cli.training.tasks.likelihood import LikelihoodFit
 from node_cli.training.tasks.solving import SolvingTask
 
 
@@ -71,8 +72,8 @@ def check_start(session: Session, setup: Setup, trainer: Trainer, detached: Seve
             report(session, [stiff.when_slow(setup.tasks, setup.dataset.training(), steps)])
         suspects = without_gradient(groups_of(setup.variables), to_host(evaluation.gradient))
         dead = dead_groups(task, to_host(x), trainer.stage.batch_size, suspects) if suspects else {}
-        if dead and task.scope != (last := trainer.final_task).scope:
-            # Short segments may all miss an event that whole trajectories meet.
+        if dead and (task.scope != (last := trainer.final_task).scope or trainer.stage.squares):
+            # Short segments may all miss an event that whole trajectories meet, and squares have no noise.
             dead = dead_groups(last, to_host(last.start_from(trainer.values)), None, list(dead))
         report(session, explain_dead(task, setup.dataset, dead, detached))
     return list(dead)
@@ -88,6 +89,8 @@ def _reasons(session: Session, setup: Setup, stuck: Stuck) -> list[Diagnostic]:
     if stuck.task.ranks.count > 1:  # The trajectory that failed may be another rank's.
         alone = tasks_on(setup.tasks, with_method(setup.backend)).get(TRAIN, stuck.task.scope)
         failure = alone.gradient(stuck.x, stuck.indices).failure
+    if isinstance(stuck.task, LikelihoodFit) and (impossible := stuck.task.impossibility(stuck.x)):
+        return [impossible]
     if failure and failure.cause == FailedSolve(Status.EVENTS_PILED_UP):
         return [failure]
     if failure and failure.cause == FailedSolve(Status.STEP_BUDGET):

@@ -82,7 +82,7 @@ class _Distiller:
     def __init__(self, original: Setup, library: Library) -> None:
         self.library, self.config, self.segment = library, original.config, original.config.train.segment
         self.power = 1 if self.config.loss.name in ("mae", "norm") else 2
-        task = original.tasks.get(TRAIN, Scope(self.segment))
+        task = original.tasks.get(TRAIN, Scope(self.segment), squares=True)
         self.can_fit_noise = task.terms < _FEWEST_VALUES_A_WEIGHT * original.variables.size
         self.before = _errors(original, task, task.start_from(original.variables.read()))
         everything = _with_formulas(self.config, library, dict.fromkeys(library.terms, 0.0))
@@ -95,7 +95,7 @@ class _Distiller:
         )
         self.imitation = imitation(library, self.terms, original.model, visits)
         self.setup = self._library_model(original)
-        self.task = self.setup.tasks.get(TRAIN, Scope(self.segment))
+        self.task = self.setup.tasks.get(TRAIN, Scope(self.segment), squares=True)
         places = [self.setup.variables.listed[term.coefficient] for term in self.terms]
         self.refitter = Refitter(self.task, places)
         self.start = self._start(places)

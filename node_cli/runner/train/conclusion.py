@@ -1,5 +1,6 @@
 """What a run reports about the point that it ended on."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, replace
 
@@ -14,11 +15,13 @@ from node_cli.runner.build.assembly import Setup
 from node_cli.runner.tables import error_metrics
 from node_cli.runner.train.judgement import horizon_time, judge, lost_attractor
 from node_cli.runs.result import Result
+from node_cli.training.config import LOSSES_WITH_ERRORS
 from node_cli.training.loop import Trainer
 from node_cli.training.optimizers.optimizer import Stuck
 from node_cli.training.review import Review, StopReason
 from node_cli.training.simulation import Simulation, failure_finding, simulate
 from node_cli.training.tasks.fit import Fit
+from node_cli.training.tasks.likelihood import LikelihoodFit
 from node_cli.training.tasks.task import Scope, Task
 from node_cli.training.uncertainty import Uncertainty
 
@@ -41,14 +44,16 @@ def conclude(setup: Setup, trainer: Trainer, review: Review, result: Result) -> 
     sound = (
         evaluation.finite and evaluation.gradient is not None and bool(evaluation.gradient.isfinite().all())
     )
-    least_squares = sound and setup.config.loss.name in ("mse", "log")
-    errors = review.reported_uncertainty if least_squares else Uncertainty()
+    has_errors = sound and setup.config.loss.name in LOSSES_WITH_ERRORS
+    errors = review.reported_uncertainty if has_errors else Uncertainty()
     judged = list(judge(setup, trainer, review, errors)) if sound else []
     if sound and not review.near_minimum:
         errors = Uncertainty()
     reason = review.stop_reason if sound else StopReason.FAILED_SOLVES
     result.converged, result.stop_reason = reason.converged, reason.value
     result.horizon = horizon_time(setup, trainer.horizon) if trainer.horizon else None
+    if sound and not trainer.horizon:
+        _add_likelihood(setup, x, result)
     if trainer.validation:
         result.validation_loss = trainer.validate(x)
     trainer.prime()  # A module's random draws must not depend on how much judging there was to do.
@@ -76,6 +81,14 @@ def conclude(setup: Setup, trainer: Trainer, review: Review, result: Result) -> 
         )
     stuck = None if sound else Stuck(task, x, evaluation)
     return Conclusion(task, x, evaluation.gradient, simulation, scored, findings, stuck)
+
+
+def _add_likelihood(setup: Setup, x: Tensor, result: Result) -> None:
+    """Of whole trajectories. Every trained value counts as a parameter: weights and fitted starts too."""
+    task, count = setup.tasks.get(), setup.variables.size
+    if isinstance(task, LikelihoodFit) and math.isfinite(nll := task.nll(x[:count])):
+        result.nll, result.measurements = nll, task.terms
+        result.aic, result.bic = 2 * nll + 2 * count, 2 * nll + math.log(task.terms) * count
 
 
 def _with_likely_cause(judged: list[Diagnostic], cause: Diagnostic | None) -> list[Diagnostic]:

@@ -12,6 +12,8 @@ from node_cli.models.config import EquationsConfig, HamiltonianConfig, MlpConfig
 from node_cli.ode.problem import Ints
 from node_cli.runner.build.assembly import Setup
 from node_cli.runner.train.noisy_starts import noisy_start
+from node_cli.runner.train.wrong_noise import judge_noise
+from node_cli.training.config import LOSSES_WITH_ERRORS
 from node_cli.training.loop import Trainer
 from node_cli.training.misfit import Grade, Misfit
 from node_cli.training.patches import Correlation, Patch, correlation_in_space, worst_patch
@@ -20,6 +22,7 @@ from node_cli.training.review import Review, StopReason
 from node_cli.training.simulation import Simulation
 from node_cli.training.uncertainty import Uncertainty, on_bounds, shifts
 
+_OF_NOISE = (".sd", ".scale", ".df", ".dispersion")
 _NEARLY_ONE = 0.9999
 _STILL_MOVING = 3.0  # Standard errors. Fitting the noise alone may move a parameter by about one.
 _UNDETERMINED = 0.5  # A standard error, as a share of its value.
@@ -46,6 +49,7 @@ def judge(setup: Setup, trainer: Trainer, review: Review, errors: Uncertainty) -
     yield from list(_still_moving(setup, trainer, review, errors)) or _not_converged(setup, trainer, review)
     if errors.stderr:
         yield from filter(None, [missed_effect(review)])
+    yield from judge_noise(review, errors)
     if errors.withheld and not unfinished:
         yield _not_checked(errors.withheld)
     yield from _on_bounds(review)
@@ -59,7 +63,8 @@ def judge(setup: Setup, trainer: Trainer, review: Review, errors: Uncertainty) -
 
 
 def _key(name: str) -> str:
-    return f"model.parameters.{name.partition('[')[0]}"
+    """The estimated noise of a column has a name such as y.sd."""
+    return "loss.noise" if name.endswith(_OF_NOISE) else f"model.parameters.{name.partition('[')[0]}"
 
 
 def _not_checked(reason: str) -> Diagnostic:
@@ -72,8 +77,10 @@ def _not_checked(reason: str) -> Diagnostic:
 
 
 def _on_bounds(review: Review) -> Iterator[Diagnostic]:
-    bound = on_bounds(review.task, review.x)
-    if names := [name for name, position in review.task.variables.listed.items() if bound[position]]:
+    bound, variables = on_bounds(review.task, review.x), review.task.variables
+    if names := [
+        name for name, i in variables.listed.items() if bound[i] and not variables.scalars[i].of_noise
+    ]:
         message = f"On a bound, and so with no standard error: {summarised(names)}."
         fix = "Widen the bound if values beyond it are possible; if not, make the parameter a constant."
         yield Diagnostic(Code.AT_BOUND, message, fix, "warning", key=_key(names[0]))
@@ -95,7 +102,11 @@ def _not_identifiable(review: Review, errors: Uncertainty, severity: Severity) -
             Code.NOT_IDENTIFIABLE, f"{message}: {summarised(names)}.", fix, severity, key=_key(names[0])
         )
     variables = review.task.variables
-    logs = (name for name, i in variables.listed.items() if variables.scalars[i].logarithmic)
+    logs = (
+        name
+        for name, i in variables.listed.items()
+        if variables.scalars[i].logarithmic and not variables.scalars[i].of_noise
+    )
     if names := [n for n in logs if errors.stderr.get(n, 0) > _NO_MAGNITUDE * values[n] and n not in names]:
         message = "These are so small or so large that the data cannot fix even their order of magnitude"
         fix = (
@@ -134,7 +145,7 @@ def _not_converged(setup: Setup, trainer: Trainer, review: Review) -> Iterator[D
         # A network can always improve, and an objective has no measure of how far there is to go.
         harmless = review.near_minimum if shortfall is not None or review.misfit else True
         severity = "advice" if harmless or _steps_are_the_users(setup) else "warning"
-    if shortfall is not None and setup.config.loss.name in ("mse", "log"):
+    if shortfall is not None and setup.config.loss.name in LOSSES_WITH_ERRORS:
         message += f" The minimum seems about {math.sqrt(shortfall):.2g} standard errors away."
     yield Diagnostic(Code.NOT_CONVERGED, message, fix, severity)
 

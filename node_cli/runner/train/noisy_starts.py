@@ -17,7 +17,7 @@ _NUDGE, _AMPLIFIES = 1e-4, 30.0  # A share of a state's size, and a factor by wh
 def noisy_start(setup: Setup, review: Review, horizon: int | None) -> Diagnostic | None:
     """Only named parameters have a true value to miss."""
     task = review.task
-    if not (isinstance(task, Fit) and task.variables.listed and (states := noisy_states(task))):
+    if not (isinstance(task, Fit) and task.variables.has_parameters and (states := noisy_states(task))):
         return None
     if task.segments is not None:
         return None if task.scope.free_starts else _in_segments(setup, horizon)

@@ -75,6 +75,9 @@ class AutoPlanner(Planner):
             if self.describes(done):
                 taken = replace(taken, fallback=done)
             following = self.longer(taken, done, goal)
+        elif done.stage.squares and not done.stage.logarithmic:
+            size = self.tasks.variables.size
+            following = Iterate(goal, x if len(x) > size else self.unless_harmed(goal, x, route.first))
         else:  # Only the last stage's precision is missing.
             following = None if self.is_beaten(route, x) else Iterate(goal, x)
         if following is None:
@@ -117,7 +120,7 @@ class AutoPlanner(Planner):
 
     def whole(self, route: Route, done: Iterate, goal: Stage) -> Iterate:
         # A further start has to earn its last stage, so it first fits everything as a warm-up.
-        stage = done.stage.on(goal.scope) if done.stage.logarithmic else goal
+        stage = replace(done.stage.on(goal.scope), squares=False) if done.stage.logarithmic else goal
         if goal.segment:
             return self.begun(stage, done)
         values = self.unless_harmed(stage, done.x[: self.tasks.variables.size], route.first)
@@ -127,7 +130,7 @@ class AutoPlanner(Planner):
         """A model that predicts the data from the outset is never exchanged for a worse one."""
         warm, cold = self.loss(stage, warmed), self.loss(stage, first)
         good = cold < warm and self.unexplained(self.task(stage), first) < _PREDICTS
-        return first if good or warm > 4 * cold else warmed
+        return first if good or self.is_far_worse(stage, warm, cold) else warmed
 
     def at_horizon(self, done: Iterate, goal: Stage, reach: Scope | None = None) -> Iterate:
         scope = Extent(self.tasks, goal).freed(reach or done.stage.scope, goal)
@@ -137,7 +140,7 @@ class AutoPlanner(Planner):
 
     def needs_free_starts(self, free: Scope) -> bool:
         """Noisy starts would bias the parameters that are reported, so they are fitted within any limit."""
-        if not (self.tasks.variables.listed and noisy_states(self.tasks.get())):
+        if not (self.tasks.variables.has_parameters and noisy_states(self.tasks.get())):
             return False
         workload = self.tasks.get(TRAIN, free).workload
         return not (workload.why_not_lm() or workload.why_no_equations())
@@ -183,7 +186,7 @@ class AutoPlanner(Planner):
         return math.inf if errors is None else errors.unexplained
 
     def predicts(self, scope: Scope, done: Iterate, path: Floats | None, limit: float) -> bool:
-        task = self.tasks.get(TRAIN, scope)
+        task = self.tasks.get(TRAIN, scope, squares=True)
         return self.unexplained(task, task.start_from(done.x[: self.tasks.variables.size], path)) < limit
 
     def describes(self, done: Iterate) -> bool:
@@ -192,6 +195,6 @@ class AutoPlanner(Planner):
         return misfit is not None and misfit.grade < Grade.POOR
 
     def amplification(self, done: Iterate) -> float:
-        free = self.begun(replace(done.stage, free_starts=True), done)
+        free = self.begun(replace(done.stage, free_starts=True, squares=True), done)
         task = self.task(free.stage)
         return amplification(task, free.x) if isinstance(task, Fit) else 0.0

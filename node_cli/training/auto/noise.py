@@ -30,6 +30,8 @@ def first_penalty(task: Task) -> float:
     """From a standard normal prior on each weight and the noise of the data. Zero if it has none."""
     if not (isinstance(task, Fit | DifferencedFit) and len(task.variables.unpenalised)):
         return 0.0
+    if task.residual_variance:
+        return _SMOOTHER * task.residual_variance
     if task.loss.weight is not None:  # The evidence below is that of a sum of squares.
         return 0.0
     return _SMOOTHER * float(task.targets.scored.sum(0) @ column_noises(task) ** 2) / task.terms**2
@@ -94,6 +96,7 @@ def next_penalty(task: Task, x: Tensor) -> float | None:
     decided = (to_host(spreads) > 0) * (1 - task.space.ridge * to_host(equations.variances(spreads)))
     count, misfit = np.isfinite(errors.values).sum(), worst_misfit(errors)
     variance = np.nansum(errors.values**2) / max(count - decided.sum(), 0.1 * count)
+    variance = task.terms * task.residual_variance if task.residual_variance else variance
     if misfit is not None and misfit.patterned:  # Taking that for noise would only make the fit stiffer.
         variance /= misfit.ratio
     penalty = decided[weights].sum() * variance / (task.terms * np.sum(to_host(x)[weights] ** 2))

@@ -1,6 +1,7 @@
 """The first and the last stage of `optimizer=auto`, which follow from the problem's sizes alone."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -23,6 +24,9 @@ def outline(tasks: Tasks, train: TrainConfig, rate: float) -> list[Stage]:
     if train.batch_size:
         return [Stage("adam", 2 * DEFAULT_STEPS["adam"], train.segment, rate, rate / 100)]
     length, penalty = None if train.segment else shortest_segment(tasks), first_penalty(task)
+    squares = tasks.loss.name == "likelihood"
+    first = Stage("lm", 0, warm_up=True, squares=squares)
+    first = replace(first, penalty=first_penalty(tasks.get(TRAIN, Scope(train.segment), squares)))
     if _suits_lm(task):
         # A network can go on improving for ever, so it gets fewer steps, and fewer still if they are dear.
         brief, full = (
@@ -30,11 +34,12 @@ def outline(tasks: Tasks, train: TrainConfig, rate: float) -> list[Stage]:
         )
         if length and tasks.get(TRAIN, Scope(length)).workload.why_not_lm():
             length = None  # The unmeasured states at the start of each segment are too many.
-        warm_up = [Stage("lm", brief, length, warm_up=True, penalty=penalty)] if length else []
+        warm_up = [replace(first, steps=brief, segment=length or train.segment)] if length or squares else []
         return [*warm_up, Stage("lm", full, train.segment, penalty=penalty)]
-    first = Stage(
-        "adam", 500, length or train.segment, rate, rate / 10, warm_up=bool(length), penalty=penalty
+    first = replace(
+        first, optimizer="adam", steps=500, segment=length or train.segment, lr=rate, final_lr=rate / 10
     )
+    first = replace(first, warm_up=bool(length) or squares)
     return [first, Stage("lbfgs", DEFAULT_STEPS["lbfgs"], train.segment, penalty=penalty)]
 
 

@@ -40,7 +40,11 @@ def doubt_of(review: Review, guess: Tensor) -> Grade:
         return review.grade
     if not review.near_minimum:
         return max(review.grade, Grade.IMPERFECT)
-    shared = {name: i for name, i in task.variables.listed.items() if i < task.variables.shared}
+    shared = {
+        name: i
+        for name, i in task.variables.listed.items()
+        if i < task.variables.shared and not task.variables.scalars[i].of_noise
+    }
     places, values = list(shared.values()), to_host(x)
     errors = np.array([review.uncertainty.stderr.get(name, math.inf) for name in shared])
     odd = on_bounds(task, x)[places] | (values[places] * to_host(guess)[places] < 0)
@@ -66,21 +70,24 @@ class Restarts:
             self.variables.write(guess)
             return Route((*self.outline[:-1], goal), self.variables.scattered(self.seed, finishes[-1].start))
         solver_steps = min(left, allowed / 20) / self.solver_step_work()
-        ways, survey = self.ways(goal, solver_steps), Survey(self.tasks.get(TRAIN, goal.scope), solver_steps)
+        ways, survey = (
+            self.ways(goal, solver_steps),
+            Survey(self.tasks.get(TRAIN, goal.scope, squares=True), solver_steps),
+        )
         values = self.first(len(tried) - len(ways), to_host(guess), best, survey)
         first = self.variables.placement.tensor(values)
-        stages, to_beat = (ways[len(tried) % len(ways)], goal), leader.loss * (1 - self.margin)
+        stages, to_beat = (ways[len(tried) % len(ways)], goal), leader.loss - self.margin(leader)
         return Route(stages, first, to_beat=to_beat, shuns_aliases=not is_aliased(self.tasks, guess))
 
-    @property
-    def margin(self) -> float:
-        """A tenth of a residual variance, as a share of the loss. Fits that differ by less are one fit."""
-        return 0.1 / self.tasks.get().residuals
+    def margin(self, finish: Finish) -> float:
+        """A tenth of a residual variance. Fits whose losses differ by less are one fit."""
+        task = self.tasks.get()
+        return 0.1 * task.magnitude(finish.loss) / task.residuals if finish.loss < math.inf else 0.0
 
     def enough(self, tried: list[Finish], leader: Finish, doubt: Grade) -> bool:
         if self.has_network:
             return doubt < Grade.POOR or len(tried) >= _NETWORK_STARTS
-        again = sum(each is not leader and each.loss < leader.loss * (1 + self.margin) for each in tried)
+        again = sum(each is not leader and each.loss < leader.loss + self.margin(leader) for each in tried)
         return len(tried) >= _STARTS[doubt] or again >= _CONFIRMATIONS.get(doubt, math.inf)
 
     def solver_step_work(self) -> float:
@@ -93,7 +100,7 @@ class Restarts:
     def ways(self, goal: Stage, solver_steps: float) -> list[Stage]:
         """The opening stages, which starts take in turn: everything at once, windows, and segments."""
         stage = replace(goal, steps=40, warm_up=True, logarithmic=True, solver_steps=math.ceil(solver_steps))
-        ways = [stage]
+        ways, stage = [stage], replace(stage, squares=self.tasks.loss.name == "likelihood")
         if not goal.segment and (window := shortest_window(self.tasks)):
             ways.append(replace(stage, window=window))
         return ways + [stage.on(warm_up.scope) for warm_up in self.outline[:-1]]
@@ -103,7 +110,8 @@ class Restarts:
         """The places of each name's values, which all move by one factor."""
         groups: dict[str, list[int]] = {}
         for name, place in self.variables.listed.items():
-            groups.setdefault(name.partition("[")[0], []).append(place)
+            if not self.variables.scalars[place].of_noise:
+                groups.setdefault(name.partition("[")[0], []).append(place)
         return list(groups.values())
 
     def first(self, number: int, guess: Floats, best: Tensor | None, survey: Survey) -> Floats:
@@ -111,7 +119,7 @@ class Restarts:
         if number < 0 or not self.groups:
             return guess
         if number == 0:  # A mistake in the unit of time moves all the rates together.
-            return survey.scanned(guess, [*self.groups, list(self.variables.listed.values())])
+            return survey.scanned(guess, [*self.groups, [i for group in self.groups for i in group]])
         random, decades = np.random.default_rng([self.seed, number]), _DECADES[(number - 1) % len(_DECADES)]
         found = guess if best is None else to_host(best)[: len(guess)]
         centre = np.where((guess == 0) | (decades < 1), found, guess)

@@ -98,6 +98,7 @@ class Group:
         return torch.where((ratios - 1).abs() < 1e-6, 1, (ratios - 1) / ratios.log())
 
     def observed_factors(self, theta: Tensor, weights: Tensor, for_steps: bool) -> Tensor:
+        """With these, a column's weights of the dispersion sum to its observed curvature."""
         nudge = torch.zeros_like(theta).index_fill_(1, torch.ones(1, dtype=torch.int64, device="cpu"), _NUDGE)
         bends = (self.scores(theta + nudge)[1] - self.scores(theta - nudge)[1])[:, 1] / (2 * _NUDGE)
         factors = self.pooled(bends) / self.pooled(weights)
@@ -108,7 +109,9 @@ class Group:
         if not self.distribution.log_concave:
             return torch.ones_like(self.y)
         nudge = torch.zeros_like(theta)
-        nudge[:, 0] = _NUDGE * (theta[:, 0] if self.distribution.discrete else self.distribution.spread(theta))
+        nudge[:, 0] = _NUDGE * (
+            theta[:, 0] if self.distribution.discrete else self.distribution.spread(theta)
+        )
         bends = (self.scores(theta + nudge)[1] - self.scores(theta - nudge)[1])[:, 0] / (2 * nudge[:, 0])
         if self.distribution.discrete:  # In the logarithm of the mean.
             bends += scores[:, 0] / theta[:, 0]
@@ -146,7 +149,7 @@ class Rows:
 
 
 class Density:
-    """Of the scored cells in these rows. The outputs have a row for each, and are raw values times `scales`."""
+    """Of the scored cells in these rows. The outputs have a row for each, of raw values times `scales`."""
 
     def __init__(
         self, measurements: Measurements, scored: Flags, positions: Ints, scales: Floats, rows: Ints
@@ -190,13 +193,18 @@ class Density:
             upper, own = group.roots(theta, for_steps, by_factors)
             slopes[group.sources] = derivatives / self.scales[group.sources]
             for index in range(own.shape[1]):
-                rows, count = torch.searchsorted(used, group.sources[:, index].contiguous()), theta.shape[1] - index
+                rows, count = (
+                    torch.searchsorted(used, group.sources[:, index].contiguous()),
+                    theta.shape[1] - index,
+                )
                 residuals[rows] = own[:, index]
                 sources[rows, :count], roots[rows, :count] = group.sources[:, index:], upper[:, index, index:]
         return Rows(residuals, sources, roots * slopes[sources], roots)
 
 
-def _groups(measurements: Measurements, scored: Flags, positions: Ints, rows: Ints, width: int) -> Iterator[Group]:
+def _groups(
+    measurements: Measurements, scored: Flags, positions: Ints, rows: Ints, width: int
+) -> Iterator[Group]:
     values, sides = measurements.working[rows], measurements.sides[rows]
     numbers = np.zeros(scored.shape[1], np.int64)
     for number, entry in enumerate(measurements.entries):
@@ -207,5 +215,7 @@ def _groups(measurements: Measurements, scored: Flags, positions: Ints, rows: In
             samples, columns = np.nonzero(scored & alike & (sides == side))
             sources = samples[:, None] * width + positions[columns, : 1 + len(distribution.keys)]
             if len(samples):
-                y, places, owners = map(torch.from_numpy, (values[samples, columns], sources, numbers[columns]))
+                y, places, owners = map(
+                    torch.from_numpy, (values[samples, columns], sources, numbers[columns])
+                )
                 yield Group(distribution, side, y, places, samples, columns, owners)

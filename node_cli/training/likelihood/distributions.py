@@ -192,7 +192,7 @@ class NegativeBinomial(Poisson):
         return mean * (1 + theta[:, 1].exp() * mean)
 
     def information(self, y: Tensor, theta: Tensor) -> Tensor:
-        """The dispersion's has no closed form. This has its shape, and the observed one then gives its size."""
+        """The dispersion's has no closed form. This has its shape; the observed one gives its size."""
         excess = theta[:, 1].exp() * theta[:, 0].clamp(min=_LEAST_MEAN)
         return diagonal(1 / self.variance(theta), (excess / (1 + excess)).square() / 2)
 

@@ -72,7 +72,9 @@ def expressions_of(config: NoiseConfig) -> Iterator[tuple[str, object]]:
 
 def _check(config: NoiseConfig, key: str) -> None:
     if (name := config.distribution) not in DISTRIBUTIONS:
-        raise bad_config(f"{key}.distribution", f"Unknown distribution '{name}'.", suggest(name, DISTRIBUTIONS))
+        raise bad_config(
+            f"{key}.distribution", f"Unknown distribution '{name}'.", suggest(name, DISTRIBUTIONS)
+        )
     given, groups = dict(expressions_of(config)), DISTRIBUTIONS[name].keys
     for other in (each for each in given if each not in LIMITS and not any(each in keys for keys in groups)):
         has = f"It takes {' and '.join(' or '.join(keys) for keys in groups)}."

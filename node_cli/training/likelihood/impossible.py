@@ -15,7 +15,9 @@ from node_cli.training.likelihood.noise import NoiseParameters
 from node_cli.training.timeline import Flags, Timeline
 
 
-def refuse_blank_cells(noise: NoiseParameters, measurements: Measurements, scored: Flags, timeline: Timeline) -> None:
+def refuse_blank_cells(
+    noise: NoiseParameters, measurements: Measurements, scored: Flags, timeline: Timeline
+) -> None:
     for entry, reads in zip(measurements.entries, noise.reads, strict=True):
         measured, grid = scored[:, entry.quantity.columns], entry.quantity.grid
         for name, shape in reads.items():
@@ -43,12 +45,15 @@ def why_impossible(
                 key = entry.parameter_keys[index - 1]
                 found = "zero" if value == 0 else "negative" if value < 0 else "not finite"
                 message = f"The {key} of {name} must be above zero, and it is {found}"
-                fix = f"Add a floor to {entry.key}.{key}, as in sqrt(a^2 + (b*{name})^2), or change the guess."
+                fix = (
+                    f"Add a floor to {entry.key}.{key}, as in sqrt(a^2 + (b*{name})^2), or change the guess."
+                )
                 if entry.config.distribution == "student" and key == "sd":
                     fix += " With a df of 2 or less there is no sd: give `scale`."
             else:
                 measured = measurements.values[row, group.columns[cell]]
-                message = f"{name} is {entry.config.distribution}, so {measured:g} is impossible where the model has {value:g}"
-                fix = "Change the guess or the initial value, add a background to the prediction, or skip the row."
+                message = f"{name} is {entry.config.distribution}, and cannot be {measured:g} where "
+                message += f"the model has {value:g}"
+                fix = "Change the guess or the start, add a background to the prediction, or skip the row."
             return replace(at_row(timeline, row, message, fix).diagnostic, code=Code.NON_FINITE)
     return None

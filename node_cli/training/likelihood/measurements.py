@@ -15,6 +15,7 @@ from node_cli.training.config import NoiseConfig
 from node_cli.training.likelihood.entries import LIMITS, Entry, entries_of
 from node_cli.training.timeline import Flags, Timeline
 
+_DEEPEST = 1e-6
 _SIGNS = {-2: "<= ", -1: "< ", 0: "", 1: "> ", 2: ">= "}
 
 
@@ -39,6 +40,22 @@ class Measurements:
         logarithmic = self.where("logarithmic")
         return np.where(logarithmic, np.log(np.where(logarithmic, self.values, 1)), self.values)
 
+    def depth(self) -> float:
+        """The least noise over the largest, as far as that can be told from the data. See `depth_of`."""
+        depth = 1.0
+        for entry in self.entries:
+            sizes = np.abs(entry.quantity.of(self.values))
+            if not len(sizes := sizes[sizes > 0]):
+                continue
+            trees = filter(None, map(entry.written, entry.parameter_keys))
+            if entry.distribution.logarithmic:
+                depth = min(depth, sizes.min() / sizes.max())
+            elif entry.distribution.discrete:
+                depth = min(depth, np.sqrt(sizes.min() / sizes.max()))
+            elif any(entry.quantity.name in node.names() for node, _ in trees):
+                depth = min(depth, max(sizes.min() / sizes.max(), _DEEPEST))
+        return float(depth)
+
 
 def read_measurements(noise: Mapping[str, NoiseConfig], timeline: Timeline) -> Measurements:
     names, entries = timeline.model.observation.names, entries_of(noise, timeline.model)
@@ -47,7 +64,9 @@ def read_measurements(noise: Mapping[str, NoiseConfig], timeline: Timeline) -> M
     _refuse_other_censoring(timeline)
     for entry in entries:
         columns = entry.quantity.columns
-        values[:, columns], marks[:, columns] = _censored(entry, values[:, columns], marks[:, columns], timeline)
+        values[:, columns], marks[:, columns] = _censored(
+            entry, values[:, columns], marks[:, columns], timeline
+        )
     return Measurements(entries, values, np.sign(marks))
 
 
@@ -70,7 +89,7 @@ def _censored(entry: Entry, values: Floats, marks: Floats, timeline: Timeline) -
             beyond = (marks == 0) & (side * (values - limits) >= 0)
             values, marks = np.where(beyond, limits, values), np.where(beyond, 2 * side, marks)
     if entry.distribution.logarithmic:
-        fix = f"It needs positive values. If this is below a limit of detection, set {entry.key}.censored_below."
+        fix = f"It needs positive values. For a limit of detection, set {entry.key}.censored_below."
         _refuse(entry, timeline, values <= 0, values, marks, fix)
     if not entry.distribution.discrete:
         return values, marks

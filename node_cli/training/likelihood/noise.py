@@ -97,7 +97,9 @@ class NoiseParameters(nn.Module):
         trees = (node for node, _ in (*expressions, *symbols.defines.values()))
         names = dict.fromkeys(name for tree in trees for name in tree.names())
         self.states = len(model.states) * self.of_equations
-        self.predicted = {} if self.of_equations else {e.quantity.name: e for e in entries if e.quantity.name in names}
+        self.predicted = (
+            {} if self.of_equations else {e.quantity.name: e for e in entries if e.quantity.name in names}
+        )
         self.tensors = self.tensor_leaves(model, names)
         shapes = {name: entry.shape for name, entry in self.predicted.items()}
         shapes |= {name: shape for name, (_, _, shape) in self.tensors.items()}
@@ -122,7 +124,9 @@ class NoiseParameters(nn.Module):
         leaves = {each.name: (each.tensor, each.element, ()) for each in model.scalars if each.of_noise}
         paths = [] if self.of_equations else [each.tensor for each in model.scalars if not each.of_noise]
         sizes = {path: model.module.get_parameter(path).shape for path in paths if NAME.fullmatch(path)}
-        own = {path: (path, 0, tuple(size) * (size.numel() > 1)) for path, size in sizes.items() if path in names}
+        own = {
+            path: (path, 0, tuple(size) * (size.numel() > 1)) for path, size in sizes.items() if path in names
+        }
         return {**leaves, **{name: leaf for name, leaf in own.items() if name not in self.predicted}}
 
     def describe(self, model: Model, plain: Formulas, counts: list[int]) -> None:
@@ -173,6 +177,8 @@ def _positions(entries: list[Entry], columns: int) -> Ints:
     for entry in entries:
         grid = entry.quantity.grid
         for index in range(len(entry.distribution.keys)):
-            positions[entry.quantity.columns, index] = first + (0 if grid is None else np.flatnonzero(grid >= 0))
+            positions[entry.quantity.columns, index] = first + (
+                0 if grid is None else np.flatnonzero(grid >= 0)
+            )
             first += math.prod(entry.shape)
     return positions

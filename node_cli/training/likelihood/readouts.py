@@ -6,7 +6,6 @@ from torch import Tensor, nn
 from node_cli.models.model import Model
 from node_cli.ode.system import Point
 from node_cli.training.likelihood.noise import NoiseParameters
-from node_cli.training.losses import Loss
 from node_cli.training.tasks.readouts import Residuals, with_jumps
 
 

@@ -101,7 +101,7 @@ class LevenbergMarquardt(Optimizer):
         here.jacobian, gradient = None, 2 * (model.half_gradient + self.ridge * widened(x))
         if not math.isfinite(here.loss + (norm := gradient.norm().item())):
             raise Stuck(self.task, x, here)
-        self.measure(widened(x), model.diagonal, here.loss)
+        self.measure(widened(x), model.diagonal, self.task.magnitude(here.loss))
         self.descend(_Point(x, model, gradient, here.loss, self.task.for_trials(here)), damping)
         return Progress(here, norm, self.trial_steps)
 
@@ -117,7 +117,7 @@ class LevenbergMarquardt(Optimizer):
 
     def descend(self, point: _Point, damping: float) -> None:
         """Raise the damping until a step lowers the loss. If none does, this is the minimum."""
-        metric, loss = self.new_metric(point.model.diagonal), point.loss
+        metric, loss = self.new_metric(point.model.diagonal), self.task.magnitude(point.loss)
         free = ~self.held(point.x, point.gradient).to(point.gradient.device)
         growth, refused = 3.0, 0
         for _ in range(_TRIALS):
@@ -172,7 +172,7 @@ class LevenbergMarquardt(Optimizer):
             best = _Trial(x, promised, point.loss - there.loss, correction)
             if there.errors is None or not there.finite or best.gained >= _GOOD_ENOUGH * promised:
                 break
-            x, taken = propose(widened(there.errors), taken)
+            x, taken = propose(point.model.jacobian.residuals_at(there.errors), taken)
             if not ((taken - step) / self.scale).norm() <= _LARGEST_CORRECTION * (step / self.scale).norm():
                 break
         return best

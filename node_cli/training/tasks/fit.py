@@ -55,7 +55,7 @@ class Fit(SolvingTask):
         split: int,
         scope: Scope,
     ) -> None:
-        model, self.timeline, self.loss = variables.model, timeline, build_loss(config)
+        self.timeline, self.loss = timeline, build_loss(config)
         self.targets = targets = scored_targets(config, timeline, split, scope.window)
         self.sampled = np.asarray(targets.scored.any(1))
         if scope.segment:  # It lies a long solve away, so it only gives the first segment its start.
@@ -70,18 +70,24 @@ class Fit(SolvingTask):
         )
         trajectories, space = (segments.trajectories, segments.space) if segments else (trajectories, space)
         terms = terms_by_trajectory(trajectories.schedule, self.loss.counts(targets.scored))
-        table = timeline.table(targets.values, targets.weights, jump_weights)
+        self.inflation = _NOISY_STARTS if segments is not None and not scope.free_starts else 1.0
+        columns, scored = self.lay_out(config, jump_weights)
+        table = timeline.table(*columns)
         super().__init__(variables, backend, space, trajectories, table, terms, training=split == TRAIN)
-        jumps = bool(jump_weights.size)
-        self.cost = model.readout(
-            ("cost", config.name, config.delta, jumps),
-            lambda: Cost(Residuals(model, self.loss, jumps), self.loss),
-        )
-        used = np.column_stack([targets.scored, jump_weights != 0])
+        used = np.column_stack([scored, jump_weights != 0])
         self.used, self.residuals = (
             used[self.trajectories.schedule.row[self.trajectories.schedule.kind == SAMPLE]],
             int(used.sum()),
         )
+
+    def lay_out(self, config: LossConfig, jump_weights: Floats) -> tuple[list[Floats], Flags]:
+        """Builds the readout. Gives the table's columns that it reads, and which outputs are residuals."""
+        model, jumps = self.timeline.model, bool(jump_weights.size)
+        self.cost = model.readout(
+            ("cost", config.name, config.delta, jumps),
+            lambda: Cost(Residuals(model, self.loss, jumps), self.loss),
+        )
+        return [self.targets.values, self.targets.weights, jump_weights], self.targets.scored
 
     def problem(self, readout: nn.Module, outputs: int) -> Problem:
         problem, model = super().problem(readout, outputs), self.variables.model
@@ -133,8 +139,7 @@ class Fit(SolvingTask):
         solution = self.solver(*self.differentiated).solve(x, self.parameters(x))
         if (values := self.by_row(solution, len(self.timeline))) is None:
             return None
-        noisy_starts = self.segments is not None and not self.scope.free_starts
-        return errors_of(values, self.targets, self.timeline, _NOISY_STARTS if noisy_starts else 1.0)
+        return errors_of(values, self.targets, self.timeline, self.inflation)
 
     @cached_property
     def variance(self) -> float:

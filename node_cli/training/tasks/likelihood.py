@@ -34,12 +34,18 @@ _LEAST_NOISE = 1e-3  # As a share of a state's size. A jump between segments is 
 
 
 class SquaresFit(Fit):
-    """Scaled as by loss=mse, or by loss=log for a distribution of logarithms. It needs no noise parameters."""
+    """As loss=mse, but of the logarithms where the distribution is. It needs no noise parameters."""
 
     def lay_out(self, config: LossConfig, jump_weights: Floats) -> tuple[list[Floats], Flags]:
-        model, measurements, jumps = self.timeline.model, read_measurements(config.noise, self.timeline), bool(jump_weights.size)
-        self.cost = model.readout(("squares", jumps), lambda: Cost(WarmUpResiduals(model, self.loss, jumps), self.loss))
-        logarithmic = np.broadcast_to(measurements.where("logarithmic"), measurements.sides.shape)
+        model, measurements, jumps = (
+            self.timeline.model,
+            read_measurements(config.noise, self.timeline),
+            bool(jump_weights.size),
+        )
+        self.cost = model.readout(
+            ("squares", jumps), lambda: Cost(WarmUpResiduals(model, self.loss, jumps), self.loss)
+        )
+        logarithmic = np.broadcast_to(measurements.where("logarithmic"), measurements.sides.shape) * 1.0
         table = [self.targets.values, self.targets.weights, measurements.sides, logarithmic, jump_weights]
         return table, self.targets.scored
 
@@ -59,12 +65,16 @@ class LikelihoodFit(Fit):
     def lay_out(self, config: LossConfig, jump_weights: Floats) -> tuple[list[Floats], Flags]:
         timeline, model, scored = self.timeline, self.timeline.model, self.targets.scored
         self.measurements = measurements = read_measurements(config.noise, timeline)
-        self.noise = noise = model.readout("noise", lambda: NoiseParameters(model, measurements.entries, timeline.dataset))
+        self.noise = noise = model.readout(
+            "noise", lambda: NoiseParameters(model, measurements.entries, timeline.dataset)
+        )
         refuse_blank_cells(noise, measurements, scored, timeline)
         self.has_factors = not noise.reads_states
         count, jumps = scored.shape[1], bool(jump_weights.size)
         self.readout = model.readout(("likelihood", jumps), lambda: Predictions(model, noise, jumps))
-        self.places = np.column_stack([np.arange(count), np.where(noise.positions < 0, -1, count + noise.positions)])
+        self.places = np.column_stack(
+            [np.arange(count), np.where(noise.positions < 0, -1, count + noise.positions)]
+        )
         scales, used = self.output_scales(count + noise.width)
         if jumps:
             noises = column_noises(self)
@@ -78,11 +88,15 @@ class LikelihoodFit(Fit):
         scales, used = np.zeros((len(scored), width)), np.zeros((len(scored), width), bool)
         logarithmic = measurements.where("logarithmic")
         plain = logarithmic | measurements.where("discrete")  # Their further parameters have no unit.
-        sizes = np.where(logarithmic, np.exp(-self.targets.values * logarithmic) * scored, self.targets.weights)
+        sizes = np.where(
+            logarithmic, np.exp(-self.targets.values * logarithmic) * scored, self.targets.weights
+        )
         for index, places in enumerate(self.places.T):
             own = sizes if index == 0 else np.where(plain | (index > 1), scored, sizes)
             scales[:, places[places >= 0]] = own[:, places >= 0]
-            used[:, places[places >= 0]] = (scored & ((measurements.sides == 0) | (index == 0)))[:, places >= 0]
+            used[:, places[places >= 0]] = (scored & ((measurements.sides == 0) | (index == 0)))[
+                :, places >= 0
+            ]
         return scales, used
 
     def density_of(self, rows: Ints) -> Density:
@@ -106,7 +120,7 @@ class LikelihoodFit(Fit):
         return 0.5 / self.terms
 
     @property
-    def variance(self) -> float:  # type: ignore[override]
+    def variance(self) -> float:
         return 0.0
 
     def magnitude(self, loss: float) -> float:
@@ -119,7 +133,9 @@ class LikelihoodFit(Fit):
         """Its `errors` are the outputs in the distributions' own coordinates."""
         outputs = _on_host(solution.outputs)
         total, working = (math.inf, None) if solution.failed else self.density.total(outputs)
-        evaluation = self.evaluation(solution, outputs.new_tensor(total + self.jump_costs(outputs)), self.terms, x)
+        evaluation = self.evaluation(
+            solution, outputs.new_tensor(total + self.jump_costs(outputs)), self.terms, x
+        )
         evaluation.errors = working
         return evaluation
 
@@ -188,7 +204,9 @@ class LikelihoodFit(Fit):
         return self.backend.placement.tensor(factors)
 
     def outputs_by_row(self, x: Tensor) -> Tensor | None:
-        values = self.by_row(self.solver(*self.differentiated).solve(x, self.parameters(x)), len(self.timeline))
+        values = self.by_row(
+            self.solver(*self.differentiated).solve(x, self.parameters(x)), len(self.timeline)
+        )
         return None if values is None else torch.from_numpy(values)
 
     def nll(self, x: Tensor) -> float:
@@ -205,23 +223,26 @@ class LikelihoodFit(Fit):
 
     def errors(self, x: Tensor) -> Errors | None:
         found = self.standardised(x)
-        return found and found.errors
+        return None if found is None else found.errors
 
     def standardised(self, x: Tensor) -> Standardised | None:
         """Patterns are judged by the quantile residuals, and shares of the variance by the plain ones."""
         outputs = self.outputs_by_row(x)
         if outputs is None or self.whole_density.total(outputs)[0] == math.inf:
             return None
-        scored, values = self.targets.scored, self.targets.values
+        scored = self.targets.scored
         quantiles, predictions, plain = (np.full(scored.shape, np.nan) for _ in range(3))
         weights, uniform = np.zeros(scored.shape), np.random.default_rng(0).uniform(size=scored.shape)
         for group, raw in self.whole_density.raw(outputs):
             cells, theta = (group.samples, group.columns), group.coordinates(raw)[0]
             quantiles[cells] = group.quantile_residuals(theta, torch.from_numpy(uniform[cells])).numpy()
-            predictions[cells], weights[cells] = raw[:, 0].numpy(), 1 / group.distribution.spread(theta).numpy()
+            predictions[cells], weights[cells] = (
+                raw[:, 0].numpy(),
+                1 / group.distribution.spread(theta).numpy(),
+            )
             gaps = (theta[:, 0] - group.y).numpy()
             plain[cells] = gaps * (group.side * gaps <= 0) * weights[cells]
-        errors = errors_of(plain, replace(self.targets, values=values, weights=weights), self.timeline, self.inflation)
+        errors = errors_of(plain, replace(self.targets, weights=weights), self.timeline, self.inflation)
         shown = quantiles.copy()
         for each in errors.quantities or ():
             squares = [np.nansum(table[:, each.columns] ** 2) for table in (plain, quantiles)]

@@ -18,13 +18,18 @@ class Residuals(nn.Module):
         self.channels = model.observation.channels_where(self.layout.row_width + self.observed)
 
     def forward(self, point: Point) -> Tensor:
-        values, weights, jump_weights = point.row[:, self.layout.row_width :].split(
-            [self.observed] * 2 + [self.jumps], 1
+        first = self.layout.row_width
+        values, weights = point.row[:, first : first + 2 * self.observed].chunk(2, 1)
+        return with_jumps(
+            residuals(self.channels(point), values, weights, self.logarithmic), point, self.jumps
         )
-        errors = residuals(self.channels(point), values, weights, self.logarithmic)
-        if not self.jumps:
-            return errors
-        return torch.cat([errors, (point.y - point.args[:, -self.jumps :]) * jump_weights], 1)
+
+
+def with_jumps(outputs: Tensor, point: Point, jumps: int) -> Tensor:
+    """The table ends with their weights, and the args with the next segment's start."""
+    if not jumps:
+        return outputs
+    return torch.cat([outputs, (point.y - point.args[:, -jumps:]) * point.row[:, -jumps:]], 1)
 
 
 class Cost(nn.Module):

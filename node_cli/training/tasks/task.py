@@ -15,11 +15,12 @@ from node_cli.data.dataset import Floats
 from node_cli.diagnostic import Diagnostic
 from node_cli.models.custom import gradient_hooks
 from node_cli.ode.problem import Ints
-from node_cli.tensors import widened
+from node_cli.tensors import to_host, widened
 from node_cli.training.added import AddedTerms
 from node_cli.training.backend import Backend, Ranks
 from node_cli.training.cost import Workload
 from node_cli.training.least_squares import Jacobian
+from node_cli.training.likelihood.priors import Priors
 from node_cli.training.misfit import Errors
 from node_cli.training.timeline import Flags
 from node_cli.training.variables import ParameterSpace, Variables
@@ -68,6 +69,8 @@ class Task(ABC):
     residuals = 0  # How many rows its Jacobian has; none if it is not least squares.
     scope = WHOLE
     added: AddedTerms | None = None
+    priors: Priors | None = None
+    for_steps = False  # Whether its Jacobian is weighted for a step, and not for standard errors.
 
     def __init__(
         self, variables: Variables, backend: Backend, space: ParameterSpace, penalised: bool
@@ -84,6 +87,13 @@ class Task(ABC):
         task, ridge = copy.copy(self), self.space.ridge.copy()
         ridge[self.variables.unpenalised] = penalty
         task.space, task.ridge = replace(self.space, ridge=ridge), self.backend.placement.tensor(ridge)
+        return task
+
+    def holding(self, positions: Sequence[int], x: Tensor) -> Self:
+        """With both bounds of these variables at their values in x."""
+        task, low, high, places = copy.copy(self), self.space.low.copy(), self.space.high.copy(), list(positions)
+        low[places] = high[places] = to_host(x)[places]
+        task.space = replace(self.space, low=low, high=high)
         return task
 
     def for_trials(self, here: Evaluation) -> Self:
@@ -129,6 +139,15 @@ class Task(ABC):
         """For a sum of squares over measurements in time, the loss of the data's own means. Else zero."""
         return 0.0
 
+    @property
+    def residual_variance(self) -> float | None:
+        """Of each of its Jacobian's residuals, if it is known. Least squares estimates it from them."""
+        return None
+
+    def magnitude(self, loss: float) -> float:
+        """What a change of this loss is compared with. A likelihood's has no natural zero."""
+        return loss
+
     def on_this_rank(self, indices: Ints | None) -> Ints | None:
         """This rank's part of a minibatch."""
         if indices is None or self.ranks.count == 1:
@@ -159,6 +178,12 @@ class Task(ABC):
                 evaluation.gradient.add_(self.added.gradient(x))
             if evaluation.jacobian is not None:
                 evaluation.jacobian = self.added.linearised(evaluation.jacobian, x)
+        if self.priors is not None:
+            evaluation.loss += self.priors.value(x)
+            if evaluation.gradient is not None:
+                evaluation.gradient.add_(self.priors.gradient(x).to(evaluation.gradient))
+            if evaluation.jacobian is not None:
+                evaluation.jacobian = self.priors.linearised(evaluation.jacobian, x, self.for_steps)
         return evaluation
 
     @abstractmethod
