@@ -3,9 +3,8 @@
 One model holds every term, so it is compiled once for the whole search.
 """
 
-import copy
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch

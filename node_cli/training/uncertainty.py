@@ -55,7 +55,9 @@ def prior_spreads(task: Task, x: Tensor, equations: Linearisation, least: float 
     return torch.from_numpy(spreads).to(equations.diagonal.device)
 
 
-def residual_variance(task: Task, equations: Linearisation, spreads: Tensor, variances: Floats) -> tuple[float | None, float]:
+def residual_variance(
+    task: Task, equations: Linearisation, spreads: Tensor, variances: Floats
+) -> tuple[float | None, float]:
     """That, if it can be told, and the residuals' degrees of freedom. `variances` are the variables'."""
     # A penalised weight is only partly free: it counts by the share of it that the data decides.
     freedom = float(task.residuals - ((to_host(spreads) > 0) * (1 - task.space.ridge * variances)).sum())
@@ -83,7 +85,9 @@ def uncertainty(task: Task, x: Tensor, equations: Linearisation) -> Uncertainty:
         for name, i in listed.items()
         if free[i] and not (inseparable[i] or blurred[i]) and np.isfinite(variances[i])
     }
-    stderr = {name: float(np.sqrt(variances[i] * variance)) for name, i in known.items() if variance is not None}
+    stderr = {
+        name: float(np.sqrt(variances[i] * variance)) for name, i in known.items() if variance is not None
+    }
     return Uncertainty(
         stderr,
         _correlations(equations, wide, {name: i for name, i in listed.items() if free[i]}, shared),

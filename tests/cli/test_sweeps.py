@@ -36,6 +36,18 @@ def test_validation_loss_ranks_when_every_job_has_one(runner, summary):
     assert column(summary(), "rank") == ["3", "2", "1"]
 
 
+@pytest.mark.parametrize(("counts", "expected"), [((9, 9, 9), ["3", "2", "1"]), ((9, 9, 8), ["1", "2", "3"])])
+def test_aic_ranks_fits_to_the_same_measurements(runner, summary, counts, expected):
+    def script(job):
+        seed = job.config.seed
+        return {"loss": seed, "nll": 1.0, "aic": -seed, "bic": 2.0, "measurements": counts[seed]}
+
+    runner.script = script
+    assert main(["-m", "seed=range(3)"]) == 0
+    assert column(summary(), "rank") == expected
+    assert column(summary(), "aic") == ["0", "-1", "-2"]
+
+
 def test_a_job_that_raises_or_exits_does_not_end_the_sweep(runner, summary):
     runner.script = lambda job: [lambda: 1 / 0, lambda: exit(3), dict][job.config.seed]()
     assert main(["-m", "seed=0,1,2"]) == 1

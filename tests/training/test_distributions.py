@@ -49,14 +49,18 @@ def test_the_density_and_its_gradient_are_scipys(name, side):
     raw, y = drawn(name)
     group, theta, slopes = cells(name, raw, y, side)
     digits = 1e-8 if name == "poisson" and side else 1e-9  # torch's incomplete gamma function has nine.
-    assert group.costs(theta, exact=True).numpy() == pytest.approx(minus_log(name, raw, y, side), digits, 1e-11)
+    assert group.costs(theta, exact=True).numpy() == pytest.approx(
+        minus_log(name, raw, y, side), digits, 1e-11
+    )
     found = (group.scores(theta)[1] * slopes).numpy() * raw
     for index, nudge in enumerate(np.eye(raw.shape[1])):
         step = 1e-5 * (np.minimum(1, raw[:, 1:2] / raw[:, :1]) if index == 0 and raw.shape[1] > 1 else 1)
         step = np.maximum(step, 1e-5 * DISTRIBUTIONS[name].discrete)
         up, down = (minus_log(name, raw * np.exp(k * step * nudge), y, side) for k in (1, -1))
         expected = (up - down) / (2 * np.ravel(step))
-        assert found[:, index] == pytest.approx(expected, rel=1e-4, abs=1e-5 * max(1, np.abs(expected).max() / 1e3))
+        assert found[:, index] == pytest.approx(
+            expected, rel=1e-4, abs=1e-5 * max(1, np.abs(expected).max() / 1e3)
+        )
 
 
 @pytest.mark.parametrize(
@@ -106,5 +110,7 @@ def test_the_information_is_the_variance_of_the_score(name, limit):
 def test_quantile_residuals_are_standard_normal(name):
     random = torch.Generator().manual_seed(0)
     parts = split(name, *simulated(name, 3000), limit=4 if name != "normal" else 5.8)
-    found = [g.quantile_residuals(theta, torch.rand(len(g.y), generator=random).double()) for g, theta, _ in parts]
+    found = [
+        g.quantile_residuals(theta, torch.rand(len(g.y), generator=random).double()) for g, theta, _ in parts
+    ]
     assert stats.kstest(torch.cat(found), "norm").pvalue > 0.01

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from scipy import optimize, stats
 
-import node_cli
 from node_cli import DiagnosticError
 from tests.fitting import fit
 from tests.sampling import sampled
@@ -133,7 +132,9 @@ def test_noise_sees_parameters_predictions_and_columns_with_priors_and_limits(tm
     assert run.result.loss == pytest.approx((run.result.nll + prior(values(run))) / 80)
     assert run.table("data")["y"].iloc[-1] == "<1.5"
     exact = (y > 1.5) & np.isfinite(weight)
-    assert run.result.metrics["train"]["sse"] == pytest.approx(np.sum((y - curve(values(run)))[exact] ** 2), 1e-4)
+    assert run.result.metrics["train"]["sse"] == pytest.approx(
+        np.sum((y - curve(values(run)))[exact] ** 2), 1e-4
+    )
 
 
 @pytest.mark.parametrize(
@@ -190,7 +191,10 @@ def test_an_sd_of_zero_names_its_row(tmp_path):
     ("overrides", "message"),
     [
         (["loss=mse"], "has no model of the noise"),
-        (["loss=mse", "loss.noise=null", "model.parameters.k.prior='normal(0, 1)'"], "A prior needs a likelihood"),
+        (
+            ["loss=mse", "loss.noise=null", "model.parameters.k.prior='normal(0, 1)'"],
+            "A prior needs a likelihood",
+        ),
         (["loss.sigma.y=1"], "no use for loss.sigma"),
         (["loss.noise.z.sd=1"], "'z' is not a fitted column"),
         (["loss.noise.y.distribution=poison"], "Did you mean 'poisson'"),

@@ -24,7 +24,10 @@ _OVERFITTED, _BADLY_OVERFITTED = 1.1, 1.25  # Factors on a standard error.
 
 def judge_noise(review: Review, errors: Uncertainty) -> Iterator[Diagnostic]:
     task = review.task
-    if not (isinstance(task, LikelihoodFit) and review.near_minimum) or (found := task.standardised(review.x)) is None:
+    if (
+        not (isinstance(task, LikelihoodFit) and review.near_minimum)
+        or (found := task.standardised(review.x)) is None
+    ):
         return
     entries, bound = task.measurements.entries, on_bounds(task, review.x)
     fitted = min(task.residuals - errors.freedom if errors.freedom else 0, task.terms)

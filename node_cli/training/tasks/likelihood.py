@@ -45,7 +45,7 @@ class SquaresFit(Fit):
         self.cost = model.readout(
             ("squares", jumps), lambda: Cost(WarmUpResiduals(model, self.loss, jumps), self.loss)
         )
-        logarithmic = np.broadcast_to(measurements.where("logarithmic"), measurements.sides.shape) * 1.0
+        logarithmic = np.broadcast_to(measurements.where("logarithmic"), measurements.sides.shape).astype(np.float64)
         table = [self.targets.values, self.targets.weights, measurements.sides, logarithmic, jump_weights]
         return table, self.targets.scored
 

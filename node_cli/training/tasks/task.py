@@ -91,7 +91,12 @@ class Task(ABC):
 
     def holding(self, positions: Sequence[int], x: Tensor) -> Self:
         """With both bounds of these variables at their values in x."""
-        task, low, high, places = copy.copy(self), self.space.low.copy(), self.space.high.copy(), list(positions)
+        task, low, high, places = (
+            copy.copy(self),
+            self.space.low.copy(),
+            self.space.high.copy(),
+            list(positions),
+        )
         low[places] = high[places] = to_host(x)[places]
         task.space = replace(self.space, low=low, high=high)
         return task
