@@ -91,7 +91,10 @@ def _reasons(session: Session, setup: Setup, stuck: Stuck) -> list[Diagnostic]:
         failure = alone.gradient(stuck.x, stuck.indices).failure
     if isinstance(stuck.task, LikelihoodFit) and (impossible := stuck.task.impossibility(stuck.x)):
         return [impossible]
-    if failure and failure.cause == FailedSolve(Status.EVENTS_PILED_UP):
+    if failure and failure.cause in (
+        FailedSolve(Status.EVENTS_PILED_UP),
+        FailedSolve(Status.NO_STEADY_STATE),
+    ):
         return [failure]
     if failure and failure.cause == FailedSolve(Status.STEP_BUDGET):
         return _spent_budget(setup, stuck, failure)
