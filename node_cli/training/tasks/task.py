@@ -21,9 +21,11 @@ from node_cli.training.backend import Backend, Ranks
 from node_cli.training.cost import Workload
 from node_cli.training.least_squares import Jacobian
 from node_cli.training.likelihood.priors import Priors
-from node_cli.training.misfit import Errors
+from node_cli.training.misfit import SOLVER_ERROR, Errors
 from node_cli.training.timeline import Flags
 from node_cli.training.variables import ParameterSpace, Variables
+
+_SAME_OBJECTIVE = 1e-4
 
 
 class Scope(NamedTuple):
@@ -152,6 +154,11 @@ class Task(ABC):
     def magnitude(self, loss: float) -> float:
         """What a change of this loss is compared with. A likelihood's has no natural zero."""
         return loss
+
+    def indifference(self, loss: float) -> float:
+        """Fits whose losses differ by less are one: a tenth of a residual variance, or the solver's error."""
+        share = 0.1 / self.residuals if self.residuals else _SAME_OBJECTIVE
+        return share * abs(self.magnitude(loss)) + SOLVER_ERROR * self.variance
 
     def on_this_rank(self, indices: Ints | None) -> Ints | None:
         """This rank's part of a minibatch."""
