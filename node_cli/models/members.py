@@ -3,7 +3,8 @@
 import ast
 import difflib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from node_cli.diagnostic import DiagnosticError, bad_config
+from node_cli.models.model import NOISE_TENSOR
 from node_cli.models.user_function import accepts, fault_in, what_it_is
 
 _MEMBERS = ("states", "initial", "observe", "penalty", "events")
@@ -65,7 +67,9 @@ def declared_penalty(module: nn.Module) -> Callable[[], Tensor] | None:
         raise fault_in(penalty, "`penalty` takes no arguments: it depends on the parameters alone.", fix)
 
     def checked() -> Tensor:
-        if not isinstance(value := penalty(), Tensor | int | float):
+        with _own_parameters_only(module):
+            value = penalty()
+        if not isinstance(value, Tensor | int | float):
             raise fault_in(penalty, f"`penalty` returned {what_it_is(value)}.", "Return a tensor.")
         if not isinstance(value, Tensor):
             fix = "Keep it a tensor, with no .item() or float(). For no penalty, return 0."
@@ -79,6 +83,19 @@ def declared_penalty(module: nn.Module) -> Callable[[], Tensor] | None:
         return value.reshape(())
 
     return checked
+
+
+@contextmanager
+def _own_parameters_only(module: nn.Module) -> Iterator[None]:
+    """A likelihood keeps its noise on the module, where a sum over `parameters()` would shrink it."""
+    if (noise := getattr(module, NOISE_TENSOR, None)) is None:
+        yield
+        return
+    setattr(module, NOISE_TENSOR, None)
+    try:
+        yield
+    finally:
+        setattr(module, NOISE_TENSOR, noise)
 
 
 def _function(module: nn.Module, name: str, fix: str) -> Callable[..., Any] | None:

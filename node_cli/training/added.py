@@ -6,8 +6,8 @@ import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import partial
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,9 +16,9 @@ from torch import Tensor
 from node_cli.data.dataset import TRAIN, Floats
 from node_cli.diagnostic import bad_config
 from node_cli.engines.jacobians import gradients
-from node_cli.models.written import keyed
 from node_cli.models.naming import formulas_in
 from node_cli.models.paths import check_constant_outside, function_with, reads_path
+from node_cli.models.written import keyed
 from node_cli.ode.problem import Ints
 from node_cli.ode.system import Point
 from node_cli.tensors import to_host, widened
@@ -105,7 +105,9 @@ class OfParameters(Terms):
                 along = slope @ torch.from_numpy(move).to(slope.dtype).to(slope.device)
                 return to_host(_flat(gradients(along, leaves, retain=True)))
 
-            hessian = Hessian(product, self.sizes(x), 100 * torch.finfo(x.dtype).eps, _MOST_BY_AUTOGRAD, beside)
+            hessian = Hessian(
+                product, self.sizes(x), 100 * torch.finfo(x.dtype).eps, _MOST_BY_AUTOGRAD, beside
+            )
             felt = product(hessian.sizes * np.random.default_rng(0).uniform(0.5, 1, len(x))) != 0
             places = np.flatnonzero(felt[: self.variables.shared])
             own = self.own if felt[self.own].any() else self.own[:, :0]
@@ -167,7 +169,10 @@ class OfPaths(Terms):
             assert there.gradient is not None
             return (to_host(there.gradient) - slope) / step if there.finite else 0 * slope
 
-        hessian, shared = Hessian(product, self.sizes(x), 3 * step, _MOST_BY_SOLVES, beside), self.variables.shared
+        hessian, shared = (
+            Hessian(product, self.sizes(x), 3 * step, _MOST_BY_SOLVES, beside),
+            self.variables.shared,
+        )
         return hessian.rows(
             shared, *self.by_kind(np.arange(shared)), self.paths.on_all_ranks.positions, slope
         )
@@ -202,7 +207,9 @@ class AddedTerms:
             if own.gradient is not None:
                 slope[: len(values)] += own.gradient
                 if evaluation.jacobian is not None:
-                    curvatures.append(part.curvature(values, own.gradient, partial(_gram, evaluation.jacobian, task)))
+                    curvatures.append(
+                        part.curvature(values, own.gradient, partial(_gram, evaluation.jacobian, task))
+                    )
         if evaluation.gradient is not None:
             evaluation.gradient.add_(slope)
         if evaluation.jacobian is not None and curvatures:

@@ -121,7 +121,10 @@ class Hessian:
         values, vectors = np.linalg.eigh((blocks + blocks.transpose(0, 2, 1)) / 2)
         coupling = vectors.transpose(0, 2, 1) @ (images.T[own] * present[..., None])
         # The coupling is more than the curvatures allow only at a saddle, or by rounding. It then gives way.
-        largest, least = _norm(corner) * (1 + 10 * self.error), self.error * np.abs(values).max(1, keepdims=True)
+        largest, least = (
+            _norm(corner) * (1 + 10 * self.error),
+            self.error * np.abs(values).max(1, keepdims=True),
+        )
         roots = np.sqrt(np.where(values > least, values, 0))[..., None]
         sound = (roots > 0) & (np.square(coupling).sum(2, keepdims=True) <= largest * roots**2)
         border = np.divide(coupling, roots, out=np.zeros_like(coupling), where=sound).reshape(own.size, -1)

@@ -38,6 +38,9 @@ class Jacobian:
     offset: Tensor | None = None
     curvature: Tensor | None = None
     own_curvature: tuple[Tensor, Ints] | None = None  # R's per-trajectory columns, and their positions.
+    stiffness: Tensor | None = None  # Half of a further, diagonal Hessian, for every variable.
+    # From the `errors` of a value nearby to these residuals there, where they are not the same thing.
+    residuals_at: Callable[[Tensor], Tensor] = widened
 
 
 def dense_columns(values: Tensor, places: Ints, count: int) -> Tensor:

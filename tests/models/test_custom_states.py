@@ -16,9 +16,9 @@ import node_cli
 from node_cli.cli.export import main as export
 from node_cli.diagnostic import DiagnosticError
 from tests.fitting import assert_least_squares, fit, noisy, train
-from tests.test_manual import blocks
 from tests.runs.problems import record_of
 from tests.sampling import sampled
+from tests.test_manual import blocks
 
 T = np.linspace(0, 4, 40)
 SPRING = """import torch

@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 from scipy.integrate import simpson
 from scipy.optimize import approx_fprime, minimize
+from scipy.stats import norm
 
 import node_cli
-from node_cli.training.curvature import Hessian
-from tests.runs.problems import record_of
 from node_cli.diagnostic import DiagnosticError
+from node_cli.training.curvature import Hessian
 from tests.fitting import decay, fit, noisy, train
+from tests.runs.problems import record_of
 from tests.sampling import sampled
 
 T = np.linspace(0, 4, 30)
@@ -72,7 +73,9 @@ def hessian_of(function, x, step=1e-4):
 def assert_optimum(run, names, residuals, term, guess):
     """Its errors are those of least squares, with the term's curvature as a prior."""
     count = len(residuals(guess))
-    best = minimize(lambda x: np.mean(residuals(x) ** 2) + term(x), guess, method="BFGS", jac="3-point", tol=1e-12)
+    best = minimize(
+        lambda x: np.mean(residuals(x) ** 2) + term(x), guess, method="BFGS", jac="3-point", tol=1e-12
+    )
     slopes = approx_fprime(best.x, residuals)
     variance = np.sum(residuals(best.x) ** 2) / (count - len(guess))
     covariance = variance * np.linalg.inv(slopes.T @ slopes + count / 2 * hessian_of(term, best.x))
@@ -164,7 +167,10 @@ def along_a_bounce(x):
 
 
 @pytest.mark.parametrize(
-    "how", sampled(["engine=native", "engine=torch", "sensitivity=forward", "solver=stiff", "sensitivity=adjoint"], 1)
+    "how",
+    sampled(
+        ["engine=native", "engine=torch", "sensitivity=forward", "solver=stiff", "sensitivity=adjoint"], 1
+    ),
 )
 def test_terms_and_their_gradients_are_right_through_events_and_switches(tmp_path, how):
     t, terms = np.linspace(0, 2, 5), "loss.add=['integral(h)', 'integral(h > level)', 'final(h*t)']"
@@ -284,3 +290,21 @@ def test_an_integral_begins_after_a_steady_start_and_a_final_value_may_be_at_res
     assert [run.result.loss, run.result.parameters["k"]["gradient"]] == pytest.approx([6, -12], rel=1e-5)
     with pytest.raises(DiagnosticError, match="has no end"):
         fit(tmp_path, data, model, "loss.add=['integral(y)']")
+
+
+@pytest.mark.exhaustive
+def test_a_likelihood_takes_terms_and_leaves_them_out_of_its_nll(tmp_path):
+    def nll(x):
+        return -norm.logpdf(Y.std() * decay_residuals(x), 0, x[3]).sum()
+
+    def total(x):
+        area = x[2] * (1 - np.exp(-4 * (x[0] + x[1]))) / (x[0] + x[1])
+        return nll(x) / len(T) + 0.5 * (x[0] ** 2 + x[1] ** 2) - 2 * area
+
+    more = "    def penalty(self): return 0.5 * sum(each**2 for each in self.parameters()).sum()"
+    run = two_rates(tmp_path, "custom", "loss=likelihood", "loss.add=['-2*integral(y)']", more=more)
+    best = minimize(total, [0.3, 0.3, 1, 0.02], method="Nelder-Mead", tol=1e-12, options={"maxfev": 5000})
+    assert [run["a"], run["b"]] == pytest.approx(best.x[:2], rel=1e-3)
+    assert run.result.loss == pytest.approx(best.fun, rel=1e-6)
+    assert run.result.nll == pytest.approx(nll(best.x), abs=0.01)
+    assert run.result.converged
