@@ -70,7 +70,7 @@ class SteadyStarts:
         self.leaders, self.named = self.rows[first], steady.system.states
         relaxing = locked(replace(problem.select(self.leaders), system=steady.system))
         self.relaxation = Relaxation(
-            engine, relaxing, replace(method, sizes=method.sizes or (1.0,) * self.named)
+            engine, relaxing, replace(method, sizes=method.sizes[: self.named] or (1.0,) * self.named)
         )
 
     def __call__(self, weights: Tensor, parameters: Tensor, derivative: bool) -> States:

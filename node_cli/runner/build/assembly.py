@@ -28,8 +28,8 @@ from node_cli.models.equations import build_equations
 from node_cli.models.importing import instantiate_model
 from node_cli.models.members import declared_observe, declared_states
 from node_cli.models.model import Model
-from node_cli.models.naming import named_function
 from node_cli.models.names import declared
+from node_cli.models.naming import named_function
 from node_cli.models.values import Files, read_files
 from node_cli.models.written import keyed, wanted_columns
 from node_cli.ode.method import Method, build_method

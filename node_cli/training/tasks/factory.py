@@ -32,7 +32,9 @@ class Tasks:
             kind = SquaresFit if squares else self._kind()
             task = kind(self.variables, self.timeline, self.backend, self.loss, split, scope)
             if split == TRAIN:
-                task.added = added_terms(self.variables, self.timeline, self.backend, self.loss, scope == WHOLE)
+                task.added = added_terms(
+                    self.variables, self.timeline, self.backend, self.loss, scope == WHOLE
+                )
             if isinstance(task, LikelihoodFit) and split == TRAIN and _with_priors(self.variables):
                 task.priors = Priors(self.variables, task.terms)
             task.scope, self._built[key] = scope, task

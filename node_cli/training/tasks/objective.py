@@ -9,6 +9,7 @@ from node_cli.data.dataset import TRAIN, Floats
 from node_cli.diagnostic import bad_config
 from node_cli.models.paths import PathExpressions
 from node_cli.ode.problem import Ints, Problem
+from node_cli.ode.solver import Solver
 from node_cli.tensors import to_host, widened
 from node_cli.training.backend import Backend
 from node_cli.training.config import LossConfig
@@ -28,10 +29,7 @@ class AlongPaths(SolvingTask):
         model, self.texts = variables.model, texts
         expressions = PathExpressions(model, backend.placement.tensor(0.0), texts)
         self.system, self.readout = model.readout(("paths", str(texts)), expressions.build)
-        if sizes := backend.method.sizes:
-            backend = replace(
-                backend, method=replace(backend.method, sizes=sizes + integral_sizes(expressions))
-            )
+        self.integral_sizes = integral_sizes(expressions)
         ends = (np.diff(timeline.owner, append=-1) != 0) | (np.diff(timeline.split, append=-1) != 0)
         ends &= timeline.split == split
         for key in expressions.integrands.values() if timeline.at_rest[ends].any() else ():
@@ -44,6 +42,12 @@ class AlongPaths(SolvingTask):
 
     def problem(self, readout: nn.Module, outputs: int) -> Problem:
         return replace(super().problem(readout, outputs), system=self.system)
+
+    def bind(self, problem: Problem) -> Solver:
+        """The error of the integrals is controlled too."""
+        method = self.backend.method
+        method = replace(method, sizes=method.sizes and method.sizes + self.integral_sizes)
+        return replace(self.backend, method=method).bind(problem)
 
     def each(self, x: Tensor) -> Floats:
         """The mean of each expression."""

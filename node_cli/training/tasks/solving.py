@@ -99,8 +99,11 @@ class SolvingTask(Task):
 
     def solver(self, readout: nn.Module, outputs: int) -> Solver:
         if (key := (readout, self.backend.method.max_steps)) not in self.solvers:
-            self.solvers[key] = self.backend.bind(as_solved(self.problem(readout, outputs), self.backend))
+            self.solvers[key] = self.bind(as_solved(self.problem(readout, outputs), self.backend))
         return self.solvers[key]
+
+    def bind(self, problem: Problem) -> Solver:
+        return self.backend.bind(problem)
 
     @property
     def differentiated(self) -> tuple[nn.Module, int]:
