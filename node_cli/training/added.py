@@ -186,6 +186,10 @@ class AddedTerms:
         """By config key."""
         return {k: v for part in self.parts for k, v in part.each(x[: part.variables.size]).items()}
 
+    @property
+    def along_paths(self) -> bool:
+        return any(isinstance(part, OfPaths) for part in self.parts)
+
     def without_penalty(self) -> AddedTerms:
         """Only those of `loss.add`, which may be all that a parameter is for."""
         return AddedTerms([part for part in self.parts if not isinstance(part, Penalty)])

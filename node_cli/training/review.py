@@ -116,6 +116,8 @@ class Review:
         if self.exact and self.task.workload.way != Way.EXACT:  # The optimiser stops there.
             return StopReason.NOISE_LEVEL
         only_noise = self.misfit is not None and self.grade <= Grade.SUSPECT and not self.misfit.patterned
+        # Residuals that are noise say nothing of how far a term along the paths has yet to fall.
+        only_noise &= not (self.task.added and self.task.added.along_paths)
         return StopReason.NOISE_LEVEL if only_noise and not ending.converged else ending
 
     @property

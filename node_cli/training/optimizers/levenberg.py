@@ -136,7 +136,7 @@ class LevenbergMarquardt(Optimizer):
             self.x, self.metric, self.damping = trial.x, metric, max(_LEAST_DAMPING, damping * change)
             undamped = max(trial.gained, trial.promised) * self.shortening(damping, metric)
             self.converged = undamped <= self.tolerance * loss
-            if self.is_rough and loss - trial.gained <= self.good_as_exact * self.task.variance:
+            if self.is_rough and abs(point.loss - trial.gained) <= self.good_as_exact * self.task.variance:
                 move = self.largest_move(point.x, trial.x) * (1 + damping / _LEAST_CURVATURE)
                 self.converged |= move < _AT_REST
 
