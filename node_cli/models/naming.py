@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from node_cli.data.elements import find_arrays
+from node_cli.expressions.arrays import EDGES
 from node_cli.expressions.program import Keyed
 from node_cli.expressions.shapes import Shape
 from node_cli.models.formulas import Formulas, Learned, SymbolTable
 from node_cli.models.model import Model
-from node_cli.models.user_function import UserValue, drivers_for
+from node_cli.models.user_function import UserValue, accepts, drivers_for
 from node_cli.ode.system import Point
 
 _NOT_VALUES = ("forward", "observe", "initial", "penalty", "events", "states")
@@ -67,13 +68,14 @@ def named_function(
     parameters = {name: path for name, path in parameters.items() if name not in taken}
     computed, taken = list[nn.Module](), taken | parameters.keys()
     observed = _grouped(model.observation.names, used)
-    # Unless a name is unknown, and so needs a suggestion, leave out what would cost time.
-    everything = bool(used - {*taken, *observed, *_methods(model.module), "pi", "None"})
+    methods = {name: each for name, each in _methods(model.module).items() if name not in {*taken, *observed}}
+    # Only what is used is computed. But an unknown name is an error, whose suggestion needs them all.
+    everything = bool(used - {*taken, *observed, *methods, *EDGES, "pi", "None"})
     if (used - taken) & observed.keys() or everything:
         computed.append(model.observation.channels)
         shapes |= {f"{name} (observed)" if name in taken else name: shape for name, shape in observed.items()}
-    for name, method in _methods(model.module).items():
-        if name in used and name not in taken and name not in shapes:
+    for name, method in methods.items():
+        if name in used or (everything and accepts(method, 2)):
             computed.append(UserValue(model.module, method, drivers_for(method, name, layout)))
             shapes[name] = ()
     parameters = {name: path for name, path in parameters.items() if name in used or everything}

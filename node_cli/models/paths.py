@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from node_cli.diagnostic import bad_config
 from node_cli.expressions.arrays import EDGES
 from node_cli.expressions.parser import Node, parse
-from node_cli.expressions.program import Keyed
+from node_cli.expressions.program import Keyed, Program
 from node_cli.expressions.switches import JUMPS
 from node_cli.models.formulas import Formulas
 from node_cli.models.model import Model
@@ -123,17 +123,21 @@ class PathExpressions:
             return Field(
                 replace(symbols, states=[*symbols.states, *more], equations={**symbols.equations, **more})
             )
-        _refuse_jumps(formulas_in(rates))
+        _refuse_jumps(formulas_in(rates), len(self.model.trajectory_parameters))
         return _Field(field, len(self.model.states), rates)
 
 
-def _refuse_jumps(rates: Formulas) -> None:
-    """The time of one would move with the parameters, and the gradient would leave that out."""
-    program, kinds = rates.program, {name: kind for name, kind, _ in rates.leaves}
+def _refuse_jumps(rates: Formulas, own: int) -> None:
+    """The gradient would miss a jump that moves. The first `own` args are trained."""
+    program = Program(rates.written, rates.symbols.scope("flow"))  # Without the guards of its roots.
+    sources = rates.symbols.sources("flow").items()
+    moving = {
+        name for name, (kind, i) in sources if kind in ("state", "scalar") or (kind == "args" and i < own)
+    }
     for slot, step in program.live:
         if step.op in JUMPS:
             leaves = (program.instructions[each] for each in program.needed([slot]))
-            if any(each.op == "leaf" and kinds[each.detail] != "args" for each in leaves):
+            if any(each.op == "leaf" and each.detail in moving for each in leaves):
                 message = f"With this kind of model, the solver cannot follow `{step.op}` in an integral."
                 raise bad_config(
                     step.key, message, "Use max(x, 0), or a smooth step such as sigmoid(x/0.01)."

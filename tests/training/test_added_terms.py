@@ -237,6 +237,17 @@ def test_a_black_box_has_integrals_of_its_states_but_no_jumps_in_them(tmp_path):
 
 
 @pytest.mark.exhaustive
+def test_a_method_that_cannot_be_compiled_is_integrated_on_torch(tmp_path):
+    more = "    def size(self, t, y): return y if y[0, 0] > 0 else -y"
+    terms = "loss.add=['integral(sqrt(size))', 'integral(where(t > 2, y, 0))']"
+    run = two_rates(tmp_path, "custom", terms, "train.steps=0", more=more)
+    areas = [4 * np.sqrt(Y[0]) * (1 - np.exp(-1)), 2 * Y[0] * (np.exp(-1) - np.exp(-2))]
+    assert list(run.result.terms.values()) == pytest.approx(areas, rel=1e-5)
+    assert run.result.engine == "torch"
+    assert [each["line"] for each in run.findings if each["code"] == "engine-fallback"] == [13]
+
+
+@pytest.mark.exhaustive
 def test_a_run_with_an_integral_resumes_exactly(tmp_path):
     terms = "loss.add=['0.05*(integral(lost) - 0.25)^2']"
     whole, part = (two_rates(tmp_path, "custom", terms, f"train.steps={n}").result.folder for n in (30, 7))

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from node_cli.checks.groups import is_custom
 from node_cli.checks.rules.compiled_code import departures
+from node_cli.data.dataset import TRAIN
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
 from node_cli.engines.eager.engine import TorchEngine
 from node_cli.models.custom import in_mode
@@ -13,8 +14,11 @@ from node_cli.phases import phase
 from node_cli.runner.build.assembly import Setup
 from node_cli.runner.session import Session
 from node_cli.runner.train.ranks import gather
-from node_cli.training.simulation import simulate, simulation_problem
+from node_cli.training.backend import Ranks
+from node_cli.training.simulation import Simulation, simulate, simulation_problem
 from node_cli.training.tasks.factory import Tasks
+from node_cli.training.tasks.objective import AlongPaths
+from node_cli.training.terms import path_texts
 
 
 def on_faithful_engine(session: Session, setup: Setup, x: Tensor | None = None) -> Setup:
@@ -48,5 +52,17 @@ def _reasons(setup: Setup) -> list[Diagnostic]:
     simulation = simulate(setup.model, setup.dataset, backend)
     if found := departures(simulation, backend):
         return found
+    if not is_custom(setup.model):
+        return []
     with in_mode(setup.model, training=True):
-        return departures(simulation, backend) if is_custom(setup.model) else []
+        return departures(simulation, backend) or _along_paths(setup, simulation)
+
+
+def _along_paths(setup: Setup, simulation: Simulation) -> list[Diagnostic]:
+    """The loss may name methods of the module that a simulation never calls."""
+    if not (texts := path_texts(setup.config.loss, setup.model)):
+        return []
+    task = AlongPaths(
+        setup.variables, setup.tasks.timeline, replace(setup.backend, ranks=Ranks()), texts, TRAIN
+    )
+    return departures(simulation, setup.backend, task.problem(task.readout, len(texts)))
