@@ -45,11 +45,11 @@ def judge_noise(review: Review, errors: Uncertainty) -> Iterator[Diagnostic]:
             )
             fix = "Keep it from falling below zero, with bounds or in its equation."
             yield Diagnostic(Code.POOR_FIT, message, fix, "warning", key=entry.key)
-        elif known.any() and review.grade < Grade.POOR and not review.exact:
+        elif known.any() and review.grade < Grade.POOR and not review.exact and task.inflation == 1:
             level = _SIGNIFICANT / len(entries)
             size = _wrong_size(entry, quantiles[known], left, level, estimated)
             yield from filter(None, [size or _uneven(entry, quantiles[known], predictions[known], level)])
-    if any(task.noise.is_estimated) and errors.stderr and task.variables.has_parameters:
+    if any(task.noise.is_estimated) and errors.stderr and task.space.named.all():  # Weights count for less.
         yield from _overfitted(task.terms, fitted)
 
 

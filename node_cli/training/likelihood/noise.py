@@ -151,7 +151,8 @@ class NoiseParameters(nn.Module):
         parts = [point.y[:, : self.states]]
         parts += [predictions[:, each.quantity.columns.tolist()] for each in self.predicted.values()]
         for path, first, shape in self.tensors.values():
-            values = self.holder.get_parameter(path).flatten()[first : first + math.prod(shape)]
+            # Not by get_parameter: a Jacobian puts plain tensors in the parameters' places.
+            values = getattr(self.holder, path).flatten()[first : first + math.prod(shape)]
             parts.append(values.expand(rows, -1))
         return self.formulas(point._replace(y=torch.cat(parts, 1)))  # type: ignore[no-any-return]
 

@@ -128,6 +128,9 @@ class LikelihoodFit(Fit):
     def magnitude(self, loss: float) -> float:
         return 0.5
 
+    def indifference(self, loss: float) -> float:
+        return 0.1 * self.residual_variance
+
     def jump_costs(self, outputs: Tensor) -> float:
         return float(outputs[:, self.readout.measured :].square().sum()) / 2
 
