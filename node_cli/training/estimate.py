@@ -1,0 +1,63 @@
+"""A fit as a statistical estimate: what profiles and bands start from."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.special import ndtri, stdtrit
+from torch import Tensor
+
+from node_cli.data.dataset import Floats
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
+from node_cli.ode.problem import Ints
+from node_cli.tensors import to_host
+from node_cli.training.linearisation import Linearisation
+from node_cli.training.tasks.task import Task
+from node_cli.training.uncertainty import normal_equations, prior_spreads, residual_variance
+
+
+@dataclass(frozen=True)
+class Estimate:
+    task: Task
+    x: Tensor
+    loss: float
+    equations: Linearisation
+    variances: Floats  # Of each variable, by the curvature. Zero on a bound, or without effect.
+    noise: float  # A residual's variance, as a share of the loss: the unit of a chi-squared.
+    freedom: float  # Infinite under a likelihood.
+
+    @classmethod
+    def at(cls, task: Task, x: Tensor) -> Estimate:
+        if (equations := normal_equations(task, x)) is None:
+            why = task.workload.why_no_equations() or "its derivatives are not finite"
+            raise no_intervals(f"The fit's curvature cannot be had: {why}.", "Use an ensemble of seeds.")
+        spreads = prior_spreads(task, x, equations)
+        variances = to_host(equations.variances(spreads))
+        noise, freedom = residual_variance(task, equations, spreads, variances)
+        if not noise:
+            message = "The fit leaves no residuals from which to tell the noise."
+            raise no_intervals(message, "Add data, or state the noise with loss=likelihood.")
+        freedom = math.inf if task.residual_variance else freedom
+        return cls(task, x, task.value(x).loss, equations, noise * variances, noise, freedom)
+
+    def reach(self, level: float) -> float:
+        """In standard errors either way: Student's t, or with a likelihood the normal quantile."""
+        tail = (1 + level) / 2
+        return float(stdtrit(self.freedom, tail) if self.freedom < math.inf else ndtri(tail))
+
+    def covariances(self, chosen: Ints, ridge: float) -> Floats:
+        """With this ridge on a unit diagonal, which keeps it finite where the data see nothing."""
+        spreads = prior_spreads(self.task, self.x, self.equations, ridge)
+        found = self.equations.covariances(spreads, torch.from_numpy(chosen).to(spreads.device))
+        return self.noise * to_host(found)
+
+    @property
+    def without_effect(self) -> Ints:
+        return np.flatnonzero(to_host(self.equations.diagonal) + self.task.space.ridge == 0)
+
+
+def no_intervals(message: str, fix: str) -> DiagnosticError:
+    return DiagnosticError(Diagnostic(Code.BAD_RUN, message, fix))

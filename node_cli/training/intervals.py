@@ -1,0 +1,72 @@
+"""What a profile says of each parameter, in numbers and in words."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from node_cli.training.estimate import Estimate
+from node_cli.training.profile import BETTER, Ending, Point, Side
+
+
+@dataclass(frozen=True)
+class Interval:
+    value: float
+    low: float | None  # None is an open end.
+    high: float | None
+    shape: str  # closed, open or flat.
+    note: str
+    curve: list[tuple[float, float]]  # Values, rising, each with its deviance.
+    logarithmic: bool
+    stderr: float  # By the curvature alone.
+
+    @classmethod
+    def of(
+        cls, fit: Estimate, place: int, level: float, down: Side, up: Side, rivals: Sequence[Point]
+    ) -> Interval:
+        flat = down.is_flat and up.is_flat and {down.ending, up.ending} != {Ending.CLOSED}
+        low, high = (None, None) if flat else (down.end, up.end)
+        shape = "flat" if flat else "open" if None in (low, high) else "closed"
+        notes = ["Flat: the data do not determine it."] if flat else [*_open(down, "below"), *_open(up, "above")]
+        apart = [
+            f"{each.x[place]:.4g}"
+            for each in rivals
+            if each.height < fit.reach(level) and not _holds(low, high, each.x[place])
+        ]
+        notes += [f"Another fit is as good, with the value {' or '.join(apart[:3])}."] * bool(apart)
+        curve = [(point.value, point.deviance) for point in (*down.points[:0:-1], *up.points)]
+        logarithmic, stderr = place in fit.task.space.logarithmic, math.sqrt(abs(fit.variances[place]))
+        return cls(up.points[0].value, low, high, shape, " ".join(notes), curve, logarithmic, stderr)
+
+
+def _holds(low: float | None, high: float | None, value: float) -> bool:
+    return (low is None or low <= value) and (high is None or value <= high)
+
+
+def _open(side: Side, way: str) -> Iterator[str]:
+    last = f"{side.points[-1].value:.4g}"
+    if side.ending == Ending.BOUND:
+        yield f"Open {way}: the data allow its bound, {last}."
+    elif side.ending == Ending.OPEN:
+        yield f"Open {way}: the data still allow {last}."
+    elif side.ending == Ending.UNSOLVED:
+        yield f"Open {way}: the data allow {last}, and beyond that the model could not be fitted."
+
+
+@dataclass(frozen=True)
+class Profile:
+    level: float
+    threshold: float  # The deviance at an interval's ends.
+    parameters: dict[str, Interval]
+    gain: float  # In deviance: how much better than the run's own is the fit that the intervals are about.
+
+    @property
+    def found_better_fit(self) -> bool:
+        return self.gain > BETTER
+
+    def as_json(self) -> dict[str, Any]:
+        keys = ("low", "high", "value", "shape", "note", "curve")
+        parameters = {name: {key: getattr(each, key) for key in keys} for name, each in self.parameters.items()}
+        return {"level": self.level, "parameters": parameters, "threshold": self.threshold, "gain": self.gain}
