@@ -10,6 +10,7 @@ from contextlib import nullcontext, suppress
 from importlib import metadata
 from pathlib import Path
 
+from node_cli import notices
 from node_cli.cli.process import reduce_gc
 from node_cli.diagnostic import Code, DiagnosticError
 from node_cli.phases import progress_shown
@@ -27,6 +28,11 @@ def run_parser(program: str, description: str) -> argparse.ArgumentParser:
 def say(text: object) -> None:
     """Messages go to standard error. Control characters from users' files do not reach the terminal."""
     print(printable(str(text)), file=sys.stderr)
+
+
+def relay(notice: notices.Notice) -> None:
+    if not isinstance(notice, notices.KernelBuilt):
+        say(notice if isinstance(notice, str) else notice.finding)
 
 
 def printable(text: str) -> str:

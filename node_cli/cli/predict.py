@@ -1,17 +1,26 @@
 """node-predict"""
 
+from __future__ import annotations
+
 import argparse
 import json
 import sys
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from node_cli import notices
-from node_cli.cli.on_run import run_command, run_parser, say
+from node_cli.cli.on_run import relay, run_command, run_parser, say
 from node_cli.data.config import ARRAY_FILE
+from node_cli.diagnostic import bad_config
 from node_cli.phases import phase
+
+if TYPE_CHECKING:
+    from node_cli.runner.inference.prediction import Prediction
+    from node_cli.runner.trained import TrainedModel
 
 _DESCRIPTION = "Simulate a trained model with its own solver settings, in the form of predictions.csv."
 
@@ -58,35 +67,68 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--out", metavar="FILE", type=Path, help="the CSV file to write (default: standard output)")
     add("--events", metavar="FILE", type=Path, help="also write the events, in the form of events.csv")
+    add(
+        "--bands", metavar="LEVEL", type=float, help="add NAME_low and NAME_high; RUN may be a sweep's folder"
+    )
+    add("--plot", metavar="FILE.png", type=Path, help="where to draw them (default: RUN/plots/bands.png)")
     return parser
 
 
-def _relay(notice: notices.Notice) -> None:
-    if not isinstance(notice, notices.KernelBuilt):
-        say(notice if isinstance(notice, str) else notice.finding)
+def _prediction(options: argparse.Namespace) -> tuple[TrainedModel, Prediction]:
+    """Of a run, or of a sweep's jobs together, whose first stands for their data."""
+    from node_cli.runner.inference import ensemble
+    from node_cli.runner.trained import TrainedModel
+    from node_cli.training.estimate import check_level
+
+    if options.bands is None and options.plot:
+        raise bad_config("--plot", "Only bands are plotted.", "Add --bands 0.95.")
+    if options.bands is None or not ensemble.is_sweep(options.run):
+        trained = TrainedModel(options.run, options.device)
+        return trained, _predicted(trained, options, options.bands)
+    check_level(options.bands, "--bands")
+    folders, notes = ensemble.members(options.run)
+    members = [TrainedModel(folder, options.device) for folder in folders]
+    together = ensemble.combined([_predicted(each, options, None) for each in members], options.bands)
+    return members[0], replace(together, notes=(*together.notes, *notes))
+
+
+def _predicted(trained: TrainedModel, options: argparse.Namespace, bands: float | None) -> Prediction:
+    from node_cli.runner.inference.destinations import check_file, data_files
+
+    in_use = [*data_files(trained.config), *filter(None, [options.data])]
+    for key, path in (("--out", options.out), ("--events", options.events), ("--plot", options.plot)):
+        if path is not None:
+            check_file(path, key, in_use)
+            in_use.append(path)
+    return trained.predict(
+        options.data,
+        until=options.until,
+        step=options.step,
+        initial=dict(options.initial),
+        set=dict(options.set),
+        trajectories=options.trajectory,
+        bands=bands,
+    )
+
+
+def _plot_bands(options: argparse.Namespace, trained: TrainedModel, prediction: Prediction) -> None:
+    """The run's data are drawn only where the prediction is of the same experiment."""
+    from node_cli.report.interval_plots import bands_plot
+    from node_cli.runs.files import write_bytes
+
+    data = None if options.data or options.initial or options.set else trained.dataset
+    path = options.plot or options.run / "plots" / "bands.png"
+    write_bytes(path, bands_plot(prediction.table, trained.observables, data, options.bands).png)
+    say(f"Drew the bands in {path}.")
 
 
 def _predict(options: argparse.Namespace) -> int:
     with phase("Loading PyTorch"):
-        from node_cli.runner.inference.destinations import check_file, data_files, write_file
-        from node_cli.runner.trained import TrainedModel
+        from node_cli.runner.inference.destinations import write_file
         from node_cli.runs.tables import csv_text
 
-    with redirect_stdout(sys.stderr), notices.listening(_relay):  # A custom model may print.
-        trained = TrainedModel(options.run, options.device)
-        in_use = [*data_files(trained.config), *filter(None, [options.data])]
-        for key, path in (("--out", options.out), ("--events", options.events)):
-            if path is not None:
-                check_file(path, key, in_use)
-                in_use.append(path)
-        prediction = trained.predict(
-            options.data,
-            until=options.until,
-            step=options.step,
-            initial=dict(options.initial),
-            set=dict(options.set),
-            trajectories=options.trajectory,
-        )
+    with redirect_stdout(sys.stderr), notices.listening(relay):  # A custom model may print.
+        trained, prediction = _prediction(options)
     for message in (*trained.findings, *prediction.notes):
         say(message)
     if set(prediction.outcomes.values()) - {"reached_end"}:
@@ -100,6 +142,8 @@ def _predict(options: argparse.Namespace) -> int:
     else:
         sys.stdout.write(csv_text(prediction.table))
         sys.stdout.flush()
+    if options.bands is not None:
+        _plot_bands(options, trained, prediction)
     if prediction.failure:
         say(prediction.failure)
     return 1 if prediction.failure else 0

@@ -22,12 +22,13 @@ def _profile(options: argparse.Namespace) -> int:
     with phase("Loading PyTorch"):
         from node_cli.report.interval_plots import profile_plot
         from node_cli.report.terminal import profile_lines
+        from node_cli.runner.inference.reopened import caveats
         from node_cli.runner.trained import TrainedModel
         from node_cli.runs.files import FORMAT, write_bytes, write_json
 
     with redirect_stdout(sys.stderr), notices.listening(relay):  # A custom model may print.
         trained = TrainedModel(options.run)
-        for message in (*trained.findings, *trained.caveats):
+        for message in (*trained.findings, *caveats(options.run)):
             say(message)
         profile = trained.profile(options.parameter, options.level)
     print(printable("\n".join(profile_lines(profile))), flush=True)

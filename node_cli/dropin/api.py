@@ -164,11 +164,10 @@ def _take_adjoint_settings(request: Request, func: Function, adjoint: dict[str, 
     """The gradient is that of the steps taken, so they must meet the adjoint's tolerances too."""
     if adjoint["adjoint_params"] is None and not isinstance(func, nn.Module):
         raise Unsupported("it is no module, and has no adjoint_params")
-    options = adjoint["adjoint_options"] or {}
-    if odd := [
-        key for key in options if (key, options[key]) != ("norm", "seminorm") and key not in request.options
-    ]:
-        raise Unsupported(f"the adjoint's option {odd[0]} is torchdiffeq's own")
+    for key, value in (adjoint["adjoint_options"] or {}).items():
+        own = "seminorm" if key == "norm" else request.options.get(key)
+        if value is not own and (isinstance(value, Tensor) or value != own):
+            raise Unsupported(f"its adjoint has an option {key} of its own")
     if adjoint["adjoint_method"] not in (None, request.name):
         raise Unsupported("its adjoint has a method of its own")
     request.checkpoints = True

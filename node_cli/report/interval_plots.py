@@ -36,7 +36,9 @@ def _profile(canvas: Canvas, axes: Axes, interval: Interval, profile: Profile) -
     (canvas.legend["profile"],) = axes.plot(values, deviances, ".-", color=COLOURS[0], markersize=5)
     if interval.shape == "closed" and interval.stderr:
         fine = np.linspace(values.min(), values.max(), 100)
-        gaps = interval.value * np.log(fine / interval.value) if interval.logarithmic else fine - interval.value
+        gaps = (
+            interval.value * np.log(fine / interval.value) if interval.logarithmic else fine - interval.value
+        )
         line = axes.plot(fine, (gaps / interval.stderr) ** 2, color=GREY, linewidth=0.8, zorder=1)
         (canvas.legend["by the standard error"],) = line
     level = axes.axhline(profile.threshold, color=COLOURS[3], linewidth=0.9, linestyle="--")
@@ -47,21 +49,33 @@ def _profile(canvas: Canvas, axes: Axes, interval: Interval, profile: Profile) -
     axes.set_ylim(-0.06 * profile.threshold, 1.5 * profile.threshold)
 
 
-def bands_plot(table: pd.DataFrame, names: Sequence[str], data: Dataset, level: float) -> Plot:
-    """A panel for each column and trajectory, as far as there is room. Measured columns come first."""
-    by_id, finite = {each.id: each for each in data.trajectories}, table[np.isfinite(table["t"])]
-    names = sorted(names, key=lambda name: name not in data.measured)[:_MOST_COLUMNS]
-    paths = list((finite if len(finite) else table).groupby("trajectory", sort=False))[: MOST_BANDS // len(names)]
+def bands_plot(table: pd.DataFrame, observables: Sequence[str], data: Dataset | None, level: float) -> Plot:
+    """A panel for each column and trajectory, as far as there is room. The observables come first."""
+    by_id, finite = (
+        {each.id: each for each in data.trajectories} if data else {},
+        table[np.isfinite(table["t"])],
+    )
+    banded = [name for name in table.columns if f"{name}_low" in table.columns]
+    names = sorted(banded, key=lambda name: name not in observables)[:_MOST_COLUMNS]
+    paths = list((finite if len(finite) else table).groupby("trajectory", sort=False))[
+        : MOST_BANDS // len(names)
+    ]
     with house_style():
         count = len(names) * len(paths)
-        canvas = Canvas.for_series(count) if len(paths) == 1 or count <= 3 else Canvas(count, min(len(paths), 4), (3, 2.4))
+        canvas = (
+            Canvas.for_series(count)
+            if len(paths) == 1 or count <= 3
+            else Canvas(count, min(len(paths), 4), (3, 2.4))
+        )
         for name in names:
             for trajectory, rows in paths:
-                axes = canvas.panel("t", name, f"trajectory {trajectory}" * (len(by_id) > 1))
+                axes = canvas.panel("t", name, f"trajectory {trajectory!s}" * (len(paths) > 1))
                 own = by_id.get(str(trajectory))
-                if own is not None and name in data.measured:
+                if own is not None and name in observables and name in own.columns:
                     within = (own.t >= rows["t"].min()) & (own.t <= rows["t"].max())
-                    artists.dots(axes, np.nan_to_num(own.t[within], posinf=0), own.columns[name][within], zorder=2.5)
+                    artists.dots(
+                        axes, np.nan_to_num(own.t[within], posinf=0), own.columns[name][within], zorder=2.5
+                    )
                     canvas.legend["data"] = artists.dot_handle(INK)
                 _band(axes, rows, name)
         canvas.legend["model"] = Line2D([], [], color=COLOURS[0])

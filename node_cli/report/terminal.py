@@ -17,6 +17,7 @@ from node_cli.report.progress import Bar, Lines, TrainingProgress
 from node_cli.report.streams import Stream
 from node_cli.report.verdict import Verdict
 from node_cli.runs.result import Result
+from node_cli.training.intervals import Profile
 from node_cli.training.position import Row
 from node_cli.training.stages import Stage
 
@@ -125,6 +126,27 @@ def _wrapped(text: str, indent: int = 0, hanging: int = 0, style: str = _PLAIN) 
     return ((line, style) for line in wrapper.wrap(text))
 
 
+def profile_lines(profile: Profile) -> list[str]:
+    rows = [
+        [
+            name,
+            digest.number(each.value, 5),
+            *("open" if x is None else digest.number(x, 5) for x in (each.low, each.high)),
+        ]
+        for name, each in profile.parameters.items()
+    ]
+    lines = [(f"Intervals at {100 * profile.level:g}%, from the profile likelihood:", _PLAIN)]
+    lines += _aligned(digest.Table(["parameter", "value", "low", "high"], rows), most=len(rows))
+    notes = [f"{name}: {each.note}" for name, each in profile.parameters.items() if each.note]
+    if profile.found_better_fit:
+        notes.append(
+            f"These are about a better fit than the run's, by {profile.gain:.3g} in deviance. "
+            "Train again from the values above."
+        )
+    lines += [("", _PLAIN)] * bool(notes) + [line for note in notes for line in _wrapped(note, 0, 2)]
+    return [text for text, _ in lines]
+
+
 def _cut_short(result: Result) -> Iterator[Line]:
     """The reason for a failure has been shown already, as a finding."""
     after = f" after {digest.counted(result.steps, 'step')}" if result.steps else ""
@@ -142,16 +164,16 @@ def _files(result: Result, *names: str) -> Iterator[Line]:
         yield f"Start with {short_path(str(path))}", _PLAIN
 
 
-def _aligned(table: digest.Table) -> Iterator[Line]:
+def _aligned(table: digest.Table, most: int = _MOST_ROWS) -> Iterator[Line]:
     yield "", _PLAIN
-    rows = [[printable(cell) for cell in row] for row in (table.head, *table.rows[:_MOST_ROWS])]
+    rows = [[printable(cell) for cell in row] for row in (table.head, *table.rows[:most])]
     widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
     for index, (name, *values) in enumerate(rows):
         cells = [value.rjust(width) for value, width in zip(values, widths[1:], strict=True)]
         text = "   ".join([name + " " * (widths[0] - _width(name)), *cells])
         yield f"  {text}", _PLAIN if index else _BOLD
-    if len(table.rows) > _MOST_ROWS:
-        yield f"  and {len(table.rows) - _MOST_ROWS:,} more, in result.json", _PLAIN
+    if len(table.rows) > most:
+        yield f"  and {len(table.rows) - most:,} more, in result.json", _PLAIN
 
 
 def _width(text: str) -> int:

@@ -25,15 +25,21 @@ from node_cli.phases import phase
 from node_cli.runner.behaviour import behaviour_findings
 from node_cli.runner.build.assembly import build_model, choose_engine, method_of, user_module
 from node_cli.runner.build.devices import choose_placement, torch_settings
+from node_cli.runner.inference.bands import Bands
 from node_cli.runner.inference.changes import Changes, Given, GivenStart, constants_of, trained_values
 from node_cli.runner.inference.field import TrajectoryField
 from node_cli.runner.inference.grid import Sampling, longest_gap, resample, usual_gap
 from node_cli.runner.inference.new_data import read_new_data
-from node_cli.runner.inference.prediction import Prediction, as_prediction, solve_faithfully
+from node_cli.runner.inference.prediction import Prediction, as_prediction, problem_at, solve_faithfully
+from node_cli.runner.inference.profiling import profile
+from node_cli.runner.inference.reopened import Reopened, caveats, reopened
 from node_cli.runner.saved_model import PYTHON, SavedModel, read_saved_model
 from node_cli.runner.train.side_effects import seeded_globals
 from node_cli.runs.checkpoint import read_checkpoint
 from node_cli.training.backend import Backend
+from node_cli.training.estimate import check_level
+from node_cli.training.intervals import Profile
+from node_cli.training.refit import weights_kept
 from node_cli.training.simulation import simulation_problem
 from node_cli.training.timeline import Timeline
 
@@ -65,6 +71,7 @@ class TrainedModel:
         self.method = method_of(config, self.model, self.placement)
         self._given_start: Model | None = None
         self._engine: Engine | None = None
+        self._fit: Reopened | None = None
 
     @property
     def states(self) -> list[str]:
@@ -123,10 +130,18 @@ class TrainedModel:
         initial: Given | None = None,
         set: Given | None = None,
         trajectories: Sequence[str | int] | None = None,
+        bands: float | None = None,
     ) -> pd.DataFrame:
         """The table that node-predict writes. A failed trajectory raises; `predict` keeps its rows."""
         prediction = self.predict(
-            data, until=until, step=step, times=times, initial=initial, set=set, trajectories=trajectories
+            data,
+            until=until,
+            step=step,
+            times=times,
+            initial=initial,
+            set=set,
+            trajectories=trajectories,
+            bands=bands,
         )
         if prediction.failure:
             raise DiagnosticError(prediction.failure)
@@ -142,6 +157,7 @@ class TrainedModel:
         initial: Given | None = None,
         set: Given | None = None,
         trajectories: Sequence[str | int] | None = None,
+        bands: float | None = None,
     ) -> Prediction:
         """Like `simulate`, but with the events, each trajectory's outcome, any failure, and notes."""
         sampling = Sampling(until, step, times)
@@ -158,11 +174,31 @@ class TrainedModel:
             grid, sampled = resample(dataset, sampling, method, gap, width)
             timeline = Timeline(model, grid)
             backend = Backend(self.placement, self._engine_for(timeline), method)
+            wanted = (
+                None if bands is None else Bands(self._reopened(bands, "--bands").estimate, bands, changes)
+            )
             with changes.in_weights(model), phase("Solving"):
                 simulation, remarks = solve_faithfully(timeline, sampled, args, backend)
                 refuse_negative_bases(simulation, self.placement, args)
-        notes = [*self._notes(dataset, sampling, data is not None), *remarks]
-        return as_prediction(simulation, dataset, notes)
+                notes = [*self._notes(dataset, sampling, data is not None), *remarks]
+                prediction = as_prediction(simulation, dataset, notes)
+                if wanted is None:
+                    return prediction
+                backend = replace(backend, engine=TorchEngine()) if remarks else backend
+                problem = problem_at(timeline, sampled, args, backend) if model.dynamics else None
+                return wanted.added_to(prediction, simulation, problem, backend, caveats(self.folder))
+
+    def profile(self, parameters: Sequence[str] = (), level: float = 0.95) -> Profile:
+        """What node-profile finds: each parameter's interval, by default for all the shared ones."""
+        with torch_settings(self.config, self.placement):
+            run = self._reopened(level, "--level")
+            with weights_kept(run.estimate.task, run.estimate.x):
+                return profile(run, [parameters] if isinstance(parameters, str) else parameters, level)
+
+    def _reopened(self, level: float, key: str) -> Reopened:
+        check_level(level, key)
+        self._fit = self._fit or reopened(self.folder, self.config, self.dataset, self.model, self.placement)
+        return self._fit
 
     @property
     def bounded_method(self) -> Method:

@@ -60,6 +60,15 @@ class Backend:
     method: Method
     ranks: Ranks = field(default_factory=Ranks)
 
+    @property
+    def can_fork(self) -> bool:
+        """A copy of the process cannot share a GPU or ranks, and a user's own code may keep a state."""
+        return (
+            self.engine.capabilities.compiled
+            and self.placement.device.type == "cpu"
+            and self.ranks.count == 1
+        )
+
     @contextmanager
     def torch_threads_for(self, light: bool) -> Iterator[None]:
         """After an operation, torch's threads spin for milliseconds, which halves the native engine's speed.

@@ -11,7 +11,7 @@ from scipy.special import ndtri, stdtrit
 from torch import Tensor
 
 from node_cli.data.dataset import Floats
-from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config
 from node_cli.ode.problem import Ints
 from node_cli.tensors import to_host
 from node_cli.training.linearisation import Linearisation
@@ -57,6 +57,11 @@ class Estimate:
     @property
     def without_effect(self) -> Ints:
         return np.flatnonzero(to_host(self.equations.diagonal) + self.task.space.ridge == 0)
+
+
+def check_level(level: float, key: str) -> None:
+    if not 0 < level < 1:
+        raise bad_config(key, f"The level is {level:g}.", "Give a share between 0 and 1, such as 0.95.")
 
 
 def no_intervals(message: str, fix: str) -> DiagnosticError:

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from node_cli.tensors import to_host
 from node_cli.training.estimate import Estimate
 from node_cli.training.profile import BETTER, Ending, Point, Side
+
+Stopped = Callable[[Point], list[str]]
+_FLAT = 0.01  # In deviance.
 
 
 @dataclass(frozen=True)
@@ -26,10 +31,12 @@ class Interval:
     def of(
         cls, fit: Estimate, place: int, level: float, down: Side, up: Side, rivals: Sequence[Point]
     ) -> Interval:
-        flat = down.is_flat and up.is_flat and {down.ending, up.ending} != {Ending.CLOSED}
+        stopped = partial(_on_bounds, fit, place)
+        flat = all(_is_flat(side, stopped) for side in (down, up))
         low, high = (None, None) if flat else (down.end, up.end)
         shape = "flat" if flat else "open" if None in (low, high) else "closed"
-        notes = ["Flat: the data do not determine it."] if flat else [*_open(down, "below"), *_open(up, "above")]
+        notes = [*_ending(down, "below", stopped), *_ending(up, "above", stopped)]
+        notes = ["Flat: the data do not determine it."] if flat else notes
         apart = [
             f"{each.x[place]:.4g}"
             for each in rivals
@@ -45,9 +52,27 @@ def _holds(low: float | None, high: float | None, value: float) -> bool:
     return (low is None or low <= value) and (high is None or value <= high)
 
 
-def _open(side: Side, way: str) -> Iterator[str]:
+def _on_bounds(fit: Estimate, place: int, point: Point) -> list[str]:
+    """The other parameters that have come to a bound on the way there."""
+    space = fit.task.space
+    there, before = ((x <= space.low) | (x >= space.high) for x in (point.x, to_host(fit.x)))
+    return [
+        name for name, i in fit.task.variables.listed.items() if i != place and there[i] and not before[i]
+    ]
+
+
+def _is_flat(side: Side, stopped: Stopped) -> bool:
+    """A bound on another parameter is no evidence, nor is a jump where a factor would have to change sign."""
+    points = [point for point in side.points if not stopped(point)]
+    jumps = side.ending == Ending.CLOSED and len(points) > 3
+    return max(point.deviance for point in points[: len(points) - jumps]) < _FLAT
+
+
+def _ending(side: Side, way: str, stopped: Stopped) -> Iterator[str]:
     last = f"{side.points[-1].value:.4g}"
-    if side.ending == Ending.BOUND:
+    if side.ending == Ending.CLOSED and (others := stopped(side.points[-1])):
+        yield f"The end {way} depends on the bounds of {', '.join(others[:3])}."
+    elif side.ending == Ending.BOUND:
         yield f"Open {way}: the data allow its bound, {last}."
     elif side.ending == Ending.OPEN:
         yield f"Open {way}: the data still allow {last}."
@@ -68,5 +93,7 @@ class Profile:
 
     def as_json(self) -> dict[str, Any]:
         keys = ("low", "high", "value", "shape", "note", "curve")
-        parameters = {name: {key: getattr(each, key) for key in keys} for name, each in self.parameters.items()}
+        parameters = {
+            name: {key: getattr(each, key) for key in keys} for name, each in self.parameters.items()
+        }
         return {"level": self.level, "parameters": parameters, "threshold": self.threshold, "gain": self.gain}

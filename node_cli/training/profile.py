@@ -11,21 +11,16 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from node_cli import interrupt
 from node_cli.data.dataset import Floats
 from node_cli.tensors import to_host
 from node_cli.training.estimate import Estimate
-from node_cli.training.optimizers.levenberg import LevenbergMarquardt
-from node_cli.training.optimizers.optimizer import Stuck
-from node_cli.training.tasks.task import Task
+from node_cli.training.refit import refitted
 
 # Heights are roots of the deviance, which count standard errors where the model is linear.
 _RISE, _STEEPEST, _PRECISION = 0.4, 1.2, 1e-3
-_GROWTH, _MOST_POINTS, _REFIT_STEPS, _FURTHEST = 3.0, 80, 100, 1e6
+_GROWTH, _MOST_POINTS, _FURTHEST = 3.0, 80, 1e6
 _SHORTEST = 1e-4  # Of a stride, as a share of the way so far. If the loss still leaps, it has a jump.
-_GAIN = 1e-5  # In deviance. A refit ends when a step gains less.
 BETTER = 0.05  # In deviance: a fit that is lower by this much is another fit.
-FLAT = 0.01  # In deviance.
 
 
 class Ending(StrEnum):
@@ -50,28 +45,6 @@ class Side:
     points: list[Point] = field(default_factory=list)  # Outward from the fit, which is the first.
     ending: Ending = Ending.OPEN
     end: float | None = None
-
-    @property
-    def is_flat(self) -> bool:
-        """As far as it goes. A jump, as where a product's factor must change sign, is no rise."""
-        inner = self.points[:-1] if self.ending == Ending.CLOSED else self.points
-        return max(point.deviance for point in inner) < FLAT
-
-
-def refitted(task: Task, x: Tensor, noise: float) -> tuple[float, Tensor]:
-    """The lowest loss that Levenberg-Marquardt reaches from x, and where."""
-    if not math.isfinite(loss := task.value(x).loss):
-        return math.inf, x
-    optimizer = LevenbergMarquardt(task, x, _GAIN * noise / (abs(task.magnitude(loss)) or 1.0))
-    try:
-        for _ in range(_REFIT_STEPS):
-            interrupt.poll()
-            optimizer.step(None)
-            if optimizer.converged:
-                break
-    except Stuck:
-        pass
-    return task.value(optimizer.x).loss, optimizer.x
 
 
 class Walk:
@@ -120,7 +93,9 @@ class Walk:
         return side
 
     def first_stride(self) -> float:
-        error = math.sqrt(max(self.fit.variances[self.place], 0)) / (self.origin.value if self.logarithmic else 1)
+        error = math.sqrt(max(self.fit.variances[self.place], 0)) / (
+            self.origin.value if self.logarithmic else 1
+        )
         return min(_RISE * error or 1e-3 * self.size, 0.1 * self.size)
 
     def closed(self, side: Side) -> Side:
@@ -141,7 +116,7 @@ class Walk:
         """From the line through the known points, unless the last of them is a better place to start."""
         starts = [self.placed(known[-1].x, value)]
         if len(known) > 1:
-            starts += [self.placed(x, value) for x in self.extrapolated(*known, value=value)]
+            starts += [self.placed(x, value) for x in self.extrapolated(known[0], known[1], value)]
         losses = np.nan_to_num([self.fit.task.value(x).loss for x in starts], nan=math.inf)
         return self.refit(starts[int(losses.argmin())], value)
 
@@ -171,5 +146,5 @@ class Walk:
 
     def refit(self, x: Tensor, value: float) -> Point:
         fit = self.fit
-        loss, x = refitted(fit.task.holding([self.place], x), x, fit.noise)
+        loss, x = refitted(fit.task, x, fit.noise, [self.place])
         return Point(value, (loss - fit.loss) / fit.noise, to_host(x))

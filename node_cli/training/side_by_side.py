@@ -50,14 +50,11 @@ def run_starts(trainer: Trainer) -> Generator[Row, None, None]:
 
 
 def _suits(trainer: Trainer) -> bool:
-    """A GPU cannot be shared by forking, and heavy linear algebra uses the cores already."""
-    backend = trainer.tasks.backend
-    if trainer.config.starts < 2 or trainer.config.steps == 0 or trainer.effects is not None:
+    """Heavy linear algebra uses the cores already."""
+    config = trainer.config
+    if config.starts < 2 or config.steps == 0 or trainer.effects or not trainer.tasks.backend.can_fork:
         return False
-    if not backend.engine.capabilities.compiled or backend.ranks.count > 1:
-        return False
-    heavy = trainer.stages[-1].optimizer == "lm" and trainer.final_task.workload.algebra >= HEAVY_ALGEBRA
-    return backend.placement.device.type == "cpu" and not heavy
+    return trainer.stages[-1].optimizer != "lm" or trainer.final_task.workload.algebra < HEAVY_ALGEBRA
 
 
 class _Ahead:

@@ -14,9 +14,9 @@ from node_cli.training.tasks.task import Task
 from node_cli.training.timeline import Flags
 
 # A little ridge, on a unit diagonal, turns a direction that the data cannot see into a huge, finite variance.
-_RIDGE, _MOST_INFLATION = 1e-12, 1e8
+RIDGE, _MOST_INFLATION = 1e-12, 1e8
 _MOST_CORRELATED = 60
-_ROUGHEST = 1e-3  # The error of a Jacobian that standard errors are still taken from.
+ROUGHEST = 1e-3  # The error of a Jacobian that standard errors are still taken from.
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def normal_equations(task: Task, x: Tensor) -> Linearisation | None:
     return equations if equations.diagonal.isfinite().all() else None
 
 
-def prior_spreads(task: Task, x: Tensor, equations: Linearisation, least: float = _RIDGE) -> Tensor:
+def prior_spreads(task: Task, x: Tensor, equations: Linearisation, least: float = RIDGE) -> Tensor:
     """One over the root of each variable's ridge. It is zero for one that is held, or that has no effect."""
     diagonal, ridge = to_host(equations.diagonal), task.space.ridge
     free = ~on_bounds(task, x) & (diagonal + ridge > 0)
@@ -67,7 +67,7 @@ def residual_variance(
 
 def uncertainty(task: Task, x: Tensor, equations: Linearisation) -> Uncertainty:
     """Network weights count as unknowns too, with their penalty as a prior."""
-    if not equations.error <= _ROUGHEST:
+    if not equations.error <= ROUGHEST:
         return Uncertainty(withheld="its Jacobian could not be taken accurately enough from differences")
     listed, shared = task.variables.listed, task.variables.shared
     wide = prior_spreads(task, x, equations)
@@ -75,7 +75,7 @@ def uncertainty(task: Task, x: Tensor, equations: Linearisation) -> Uncertainty:
     variances = to_host(equations.variances(wide))
     inseparable = variances * diagonal > _MOST_INFLATION
     if inseparable[list(listed.values())].any():  # The ridge on those may be all that holds another one.
-        firmer = to_host(equations.variances(prior_spreads(task, x, equations, 100 * _RIDGE)))
+        firmer = to_host(equations.variances(prior_spreads(task, x, equations, 100 * RIDGE)))
         inseparable |= variances > 10 * firmer
     # Errors in the columns make them look independent, so a variance that they could explain is not given.
     blurred = variances * diagonal * (10 * equations.error) ** 2 > 1

@@ -182,3 +182,18 @@ def test_transforms_of_torch_func_fall_back():
 def test_a_mistake_gives_its_own_error_and_no_warning(changes, error):
     with pytest.raises(error):
         node_cli.odeint(**{"func": lambda t, y: -y, "y0": randn(2), "t": T} | changes)
+
+
+def test_an_adjoint_with_its_own_step_takes_it():
+    y0, steps = torch.ones(1).double().requires_grad_(), ({"step_size": 0.1}, {"step_size": 0.01})
+    with pytest.warns(node_cli.FallbackWarning, match="step_size"):
+        y = node_cli.odeint_adjoint(
+            lambda t, y: y,
+            y0,
+            T[[0, 3]],
+            method="euler",
+            options=steps[0],
+            adjoint_options=steps[1],
+            adjoint_params=(),
+        )
+    assert torch.autograd.grad(y[-1], y0)[0] == pytest.approx(1.01**100)

@@ -1,4 +1,4 @@
-"""Confidence bands of a prediction, by the delta method: g'Cg, with its gradient g and the fit's covariance C."""
+"""Confidence bands by the delta method: g'Cg, for a prediction's gradient g and the fit's covariance C."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from node_cli.models.observation import Differences
 from node_cli.ode.problem import Ints, Problem
 from node_cli.phases import tracked
 from node_cli.runner.inference.changes import Changes
+from node_cli.runner.inference.prediction import Prediction
 from node_cli.runner.tables import LEADING, predictions_frame
 from node_cli.tensors import to_host
 from node_cli.training.backend import Backend
@@ -29,24 +30,33 @@ _FIRMER = 100 * RIDGE  # A variance that this cuts tenfold is held by the ridge 
 
 
 class Bands:
-    def __init__(self, fit: Estimate, level: float, changes: Changes, widening: float) -> None:
+    def __init__(self, fit: Estimate, level: float, changes: Changes) -> None:
         if fit.equations.subspace or not fit.equations.error <= ROUGHEST:
             message = "This model is too large for the covariance of all its trained values."
             raise no_intervals(message, "Train a sweep of seeds, and give its folder.")
         self.fit, self.variables, self.x = fit, fit.task.variables, to_host(fit.x)
-        self.reach, everything = widening * fit.reach(level), np.arange(self.variables.size)
+        self.reach, everything = fit.reach(level), np.arange(self.variables.size)
         self.loose, self.firm = (fit.covariances(everything, ridge) for ridge in (RIDGE, _FIRMER))
         self.given = [place for name, place in self.variables.listed.items() if name in changes.values]
         self.notes: dict[str, None] = {}
 
-    def beside(self, table: pd.DataFrame, simulation: Simulation, spreads: Floats) -> pd.DataFrame:
-        """The simulation's table, with NAME_low and NAME_high after each NAME."""
+    def added_to(
+        self,
+        prediction: Prediction,
+        simulation: Simulation,
+        problem: Problem | None,
+        backend: Backend,
+        notes: list[str],
+    ) -> Prediction:
+        """With NAME_low and NAME_high after each NAME. A model with no equations has no problem."""
+        spreads = self.spreads(simulation, problem, backend)
         values, states = np.hstack([simulation.states, simulation.observables]), simulation.states.shape[1]
         ends = (np.hsplit(values + way * self.reach * spreads, [states]) for way in (-1, 1))
         low, high = (predictions_frame(replace(simulation, states=y, observables=seen)) for y, seen in ends)
         if np.isinf(spreads).any():
             self.notes["Some bands are infinite: the data do not determine those predictions."] = None
-        return with_bands(table, low, high)
+        table = with_bands(prediction.table, low, high)
+        return replace(prediction, table=table, notes=(*prediction.notes, *notes, *self.notes))
 
     def spreads(self, simulation: Simulation, problem: Problem | None, backend: Backend) -> Floats:
         """The standard error of each state and observable, at each row."""
@@ -64,7 +74,10 @@ class Bands:
         solver, args = backend.bind(as_solved(problem, backend)), to_host(problem.parameters)
         weights = model.weights.flatten(model.weights.tensors, problem.args)
         for i in tracked("Taking the bands", range(len(timeline.trajectories))):
-            trajectory, times = timeline.trajectories[i], timeline.time[timeline.offsets[i] : timeline.offsets[i + 1]]
+            trajectory, times = (
+                timeline.trajectories[i],
+                timeline.time[timeline.offsets[i] : timeline.offsets[i + 1]],
+            )
             found = solver.jacobian(weights, problem.parameters, np.array([i]))
             if found.failed or found.grad_weights is None or found.grad_parameters is None:
                 yield np.full((len(times), len(model.states) + len(model.observation.names)), np.nan)
@@ -91,14 +104,20 @@ class Bands:
 
     def spread(self, slopes: Floats, places: Ints) -> Floats:
         slopes = np.where(np.isin(places, self.given), 0.0, slopes)
-        loose, firm = (((slopes @ each[np.ix_(places, places)]) * slopes).sum(-1) for each in (self.loose, self.firm))
+        loose, firm = (
+            ((slopes @ each[np.ix_(places, places)]) * slopes).sum(-1) for each in (self.loose, self.firm)
+        )
         unknown = (slopes[..., np.isin(places, self.fit.without_effect)] != 0).any(-1)
         if (slopes[..., on_bounds(self.fit.task, self.fit.x)[places]] != 0).any():
-            self.notes["Parameters that are on a bound are taken as exact, so the bands are too narrow."] = None
+            self.notes["Parameters that are on a bound are taken as exact, so the bands are too narrow."] = (
+                None
+            )
         return np.where(unknown | (loose > 10 * np.abs(firm)), np.inf, np.sqrt(np.abs(firm)))
 
 
-_OF_THE_MEAN = "A trajectory that was not trained has the band of the mean one, without their spread about it."
+_OF_THE_MEAN = (
+    "A trajectory that was not trained has the band of the mean one, without their spread about it."
+)
 
 
 def _observed(model: Model, times: Floats, outputs: Tensor, slopes: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from node_cli.diagnostic import bad_config
 from node_cli.runs.files import write_failed, write_text
 
 _OF_A_RUN = {".hydra", "checkpoints", "model", "plots", "tensorboard", "report.html", "train.log"}
-_OF_A_RUN |= {"result.json", "diagnostics.json", "diagnostics.md"}
+_OF_A_RUN |= {"result.json", "diagnostics.json", "diagnostics.md", "profile.json"}
 _OF_A_RUN |= {"data.csv", "events.csv", "loss.csv", "predictions.csv", "starts.csv"}
 
 

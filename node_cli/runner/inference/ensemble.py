@@ -42,9 +42,14 @@ def members(folder: Path) -> tuple[list[Path], list[str]]:
     if len(chosen) < 2:
         message = f"An ensemble needs two completed jobs, and {folder} has {len(chosen)}."
         raise DiagnosticError(Diagnostic(Code.BAD_RUN, message, "Sweep over seed, or name one job's folder."))
-    left_out, doubtful = ([job.name for job in some if job not in others] for some, others in ((_jobs(folder), chosen), (chosen, sound)))
+    left_out, doubtful = (
+        [job.name for job in some if job not in others]
+        for some, others in ((_jobs(folder), chosen), (chosen, sound))
+    )
     notes = [f"Left out, as unfinished or in doubt: the jobs {', '.join(left_out)}."] * bool(left_out)
-    return chosen, notes + [f"These jobs of the ensemble are in doubt: {', '.join(doubtful)}."] * bool(doubtful)
+    return chosen, notes + [f"These jobs of the ensemble are in doubt: {', '.join(doubtful)}."] * bool(
+        doubtful
+    )
 
 
 def combined(predictions: Sequence[Prediction], level: float) -> Prediction:

@@ -11,6 +11,7 @@ from node_cli.data.dataset import Dataset, Floats
 from node_cli.data.elements import find_arrays
 from node_cli.diagnostic import Diagnostic, bad_config, suggest
 from node_cli.engines.eager.engine import TorchEngine
+from node_cli.ode.problem import Problem
 from node_cli.runner.inference.grid import Flags
 from node_cli.runner.tables import events_frame, predictions_frame
 from node_cli.training.backend import Backend
@@ -64,10 +65,13 @@ def solve_at(timeline: Timeline, sampled: Flags, args: Floats, backend: Backend)
     samples = Timeline(model, replace(timeline.dataset, trajectories=kept))
     if model.dynamics is None:
         return simulate(model, samples.dataset, backend)
+    return solve_simulation(problem_at(timeline, sampled, args, backend), samples, backend, log_events=True)
+
+
+def problem_at(timeline: Timeline, sampled: Flags, args: Floats, backend: Backend) -> Problem:
     schedule, _ = timeline.schedule(sampled, land_on_all=not backend.method.adaptive)
     problem = simulation_problem(timeline, backend.placement)
-    problem = replace(problem, schedule=schedule, args=backend.placement.tensor(args))
-    return solve_simulation(problem, samples, backend, log_events=True)
+    return replace(problem, schedule=schedule, args=backend.placement.tensor(args))
 
 
 def as_prediction(simulation: Simulation, data: Dataset, notes: list[str]) -> Prediction:

@@ -16,14 +16,14 @@ from node_cli.runner.inference.reopened import Reopened
 from node_cli.tensors import to_host
 from node_cli.training.estimate import Estimate, no_intervals
 from node_cli.training.intervals import Interval, Profile
-from node_cli.training.profile import BETTER, Point, Side, Walk, refitted
+from node_cli.training.profile import BETTER, Point, Side, Walk
+from node_cli.training.refit import refitted
 
 _MOST_RIVALS, _MOST_ROUNDS = 3, 4
 
 
 def profile(run: Reopened, names: Sequence[str], level: float) -> Profile:
     """If a better fit than the run's turns up on the way, all is done again from there."""
-    check_level(level, "--level")
     fit, places = run.estimate, _places(run.estimate, names)
     reported, x = fit, refitted(fit.task, fit.x, fit.noise)[1]
     for _ in range(_MOST_ROUNDS):
@@ -44,11 +44,6 @@ def profile(run: Reopened, names: Sequence[str], level: float) -> Profile:
     raise no_intervals(message, "Train it further, or with more train.starts; a network needs a penalty.")
 
 
-def check_level(level: float, key: str) -> None:
-    if not 0 < level < 1:
-        raise bad_config(key, f"The level is {level:g}.", "Give a share between 0 and 1, such as 0.95.")
-
-
 def _deviance(point: Point) -> float:
     return point.deviance
 
@@ -60,7 +55,7 @@ def _places(fit: Estimate, names: Sequence[str]) -> dict[str, int]:
         raise no_intervals("This model has no named parameter to profile.", "Use node-predict --bands.")
     if not names:
         return {name: place for name, place in listed.items() if place < shared} or listed
-    places = {}
+    places: dict[str, int] = {}
     for name in names:
         if not (found := {n: i for n, i in listed.items() if n == name or n.startswith(f"{name}[")}):
             raise bad_config("--parameter", f"'{name}' is not a trained parameter.", suggest(name, listed))
@@ -75,7 +70,9 @@ def _rivals(fit: Estimate, ends: Sequence[Floats]) -> list[Point]:
     for x in ends:
         if all((np.abs(x - other) > 0.5 * errors + 1e-9 * np.abs(x)).any() for other in distinct):
             distinct.append(x)
-    points = (Point(math.nan, (fit.task.value(tensor(x)).loss - fit.loss) / fit.noise, x) for x in distinct[1:])
+    points = (
+        Point(math.nan, (fit.task.value(tensor(x)).loss - fit.loss) / fit.noise, x) for x in distinct[1:]
+    )
     return sorted((point for point in points if math.isfinite(point.deviance)), key=_deviance)
 
 
@@ -91,6 +88,8 @@ def _sides(fit: Estimate, places: list[int], level: float, rivals: list[Floats])
     try:
         forks.grow_to(most_copies(torch.get_num_threads()) if backend.can_fork else 0)
         with backend.torch_threads_for(light=True):
-            return [next(iter(forks.take(job) or work(job))) for job in tracked("Profiling", range(len(walks)))]
+            return [
+                next(iter(forks.take(job) or work(job))) for job in tracked("Profiling", range(len(walks)))
+            ]
     finally:
         forks.close()
