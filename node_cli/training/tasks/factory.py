@@ -2,7 +2,7 @@
 
 from node_cli.data.dataset import TRAIN, Dataset
 from node_cli.diagnostic import bad_config
-from node_cli.training.added import AddedTerms
+from node_cli.training.added import added_terms
 from node_cli.training.backend import Backend
 from node_cli.training.config import LossConfig
 from node_cli.training.likelihood.priors import Priors
@@ -12,6 +12,7 @@ from node_cli.training.tasks.likelihood import LikelihoodFit, SquaresFit
 from node_cli.training.tasks.objective import Objective
 from node_cli.training.tasks.regression import Regression
 from node_cli.training.tasks.task import WHOLE, Scope, Task
+from node_cli.training.terms import path_texts
 from node_cli.training.timeline import Timeline
 from node_cli.training.variables import Variables
 
@@ -30,12 +31,19 @@ class Tasks:
         if (key := (split, scope, squares)) not in self._built:
             kind = SquaresFit if squares else self._kind()
             task = kind(self.variables, self.timeline, self.backend, self.loss, split, scope)
-            if self.loss.add and split == TRAIN:
-                task.added = AddedTerms(self.variables.model, self.loss.add)
+            if split == TRAIN:
+                task.added = added_terms(
+                    self.variables, self.timeline, self.backend, self.loss, scope == WHOLE
+                )
             if isinstance(task, LikelihoodFit) and split == TRAIN and _with_priors(self.variables):
                 task.priors = Priors(self.variables, task.terms)
             task.scope, self._built[key] = scope, task
         return self._built[key]
+
+    @property
+    def needs_whole(self) -> bool:
+        """Whether the loss has terms that only whole trajectories give."""
+        return bool(path_texts(self.loss, self.variables.model))
 
     def _kind(self) -> type[Fit | DifferencedFit | Objective | Regression]:
         model = self.variables.model
