@@ -7,6 +7,7 @@ from node_cli import interrupt
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
 from node_cli.report import (
     array_plots,
+    module_plots,
     network_plots,
     path_plots,
     regression_plots,
@@ -72,7 +73,7 @@ def _painters(curves: Curves) -> list[Painter]:
     ]
     if not curves.timeline.time.any() and curves.timeline.at_rest.any():  # Nothing happens in time.
         return [rest_plots.steady_states, network_plots.networks, *trained]
-    return [*first, path_plots.phase, network_plots.networks, *trained]
+    return [*first, path_plots.phase, network_plots.networks, module_plots.learned, *trained]
 
 
 def _not_drawn(name: str, error: Exception) -> Diagnostic:

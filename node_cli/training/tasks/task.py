@@ -7,7 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from torch import Tensor
 
@@ -16,7 +16,6 @@ from node_cli.diagnostic import Diagnostic
 from node_cli.models.custom import gradient_hooks
 from node_cli.ode.problem import Ints
 from node_cli.tensors import to_host, widened
-from node_cli.training.added import AddedTerms
 from node_cli.training.backend import Backend, Ranks
 from node_cli.training.cost import Workload
 from node_cli.training.least_squares import Jacobian
@@ -24,6 +23,9 @@ from node_cli.training.likelihood.priors import Priors
 from node_cli.training.misfit import SOLVER_ERROR, Errors
 from node_cli.training.timeline import Flags
 from node_cli.training.variables import ParameterSpace, Variables
+
+if TYPE_CHECKING:
+    from node_cli.training.added import AddedTerms
 
 _SAME_OBJECTIVE = 1e-4
 
@@ -128,7 +130,7 @@ class Task(ABC):
         return self._penalised(self._value(x), x)
 
     def gradient(self, x: Tensor, indices: Ints | None = None) -> Evaluation:
-        evaluation = self._penalised(self._gradient(x, indices), x)
+        evaluation = self._penalised(self._gradient(x, indices), x, indices)
         if self.hooks and evaluation.gradient is not None and evaluation.finite:
             self.hooks.apply(self.variables.model.weights, x, evaluation.gradient)
         return evaluation
@@ -153,7 +155,7 @@ class Task(ABC):
 
     def magnitude(self, loss: float) -> float:
         """What a change of this loss is compared with. A likelihood's has no natural zero."""
-        return loss
+        return abs(loss)
 
     def indifference(self, loss: float) -> float:
         """Fits whose losses differ by less are one: a tenth of a residual variance, or the solver's error."""
@@ -178,18 +180,14 @@ class Task(ABC):
         whole = None if part.gradient is None else gradient.to(x)
         return replace(part, loss=loss, gradient=whole, accepted=int(accepted), rejected=int(rejected))
 
-    def _penalised(self, evaluation: Evaluation, x: Tensor) -> Evaluation:
+    def _penalised(self, evaluation: Evaluation, x: Tensor, indices: Ints | None = None) -> Evaluation:
         if self.ridge is not None:
             pull = self.ridge * x
             evaluation.loss += float(pull @ x)
             if evaluation.gradient is not None:
                 evaluation.gradient.add_(pull, alpha=2)
         if self.added is not None:
-            evaluation.loss += self.added.value(x)
-            if evaluation.gradient is not None:
-                evaluation.gradient.add_(self.added.gradient(x))
-            if evaluation.jacobian is not None:
-                evaluation.jacobian = self.added.linearised(evaluation.jacobian, x)
+            self.added.add_to(evaluation, self, x, indices)
         if self.priors is not None:
             evaluation.loss += self.priors.value(x)
             if evaluation.gradient is not None:
