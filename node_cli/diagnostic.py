@@ -18,6 +18,7 @@ class Code(StrEnum):
     BAD_CONFIG = "bad-config"
     BAD_DATA = "bad-data"
     BAD_RUN = "bad-run"
+    UNSUPPORTED_IMPORT = "unsupported-import"
     DEVICE_UNAVAILABLE = "device-unavailable"
     DEVICE_MISMATCH = "device-mismatch"
     UNSUPPORTED_DTYPE = "unsupported-dtype"
@@ -57,7 +58,9 @@ class Code(StrEnum):
 
 
 # Faults in the user's input, found before anything runs. They end with exit status 2.
-BAD_INPUT = frozenset({Code.BAD_CONFIG, Code.BAD_DATA, Code.BAD_RUN, Code.DEVICE_UNAVAILABLE})
+BAD_INPUT = frozenset(
+    {Code.BAD_CONFIG, Code.BAD_DATA, Code.BAD_RUN, Code.UNSUPPORTED_IMPORT, Code.DEVICE_UNAVAILABLE}
+)
 
 
 @dataclass(frozen=True)

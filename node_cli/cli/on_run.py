@@ -1,4 +1,4 @@
-"""What the commands that read a finished run share: from arguments to an exit status."""
+"""What the commands that take no Hydra config share: from arguments to an exit status."""
 
 import argparse
 import json
@@ -18,8 +18,13 @@ INTERRUPTED = 130
 
 
 def run_parser(program: str, description: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(program, description=description, allow_abbrev=False)
+    parser = command_parser(program, description)
     parser.add_argument("run", metavar="RUN", type=Path, help="a folder that node-train wrote")
+    return parser
+
+
+def command_parser(program: str, description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(program, description=description, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"{program} {metadata.version('node-train')}")
     return parser
 
@@ -47,7 +52,8 @@ def run_command(
         reduce_gc()
     try:
         options = parser.parse_args(argv)
-        _recall_doubts(options.run)
+        if "run" in options:
+            _recall_doubts(options.run)
         with progress_shown(say, "Working") if argv is None else nullcontext():
             return action(options)
     except SystemExit as leaving:

@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 
 from node_cli.diagnostic import bad_config
-from node_cli.expressions.parser import NAME, Node
+from node_cli.expressions.parser import NAME, RESERVED, Node
 from node_cli.expressions.program import Program
 from node_cli.expressions.shapes import Shape, element_names
 from node_cli.models.config import EquationsConfig, MlpConfig, ModelConfig, NetworkConfig, ParameterConfig
 from node_cli.models.formulas import Formulas
 from node_cli.models.model import Model
-from node_cli.models.names import RESERVED
 
 _REFUSALS = {
     "custom": "its networks are inside Python code, which has no equations to rewrite",

@@ -14,6 +14,7 @@ from node_cli.expressions.shapes import Table
 MAX_DEPTH, MAX_NESTING = 200, 100  # Of the tree and of brackets, well inside Python's recursion limit.
 _LONGEST_RUN = 100  # A sum of more terms is split into halves, so that its tree stays shallow.
 KEYWORDS = ("and", "or", "not")
+RESERVED = ("t", "pi", *KEYWORDS)
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 _BINDING = {"or": 1, "and": 2, **dict.fromkeys(COMPARISONS, 4), "+": 5, "-": 5, "*": 6, "/": 6, "^": 8}
 _NOT_BINDING, _SIGN_BINDING = 3, 7

@@ -4,11 +4,10 @@ import math
 from collections.abc import Iterator
 
 from node_cli.diagnostic import bad_config, suggest
-from node_cli.expressions.parser import KEYWORDS, NAME, Node, parse
+from node_cli.expressions.parser import NAME, RESERVED, Node, parse
 from node_cli.models.config import EquationsConfig, ParameterConfig
 from node_cli.models.values import initial_of, is_file
 
-RESERVED = ("t", "pi", *KEYWORDS)
 _SCALES = ("linear", "log")
 _SECTIONS = ("states", "parameters", "networks", "define")
 

@@ -1,0 +1,1 @@
+"""`node-import`: SBML models and PEtab problems as ordinary experiment files. Nothing else knows them."""
