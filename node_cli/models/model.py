@@ -20,7 +20,7 @@ from node_cli.models.layout import Layout
 from node_cli.models.network import Network
 from node_cli.models.observation import Observation
 from node_cli.ode.accuracy import Accuracy
-from node_cli.ode.system import Event, Point, System, Weights
+from node_cli.ode.system import Event, Point, SteadyStart, System, Weights
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -62,6 +62,8 @@ class Dynamics:
     events: tuple[Event, ...] = ()
     conditions: nn.Module | None = None
     row_events: dict[int, RowEvent] = dataclasses.field(default_factory=dict)
+    idle_inputs: frozenset[str] = frozenset()  # Those that are known to move no state.
+    steady_start: Callable[[Weights], SteadyStart] | None = None
 
 
 @dataclass
@@ -113,6 +115,7 @@ class Model:
             parts.events,
             parts.conditions,
             has_inputs,
+            parts.steady_start(self.weights) if parts.steady_start else None,
         )
 
     def args_of(self, trajectory: Trajectory) -> Floats:
