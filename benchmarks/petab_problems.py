@@ -2,8 +2,8 @@
 
     python -m benchmarks.petab_problems FOLDER [NAME ...]
 
-Every problem under FOLDER is compared with libroadrunner. A case of PEtab's test suite is also compared with its
-solution, and a problem of the benchmark collection with the likelihood that AMICI's tests record.
+Every problem under FOLDER is compared with libroadrunner. A case of PEtab's test suite is also compared with
+its solution, and a problem of the benchmark collection with the likelihood that AMICI's tests record.
 """
 
 import argparse
@@ -73,7 +73,9 @@ def main() -> int:
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", help="only the problems whose path has one of these")
     options = parser.parse_args()
-    problems = [path for path in sorted(options.folder.rglob("*.yaml")) if "format_version" in path.read_text()]
+    problems = [
+        path for path in sorted(options.folder.rglob("*.yaml")) if "format_version" in path.read_text()
+    ]
     problems = [path for path in problems if any(name in str(path) for name in options.names or [""])]
     passed = 0
     for problem in problems:
@@ -87,7 +89,10 @@ def main() -> int:
         passed += (good := all(error <= tolerance for error, tolerance in errors.values()))
         listed = ", ".join(f"{name} {error:.1e}" for name, (error, _) in errors.items())
         seconds = time.perf_counter() - start
-        print(f"{'ok  ' if good else 'FAIL'} {problem.parent.name}: nll {nll:.6f}; {listed} ({seconds:.0f} s)", flush=True)
+        print(
+            f"{'ok  ' if good else 'FAIL'} {problem.parent.name}: nll {nll:.6f}; {listed} ({seconds:.0f} s)",
+            flush=True,
+        )
     print(f"{passed} of {len(problems)} problems are within their tolerances.")
     return 0 if problems and passed == len(problems) else 1
 

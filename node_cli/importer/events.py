@@ -8,7 +8,6 @@ instead. The trigger goes into an equation, where the solver misses none of its 
 timer while the trigger differs from its last known value, and the event fires an instant later.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from itertools import combinations
@@ -144,7 +143,9 @@ class _Writer:
         self._fire(event, rises, {was: terms.TRUE, timer: terms.ZERO})
         falls = {"when": Node("+", (name(timer), INSTANT)), "direction": "down"}
         self._add(f"{event.name}_ends", falls, {was: terms.FALSE, timer: terms.ZERO})
-        self.experiment.notes.append(f"A sample at the very time of the event '{event.name}' may come before it.")
+        self.experiment.notes.append(
+            f"A sample at the very time of the event '{event.name}' may come before it."
+        )
 
     def _memory(self, event: _Event) -> str:
         if event not in self.memories:
@@ -155,9 +156,14 @@ class _Writer:
     def _is_erratic(self, surface: tuple[Node, ...]) -> bool:
         """Whether it can be jumped over, or crossed many times in one long step."""
         experiment, distance = self.experiment, Node("-", surface)
-        parts = [distance, *(experiment.define[n] for n in experiment.reads(distance) if n in experiment.define)]
+        parts = [
+            distance,
+            *(experiment.define[n] for n in experiment.reads(distance) if n in experiment.define),
+        ]
         return any(
-            experiment.varies(node) if node.op in COMPARISONS or node.name in _STAIRS else "t" in experiment.reads(node)
+            experiment.varies(node)
+            if node.op in COMPARISONS or node.name in _STAIRS
+            else "t" in experiment.reads(node)
             for part in parts
             for node in part.walk()
             if node.op in COMPARISONS or (node.op == "call" and node.name in (*_STAIRS, *_WAVES))

@@ -80,7 +80,9 @@ def _start(row: Row, low: float, high: float, logarithmic: bool, said: list[str]
     return nominal
 
 
-def _narrowed(low: float, high: float, init: float, ends: list[float], said: list[str]) -> tuple[float, float]:
+def _narrowed(
+    low: float, high: float, init: float, ends: list[float], said: list[str]
+) -> tuple[float, float]:
     if math.isclose(min(max(init, ends[0]), ends[1]), init, rel_tol=_ROUNDING):
         return min(max(low, ends[0]), init), max(min(high, ends[1]), init)
     said.append("The uniform priors of these exclude their starting values, and are not applied")

@@ -150,7 +150,9 @@ class ProblemFiles:
                 self._check_further_columns(header, rows, known, source)
             yield from rows
 
-    def _check_further_columns(self, header: list[str], rows: list[Row], known: list[str], source: Source) -> None:
+    def _check_further_columns(
+        self, header: list[str], rows: list[Row], known: list[str], source: Source
+    ) -> None:
         by_lower_case = {each.lower(): each for each in known if each not in (*header, *_FOR_PLOTS)}
         further = (each for each in header if each not in (*known, *_FOR_PLOTS))
         for column in (each for each in further if any(row.text(each) for row in rows)):

@@ -1,4 +1,4 @@
-"""A PEtab problem at its nominal values by libroadrunner, SymPy and SciPy, with none of the importer's code."""
+"""A PEtab problem at its nominal values by libroadrunner, SymPy and SciPy, without the importer."""
 
 import math
 import re
@@ -27,7 +27,9 @@ def selections(model):
     """Each id as libroadrunner spells the value that it has in a formula."""
     found = {e.getId(): e.getId() for e in (*model.getListOfParameters(), *model.getListOfCompartments())}
     for species in model.getListOfSpecies():
-        found[species.getId()] = species.getId() if species.getHasOnlySubstanceUnits() else f"[{species.getId()}]"
+        found[species.getId()] = (
+            species.getId() if species.getHasOnlySubstanceUnits() else f"[{species.getId()}]"
+        )
     return found
 
 
@@ -59,7 +61,9 @@ class Problem:
 
     def table(self, names):
         names = [names] if isinstance(names, str) else names
-        return pd.concat(pd.read_csv(self.folder / n, sep="\t", dtype=str, na_filter=False) for n in names).fillna("")
+        return pd.concat(
+            pd.read_csv(self.folder / n, sep="\t", dtype=str, na_filter=False) for n in names
+        ).fillna("")
 
     def number(self, cell):
         return self.nominal[cell] if cell in self.nominal else float(cell)
@@ -88,7 +92,9 @@ class Problem:
             values = self.nominal | self.at_rest(before) | self.settings(during)
         solver, chosen = self.started(values)
         found = values_at(solver, chosen, np.minimum(times, AT_REST))
-        return found.rename(index={AT_REST: math.inf}).assign(**{k: v for k, v in values.items() if k not in chosen})
+        return found.rename(index={AT_REST: math.inf}).assign(
+            **{k: v for k, v in values.items() if k not in chosen}
+        )
 
     def at_rest(self, condition):
         solver, chosen = self.started(self.nominal | self.settings(condition))
@@ -110,7 +116,9 @@ class Problem:
         definition, values = self.observables.loc[name], {"time": row["time"], **path.loc[row["time"]]}
         for kind in ("observable", "noise"):
             cells = filter(None, row.get(f"{kind}Parameters", "").split(";"))
-            values |= {f"{kind}Parameter{i + 1}_{name}": self.number(cell.strip()) for i, cell in enumerate(cells)}
+            values |= {
+                f"{kind}Parameter{i + 1}_{name}": self.number(cell.strip()) for i, cell in enumerate(cells)
+            }
         simulation = evaluate(definition["observableFormula"], values)
         width = evaluate(definition["noiseFormula"], {name: simulation} | values)
         scale = definition.get("observableTransformation") or "lin"
@@ -159,4 +167,6 @@ def state_error(paths, predictions):
         errors.append((ours[states] - path.loc[ours["t"], states].to_numpy()).abs().max(skipna=False))
         sizes.append(path[states].abs().max())
     size = pd.DataFrame(sizes).max()
-    return float((pd.DataFrame(errors).max(skipna=False) / size.clip(lower=1e-12 * size.max())).max(skipna=False))
+    return float(
+        (pd.DataFrame(errors).max(skipna=False) / size.clip(lower=1e-12 * size.max())).max(skipna=False)
+    )

@@ -3,11 +3,9 @@
 import math
 
 import numpy as np
-import pandas as pd
 import pytest
 import yaml
 
-import node_cli
 from tests.fitting import train
 from tests.importer import reference
 from tests.importer.writers import imported, predictions_of, run_at_start, sbml, write_problem
@@ -32,7 +30,7 @@ PARAMETERS = """
 OBSERVABLES = """
     observableId | observableFormula | noiseFormula | observableTransformation | noiseDistribution
     plain  | A*offset + time/100 | noiseParameter1_plain | |
-    scaled | observableParameter1_scaled*B + observableParameter2_scaled | noiseParameter1_scaled + 0.1*scaled | |
+    scaled | observableParameter1_scaled*B + observableParameter2_scaled | noiseParameter1_scaled + scaled/9
     decades | observableParameter1_decades*A**2 | 0.1*observableParameter1_decades + 0.01*B | log10 | normal
     natural | pow(B, 0.5) + ln(2) + log(8, 2) | sd | log | laplace
     robust | Max(A, B)^2^0.5 | sqrt(sd^2 + (0.1*A)^2) | lin | laplace
@@ -55,14 +53,14 @@ MEASURED = [
 
 def measurements(protocols, times=None):
     random = np.random.default_rng(0)
-    header = "preequilibrationConditionId|simulationConditionId|observableId|time|observableParameters|noiseParameters"
+    header = "preequilibrationConditionId|simulationConditionId|observableId|time|observableParameters"
     rows = [
-        f"{before}|{during}|{name}|{(times or {}).get(t, t)}|{given.replace('SCALE', ['s1', '3'][i % 2])}|{noise}|"
-        f"{random.uniform(0.5, 3)}"
+        f"{before}|{during}|{name}|{(times or {}).get(t, t)}|{given.replace('SCALE', ['s1', '3'][i % 2])}|"
+        f"{noise}|{random.uniform(0.5, 3)}"
         for i, (before, during) in enumerate(protocols)
         for name, t, given, noise in MEASURED[: len(MEASURED) - 3 * (i == 1)]
     ]
-    return "\n".join([f"{header}|measurement", *rows])
+    return "\n".join([f"{header}|noiseParameters|measurement", *rows])
 
 
 def problem(folder, conditions, protocols, times=None):
@@ -73,7 +71,9 @@ def problem(folder, conditions, protocols, times=None):
 def assert_like_the_reference(path):
     run, (paths, scored) = run_at_start(path, "solver.rtol=1e-9"), reference.Problem(path).solve()
     assert reference.state_error(paths, predictions_of(run)) < 1e-6
-    np.testing.assert_allclose(reference.predicted(scored, predictions_of(run)), scored["simulation"], rtol=1e-6)
+    np.testing.assert_allclose(
+        reference.predicted(scored, predictions_of(run)), scored["simulation"], rtol=1e-6
+    )
     assert run.result.nll == pytest.approx(scored["nll"].sum(), rel=1e-6)
     return run
 
@@ -93,7 +93,7 @@ def test_conditions_observables_and_noise(tmp_path):
 
 @pytest.mark.exhaustive
 def test_pre_equilibration_and_measurements_at_rest(tmp_path):
-    """Some trajectories start at rest and one does not. Some species are set anew, and the others carry over."""
+    """One trajectory does not start at rest. Some species are set anew, and the others carry over."""
     conditions = """
         conditionId | k1   | A     | B   | dose | offset
         low         | 0.2  | start | 0.3 | 0.5  | 1
@@ -175,7 +175,9 @@ def test_a_row_of_the_parameter_table(tmp_path, capsys, row, written, note):
 @pytest.mark.exhaustive
 def test_a_prior_moves_the_estimate_as_petab_defines_it(tmp_path):
     """With q = log10(p), the objective is (p - 1)^2/2 + (q - 1)^2/(2*0.25^2), and has no Jacobian term."""
-    run = train(tmp_path, imported(small(tmp_path, "p|log10|0.01|100|2|1|parameterScaleNormal|1;0.25", formula="p*A")))
+    run = train(
+        tmp_path, imported(small(tmp_path, "p|log10|0.01|100|2|1|parameterScaleNormal|1;0.25", formula="p*A"))
+    )
     p = run["p"]
     assert p - 1 == pytest.approx((1 - math.log10(p)) / 0.25**2 / (p * math.log(10)), rel=1e-4)
 
@@ -204,7 +206,11 @@ def test_ids_that_mean_something_else_here(tmp_path):
 def test_a_network_added_to_an_imported_model_learns_what_it_lacks(tmp_path):
     t = np.linspace(0, 4, 21)
     rows = "".join(f"\ny|c|{time}|{2 / (1 + 2 * time)}" for time in t)  # A' = -A^2
-    path = small(tmp_path, "k|log10|0.01|100|1|0", sbml(species={"A": 2}, parameters={"k": 1}, reactions={"v": ("A", "", "k*A")}))
+    path = small(
+        tmp_path,
+        "k|log10|0.01|100|1|0",
+        sbml(species={"A": 2}, parameters={"k": 1}, reactions={"v": ("A", "", "k*A")}),
+    )
     write_problem(
         tmp_path,
         (tmp_path / "model.xml").read_text(),

@@ -34,7 +34,9 @@ def decay(level=(3, 1), **species):
 
 
 def with_package(name):
-    declaration = f'xmlns:{name}="http://www.sbml.org/sbml/level3/version1/{name}/version1" {name}:required="true"'
+    declaration = (
+        f'xmlns:{name}="http://www.sbml.org/sbml/level3/version1/{name}/version1" {name}:required="true"'
+    )
     return libsbml.writeSBMLToString(decay()).replace("<sbml ", f"<sbml {declaration} ")
 
 
@@ -113,7 +115,11 @@ PROBLEMS = [
     (edited("observables", "o|x", "o|observableParameter2_o"), "does not number", "observables.tsv:2"),
     (edited("observables", "o|x", "o|observableParameter1_o"), "has 0 value(s)", "measurements.tsv:2"),
     (further("observables", "noiseDistribution", "poisson"), "unknown value 'poisson'", "observables.tsv:2"),
-    (further("observables", "observableTransform", "log"), "'observableTransformation'?", "observables.tsv:1"),
+    (
+        further("observables", "observableTransform", "log"),
+        "'observableTransformation'?",
+        "observables.tsv:1",
+    ),
     (further("measurements", "noiseParameters", "0.1"), "has 1 value(s)", "measurements.tsv:2"),
     (further("measurements", "measurementType", "ordinal"), "'measurementType'", "measurements.tsv:1"),
     (edited("measurements", "c|1|1", "d|1|1"), "unknown value 'd'", "measurements.tsv:2"),

@@ -27,11 +27,18 @@ def simulated(folder, document, *overrides):
 
 def assert_like_roadrunner(folder, document, *overrides):
     ours, theirs = simulated(folder, document, *overrides), simulate_sbml(folder / "model.xml", TIMES)
-    changing = [name for name in theirs if np.ptp(theirs[name]) > 0 and not document.getModel().getAssignmentRule(name)]
+    changing = [
+        name
+        for name in theirs
+        if np.ptp(theirs[name]) > 0 and not document.getModel().getAssignmentRule(name)
+    ]
     assert changing
     for name in changing:
         if name not in ours:  # Its state is its amount.
-            ours[name] = ours[f"{name}_amount"] / theirs[document.getModel().getSpecies(name).getCompartment()].to_numpy()
+            ours[name] = (
+                ours[f"{name}_amount"]
+                / theirs[document.getModel().getSpecies(name).getCompartment()].to_numpy()
+            )
         np.testing.assert_allclose(ours[name], theirs[name], rtol=1e-6, atol=1e-7, err_msg=name)
 
 
@@ -135,7 +142,10 @@ MODELS = {
     "an event resizes a compartment": sbml(
         species={"A": 2, "B": 1, "C": {"initialConcentration": 1, **BOUNDARY}},
         reactions={"v": ("A", "B", "0.3*cell*A*C")},
-        events={"divide": {"when": "time >= 2", "set": {"cell": "cell/2"}}, "dose": {"when": "time >= 4", "set": {"A": 3}}},
+        events={
+            "divide": {"when": "time >= 2", "set": {"cell": "cell/2"}},
+            "dose": {"when": "time >= 4", "set": {"A": 3}},
+        },
     ),
 }
 QUICK = ("reactions", "times")
@@ -158,21 +168,63 @@ def test_no_short_or_repeated_trigger_is_stepped_over(tmp_path):
         "wave": "sin(20*time) > 0.99",
         "empty": "time >= 2 && time < 2 + none",
     }
-    events = {f"{name}_event": {"when": when, "set": {name: f"{name} + 1"}} for name, when in triggers.items()}
+    events = {
+        f"{name}_event": {"when": when, "set": {name: f"{name} + 1"}} for name, when in triggers.items()
+    }
     last = simulated(tmp_path, sbml(parameters=dict.fromkeys([*triggers, "none"], 0), events=events)).iloc[-1]
     assert last[list(triggers)].tolist() == [1, 1, 14, 32, 0]
 
 
 FORMULAS = [
-    *(f"{f}(a)" for f in ("sin", "cos", "tan", "sec", "csc", "cot", "sinh", "cosh", "tanh", "sech", "csch", "coth")),
+    *(
+        f"{f}(a)"
+        for f in ("sin", "cos", "tan", "sec", "csc", "cot", "sinh", "cosh", "tanh", "sech", "csch", "coth")
+    ),
     *(f"arc{f}(a)" for f in ("sin", "cos", "tan", "cot", "sinh", "tanh", "sech", "csch")),
     *(f"arc{f}(b)" for f in ("sec", "csc", "cosh", "coth")),
-    *("ln(a)", "log10(a)", "log(2, a)", "log(b, a)", "sqrt(b)", "root(3, b)", "exp(-a)", "exponentiale^a", "pi*a"),
-    *("abs(c)", "floor(c)", "ceil(c)", "factorial(4)", "min(a, b, c)", "max(a)", "quotient(b, a)", "rem(b, a)"),
-    *("-a^2", "(-a)^2", "a^-b", "(a^b)^c", "a^(b^c)", "a - (b - c)", "-(a + b)*c", "a/(b*c)", "a/b/c", "a - -c", "-(-a)"),
+    *(
+        "ln(a)",
+        "log10(a)",
+        "log(2, a)",
+        "log(b, a)",
+        "sqrt(b)",
+        "root(3, b)",
+        "exp(-a)",
+        "exponentiale^a",
+        "pi*a",
+    ),
+    *(
+        "abs(c)",
+        "floor(c)",
+        "ceil(c)",
+        "factorial(4)",
+        "min(a, b, c)",
+        "max(a)",
+        "quotient(b, a)",
+        "rem(b, a)",
+    ),
+    *(
+        "-a^2",
+        "(-a)^2",
+        "a^-b",
+        "(a^b)^c",
+        "a^(b^c)",
+        "a - (b - c)",
+        "-(a + b)*c",
+        "a/(b*c)",
+        "a/b/c",
+        "a - -c",
+        "-(-a)",
+    ),
     *("piecewise(a, a > b, b, c < 0, c)", "piecewise(a, a < b, b, a >= b)", "avogadro*1e-23", "1.5e-7*a"),
-    *(f"piecewise(1, {test}, 2)" for test in ("xor(a > 0, b > 0, c > 0)", "implies(a > b, c > 0)", "lt(c, a, b)")),
-    *(f"piecewise(1, {test}, 2)" for test in ("(a > b) == (c > 0)", "!(a != b) || false", "and(true, a <= b)")),
+    *(
+        f"piecewise(1, {test}, 2)"
+        for test in ("xor(a > 0, b > 0, c > 0)", "implies(a > b, c > 0)", "lt(c, a, b)")
+    ),
+    *(
+        f"piecewise(1, {test}, 2)"
+        for test in ("(a > b) == (c > 0)", "!(a != b) || false", "and(true, a <= b)")
+    ),
     " + ".join(f"{i}*a - b" for i in range(300)),
     f"piecewise({', '.join(f'{i}, b < {i / 100}' for i in range(300))}, 7)",
     "piecewise(0, b < 0, " * 120 + "a" + ")" * 120,
@@ -199,12 +251,29 @@ def test_quotient_and_rem_round_toward_zero(tmp_path):
 
 
 def test_ids_and_names_stay_what_they_are(tmp_path):
-    ids = ["t", "t_", "pi", "and", "on", "no", "null", "true", "lambda", "exp", "inf", "e5", "split", "_target_"]
+    ids = [
+        "t",
+        "t_",
+        "pi",
+        "and",
+        "on",
+        "no",
+        "null",
+        "true",
+        "lambda",
+        "exp",
+        "inf",
+        "e5",
+        "split",
+        "_target_",
+    ]
     rates = {
         name: f'<math xmlns="http://www.w3.org/1998/Math/MathML"><ci>{other}</ci></math>'
         for name, other in zip([f"x{i}" for i in range(len(ids))], ids, strict=True)
     }
-    parameters = {name: {"value": i, "name": "a\n  evil: ${oc.env:HOME} # \u2028é"} for i, name in enumerate(ids)}
+    parameters = {
+        name: {"value": i, "name": "a\n  evil: ${oc.env:HOME} # \u2028é"} for i, name in enumerate(ids)
+    }
     ours = simulated(tmp_path, sbml(parameters=parameters | dict.fromkeys(rates, 0), rates=rates))
     np.testing.assert_allclose(ours[list(rates)].iloc[-1], 10 * np.arange(len(ids)), rtol=1e-9)
     file = tmp_path / "out/experiment.yaml"
@@ -214,7 +283,9 @@ def test_ids_and_names_stay_what_they_are(tmp_path):
 
 @pytest.mark.exhaustive
 def test_level_1(tmp_path):
-    document = sbml((2, 1), species={"A": {"initialAmount": 2}}, parameters={"k": 0.5}, reactions={"v": ("A", "", "k*A")})
+    document = sbml(
+        (2, 1), species={"A": {"initialAmount": 2}}, parameters={"k": 0.5}, reactions={"v": ("A", "", "k*A")}
+    )
     assert document.setLevelAndVersion(1, 2, False)
     assert 'level="1"' in libsbml.writeSBMLToString(document)
     assert simulated(tmp_path, document)["A"].iloc[-1] == pytest.approx(2 * math.exp(-5), rel=1e-6)

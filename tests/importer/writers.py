@@ -9,7 +9,11 @@ from tests.fitting import train
 
 
 def math_of(formula):
-    found = libsbml.readMathMLFromString(formula) if str(formula).startswith("<") else libsbml.parseL3Formula(str(formula))
+    found = (
+        libsbml.readMathMLFromString(formula)
+        if str(formula).startswith("<")
+        else libsbml.parseL3Formula(str(formula))
+    )
     assert found is not None, formula
     return found
 
@@ -26,16 +30,34 @@ def sbml(level=(3, 2), compartments=None, species=None, parameters=None, reactio
     document = libsbml.SBMLDocument(*level)
     model = fill(document.createModel(), conversionFactor=more.get("conversion"))
     events = more.get("events", {})
-    changed = {*more.get("assign", {}), *more.get("rates", {}), *(n for e in events.values() for n in e["set"])}
+    changed = {
+        *more.get("assign", {}),
+        *more.get("rates", {}),
+        *(n for e in events.values() for n in e["set"]),
+    }
     for name, formula in more.get("functions", {}).items():
         fill(model.createFunctionDefinition(), id=name, math=formula)
     for name, size in (compartments or {"cell": 1}).items():
         fill(model.createCompartment(), id=name, size=size, constant=name not in changed, spatialDimensions=3)
     for name, given in (species or {}).items():
-        plain = {"compartment": "cell", "hasOnlySubstanceUnits": False, "boundaryCondition": False, "constant": False}
-        fill(model.createSpecies(), id=name, **plain | (given if isinstance(given, dict) else {"initialConcentration": given}))
+        plain = {
+            "compartment": "cell",
+            "hasOnlySubstanceUnits": False,
+            "boundaryCondition": False,
+            "constant": False,
+        }
+        fill(
+            model.createSpecies(),
+            id=name,
+            **plain | (given if isinstance(given, dict) else {"initialConcentration": given}),
+        )
     for name, given in (parameters or {}).items():
-        fill(model.createParameter(), id=name, constant=name not in changed, **given if isinstance(given, dict) else {"value": given})
+        fill(
+            model.createParameter(),
+            id=name,
+            constant=name not in changed,
+            **given if isinstance(given, dict) else {"value": given},
+        )
     for name, formula in more.get("initial", {}).items():
         fill(model.createInitialAssignment(), symbol=name, math=formula)
     for name, formula in more.get("assign", {}).items():
@@ -61,7 +83,9 @@ def _reaction(reaction, changed, reactants, products, rate, local=None):
                 fill(reference.createStoichiometryMath(), math=count)
     law = fill(reaction.createKineticLaw(), math=rate)
     for name, value in (local or {}).items():
-        fill(law.createLocalParameter() if law.getLevel() > 2 else law.createParameter(), id=name, value=value)
+        fill(
+            law.createLocalParameter() if law.getLevel() > 2 else law.createParameter(), id=name, value=value
+        )
 
 
 def _event(event, given):
@@ -86,7 +110,11 @@ def write_problem(folder, document, index=None, **tables):
         lines = ("\t".join(map(str.strip, line.split("|"))) for line in text.strip().splitlines())
         (folder / f"{name}.tsv").write_text("\n".join(lines) + "\n", "utf-8")
     files = {f"{name}_files": [f"{name}s.tsv"] for name in ("condition", "measurement", "observable")}
-    problem = {"format_version": 1, "parameter_file": "parameters.tsv", "problems": [files | {"sbml_files": ["model.xml"]}]}
+    problem = {
+        "format_version": 1,
+        "parameter_file": "parameters.tsv",
+        "problems": [files | {"sbml_files": ["model.xml"]}],
+    }
     (path := folder / "problem.yaml").write_text(yaml.safe_dump(problem | (index or {})))
     return path
 
