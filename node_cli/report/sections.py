@@ -42,6 +42,7 @@ def overview(view: View, verdict: Verdict) -> Iterator[Html]:
     figures = {
         "loss": number(result.loss, 5),
         "validation loss": None if result.validation_loss is None else number(result.validation_loss, 5),
+        **digest.criteria(result),
         "steps": f"{result.steps:,}",
         "time": digest.duration(result.seconds),
         "outcomes": digest.outcomes(result),
@@ -71,6 +72,8 @@ def parameters(view: View, verdict: Verdict) -> Iterator[Html]:
     yield from (tag("p", note, kind="caution") for note in verdict.error_notes)
     if any(each["stderr"] is not None for each in result.parameters.values()):
         method = "Standard errors are from the Jacobian at the fit, with the residual variance SSE/(n − p)."
+        if view.config.loss.name == "likelihood":
+            method = "Standard errors are from the curvature of the likelihood and of any priors at the fit."
         yield tag("p", f"{method} They assume independent errors and a model of the right form.", kind="note")
     shared = families(each.name for each in view.simulation.timeline.model.scalars).values()
     in_large_arrays = {name for names in shared if len(names) > _LARGEST_LISTED for name in names}
@@ -158,7 +161,8 @@ def method(view: View) -> Iterator[Html]:
             "Loss": config.loss.name
             + ("" if config.loss.minimize is None else f": {config.loss.minimize}")
             + "".join(f" + {term}" for term in config.loss.add),
-            "Optimiser": stages + (f"; best of {view.starts} starts" * (view.starts > 1)),
+            "Optimiser": stages
+            + (f"; best of {view.result.starts} starts" * ((view.result.starts or 1) > 1)),
             "Computed by": f"the {result.engine} engine, in {result.dtype}, on {result.device}"
             + rehearsed * config.device.rehearse,
             "Seed": str(config.seed),

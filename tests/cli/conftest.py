@@ -22,7 +22,7 @@ class ScriptedRunner:
     jobs: list = field(default_factory=list)
     script: object = lambda job: {"loss": 1.0}
 
-    def run(self, job):
+    def run(self, job, on_step=None):
         self.jobs.append(job)
         result = Result(**{"status": "completed", "folder": str(job.folder), **self.script(job)})
         write_json(job.folder / "result.json", asdict(result))
