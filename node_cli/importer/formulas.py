@@ -45,7 +45,7 @@ def _called(function: str, arguments: list[Node], source: Source, hoist: Hoist) 
     if function in _AS_WRITTEN and len(arguments) == 1:
         return terms.call(function, *arguments)
     if function == "log" and len(arguments) == 2:  # SymPy has the base last, and SBML has it first.
-        if arguments[1].op != "number" or arguments[0].op == "number":
+        if arguments[1].op != "number":
             raise source.unsupported("log(a, b), whose base may be either", "Write ln(x)/ln(base).")
         return applied("log", arguments[::-1], source, hoist)
     inverse = _INVERSE.fullmatch(function)
