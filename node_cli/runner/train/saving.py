@@ -52,6 +52,12 @@ class Saver:
             self.session.earlier.current, table = False, self.session.folder / "data.csv"
             if not (self.same_data and table.exists()):
                 write_csv(to_frame(self.setup.dataset), table)
+            for stale in (
+                "profile.json",
+                "plots/profile.png",
+                "plots/bands.png",
+            ):  # Of a fit that now moves on.
+                (self.session.folder / stale).unlink(missing_ok=True)
             save_sources(self.session.folder, self.sources)
             save_model(self.session.folder, self.setup)
         self.has_begun = True
