@@ -11,9 +11,10 @@ from typing import IO, Any
 
 import numpy as np
 
+from node_cli.data.compressed import inner_path, read_bytes, unpacked
 from node_cli.data.dataset import Floats
 from node_cli.data.elements import shape_text
-from node_cli.data.reading import MAX_CELLS, need, reading_as, too_large, unreadable
+from node_cli.data.reading import MAX_CELLS, need, reading_as, too_large
 from node_cli.diagnostic import bad_config, bad_data
 from node_cli.expressions.shapes import Shape
 
@@ -90,11 +91,7 @@ def contents(arrays: list[Stored], limit: int = 12) -> str:
 
 def array_format(file: str) -> Format | None:
     """From the content. Only MATLAB 4, which has no signature, is known by its extension."""
-    try:
-        with Path(file).open("rb") as stream:
-            head = stream.read(4096)
-    except OSError as error:
-        raise unreadable(file, error) from None
+    head = read_bytes(file, 4096)
     if head.startswith(b"\x93NUMPY"):
         return Format("a NumPy array", _npy)
     if head.startswith(b"PK\x03\x04"):
@@ -104,14 +101,14 @@ def array_format(file: str) -> Format | None:
         is_matlab = head.startswith(b"MATLAB")
         return Format("a MATLAB file" if is_matlab else "HDF5", partial(_hdf5, is_matlab=is_matlab))
     version_5 = head.startswith(b"MATLAB") and head[126:128] in (b"IM", b"MI") and 0 in head[124:126]
-    if version_5 or (file.lower().endswith(".mat") and 0 in head[:4]):
+    if version_5 or (inner_path(file).suffix.lower() == ".mat" and 0 in head[:4]):
         return Format("a MATLAB file", _mat)
     return None
 
 
 @contextmanager
 def open_arrays(file: str, form: Format) -> Iterator[list[Stored]]:
-    with reading_as(form.name, file), form.open(file) as arrays:
+    with reading_as(form.name, file), unpacked(file) as plain, form.open(plain) as arrays:
         if not arrays:
             raise bad_data("The file holds no arrays.", "Check that the export finished.", file)
         yield arrays

@@ -20,6 +20,11 @@ class TableConfig:
     start: float | None = None
     trajectory: Column | None = None
     columns: dict[str, Column] = field(default_factory=dict)
+    long: dict[str, Column] | None = field(default=None, metadata={"omit_default": True})  # name and value.
+    transpose: bool = field(default=False, metadata={"omit_default": True})
+    block: int | str | None = None  # One of several tables in a file, from 0; or `all`.
+    join: bool = field(default=False, metadata={"omit_default": True})
+    time_unit: str | None = field(default=None, metadata={"omit_default": True})  # Unless set, the second.
     inputs: list[Column] = field(default_factory=list)
     hold: str = "previous"
     covariates: list[Column] = field(default_factory=list)

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from node_cli.diagnostic import Diagnostic
+
 Floats = NDArray[np.float64]
 SPLITS = ("train", "validation", "test")
 TRAIN, VALIDATION, TEST = range(3)
@@ -85,6 +87,8 @@ class Dataset:
     # What the model's config takes from files, by the text that names each. A run keeps them with its data.
     arrays: dict[str, Floats] = field(default_factory=dict)
     levels: dict[str, list[str]] = field(default_factory=dict)  # Of each column whose numbers stand for text.
+    findings: tuple[Diagnostic, ...] = ()  # Doubts about how the source was read.
+    unit_doubt: str = ""  # What to try if the fit fails, where timestamps became seconds by default.
 
     @property
     def columns(self) -> list[str]:

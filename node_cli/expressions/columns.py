@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from node_cli.expressions import evaluate as tensors
-from node_cli.expressions.parser import parse
+from node_cli.expressions.parser import Node, parse
 from node_cli.expressions.program import Program, Scope
 
 
@@ -17,7 +17,8 @@ def names_in(text: object, key: str) -> list[str]:
 
 def evaluate(text: object, key: str, columns: Mapping[str, NDArray[np.float64]]) -> NDArray[np.float64]:
     """A value for each row; a condition gives 1 or 0."""
-    program = Program([(parse(text, key), key)], Scope(columns), [()])
+    tree = text if isinstance(text, Node) else parse(text, key)
+    program = Program([(tree, key)], Scope(columns), [()])
     leaves = {name: torch.from_numpy(np.array(columns[name], np.float64)) for name in program.uses("leaf")}
     like = torch.from_numpy(np.zeros(max((len(column) for column in columns.values()), default=1)))
     return tensors.evaluate(program, leaves, like, {})[:, 0].numpy()

@@ -7,14 +7,14 @@ import time
 import traceback
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any
 
 from node_cli import interrupt, notices, phases
 from node_cli.checks.rules.user_errors import explain
 from node_cli.checks.summary import kernel_summary, write_diagnostics
 from node_cli.config.job import Job
-from node_cli.diagnostic import Diagnostic, DiagnosticError
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
 from node_cli.report.terminal import Terminal
 from node_cli.report.verdict import Verdict, judge
 from node_cli.runs.earlier import EarlierResult
@@ -22,7 +22,15 @@ from node_cli.runs.files import FORMAT, write_json
 from node_cli.runs.folder import is_first_rank, private_folder
 from node_cli.runs.result import Result
 
+if TYPE_CHECKING:
+    from node_cli.data.dataset import Dataset
+
 _REFUSED = 2
+# What rates in another unit than the time's lead to.
+_OF_WRONG_RATES = (
+    *(Code.POOR_FIT, Code.NOT_CONVERGED, Code.NOT_IDENTIFIABLE, Code.AT_BOUND),
+    *(Code.SOLVER_FAILED, Code.NON_FINITE, Code.NO_GRADIENT, Code.STIFF),
+)
 
 
 class Session:
@@ -32,6 +40,7 @@ class Session:
         self.result = Result("completed", str(self.folder))
         self.terminal = Terminal(quiet=not self.writes)
         self.findings: list[Diagnostic] = []
+        self.unit_doubt = ""
         self.tensors: list[dict[str, Any]] = []
         self.device: dict[str, Any] = {"requested": job.config.device.name, "used": None, "rehearsed": False}
         self.kernels: list[notices.KernelBuilt] = []
@@ -60,11 +69,23 @@ class Session:
         self.terminal.say(line)
 
     def report(self, findings: Iterable[Diagnostic]) -> None:
-        for finding in map(self.job.locate, findings):
+        for finding in map(self.job.locate, map(self._with_unit_doubt, findings)):
             if finding not in self.findings:
                 self.findings.append(finding)
                 self.log(str(finding))
                 self.terminal.finding(finding)
+
+    def read(self, dataset: Dataset) -> None:
+        """Says how the data were read."""
+        for note in dataset.notes:
+            self.say(note)
+        self.report(dataset.findings)
+        self.unit_doubt = dataset.unit_doubt
+
+    def _with_unit_doubt(self, finding: Diagnostic) -> Diagnostic:
+        if not self.unit_doubt or finding.code not in _OF_WRONG_RATES or self.unit_doubt in finding.fix:
+            return finding
+        return replace(finding, fix=f"{self.unit_doubt} Otherwise: {finding.fix}")
 
     def notice(self, notice: notices.Notice) -> None:
         if isinstance(notice, str):

@@ -42,6 +42,12 @@ STAMP = re.compile(
     r"(?: ?(?P<half>[ap])\.?m\.?)?(?: ?(?P<zone>Z|(?:UTC|GMT)?[+-]\d\d(?::?\d\d)?|UTC|[A-Z]{1,3}T))?)?",
     re.IGNORECASE | re.ASCII,
 )
+# As file names have them: 2024-05-20-10-01-00, 2024-05-20_10.01.00 or 20240520T100100.
+_RUN_TOGETHER = re.compile(
+    r"^((?:19|2\d)\d\d)([-_.]?)([01]\d)\2([0-3]\d)(?:[T_]|(?<=[-_.]\d\d)[- ])"
+    r"([0-2]\d)([-_.]?)([0-5]\d)\6([0-5]\d)(?=$|[.,]\d|Z$)",
+    re.MULTILINE | re.ASCII,
+)
 _NUMBER = re.compile(r"[+-]?(?:(?:\d{1,3}(?:[,. ']\d{3})+|\d+)(?:[.,]\d*)?|[.,]\d+)(?:[eEdD][+-]?\d+)?")
 CENSORED = re.compile(
     r"^(<=?|>=?|≤|≥) *(?=[+-]?[.,]?\d)", re.MULTILINE
@@ -72,7 +78,11 @@ def is_limit(cell: str) -> bool:
 
 
 def is_stamp(cell: str) -> bool:
-    return bool(cell) and STAMP.fullmatch(plain(cell)) is not None
+    return bool(cell) and STAMP.fullmatch(plain_stamps(cell)) is not None
+
+
+def plain_stamps(text: str) -> str:
+    return _RUN_TOGETHER.sub(r"\1-\3-\4 \5:\7:\8", plain(text))
 
 
 def plain(text: str) -> str:

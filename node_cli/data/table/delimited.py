@@ -4,7 +4,8 @@ Rows are cut here and not by pandas.read_csv, which neither tells a row's line n
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 
@@ -34,36 +35,38 @@ _LONGEST_CELL = 50  # In lines.
 _HEAD_CHARACTERS, _FEWEST_HEAD_ROWS, _SEPARATOR_CHARACTERS = 1_000_000, 10, 2000
 
 
-def read_text(content: bytes, reading: Reading, file: str) -> RawTable:
-    text, notes = decode(content, reading.encoding, file)
-    if text.count("\n") > MAX_CELLS:
-        raise too_large(file, f"{MAX_CELLS:,} cells")
-    source = _Lines(text.split("\n"), file)
-    del text
-    notes += source.join_quoted_lines()
-    source.separator = source.find_separator(reading)
-    layout = source.find_layout(replace(reading, separator=source.separator))
-    if reading.separator is None and reading.header is None:
-        _refuse_split_decimals(source, layout)
-    raw = gather(source.data_rows(layout), layout, file)
-    if source.comments:
-        notes.append(f"skipped {on_lines(source.comments)} (comments)")
-    names = {separator: f"{name}s" for name, separator in SEPARATORS.items()}
-    form = f"separated by {names.get(source.separator, repr(source.separator))}, "
-    form += f"header on line {layout.header.line}" if layout.header else "no header"
-    return replace(raw, notes=[form, *raw.notes, *notes], separator=source.separator)
-
-
-class _Lines:
+class TextSheet:
     """A file's lines, numbered from 1."""
 
-    def __init__(self, lines: list[str], file: str) -> None:
-        self.lines = ["", *lines]
-        self.file = file
-        self.separator = SPACE
+    decimal: str | None = None
+
+    def __init__(self, content: bytes, reading: Reading, file: str) -> None:
+        text, self.notes = decode(content, reading.encoding, file)
+        if text.count("\n") > MAX_CELLS:
+            raise too_large(file, f"{MAX_CELLS:,} cells")
+        self.lines = ["", *text.split("\n")]
+        del text
+        self.file, self.reading = file, reading
         self.comments: list[int] = []
         self.joined: set[int] = set()
         self.unclosed: set[int] = set()
+        self.notes += self.join_quoted_lines()
+        self.separator = self.find_separator(reading)
+
+    def rows(self, lines: list[int] | None) -> Iterator[Row]:
+        return self._rows(range(1, len(self.lines)) if lines is None else lines)
+
+    def table(self, lines: list[int] | None) -> RawTable:
+        reading = self.reading
+        layout = self.find_layout(replace(reading, separator=self.separator), lines or range(len(self.lines)))
+        if reading.separator is None and reading.header is None:
+            _refuse_split_decimals(self, layout)
+        raw = gather(self.data_rows(layout), layout, self.file)
+        comments = [f"skipped {on_lines(self.comments)} (comments)"] if self.comments else []
+        names = {separator: f"{name}s" for name, separator in SEPARATORS.items()}
+        form = f"separated by {names.get(self.separator, repr(self.separator))}, "
+        form += f"header on line {layout.header.line}" if layout.header else "no header"
+        return replace(raw, notes=[form, *raw.notes, *self.notes, *comments], separator=self.separator)
 
     def join_quoted_lines(self) -> list[str]:
         """Bring a quoted cell that runs over several lines onto its first."""
@@ -85,14 +88,16 @@ class _Lines:
         if stated := _SEPARATOR_LINE.fullmatch(self.lines[1]):
             self.lines[1] = ""
             return reading.separator or stated[1]
-        head = (self.lines[line][:_SEPARATOR_CHARACTERS] for line in self._head(reading))
+        head = (
+            self.lines[line][:_SEPARATOR_CHARACTERS] for line in self._head(reading, range(len(self.lines)))
+        )
         sample = [text for text in head if not _COMMENT.match(text)]
         return reading.separator or guess_separator(sample, reading.decimal)
 
-    def find_layout(self, reading: Reading) -> Layout:
-        head = self._rows(self._head(reading))
-        backwards = (line for line in reversed(range(len(self.lines))) if self.lines[line].strip(" \t,;"))
-        tail = self._rows(sorted(islice(backwards, TAIL_ROWS)))
+    def find_layout(self, reading: Reading, lines: Sequence[int]) -> Layout:
+        head = list(self._rows(self._head(reading, lines)))
+        backwards = (line for line in reversed(lines) if self.lines[line].strip(" \t,;"))
+        tail = list(self._rows(sorted(islice(backwards, TAIL_ROWS))))
         shape = find_shape(head, reading, self.file)
         head = [self._as_names(row, shape, head[-1]) if shape.is_text(row) else row for row in head]
         layout = find_layout(head, tail or head, shape, reading, self.file)
@@ -121,10 +126,10 @@ class _Lines:
             else:
                 yield line, headings.get(text) or self._aligned(line, full, width)
 
-    def _head(self, reading: Reading) -> list[int]:
+    def _head(self, reading: Reading, among: Sequence[int]) -> list[int]:
         lines: list[int] = []
         rows = characters = 0
-        for line in range(reading.header or 1, len(self.lines)):
+        for line in among[bisect_left(among, reading.header or 1) :]:
             if self.lines[line].strip():
                 lines.append(line)
                 rows += not _COMMENT.match(self.lines[line])
@@ -133,14 +138,12 @@ class _Lines:
                     break
         return lines
 
-    def _rows(self, lines: Iterable[int]) -> list[Row]:
-        rows = []
+    def _rows(self, lines: Iterable[int]) -> Iterator[Row]:
         for line in lines:
             marker = _COMMENT.match(self.lines[line])
             cells = split(self.lines[line][marker.end() :], self.separator) if marker else self._cells(line)
             if "".join(cells).strip() or self.lines[line] == '""':
-                rows.append(Row(line, cells, comment=marker is not None))
-        return rows
+                yield Row(line, cells, comment=marker is not None)
 
     def _cells(self, line: int) -> list[str]:
         text = self.lines[line]
@@ -174,7 +177,7 @@ class _Lines:
         return cells
 
 
-def _refuse_split_decimals(source: _Lines, layout: Layout) -> None:
+def _refuse_split_decimals(source: TextSheet, layout: Layout) -> None:
     """Refuse one name over rows such as 20,5: they may be two columns, or one with decimal commas."""
     titled = layout.header is None and any(not row.comment for row in layout.above)
     rows = source.lines[layout.first : min(layout.last + 1, layout.first + HEAD_ROWS)]

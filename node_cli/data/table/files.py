@@ -5,7 +5,7 @@ import glob
 import re
 from pathlib import Path
 
-from node_cli.data.reading import MAX_BYTES, too_large, unreadable
+from node_cli.data.reading import MAX_BYTES, too_large
 from node_cli.diagnostic import bad_config, bad_data, suggest
 
 _BYTE_ORDER_MARKS = (
@@ -15,6 +15,7 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8"),
 )
+_CONTROL = re.compile(r"[\x01-\x08\x0e-\x19]")
 
 
 def find_files(path: str | list[str] | None, key: str) -> list[str]:
@@ -38,13 +39,6 @@ def natural_order(text: str) -> tuple[list[str | tuple[int, str]], str]:
     return [numbers[index] if index % 2 else part for index, part in enumerate(parts)], text
 
 
-def read_bytes(file: str) -> bytes:
-    try:
-        return Path(file).read_bytes()
-    except OSError as error:
-        raise unreadable(file, error) from None
-
-
 def decode(content: bytes, encoding: str | None, file: str) -> tuple[str, list[str]]:
     """The text with plain line ends, and a note if the encoding is a guess."""
     stated = encoding or _evident_encoding(content)
@@ -59,12 +53,24 @@ def decode(content: bytes, encoding: str | None, file: str) -> tuple[str, list[s
         text = content.decode("cp1252", errors="backslashreplace")
         notes.append("not UTF-8, so read as Windows-1252 (dataset.encoding names another)")
     text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").rstrip("\x1a\0")
-    if "\0" in text:
-        fix = "Give CSV, text in columns, .xlsx, Parquet, .npy, .npz, .mat or HDF5; unpack it if compressed."
-        raise bad_data(
-            "The file holds binary data, not text.", fix, file, text.count("\n", 0, text.index("\0")) + 1
-        )
-    return text, notes
+    return (_without_nuls(text, file, notes) if "\0" in text else text), notes
+
+
+def _without_nuls(text: str, file: str, notes: list[str]) -> str:
+    """Loggers leave them at the ends of lines, and as padding. Elsewhere they may stand for lost characters."""
+    if binary := _CONTROL.search(text):
+        fix = "Give CSV, text in columns, .xlsx, Parquet, .npy, .npz, .mat or HDF5, plain or packed by gzip."
+        line = text.count("\n", 0, min(binary.start(), text.index("\0"))) + 1
+        raise bad_data("The file holds binary data, not text.", fix, file, line)
+    for run in re.finditer("\0+", text):
+        before, after = text[run.start() - 1 : run.start()] or "\n", text[run.end() : run.end() + 1] or "\n"
+        pads = after in " \t,;|" and (before.isalpha() or (len(run[0]) == 1 and after in "\t;|"))
+        if not (pads or "\n" in (before, after)):
+            message = "This line has NUL bytes inside it, where a logger may have lost data."
+            fix = "Repair or remove the line. If the file is UTF-32, set dataset.encoding."
+            raise bad_data(message, fix, file, text.count("\n", 0, run.start()) + 1)
+    notes.append(f"stray NUL bytes skipped: {text.count(chr(0)):,}")
+    return text.replace("\0", "")
 
 
 def _evident_encoding(content: bytes) -> str | None:

@@ -5,6 +5,7 @@ import io
 import math
 import re
 import zipfile
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,62 +13,68 @@ import numpy as np
 import pandas as pd
 
 from node_cli.data.arrays import array_format
+from node_cli.data.compressed import read_bytes
 from node_cli.data.reading import MAX_BYTES, MAX_CELLS, need, quoted, reading_as, too_large
-from node_cli.data.table.delimited import read_text
-from node_cli.data.table.files import read_bytes
+from node_cli.data.table.delimited import TextSheet
 from node_cli.data.table.from_arrays import read_array_table
 from node_cli.data.table.layout import HEAD_ROWS, TAIL_ROWS, find_layout, find_shape
 from node_cli.data.table.names import fold, tidy
 from node_cli.data.table.numbers import evident_mark
-from node_cli.data.table.raw import RawTable, Reading, Row, listed
+from node_cli.data.table.raw import RawTable, Reading, Row, Sheet, listed
 from node_cli.data.table.rows import gather
 from node_cli.diagnostic import bad_config, bad_data, suggest
 
 
-def read_raw_table(file: str, reading: Reading) -> RawTable:
+def open_sheet(file: str, reading: Reading) -> Sheet | RawTable:
+    """A table at once, from the formats that have no layout to work out."""
     if (form := array_format(file)) is not None:
         return read_array_table(file, form, reading)
     content = read_bytes(file)
     if content.startswith(b"\xd0\xcf\x11\xe0"):
         message = "This is an old Excel workbook (.xls), or one with a password."
         raise bad_data(message, "Save it as .xlsx with no password, or as CSV.", file)
-    readers = {b"PK\x03\x04": _read_workbook, b"PAR1": _read_parquet}
-    parquet_lookalike = content.startswith(b"PAR1") and b"\0" not in content[:4096]
-    raw = (read_text if parquet_lookalike else readers.get(content[:4], read_text))(content, reading, file)
-    if not len(raw):
-        raise bad_data("The file has no rows of data.", "Check that the export finished.", file)
-    return raw
+    if content.startswith(b"PAR1") and b"\0" in content[:4096]:
+        return _read_parquet(content, reading, file)
+    return (_Worksheet if content.startswith(b"PK\x03\x04") else TextSheet)(content, reading, file)
 
 
-def _read_workbook(content: bytes, reading: Reading, file: str) -> RawTable:
-    need("openpyxl", "excel", file)
-    with reading_as("an Excel workbook (.xlsx)", file):
-        if sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(content)).infolist()) > MAX_BYTES:
-            raise too_large(file, f"{MAX_BYTES // 10**6} MB, once unpacked")
-        with pd.ExcelFile(io.BytesIO(content), engine="openpyxl") as book:
-            name = _sheet_name(book, reading.sheet, file)
-            cells = _worksheet(book, name)
-    # Numbers are written out with the mark that the cells typed as text use, so that both read alike.
-    typed = "\n".join(cell.strip() for row in cells for cell in row if isinstance(cell, str))
-    mark = reading.decimal or evident_mark(typed) or (None if re.search(r"\d,\d{3}", typed) else ".")
-    rows = [Row(line, [_text(cell, mark or ".") for cell in row]) for line, row in enumerate(cells, 1)]
-    rows = [replace(row, comment=bool(re.match(r"#+ ", row.cells[0]))) for row in rows]
-    filled = [row for row in rows if any(row.cells) and row.line >= (reading.header or 0)]
-    head = filled[:HEAD_ROWS]
-    shape = find_shape(head, reading, file)
-    layout = find_layout(head, filled[-TAIL_ROWS:], shape, replace(reading, separator=None), file)
-    data_rows = rows[layout.first - 1 : layout.last]
-    raw = gather(
-        ((row.line, row.cells if any(row.cells) else []) for row in data_rows if not row.comment),
-        layout,
-        file,
-    )
-    form = f"sheet {quoted(name)}, " + (
-        f"header in row {layout.header.line}" if layout.header else "no header"
-    )
-    comments = sum(row.comment for row in data_rows)
-    notes = [form, *raw.notes, *([f"comment rows skipped: {comments}"] if comments else [])]
-    return replace(raw, notes=notes, decimal=mark)
+class _Worksheet:
+    separator = None
+
+    def __init__(self, content: bytes, reading: Reading, file: str) -> None:
+        need("openpyxl", "excel", file)
+        with reading_as("an Excel workbook (.xlsx)", file):
+            if sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(content)).infolist()) > MAX_BYTES:
+                raise too_large(file, f"{MAX_BYTES // 10**6} MB, once unpacked")
+            with pd.ExcelFile(io.BytesIO(content), engine="openpyxl") as book:
+                name = _sheet_name(book, reading.sheet, file)
+                cells = _worksheet(book, name)
+        # Numbers are written out with the mark that the cells typed as text use, so that both read alike.
+        typed = "\n".join(cell.strip() for row in cells for cell in row if isinstance(cell, str))
+        mark = reading.decimal or evident_mark(typed) or (None if re.search(r"\d,\d{3}", typed) else ".")
+        rows = (Row(line, [_text(cell, mark or ".") for cell in row]) for line, row in enumerate(cells, 1))
+        self.every = [replace(row, comment=bool(re.match(r"#+ ", row.cells[0]))) for row in rows]
+        self.file, self.reading, self.decimal, self.notes = file, reading, mark, [f"sheet {quoted(name)}"]
+
+    def rows(self, lines: list[int] | None) -> Iterator[Row]:
+        rows = self.every if lines is None else [self.every[line - 1] for line in lines]
+        return (row for row in rows if any(row.cells))
+
+    def table(self, lines: list[int] | None) -> RawTable:
+        reading, file = self.reading, self.file
+        filled = [row for row in self.rows(lines) if row.line >= (reading.header or 0)]
+        head = filled[:HEAD_ROWS]
+        shape = find_shape(head, reading, file)
+        layout = find_layout(head, filled[-TAIL_ROWS:], shape, replace(reading, separator=None), file)
+        data_rows = self.every[layout.first - 1 : layout.last]
+        cells = ((row.line, row.cells if any(row.cells) else []) for row in data_rows if not row.comment)
+        raw = gather(cells, layout, file)
+        form = f"{self.notes[0]}, " + (
+            f"header in row {layout.header.line}" if layout.header else "no header"
+        )
+        comments = sum(row.comment for row in data_rows)
+        notes = [form, *raw.notes, *([f"comment rows skipped: {comments}"] if comments else [])]
+        return replace(raw, notes=notes, decimal=self.decimal)
 
 
 def _worksheet(book: pd.ExcelFile, name: str, rows: int | None = None) -> list[list[Any]]:
@@ -119,9 +126,9 @@ def _read_parquet(content: bytes, reading: Reading, file: str) -> RawTable:
     mark = reading.decimal or "."
     texts = [_parquet_text(column, mark) for _, column in frame.items()]
     lines = np.arange(1, len(frame) + 1, dtype=np.int64)
-    return RawTable(
-        file, [tidy(str(name)) for name in frame.columns], texts, lines, ["Parquet"], decimal=mark
-    )
+    headers = [tidy(str(name)) for name in frame.columns]
+    durations = frozenset(column for column, dtype in enumerate(frame.dtypes) if dtype.kind == "m")
+    return RawTable(file, headers, texts, lines, ["Parquet"], decimal=mark, durations=durations)
 
 
 def _parquet_text(column: "pd.Series[Any]", mark: str) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
+from itertools import product
 
 from node_cli.data.config import Column
 from node_cli.data.elements import Array, find_arrays
@@ -71,6 +72,9 @@ class Headers:
             raise self.absent(reference, key)
         return found[reference]
 
+    def has(self, reference: Column) -> bool:
+        return bool(self.match([reference]) or self._elements("", reference))
+
     def match(self, references: list[Column], barred: frozenset[int] = frozenset()) -> dict[Column, int]:
         """The column of each reference that has one.
 
@@ -81,10 +85,11 @@ class Headers:
             ref: ref for ref in references if isinstance(ref, int) and 0 <= ref < width
         }
         taken: set[int] = set()
-        for reduce_name, reduce_header in _LIKENESSES:
+        aliases = [pair for pair in self.raw.aliases if pair[1] not in self.renamed]
+        for names, (reduce_name, reduce_header) in product((self.names, aliases), _LIKENESSES):
             pending = [ref for ref in dict.fromkeys(references) if ref not in found]
             columns: dict[str, list[int]] = {}
-            for name, column in self.names if pending else ():
+            for name, column in names if pending else ():
                 if column not in taken:
                     columns.setdefault(reduce_header(name), []).append(column)
             matches = {ref: columns[form] for ref in pending if (form := reduce_name(str(ref))) in columns}
@@ -109,7 +114,7 @@ class Headers:
         elif self.raw.no_header:
             fix = self.by_position(name)
         else:
-            known = [name for name, _ in self.names]
+            known = [name for name, _ in (*self.names, *self.raw.aliases)]
             fix = f"{suggest(name, known)} To read it from another header, set dataset.columns."
         cause = MissingColumn(name)
         return DiagnosticError(

@@ -1,12 +1,14 @@
 """Trajectories' ids: as the user wrote them, unique, and sorted independently of the rows' order."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from node_cli.data.compressed import inner_path
 from node_cli.data.dataset import Trajectory
 from node_cli.data.table.files import natural_order
 from node_cli.data.table.raw import Indices, RawTable
@@ -24,20 +26,19 @@ def group_rows(raw: RawTable, column: int | None, rows: Indices) -> dict[str, In
         fix = "Give every row its trajectory's id."
         raise raw.bad_cell(int(rows[blank[0]]), column, "so this row belongs to no trajectory", fix)
     codes, written = pd.factorize(cells)
-    merged, ids = pd.factorize(np.array(_plain_ids(list(written)), dtype=object))
+    merged, ids = pd.factorize(np.array(plain_ids(list(written)), dtype=object))
     codes = merged[codes]
     parts = np.split(rows[np.argsort(codes, kind="stable")], np.cumsum(np.bincount(codes))[:-1])
     return dict(zip(ids, parts, strict=True))
 
 
-def name_by_file(files: dict[str, list[Trajectory]], has_ids: bool) -> list[Trajectory]:
-    """The trajectories of all files in order, named after their files where they need it."""
-    trajectories = [one for group in files.values() for one in group]
-    if len(files) > 1 and (not has_ids or len({one.id for one in trajectories}) < len(trajectories)):
-        labels = _file_labels(list(files))
+def name_by_table(groups: dict[str, list[Trajectory]], has_ids: bool) -> list[Trajectory]:
+    """The trajectories of all tables in order, named after their tables' labels where they need it."""
+    trajectories = [one for group in groups.values() for one in group]
+    if len(groups) > 1 and (not has_ids or len({one.id for one in trajectories}) < len(trajectories)):
         trajectories = [
-            replace(one, id=f"{labels[file]}/{one.id}" if has_ids else labels[file])
-            for file, group in files.items()
+            replace(one, id=f"{label}/{one.id}" if has_ids else label)
+            for label, group in groups.items()
             for one in group
         ]
     if all(_NUMBER.fullmatch(one.id) for one in trajectories):
@@ -52,7 +53,7 @@ def set_apart(test: list[Trajectory], training: list[Trajectory]) -> list[Trajec
     return test
 
 
-def _plain_ids(written: list[str]) -> list[str]:
+def plain_ids(written: list[str]) -> list[str]:
     """Ids written as 1.0 or 1E+00 become 1, but 007 and 1.10 stay as they are."""
     if not all(map(_NUMBER.fullmatch, written)) or any(
         re.fullmatch(r"[1-9]\d*,\d{3}", one) for one in written
@@ -67,10 +68,17 @@ def _value(number: str) -> float:
     return float(number.replace(",", "."))
 
 
+def table_labels(tables: Sequence[RawTable]) -> list[str]:
+    files = _file_labels(list(dict.fromkeys(raw.file for raw in tables)))
+    if len(files) == 1:
+        return [raw.label or files[raw.file] for raw in tables]
+    return [files[raw.file] + f"/{raw.label}" * bool(raw.label) for raw in tables]
+
+
 def _file_labels(files: list[str]) -> dict[str, str]:
     """The shortest of the stem, the name and the last parts of the path that tells all of them apart."""
     paths = [Path(file) for file in files]
-    labels, depth = [path.stem for path in paths], 0
+    labels, depth = [inner_path(file).stem for file in files], 0
     while len(set(labels)) < len(labels):
         depth += 1
         labels = [Path(*path.parts[-depth:]).as_posix() for path in paths]

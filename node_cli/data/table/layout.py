@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from node_cli.data.reading import quoted
 from node_cli.data.table.cells import MISSING_WORDS, Kind, kind_of
@@ -13,7 +14,8 @@ from node_cli.diagnostic import bad_data
 HEAD_ROWS = 400
 TAIL_ROWS = 30
 _MOST_HEADER_ROWS = 5  # Rows above the data searched for the header, which units and remarks may follow.
-_SUMMARY = re.compile(
+_MOST_PREAMBLE_TABLES = 8
+SUMMARY = re.compile(
     r"(?:grand |sub)?totals?|sum(?:me)?|gesamt|mean|average|avg|mittelwert|median|min(?:imum)?|max(?:imum)?"
     r"|std(?:\.? ?dev)?|stdev|sd|count|rows",
     re.IGNORECASE,
@@ -35,6 +37,9 @@ class Shape:
         """Words, units or dashes, with no value where the data has them."""
         if self.count(row, Kind.VALUE) or row.cells == [""]:  # The latter is a lone missing value.
             return False
+        if row.values == len(row.filled) > 0 and row.values > row.kinds.count(Kind.VALUE):
+            if not self.count(row, Kind.TEXT):  # A duration, and no measurement at that time.
+                return False
         if any(cell.strip().lower() in self.missing for cell in row.cells):
             return False
         return (
@@ -60,6 +65,28 @@ class Layout:
     shape: Shape
     above: list[Row] = field(default_factory=list)  # Every row before the data, comments too.
     notes: list[str] = field(default_factory=list)
+
+    def aliases(self) -> list[tuple[str, int]]:
+        """Where names are spread over two rows: those of the other row, and each under its group's name."""
+        header = self.header
+        beside = [row for row in self.above if header and abs(row.line - header.line) == 1]
+        pairs = [sorted([row, header], key=lambda row: row.line) for row in beside if header]
+        return [name for upper, lower in pairs for name in self._names_of(upper, lower)]
+
+    def _names_of(self, upper: Row, lower: Row) -> list[tuple[str, int]]:
+        width, rows = max(self.shape.values) + 1, (upper, lower)
+        groups, members = ([*map(tidy, (row.cells + [""] * width)[:width])] for row in rows)
+        over = [[names[column] for column in self.shape.values] for names in (groups, members)]
+        is_spread = any(not all(names) or len(set(names)) < len(names) for names in over)
+        if not is_spread or any(row.comment or row.values or len(row.filled) < 2 for row in rows):
+            return []
+        found, group = list[tuple[str, int]](), ""
+        for column, (name, member) in enumerate(zip(groups, members, strict=True)):
+            group = name or group
+            other = member if self.header is upper else name
+            found += [(other, column)] * (bool(other) and not is_unit(other))
+            found += [(f"{group} {member}", column)] * bool(group and member)
+        return found
 
 
 def find_shape(head: list[Row], reading: Reading, file: str) -> Shape:
@@ -124,7 +151,23 @@ class _HeaderFinder:
     def guess(self) -> tuple[Row | None, int]:
         """Prefer a header with an expected or time-like name: an instrument may list its settings first."""
         found = [self._above(anchor) for anchor in self._anchors()]
+        while later := next(
+            (i for i in range(1, len(found)) if self._follows_settings(found[:i], found[i])), 0
+        ):
+            found = found[later:]
         return next((pair for pair in found if pair[0] and self._is_known(pair[0])), found[0])
+
+    def _follows_settings(self, earlier: list[tuple[Row | None, int]], pair: tuple[Row | None, int]) -> bool:
+        """Whether a table of its own begins here, under rows that only list settings."""
+        header, start = pair
+        if len(earlier) > _MOST_PREAMBLE_TABLES or header is None or header.comment:
+            return False
+        if not self.shape.is_named_by(header) or any(row and row.cells == header.cells for row, _ in earlier):
+            return False
+        runs = [list(takewhile(self._is_data, self.head[first:])) for _, first in earlier]
+        apart = bool(runs[-1]) and header.line > runs[-1][-1].line + 1
+        named = not _is_keyed(self.head[start : start + 2]) and (apart or self._is_known(header))
+        return named and all(len(run) == 1 or _is_keyed(run) for run in runs)
 
     def _is_data(self, row: Row) -> bool:
         return not row.comment and not self.shape.is_text(row)
@@ -209,6 +252,11 @@ class _HeaderFinder:
         )
 
 
+def _is_keyed(rows: list[Row]) -> bool:
+    """Whether each row begins with a name of its own, as a list of settings does."""
+    return all(row.kinds[0] is Kind.TEXT for row in rows) and len({row.cells[0] for row in rows}) == len(rows)
+
+
 def _has_missing_word(row: Row) -> bool:
     """`NaN,NaN` is a sample that is missing; `-,-` is a row of units or a rule."""
     return any(kind_of(cell) is Kind.GAP and cell.strip(" -–—") for cell in row.cells)
@@ -230,7 +278,7 @@ def _is_footer(row: Row, shape: Shape, labels: Counter[tuple[int, str]]) -> bool
     column, label = _label(row)
     if kind_of(label) is not Kind.TEXT or label.lstrip("+-.,")[:1].isdigit():
         return False
-    if _SUMMARY.fullmatch(label.rstrip(":. ")):
+    if SUMMARY.fullmatch(label.rstrip(":. ")):
         return labels[column, label] == 1  # If it repeats, it is a trajectory's id.
     if shape.width == 1:
         return False  # A remark cannot be told from a bad cell.

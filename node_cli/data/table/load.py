@@ -1,9 +1,12 @@
 """`dataset=table`: users' own files as a dataset."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,41 +15,50 @@ from node_cli.data.dataset import TEST, Dataset, Trajectory, Wanted, censoring_c
 from node_cli.data.elements import abridged
 from node_cli.data.reading import quoted
 from node_cli.data.splits import check_share, hold_out
+from node_cli.data.table.doubts import doubts
+from node_cli.data.table.durations import SECONDS
 from node_cli.data.table.files import find_files
-from node_cli.data.table.formats import read_raw_table
-from node_cli.data.table.ids import name_by_file, set_apart
+from node_cli.data.table.ids import name_by_table, set_apart, table_labels
+from node_cli.data.table.joined import join
+from node_cli.data.table.long import long_keys
 from node_cli.data.table.names import fold
 from node_cli.data.table.raw import RawTable, Reading, counted, listed
-from node_cli.data.table.record import FileRecord, read_record
+from node_cli.data.table.record import Record
 from node_cli.data.table.roles import Request
-from node_cli.data.table.settings import check_settings, inherit_for_test, reading_of
-from node_cli.diagnostic import EmptyColumn, bad_data
+from node_cli.data.table.series import Series, trajectory_of
+from node_cli.data.table.settings import check_settings, inherit_for_test, leading_rows, reading_of
+from node_cli.data.table.sheets import EVERY_BLOCK, Survey, read_tables
+from node_cli.data.table.times import PLAIN_NUMBERS
+from node_cli.diagnostic import Code, DiagnosticError, EmptyColumn, MissingColumn, bad_data
 from node_cli.expressions.shapes import element_names
 
-Reader = Callable[[str, Reading], RawTable]
+if TYPE_CHECKING:
+    from node_cli.expressions.conditions import RowCondition
+
+Reader = Callable[[str, Reading], tuple[RawTable, ...]]
 
 
 def load_table(config: TableConfig, wanted: Wanted) -> Dataset:
     check_settings(config, "dataset")
     check_share(config.validation)
     test = inherit_for_test(config)
-    read = lru_cache(maxsize=None if test else 0)(read_raw_table)  # A test record may be in the same file.
+    read = lru_cache(maxsize=None if test else 0)(read_tables)  # A test record may be in the same file.
     asked = Reading(expected=_expected_names(config, wanted), everything=wanted.everything)
     reserved = tuple(test.columns.values()) if test and test.path == config.path else ()
     request = Request(config, "dataset", wanted, _conditions(config, "dataset"), reserved=reserved)
     training = _without_masked_elements(_load(request, read, asked), wanted)
     _refuse_empty_columns(training)
     training = replace(training, trajectories=hold_out(training.trajectories, config.validation))
-    return _with_test(training, test, wanted, read, asked) if test else training
+    return _with_test(training, test, wanted, read, asked, leading_rows(config)) if test else training
 
 
 def _with_test(
-    training: Dataset, config: TableConfig, wanted: Wanted, read: Reader, asked: Reading
+    training: Dataset, config: TableConfig, wanted: Wanted, read: Reader, asked: Reading, leading: int
 ) -> Dataset:
     same = Wanted(wanted.required, tuple(training.measured), arrays=wanted.arrays, censoring=wanted.censoring)
     conditions = _conditions(config, "dataset.test")
     request = Request(config, "dataset.test", same, conditions, training.inputs, training.covariates)
-    test = _load(request, read, asked)
+    test = _load(replace(request, estimate_start=leading), read, asked)
     present = test.trajectories[0].columns
     scored = {name for name in training.measured if name in present and _has_values(test, name)}
     if training.measured and not scored:
@@ -65,55 +77,121 @@ def _with_test(
         training,
         trajectories=[_with_columns(one, columns) for one in training.trajectories] + trajectories,
         notes=(*training.notes, *(f"test: {note}" for note in notes if note not in training.notes)),
+        findings=tuple(dict.fromkeys([*training.findings, *test.findings])),
     )
 
 
 def _load(request: Request, read: Reader, asked: Reading) -> Dataset:
-    config = request.config
-    records: dict[str, FileRecord] = {}
-    names: dict[str, None] = {}
-    reading = reading_of(config, asked)
-    for file in find_files(config.path, f"{request.key}.path"):
-        record = records[file] = read_record(read(file, reading), request)
-        names |= dict.fromkeys(record.roles.columns)
+    files, reading = find_files(request.config.path, f"{request.key}.path"), reading_of(request.config, asked)
+    readings = dict.fromkeys(files, reading)
+    while True:
+        try:
+            return _dataset([raw for file in files for raw in read(file, readings[file])], request, files)
+        except DiagnosticError as error:
+            fault = error.diagnostic
+            if fault.code != Code.BAD_DATA or fault.file not in readings:
+                raise
+        survey = Survey(fault.file, readings[fault.file])
+        if not survey.has_runs:
+            raise DiagnosticError(survey.explained(fault, request.key))
+        # Files of one record are alike, and each would be refused in its turn.
+        surveys = (survey if file == fault.file else Survey(file, readings[file]) for file in files)
+        readings |= {each.file: replace(reading, block=EVERY_BLOCK) for each in surveys if each.has_runs}
+
+
+def _records(tables: list[RawTable], request: Request) -> tuple[list[Record], list[list[Series]], Request]:
+    """The trajectories come in a list for each table, or in one list if the tables are joined."""
+    if request.config.join and len(tables) > 1:
+        joined, series, request = join(tables, request)
+        return joined, [series], request
+    records, groups = list[Record](), []
+    for raw in tables:
+        records.append(record := _record(raw, request))
+        groups.append(record.series())
         # Later files are matched against the column names of the earlier ones.
-        wanted = replace(request.wanted, optional=tuple(dict.fromkeys([*request.wanted.optional, *names])))
-        request = replace(
-            request, wanted=wanted, inputs=record.roles.inputs, covariates=record.roles.covariates
-        )
-    for record in records.values():
-        if absent := [quoted(name) for name in names if name not in record.roles.columns]:
+        optional = tuple(dict.fromkeys([*request.wanted.optional, *record.columns]))
+        wanted, roles = replace(request.wanted, optional=optional), record.roles
+        request = replace(request, wanted=wanted, inputs=roles.inputs, covariates=roles.covariates)
+    names = dict.fromkeys(name for record in records for name in record.columns)
+    for record in records:
+        if absent := [quoted(name) for name in names if name not in record.columns]:
             record.notes.append(f"no column {listed(absent)}, so those cells count as missing")
-    groups = {file: record.trajectories for file, record in records.items()}
-    marked = {name for record in records.values() for name in record.trajectories[0].columns}
+    return records, groups, request
+
+
+def _record(raw: RawTable, request: Request) -> Record:
+    """A missing column may be a name in a long table."""
+    try:
+        return Record(raw, request)
+    except DiagnosticError as error:
+        fault = error.diagnostic
+        if isinstance(fault.cause, MissingColumn) and request.config.long is None:
+            if fault.key not in (each.key for each in request.conditions.values()):
+                if advice := long_keys(raw, [fault.cause.name], request.key):
+                    raise DiagnosticError(replace(fault, fix=advice, cause=None)) from None
+        raise
+
+
+def _dataset(tables: list[RawTable], request: Request, files: list[str]) -> Dataset:
+    config = request.config
+    records, groups, request = _records(tables, request)
+    names = dict.fromkeys(name for record in records for name in record.columns)
+    marked = {name for group in groups for series in group for name in series.columns}
     columns = [*names, *(each for each in map(censoring_column, names) if each in marked)]
-    has_ids = any(record.roles.trajectory is not None for record in records.values())
-    trajectories = [_with_columns(one, columns) for one in name_by_file(groups, has_ids)]
+    has_ids = any(record.roles.trajectory is not None for record in records)
+    labelled = zip(table_labels(tables), groups, strict=False)
+    by_table = {label: [trajectory_of(each, request) for each in group] for label, group in labelled}
+    trajectories = [_with_columns(one, columns) for one in name_by_table(by_table, has_ids)]
     dataset = Dataset(trajectories, request.inputs or (), config.hold, request.covariates or ())
-    if request.wanted.everything and not dataset.measured:
-        fix = "Check the columns' cells, or name the ones to fit under dataset.columns."
-        raise bad_data("The table has no column of numbers left to fit.", fix, trajectories[0].file)
-    notes = (_summary(dataset, list(records)), *_merged_notes(records))
-    unused = {record.unused_columns for record in records.values()}
-    levels = {name: [*map(str, config.levels[name])] for name in columns if name in config.levels}
+    if not dataset.measured:
+        _refuse_unmeasured(tables[0], request)
+    unused = {record.unused_columns for record in records}
     return replace(
-        dataset, notes=notes, unused_columns=unused.pop() if len(unused) == 1 else (), levels=levels
+        dataset,
+        notes=(_summary(dataset, files), *_merged_notes(records)),
+        unused_columns=unused.pop() if len(unused) == 1 else (),
+        levels={name: [*map(str, config.levels[name])] for name in columns if name in config.levels},
+        findings=tuple(
+            {each.code: each for record in records[::-1] for each in doubts(record, request.key)}.values()
+        ),
+        unit_doubt=_unit_doubt(records[0], dataset),
     )
 
 
-def _conditions(config: TableConfig, key: str) -> dict[Column, list[str]]:
+def _refuse_unmeasured(raw: RawTable, request: Request) -> None:
+    """Unless the model may need no measurements."""
+    wanted, config = request.wanted, request.config
+    if wanted.everything:
+        fix = "Check the columns' cells, or name the ones to fit under dataset.columns."
+        raise bad_data("The table has no column of numbers left to fit.", fix, raw.file)
+    if config.long is None and (advice := long_keys(raw, wanted.optional, request.key)):
+        raise bad_data("No column has the name of a state.", advice, raw.file)
+
+
+def _unit_doubt(record: Record, dataset: Dataset) -> str:
+    if record.times is None or record.times.kind == PLAIN_NUMBERS or record.config.time_unit is not None:
+        return ""
+    span = max(each.end - float(each.clock[0]) for each in dataset.trajectories)
+    unit = [name for name in ("minute", "hour", "day", "year") if span >= 3 * SECONDS[name]]
+    if not unit:
+        return ""
+    return (
+        f"The {record.times.kind} are counted in seconds, so t runs over {span:.3g}. If the model's rates are "
+        f"per {unit[-1]}, set dataset.time_unit={unit[-1]}."
+    )
+
+
+def _conditions(config: TableConfig, key: str) -> dict[Column, RowCondition]:
     if not config.ignore:
         return {}
-    from node_cli.expressions.columns import names_in  # Imports torch, which few tables need.
+    from node_cli.expressions.conditions import RowCondition  # Imports torch, which few tables need.
 
-    return {
-        column: [name for name in names_in(str(text), f"{key}.ignore.{column}") if name != "t"]
-        for column, text in config.ignore.items()
-    }
+    return {column: RowCondition(text, f"{key}.ignore.{column}") for column, text in config.ignore.items()}
 
 
 def _expected_names(config: TableConfig, wanted: Wanted) -> frozenset[str]:
     named = [config.time, config.trajectory, *config.columns.values(), *config.inputs, *config.covariates]
+    named += (config.long or {}).values()
     return frozenset(
         fold(name) for name in (*named, *wanted.required, *wanted.optional) if isinstance(name, str)
     )
@@ -166,12 +244,14 @@ def _summary(dataset: Dataset, files: list[str]) -> str:
     return f"{source}: {size}, {span}; columns {listed(abridged(columns)) or 'none'}{missing}"
 
 
-def _merged_notes(records: dict[str, FileRecord]) -> list[str]:
-    """Each note once, with the files that it concerns unless that is all of them."""
-    files: dict[str, list[str]] = {}
-    for file, record in records.items():
+def _merged_notes(records: list[Record]) -> list[str]:
+    """Each note once, with the tables that it concerns unless that is all of them."""
+    tables: dict[str, list[str]] = {}
+    for record in records:
+        name = Path(record.raw.file).name + f" ({record.raw.label})" * bool(record.raw.label)
         for note in record.notes:
-            files.setdefault(note, []).append(Path(file).name)
+            tables.setdefault(note, []).append(name)
     return [
-        note if len(names) == len(records) else f"{listed(names, 2)}: {note}" for note, names in files.items()
+        note if len(names) == len(records) else f"{listed(names, 2)}: {note}"
+        for note, names in tables.items()
     ]

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import overload
+from typing import Protocol, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from node_cli.data.dataset import Floats
 from node_cli.data.elements import abridged
 from node_cli.data.reading import quoted
 from node_cli.data.table.cells import Kind, kind_of
+from node_cli.data.table.durations import is_duration
 from node_cli.diagnostic import DiagnosticError, bad_data
 
 Indices = NDArray[np.int64]
@@ -31,6 +32,11 @@ class Reading:
     header: int | None = None
     missing: frozenset[str] = frozenset()  # The user's words for a gap, in lower case.
     expected: frozenset[str] = frozenset()  # Folded names from the config, which help to spot the header.
+    transpose: bool = False
+    block: int | str | None = None
+    settings: frozenset[str] = frozenset()  # The inputs and covariates, which a block's title may give.
+    trajectory: str | int | None = None  # In a transposed table, it may title a column of labels.
+    has_rows: bool = False
     # The rest is for a file of arrays, whose rows and columns depend on what is asked of it.
     axes: tuple[
         tuple[str | None, tuple[str, ...]], ...
@@ -50,6 +56,45 @@ class Row:
     @cached_property
     def kinds(self) -> list[Kind]:
         return [*map(kind_of, self.cells)]
+
+    @cached_property
+    def are_values(self) -> list[bool]:
+        """With durations, which have the kind of text because a header or an id may look like one."""
+        pairs = zip(self.cells, self.kinds, strict=True)
+        return [
+            kind is Kind.VALUE or (kind is Kind.TEXT and is_duration(cell.strip())) for cell, kind in pairs
+        ]
+
+    @cached_property
+    def values(self) -> int:
+        return sum(self.are_values)
+
+    @cached_property
+    def filled(self) -> list[str]:
+        return [cell.strip() for cell in self.cells if cell.strip()]
+
+    @cached_property
+    def width(self) -> int:
+        """As far as the last cell that is not empty."""
+        return max((index + 1 for index, cell in enumerate(self.cells) if cell.strip()), default=0)
+
+
+class Sheet(Protocol):
+    """A text file or a worksheet. `lines` are those to look at, or None for all."""
+
+    file: str
+    notes: list[str]
+
+    @property
+    def separator(self) -> str | None: ...
+
+    @property
+    def decimal(self) -> str | None: ...
+
+    def rows(self, lines: list[int] | None) -> Iterator[Row]:
+        """Those that are not blank."""
+
+    def table(self, lines: list[int] | None) -> RawTable: ...
 
 
 class NumberTexts(Sequence[str]):
@@ -83,6 +128,11 @@ class RawTable:
     decimal: str | None = None  # Set for Excel and Parquet, whose numbers we wrote out.
     no_header: str = ""  # Why the columns have no names, if they have none.
     ids: int | None = None  # The column that numbers an axis of trajectories, in a file of arrays.
+    label: str = ""  # What tells it from the other tables that are read from its file.
+    aliases: Sequence[tuple[str, int]] = ()  # Further names of columns, as from a header's second row.
+    spare: frozenset[int] = frozenset()  # Columns that are no measurements, even if they are numbers.
+    durations: frozenset[int] = frozenset()  # Columns whose type says that their numbers are seconds.
+    cell_lines: Mapping[int, Indices] = field(default_factory=dict)  # Where they are not their row's.
 
     @property
     def numbers(self) -> Floats | None:
@@ -98,6 +148,11 @@ class RawTable:
     def title(self, column: int) -> str:
         return self.headers[column] or f"column_{column}"
 
+    def shown(self, column: int) -> str:
+        """For a message, in which another of its names says more than its position."""
+        names = (name for name, other in self.aliases if other == column)
+        return self.headers[column] or next(names, self.title(column))
+
     def present(self) -> list[int]:
         """The columns with a header or a cell. A trailing separator makes one with neither."""
         return [column for column, header in enumerate(self.headers) if header or self.texts[column].strip()]
@@ -106,14 +161,22 @@ class RawTable:
         if self.numbers is not None:
             return replace(self, texts=NumberTexts(self.numbers[:, first:end]), lines=self.lines[first:end])
         texts = ["\n".join(self.cells(column)[first:end]) for column in range(len(self.texts))]
-        return replace(self, texts=texts, lines=self.lines[first:end])
+        cell_lines = {column: lines[first:end] for column, lines in self.cell_lines.items()}
+        return replace(self, texts=texts, lines=self.lines[first:end], cell_lines=cell_lines)
+
+    def of_columns(self, columns: list[int]) -> RawTable:
+        """Without the empty rows at their end."""
+        headers, texts = [self.headers[c] for c in columns], [self.texts[c] for c in columns]
+        aliases = [(name, columns.index(column)) for name, column in self.aliases if column in columns]
+        count = max(text.rstrip("\n").count("\n") + 1 for text in texts)
+        return replace(self, headers=headers, texts=texts, aliases=aliases).cut(0, count)
 
     def bad_cell(self, row: int, column: int, problem: str, fix: str) -> DiagnosticError:
         """`problem` continues the sentence "Column 'x' has '12a', ..."."""
         cell = self.cells(column)[row]
         content = f"has {quoted(cell)}" if cell else "is empty"
-        message = f"Column {quoted(self.title(column))} {content}, {problem}."
-        return bad_data(message, fix, self.file, int(self.lines[row]))
+        message = f"Column {quoted(self.shown(column))} {content}, {problem}."
+        return bad_data(message, fix, self.file, int(self.cell_lines.get(column, self.lines)[row]))
 
 
 def listed(items: Sequence[object], limit: int = 8) -> str:

@@ -1,8 +1,11 @@
 """The role of each column of a file (time, id, input, covariate or measurement), and its name."""
 
+from __future__ import annotations
+
 import re
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,6 +19,9 @@ from node_cli.data.table.raw import listed
 from node_cli.data.table.times import holds_stamps
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config
 
+if TYPE_CHECKING:
+    from node_cli.expressions.conditions import RowCondition
+
 _ROW_LABEL = re.compile(r"|rownames?|row(?:id|no|num(?:ber)?)?|index|idx|unnamed:0|#|n[or]\.?|\.{3}1")
 
 
@@ -26,10 +32,11 @@ class Request:
     config: TableConfig
     key: str  # `dataset` or `dataset.test`.
     wanted: Wanted
-    conditions: dict[Column, list[str]]  # The names in each condition of `ignore`.
+    conditions: dict[Column, RowCondition]  # Those of `ignore`.
     inputs: tuple[str, ...] | None = None  # The names given to them in an earlier file, in order.
     covariates: tuple[str, ...] | None = None
     reserved: tuple[Column, ...] = ()  # Columns of the same file that belong to the test record.
+    estimate_start: int = 0
 
 
 @dataclass
@@ -40,12 +47,13 @@ class Roles:
     inputs: tuple[str, ...] = ()
     covariates: tuple[str, ...] = ()
     ignore: dict[str, Column] = field(default_factory=dict)  # Name -> its key under `ignore`.
+    texts: dict[str, int] = field(default_factory=dict)  # The columns that its conditions compare with text.
 
 
 def assign_roles(numbers: NumberReader, request: Request) -> Roles:
     config, wanted = request.config, request.wanted
     headers = Headers(numbers.raw)
-    reserved = set(headers.match(list(request.reserved)).values())
+    reserved = {*headers.match(list(request.reserved)).values(), *numbers.raw.spare}
     headers.rename(config.columns, f"{request.key}.columns")
     required = _required(request)
     headers.name_elements(wanted.arrays, {*required, *wanted.optional, config.time, config.trajectory})
@@ -62,11 +70,12 @@ def assign_roles(numbers: NumberReader, request: Request) -> Roles:
             found[axis] = headers.find(axis, f"{request.key}.{key}")
     for reference, key in required.items():
         if reference not in found:
-            raise headers.absent(reference, key)
+            raise _absent(headers, reference, key, request)
     time = guessed if config.time is None else found[config.time]
     roles = Roles(time, numbers.raw.ids if config.trajectory is None else found[config.trajectory])
     named = [name for name in wanted.required if name in found]
-    named += [name for names in request.conditions.values() for name in names]
+    named += [name for each in request.conditions.values() for name in each.numbers]
+    roles.texts = {name: found[name] for each in request.conditions.values() for name in each.texts}
     named += [name for name in optional if name in found and found[name] not in (time, roles.trajectory)]
     roles.columns = {name: found[name] for name in named}
     _add_listed(roles, headers, found, request)
@@ -76,6 +85,15 @@ def assign_roles(numbers: NumberReader, request: Request) -> Roles:
     elif numbers.raw.no_header and wanted.optional and not roles.columns:
         raise headers.absent(wanted.optional[0], f"{request.key}.columns")
     return roles
+
+
+def _absent(headers: Headers, reference: Column, key: str, request: Request) -> DiagnosticError:
+    error = headers.absent(reference, key)
+    is_cell = any(reference in each.numbers for each in request.conditions.values()) and any(
+        reference in headers.raw.cells(column) for column in headers.raw.present()
+    )
+    fix = f'To compare a column with that text, put it in quotes: "{reference}".'
+    return DiagnosticError(replace(error.diagnostic, fix=fix)) if is_cell else error
 
 
 def _as_states(columns: dict[str, int], renamed: dict[str, int]) -> dict[str, int]:
@@ -91,8 +109,8 @@ def _as_states(columns: dict[str, int], renamed: dict[str, int]) -> dict[str, in
 def _required(request: Request) -> dict[Column, str]:
     config, key = request.config, request.key
     required: dict[Column, str] = {}
-    for column, names in request.conditions.items():
-        required |= dict.fromkeys([column, *names], f"{key}.ignore.{column}")
+    for column, condition in request.conditions.items():
+        required |= dict.fromkeys([column, *condition.numbers, *condition.texts], f"{key}.ignore.{column}")
     required |= dict.fromkeys(config.covariates, f"{key}.covariates")
     required |= dict.fromkeys(config.inputs, f"{key}.inputs")
     # An input or covariate named by an earlier file is not required by name: this file may give its position.
@@ -181,7 +199,8 @@ def _guess_time(
     # A state called T or a covariate called day is not the time.
     claimed = {str(name) for name in (*others, config.trajectory)}
     ranks: dict[int, list[int]] = {}
-    for name, column in headers.names:
+    titled = any(time_rank(name) is not None for name, _ in headers.names)
+    for name, column in headers.names if titled else raw.aliases:
         rank = time_rank(name)
         if rank == PLAINEST or (rank is not None and not {name, without_unit(name), str(column)} & claimed):
             ranks.setdefault(-1 if rank == PLAINEST and column in headers.renamed else rank, []).append(

@@ -28,9 +28,9 @@ def gather(rows: Iterable[tuple[int, list[str]]], layout: Layout, file: str) -> 
     headers = [tidy(cell) for cell in layout.header.cells] if layout.header else [""] * data_rows.width
     texts = ["\n".join(part) for part in parts]
     lines = np.array(data_rows.lines, dtype=np.int64)
-    return RawTable(
-        file, headers, texts, lines, [*layout.notes, *data_rows.notes()], no_header=_no_header(layout)
-    )
+    notes = [*layout.notes, *data_rows.notes()]
+    aliases = [(name, column) for name, column in layout.aliases() if column < data_rows.width]
+    return RawTable(file, headers, texts, lines, notes, no_header=_no_header(layout), aliases=aliases)
 
 
 class _DataRows:

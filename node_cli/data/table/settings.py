@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from node_cli.data.config import TableConfig
+from node_cli.data.table.durations import SECONDS
 from node_cli.data.table.levels import are_levels
 from node_cli.data.table.raw import Reading
 from node_cli.data.table.separators import SEPARATORS
@@ -54,6 +55,7 @@ def _is_encoding(value: Any) -> bool:
     return True
 
 
+_ESTIMATE_START = "estimate_start"
 _COLUMN = "a header, or a position from 0"
 # The keys that a test record may have. Types are checked too, because no schema covers `test`.
 _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
@@ -66,6 +68,17 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "start": (_is_finite, "a number"),
     "trajectory": (_is_column, _COLUMN),
     "columns": (lambda v: isinstance(v, dict) and all(map(_is_column, v.values())), "{name: header, ...}"),
+    "long": (
+        lambda v: isinstance(v, dict) and set(v) == {"name", "value"} and all(map(_is_column, v.values())),
+        "{name: COLUMN, value: COLUMN}",
+    ),
+    "transpose": (lambda v: isinstance(v, bool), "true or false"),
+    "block": (lambda v: _is_count(v) or v == "all", "a table's position from 0, or all"),
+    "join": (lambda v: isinstance(v, bool), "true or false"),
+    "time_unit": (
+        lambda v: isinstance(v, str) and v.removesuffix("s") in SECONDS,
+        f"one of {', '.join(SECONDS)}",
+    ),
     "inputs": (lambda v: _is_list_of(v, _is_column), "a list of headers or positions from 0"),
     "hold": (lambda v: v in ("previous", "linear", "cubic"), "previous, linear or cubic"),
     "covariates": (lambda v: _is_list_of(v, _is_column), "a list of headers or positions from 0"),
@@ -99,17 +112,31 @@ def check_settings(config: TableConfig, key: str) -> None:
             raise bad_config(f"{key}.{name}", f"{value!r} is not a valid `{name}`.", f"Give {form}.")
     if config.time is not None and config.dt is not None:
         raise bad_config(f"{key}.dt", "Both `time` and `dt` are set.", "Keep the one that gives the times.")
+    if config.long is not None and config.dt is not None:
+        raise bad_config(f"{key}.dt", "A long table needs a column of times.", f"Name it with {key}.time.")
+
+
+def leading_rows(config: TableConfig) -> int:
+    """`test.estimate_start`."""
+    rows = config.test.get(_ESTIMATE_START) if isinstance(config.test, dict) else None
+    if rows is not None and not _is_count(rows):
+        message = f"{rows!r} is not a valid `{_ESTIMATE_START}`."
+        raise bad_config(f"dataset.test.{_ESTIMATE_START}", message, "Give a number of rows.")
+    return rows or 0
 
 
 def inherit_for_test(config: TableConfig) -> TableConfig | None:
     if config.test is None:
         return None
     given: dict[str, Any] = dict(config.test) if isinstance(config.test, dict) else {"path": config.test}
+    given.pop(_ESTIMATE_START, None)
     for name in given:
         if name not in _RULES:
-            raise bad_config(
-                f"dataset.test.{name}", f"A test record has no key '{name}'.", suggest(str(name), _RULES)
-            )
+            fix = suggest(str(name), [*_RULES, _ESTIMATE_START])
+            raise bad_config(f"dataset.test.{name}", f"A test record has no key '{name}'.", fix)
+    if given.get("time_unit", config.time_unit) != config.time_unit:
+        message = "The test record counts time as training does."
+        raise bad_config("dataset.test.time_unit", message, "Set dataset.time_unit instead.")
     if given.get("hold", config.hold) != config.hold:
         raise bad_config(
             "dataset.test.hold", "The test record must hold inputs as training does.", "Remove it."
@@ -142,6 +169,11 @@ def reading_of(config: TableConfig, asked: Reading) -> Reading:
         config.header,
         missing,
         asked.expected,
+        config.transpose,
+        config.block,
+        frozenset(str(config.columns.get(str(name), name)) for name in (*config.inputs, *config.covariates)),
+        config.columns.get(str(config.trajectory), config.trajectory),
+        config.rows is not None,
         axes=tuple((name, tuple(words)) for name, words in by_array if words),
         time=config.columns.get(str(config.time or "t"), config.time),
         has_dt=config.dt is not None,

@@ -1,7 +1,8 @@
-"""The time column: plain numbers, or timestamps and clock times as seconds."""
+"""The time column: plain numbers, or timestamps, clock times and durations in `dataset.time_unit`."""
 
 import re
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
@@ -10,8 +11,9 @@ import numpy as np
 from node_cli.data.config import TableConfig
 from node_cli.data.dataset import Floats
 from node_cli.data.reading import quoted
-from node_cli.data.table.cells import INFINITY_WORDS, STAMP, is_stamp, plain
+from node_cli.data.table.cells import INFINITY_WORDS, STAMP, is_stamp, plain, plain_stamps
 from node_cli.data.table.dates import day_numbers
+from node_cli.data.table.durations import SECONDS, is_duration, seconds_of, unsure_minutes
 from node_cli.data.table.numbers import Mask, NumberReader
 from node_cli.data.table.raw import Indices, RawTable
 from node_cli.diagnostic import DiagnosticError
@@ -21,36 +23,60 @@ _DATE_HEADER = re.compile(r"(?<![a-z])(?:date|datum|fecha)", re.IGNORECASE)
 _SERIAL_DAYS = (25569, 73051)  # A spreadsheet's day numbers for 1970 and 2100.
 
 
+Instant = tuple[float, float]  # Whole seconds, and nanoseconds.
+PLAIN_NUMBERS = "plain numbers"
+
+
 @dataclass(frozen=True)
 class Times:
     values: Floats  # NaN where the cell is empty.
     nanoseconds: Floats | None = None  # Of timestamps, whose `values` are then whole seconds.
     wraps: bool = False  # Times of day with no date.
+    kind: str = PLAIN_NUMBERS  # In words. Only times of one kind can be compared.
+    unit: int = 1  # In seconds: what timestamps are counted in.
 
-    def of(self, rows: Indices, notes: list[str]) -> Floats:
+    def of(self, rows: Indices, notes: list[str], origin: Instant | None = None) -> Floats:
         """The times of one trajectory, whose rows are given in file order."""
         if self.nanoseconds is None:
             return self.values[rows]
         seconds = _past_midnight(self.values[rows], notes) if self.wraps else self.values[rows]
-        ticks = (seconds - seconds.min()) * 1e9 + self.nanoseconds[rows]  # Whole, so that 0.1 s is 0.1.
-        return np.asarray((ticks - ticks.min()) / 1e9)
+        second, nanosecond = origin or _earliest(seconds, self.nanoseconds[rows])
+        ticks = (seconds - second) * 1e9 + (self.nanoseconds[rows] - nanosecond)  # Whole, so 0.1 s is 0.1.
+        return np.asarray(ticks / (1e9 * self.unit))
+
+    def first(self, rows: Indices) -> Instant:
+        return (
+            (0.0, 0.0) if self.nanoseconds is None else _earliest(self.values[rows], self.nanoseconds[rows])
+        )
+
+
+def _earliest(seconds: Floats, nanoseconds: Floats) -> Instant:
+    return float(seconds.min()), float(nanoseconds[seconds == seconds.min()].min())
 
 
 def read_times(numbers: NumberReader, column: int, config: TableConfig) -> tuple[Times, int | None]:
     """The times, and the column of dates that went with them if they are times of day."""
     raw, notes = numbers.raw, numbers.notes
+    if column in raw.durations:
+        return Times(
+            numbers.parse(column, placeholders=False).values / _unit(config)[1], kind="durations"
+        ), None
+    if _holds(numbers, column, is_duration, zeros=True):
+        return _from_durations(numbers, column, config), None
     if not holds_stamps(numbers, column):
         parsed = numbers.parse(column, placeholders=False)
         at_rest = _infinite(raw, column, parsed.bad)
         numbers.refuse_bad(column, parsed, excused=at_rest)
         times = _from_numbers(parsed.values, numbers, column, config)
+        if config.time_unit is not None and times.kind == PLAIN_NUMBERS:
+            notes.append(f"the times are plain numbers, so they are taken to be {_unit(config)[0]} already")
         if not at_rest.any():
             return times, None
         if times.nanoseconds is not None:
             raise raw.bad_cell(int(at_rest.argmax()), column, "which is not a date", "Give times as numbers.")
         notes.append("rows whose time is inf measure the steady state")
         return Times(np.where(at_rest, np.inf, times.values)), None
-    cells = plain(raw.texts[column]).split("\n")
+    cells = plain_stamps(raw.texts[column]).split("\n")
     dates = _date_column(numbers, column)
     if dates is not None:
         days = (re.sub(r"[T ]00:00:00$", "", day) for day in raw.cells(dates))  # As Excel has them.
@@ -66,11 +92,44 @@ def _infinite(raw: RawTable, column: int, bad: Mask) -> Mask:
 
 
 def holds_stamps(numbers: NumberReader, column: int) -> bool:
+    return _holds(numbers, column, is_stamp)
+
+
+def _holds(numbers: NumberReader, column: int, is_such: Callable[[str], bool], zeros: bool = False) -> bool:
+    """Whether most of its first cells are. With `zeros`, a plain 0 counts neither way."""
     if numbers.raw.numbers is not None:
         return False
     cells = numbers.raw.texts[column][:20000].split("\n")
-    sample = [cell for cell in cells if cell.lower() not in numbers.gaps]
-    return 2 * sum(map(is_stamp, sample)) > len(sample)
+    sample = [cell for cell in cells if cell.lower() not in numbers.gaps and not (zeros and cell == "0")]
+    return 2 * sum(map(is_such, sample)) > len(sample)
+
+
+def _unit(config: TableConfig) -> tuple[str, int]:
+    """Its name in the plural, and its length in seconds."""
+    name = (config.time_unit or "second").removesuffix("s")
+    return f"{name}s", SECONDS[name]
+
+
+def _from_durations(numbers: NumberReader, column: int, config: TableConfig) -> Times:
+    """They keep their origin, as plain numbers do."""
+    raw, (name, unit) = numbers.raw, _unit(config)
+    text = plain(raw.texts[column])
+    grouped = {".": r"[1-9]\d{0,2},\d{3}", ",": r"[1-9]\d{0,2}\.\d{3}"}[numbers.decimal or "."]
+    doubts = (
+        (unsure_minutes(text), "whose m may be minutes or months", "Write min or months."),
+        (re.search(rf"(?<![\d:]){grouped}(?!\d)", text), "which may be thousands", "Set dataset.decimal."),
+    )
+    for doubt, problem, fix in doubts:
+        if doubt:
+            raise raw.bad_cell(text.count("\n", 0, doubt.start()), column, problem, fix)
+    cells, values = text.split("\n"), dict[str, float]()
+    for cell in dict.fromkeys(cells):
+        if (seconds := seconds_of(cell)) is None and cell.lower() not in numbers.gaps:
+            fix = "Correct it; a full form is 2d 1h 30min 5.5s."
+            raise raw.bad_cell(cells.index(cell), column, "which is not a duration with its unit", fix)
+        values[cell] = np.nan if seconds is None else float(seconds / unit)
+    numbers.notes.append(f"durations are counted in {name}")
+    return Times(np.array([values[cell] for cell in cells]), kind="durations")
 
 
 def _date_column(numbers: NumberReader, clock: int) -> int | None:
@@ -96,9 +155,10 @@ def _from_numbers(values: Floats, numbers: NumberReader, column: int, config: Ta
         return _Stamps(numbers, column, config).read(cells)
     if len(known) and _SERIAL_DAYS[0] <= known.min() and known.max() < _SERIAL_DAYS[1]:
         if dated:
-            numbers.notes.append("spreadsheet day numbers become seconds since each trajectory's first row")
+            name, unit = _unit(config)
+            numbers.notes.append(f"spreadsheet day numbers become {name} since each trajectory's first row")
             seconds, milliseconds = np.divmod(np.round(values * DAY * 1000), 1000)
-            return Times(seconds, milliseconds * 1e6)
+            return Times(seconds, milliseconds * 1e6, kind="spreadsheet day numbers", unit=unit)
         numbers.notes.append("times are used as written: if they are spreadsheet dates, their unit is days")
     return Times(values)
 
@@ -121,9 +181,14 @@ class _Stamps:
         self._refuse_mixed_forms()
         self._settle_short_times()
         values = self._days([*dates][1:], cells)[np.array(codes)] * DAY + np.array(seconds)
-        self.numbers.notes.append("timestamps become seconds since each trajectory's first row")
+        name, unit = _unit(self.config)
+        self.numbers.notes.append(f"timestamps become {name} since each trajectory's first row")
         of_day = len(dates) == 1 and self.config.clock != "minutes" and not (values >= DAY).any()
-        return Times(values, np.array(nanoseconds), of_day)
+        dated, zone = next(iter(self.forms), (False, ""))
+        kind = ("timestamps" if dated else "clock times") + {"": "", "offset": " with a zone"}.get(
+            zone, f" in {zone}"
+        )
+        return Times(values, np.array(nanoseconds), of_day, kind, unit)
 
     def _parts(self, row: int, cell: str) -> tuple[str, float, float]:
         stamp = STAMP.fullmatch(cell) if cell else None

@@ -19,6 +19,7 @@ from node_cli.engines.native.crossover import torch_is_faster
 from node_cli.engines.native.engine import NativeEngine, runs_on
 from node_cli.engines.registry import ENGINES
 from node_cli.expressions.columns import names_in
+from node_cli.expressions.conditions import RowCondition
 from node_cli.expressions.shapes import element_names
 from node_cli.models.black_box import build_black_box
 from node_cli.models.config import CoordinateMlpConfig, CustomConfig, EquationsConfig
@@ -185,7 +186,9 @@ def state_columns(config: Config, dataset: Dataset) -> list[str]:
     Columns that are only read by `loss.sigma`, `loss.noise` or `dataset.ignore` are left out.
     """
     table = config.dataset if isinstance(config.dataset, TableConfig) else TableConfig()
-    helpers = {*_named_in(config.loss.sigma, "loss.sigma"), *_named_in(table.ignore, "dataset.ignore")}
+    conditions = [RowCondition(text, f"dataset.ignore.{name}") for name, text in table.ignore.items()]
+    helpers = {name for each in conditions for name in (*each.numbers, *each.texts)}
+    helpers |= set(_named_in(config.loss.sigma, "loss.sigma"))
     helpers |= {name for names in _noise_names(config).values() for name in names}
     helpers -= {*config.loss.sigma, *config.loss.noise, *table.ignore}
     return table.states or [name for name in dataset.measured if name not in helpers]

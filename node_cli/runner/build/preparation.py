@@ -45,8 +45,7 @@ def prepare(session: Session, ranks: Ranks) -> Setup:
     with rehearsal or nullcontext():
         module = user_module(config, session.job.module_path)
     dataset = dataset or load_dataset(config, module)  # Outside the rehearsal: it is float64 on the CPU.
-    for note in dataset.notes:
-        session.say(note)
+    session.read(dataset)
     if rehearsal:
         session.stack.enter_context(rehearsal)
     if module is not None and isinstance(config.model, CustomConfig) and not session.job.resuming:

@@ -60,8 +60,7 @@ def _check(session: Session) -> None:
     with rehearsal or nullcontext():
         module = user_module(config, session.job.module_path)
     dataset = read or load_dataset(config, module)  # Outside the rehearsal: it is float64 on the CPU.
-    for note in dataset.notes:
-        session.say(note)
+    session.read(dataset)
     with phase("Rehearsing a step"):
         rehearsed = _finishes(session, lambda: _rehearse(session, rehearsal, module, dataset, placement))
     if rehearsed:

@@ -1,18 +1,18 @@
 """New data for a trained model: read as the run's own table was, for the columns that a simulation needs."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 from torch import nn
 
 from node_cli.config.schema import Config
+from node_cli.data.compressed import read_bytes
 from node_cli.data.config import Column, ScenariosConfig, SimulatedConfig, TableConfig
 from node_cli.data.dataset import TEST, Dataset, Floats, Trajectory, Wanted
 from node_cli.data.elements import families
 from node_cli.data.table.load import load_table
 from node_cli.data.table.names import fold
-from node_cli.diagnostic import Diagnostic, DiagnosticError, EmptyColumn, MissingColumn, bad_data
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, EmptyColumn, MissingColumn, bad_data
 from node_cli.models.config import EquationsConfig
 from node_cli.models.formulas import Formulas
 from node_cli.models.model import Model
@@ -21,6 +21,7 @@ from node_cli.models.values import initial_of
 from node_cli.models.written import Written
 from node_cli.runner.inference.changes import Changes
 from node_cli.runner.tables import LEADING
+from node_cli.runs.tables import as_text
 
 _FOR_EVENTS = "the model's events; it may be empty"
 _RUN_HEADER = ",".join(LEADING).encode()
@@ -40,6 +41,7 @@ def read_new_data(
         table = replace(table, start=0.0)  # The model's initial values are those at t = 0.
     if own_file:
         table = replace(table, separator=",", decimal="point", encoding="utf-8", sheet=None, header=1)
+        table = replace(table, long=None, transpose=False, block=None, join=False)
     try:
         dataset = _read(table, needed)
     except DiagnosticError as error:
@@ -47,7 +49,16 @@ def read_new_data(
             raise
         dataset = _timeless(table, needed, config, model, error)
     trajectories = [_completed(each, trained) for each in dataset.trajectories]
-    return replace(trained, trajectories=trajectories, notes=dataset.notes, image_shape=None)
+    if _has_run_header(path):
+        trajectories = [replace(each, id=_unprotected(each.id, trained)) for each in trajectories]
+    notes = (*dataset.notes, *map(str, (f for f in dataset.findings if f.code == Code.SIMILAR_IDS)))
+    return replace(trained, trajectories=trajectories, notes=notes, image_shape=None)
+
+
+def _unprotected(written: str, trained: Dataset) -> str:
+    """A run's tables have an apostrophe before an id that a spreadsheet would run."""
+    is_own = any(each.id == written for each in trained.trajectories)
+    return written[1:] if written and as_text(written[1:]) == written and not is_own else written
 
 
 def needed_columns(config: Config, trained: Dataset, model: Model, changes: Changes) -> Wanted:
@@ -114,14 +125,15 @@ def _settings(path: str, config: Config, trained: Dataset, needed: dict[str, str
         return replace(plain, start=0.0 if isinstance(table, ScenariosConfig) else None)
     levels = {name: words for name, words in table.levels.items() if name in needed}
     if _has_run_header(path):
-        return replace(plain, time="t", start=table.start, levels=levels)
+        protected: dict[str, Column] = {n: str(as_text(n)) for n in needed if as_text(n) != n}
+        return replace(plain, time="t", start=table.start, levels=levels, columns=protected)
     # An input or a covariate that was listed by position is found there again, under the model's name.
     listed = zip((*trained.inputs, *trained.covariates), (*table.inputs, *table.covariates), strict=True)
     placed = {name: at for name, at in listed if name != at and name not in table.columns}
     ignore = {
         at: condition
         for at, condition in table.ignore.items()
-        if str(at).isdigit() or fold(str(at)) in map(fold, needed)
+        if str(at).isdigit() or at == (table.long or {}).get("value") or fold(str(at)) in map(fold, needed)
     }
     read = {*needed, *(name for text in ignore.values() for name in trained.columns if name in str(text))}
     unread = {*trained.columns, *map(_stem, trained.columns)} - {*read, *map(_stem, read)}
@@ -133,9 +145,8 @@ def _settings(path: str, config: Config, trained: Dataset, needed: dict[str, str
 def _has_run_header(path: str) -> bool:
     """Whether the file starts with the columns of a run's data.csv."""
     try:
-        with Path(path).open("rb") as file:
-            return file.read(len(_RUN_HEADER) + 1).rstrip(b",\r\n") == _RUN_HEADER
-    except OSError:
+        return read_bytes(path, len(_RUN_HEADER) + 1).rstrip(b",\r\n") == _RUN_HEADER
+    except DiagnosticError:
         return False  # It is a glob, or the reader will report the error.
 
 

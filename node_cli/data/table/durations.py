@@ -1,0 +1,56 @@
+"""Times written with their units, such as `1h 30m`, `2 days 06:00:00` or `PT90S`."""
+
+import re
+from fractions import Fraction
+
+SECONDS = {
+    "second": 1,
+    "minute": 60,
+    "hour": 3600,
+    "day": 86_400,
+    "week": 604_800,
+    "month": 2_629_800,  # A twelfth of the year,
+    "year": 31_557_600,  # which has 365.25 days.
+}
+_UNITS = {
+    "y|yrs?|years?": SECONDS["year"],
+    "mo|months?": SECONDS["month"],
+    "w|wks?|weeks?": SECONDS["week"],
+    "d|days?": SECONDS["day"],
+    "h|hrs?|hours?": SECONDS["hour"],
+    "m|mins?|minutes?": SECONDS["minute"],
+    "s|secs?|seconds?": 1,
+    "ms|msecs?": Fraction(1, 10**3),
+    "[µμu]s": Fraction(1, 10**6),
+    "ns": Fraction(1, 10**9),
+}
+_AMOUNT = r"[0-9]{1,15}(?:[.,][0-9]{1,15})?"
+_PARTS = "".join(rf"(?:({_AMOUNT}) ?(?:{words})(?![a-zµμ]),? ?)?" for words in _UNITS)
+_CLOCK = r"(?:\+?([0-9]{1,2}):([0-5][0-9]):([0-5][0-9](?:\.[0-9]{1,9})?))?"
+_WRITTEN = re.compile(rf"(-?)(?=[0-9][0-9.,]* ?[a-zµμ]){_PARTS}{_CLOCK}", re.IGNORECASE)
+_ISO_DATE, _ISO_TIME = ("".join(rf"(?:({_AMOUNT}){unit})?" for unit in units) for units in ("YMWD", "HMS"))
+_ISO = re.compile(rf"(-?)P(?=T?[0-9]){_ISO_DATE}(?:T(?=[0-9]){_ISO_TIME})?")
+_BARE_M = re.compile(r"[0-9] ?m\b", re.IGNORECASE)
+_HOURS_OR_SECONDS = re.compile(r"[0-9] ?(?:h|s)", re.IGNORECASE)
+
+
+def is_duration(cell: str) -> bool:
+    return bool(_WRITTEN.fullmatch(cell) or _ISO.fullmatch(cell))
+
+
+def seconds_of(cell: str) -> Fraction | None:
+    """Exact, so that `0.1 h` and `6 min` are one time. Zero needs no unit."""
+    if re.fullmatch(r"0+(?:[.,]0+)?", cell):
+        return Fraction(0)
+    if (match := _WRITTEN.fullmatch(cell) or _ISO.fullmatch(cell)) is None:
+        return None
+    sign, *amounts = match.groups("0")
+    sizes = [*_UNITS.values(), SECONDS["hour"], SECONDS["minute"], 1]
+    parts = [Fraction(each.replace(",", ".")) * size for each, size in zip(amounts, sizes, strict=False)]
+    units, clock = sum(parts[: len(_UNITS)], Fraction(0)), sum(parts[len(_UNITS) :])
+    return (-units if sign else units) + clock  # As Python writes it, `-1 day, 23:00:00` is an hour before.
+
+
+def unsure_minutes(text: str) -> re.Match[str] | None:
+    """An `m` that may be months, since no cell has hours or seconds."""
+    return None if _HOURS_OR_SECONDS.search(text) else _BARE_M.search(text)

@@ -1,0 +1,244 @@
+"""`dataset.transpose`: tables whose time runs along a row."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from node_cli.data.reading import MAX_CELLS, quoted, too_large
+from node_cli.data.table.cells import Kind, is_number, kind_of
+from node_cli.data.table.layout import SUMMARY
+from node_cli.data.table.names import fold, tidy, time_rank, without_unit
+from node_cli.data.table.raw import RawTable, Reading, Row, listed, on_lines
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config, bad_data
+
+TIME, VALUE = "time", "value"  # The names of the columns that the file does not name.
+_OF_LABELS = re.compile(r"id|name|label|well|sample|subject|patient|series|variable|country|region|gene")
+
+
+def transposed(rows: list[Row], reading: Reading, file: str) -> RawTable:
+    """`rows` are all that are not blank."""
+    table = _Across.of([row for row in rows if not row.comment], reading, file)
+    titles = [fold(title) for title in table.titles]
+    by_row = reading.trajectory is not None and fold(str(reading.trajectory)) in titles
+    return table.as_trajectories() if by_row else table.as_columns()
+
+
+def times_across(rows: list[Row], reading: Reading) -> Row | None:
+    """The row that would be taken for the times, if it plainly is."""
+    rows = [row for row in rows if not row.comment]
+    found = _labelled_time(rows, reading) or next((row for row in rows if row.values > 2), None)
+    if found is None or found.values < 3 or found is rows[-1]:
+        return None
+    cells = [cell.strip().replace(",", ".") for cell in found.cells[_first_value(found) :] if cell.strip()]
+    numbers = [float(cell) for cell in cells if re.fullmatch(r"-?[0-9]+(?:\.[0-9]*)?", cell)]
+    rises = bool((np.diff(numbers) > 0).all()) and (len(numbers) > 2 or not any(map(is_number, cells)))
+    below = rows[rows.index(found) + 1]
+    return found if rises and Kind.TEXT in below.kinds[: _first_value(found)] else None
+
+
+def _first_value(row: Row) -> int:
+    return next((index for index, is_value in enumerate(row.are_values) if is_value), len(row.cells))
+
+
+def _labels(row: Row) -> list[str]:
+    return [tidy(cell) for cell in row.cells[: _first_value(row)]]
+
+
+def _time_label(row: Row, reading: Reading) -> tuple[int, str] | None:
+    """How surely one of the row's labels means the time, and that label."""
+    if isinstance(reading.time, str):
+        wanted = fold(reading.time)
+        return next(((0, x) for x in _labels(row) if wanted in (fold(x), fold(without_unit(x)))), None)
+    ranks = ((time_rank(label), label) for label in _labels(row))
+    return min(((rank, label) for rank, label in ranks if rank is not None), default=None)
+
+
+def _labelled_time(rows: list[Row], reading: Reading) -> Row | None:
+    ranked = (
+        (label[0], row.line, row) for row in rows if row.values > 1 and (label := _time_label(row, reading))
+    )
+    return min(ranked, default=(0, 0, None))[2]
+
+
+@dataclass(frozen=True)
+class _Across:
+    file: str
+    reading: Reading
+    clock: Row | None  # The row of times.
+    rows: list[Row]  # That one among them.
+    span: range  # The columns with a time.
+    notes: list[str]
+
+    @classmethod
+    def of(cls, every: list[Row], reading: Reading, file: str) -> "_Across":
+        full = [row for row in every if row.values > 1]
+        if not full:
+            message = "No row has two or more values, so the time cannot run along one."
+            raise bad_data(message, "Remove dataset.transpose, or set dataset.separator.", file)
+        clock = None if reading.has_dt else _clock(full, reading, file)
+        rows = _around(every, clock or full[0])
+        span = _span(clock, rows)
+        notes = ["time runs along the rows" if clock is None else f"time runs along line {clock.line}"]
+        if outside := [row.line for row in every if not rows[0].line <= row.line <= rows[-1].line]:
+            notes.append(f"skipped {on_lines(outside)} around the table")
+        if clock and (totals := [quoted(tidy(cell)) for cell in clock.cells[span.stop :] if cell.strip()]):
+            notes.append(f"not times, and so not used: {listed(totals)}")
+        table = cls(file, reading, clock, rows, span, notes)
+        table.check()
+        return table
+
+    def check(self) -> None:
+        if len(self.rows) * len(self.span) > MAX_CELLS:
+            raise too_large(self.file, f"{MAX_CELLS:,} cells")
+        width = self.span.stop if self.clock is None else self.clock.width
+        for row in self.rows:
+            unaligned = self.reading.separator == " " and row.width != width
+            if row.width > width or unaligned:
+                fix = "Give each row one cell for each time: NA for a gap, and quotes around a name with spaces."
+                message = f"This row has {row.width} cells, but the table has {width} columns."
+                raise bad_data(message, fix, self.file, row.line)
+            if self.clock and row is not self.clock and any(self.titles) and _labels(row) == self.titles:
+                message = f"This row is labelled as the times on line {self.clock.line} are."
+                raise bad_data(message, "Choose one table with dataset.block.", self.file, row.line)
+
+    @property
+    def titles(self) -> list[str]:
+        """Of the columns of labels."""
+        return [] if self.clock is None else self.labels(self.clock)
+
+    def labels(self, row: Row) -> list[str]:
+        return [*map(tidy, (row.cells + [""] * self.span.start)[: self.span.start])]
+
+    def text(self, row: Row) -> str:
+        cells = [cell.strip() for cell in row.cells[self.span.start : self.span.stop]]
+        return "\n".join(cells + [""] * (len(self.span) - len(cells)))
+
+    @property
+    def time_name(self) -> str:
+        assert self.clock is not None
+        label = _time_label(self.clock, self.reading)
+        return label[1] if label else TIME
+
+    def as_columns(self) -> RawTable:
+        """Each row is a column, and is known by any of its labels, or by all of them together."""
+        labels = [self.labels(row) for row in self.rows]
+        series = [each for each, row in zip(labels, self.rows, strict=True) if row is not self.clock]
+        names = iter(_names(series))
+        headers = [self.time_name if row is self.clock else next(names) for row in self.rows]
+        aliases = [
+            (name, column)
+            for column, each in enumerate(labels)
+            for name in ([*each, _joined(each)] if self.rows[column] is not self.clock else [])
+            if kind_of(name) is Kind.TEXT
+        ]
+        lines = [np.broadcast_to(np.int64(row.line), len(self.span)) for row in self.rows]
+        return RawTable(
+            self.file,
+            headers,
+            [*map(self.text, self.rows)],
+            lines[self.rows.index(self.clock) if self.clock else 0],
+            self.notes,
+            no_header="" if self.span.start else "The rows have no labels.",
+            aliases=aliases,
+            cell_lines=dict(enumerate(lines)),
+        )
+
+    def as_trajectories(self) -> RawTable:
+        """Each row is a trajectory, and its labels are columns."""
+        assert self.clock is not None
+        if self.reading.has_rows:
+            message = "Rows cannot be chosen where each row of the file is a trajectory."
+            raise bad_config("dataset.rows", message, "Remove it, and leave times out with dataset.ignore.")
+        rows, notes, count = self.rows[self.rows.index(self.clock) + 1 :], list(self.notes), len(self.span)
+        while rows and SUMMARY.fullmatch(_joined(self.labels(rows[-1]))):
+            notes.append(f"skipped line {rows.pop().line} (a summary)")
+        labels = zip(*map(self.labels, rows), strict=True)
+        texts = ["\n".join("\n".join([cell] * count) for cell in column) for column in labels]
+        texts += ["\n".join([self.text(self.clock)] * len(rows)), "\n".join(map(self.text, rows))]
+        lines = np.repeat(np.array([row.line for row in rows], np.int64), count)
+        titles = ["" if title == self.time_name else title for title in self.titles]
+        notes.append(f"each row is a trajectory, with its values in the column '{VALUE}'")
+        return RawTable(
+            self.file,
+            [*titles, self.time_name, VALUE],
+            texts,
+            lines,
+            notes,
+            cell_lines={len(titles): np.broadcast_to(np.int64(self.clock.line), len(lines))},
+            spare=frozenset(range(len(titles))),
+        )
+
+
+def _clock(full: list[Row], reading: Reading, file: str) -> Row:
+    """The row of times, among those with several values."""
+    if reading.header:
+        found = next((row for row in full if row.line == reading.header), None)
+    elif isinstance(reading.time, int):
+        found = full[reading.time] if reading.time < len(full) else None
+    else:
+        widest = max(row.width for row in full)
+        first = next(row for row in full if row.width == widest)
+        found = _labelled_time(full, reading) or (first if _is_heading(first) else None)
+    if found is None:
+        labels = listed([quoted(_joined(_labels(row))) for row in full if any(_labels(row))])
+        fix = (
+            "Set dataset.time to its label or its position from 0, or dataset.dt to the time between columns."
+        )
+        message = "No row is plainly the time." + f" The rows are {labels}." * bool(labels)
+        raise DiagnosticError(Diagnostic(Code.BAD_DATA, message, fix, file=file, key="dataset.time"))
+    return found
+
+
+def _is_heading(row: Row) -> bool:
+    """Whether it begins with the titles of the labels below it, and not with the label of its own values."""
+    labels = _labels(row)
+    if not any(is_number(cell.strip()) for cell in row.cells):
+        return True  # Dates or durations.
+    return bool(labels) and (len(labels) > 2 or not labels[0] or bool(_OF_LABELS.match(fold(labels[0]))))
+
+
+def _around(every: list[Row], anchor: Row) -> list[Row]:
+    """The table's rows: those as wide that lie just above this one, and all below but closing remarks."""
+    first, end = every.index(anchor), len(every)
+    while first and every[first - 1].line == every[first].line - 1:
+        if every[first - 1].width != anchor.width or _first_value(every[first - 1]) < _first_value(anchor):
+            break
+        first -= 1
+    last = max(index for index, row in enumerate(every) if row.values > 1)
+    while last + 1 < end and every[last + 1].line == every[last].line + 1 and every[last + 1].values:
+        last += 1
+    return every[first : last + 1]
+
+
+def _span(clock: Row | None, rows: list[Row]) -> range:
+    """A time that is empty or misspelt stays inside, so that it is refused and not taken for a label."""
+    if clock is None:
+        labelled = any(row.kinds[0] is Kind.TEXT for row in rows)
+        start = max(int(labelled), min(map(_first_value, rows)))
+        return range(start, max(row.width for row in rows))
+
+    def is_title(column: int) -> bool:
+        cell = clock.cells[column].strip()
+        if kind_of(cell) is Kind.GAP:
+            return not any(row.are_values[column : column + 1] == [True] for row in rows)
+        return not clock.are_values[column] and not cell.lstrip("+-.,")[:1].isdigit()
+
+    start, end = _first_value(clock), clock.width
+    while start > 1 and not is_title(start - 1):
+        start -= 1
+    while is_title(end - 1):
+        end -= 1
+    return range(start, end)
+
+
+def _joined(labels: list[str]) -> str:
+    return "/".join(label for label in labels if kind_of(label) is Kind.TEXT)
+
+
+def _names(labels: list[list[str]]) -> list[str]:
+    """The first column of labels that tells the rows apart, or else all the text in them."""
+    for column in zip(*labels, strict=True):
+        if all(column) and len(set(column)) == len(column):
+            return list(column)
+    return [_joined(each) or "".join(each[:1]) for each in labels]
