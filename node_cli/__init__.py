@@ -53,7 +53,7 @@ def train(
 
 
 def load(run: str | Path, device: str = "cpu") -> TrainedModel:
-    """The trained model of a run folder. For `model=custom` this runs the Python that the folder holds."""
+    """The trained model of a run folder. For a module of yours this runs the Python that it holds."""
     from node_cli.runner.trained import TrainedModel
 
     return TrainedModel(Path(run), device)

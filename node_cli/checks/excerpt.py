@@ -16,6 +16,8 @@ _FEWEST_SAMPLES = 6  # Enough for diff2(), and for two shooting segments of the 
 
 def excerpt(model: Model, dataset: Dataset, backend: Backend, steps: int, trajectories: int) -> Dataset:
     """The first training trajectories, each cut to the time that `steps` solver steps cover."""
+    if model.own_loss:
+        return some_items(model, dataset, batches=1)
     part = replace(dataset, trajectories=dataset.training().trajectories[:trajectories])
     if model.dynamics is None:
         thinned = [each.take(slice(None, None, 1 + len(each) // _MOST_ROWS)) for each in part.trajectories]
@@ -27,6 +29,14 @@ def excerpt(model: Model, dataset: Dataset, backend: Backend, steps: int, trajec
         for each, status, end in zip(part.trajectories, solution.status, solution.end, strict=True)
     ]
     return replace(part, trajectories=cut)
+
+
+def some_items(model: Model, dataset: Dataset, batches: int) -> Dataset:
+    """Training items from all over the set, which may be sorted by class."""
+    (whole,) = dataset.training().trajectories
+    count = batches * ((model.own_loss and model.own_loss.batch_size) or _MOST_ROWS)
+    chosen = np.sort(np.random.default_rng(0).permutation(len(whole))[:count])
+    return replace(dataset, trajectories=[whole.take(chosen)])
 
 
 def _until(trajectory: Trajectory, span: float, observed: list[str]) -> Trajectory:
@@ -50,6 +60,8 @@ def coverage(part: Dataset, dataset: Dataset) -> str:
     rows, all_rows = (sum(map(len, trajectories)) for trajectories in (part.trajectories, whole))
     if rows == all_rows and all(a.t[-1] == b.t[-1] for a, b in zip(part.trajectories, whole, strict=True)):
         return "all the training data"
+    if dataset.items:
+        return f"{rows} of {all_rows} training items"
     end = max(each.t[-1] for each in part.trajectories)
     moved = not any(end in each.t for each in whole)  # By `_until`.
     times = f", {'moved to times ' * moved}up to t = {end:.6g}"

@@ -31,6 +31,10 @@ def is_custom(model: Model) -> bool:
     return model.dynamics is not None and isinstance(model.dynamics.field, UserFunction)
 
 
+def is_users_module(model: Model) -> bool:
+    return is_custom(model) or model.own_loss is not None
+
+
 def public_name(model: Model, path: str) -> str:
     """A tensor's path with the network's name in place of its position, as the user wrote it."""
     if isinstance(model.module, Learned) and path.startswith("networks."):
@@ -61,7 +65,7 @@ def _shared(model: Model) -> Iterator[Group]:
 
 def place_of_group(model: Model, group: Group) -> Place:
     """The config key, or the line of the user's module, that declares the group."""
-    if is_custom(model):
+    if is_users_module(model):
         return _assignment(model, group.tensor) if group.tensor else Place(key="model")
     if not isinstance(model.module, Learned):
         return Place(key="model")

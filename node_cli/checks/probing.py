@@ -75,6 +75,8 @@ def preserved(model: Model, placement: Placement) -> Iterator[None]:
             yield
     finally:
         model.learned = learned
+        if model.own_loss:
+            model.own_loss.effects.restore()
         with torch.no_grad():
             for tensor, values in zip(tensors, saved, strict=True):
                 if 0 not in tensor.stride():  # An expanded buffer cannot be written, so it is unchanged.

@@ -9,11 +9,13 @@ from torch import Tensor, nn
 
 from node_cli.checks.groups import is_custom, public_name
 from node_cli.checks.tensor_names import held_by_model
-from node_cli.data.dataset import Dataset
+from node_cli.data.dataset import TRAIN, Dataset
 from node_cli.data.elements import families
+from node_cli.data.items import seeded, tensors_of
 from node_cli.models.formulas import Learned
 from node_cli.models.model import Model
 from node_cli.training.backend import Placement
+from node_cli.training.tasks.module import items_of, placed
 
 Row = dict[str, Any]
 DeviceOf = Callable[[Tensor], torch.device]
@@ -24,6 +26,8 @@ its_device: DeviceOf = attrgetter("device")
 def tensor_rows(model: Model, dataset: Dataset, placement: Placement) -> list[Row]:
     """Call it inside any rehearsal, so that each tensor reports the device that it would be on."""
     rows = [named for row in list_tensors(model.module, {}) for named in _named(model, row)]
+    if model.own_loss:
+        return rows + _batch_rows(dataset, placement)
     count, length = len(dataset.trajectories), sum(map(len, dataset.trajectories))
     like = placement.tensor(0.0)  # Has the device and dtype of the data and the state.
     rows += [
@@ -36,6 +40,14 @@ def tensor_rows(model: Model, dataset: Dataset, placement: Placement) -> list[Ro
     columns = dict.fromkeys([*used, *model.layout.inputs, *model.layout.cells])
     rows += [_row(f"data.{name}", "data", like, [length, *size]) for name, size in _whole(model, columns)]
     return rows + [_row(f"data.{name}", "data", like, [count]) for name in model.layout.covariates]
+
+
+def _batch_rows(dataset: Dataset, placement: Placement) -> list[Row]:
+    """The tensors of a batch, in order, with the length of the whole set as their first axis."""
+    items, indices = items_of(dataset, TRAIN)
+    with seeded(0):
+        tensors = tensors_of(placed(items.batch(indices[:1].tolist()), placement))
+    return [_row(f"batch[{i}]", "data", x, [len(items), *x.shape[1:]]) for i, x in enumerate(tensors)]
 
 
 def list_tensors(

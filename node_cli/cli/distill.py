@@ -33,6 +33,7 @@ def _distill(options: argparse.Namespace) -> int:
         from node_cli.runner.trained import TrainedModel
 
     trained = TrainedModel(options.run)
+    trained.require_equations("equations to rewrite")
     check_file(options.out, "--out", trained.config_files)
     for finding in trained.findings:
         say(finding)

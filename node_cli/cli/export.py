@@ -33,6 +33,7 @@ def _export(options: argparse.Namespace) -> int:
         from node_cli.runner.trained import TrainedModel
 
     trained = TrainedModel(options.run)
+    trained.require_equations("field to export")
     remarks = export(trained, options.format, options.out, options.without_events, options.overwrite)
     for message in (*trained.findings, *remarks, f"Wrote {options.out}. Its README.md says how to use it."):
         say(message)

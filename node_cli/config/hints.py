@@ -90,7 +90,7 @@ def child_hint(hint: Any, node: Any, name: Any, key: str) -> Any:
     """The type of `key.name`, where `hint` and `node` are the type and the value of `key`."""
     if hint is Any:
         return Any
-    if key == TEST_RECORD:
+    if key == TEST_RECORD and hint == field_hints(TableConfig)["test"]:
         return _lookup(test_record_hints(), name, key)
     if schema := schema_of(hint, node, key):
         if names_target(schema):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from node_cli.data.config import DatasetConfig, SimulatedConfig
-from node_cli.models.config import MlpConfig, ModelConfig
+from node_cli.models.config import MlpConfig, ModelConfig, ModuleConfig
 from node_cli.ode.config import SensitivityConfig, SolverConfig
 from node_cli.training.config import LossConfig, OptimizerConfig, TrainConfig
 
@@ -30,3 +30,7 @@ class Config:
     engine: str = "auto"
     threads: int | None = None  # null uses this job's share of the cores.
     resume: str | None = None
+
+    @property
+    def loss_name(self) -> str:
+        return "the module's own" if isinstance(self.model, ModuleConfig) else self.loss.name

@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, NewType
 
+from node_cli.target import TargetConfig
+
 Column = str | int  # A header, or a position from 0.
 ArrayValue = NewType(
     "ArrayValue", object
@@ -93,4 +95,12 @@ class SimulatedConfig:
     plane: list[str] | None = None  # Two expressions of the states: a path to draw in the plane.
 
 
-DatasetConfig = TableConfig | ScenariosConfig | ImageConfig | SimulatedConfig
+@dataclass
+class CustomDatasetConfig(TargetConfig):
+    kind: str = "custom"
+    # Each is a share of the items, or the arguments that differ for a set of its own.
+    validation: float | dict[str, Any] = 0.0
+    test: float | str | dict[str, Any] | None = None  # Text is short for {path: ...}.
+
+
+DatasetConfig = TableConfig | ScenariosConfig | ImageConfig | SimulatedConfig | CustomDatasetConfig

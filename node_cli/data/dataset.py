@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from node_cli.data.items import Items
 
 Floats = NDArray[np.float64]
 SPLITS = ("train", "validation", "test")
@@ -66,6 +70,7 @@ class Dataset:
     unused_columns: tuple[str, ...] = ()  # Headers that were not read, if all training files have the same.
     # What the model's config takes from files, by the text that names each. A run keeps them with its data.
     arrays: dict[str, Floats] = field(default_factory=dict)
+    items: dict[str, Items] = field(default_factory=dict)  # Of `dataset=custom`, by the trajectory's id.
     levels: dict[str, list[str]] = field(default_factory=dict)  # Of each column whose numbers stand for text.
 
     @property

@@ -43,6 +43,8 @@ def fingerprint(dataset: Dataset) -> dict[str, str]:
     for trajectory in dataset.trajectories:
         name = Path(trajectory.file).name if trajectory.file else NO_FILE
         digests.setdefault(name, hashlib.sha256()).update(_digest(trajectory))
+    for items in dataset.items.values():
+        digests[items.key + ".items"] = hashlib.sha256(items.digest)
     for text, values in dataset.arrays.items():
         digests.setdefault(Path(text).name, hashlib.sha256()).update(values.astype("<f8").tobytes())
     return {name: digest.hexdigest() for name, digest in digests.items()}

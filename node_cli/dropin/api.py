@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from node_cli.compiler.unsupported import Unsupported
 from node_cli.diagnostic import DiagnosticError, suggest
 from node_cli.dropin import events, fallback, short
+from node_cli.dropin.defaults import ATOL, RTOL, in_force, stand_in
 from node_cli.dropin.recording import Call
 from node_cli.dropin.request import FIXED, Request, State, read_request
 from node_cli.dropin.sites import Site, Subject, site_of
 from node_cli.dropin.solving import Solving
+from node_cli.ode.site import outside_calls
 from node_cli.tensors import is_out_of_memory
 
 Function = Callable[[Tensor, Any], Any]
@@ -27,16 +29,17 @@ def odeint(
     y0: State,
     t: Tensor,
     *,
-    rtol: Any = 1e-7,
-    atol: Any = 1e-9,
+    rtol: Any = RTOL,
+    atol: Any = ATOL,
     method: str | None = None,
     options: Options = None,
     event_fn: Function | None = None,
 ) -> Any:
     """Solves dy/dt = func(t, y) from y(t[0]) = y0, and gives y at each time along a new first axis.
 
-    With `event_fn`, it gives the first time at which that is zero, and y at t[0] and then. It has two
-    methods more than torchdiffeq, "tsit5" and "stiff". `options={"engine": "native"}` refuses any fallback.
+    With `event_fn`, it gives the first time at which that is zero, and y at t[0] and then. Beside
+    torchdiffeq's methods it has "tsit5", "stiff" and "auto". `options={"engine": "native"}` refuses any
+    fallback. In a module that node-train trains, what is not written in the call is the job's.
     """
     return _solve(func, y0, t, rtol, atol, method, options, event_fn, None)
 
@@ -46,8 +49,8 @@ def odeint_adjoint(
     y0: State,
     t: Tensor,
     *,
-    rtol: Any = 1e-7,
-    atol: Any = 1e-9,
+    rtol: Any = RTOL,
+    atol: Any = ATOL,
     method: str | None = None,
     options: Options = None,
     event_fn: Function | None = None,
@@ -94,6 +97,22 @@ def _solve(
     func: Function, y0: State, t: Tensor, rtol: Any, atol: Any, method: str | None, options: Options,
     event_fn: Function | None, adjoint: dict[str, Any] | None,
 ) -> Any:  # fmt: skip
+    defaults, solve = in_force(), stand_in.get()
+    if defaults is not None:
+        rtol, atol, method, options = defaults.filled(rtol, atol, method, options or {})
+    elif solve is None:
+        return _by_any_engine(func, y0, t, rtol, atol, method, options, event_fn, adjoint, False)
+    with outside_calls():  # The checks on a module's own operations are not for the solver's.
+        if solve is not None:
+            return solve(func, y0, t, rtol=rtol, atol=atol, method=method, options=options, event_fn=event_fn)
+        checkpoints = defaults is not None and defaults.checkpoints
+        return _by_any_engine(func, y0, t, rtol, atol, method, options, event_fn, adjoint, checkpoints)
+
+
+def _by_any_engine(
+    func: Function, y0: State, t: Tensor, rtol: Any, atol: Any, method: str | None, options: Options,
+    event_fn: Function | None, adjoint: dict[str, Any] | None, checkpoints: bool,
+) -> Any:  # fmt: skip
     site, theirs = site_of(func), None if options is None else dict(options)
     if (engine := theirs.pop("engine", "auto") if theirs else "auto") not in _ENGINES:
         raise ValueError(f"Unknown engine {engine!r}. {suggest(str(engine), _ENGINES)}")
@@ -101,14 +120,12 @@ def _solve(
         if engine == "torchdiffeq":
             raise Unsupported("the option engine says so")
         request = read_request(func, y0, t, rtol, atol, method, theirs or {})
-        request.insist = engine == "native"
+        request.insist, request.checkpoints = engine == "native", checkpoints
         return _compiled(site, request, func, isinstance(y0, tuple), event_fn, adjoint)
     except Unsupported as unsupported:
         reason = unsupported
     if engine == "native":
-        raise fallback.refusal(
-            reason, 'Change it, or leave out {"engine": "native"} to let torchdiffeq solve it.'
-        )
+        raise fallback.refusal(reason, 'Change it, or use the engine "auto" to let torchdiffeq solve it.')
     import torchdiffeq
 
     solve = torchdiffeq.odeint if adjoint is None else torchdiffeq.odeint_adjoint
@@ -116,6 +133,8 @@ def _solve(
     found = solve(func, y0, t, method=fallback.their_method(method, reason), **arguments)
     if engine == "auto":  # Only now, since bad arguments should give torchdiffeq's error and nothing else.
         fallback.warn(site, reason, method)
+    if adjoint is None:
+        fallback.note_backprop()
     return found
 
 

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from node_cli.compiler.unsupported import Unsupported, is_users_file
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
+from node_cli.dropin.defaults import running
 from node_cli.dropin.function import Run
-from node_cli.dropin.request import FIXED, Request
+from node_cli.dropin.request import FIXED, NEAREST_OF_THEIRS, Request
 from node_cli.dropin.sites import Site
 
 Place = tuple[str, int]
-_NEAREST = {"tsit5": "dopri5"}
 
 
 class FallbackWarning(UserWarning):
@@ -36,17 +36,31 @@ def refusal(unsupported: Unsupported, fix: str) -> DiagnosticError:
 def their_method(name: str | None, unsupported: Unsupported) -> str | None:
     if name == "stiff":
         raise refusal(unsupported, 'torchdiffeq has no method="stiff". Change the function, or the method.')
-    return _NEAREST.get(name or "", name)
+    return NEAREST_OF_THEIRS.get(name or "", name)
 
 
 def warn(site: Site, unsupported: Unsupported, method: str | None) -> None:
-    place = unsupported.place or calling_line()
-    if (place, unsupported.reason) in site.warned:
+    """In a job it is a finding instead."""
+    place, solves = unsupported.place or calling_line(), running.get()
+    if solves is None and (place, unsupported.reason) in site.warned:
+        return
+    by = f", by {NEAREST_OF_THEIRS[method]}," if method in NEAREST_OF_THEIRS else ""
+    message = f"torchdiffeq takes this solve{by} since it cannot be compiled: {unsupported.reason}."
+    if solves is not None:
+        fix = unsupported.fix or "Change that to solve many times faster, or set engine=torchdiffeq."
+        solves.fallbacks.append(Diagnostic(Code.ENGINE_FALLBACK, message, fix, "warning", *place))
         return
     site.warned.add((place, unsupported.reason))
-    by = f", by {_NEAREST[method]}," if method in _NEAREST else ""
-    message = f"torchdiffeq takes this solve{by} since it cannot be compiled: {unsupported.reason}."
     warnings.warn_explicit(" ".join(filter(None, [message, unsupported.fix])), FallbackWarning, *place)
+
+
+def note_backprop() -> None:
+    """torchdiffeq's adjoint would leave out the tensors that the function closes over."""
+    if (solves := running.get()) is not None and solves.defaults.checkpoints:
+        sensitivity = solves.defaults.method.sensitivity
+        message = f"torchdiffeq backpropagates through this solve, in spite of sensitivity={sensitivity}."
+        fix = "The gradient is right. To save memory, call odeint_adjoint here."
+        solves.fallbacks.append(Diagnostic(Code.ENGINE_FALLBACK, message, fix, "advice", *calling_line()))
 
 
 def calling_line() -> Place:

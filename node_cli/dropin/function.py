@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from node_cli.compiler.unsupported import Unsupported
-from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, FailedSolve
+from node_cli.dropin.defaults import running
 from node_cli.dropin.program import Grid
 from node_cli.dropin.resting import step_limit
 from node_cli.dropin.sites import Prepared
@@ -58,6 +59,9 @@ class Run:
                 del found
                 found = self._solve(replace(self.method, max_step=limit), weights, args, keep_tape)
         self.prepared.count(self.calls(found) - 1)  # One call was recorded.
+        if (solves := running.get()) is not None:
+            _, accepted, rejected = found.totals()
+            solves.accepted, solves.rejected = solves.accepted + accepted, solves.rejected + rejected
         if found.totals()[0]:
             raise self._failure(found, tensors[0])
         return found
@@ -80,7 +84,8 @@ class Run:
         t = origin + scale * (self.grid.origin + float(found.end[row]))
         reason, fix = _REASONS[Status(found.status[row])]
         where = f" in row {row}" * (len(found.counts) > 1)
-        return SolveError(Diagnostic(Code.SOLVER_FAILED, f"At t = {t:.6g}{where}: {reason}.", fix, t=t))
+        message, cause = f"At t = {t:.6g}{where}: {reason}.", FailedSolve(int(found.status[row]))
+        return SolveError(Diagnostic(Code.SOLVER_FAILED, message, fix, t=t, cause=cause))
 
     def samples(self, outputs: Tensor) -> tuple[Tensor, ...]:
         """Each part of the state, with time as its first axis."""

@@ -92,7 +92,7 @@ class Program:
 
     def _bind(self, method: Method, grid: Grid, insist: bool) -> Solver:
         problem = replace(self.problem, schedule=grid.schedule(self.layout.rows))
-        if not (insist or method.implicit) and torch_is_faster(problem, method, None):
+        if not (insist or method.base == "stiff") and torch_is_faster(problem, method, None):
             weights = f"{problem.system.weights.size:,} weights and {self.layout.rows} rows"
             raise Unsupported(f"torch's own matrix products are faster with {weights}")
         if problem.table.is_cuda and (refusals := self.engine.refusals(problem, method)):

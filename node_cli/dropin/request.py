@@ -20,7 +20,8 @@ from node_cli.torch_compat import MissingTorchName, internals, require
 
 State = Tensor | tuple[Tensor, ...]
 FIXED = {"euler": "euler", "midpoint": "midpoint", "heun2": "heun", "rk4": "rk4"}
-ADAPTIVE = {name: name for name in ("dopri5", "dopri8", "bosh3", "tsit5", "stiff")}
+ADAPTIVE = {name: name for name in ("dopri5", "dopri8", "bosh3", "tsit5", "stiff", "auto")}
+NEAREST_OF_THEIRS = {"tsit5": "dopri5", "auto": "dopri5"}
 NEEDS = ("transforms_active", "dual_level", "graph_is_kept")  # Of torch's private names.
 _CALLBACKS = frozenset(
     f"callback_{name}{way}" for name in ("step", "accept_step", "reject_step") for way in ("", "_adjoint")

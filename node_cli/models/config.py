@@ -76,6 +76,11 @@ class CustomConfig(TargetConfig):
 
 
 @dataclass
+class ModuleConfig(TargetConfig):
+    kind: str = "module"
+
+
+@dataclass
 class CoordinateMlpConfig:
     kind: str = "coordinate_mlp"
     inputs: list[Expression] = field(default_factory=lambda: ["x", "y"])
@@ -89,4 +94,6 @@ class CoordinateMlpConfig:
     penalty: float = 0.0
 
 
-ModelConfig = EquationsConfig | MlpConfig | HamiltonianConfig | CustomConfig | CoordinateMlpConfig
+ModelConfig = (
+    EquationsConfig | MlpConfig | HamiltonianConfig | CustomConfig | ModuleConfig | CoordinateMlpConfig
+)

@@ -74,6 +74,8 @@ class UserField(UserFunction):
 
 def in_mode(model: Model, training: bool) -> AbstractContextManager[None]:
     """A user's module is in eval mode, but for the blocks that ask for training mode."""
+    if model.own_loss:
+        return model.own_loss.modes.using(training)
     field = model.dynamics and model.dynamics.field
     return field.modes.using(training) if isinstance(field, UserField) else nullcontext()
 
@@ -150,7 +152,7 @@ def build_custom(module: nn.Module, dataset: Dataset, columns: list[str]) -> Mod
     columns = [column for column in columns if column not in cells]
     layout = data_layout(dataset, columns, cells)
     dynamics = _dynamics(module, layout)
-    return Model(module, columns, layout, direct_observation(columns), dynamics, list(_scalars(module)))
+    return Model(module, columns, layout, direct_observation(columns), dynamics, list(named_scalars(module)))
 
 
 def _dynamics(module: nn.Module, layout: Layout) -> Dynamics:
@@ -221,7 +223,7 @@ def _accepts(function: Any, count: int) -> bool:
     return True
 
 
-def _scalars(module: nn.Module) -> Iterator[Scalar]:
+def named_scalars(module: nn.Module) -> Iterator[Scalar]:
     """The elements of small parameters that belong to no layer."""
     for name, tensor in module.named_parameters():
         owner = type(module.get_submodule(name.rpartition(".")[0]))

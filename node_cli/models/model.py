@@ -19,6 +19,7 @@ from node_cli.diagnostic import bad_data
 from node_cli.models.layout import Layout
 from node_cli.models.network import Network
 from node_cli.models.observation import Observation
+from node_cli.models.own_loss import OwnLoss
 from node_cli.ode.accuracy import Accuracy
 from node_cli.ode.system import Event, Point, System, Weights
 
@@ -88,6 +89,7 @@ class Model:
     learned: dict[str, dict[int, float]] = field(default_factory=dict)
     state_sizes: list[float] = field(default_factory=list)  # How much each state typically varies.
     accuracy: Accuracy = field(default_factory=Accuracy)
+    own_loss: OwnLoss | None = None  # Of `model=module`, which has no states, columns or dynamics here.
     _readouts: dict[Hashable, Any] = field(default_factory=dict)
 
     def readout(self, key: Hashable, build: Callable[[], Module]) -> Module:
@@ -151,11 +153,15 @@ class Model:
     def state(self) -> dict[str, Any]:
         tensors = {name: tensor.detach().cpu().clone() for name, tensor in self.module.state_dict().items()}
         measured = {"state_sizes": self.state_sizes, "accuracy": dataclasses.asdict(self.accuracy)}
-        return {"tensors": tensors, "learned": self.learned, **measured}
+        numbers = {"numbers": self.own_loss.numbers.changed()} if self.own_loss else {}
+        return {"tensors": tensors, "learned": self.learned, **measured, **numbers}
 
     def load_state(self, state: dict[str, Any]) -> None:
         with torch.no_grad():
             self.module.load_state_dict(state["tensors"])
+        if self.own_loss:
+            self.own_loss.numbers.load(state["numbers"])
+            self.own_loss.effects.start()
         self.learned, self.state_sizes = state["learned"], state["state_sizes"]
         self.accuracy = Accuracy.from_dict(state.get("accuracy", {}))  # An older run keeps its own atol.
 

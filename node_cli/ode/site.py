@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 @dataclass(slots=True)
 class Call:
-    role: str  # field, start, observe or event
+    role: str  # field, start, observe or event; or loss, of model=module
     t: NDArray[np.float64]
     trajectories: Sequence[str] | NDArray[np.str_]
     result: Any = None
@@ -55,3 +55,12 @@ def at_key(key: str | None) -> Iterator[None]:
         yield
     finally:
         now.key = outer
+
+
+@contextmanager
+def outside_calls() -> Iterator[None]:
+    outer, now.call = now.call, None
+    try:
+        yield
+    finally:
+        now.call = outer

@@ -85,6 +85,13 @@ def png_of(image: Image.Image) -> bytes:
     return file.getvalue()
 
 
+def rendered(figure: Figure) -> bytes:
+    surface = FigureCanvasAgg(figure)
+    surface.draw()  # type: ignore[no-untyped-call]
+    pixels = np.asarray(surface.buffer_rgba())  # type: ignore[no-untyped-call]
+    return png_of(Image.fromarray(pixels).convert("RGB"))
+
+
 class Canvas:
     def __init__(
         self, panels: int, columns: int, size: tuple[float, float], bars: bool = False, with_axes: bool = True
@@ -146,10 +153,7 @@ class Canvas:
             across = max(2, int(self.width // (0.42 + _DIGIT * np.mean([len(name) for name in names]))))
             style: Any = {"handletextpad": 0.3, "columnspacing": 1.4, "borderaxespad": 0.2, "ncols": across}
             self.figure.legend(list(handles.values()), names, loc="upper center", **style)
-        surface = FigureCanvasAgg(self.figure)
-        surface.draw()  # type: ignore[no-untyped-call]
-        pixels = np.asarray(surface.buffer_rgba())  # type: ignore[no-untyped-call]
-        return Plot(name, caption, png_of(Image.fromarray(pixels).convert("RGB")), self.width)
+        return Plot(name, caption, rendered(self.figure), self.width)
 
     def _box(
         self, left: float, bottom: float, width: float, height: float

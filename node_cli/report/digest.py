@@ -89,6 +89,11 @@ def _spread(result: Result, names: list[str]) -> list[str]:
 
 def error_table(result: Result) -> Table | None:
     """A column for each split that has measurements."""
+    if own := {name: each for name, each in result.metrics.items() if each and "loss" in each}:  # A module's.
+        metrics = dict.fromkeys(name for each in own.values() for name in each)
+        return Table(
+            ["mean", *own], [[name, *(number(x.get(name)) for x in own.values())] for name in metrics]
+        )
     splits = {name: each for name, each in result.metrics.items() if each and any(map(each.get, _ERRORS))}
     if not splits:
         return None

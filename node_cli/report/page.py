@@ -51,7 +51,7 @@ def _page(view: View, plots: list[Plot]) -> str:
         section = next((title for start, title in _SECTIONS.items() if plot.name.startswith(start)), "Fit")
         if plot.inches:
             figures[section].append(_figure(plot))
-    verdict = judge(view.result, view.findings, view.config.loss.name)
+    verdict = judge(view.result, view.findings, view.config.loss_name)
     findings = {"Findings": list(sections.findings(view))}
     serious = any(finding.severity != "advice" for finding in view.findings)
     parts = (findings if serious else {}) | {

@@ -7,6 +7,7 @@ from node_cli import interrupt
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
 from node_cli.report import (
     array_plots,
+    module_plots,
     network_plots,
     path_plots,
     regression_plots,
@@ -36,6 +37,8 @@ def draw(view: View) -> list[Plot]:
 
 
 def _painters(curves: Curves) -> list[Painter]:
+    if curves.model.own_loss:
+        return [module_plots.learned, training_plots.loss, module_plots.metrics]
     if curves.dataset.image_shape and curves.model.dynamics is None:
         return [regression_plots.picture, regression_plots.pixel_residuals, training_plots.loss]
     if curves.model.dynamics is None:

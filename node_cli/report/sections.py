@@ -105,6 +105,8 @@ def data(view: View) -> Iterator[Html]:
     dataset, counts = timeline.dataset, np.bincount(timeline.split, minlength=len(SPLITS))
     if dataset.notes:
         yield tag("ul", *(tag("li", note) for note in dataset.notes))
+    if dataset.items:
+        return
     timed = dataset.image_shape is None
     yield facts(
         {
@@ -153,9 +155,9 @@ def method(view: View) -> Iterator[Html]:
         {
             "Model": f"{config.model.kind}, {counted(model.weights.size, 'shared trained value')}",
             "Networks": "; ".join(networks),
-            "Solver": _solver(view) if model.dynamics else None,
-            "Gradients": config.sensitivity.name if model.dynamics else None,
-            "Loss": config.loss.name
+            "Solver": _solver(view) if model.dynamics or model.own_loss else None,
+            "Gradients": config.sensitivity.name if model.dynamics or model.own_loss else None,
+            "Loss": config.loss_name
             + ("" if config.loss.minimize is None else f": {config.loss.minimize}")
             + "".join(f" + {term}" for term in config.loss.add),
             "Optimiser": stages + (f"; best of {view.starts} starts" * (view.starts > 1)),
@@ -173,7 +175,8 @@ def _solver(view: View) -> str:
     used = view.backend.method
     if used.adaptive:
         return f"{used.name}, rtol {used.rtol:g}, atol {used.atol:g}"
-    rule = " (the 3/8 rule)" if view.backend.engine.capabilities.takes_three_eighths_rule(used) else ""
+    by_odeint = used.name == "rk4" and view.simulation.timeline.model.own_loss is not None
+    rule = " (the 3/8 rule)" * (by_odeint or view.backend.engine.capabilities.takes_three_eighths_rule(used))
     steps = f"steps of at most {used.fixed_step:g}" if math.isfinite(used.fixed_step) else "one step a sample"
     return f"{used.name}{rule}, {steps}"
 

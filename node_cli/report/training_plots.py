@@ -31,18 +31,18 @@ def loss(curves: Curves) -> Iterator[Plot]:
     log = pd.read_csv(view.folder / "loss.csv", usecols=list(_COLUMNS), dtype=float)
     step, stage, start, train, validation = (drawable(log[name].to_numpy()) for name in _COLUMNS)
     step = step - 1  # A row has the loss at the point where its step began.
-    axes = canvas.panel("steps taken", f"loss ({view.config.loss.name})")
+    axes = canvas.panel("steps taken", f"loss ({view.config.loss_name})")
     further = start > view.config.train.starts  # Those that `auto` added have stages of their own.
     numbers = np.unique(stage[~further]).astype(int)
     for number in numbers:
         colour = _STAGE_COLOURS[(numbers[-1] - number) % len(_STAGE_COLOURS)]
-        _line(axes, step, np.where((stage == number) & ~further, train, np.nan), start, colour)
+        draw_by_step(axes, step, np.where((stage == number) & ~further, train, np.nan), start, colour)
         canvas.legend[_stage_name(view, number, numbers[-1] > 1)] = Line2D([], [], color=colour)
     if further.any():
-        _line(axes, step, np.where(further, train, np.nan), start, GREY)
+        draw_by_step(axes, step, np.where(further, train, np.nan), start, GREY)
         canvas.legend["further starts"] = Line2D([], [], color=GREY)
     if np.isfinite(validation).any():
-        _line(axes, step, validation, start, COLOURS[1])
+        draw_by_step(axes, step, validation, start, COLOURS[1])
         canvas.legend["validation"] = Line2D([], [], color=COLOURS[1])
     if len(restarts := step[1:][(np.diff(start) != 0) & ~further[1:]]):
         across = axes.get_xaxis_transform()
@@ -67,7 +67,7 @@ def _stage_name(view: View, number: int, several: bool) -> str:
     return f"{number}: {name}" if several else f"train ({name})"
 
 
-def _line(axes: Axes, step: Floats, values: Floats, start: Floats, colour: str) -> None:
+def draw_by_step(axes: Axes, step: Floats, values: Floats, start: Floats, colour: str) -> None:
     rows = np.flatnonzero(np.isfinite(values))
     rows = rows[artists.envelope(values[rows])]
     path = (artists.with_gaps(each[rows], start[rows].astype(np.int64)) for each in (step, values))

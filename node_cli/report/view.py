@@ -10,6 +10,7 @@ from node_cli.runs.result import Result
 from node_cli.training.backend import Backend
 from node_cli.training.simulation import Simulation
 from node_cli.training.stages import Stage
+from node_cli.training.tasks.task import Task
 
 
 @dataclass(frozen=True)
@@ -23,3 +24,4 @@ class View:
     simulation: Simulation
     stages: Sequence[Stage] = ()
     starts: int = 1  # With those that `optimizer=auto` added.
+    shown: Task | None = None  # For `model=module`: of the items that its own plot is given.

@@ -129,7 +129,7 @@ class Session:
             self.folder = private_folder()
             self.result.folder, self.earlier = str(self.folder), EarlierResult(self.folder)
         has_fit = bool(self.result.metrics)  # Not after node-check, or a run that ended before it was scored.
-        verdict = judge(self.result, self.findings, self.config.loss.name) if has_fit else Verdict()
+        verdict = judge(self.result, self.findings, self.config.loss_name) if has_fit else Verdict()
         self.result.doubts = [doubt.code.value for doubt in verdict.doubts]
         self._apply_strict()
         self.write()

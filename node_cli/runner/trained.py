@@ -16,7 +16,8 @@ from node_cli.data.dataset import Dataset, Floats, Trajectory
 from node_cli.data.elements import find_arrays
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config, suggest
 from node_cli.engines.registry import capabilities_of
-from node_cli.models.config import EquationsConfig
+from node_cli.models.config import EquationsConfig, ModuleConfig
+from node_cli.models.custom import named_scalars
 from node_cli.models.model import Model
 from node_cli.ode.method import Method
 from node_cli.ode.solver import Engine
@@ -34,6 +35,7 @@ from node_cli.runner.train.side_effects import seeded_globals
 from node_cli.runs.checkpoint import read_checkpoint
 from node_cli.training.backend import Backend
 from node_cli.training.simulation import simulation_problem
+from node_cli.training.tasks.module import solve_defaults
 from node_cli.training.timeline import Timeline
 
 Data = str | Path | pd.DataFrame
@@ -62,6 +64,8 @@ class TrainedModel:
         with torch_settings(config, self.placement):
             self.findings += behaviour_findings(checkpoint, self.model, self.dataset, self.placement)
         self.method = method_of(config, self.model, self.placement)
+        if own := self.model.own_loss:
+            solve_defaults(own, self.method, self.placement).attach(own.module)
         self._given_start: Model | None = None
         self._engine: Engine | None = None
 
@@ -80,6 +84,8 @@ class TrainedModel:
     @property
     def parameters(self) -> dict[str, float]:
         """The trained scalars, named as in result.json."""
+        if self.model.own_loss:
+            return {each.name: each.init for each in named_scalars(self.module)}
         return trained_values(self.model)
 
     @property
@@ -95,7 +101,7 @@ class TrainedModel:
 
     @property
     def module(self) -> nn.Module:
-        """Holds every tensor. For `model=custom` it is the user's own module."""
+        """Holds every tensor. For `model=custom` and `model=module` it is the user's own module."""
         return self.model.module
 
     @property
@@ -104,6 +110,7 @@ class TrainedModel:
         return self.field_of(self.trajectories[0])
 
     def field_of(self, trajectory: str | int) -> TrajectoryField:
+        self.require_equations("field")
         if self.model.dynamics is None:
             raise bad_config("model", "This model has no differential equation.", "Use simulate().")
         (chosen,) = _chosen(self.dataset, [trajectory]).trajectories
@@ -140,6 +147,7 @@ class TrainedModel:
         trajectories: Sequence[str | int] | None = None,
     ) -> Prediction:
         """Like `simulate`, but with the events, each trajectory's outcome, any failure, and notes."""
+        self.require_equations("simulation")
         sampling = Sampling(until, step, times)
         changes = Changes.of(initial or {}, set or {}, self.model, constants_of(self.config, self.dataset))
         if self.model.dynamics is None and self.model.layout.cells and not sampling.is_default:
@@ -159,6 +167,15 @@ class TrainedModel:
                 refuse_negative_bases(simulation, self.placement, args)
         notes = [*self._notes(dataset, sampling, data is not None), *remarks]
         return as_prediction(simulation, dataset, notes)
+
+    def require_equations(self, what: str) -> None:
+        """Refuses a run of `model=module`."""
+        if self.model.own_loss:
+            message = (
+                f"This run is of model=module, whose solves are inside its own code, so it has no {what}."
+            )
+            fix = f"Call the trained module in Python: node_cli.load({str(self.folder)!r}).module"
+            raise bad_config("model", message, fix)
 
     @property
     def bounded_method(self) -> Method:
@@ -248,6 +265,8 @@ def _for_device(config: Config, saved: SavedModel, device: str) -> Config:
     """
     placed = replace(config.device, name=device, rehearse=False, index=None)
     engine = "auto" if capabilities_of(saved.engine).compiled else saved.engine
+    if isinstance(config.model, ModuleConfig):
+        engine = "auto" if config.engine == "native" else config.engine
     return replace(config, device=placed, dtype=saved.dtype, engine=engine)
 
 

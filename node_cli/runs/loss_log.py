@@ -20,6 +20,7 @@ COLUMNS = (
     "rejected_steps",
     "start",
 )
+VALIDATION_PREFIX = "validation_"  # Of a metric on the validation items.
 OnStep = Callable[[dict[str, Any]], object]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from node_cli.ode.method import Method
 from node_cli.ode.problem import Problem
 from node_cli.ode.solver import Engine, Solver
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,13 @@ class Ranks:
 
     def share(self, total: int) -> np.ndarray[Any, np.dtype[np.int64]]:
         return np.arange(self.rank, total, self.count)
+
+    def gather(self, value: Value) -> list[Value]:
+        """Each rank's value. It returns only when every rank has got this far."""
+        values = [value] * self.count
+        if self.count > 1:
+            torch.distributed.all_gather_object(values, value)
+        return values
 
     def sum(self, *tensors: Tensor) -> list[Tensor]:
         if self.count == 1:

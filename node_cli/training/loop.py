@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -15,7 +16,9 @@ from node_cli import interrupt
 from node_cli.data.dataset import TRAIN, VALIDATION
 from node_cli.diagnostic import Diagnostic
 from node_cli.models.custom import in_mode
+from node_cli.models.effects import ModuleEffects
 from node_cli.ode.problem import Ints
+from node_cli.runs.loss_log import VALIDATION_PREFIX
 from node_cli.tensors import widened
 from node_cli.training.config import TrainConfig
 from node_cli.training.optimizers.optimizer import Optimizer, Stuck
@@ -24,7 +27,7 @@ from node_cli.training.position import Position, Row
 from node_cli.training.review import Review, StopReason
 from node_cli.training.stages import Stage
 from node_cli.training.tasks.factory import Tasks
-from node_cli.training.tasks.task import Scope, Task
+from node_cli.training.tasks.task import Evaluation, Scope, Task
 
 _FIRST_ORDER_VALIDATION_GAP, _PATIENCE = 10, 30
 _LATELY = 3  # Steps.
@@ -35,20 +38,11 @@ interrupt.breakable_modules(
 )
 
 
-class Effects(Protocol):
-    """What evaluating a model changes beside its result: random generators, and buffers."""
-
-    def begin(self, *position: int) -> None:
-        """Undo all since the last `keep`, and draw from here on as this position always does."""
-
-    def keep(self) -> None: ...
-
-
 class Trainer:
     def __init__(self, planner: Planner, config: TrainConfig, seed: int, automatic: bool) -> None:
         self.planner, self.config, self.seed, self.automatic = planner, config, seed, automatic
         self.variables, self.at = planner.tasks.variables, Position()
-        self.effects: Effects | None = None
+        self.effects: ModuleEffects | None = None
         self.findings: dict[str, Diagnostic] = {}
         self.on_stage: Callable[[], None] = lambda: None  # Called when another stage has begun.
         self.holds_further_starts = False  # While set, `run` ends before the planner's first further start.
@@ -151,15 +145,13 @@ class Trainer:
         )
 
     def step(self) -> Row:
-        at, stage, optimizer, validation_loss = self.at, self.stage, self.optimizer, None
+        at, stage, optimizer, held_out = self.at, self.stage, self.optimizer, None
         before, refused = optimizer.x, optimizer.refused
         if self.effects is not None:
             self.prime(optimizer.task.ranks.rank)
         if (validation := self.validation) and at.stage_step % self.validation_gap(validation) == 0:
-            validation_loss = self.validate(before)
+            held_out = self.validated(before)
         progress = optimizer.step(self.minibatch() if stage.batch_size else None)
-        if self.effects is not None:
-            self.effects.keep()
         at.step, at.start_step, at.stage_step = at.step + 1, at.start_step + 1, at.stage_step + 1
         done, was_refused = progress.evaluation, optimizer.refused > refused
         solver_steps = done.accepted + done.rejected + progress.trial_steps
@@ -167,19 +159,25 @@ class Trainer:
         at.stage_solver_steps += solver_steps
         at.refused_at = at.stage_step if was_refused else at.refused_at
         # Adam and SGD find out a step late that a point cannot be solved, so its validation does not count.
-        if validation_loss is not None and self.planner.selects and not (stage.first_order and was_refused):
-            self.note_validation(validation_loss, before[: self.variables.size])
+        if held_out is not None and self.planner.selects and not (stage.first_order and was_refused):
+            self.note_validation(held_out.loss, before[: self.variables.size])
+        if self.effects is not None:  # Only now, since the buffers that were validated are those from before.
+            self.effects.keep()
+        metrics = done.metrics
+        if held_out is not None and held_out.metrics:
+            metrics = {**metrics, **{VALIDATION_PREFIX + name: x for name, x in held_out.metrics.items()}}
         for finding in done.findings:
             self.findings.setdefault(finding.code, finding)
         return Row(
             at.step,
             at.stage + 1,
             done.loss,
-            validation_loss,
+            None if held_out is None else held_out.loss,
             progress.gradient_norm,
             done.accepted,
             done.rejected,
             at.start + 1,
+            metrics,
         )
 
     def validation_gap(self, validation: Task) -> int:
@@ -191,12 +189,19 @@ class Trainer:
         )
 
     def validate(self, x: Tensor) -> float:
+        return self.validated(x).loss
+
+    def validated(self, x: Tensor) -> Evaluation:
         """The first rank answers for all, which must agree to the last bit on when to stop."""
         task, ranks = self.validation, self.tasks.backend.ranks
         assert task is not None
         with in_mode(self.variables.model, training=False):
-            loss = task.value(task.start_from(x[: self.variables.size])).loss if ranks.rank == 0 else 0.0
-        return loss if ranks.count == 1 else ranks.sum(widened(x[:0]).new_tensor(loss))[0].item()
+            found = (
+                task.value(task.start_from(x[: self.variables.size])) if ranks.rank == 0 else Evaluation(0.0)
+            )
+        if ranks.count > 1:
+            found.loss = ranks.sum(widened(x[:0]).new_tensor(found.loss))[0].item()
+        return found
 
     def note_validation(self, loss: float, values: Tensor) -> None:
         at = self.at
@@ -205,17 +210,29 @@ class Trainer:
         elif at.start_best < math.inf:  # Until the held-out data can be solved at all, nothing is overfitted.
             at.stale += 1
         if loss < at.best:
-            at.best, at.best_start, self.best = loss, at.start, values
+            self.keep_as_best(loss, values)
+
+    def keep_as_best(self, score: float, x: Tensor) -> None:
+        self.at.best, self.at.best_start, self.best = score, self.at.start, x
+        if self.effects is not None:
+            self.effects.best = self.effects.kept
+
+    def with_buffers_of(self, x: Tensor) -> AbstractContextManager[None]:
+        """Those that the module had at this point, which is the best or else the latest."""
+        size, best = self.variables.size, self.best
+        if self.effects is None or best is None or not best[:size].equal(x[:size]):
+            return nullcontext()
+        return self.effects.as_at_best()
 
     def minibatch(self) -> Ints | None:
         """A function of the position alone, so that a resumed run draws the same ones."""
         size, units, at = self.stage.batch_size, self.optimizer.task.units, self.at
         if size is None or size >= units:
             return None
-        epoch, batch = divmod(at.stage_step, math.ceil(units / size))
-        return np.sort(
-            _shuffled(units, self.seed, at.start, at.stage, epoch)[batch * size : (batch + 1) * size]
-        )
+        batches = max(1, math.ceil((units - self.optimizer.task.least_batch + 1) / size))
+        epoch, batch = divmod(at.stage_step, batches)
+        end = (batch + 1) * size if batch + 1 < batches else units
+        return np.sort(_shuffled(units, self.seed, at.start, at.stage, epoch)[batch * size : end])
 
     def next_stage(self) -> bool:
         if self.out_of_steps() or self.at.abandoned:
@@ -260,7 +277,9 @@ class Trainer:
         fork = self.fork or (self.state() if cut_short else None)
         first = self.planner.task(route.stages[0]).start_from(route.first)
         if finish.score < at.best:
-            at.best, at.best_start, self.best = finish.score, at.start, x
+            self.keep_as_best(finish.score, x)
+        if self.effects is not None:
+            self.effects.kept = self.effects.first
         self.finishes, self.fork = [*self.finishes, finish], fork
         at.start, at.start_best, at.abandoned, at.further = at.start + 1, math.inf, False, not own
         at.start_step = at.start_solver_steps = 0
@@ -381,6 +400,7 @@ class Trainer:
             "best": None if self.best is None else self.best.cpu().clone(),
             "failure": self.failure and self.failure.state(),
             "fork": self.fork,
+            "effects": self.effects and self.effects.state(),
             "findings": [finding.as_json() for finding in self.findings.values()],
         }
 
@@ -402,7 +422,8 @@ class Trainer:
         if self.best is not None:
             self.prime()
             best = self.best[: self.variables.size]
-            self.at.best, self.best = self.score(best), best
+            with self.with_buffers_of(best):
+                self.at.best, self.best = self.score(best), best
         self.at.start_best = math.inf
         self.finishes = [replace(each, score=math.inf) for each in self.finishes]
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from node_cli.data.dataset import TRAIN, VALIDATION
 from node_cli.diagnostic import bad_config, suggest
 from node_cli.training.auto.continuation import AutoPlanner
-from node_cli.training.auto.outline import outline
+from node_cli.training.auto.outline import annealed_adam, outline
 from node_cli.training.config import OptimizerConfig, StageConfig, TrainConfig
 from node_cli.training.cost import MOST_LM_BYTES, gigabytes
 from node_cli.training.optimizers.first_order import FIRST_ORDER
@@ -19,7 +19,7 @@ from node_cli.training.tasks.task import Scope, Task
 def plan(optimizer: OptimizerConfig, train: TrainConfig, tasks: Tasks, seed: int) -> Planner:
     """The plan does not depend on train.steps, which only cuts it short or lengthens its last stage."""
     _check_counts(optimizer, train)
-    rate = optimizer.lr or DEFAULT_RATE
+    rate, own_loss = optimizer.lr or DEFAULT_RATE, tasks.variables.model.own_loss
     if (
         train.batch_size
         and not train.stages
@@ -31,6 +31,8 @@ def plan(optimizer: OptimizerConfig, train: TrainConfig, tasks: Tasks, seed: int
         stages = [Stage(optimizer.name, DEFAULT_STEPS[optimizer.name], train.segment, rate)]
     elif train.stages:
         stages = [_written(stage, i, rate, train.segment) for i, stage in enumerate(train.stages)]
+    elif own_loss:  # It may be random, and so only a first-order method is safe.
+        stages = [annealed_adam(train, rate)]
     else:
         stages = outline(tasks, train, rate)
     if train.batch_size and not any(stage.first_order for stage in stages):
@@ -40,7 +42,7 @@ def plan(optimizer: OptimizerConfig, train: TrainConfig, tasks: Tasks, seed: int
         _check_fits(stage, tasks.get(TRAIN, stage.scope))
     _check_decay_and_clip(optimizer, stages)
     stages = [_with_settings(stage, optimizer, train) if stage.first_order else stage for stage in stages]
-    adapts = optimizer.name == "auto" and not train.stages
+    adapts = optimizer.name == "auto" and not train.stages and not own_loss
     selects = validation_selects(tasks)
     return AutoPlanner(tasks, stages, selects, seed) if adapts else Planner(tasks, stages, selects)
 
@@ -120,11 +122,9 @@ def _check_fits(stage: Stage, task: Task) -> None:
     if stage.optimizer != "lm":
         return
     if not task.residuals:
-        raise bad_config(
-            "optimizer",
-            "Levenberg-Marquardt needs residuals, and an objective has none.",
-            "Use optimizer=auto.",
-        )
+        loss = "a module's own loss" if task.variables.model.own_loss else "an objective"
+        message = f"Levenberg-Marquardt needs residuals, and {loss} has none."
+        raise bad_config("optimizer", message, "Use optimizer=auto.")
     if task.hooks:
         names = ", ".join(task.hooks.by_name)
         message = f"Levenberg-Marquardt takes no gradient, so it would ignore the gradient hook on {names}."

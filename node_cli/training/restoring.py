@@ -29,6 +29,8 @@ def restore(trainer: Trainer, state: dict[str, Any], same_loss: bool = True) -> 
     trainer.at, trainer.fork = Position(**state["position"]), state["fork"] if unchanged else None
     trainer.finishes = [Finish(**each) for each in state.get("finishes", [])]
     trainer.findings = {each["code"]: Diagnostic.from_json(each) for each in state["findings"] if same_loss}
+    if trainer.effects is not None and state.get("effects"):
+        trainer.effects.load_state(state["effects"])
     if not same_variables:
         trainer.at.best = trainer.at.start_best = math.inf
         trainer.begin_again(trainer.route, 0, trainer.guess)

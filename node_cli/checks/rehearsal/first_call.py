@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from node_cli.checks.probing import observing, preserved
 from node_cli.checks.rehearsal.device_mismatch import DeviceMismatch
 from node_cli.checks.rehearsal.diagnostic_log import DiagnosticLog
 from node_cli.checks.rehearsal.host_sync import HostSync
+from node_cli.checks.rehearsal.module_call import first_loss
 from node_cli.checks.rehearsal.operation_mode import OperationMode
 from node_cli.checks.rehearsal.unsupported_dtype import UnsupportedDtype
 from node_cli.data.dataset import TRAIN, Dataset
@@ -21,6 +22,7 @@ from node_cli.engines.jacobians import gradients
 from node_cli.engines.overwrites import naming_overwrites
 from node_cli.models.custom import in_mode
 from node_cli.models.model import Model
+from node_cli.ode.problem import Problem
 from node_cli.training.backend import Placement
 from node_cli.training.simulation import simulation_problem
 from node_cli.training.timeline import Timeline
@@ -32,13 +34,18 @@ class FirstCall:
     def __init__(self, model: Model, dataset: Dataset, placement: Placement) -> None:
         self.model, self.placement = model, placement
         self.timeline = Timeline(model, dataset)
-        self.problem = simulation_problem(self.timeline, placement)
+
+    @cached_property
+    def problem(self) -> Problem:
+        return simulation_problem(self.timeline, self.placement)
 
     def total(self, moved: bool = False) -> tuple[Tensor, list[Tensor]]:
         """A weighted sum of all results, and its leaves: the state, then the weights.
 
         `moved` goes a little way from the start, where a state of zero can hide a whole term.
         """
+        if self.model.own_loss:
+            return first_loss(self.model, self.timeline.dataset, self.placement), self.model.weights.tensors
         evaluator, schedule, system = (
             Evaluator(self.problem, self.problem.args),
             self.problem.schedule,
@@ -71,6 +78,8 @@ class FirstCall:
 
     def along_data(self) -> None:
         """Differentiate the field at measured states, to run the branches that the start does not take."""
+        if self.model.own_loss:
+            return
         timeline, evaluator = self.timeline, Evaluator(self.problem, self.problem.args)
         states = timeline.columns(self.model.states)
         whole = np.flatnonzero(np.isfinite(states).all(1) & (timeline.split == TRAIN))

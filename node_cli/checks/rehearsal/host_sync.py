@@ -43,7 +43,7 @@ class HostSync:
 
     def check(self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         """Report an operation on the device that syncs because its result or shape depends on values."""
-        if operation.is_indexing and current_call() is None:  # Torch copies indices from the CPU, and waits.
+        if operation.is_indexing and _is_seldom():  # Torch copies indices from the CPU, and waits.
             self.uploads += sum(not self._log.on_device(index) for index in tensors_in(args[1]))
         if operation.is_indexing and not self._indexes_by_mask(args):
             return
@@ -51,7 +51,7 @@ class HostSync:
             return
         if operation.name.startswith("linalg.") or self._log.inside_derivative():
             # Syncs in torch's error checks and derivatives are not reported: the user cannot avoid them.
-            self.outside_models += current_call() is None
+            self.outside_models += _is_seldom()
         else:
             self.sync(operation.name, next(iter(tensors_in(args)), None))
 
@@ -63,7 +63,7 @@ class HostSync:
         return bool(masks) and not (fills and tag_of(args[2]) != self._log.device)
 
     def sync(self, operation: str, tensor: Tensor | None) -> None:
-        if current_call() is None:
+        if _is_seldom():
             self.outside_models += 1
             return
         by_values = operation.startswith(_SHAPED_BY_VALUES)
@@ -78,7 +78,7 @@ class HostSync:
 
     def upload(self, operation: str, tensor: Tensor | None) -> None:
         """A blocking copy to the device, which waits for all the work that was queued before it."""
-        if current_call() is None:
+        if _is_seldom():
             self.uploads += 1
             return
         message = f"a copy to {self._log.device} makes the CPU wait for it at every evaluation"
@@ -99,7 +99,7 @@ class HostSync:
 
     def _check_loop(self, tensor: Tensor, count: int, by_row: bool, frame: FrameType) -> None:
         looped = count == _LONG_LOOP or (by_row and _covers_rows(tensor, count, frame))
-        if looped and self._log.on_device(tensor):
+        if looped and not _in_loss() and self._log.on_device(tensor):
             message = f"a Python loop sends work to {self._log.device} one element at a time"
             self._report(message, _VECTORISE, "loop", tensor, frame)
 
@@ -112,6 +112,15 @@ class HostSync:
             name = held.name if held else None
             finding = Diagnostic(Code.HOST_SYNC, message, fix, "warning", operation=operation, tensor=name)
             self._log.add(finding, place)
+
+
+def _in_loss() -> bool:
+    return (call := current_call()) is not None and call.role == "loss"
+
+
+def _is_seldom() -> bool:
+    """Whether the running code is called once a step, and not at every evaluation of a solver."""
+    return current_call() is None or _in_loss()
 
 
 def _covers_rows(tensor: Tensor, count: int, frame: FrameType) -> bool:

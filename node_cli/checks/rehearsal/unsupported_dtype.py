@@ -197,11 +197,11 @@ class UnsupportedDtype:
 
 
 def _state_dtype(frame: FrameType | None) -> torch.dtype | None:
-    """The dtype of the arguments of the outermost `forward` of the user's that is running."""
+    """The dtype of the arguments of the outermost `forward` or `loss` of the user's that is running."""
     found = None
     for caller in filter(is_users, outward(frame)):
         code = caller.f_code
-        if code.co_name == "forward":
+        if code.co_name in ("forward", "loss"):
             arguments = tensors_in(caller.f_locals.get(name) for name in code.co_varnames[: code.co_argcount])
             found = next((tensor.dtype for tensor in arguments[::-1] if tensor.is_floating_point()), found)
     return found

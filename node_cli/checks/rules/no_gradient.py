@@ -21,6 +21,7 @@ from node_cli.checks.groups import (
     groups_of,
     inward,
     is_custom,
+    is_users_module,
     listing,
     only,
     place_of_group,
@@ -130,7 +131,7 @@ def outdated(findings: list[Diagnostic], task: Task, x: Tensor) -> list[Diagnost
     """The warnings on values that have a gradient at `x`, such as a limit that the start never reached."""
     warnings = [each for each in findings if each.code == Code.NO_GRADIENT and each.key]
     model = task.variables.model
-    if is_custom(model) or not warnings or (gradient := unpenalised(task).gradient(x).gradient) is None:
+    if is_users_module(model) or not warnings or (gradient := unpenalised(task).gradient(x).gradient) is None:
         return []
     dead = without_gradient(groups_of(task.variables), to_host(gradient))
     keys = {key for _, _, key in (place_of_group(model, group) for group in dead)}
@@ -176,7 +177,7 @@ def explain_dead(
 ) -> list[Diagnostic]:
     """One finding for each cause and place."""
     model = task.variables.model
-    cuts = _cuts(task, dataset) if is_custom(model) and DeadCause.DETACHED in dead.values() else []
+    cuts = _cuts(task, dataset) if is_users_module(model) and DeadCause.DETACHED in dead.values() else []
     together: dict[tuple[DeadCause, object], list[tuple[Group, Cut | None]]] = defaultdict(list)
     for group, cause in _harmful(dead, model).items():
         leaf = id(model.weights.named.get(group.tensor, group))

@@ -13,7 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from node_cli import interrupt
-from node_cli.checks.groups import Group, inward, is_custom, listing, only, place_of_group, random_move
+from node_cli.checks.groups import Group, inward, is_users_module, listing, only, place_of_group, random_move
 from node_cli.checks.probing import (
     is_sound,
     longest_step,
@@ -26,7 +26,7 @@ from node_cli.checks.rehearsal.first_call import FirstCall
 from node_cli.checks.rules.gradient_cuts import find_cuts, wrong_function
 from node_cli.checks.stack import Place
 from node_cli.data.dataset import Floats
-from node_cli.diagnostic import Code, Diagnostic
+from node_cli.diagnostic import Code, Diagnostic, Severity
 from node_cli.engines.eager.engine import TorchEngine, TorchSolver
 from node_cli.ode.method import Method, Sensitivity
 from node_cli.ode.problem import Ints, Problem
@@ -214,15 +214,17 @@ def explain_mismatches(tasks: Tasks, wrong: list[Mismatch]) -> Diagnostic:
     first, model = wrong[0], tasks.variables.model
     place, operation = place_of_group(model, first.group), None
     cause, fix = "", "Look for a step that autograd cannot follow, or a hand-written derivative."
-    if is_custom(model):
+    if is_users_module(model):
         place, operation, cause, fix = _suspect(tasks) or (place, operation, cause, fix)
     along = "" if len(first.group.positions) == 1 else " along one direction"
     message = (
         f"The gradient is wrong for {listing([each.group for each in wrong])}: for {first.group.name} it is "
         f"{first.claimed:.4g}{along}, and finite differences give {first.measured:.4g}.{cause}"
     )
+    # A module's own loss may stop a gradient on purpose, as for a target network.
+    severity: Severity = "warning" if model.own_loss and "backward" not in cause else "error"
     return Diagnostic(
-        Code.WRONG_GRADIENT, message, fix, "error", *place, operation, first.group.name, phase="backward"
+        Code.WRONG_GRADIENT, message, fix, severity, *place, operation, first.group.name, phase="backward"
     )
 
 

@@ -10,8 +10,15 @@ from torch import nn
 from node_cli.checks.rules.random_field import random_field
 from node_cli.checks.stack import register_model
 from node_cli.config.schema import Config
-from node_cli.data.config import ImageConfig, ScenariosConfig, TableConfig
+from node_cli.data.config import (
+    CustomDatasetConfig,
+    ImageConfig,
+    ScenariosConfig,
+    SimulatedConfig,
+    TableConfig,
+)
 from node_cli.data.dataset import Dataset, Wanted
+from node_cli.data.items import load_items
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config
 from node_cli.engines.eager.engine import TorchEngine
 from node_cli.engines.native.crossover import torch_is_faster
@@ -20,18 +27,20 @@ from node_cli.engines.registry import ENGINES
 from node_cli.expressions.columns import names_in
 from node_cli.expressions.shapes import element_names
 from node_cli.models.black_box import build_black_box
-from node_cli.models.config import CoordinateMlpConfig, CustomConfig, EquationsConfig
+from node_cli.models.config import CoordinateMlpConfig, CustomConfig, EquationsConfig, ModuleConfig
 from node_cli.models.coordinates import build_coordinates, wanted_coordinates
 from node_cli.models.custom import build_custom, dose_columns, in_mode
 from node_cli.models.equations import build_equations
-from node_cli.models.importing import instantiate_model
+from node_cli.models.importing import instantiate, instantiate_model
 from node_cli.models.model import Model
 from node_cli.models.values import Files, read_files
 from node_cli.models.written import wanted_columns
 from node_cli.ode.method import Method, build_method
 from node_cli.ode.problem import Problem
 from node_cli.ode.solver import Engine
+from node_cli.runner.build.module import build_module, check_settings
 from node_cli.runner.saved_model import DATASET, read_saved_model
+from node_cli.target import TargetConfig
 from node_cli.training.backend import Backend, Placement, Ranks
 from node_cli.training.plan import estimates_start
 from node_cli.training.quantities import unlike_columns
@@ -70,15 +79,18 @@ class Setup:
 
 def user_module(config: Config, module_path: Sequence[Path]) -> nn.Module | None:
     """Built before the data are read, since its events may name columns."""
-    if not isinstance(config.model, CustomConfig):
+    check_settings(config)
+    if not isinstance(config.model, TargetConfig):
         return None
     module = instantiate_model(config.model, module_path)
     register_model(module)
     return module
 
 
-def load_dataset(config: Config, module: nn.Module | None) -> Dataset:
+def load_dataset(config: Config, module: nn.Module | None, module_path: Sequence[Path] = ()) -> Dataset:
     """With the arrays that the model takes from files."""
+    if isinstance(config.dataset, CustomDatasetConfig):
+        return load_items(config.dataset, config.seed, partial(instantiate, folders=module_path))
     spec, kept = config.model, partial(_kept_arrays, config)
     files = read_files(spec, "model", kept) if isinstance(spec, EquationsConfig) else {}
     return replace(_measurements(config, module, files), arrays=files)
@@ -107,6 +119,7 @@ def _measurements(config: Config, module: nn.Module | None, files: Files) -> Dat
         return load_image(source, config.seed)
     from node_cli.runner.build.simulated import simulate_dataset
 
+    assert isinstance(source, SimulatedConfig)
     return simulate_dataset(source, config.seed)
 
 
@@ -159,6 +172,9 @@ def state_columns(config: Config, dataset: Dataset) -> list[str]:
 
 def build_model(config: Config, dataset: Dataset, module: nn.Module | None, placement: Placement) -> Model:
     spec = config.model
+    if isinstance(spec, ModuleConfig):
+        assert module is not None
+        return build_module(config, dataset, module, placement)
     black_box = not isinstance(spec, EquationsConfig | CoordinateMlpConfig)
     if isinstance(config.dataset, TableConfig) and config.dataset.states and not black_box:
         raise bad_config("dataset.states", "This model names its own columns.", "Remove dataset.states.")
@@ -181,7 +197,7 @@ def choose_engine(
 ) -> tuple[Engine, list[Diagnostic]]:
     """`auto` takes native if it can, by rules that depend on the problem alone, never on timing."""
     if timeline.model.dynamics is None:
-        if name not in ("auto", "torch"):
+        if name not in ("auto", "torch") and not timeline.model.own_loss:  # Its own solves take the name.
             raise _refused(
                 name, Diagnostic(Code.BAD_CONFIG, "this model has nothing to solve", "Use engine=auto.")
             )

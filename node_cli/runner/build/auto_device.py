@@ -37,7 +37,7 @@ def settle_device(session: Session) -> Dataset | None:
         name = name if size.suits_gpu else "cpu"
     session.config = _on(config, name)
     session.say(f"device=auto chose {name}: {reason}.")
-    return dataset
+    return None if dataset and dataset.items else dataset  # The user's files will be imported afresh.
 
 
 def _on(config: Config, name: str) -> Config:
@@ -49,7 +49,7 @@ def _measured(session: Session, config: Config, gpu: str) -> tuple[Dataset, JobS
     placement = choose_placement(config, rehearsing=False)
     with torch_settings(config, placement), seeded_globals(config.seed):
         module = user_module(config, session.job.module_path)
-        dataset = load_dataset(config, module)
+        dataset = load_dataset(config, module, session.job.module_path)
         model = build_model(config, dataset, module, placement)
         has_kernel = gpu == "cuda" and _has_kernel(config, model, dataset, placement)
     return dataset, JobSize(_rows(config, model, dataset), model.weights.size + len(model.states), has_kernel)

@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING
 import torch
 
 from node_cli.checks.availability import DTYPES, rehearsal_of
-from node_cli.checks.groups import is_custom
+from node_cli.checks.groups import is_users_module
 from node_cli.checks.probing import observing
 from node_cli.checks.tensor_list import tensor_rows
 from node_cli.data.dataset import Dataset
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
+from node_cli.engines.registry import capabilities_of
 from node_cli.models.model import Model
 from node_cli.ode.method import Method
 from node_cli.ode.solver import Capabilities
@@ -41,7 +42,8 @@ def prepare(session: Session, ranks: Ranks) -> Setup:
     rehearsal = _new_rehearsal(placement) if rehearsing else None
     with rehearsal or nullcontext():
         module = user_module(config, session.job.module_path)
-    dataset = dataset or load_dataset(config, module)  # Outside the rehearsal: it is float64 on the CPU.
+    # Outside the rehearsal: it is float64 on the CPU.
+    dataset = dataset or load_dataset(config, module, session.job.module_path)
     for note in dataset.notes:
         session.say(note)
     if rehearsal:
@@ -49,7 +51,7 @@ def prepare(session: Session, ranks: Ranks) -> Setup:
     model = build_model(config, dataset, module, placement)
     session.tensors = tensor_rows(model, dataset, placement)
     # Before tracing, which would turn an exception in the module into an engine fallback.
-    suspected = _try_module(session, model, dataset, placement, rehearsal) if is_custom(model) else []
+    suspected = _try_module(session, model, dataset, placement, rehearsal) if is_users_module(model) else []
     if rehearsal:
         session.stack.callback(_report_unconfirmed, session, suspected, rehearsal)
         session.stack.enter_context(_failing_early(session, rehearsal))
@@ -87,12 +89,19 @@ def note_device(session: Session, placement: Placement, used: str, rehearsed: bo
 
 
 def announce(session: Session, setup: Setup, where: str) -> None:
-    session.result.engine = engine = setup.backend.engine.name
+    own, engine = setup.model.own_loss, setup.backend.engine.name
+    if own:
+        engine = "native" if own.engine in ("auto", "native") else "torchdiffeq"
+    session.result.engine = engine
     parts = [f"{engine} engine on {where}", str(session.result.dtype)]
     if setup.model.dynamics is not None:
         session.result.solver = setup.config.solver.name
         backend, own_atol = setup.backend, setup.config.solver.atol is None
         parts.append(describe(backend.method, backend.engine.capabilities, own_atol))
+    elif own:
+        session.result.solver = setup.config.solver.name
+        abilities = replace(capabilities_of(engine), classical_rk4=False)
+        parts.append(f"odeint's default is {describe(setup.backend.method, abilities, own_atol=False)}")
     session.say(f"{setup.variables.size} trained values; {', '.join(parts)}.")
 
 

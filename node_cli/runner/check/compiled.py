@@ -12,7 +12,6 @@ from node_cli.models.custom import in_mode
 from node_cli.phases import phase
 from node_cli.runner.build.assembly import Setup
 from node_cli.runner.session import Session
-from node_cli.runner.train.ranks import gather
 from node_cli.training.simulation import simulate, simulation_problem
 from node_cli.training.tasks.factory import Tasks
 
@@ -26,7 +25,7 @@ def on_faithful_engine(session: Session, setup: Setup, x: Tensor | None = None) 
         setup.variables.write(x)
     with phase("Comparing the compiled code with the model"):
         own = _reasons(setup) if setup.backend.engine.capabilities.compiled else []
-    reasons = [reason for each in gather(setup.backend.ranks, own) for reason in each]
+    reasons = [reason for each in setup.backend.ranks.gather(own) for reason in each]
     if not reasons:
         return setup
     if session.config.engine != "auto":

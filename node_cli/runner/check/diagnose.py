@@ -12,6 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from node_cli.checks.availability import REPLAY
+from node_cli.checks.excerpt import some_items
 from node_cli.checks.groups import Group, groups_of
 from node_cli.checks.probing import is_sound, preserved, tasks_on, with_method
 from node_cli.checks.rules import coarse_step, stiff
@@ -38,7 +39,10 @@ from node_cli.training.loop import Trainer
 from node_cli.training.optimizers.optimizer import Stuck
 from node_cli.training.simulation import Simulation
 from node_cli.training.stages import Stage
+from node_cli.training.tasks.module import ModuleTask
 from node_cli.training.tasks.solving import SolvingTask
+
+_PROBED_BATCHES = 4
 
 
 def before_training(session: Session, setup: Setup, trainer: Trainer) -> None:
@@ -61,6 +65,9 @@ def check_start(session: Session, setup: Setup, trainer: Trainer, detached: Seve
     report(session, untracked_jumps(setup.tasks.timeline, setup.backend))
     if not setup.variables.size:
         return []
+    if setup.model.own_loss:  # The probes take many passes, so they get a few batches only.
+        part = some_items(setup.model, setup.dataset, _PROBED_BATCHES)
+        task, indices = tasks_on(setup.tasks, with_method(setup.backend), part).get(), None
     with preserved(setup.model, setup.backend.placement):
         evaluation = unpenalised(task).gradient(x, indices)
         if evaluation.gradient is None or not is_sound(evaluation):
@@ -85,6 +92,8 @@ def explain_stuck(session: Session, setup: Setup, stuck: Stuck) -> None:
 
 def _reasons(session: Session, setup: Setup, stuck: Stuck) -> list[Diagnostic]:
     failure = stuck.evaluation.failure
+    if isinstance(stuck.task, ModuleTask):
+        return _module_reasons(session, stuck.task, stuck)
     if stuck.task.ranks.count > 1:  # The trajectory that failed may be another rank's.
         alone = tasks_on(setup.tasks, with_method(setup.backend)).get(TRAIN, stuck.task.scope)
         failure = alone.gradient(stuck.x, stuck.indices).failure
@@ -102,6 +111,19 @@ def _reasons(session: Session, setup: Setup, stuck: Stuck) -> list[Diagnostic]:
     setup.variables.write(stuck.x)
     unstable = None if setup.backend.method.adaptive else stiff.after_unstable_steps(setup.tasks, failure)
     return [failure, *filter(None, [unstable])]
+
+
+def _module_reasons(session: Session, task: ModuleTask, stuck: Stuck) -> list[Diagnostic]:
+    from node_cli.checks.rules.module_replay import replay_batch
+
+    failure = stuck.evaluation.failure
+    own = replay_batch(task, stuck.x, failure) if can_run(session, REPLAY) else None
+    found = next(filter(None, task.ranks.gather(own)), None)
+    fix = (
+        "Look in the module's loss(batch) for a NaN or an infinity. If the run diverged, lower optimizer.lr."
+    )
+    unknown = Diagnostic(Code.NON_FINITE, "The loss or its gradient is not finite.", fix, key="model")
+    return [*filter(None, [found, failure])] or [unknown]
 
 
 def _replayed(session: Session, setup: Setup, stuck: Stuck, failure: Diagnostic | None) -> Diagnostic | None:

@@ -10,15 +10,17 @@ from torch import nn
 
 from node_cli.checks.availability import LAUNCHES, why_skipped
 from node_cli.checks.excerpt import coverage, excerpt
-from node_cli.checks.groups import is_custom
+from node_cli.checks.groups import is_users_module
 from node_cli.checks.probing import tasks_on
 from node_cli.checks.rehearsal.first_call import FirstCall
 from node_cli.checks.rehearsal.inventory import misplaced, unconfirmed
 from node_cli.checks.rehearsal.launches import LaunchCounter
+from node_cli.checks.rehearsal.module_call import sketched_solves
 from node_cli.checks.rehearsal.rehearse import Rehearsal
 from node_cli.checks.tensor_list import tensor_rows
 from node_cli.data.dataset import Dataset
 from node_cli.engines.registry import capabilities_of
+from node_cli.models.custom import in_mode
 from node_cli.runner.build.assembly import Setup, assemble, build_model, user_module
 from node_cli.runner.build.devices import choose_placement, current_device
 from node_cli.runner.build.preparation import announce, note_device
@@ -77,14 +79,15 @@ def rehearse_step(
 ) -> None:
     """If the model raises, the findings until then are still reported, with those of the static check."""
     config, kind, suspected = session.config, placement.device.type, []
-    if kind != "mps" and capabilities_of(config.engine).compiled:  # Compiled code has no operations to watch.
+    # Compiled code has no operations to watch.
+    if kind != "mps" and capabilities_of(config.engine).compiled and not dataset.items:
         config = replace(config, engine="torch")
     try:
-        with rehearsal:
+        with rehearsal, sketched_solves():
             model = build_model(config, dataset, module, placement)
             session.tensors = tensor_rows(model, dataset, placement)
             suspected = misplaced(model.module, placement.device, placement.dtype)
-            if is_custom(model):
+            if is_users_module(model):
                 call = FirstCall(model, dataset, placement)
                 call.derivatives()
                 call.along_data()
@@ -121,7 +124,8 @@ def _take_step(session: Session, whole: Setup) -> str:
         trainer = Trainer(Planner(tasks, [replace(stage, warm_up=False)]), config.train, config.seed, False)
         with suppress(Stuck):  # The later check on all the data reports that.
             if whole.variables.size:
-                trainer.step()
+                with in_mode(whole.model, training=bool(whole.model.own_loss)):
+                    trainer.step()
             # A Levenberg-Marquardt step runs no backward pass, but the end of its run does.
             _count_launches(session, tasks.get(), trainer.values)
         _save_and_load(whole, trainer)

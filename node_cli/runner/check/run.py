@@ -10,13 +10,15 @@ from torch import nn
 from node_cli.checks.availability import rehearsal_of
 from node_cli.checks.excerpt import coverage, excerpt
 from node_cli.checks.groups import Group, groups_of, listing
-from node_cli.checks.probing import is_sound, tasks_on
+from node_cli.checks.probing import is_sound, tasks_on, with_method
 from node_cli.checks.rehearsal.rehearse import Rehearsal
 from node_cli.checks.rules.wrong_gradient import GradientCheck, explain_mismatches
 from node_cli.checks.tensor_list import tensor_rows
 from node_cli.config.job import Job
 from node_cli.data.dataset import Dataset
 from node_cli.diagnostic import BAD_INPUT, Code, Diagnostic, DiagnosticError
+from node_cli.models.custom import in_mode
+from node_cli.ode.method import DEFAULT_TOLERANCES
 from node_cli.phases import phase
 from node_cli.runner.build.assembly import Setup, build_model, load_dataset, user_module
 from node_cli.runner.build.auto_device import settle_device
@@ -59,7 +61,8 @@ def _check(session: Session) -> None:
     session.stack.enter_context(seeded_globals(config.seed))
     with rehearsal or nullcontext():
         module = user_module(config, session.job.module_path)
-    dataset = read or load_dataset(config, module)  # Outside the rehearsal: it is float64 on the CPU.
+    # Outside the rehearsal: it is float64 on the CPU.
+    dataset = read or load_dataset(config, module, session.job.module_path)
     for note in dataset.notes:
         session.say(note)
     with phase("Rehearsing a step"):
@@ -146,7 +149,8 @@ def _examine(
             return explain_stuck(session, setup, Stuck(task, x, evaluation))
         session.result.loss = evaluation.loss
         report(session, evaluation.findings)
-        dead = check_start(session, setup, trainer, detached="error")
+        with in_mode(setup.model, training=bool(setup.model.own_loss)):
+            dead = check_start(session, setup, trainer, detached="error")
         setup.variables.write(x)
         simulation = simulate(setup.model, dataset, setup.backend)
         check_solution(session, setup, x, simulation, trainer.stages[-1].segment)
@@ -177,6 +181,9 @@ def _check_gradient(session: Session, setup: Setup, dead: list[Group]) -> None:
 
 
 def _compare(session: Session, setup: Setup, dead: list[Group]) -> None:
+    if setup.model.own_loss:  # Its solves cannot be held to their steps, so their error is made small.
+        finest = DEFAULT_TOLERANCES[setup.backend.placement.dtype][0] / 10
+        setup = replace(setup, backend=with_method(setup.backend, rtol=finest, atol=finest / 100))
     names, model, start = {group.name for group in dead}, setup.model, to_host(setup.variables.read())
     everything = [group for group in groups_of(setup.variables) if group.positions.size]
     groups = [group for group in everything if group.name not in names]

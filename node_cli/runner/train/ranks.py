@@ -45,6 +45,10 @@ class _Connected(Ranks):
         with _collective():
             return super().sum(*tensors)
 
+    def gather(self, value: Value) -> list[Value]:
+        with _collective():
+            return super().gather(value)
+
 
 class _RankLost(interrupt.Interrupted):
     """Another rank has gone. It is handled like the SIGTERM that torchrun will send next."""
@@ -64,15 +68,6 @@ def _collective() -> Iterator[None]:
         raise _RankLost(signal.SIGTERM) from error
 
 
-def gather(ranks: Ranks, value: Value) -> list[Value]:
-    """Each rank's value. It returns only when every rank has got this far."""
-    values = [value] * ranks.count
-    if ranks.count > 1:
-        with _collective():
-            dist.all_gather_object(values, value)
-    return values
-
-
 def agree(setup: Setup, step: int | None) -> None:
     """Refuse ranks whose config, data or checkpoint differ, since their sums would be silently wrong.
 
@@ -85,12 +80,12 @@ def agree(setup: Setup, step: int | None) -> None:
     config["train"] |= {"init_from": bool(setup.config.train.init_from)}
     data = {name: digest for name, digest in fingerprint(setup.dataset).items() if name != NO_FILE}
     facts = {"config": config, "data": data, "checkpoint": step}
-    first, *others = gather(ranks, facts)
+    first, *others = ranks.gather(facts)
     for rank, theirs in enumerate(others, start=1):
         for name in (name for name in first if theirs[name] != first[name]):
             fix = "Give every machine the same command, the same files and, to resume, the same run folder."
             raise bad_config(None, f"Ranks 0 and {rank} differ in their {name}.", fix)
-    setup.model.load_state(gather(ranks, setup.model.state() if ranks.rank == 0 else {})[0])
+    setup.model.load_state(ranks.gather(setup.model.state() if ranks.rank == 0 else {})[0])
 
 
 @contextmanager

@@ -120,7 +120,7 @@ def restore_trainer(session: Session, trainer: Trainer, checkpoint: Checkpoint, 
         # A module's first calls probe how to pass it the time, and draw extra random numbers. Make them now,
         # so that the next step draws what an uninterrupted run would.
         with in_mode(trainer.variables.model, training=True):
-            trainer.optimizer.task.gradient(trainer.optimizer.x)
+            trainer.optimizer.task.gradient(trainer.optimizer.x, trainer.minibatch())
 
 
 def _check_module(session: Session, tasks: Tasks, checkpoint: Checkpoint) -> None:

@@ -9,6 +9,7 @@ from node_cli.config.job import Job
 from node_cli.diagnostic import Diagnostic, DiagnosticError
 from node_cli.models.config import CustomConfig
 from node_cli.models.custom import in_mode
+from node_cli.models.effects import ModuleEffects
 from node_cli.phases import phase
 from node_cli.report.page import write_report
 from node_cli.report.view import View
@@ -20,17 +21,18 @@ from node_cli.runner.session import Session
 from node_cli.runner.tables import events_frame, predictions_frame
 from node_cli.runner.train.conclusion import Conclusion, conclude, starts_frame
 from node_cli.runner.train.large import announce_size, with_room_for_tape
-from node_cli.runner.train.ranks import agree, gather, joined
+from node_cli.runner.train.module_conclusion import conclude_module, items_frame, module_tasks
+from node_cli.runner.train.ranks import agree, joined
 from node_cli.runner.train.refining import first_point, note_stiffness, refine
 from node_cli.runner.train.resuming import find_checkpoint, restore_model, restore_trainer
 from node_cli.runner.train.saving import Saver
-from node_cli.runner.train.side_effects import ModuleEffects, seeded_globals
+from node_cli.runner.train.side_effects import seeded_globals
 from node_cli.runner.train.transfer import take_weights
 from node_cli.runs.checkpoint import Checkpoint
 from node_cli.runs.loss_log import OnStep
 from node_cli.runs.result import Result
 from node_cli.runs.tables import write_csv
-from node_cli.training.loop import Effects, Trainer
+from node_cli.training.loop import Trainer
 from node_cli.training.optimizers.optimizer import Stuck
 from node_cli.training.plan import plan
 from node_cli.training.review import Review, StopReason
@@ -66,17 +68,21 @@ def _train(session: Session, on_step: OnStep | None) -> None:
     setup, review, inaccuracy = _optimise(session, setup, trainer, saver)
     session.report(trainer.findings.values())
     trainer.prime()
-    with phase("Judging the fit"):
-        conclusion = conclude(setup, trainer, review, session.result)
+    with phase("Judging the fit"), trainer.with_buffers_of(review.x):
+        if setup.model.own_loss:
+            conclusion = conclude_module(setup, review, session.result)
+        else:
+            conclusion = conclude(setup, trainer, review, session.result)
         if conclusion.stuck is not None and session.result.status != "failed":
             explain_stuck(session, setup, conclusion.stuck)
         after_training(session, setup, trainer, conclusion, inaccuracy)
     starts = starts_frame(trainer, failed=conclusion.stuck is not None)  # All ranks take part in its solves.
     if session.writes:
-        with phase("Writing the tables and the report"):
+        with phase("Writing the tables and the report"), trainer.with_buffers_of(review.x):
+            setup.variables.write(review.x)
             write_csv(starts, session.folder / "starts.csv")
             _write_outputs(session, setup, conclusion, trainer)
-    gather(ranks, None)  # Wait for the writing rank: torchrun kills it if another exits with an error.
+    ranks.gather(None)  # Wait for the writing rank: torchrun kills it if another exits with an error.
 
 
 def _ready_model(session: Session, setup: Setup, saver: Saver, checkpoint: Checkpoint | None) -> Setup:
@@ -100,7 +106,7 @@ def _ready_trainer(session: Session, setup: Setup, saver: Saver, checkpoint: Che
     return trainer
 
 
-def _new_trainer(setup: Setup, effects: Effects | None) -> Trainer:
+def _new_trainer(setup: Setup, effects: ModuleEffects | None) -> Trainer:
     config = setup.config
     planner = plan(config.optimizer, config.train, setup.tasks, config.seed)
     trainer = Trainer(planner, config.train, config.seed, config.optimizer.name == "auto")
@@ -143,6 +149,8 @@ def _refined_at_start(session: Session, setup: Setup, trainer: Trainer) -> tuple
 
 def _effects(setup: Setup) -> ModuleEffects | None:
     """Only a user's module can have any, and not if the compiler has accepted it."""
+    if own := setup.model.own_loss:
+        return own.effects
     if isinstance(setup.config.model, CustomConfig) and not setup.backend.engine.capabilities.compiled:
         return ModuleEffects(setup.model.module, setup.config.seed, setup.backend.placement.device)
     return None
@@ -234,7 +242,10 @@ def take_steps(session: Session, trainer: Trainer, saver: Saver) -> None:
 
 
 def _write_outputs(session: Session, setup: Setup, conclusion: Conclusion, trainer: Trainer) -> None:
-    write_csv(predictions_frame(conclusion.simulation), session.folder / "predictions.csv")
+    tasks = module_tasks(setup) if setup.model.own_loss else []
+    if not tasks or conclusion.stuck is None:
+        predictions = items_frame(session, setup) if tasks else predictions_frame(conclusion.simulation)
+        write_csv(predictions, session.folder / "predictions.csv")
     write_csv(events_frame(conclusion.simulation), session.folder / "events.csv")
     session.result.seconds = session.seconds
     write_report(
@@ -247,5 +258,6 @@ def _write_outputs(session: Session, setup: Setup, conclusion: Conclusion, train
             conclusion.scored,
             trainer.own_stages,
             len(trainer.finishes) + 1,
+            tasks[-1] if tasks and conclusion.stuck is None else None,
         )
     )

@@ -10,7 +10,6 @@ from node_cli.runner.saved_model import save_model
 from node_cli.runner.session import Session
 from node_cli.runner.sources import read_sources, save_sources
 from node_cli.runner.train.resuming import identity
-from node_cli.runner.train.side_effects import ModuleEffects
 from node_cli.runs.checkpoint import write_checkpoints
 from node_cli.runs.loss_log import LossLog, OnStep
 from node_cli.runs.tables import write_csv
@@ -76,12 +75,13 @@ class Saver:
     def save(self, trainer: Trainer, reported: Tensor | None = None) -> None:
         """The log reaches the disk first, so that it is never behind a checkpoint."""
         self.flush(durable=True)
-        if isinstance(trainer.effects, ModuleEffects):
+        if trainer.effects is not None:
             trainer.effects.restore()
         best = reported if reported is not None else trainer.values if trainer.best is None else trainer.best
-        states = []
-        for values in (trainer.values, best):
-            self.setup.variables.write(values)
+        self.setup.variables.write(trainer.values)
+        states = [self.setup.model.state()]
+        with trainer.with_buffers_of(best):
+            self.setup.variables.write(best)
             states.append(self.setup.model.state())
         if self.session.writes:
             parts = {"step": trainer.at.step, "seconds": self.session.seconds, "trainer": trainer.state()}

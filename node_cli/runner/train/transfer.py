@@ -10,12 +10,13 @@ from torch import Tensor
 from node_cli.config.stored import to_plain
 from node_cli.data.tabulate import fingerprint
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config
-from node_cli.models.config import CoordinateMlpConfig, CustomConfig, EquationsConfig
+from node_cli.models.config import CoordinateMlpConfig, EquationsConfig
 from node_cli.runner.behaviour import departs_from
 from node_cli.runner.build.assembly import Setup
 from node_cli.runner.session import Session
 from node_cli.runner.sources import edited_sources
 from node_cli.runs.checkpoint import Checkpoint, read_checkpoint
+from node_cli.target import TargetConfig
 
 _KEY, _MOST_NAMES = "train.init_from", 8
 _SCALARS = "scalars"  # The tensor in which equations keep all their shared parameters.
@@ -105,7 +106,7 @@ class _Transfer:
         mine, theirs = model.module.state_dict(), self.source["model"]["tensors"]
         for name, network in names["networks"].items():
             self.take_network(name, network, mine)
-        whole = isinstance(self.setup.config.model, CustomConfig)
+        whole = isinstance(self.setup.config.model, TargetConfig)
         for name in _loose(mine, names, whole):
             if name in theirs and theirs[name].shape != mine[name].shape:
                 raise self.misfit(f"'{name}'", "shape", list(theirs[name].shape), list(mine[name].shape))
@@ -115,6 +116,8 @@ class _Transfer:
                 (self.taken if name in theirs else self.new).append(name)
         if whole:  # The module may work out attributes as it loads.
             model.module.load_state_dict(mine)
+        if model.own_loss:
+            model.own_loss.effects.start()
 
     def take_network(self, name: str, new: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         label = f"network {name}"

@@ -21,7 +21,7 @@ _SHORTEST_SEGMENT, _MOST_UNKNOWN_STARTS = 4, 400
 def outline(tasks: Tasks, train: TrainConfig, rate: float) -> list[Stage]:
     task = tasks.get(TRAIN, Scope(train.segment))
     if train.batch_size:
-        return [Stage("adam", 2 * DEFAULT_STEPS["adam"], train.segment, rate, rate / 100)]
+        return [annealed_adam(train, rate)]
     length, penalty = None if train.segment else shortest_segment(tasks), first_penalty(task)
     if _suits_lm(task):
         # A network can go on improving for ever, so it gets fewer steps, and fewer still if they are dear.
@@ -36,6 +36,10 @@ def outline(tasks: Tasks, train: TrainConfig, rate: float) -> list[Stage]:
         "adam", 500, length or train.segment, rate, rate / 10, warm_up=bool(length), penalty=penalty
     )
     return [first, Stage("lbfgs", DEFAULT_STEPS["lbfgs"], train.segment, penalty=penalty)]
+
+
+def annealed_adam(train: TrainConfig, rate: float) -> Stage:
+    return Stage("adam", 2 * DEFAULT_STEPS["adam"], train.segment, rate, rate / 100)
 
 
 def _suits_lm(task: Task) -> bool:

@@ -44,7 +44,9 @@ class FirstOrder(Optimizer):
             norm = math.sqrt(gradient.dot(gradient).item())
             if math.isfinite(evaluation.loss + norm):
                 self.steps, self.refused = self.steps + 1, self.refused + bool(refused)
-                moved = self.update(*self.decayed(x, self.clipped(gradient, norm)), bool(refused))
+                idle = evaluation.idle
+                moved = self.update(*self.decayed(x, self.clipped(gradient, norm)), bool(refused), idle)
+                moved = moved if idle is None else x.where(idle, moved)
                 self.previous, self.x = x, self.project(moved)
                 return Progress(evaluation, norm)
         raise Stuck(self.task, x, evaluation, indices)
@@ -62,24 +64,25 @@ class FirstOrder(Optimizer):
         return next((x for x in self.retreats() if self.task.value(x).finite), self.x)
 
     @abstractmethod
-    def update(self, x: Tensor, gradient: Tensor, retreated: bool) -> Tensor: ...
+    def update(self, x: Tensor, gradient: Tensor, retreated: bool, idle: Tensor | None) -> Tensor: ...
 
 
 class Sgd(FirstOrder):
-    def update(self, x: Tensor, gradient: Tensor, retreated: bool) -> Tensor:
+    def update(self, x: Tensor, gradient: Tensor, retreated: bool, idle: Tensor | None) -> Tensor:
         return x.add(gradient, alpha=-self.rate(self.steps))
 
 
 class Adam(FirstOrder):
     """As torch.optim.Adam, but a named parameter steps in units of its guess's power of ten."""
 
-    saved = (*FirstOrder.saved, "mean", "square")
+    saved = (*FirstOrder.saved, "mean", "square", "missed")
 
     def __init__(
         self, task: Task, x: Tensor, rate: Callable[[int], float], weight_decay: float, clip: float | None
     ) -> None:
         super().__init__(task, x, rate, weight_decay, clip)
         self.mean, self.square = torch.zeros_like(x), torch.zeros_like(x)
+        self.missed: Tensor | None = None  # For each variable, the steps in which it was idle.
         units = 10 ** np.trunc(np.log10(task.space.scale))
         self.units = None if (units == 1).all() else task.backend.placement.tensor(units)
         self.decay, self.epsilon = (
@@ -87,17 +90,31 @@ class Adam(FirstOrder):
             x.new_tensor(_EPSILON),
         )  # Python scalars cost more.
 
-    def update(self, x: Tensor, gradient: Tensor, retreated: bool) -> Tensor:
+    def update(self, x: Tensor, gradient: Tensor, retreated: bool, idle: Tensor | None) -> Tensor:
         if self.units is not None:
             gradient = gradient * self.units
         if retreated:  # The momentum led to a point that could not be solved.
             self.mean.zero_()
+        if idle is not None or self.missed is not None:
+            return self.update_some(
+                x, gradient, torch.zeros_like(x, dtype=torch.bool) if idle is None else idle
+            )
         self.mean.lerp_(gradient, 1 - _BETAS[0])
         self.square.mul_(self.decay).addcmul_(gradient, gradient, value=1 - _BETAS[1])
         correction = math.sqrt(1 - _BETAS[1] ** self.steps)
         spread = self.square.sqrt().add_(self.epsilon, alpha=correction)
         size = self.rate(self.steps) * correction / (1 - _BETAS[0] ** self.steps)
         return x.addcdiv(self.mean if self.units is None else self.mean * self.units, spread, value=-size)
+
+    def update_some(self, x: Tensor, gradient: Tensor, idle: Tensor) -> Tensor:
+        """As in torch, an idle variable keeps its moments, and the step does not count for it."""
+        self.missed = idle.long() if self.missed is None else self.missed + idle
+        self.mean = self.mean.where(idle, self.mean.lerp(gradient, 1 - _BETAS[0]))
+        self.square = self.square.where(idle, self.square.lerp(gradient.square(), 1 - _BETAS[1]))
+        steps = (self.steps - self.missed).clamp(min=1).to(x.dtype)
+        mean, square = self.mean / (1 - _BETAS[0] ** steps), self.square / (1 - _BETAS[1] ** steps)
+        mean = mean if self.units is None else mean * self.units
+        return x.addcdiv(mean, square.sqrt() + _EPSILON, value=-self.rate(self.steps))
 
 
 class AdamW(Adam):

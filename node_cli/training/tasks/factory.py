@@ -7,6 +7,7 @@ from node_cli.training.backend import Backend
 from node_cli.training.config import LossConfig
 from node_cli.training.tasks.differenced import DifferencedFit
 from node_cli.training.tasks.fit import Fit
+from node_cli.training.tasks.module import ModuleTask
 from node_cli.training.tasks.objective import Objective
 from node_cli.training.tasks.regression import Regression
 from node_cli.training.tasks.task import WHOLE, Scope, Task
@@ -30,8 +31,10 @@ class Tasks:
             task.scope, self._built[split, scope] = scope, task
         return self._built[split, scope]
 
-    def _kind(self) -> type[Fit | DifferencedFit | Objective | Regression]:
+    def _kind(self) -> type[Fit | DifferencedFit | Objective | Regression | ModuleTask]:
         model = self.variables.model
+        if model.own_loss:
+            return ModuleTask
         if self.loss.name == "objective":
             return Objective
         if self.loss.minimize is not None:

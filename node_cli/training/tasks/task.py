@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 from torch import Tensor
@@ -54,6 +54,8 @@ class Evaluation:
     findings: Sequence[Diagnostic] = ()
     errors: Tensor | None = None  # Of a value: the Jacobian's residuals, where the loss is their squares.
     most_steps: int = 0  # The most that the solver tried on one trajectory. A gradient does not count them.
+    metrics: Mapping[str, float] = field(default_factory=dict)  # A module's own.
+    idle: Tensor | None = None  # The variables that autograd did not reach, which a step leaves as they are.
 
     @property
     def finite(self) -> bool:
@@ -66,6 +68,7 @@ class Task(ABC):
     units: int  # How many trajectories, segments or rows a minibatch is drawn from.
     terms: int  # How many the loss is the mean of.
     residuals = 0  # How many rows its Jacobian has; none if it is not least squares.
+    least_batch = 1  # Fewer units than this at the end of an epoch join the minibatch before.
     scope = WHOLE
     added: AddedTerms | None = None
 
