@@ -22,8 +22,9 @@ def rows_are_independent(trace: Trace, position: int, rows: int) -> bool:
     nodes = ancestors(graph, [trace.output])
     marks = _Marks(graph, rows)
     for node in nodes:
-        if node.op == "literal":
-            marks.hashes[node.start] = zlib.crc32(repr(node.detail).encode())
+        # A table of literals too, such as the unit cotangents by which a function takes a Jacobian's trace.
+        if node.op in ("literal", "source") and (values := graph.values(node.slots)) is not None:
+            marks.hashes[node.slots] = _mixed(~values.view(np.uint64))
         elif node.op == "source" and node.detail[0] == f"in[{position}]":
             marks.label(node.slots.reshape(rows, -1))
         elif node.op in READS:

@@ -223,3 +223,19 @@ def test_nothing_of_the_callers_is_kept_alive():
     del f, loss
     gc.collect()
     assert [each() for each in watched] == [None, None]
+
+
+def test_rows_stay_independent_under_autograd_but_not_under_a_table_of_unequal_numbers():
+    net, y0 = network(), randn(40, 2)
+
+    def divergence(t, state):
+        with torch.enable_grad():
+            v = net(z := state[0].requires_grad_())
+            return v, sum(torch.autograd.grad(v[:, i].sum(), z, create_graph=True)[0][:, i] for i in range(2))
+
+    def graded(t, y):
+        return net(y) * torch.ones_like(y).cumsum(0) / 40
+
+    assert_like_torchdiffeq(divergence, (y0, randn(40)), [y0, *net.parameters()])
+    assert_like_torchdiffeq(graded, y0, [y0, *net.parameters()], method="rk4")
+    assert (batch_of(divergence), batch_of(graded)) == (40, None)
