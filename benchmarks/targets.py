@@ -147,6 +147,9 @@ CASES = {
         "largest error of the reaction on [0, 1]", reaction_error, ("dataset.parameters.points=1024",)
     ),
     "reaction_diffusion": Case("relative error of Du and Dv", worst_error_of(Du=0.5, Dv=1)),
+    "latent": Case("test paths' RMS distance from the truth", lambda train: metric(train(), "test", "error")),
+    "flow": Case("test negative log density", lambda train: metric(train(), "test", "loss")),
+    "classifier": Case("test accuracy", lambda train: metric(train(), "test", "accuracy")),
     "image": Case("held-out PSNR in dB", held_out_psnr),
     "image photograph": Case("held-out PSNR in dB", held_out_psnr, (_PHOTOGRAPH,), random=False),
     "image photograph fourier": Case(

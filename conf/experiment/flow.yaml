@@ -16,5 +16,7 @@ dataset:
 solver:
   rtol: 1e-4
   atol: 1e-5
+optimizer:
+  clip: 1
 train:
   batch_size: 128

@@ -74,6 +74,7 @@ def _predict(options: argparse.Namespace) -> int:
 
     with redirect_stdout(sys.stderr), notices.listening(_relay):  # A custom model may print.
         trained = TrainedModel(options.run, options.device)
+        trained.require_equations("simulation")
         in_use = [*data_files(trained.config), *filter(None, [options.data])]
         for key, path in (("--out", options.out), ("--events", options.events)):
             if path is not None:

@@ -104,7 +104,8 @@ def read_value(text: str, hint: Any, key: str) -> Any:
         return dict(_read_entry(piece, key) for piece in _inside(text, key))
     value = scalar(text)
     is_position = type(value) is int and not _takes_only_text(hint)
-    if isinstance(value, str) or (_takes_text(hint) and value is not None and not is_position):
+    is_number = is_position or (type(value) in (int, float) and float in hints.members(hint))
+    if isinstance(value, str) or (_takes_text(hint) and value is not None and not is_number):
         return unquote(text)
     return value
 

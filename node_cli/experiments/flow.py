@@ -11,6 +11,8 @@ from torch.utils.data import Dataset
 
 from node_cli import odeint
 
+_SHARPNESS = 3  # The rings are far thinner than the bends of a tanh at its usual initial weights.
+
 
 class Rings(Dataset[Tensor]):
     def __init__(
@@ -41,7 +43,7 @@ class Flow(nn.Module):
         """The velocity, and its divergence: the rate at which the log of a small area grows."""
         with torch.enable_grad():
             z = state[0].requires_grad_()
-            velocity = self.velocity(torch.cat([z, t.expand(len(z), 1)], 1))
+            velocity = self.velocity(torch.cat([z, t * torch.ones_like(z[:, :1])], 1) * _SHARPNESS)
             rows = [torch.autograd.grad(velocity[:, i].sum(), z, create_graph=True)[0] for i in range(2)]
         return velocity, rows[0][:, 0] + rows[1][:, 1]
 

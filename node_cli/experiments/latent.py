@@ -36,12 +36,12 @@ class Spirals(Dataset[Batch]):
 
 
 class LatentOde(nn.Module):
-    def __init__(self, states: int = 4, hidden: int = 32, noise: float = 0.1) -> None:
+    def __init__(self, states: int = 6, hidden: int = 32, noise: float = 0.1) -> None:
         super().__init__()
         self.noise = noise
         self.encoder, self.posterior = nn.GRU(3, hidden, batch_first=True), nn.Linear(hidden, 2 * states)
         self.field = nn.Sequential(nn.Linear(states, hidden), nn.Tanh(), nn.Linear(hidden, states))
-        self.decoder = nn.Sequential(nn.Linear(states, hidden), nn.Tanh(), nn.Linear(hidden, 2))
+        self.decoder = nn.Linear(states, 2)
 
     def encode(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The mean and the log standard deviation of the state at t = 0, from the samples read backward."""
@@ -65,8 +65,11 @@ class LatentOde(nn.Module):
         misfit = (paths.take_along_dim(batch["seen"][..., None], 1) - batch["x"]) / self.noise
         likelihood = (misfit.square() / 2 + math.log(self.noise * math.sqrt(2 * math.pi))).sum((1, 2)).mean()
         kl = ((mean.square() + (2 * log_sd).exp() - 1) / 2 - log_sd).sum(1).mean()
-        error = ((paths if self.training else self(batch)) - batch["truth"]).square().mean((1, 2)).sqrt()
+        error = _distance(paths if self.training else self(batch), batch["truth"])
         return {"loss": likelihood + kl, "kl": kl, "error": error.mean()}
+
+    def predictions(self, batch: Batch) -> dict[str, Tensor]:
+        return {"start": self.encode(batch)[0], "error": _distance(self(batch), batch["truth"])}
 
     def plot(self, figure: Any, batch: Batch) -> None:
         """Four spirals: the samples, the truth, and the path that the model infers from those samples."""
@@ -80,3 +83,8 @@ class LatentOde(nn.Module):
             axes.plot(*path.T, color="#0072b2", linewidth=1.2, label="model")
             axes.set(aspect="equal")
         figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3)
+
+
+def _distance(paths: Tensor, truth: Tensor) -> Tensor:
+    """The RMS over times and coordinates, which for the samples themselves is the noise."""
+    return (paths - truth).square().mean((1, 2)).sqrt()

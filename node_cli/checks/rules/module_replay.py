@@ -16,12 +16,13 @@ from node_cli.ode.solution import Status
 from node_cli.training.tasks.module import Batch, ModuleTask
 
 
-def replay_batch(task: ModuleTask, x: Tensor, failure: Diagnostic | None) -> Diagnostic | None:
-    """None if this rank's last batch is sound, or if no operation is at fault."""
-    if task.latest is None or (failure and failure.cause == FailedSolve(Status.STEP_BUDGET)):
+def replay_batch(task: ModuleTask) -> Diagnostic | None:
+    """None if this rank has had no such batch, or if no operation is at fault."""
+    unsound = task.unsound
+    if unsound is None or (unsound.failure and unsound.failure.cause == FailedSolve(Status.STEP_BUDGET)):
         return None
-    batch, watch, sound = task.latest, NonFiniteWatch(), False
-    task.weights.load(x)
+    batch, watch, sound = unsound.batch, NonFiniteWatch(), False
+    task.weights.load(unsound.x)
     task.own.effects.restore()
     with task.own.modes.using(batch.training), task.solving(), watched_solves(), torch.enable_grad():
         try:

@@ -192,7 +192,13 @@ def explain_dead(
         if cause is DeadCause.DETACHED and model.dynamics is not None and not is_custom(model):
             fix = _SMOOTH_STEP
         message += f": {cut.operation} cuts it off." if cut else "."
-        severity = detached if cause is DeadCause.DETACHED else "warning"
+        severity: Severity = detached if cause is DeadCause.DETACHED else "warning"
+        if model.own_loss and cause is DeadCause.UNUSED:  # Such as a spare head, or a branch seldom taken.
+            message = f"The loss of the first batches does not depend on {listing([g for g, _ in entries])}."
+            fix, severity = (
+                "If that is meant, there is nothing to do: a step leaves such values as they are.",
+                "advice",
+            )
         findings.append(
             Diagnostic(Code.NO_GRADIENT, message, fix, severity, file, line, key, tensor=first.name)
         )

@@ -37,6 +37,7 @@ from node_cli.runner.train.conclusion import Conclusion
 from node_cli.tensors import to_host
 from node_cli.training.loop import Trainer
 from node_cli.training.optimizers.optimizer import Stuck
+from node_cli.training.review import StopReason
 from node_cli.training.simulation import Simulation
 from node_cli.training.stages import Stage
 from node_cli.training.tasks.module import ModuleTask
@@ -65,9 +66,10 @@ def check_start(session: Session, setup: Setup, trainer: Trainer, detached: Seve
     report(session, untracked_jumps(setup.tasks.timeline, setup.backend))
     if not setup.variables.size:
         return []
+    batch_size = trainer.stage.batch_size
     if setup.model.own_loss:  # The probes take many passes, so they get a few batches only.
         part = some_items(setup.model, setup.dataset, _PROBED_BATCHES)
-        task, indices = tasks_on(setup.tasks, with_method(setup.backend), part).get(), None
+        task, indices, batch_size = tasks_on(setup.tasks, with_method(setup.backend), part).get(), None, None
     with preserved(setup.model, setup.backend.placement):
         evaluation = unpenalised(task).gradient(x, indices)
         if evaluation.gradient is None or not is_sound(evaluation):
@@ -77,7 +79,7 @@ def check_start(session: Session, setup: Setup, trainer: Trainer, detached: Seve
             steps = evaluation.accepted + evaluation.rejected
             report(session, [stiff.when_slow(setup.tasks, setup.dataset.training(), steps)])
         suspects = without_gradient(groups_of(setup.variables), to_host(evaluation.gradient))
-        dead = dead_groups(task, to_host(x), trainer.stage.batch_size, suspects) if suspects else {}
+        dead = dead_groups(task, to_host(x), batch_size, suspects) if suspects else {}
         if dead and task.scope != (last := trainer.final_task).scope:
             # Short segments may all miss an event that whole trajectories meet.
             dead = dead_groups(last, to_host(last.start_from(trainer.values)), None, list(dead))
@@ -93,7 +95,7 @@ def explain_stuck(session: Session, setup: Setup, stuck: Stuck) -> None:
 def _reasons(session: Session, setup: Setup, stuck: Stuck) -> list[Diagnostic]:
     failure = stuck.evaluation.failure
     if isinstance(stuck.task, ModuleTask):
-        return _module_reasons(session, stuck.task, stuck)
+        return _module_reasons(session, stuck.task)
     if stuck.task.ranks.count > 1:  # The trajectory that failed may be another rank's.
         alone = tasks_on(setup.tasks, with_method(setup.backend)).get(TRAIN, stuck.task.scope)
         failure = alone.gradient(stuck.x, stuck.indices).failure
@@ -113,17 +115,17 @@ def _reasons(session: Session, setup: Setup, stuck: Stuck) -> list[Diagnostic]:
     return [failure, *filter(None, [unstable])]
 
 
-def _module_reasons(session: Session, task: ModuleTask, stuck: Stuck) -> list[Diagnostic]:
+def _module_reasons(session: Session, task: ModuleTask) -> list[Diagnostic]:
+    """For its latest loss or gradient that was not finite."""
     from node_cli.checks.rules.module_replay import replay_batch
 
-    failure = stuck.evaluation.failure
-    own = replay_batch(task, stuck.x, failure) if can_run(session, REPLAY) else None
-    found = next(filter(None, task.ranks.gather(own)), None)
+    own = (replay_batch(task) if can_run(session, REPLAY) else None, task.unsound and task.unsound.failure)
+    found = (next(filter(None, each), None) for each in zip(*task.ranks.gather(own), strict=True))
     fix = (
         "Look in the module's loss(batch) for a NaN or an infinity. If the run diverged, lower optimizer.lr."
     )
     unknown = Diagnostic(Code.NON_FINITE, "The loss or its gradient is not finite.", fix, key="model")
-    return [*filter(None, [found, failure])] or [unknown]
+    return [*filter(None, found)] or [unknown]
 
 
 def _replayed(session: Session, setup: Setup, stuck: Stuck, failure: Diagnostic | None) -> Diagnostic | None:
@@ -153,6 +155,10 @@ def after_training(
         points = "1 trial point was" if refused == 1 else f"{refused} trial points were"
         session.say(f"{points} refused, since the solve failed or the loss was not finite there.")
     if conclusion.stuck is None:
+        if isinstance(conclusion.task, ModuleTask) and session.result.stop_reason == StopReason.FAILED_SOLVES:
+            with preserved(setup.model, setup.backend.placement):
+                reasons = _module_reasons(session, conclusion.task)
+            report(session, (replace(each, severity="warning") for each in reasons))
         if trainer.at.failed_starts:  # One of the user's own, that is. `auto` expects some of its own to.
             failed = sum(math.isinf(each.loss) for each in trainer.finishes) + trainer.at.abandoned
             session.say(

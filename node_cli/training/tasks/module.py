@@ -66,6 +66,15 @@ class Batch:
     training: bool
 
 
+@dataclass(frozen=True)
+class Unsound:
+    """Where a loss or a gradient was not finite."""
+
+    x: Tensor
+    batch: Batch
+    failure: Diagnostic | None  # Of a solve.
+
+
 @dataclass
 class _Sums:
     """Of each batch's figures, times its items."""
@@ -119,7 +128,7 @@ class ModuleTask(Task):
         norms = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
         if any(isinstance(part, norms) for part in self.own.module.modules()):
             self.least_batch = 2 * self.ranks.count
-        self.latest: Batch | None = None  # After a loss that is not finite, the batch that gave it.
+        self.unsound: Unsound | None = None  # The latest on this rank.
         self._known: tuple[Tensor, object, bool, Evaluation] | None = None
 
     def batch(self, indices: Ints) -> Any:
@@ -145,7 +154,6 @@ class ModuleTask(Task):
                     notices.post(notices.EngineReplaced("torchdiffeq", finding))
 
     def loss_of(self, batch: Batch) -> tuple[Tensor | float, dict[str, float]]:
-        self.latest = batch
         self.own.effects.draw_as(*batch.draws)
         loss, metrics = self.own(self.batch(batch.indices))
         for name in (name for name in metrics if name in COLUMNS or name.startswith(VALIDATION_PREFIX)):
@@ -196,7 +204,7 @@ class ModuleTask(Task):
     def _sums(
         self, x: Tensor, indices: Ints, draws: tuple[int, ...], backward: bool, whole: bool = False
     ) -> _Sums:
-        """It stops at the first batch whose loss is not finite."""
+        """It stops at the first batch whose loss or gradient is not finite."""
         self.weights.load(x)
         self.own.effects.restore()
         sums, rank = _Sums(), self.ranks.rank
@@ -212,10 +220,15 @@ class ModuleTask(Task):
                         raise
                     figures, sums.failure = {"loss": math.nan}, failure
                 sums.add(figures, len(share))
-                if not math.isfinite(figures["loss"]):
+                if not (math.isfinite(figures["loss"]) and self._has_finite_gradient()):
+                    self.unsound = Unsound(x, batch, sums.failure)
                     break
         sums.accepted, sums.rejected = solves.accepted, solves.rejected
         return sums
+
+    def _has_finite_gradient(self) -> bool:
+        sums = [each.grad.sum() for each in self.weights.tensors if each.grad is not None]
+        return not sums or math.isfinite(torch.stack(sums).sum().item())
 
     def _figures(self, batch: Batch, weight: float | None) -> dict[str, float]:
         """With a `weight`, that much of the loss's gradient is added to each parameter's `grad`."""
@@ -250,7 +263,10 @@ class ModuleTask(Task):
 
     def _share_buffers(self, like: Tensor) -> None:
         """All ranks take the first's, as under DistributedDataParallel. Only those are saved."""
-        if self.ranks.count > 1 and (buffers := _real(self.own.module.buffers())):
+        if self.ranks.count == 1:
+            return
+        self.own.numbers.load(self.ranks.gather(self.own.numbers.changed())[0])
+        if buffers := _real(self.own.module.buffers()):
             wide = widened(like[:0])
             own = [each.to(wide) if self.ranks.rank == 0 else wide.new_zeros(each.shape) for each in buffers]
             for buffer, first in zip(buffers, self.ranks.sum(*own), strict=True):
