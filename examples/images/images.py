@@ -25,7 +25,10 @@ class Classifier(nn.Module):
     def loss(self, batch: list[torch.Tensor]) -> dict[str, torch.Tensor]:
         images, labels = batch
         scores = self(images)
-        return {"loss": cross_entropy(scores, labels), "accuracy": (scores.argmax(1) == labels).float().mean()}
+        return {
+            "loss": cross_entropy(scores, labels),
+            "accuracy": (scores.argmax(1) == labels).float().mean(),
+        }
 
     def predictions(self, batch: list[torch.Tensor]) -> dict[str, torch.Tensor]:
         images, labels = batch

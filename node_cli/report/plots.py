@@ -11,6 +11,7 @@ from node_cli.report import (
     network_plots,
     path_plots,
     regression_plots,
+    rest_plots,
     series_plots,
     training_plots,
 )
@@ -40,13 +41,24 @@ def _painters(curves: Curves) -> list[Painter]:
     if curves.model.own_loss:
         return [module_plots.learned, training_plots.loss, module_plots.metrics]
     if curves.dataset.image_shape and curves.model.dynamics is None:
-        return [regression_plots.picture, regression_plots.pixel_residuals, training_plots.loss]
+        return [
+            regression_plots.picture,
+            regression_plots.pixel_residuals,
+            training_plots.loss,
+            training_plots.waterfall,
+        ]
     if curves.model.dynamics is None:
-        return [regression_plots.regression, series_plots.residuals, training_plots.loss]
+        return [
+            regression_plots.regression,
+            series_plots.residuals,
+            training_plots.loss,
+            training_plots.waterfall,
+        ]
     hidden = [series_plots.unmeasured, array_plots.hidden_arrays]
     if curves.measured:
         first = [
             series_plots.fit,
+            rest_plots.steady_states,
             array_plots.measured_arrays,
             array_plots.profiles,
             path_plots.plane,
@@ -55,7 +67,14 @@ def _painters(curves: Curves) -> list[Painter]:
         ]
     else:
         first = [*hidden, path_plots.ends]
-    trained = [training_plots.loss, training_plots.parameters, training_plots.array_parameters]
+    trained = [
+        training_plots.loss,
+        training_plots.waterfall,
+        training_plots.parameters,
+        training_plots.array_parameters,
+    ]
+    if not curves.timeline.time.any() and curves.timeline.at_rest.any():  # Nothing happens in time.
+        return [rest_plots.steady_states, network_plots.networks, *trained]
     return [*first, path_plots.phase, network_plots.networks, *trained]
 
 

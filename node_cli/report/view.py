@@ -23,5 +23,4 @@ class View:
     # At the data's rows. Its timeline has the dataset, and the model at the reported values.
     simulation: Simulation
     stages: Sequence[Stage] = ()
-    starts: int = 1  # With those that `optimizer=auto` added.
     shown: Task | None = None  # For `model=module`: of the items that its own plot is given.

@@ -3,6 +3,7 @@
 import gzip
 import importlib
 import json
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -267,7 +268,17 @@ def test_the_mnist_example_learns_made_up_files_of_that_format(train, tmp_path):
         for name, values in (("images-idx3", images), ("labels-idx1", labels)):
             content = bytes([0, 0, 8, values.ndim]) + np.array(values.shape, ">u4").tobytes()
             content += values.astype(np.uint8).tobytes()
-            (tmp_path / f"{part}-{name}-ubyte{suffix}").write_bytes(gzip.compress(content) if suffix else content)
+            (tmp_path / f"{part}-{name}-ubyte{suffix}").write_bytes(
+                gzip.compress(content) if suffix else content
+            )
     example = Path(__file__).parents[2] / "examples" / "images" / "mnist.yaml"
     result = train(example, "run", f"dataset.path={tmp_path}", "train.steps=40", "train.batch_size=20")
     assert (result.engine, result.metrics["test"]["accuracy"]) == ("native", 1)
+
+
+@slow
+def test_the_manuals_example_learns(train, tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "modules.md").read_text()
+    for name, text in re.findall(r"```\w+\n# (\S+)\n(.*?)```", page, re.DOTALL):
+        (tmp_path / name).write_text(text)
+    assert train(tmp_path / "net.yaml", "run", "train.steps=150").metrics["test"]["accuracy"] > 0.9
