@@ -21,7 +21,8 @@ OPTIONS = [f"{group}={path.stem}" for group in GROUPS for path in sorted((BUILT_
 
 @pytest.mark.parametrize("option", OPTIONS)
 def test_every_built_in_option_composes_and_survives_plain_form(option):
-    config = compose_config(None, [option, *(["model._target_=a.B"] if option == "model=custom" else [])])
+    group, _, name = option.partition("=")
+    config = compose_config(None, [option, *[f"{group}._target_=a.B"] * (name in ("custom", "module"))])
     group, name = option.split("=")
     chosen = getattr(config, group)
     assert (getattr(chosen, "kind", None) or chosen.name) in (name, "simulated")

@@ -19,7 +19,7 @@ from tests.problems import backend
 from tests.runs import problems
 
 BACKEND = backend("torch")
-MODEL = SimpleNamespace(dynamics=None)
+MODEL = SimpleNamespace(dynamics=None, own_loss=None)
 SPACE = ParameterSpace(*map(np.array, ([-np.inf], [np.inf], [1.0], [0.0], [True], [-1])))
 
 

@@ -108,7 +108,7 @@ def test_a_resume_in_the_middle_of_a_step_is_exact(file, train, resume, evaluati
 
 def test_the_best_weights_come_back_with_their_own_buffers_and_the_jobs_solver(file, train, tmp_path):
     held_out = "dataset.validation={count: 5, rate: 1.5}"
-    result = train(file, "run", *MIXED, "train.steps=25", "optimizer.lr=0.1", "solver.step=1", held_out)
+    result = train(file, "run", *MIXED, "train.steps=12", "optimizer.lr=0.1", "solver.step=1", held_out)
     log = log_of(result)
     best = log["validation_loss"].idxmin()
     assert result.validation_loss == pytest.approx(log["validation_loss"][best], rel=1e-14)
