@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 
 from node_cli.diagnostic import bad_config
-from node_cli.expressions.parser import NAME, Node
+from node_cli.expressions.parser import NAME, RESERVED, Node
 from node_cli.expressions.program import Program
 from node_cli.expressions.shapes import Shape, element_names
 from node_cli.models.config import EquationsConfig, MlpConfig, ModelConfig, NetworkConfig, ParameterConfig
 from node_cli.models.formulas import Formulas
 from node_cli.models.model import Model
-from node_cli.models.names import RESERVED
 
 _REFUSALS = {
     "custom": "its networks are inside Python code, which has no equations to rewrite",
@@ -44,8 +43,9 @@ def as_equations(spec: ModelConfig, model: Model) -> EquationsConfig:
 
 def started_at(spec: EquationsConfig, model: Model) -> EquationsConfig:
     """A per-trajectory parameter has one `init`, which becomes the mean of its values."""
-    shared = model.module.get_parameter("scalars").tolist() if model.scalars else []
-    values = {scalar.name: shared[scalar.element] for scalar in model.scalars}
+    scalars = [scalar for scalar in model.scalars if not scalar.of_noise]
+    shared = model.module.get_parameter("scalars").tolist() if scalars else []
+    values = {scalar.name: shared[scalar.element] for scalar in scalars}
     values |= {
         scalar.name: model.mean_of(column) for column, scalar in enumerate(model.trajectory_parameters)
     }

@@ -20,10 +20,12 @@ from node_cli.models.layout import Layout
 from node_cli.models.network import Network
 from node_cli.models.observation import Observation
 from node_cli.models.own_loss import OwnLoss
+from node_cli.models.priors import Prior
 from node_cli.ode.accuracy import Accuracy
 from node_cli.ode.system import Event, Point, SteadyStart, System, Weights
 
-Module = TypeVar("Module", bound=nn.Module)
+Built = TypeVar("Built")
+NOISE_TENSOR = "estimated_noise"
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,12 @@ class Scalar:
     tensor: str = ""
     element: int = 0
     logarithmic: bool = False  # It is optimised and scattered by factors. Its tensor holds the value itself.
+    prior: Prior | None = None
+
+    @property
+    def of_noise(self) -> bool:
+        """Whether a likelihood added it, for a parameter of its noise that has no expression."""
+        return self.tensor == NOISE_TENSOR
 
 
 @dataclass(frozen=True)
@@ -81,8 +89,10 @@ class Model:
     networks: dict[str, Network] = field(default_factory=dict)
     # Sets the networks' scales from typical points and, where there are data, each state's typical rate.
     calibrate: Callable[[Point, Tensor | None], None] = lambda points, rates: None
-    # Makes a function of a Point from (expression, key) pairs. Only for an equations model.
+    # Makes a function of a Point from (expression, key) pairs. None if nothing is solved.
     function_of: Callable[[list[tuple[Any, str]]], nn.Module] | None = None
+    written: bool = False  # Whether it is an equations model, which declares its arrays.
+    penalty: Callable[[], Tensor] | None = None  # A further term of the loss, at the module's present values.
     # A network's inputs at these points, with a row for each point and element. Only for an equations model.
     network_inputs: Callable[[str, Point], Tensor] | None = None
     arrays: list[Array] = field(default_factory=list)
@@ -94,7 +104,7 @@ class Model:
     own_loss: OwnLoss | None = None  # Of `model=module`, which has no states, columns or dynamics here.
     _readouts: dict[Hashable, Any] = field(default_factory=dict)
 
-    def readout(self, key: Hashable, build: Callable[[], Module]) -> Module:
+    def readout(self, key: Hashable, build: Callable[[], Built]) -> Built:
         """One module for each key, since the native engine compiles each module that it has not seen."""
         if key not in self._readouts:
             self._readouts[key] = build()

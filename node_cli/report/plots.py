@@ -9,6 +9,7 @@ from node_cli.report import (
     array_plots,
     module_plots,
     network_plots,
+    own_loss_plots,
     path_plots,
     regression_plots,
     rest_plots,
@@ -39,7 +40,7 @@ def draw(view: View) -> list[Plot]:
 
 def _painters(curves: Curves) -> list[Painter]:
     if curves.model.own_loss:
-        return [module_plots.learned, training_plots.loss, module_plots.metrics]
+        return [own_loss_plots.learned, training_plots.loss, own_loss_plots.metrics]
     if curves.dataset.image_shape and curves.model.dynamics is None:
         return [
             regression_plots.picture,
@@ -75,7 +76,7 @@ def _painters(curves: Curves) -> list[Painter]:
     ]
     if not curves.timeline.time.any() and curves.timeline.at_rest.any():  # Nothing happens in time.
         return [rest_plots.steady_states, network_plots.networks, *trained]
-    return [*first, path_plots.phase, network_plots.networks, *trained]
+    return [*first, path_plots.phase, network_plots.networks, module_plots.learned, *trained]
 
 
 def _not_drawn(name: str, error: Exception) -> Diagnostic:

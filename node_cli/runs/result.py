@@ -20,6 +20,7 @@ class Result:
     seconds: float = 0.0
     loss: float | None = None
     validation_loss: float | None = None
+    terms: dict[str, float] = field(default_factory=dict)  # The further ones, which `loss` includes.
     outcomes: dict[str, int] = field(default_factory=dict)
     metrics: dict[str, dict[str, Any] | None] = field(
         default_factory=lambda: {"train": None, "validation": None, "test": None}
@@ -32,6 +33,11 @@ class Result:
     starts_at_best: int | None = None  # How many of them ended at the lowest loss.
     horizon: float | None = None  # On chaos, the length in time of the segments that the losses are of.
     doubts: list[str] = field(default_factory=list)  # The codes of the findings that put it in doubt.
+    # Of a likelihood, on the training data.
+    nll: float | None = None  # Minus the log density of the measurements, without the priors.
+    aic: float | None = None
+    bic: float | None = None
+    measurements: int | None = None
 
     @property
     def standing(self) -> str:

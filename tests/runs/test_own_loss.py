@@ -213,7 +213,12 @@ def test_the_report_has_the_modules_plot_and_other_commands_point_to_load(file, 
     assert predicted["split"].value_counts().to_dict() == {"train": 6, "validation": 2, "test": 3}
     np.testing.assert_allclose(predicted["y[0]"], X[predicted["t"]] * np.exp(-0.7), rtol=1e-5)
     out = f"--out={run / 'out'}"
-    for command, more in {"predict": [], "export": ["--format=c", out], "distill": [out]}.items():
+    for command, more in {
+        "predict": [],
+        "export": ["--format=c", out],
+        "distill": [out],
+        "profile": [],
+    }.items():
         assert importlib.import_module(f"node_cli.cli.{command}").main([str(run), *more]) == 2
         assert "node_cli.load" in capsys.readouterr().err
 
