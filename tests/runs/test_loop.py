@@ -54,7 +54,7 @@ def trainer(loss, stages, starts=(0.0,), held_out=None, segmented=None, **config
         variables=variables,
         backend=BACKEND,
         dataset=SimpleNamespace(has=lambda split: held_out is not None),
-        get=lambda split, scope: validation if split != TRAIN else pieces if scope.segment else whole,
+        get=lambda split, scope, squares=False: validation if split != TRAIN else pieces if scope.segment else whole,
     )
     return Trainer(Planner(tasks, stages), TrainConfig(starts=len(starts), **config), 0, False)
 
