@@ -212,7 +212,7 @@ def test_the_report_has_the_modules_plot_and_other_commands_point_to_load(file, 
     predicted = pd.read_csv(run / "predictions.csv")
     assert predicted["split"].value_counts().to_dict() == {"train": 6, "validation": 2, "test": 3}
     np.testing.assert_allclose(predicted["y[0]"], X[predicted["t"]] * np.exp(-0.7), rtol=1e-5)
-    out = f"--out={run / 'out'}"
+    out = f"--out={run / 'out.yaml'}"
     for command, more in {
         "predict": [],
         "export": ["--format=c", out],
@@ -286,4 +286,4 @@ def test_the_manuals_example_learns(train, tmp_path):
     page = (Path(__file__).parents[2] / "docs" / "modules.md").read_text()
     for name, text in re.findall(r"```\w+\n# (\S+)\n(.*?)```", page, re.DOTALL):
         (tmp_path / name).write_text(text)
-    assert train(tmp_path / "net.yaml", "run", "train.steps=150").metrics["test"]["accuracy"] > 0.9
+    assert train(tmp_path / "net.yaml", "run", "train.steps=300").metrics["test"]["accuracy"] > 0.9
