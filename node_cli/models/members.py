@@ -32,7 +32,6 @@ def declared_states(module: nn.Module) -> list[str] | None:
     if inspect.ismethod(states) and accepts(states, 0):
         states = states()
     if not (isinstance(states, list | tuple) and states and all(isinstance(name, str) for name in states)):
-        _own_or_refused(module, "states", states, 'Give a list of names, as in states = ["x", "v"].')
         return None
     for name in (name for index, name in enumerate(states) if name in states[:index] or not name):
         raise bad_config("model", f"The module's `states` has '{name}' twice, or empty.", "Rename it.")
@@ -45,7 +44,6 @@ def declared_initial(module: nn.Module) -> Callable[..., Any] | None:
     if _is_function(initial):
         return initial  # type: ignore[no-any-return]
     if not isinstance(initial, Tensor | np.ndarray | Mapping | list | tuple | nn.ParameterDict):
-        _own_or_refused(module, "initial", initial, 'Give a tensor, or a mapping such as {"v": 0.0}.')
         return None
     named = isinstance(initial, Mapping | nn.ParameterDict)
     values = initial.values() if named else initial if isinstance(initial, list | tuple) else [initial]  # type: ignore[union-attr]
@@ -56,15 +54,12 @@ def declared_initial(module: nn.Module) -> Callable[..., Any] | None:
 
 
 def declared_observe(module: nn.Module) -> Callable[..., Any] | None:
-    return _function(module, "observe", "Write a method observe(self, t, y).")
+    return _function(module, "observe")
 
 
 def declared_penalty(module: nn.Module) -> Callable[[], Tensor] | None:
-    if (penalty := _function(module, "penalty", "Write a method penalty(self).")) is None:
+    if (penalty := _function(module, "penalty")) is None or not accepts(penalty, 0):
         return None
-    if not accepts(penalty, 0):
-        fix = "For a cost along the path, name it otherwise, and put integral(NAME) under loss.add."
-        raise fault_in(penalty, "`penalty` takes no arguments: it depends on the parameters alone.", fix)
 
     def checked() -> Tensor:
         with _own_parameters_only(module):
@@ -98,21 +93,12 @@ def _own_parameters_only(module: nn.Module) -> Iterator[None]:
         setattr(module, NOISE_TENSOR, noise)
 
 
-def _function(module: nn.Module, name: str, fix: str) -> Callable[..., Any] | None:
-    if _is_function(value := getattr(module, name, None)):
-        return value
-    _own_or_refused(module, name, value, fix)
-    return None
+def _function(module: nn.Module, name: str) -> Callable[..., Any] | None:
+    return value if _is_function(value := getattr(module, name, None)) else None
 
 
 def _is_function(value: object) -> bool:
     return callable(value) and not isinstance(value, nn.ParameterDict | nn.ParameterList)
-
-
-def _own_or_refused(module: nn.Module, name: str, value: object, fix: str) -> None:
-    """It is not of the kind that we take. If the module's own code reads it, it was never meant for us."""
-    if value is not None and name not in _attributes_read(module):
-        raise bad_config("model", f"The module's `{name}` is {_described(value)}.", fix)
 
 
 def _described(value: object) -> str:
@@ -136,15 +122,37 @@ def _attributes_read(module: nn.Module) -> set[str]:
     return found
 
 
-def check_spelling(module: nn.Module) -> None:
-    """A name that is nearly one of ours, and that nothing reads, would be ignored without a word."""
+_KINDS: dict[str, tuple[Callable[[nn.Module], object], str]] = {
+    "states": (declared_states, 'Give a list of names, as in states = ["x", "v"].'),
+    "initial": (declared_initial, 'Give a tensor, or a mapping such as {"v": 0.0}.'),
+    "observe": (declared_observe, "Write a method observe(self, t, y)."),
+    "penalty": (declared_penalty, "Write a method penalty(self)."),
+}
+
+
+def check_members(module: nn.Module, columns: int) -> None:
+    """Refuses one that would be ignored. If the module's own code reads it, it was never meant for us."""
+    read = _attributes_read(module)
+    for name, (declared, fix) in _KINDS.items():
+        value = getattr(module, name, None)
+        is_count = name == "states" and isinstance(value, int) and value == columns
+        if value is None or is_count or name in read or declared(module) is not None:
+            continue
+        if name == "penalty" and _is_function(value):
+            fix = "For a cost along the path, name it otherwise, and put integral(NAME) under loss.add."
+            raise fault_in(value, "`penalty` takes no arguments: it depends on the parameters alone.", fix)
+        raise bad_config("model", f"The module's `{name}` is {_described(value)}.", fix)
+    _check_spelling(module, read)
+
+
+def _check_spelling(module: nn.Module, read: set[str]) -> None:
     defined = {name for each in _own_classes(module) for name in vars(each)}
     held = (*module.named_parameters(recurse=False), *module.named_children())
     defined |= {*vars(module), *(name for name, _ in held)}
     for name in sorted(name for name in defined if name[0] != "_" and name not in _MEMBERS):
         alike = difflib.get_close_matches(name.lower(), _MEMBERS, 1, _ALIKE)
         meant = _SYNONYMS.get(name, alike[0] if alike else None)
-        if meant and not hasattr(module, meant) and name not in _attributes_read(module):
+        if meant and not hasattr(module, meant) and name not in read:
             raise _misspelt(module, name, meant)
 
 

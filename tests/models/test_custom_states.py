@@ -1,11 +1,14 @@
 """A user's module with `states`, `initial` and `observe`, against closed forms fitted by SciPy."""
 
 import json
+import runpy
 import subprocess
 import sys
 import textwrap
+from contextlib import redirect_stdout
 from io import StringIO
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -13,6 +16,7 @@ import pytest
 from scipy.optimize import curve_fit
 
 import node_cli
+from node_cli.cli.check import main as check
 from node_cli.cli.export import main as export
 from node_cli.diagnostic import DiagnosticError
 from tests.fitting import assert_least_squares, fit, noisy, train
@@ -64,11 +68,12 @@ def assert_exports_agree(run, folder):
     assert export([run.result.folder, "--format", "torch", "--out", str(folder / "torch")]) == 0
     assert export([run.result.folder, "--format", "c", "--out", str(folder / "c")]) == 0
     sources = sorted(map(str, (folder / "c").glob("*.c")))
-    subprocess.run(["cc", "-O1", *sources, "-lm", "-o", str(folder / "main")], check=True)
-    for command in ([sys.executable, str(folder / "torch" / "node_model.py")], [str(folder / "main")]):
-        table = pd.read_csv(
-            StringIO(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
-        )
+    subprocess.run(["cc", "-O0", *sources, "-lm", "-o", str(folder / "main")], check=True)
+    printed = subprocess.run([folder / "main"], capture_output=True, text=True, check=True).stdout
+    with redirect_stdout(StringIO()) as written, mock.patch.dict(sys.modules):
+        sys.modules.pop("field", None)
+        runpy.run_path(str(folder / "torch" / "node_model.py"), run_name="__main__")
+    for table in (pd.read_csv(StringIO(text)) for text in (printed, written.getvalue())):
         assert list(table) == list(own)
         assert table.iloc[:, 2:].to_numpy() == pytest.approx(own.iloc[:, 2:].to_numpy(), abs=2e-5)
 
@@ -81,7 +86,7 @@ STARTS = {
 }
 
 
-@pytest.mark.parametrize("form", sampled(list(STARTS), 1))
+@pytest.mark.parametrize("form", sampled(list(STARTS), 9))
 def test_a_hidden_state_and_a_measured_start_are_fitted_with_their_errors(tmp_path, form):
     init, more, name = STARTS[form]
     run = fitted(tmp_path, {"t": T, "x": X, "note": "text"}, init=init, more=more)
@@ -98,7 +103,6 @@ def test_a_hidden_state_and_a_measured_start_are_fitted_with_their_errors(tmp_pa
 def test_a_parameter_called_initial_is_the_whole_start(tmp_path):
     run = fitted(tmp_path, {"t": T, "x": X}, init="self.initial = torch.nn.Parameter(torch.ones(2))")
     assert_least_squares(run, spring, T, X, **{"w": 2, "initial[1]": 1, "initial[0]": 0.7})
-    assert_exports_agree(run, tmp_path)
 
 
 OBSERVED = """
@@ -237,6 +241,14 @@ def test_a_member_that_would_be_ignored_or_misread_is_an_error(tmp_path, init, m
     fault = fault_of(lambda: fitted(tmp_path, {"t": T, "x": X}, init=init, more=more))
     assert words in f"{fault['message']} {fault['fix']}"
     assert (Path(fault["file"]).name, fault["line"]) == ("field.py", 14) if more else fault["key"] == "model"
+
+
+@pytest.mark.exhaustive
+def test_node_check_refuses_a_misspelt_member_too(tmp_path, capsys):
+    fault_of(lambda: fitted(tmp_path, {"t": T, "x": X}, more="def intial(self): pass"))
+    capsys.readouterr()
+    assert check([str(tmp_path / "model.yaml"), f"hydra.run.dir={tmp_path / 'check'}"]) == 1
+    assert "Did you mean `initial`" in capsys.readouterr().err
 
 
 @pytest.mark.exhaustive

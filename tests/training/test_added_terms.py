@@ -114,7 +114,7 @@ def decay_residuals(x):
     return (x[2] * np.exp(-(x[0] + x[1]) * T) - Y) / Y.std()
 
 
-@pytest.mark.parametrize("kind", sampled(["equations", "custom"], 1))
+@pytest.mark.parametrize("kind", sampled(["equations", "custom"], 9))
 def test_an_integral_and_a_final_value_decide_what_the_data_leave_open(tmp_path, kind):
     def term(x):
         end = x[2] * np.exp(-4 * (x[0] + x[1]))
@@ -131,7 +131,7 @@ def test_a_modules_penalty_is_a_term(tmp_path):
     assert list(run.result.terms) == ["penalty"]
 
 
-@pytest.mark.parametrize("term", sampled(["0.3*(k - centre)^2", "0.3*integral((k - centre)^2)/4"], 1))
+@pytest.mark.parametrize("term", sampled(["0.3*(k - centre)^2", "0.3*integral((k - centre)^2)/4"], 9))
 def test_a_term_pools_the_parameters_of_the_trajectories(tmp_path, term):
     t, owner = np.tile(T, 3), np.repeat(range(3), len(T))
     y = noisy(np.exp(-np.array([0.6, 0.7, 0.75])[owner] * t), 0.05)
@@ -169,7 +169,7 @@ def along_a_bounce(x):
 @pytest.mark.parametrize(
     "how",
     sampled(
-        ["engine=native", "engine=torch", "sensitivity=forward", "solver=stiff", "sensitivity=adjoint"], 1
+        ["engine=native", "engine=torch", "sensitivity=forward", "solver=stiff", "sensitivity=adjoint"], 9
     ),
 )
 def test_terms_and_their_gradients_are_right_through_events_and_switches(tmp_path, how):
@@ -208,7 +208,7 @@ class Field(torch.nn.Module):
             "minimize: 'integral(x^2 + force^2) + 2.414213562373*x^2'",
             "minimize: '2.414213562373*x^2', add: ['integral(x^2)', 'integral(force^2)']",
         ],
-        1,
+        9,
     ),
 )
 def test_a_module_learns_the_gain_that_riccatis_equation_gives(tmp_path, loss):

@@ -19,13 +19,18 @@ from node_cli.checks.tensor_list import tensor_rows
 from node_cli.data.dataset import Dataset
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
 from node_cli.engines.registry import capabilities_of
-from node_cli.models.config import CustomConfig
 from node_cli.models.custom import described_states
-from node_cli.models.members import check_spelling
 from node_cli.models.model import Model
 from node_cli.ode.method import Method
 from node_cli.ode.solver import Capabilities
-from node_cli.runner.build.assembly import Setup, assemble, build_model, load_dataset, user_module
+from node_cli.runner.build.assembly import (
+    Setup,
+    assemble,
+    build_model,
+    check_user_module,
+    load_dataset,
+    user_module,
+)
 from node_cli.runner.build.auto_device import settle_device
 from node_cli.runner.build.devices import choose_placement, torch_settings
 from node_cli.runner.findings import can_run, errors, logged, report
@@ -51,8 +56,8 @@ def prepare(session: Session, ranks: Ranks) -> Setup:
         session.say(note)
     if rehearsal:
         session.stack.enter_context(rehearsal)
-    if module is not None and isinstance(config.model, CustomConfig) and not session.job.resuming:
-        check_spelling(module)
+    if not session.job.resuming:
+        check_user_module(config, module, dataset)
     model = build_model(config, dataset, module, placement)
     for note in described_states(model, dataset) if is_custom(model) else ():
         session.say(note)
