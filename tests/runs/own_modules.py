@@ -59,6 +59,8 @@ class Decay(nn.Module):
             batch = batch["x"], batch["more"]["y"]
         x, y = batch.chunk(2, 1) if isinstance(batch, torch.Tensor) else batch
         assert x.dtype == y.dtype == self.k.dtype and x.device == self.k.device
+        if self.fault == "clamp":
+            self.k.data.clamp_(min=0.5)
         error = self(x) - y
         if self.fault == "float64":
             error = error * torch.from_numpy(np.full(1, 0.3)).to(x.device)  # float64

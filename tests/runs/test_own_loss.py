@@ -156,6 +156,10 @@ def test_a_fault_is_named_at_the_users_line(file, train, fault, code, status, mo
     assert (result.status, places(result.folder, code)) == (status, [("own_modules.py", line_of(fault))])
 
 
+def test_a_loss_that_writes_to_a_parameter_is_in_doubt(file, train):
+    assert train(file, "run", "model.fault=clamp", "train.steps=1").doubts == ["writes-to-input"]
+
+
 def test_a_nan_in_the_data_is_named_by_its_item(file, train):
     assert "Item 7 of Pairs" in train(file, "run", "dataset.nan_at=7", "train.batch_size=2").reason
 

@@ -31,6 +31,7 @@ from node_cli.runner.build.devices import choose_placement, torch_settings
 from node_cli.runner.findings import can_run, errors, logged, report
 from node_cli.runner.session import Session
 from node_cli.training.backend import Placement, Ranks
+from node_cli.training.tasks.module import solve_defaults
 
 if TYPE_CHECKING:
     from node_cli.checks.rehearsal.rehearse import Rehearsal
@@ -98,7 +99,8 @@ def note_device(session: Session, placement: Placement, used: str, rehearsed: bo
 def announce(session: Session, setup: Setup, where: str) -> None:
     own, engine = setup.model.own_loss, setup.backend.engine.name
     if own:
-        engine = "native" if own.engine in ("auto", "native") else "torchdiffeq"
+        engine = solve_defaults(own, setup.backend.method, setup.backend.placement).engine
+        engine = "native" if engine == "auto" else engine
     session.result.engine = engine
     parts = [f"{engine} engine on {where}", str(session.result.dtype)]
     if setup.model.dynamics is not None:

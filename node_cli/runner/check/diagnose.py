@@ -26,6 +26,7 @@ from node_cli.checks.rules.no_gradient import (
 from node_cli.checks.rules.root_at_zero import root_findings
 from node_cli.checks.rules.settings import tolerance_too_fine
 from node_cli.checks.rules.untracked_jump import untracked_jumps
+from node_cli.checks.rules.written_parameters import parameter_values, written_parameters
 from node_cli.data.dataset import TRAIN
 from node_cli.diagnostic import Code, Diagnostic, FailedSolve, Severity
 from node_cli.ode.solution import Status
@@ -72,7 +73,10 @@ def check_start(session: Session, setup: Setup, trainer: Trainer, detached: Seve
         part = some_items(setup.model, setup.dataset, _PROBED_BATCHES)
         task, indices, batch_size = tasks_on(setup.tasks, with_method(setup.backend), part).get(), None, None
     with preserved(setup.model, setup.backend.placement):
+        setup.variables.write(x)
+        before = parameter_values(setup.model)
         evaluation = unpenalised(task).gradient(x, indices)
+        report(session, [written_parameters(setup.model, before)])
         if evaluation.gradient is None or not is_sound(evaluation):
             return []  # Training may recover from that, and `explain_stuck` runs if it does not.
         if indices is None and setup.model.dynamics is not None:

@@ -21,6 +21,7 @@ from node_cli.data.items import Items, mapped
 from node_cli.diagnostic import Code, Diagnostic, bad_config
 from node_cli.dropin.defaults import Defaults, Solves, running, setting
 from node_cli.dropin.function import SolveError
+from node_cli.engines.native.engine import runs_on
 from node_cli.engines.overwrites import naming_overwrites
 from node_cli.models.own_loss import OwnLoss
 from node_cli.ode.method import Method
@@ -38,7 +39,10 @@ _TORCHDIFFEQ_FAILURES = ("underflow in dt", "non-finite values in state", "max_n
 
 def solve_defaults(own: OwnLoss, method: Method, placement: Placement) -> Defaults:
     """odeint's one solver in plain torch operations is torchdiffeq's."""
-    engine = "torchdiffeq" if own.engine == "torch" else own.engine
+    theirs = own.engine == "torch"
+    if own.engine == "auto" and method.name not in ("tsit5", "stiff"):  # On mps that is no fault to report.
+        theirs = not runs_on(placement.tensor(0.0))
+    engine = "torchdiffeq" if theirs else own.engine
     return Defaults(method, engine, only_float32=placement.device.type == "mps")
 
 
