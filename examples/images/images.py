@@ -41,7 +41,7 @@ class Classifier(nn.Module):
         hardest = cross_entropy(scores, labels, reduction="none").argsort(descending=True).tolist()
         for axes, i in zip(figure.subplots(3, 8).flat, hardest, strict=False):
             read, label = scores[i].argmax().item(), labels[i].item()
-            axes.imshow(images[i, 0].cpu(), cmap="gray_r")
+            axes.imshow(images[i, 0].cpu().numpy(), cmap="gray_r")
             axes.set_title(f"{read} ({label})", color="black" if read == label else "firebrick")
             axes.set_axis_off()
 

@@ -55,7 +55,9 @@ class Classifier(nn.Module):
         side = torch.linspace(-1.1, 1.1, 120).to(x)
         classes = self(torch.cartesian_prod(side, side)).argmax(1).view(120, 120).T
         colours = {"cmap": "viridis", "vmin": 0, "vmax": self.head.out_features - 1}
-        regions.imshow(classes.cpu(), origin="lower", extent=(-1.1, 1.1, -1.1, 1.1), alpha=0.25, **colours)
+        regions.imshow(
+            classes.cpu().numpy(), origin="lower", extent=(-1.1, 1.1, -1.1, 1.1), alpha=0.25, **colours
+        )
         regions.scatter(*x.T.cpu(), c=labels.cpu(), s=5, **colours)
         regions.set(title="predicted class", xlabel="x", ylabel="y")
         plane = torch.linalg.svd((self.head.weight - self.head.weight.mean(0)).cpu()).Vh[:2]

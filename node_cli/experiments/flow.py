@@ -68,7 +68,7 @@ class Flow(nn.Module):
         side = torch.linspace(-1.4, 1.4, 120).to(batch)
         values = self.log_density(torch.cartesian_prod(side, side)).exp().view(120, 120).T
         figure.colorbar(
-            density.imshow(values.cpu(), origin="lower", extent=(-1.4, 1.4, -1.4, 1.4)), shrink=0.8
+            density.imshow(values.cpu().numpy(), origin="lower", extent=(-1.4, 1.4, -1.4, 1.4)), shrink=0.8
         )
         data.scatter(*batch.T.cpu(), s=4)
         samples.scatter(*self.sample(len(batch)).T.cpu(), s=4)

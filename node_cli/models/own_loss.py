@@ -32,6 +32,7 @@ class OwnLoss:
     engine: str  # As in the config.
     batch_size: int | None
     reported: set[Diagnostic] = field(default_factory=set)  # The fallbacks of its solves.
+    needs_true_solves: bool = False  # Even in the checks, which otherwise only sketch them.
     needs_autograd: bool = False  # Even to give a value, as a loss on a derivative does.
 
     def __call__(self, batch: Any) -> tuple[Tensor | float, dict[str, float]]:

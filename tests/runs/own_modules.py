@@ -62,6 +62,8 @@ class Decay(nn.Module):
         if self.fault == "clamp":
             self.k.data.clamp_(min=0.5)
         error = self(x) - y
+        if self.fault == "needs the solution":
+            torch.distributions.Exponential(x - self(x) - 0.01)
         if self.fault == "float64":
             error = error * torch.from_numpy(np.full(1, 0.3)).to(x.device)  # float64
         if self.fault == "nan" and self.k > 0.32:

@@ -169,6 +169,7 @@ def test_a_nan_in_the_data_is_named_by_its_item(file, train):
     ("device", "fault", "code"),
     [
         *((device, "", None) for device in ("cpu", "cuda", "mps")),
+        ("cuda", "needs the solution", None),
         ("cuda", "cpu", "device-mismatch"),
         ("mps", "float64", "unsupported-dtype"),
         ("cpu", "nan slope", "non-finite"),
@@ -179,7 +180,7 @@ def test_node_check_finds_the_fault_and_nothing_else(file, tmp_path, device, fau
     more = [f"model.fault={fault}"] if fault else []
     status = check.main([str(file), f"device={device}", *more, f"hydra.run.dir={tmp_path / 'run'}"])
     found = [(x["code"], x["line"]) for x in findings_of(tmp_path / "run") if x["severity"] != "advice"]
-    assert (status, found) == ((1, [(code, line_of(fault))]) if fault else (0, []))
+    assert (status, found) == ((1, [(code, line_of(fault))]) if code else (0, []))
 
 
 @pytest.mark.parametrize(

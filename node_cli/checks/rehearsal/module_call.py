@@ -25,11 +25,13 @@ def first_loss(model: Model, dataset: Dataset, placement: Placement) -> Tensor:
     assert own is not None
     chosen = indices[: own.batch_size or _MOST_ITEMS].tolist()
     try:
-        with sketched_solves():
+        with solves_for_checks(model):
             loss, _ = own(placed(items.batch(chosen), placement))
     except (ValueError, AssertionError):  # Such as a distribution's, whose argument is not yet positive.
-        with watched_solves():
-            loss, _ = own(placed(items.batch(chosen), placement))
+        if own.needs_true_solves:
+            raise
+        own.needs_true_solves = True
+        return first_loss(model, dataset, placement)
     return loss if isinstance(loss, Tensor) else placement.tensor(loss)
 
 
@@ -38,9 +40,10 @@ def watched_solves() -> AbstractContextManager[None]:
     return setting(stand_in, _by_torchdiffeq)
 
 
-def sketched_solves() -> AbstractContextManager[None]:
-    """One short Euler step stands for each. It runs every operation of the function, and cannot fail."""
-    return setting(stand_in, _sketch)
+def solves_for_checks(model: Model) -> AbstractContextManager[None]:
+    """If it can, one short Euler step stands for each. That runs every operation, and cannot fail."""
+    own = model.own_loss
+    return setting(stand_in, own and (_by_torchdiffeq if own.needs_true_solves else _sketch))
 
 
 def _by_torchdiffeq(func: Any, y0: Any, t: Tensor, method: str | None, options: Any, **others: Any) -> Any:

@@ -15,7 +15,7 @@ from node_cli.checks.probing import tasks_on
 from node_cli.checks.rehearsal.first_call import FirstCall
 from node_cli.checks.rehearsal.inventory import misplaced, unconfirmed
 from node_cli.checks.rehearsal.launches import LaunchCounter
-from node_cli.checks.rehearsal.module_call import sketched_solves
+from node_cli.checks.rehearsal.module_call import solves_for_checks
 from node_cli.checks.rehearsal.rehearse import Rehearsal
 from node_cli.checks.tensor_list import tensor_rows
 from node_cli.data.dataset import Dataset
@@ -83,7 +83,7 @@ def rehearse_step(
     if kind != "mps" and capabilities_of(config.engine).compiled and not dataset.items:
         config = replace(config, engine="torch")
     try:
-        with rehearsal, sketched_solves():
+        with rehearsal:
             model = build_model(config, dataset, module, placement)
             session.tensors = tensor_rows(model, dataset, placement)
             suspected = misplaced(model.module, placement.device, placement.dtype)
@@ -94,7 +94,8 @@ def rehearse_step(
             setup = assemble(config, dataset, model, placement, Ranks())
             if kind != "cpu":
                 announce(session, setup, f"a rehearsal of {kind}")
-            part = _take_step(session, setup)
+            with solves_for_checks(model):
+                part = _take_step(session, setup)
     finally:
         session.report(rehearsal.findings)
         report(session, unconfirmed(suspected, rehearsal.findings))
