@@ -95,6 +95,7 @@ def _prediction(options: argparse.Namespace) -> tuple[TrainedModel, Prediction]:
 def _predicted(trained: TrainedModel, options: argparse.Namespace, bands: float | None) -> Prediction:
     from node_cli.runner.inference.destinations import check_file, data_files
 
+    trained.require_equations("simulation")
     in_use = [*data_files(trained.config), *filter(None, [options.data])]
     for key, path in (("--out", options.out), ("--events", options.events), ("--plot", options.plot)):
         if path is not None:

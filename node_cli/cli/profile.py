@@ -28,6 +28,7 @@ def _profile(options: argparse.Namespace) -> int:
 
     with redirect_stdout(sys.stderr), notices.listening(relay):  # A custom model may print.
         trained = TrainedModel(options.run)
+        trained.require_equations("likelihood to profile")
         for message in (*trained.findings, *caveats(options.run)):
             say(message)
         profile = trained.profile(options.parameter, options.level)

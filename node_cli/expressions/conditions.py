@@ -40,7 +40,7 @@ class RowCondition:
                 notes.append(f"no cell of {column!r} is {word!r}")
             self._refuse_near_misses(column, word, list(cells))
             columns[name] = np.array([(cell == word) == equal for cell in texts[column]], np.float64)
-        return np.nan_to_num(evaluate(self.tree, self.key, columns)) != 0
+        return np.not_equal(np.nan_to_num(evaluate(self.tree, self.key, columns)), 0)
 
     def _refuse_near_misses(self, column: str, word: str, cells: list[str]) -> None:
         named = {text for other, text, _ in self.comparisons.values() if other == column}

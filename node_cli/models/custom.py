@@ -38,6 +38,8 @@ class UserField(UserFunction):
 
 def in_mode(model: Model, training: bool) -> AbstractContextManager[None]:
     """A user's module is in eval mode, but for the blocks that ask for training mode."""
+    if model.own_loss:
+        return model.own_loss.modes.using(training)
     field = model.dynamics and model.dynamics.field
     return field.modes.using(training) if isinstance(field, UserField) else nullcontext()
 
@@ -125,7 +127,7 @@ def build_custom(module: nn.Module, dataset: Dataset, columns: list[str], tensor
     if isinstance(channels := observation.channels, UserFunction):
         channels.extra = drivers_for(channels.user_function, "observe", layout)
     model = Model(
-        module, states, layout, observation, _dynamics(field, start, layout), list(_scalars(module))
+        module, states, layout, observation, _dynamics(field, start, layout), list(named_scalars(module))
     )
     model.trajectory_parameters = [Scalar(name, 0.0) for name in layout.trajectory_parameters]
     model.penalty = declared_penalty(module)
@@ -208,7 +210,7 @@ def _event_extra(
     raise bad_config("model", f"A function of the event '{name}' takes the wrong arguments.", fix)
 
 
-def _scalars(module: nn.Module) -> Iterator[Scalar]:
+def named_scalars(module: nn.Module) -> Iterator[Scalar]:
     """The elements of small parameters that belong to no layer."""
     for name, tensor in module.named_parameters():
         owner = type(module.get_submodule(name.rpartition(".")[0]))

@@ -19,6 +19,7 @@ from node_cli.diagnostic import bad_data
 from node_cli.models.layout import Layout
 from node_cli.models.network import Network
 from node_cli.models.observation import Observation
+from node_cli.models.own_loss import OwnLoss
 from node_cli.models.priors import Prior
 from node_cli.ode.accuracy import Accuracy
 from node_cli.ode.system import Event, Point, SteadyStart, System, Weights
@@ -100,6 +101,7 @@ class Model:
     learned: dict[str, dict[int, float]] = field(default_factory=dict)
     state_sizes: list[float] = field(default_factory=list)  # How much each state typically varies.
     accuracy: Accuracy = field(default_factory=Accuracy)
+    own_loss: OwnLoss | None = None  # Of `model=module`, which has no states, columns or dynamics here.
     _readouts: dict[Hashable, Any] = field(default_factory=dict)
 
     def readout(self, key: Hashable, build: Callable[[], Built]) -> Built:
@@ -135,15 +137,14 @@ class Model:
             learned[i] if i in learned else self.mean_of(i) for i in range(len(self.trajectory_parameters))
         ]
         covariates = [trajectory.covariates[name] for name in layout.covariates]
-        values = np.array(
-            [*parameters, *covariates, *(_first(trajectory, c) for c in (*layout.initial, *layout.firsts))]
-        )
+        starts = [_at_start(trajectory, name) for name in layout.initial]
+        values = np.array([*parameters, *covariates, *starts, *(_first(trajectory, c) for c in layout.firsts)])
         for column in self.fitted_starts(trajectory):
             values[column] = learned[column]
         return values
 
     def first_value(self, trajectory: Trajectory, column: int) -> float:
-        return _first(trajectory, self.layout.initial[column - self.layout.first_initial])
+        return _at_start(trajectory, self.layout.initial[column - self.layout.first_initial])
 
     def mean_of(self, column: int) -> float:
         values = [learned[column] for learned in self.learned.values()]
@@ -157,20 +158,33 @@ class Model:
 
     def unknown_starts(self, trajectory: Trajectory) -> list[int]:
         """The columns of Point.args for initial values that the first time's rows leave empty."""
-        first_time = trajectory.t == trajectory.t[0]
+        first_time = trajectory.t == max(trajectory.t[0], trajectory.start)
         columns = enumerate(self.layout.initial, start=self.layout.first_initial)
         return [column for column, name in columns if np.isnan(trajectory.columns[name][first_time]).all()]
 
     def state(self) -> dict[str, Any]:
         tensors = {name: tensor.detach().cpu().clone() for name, tensor in self.module.state_dict().items()}
         measured = {"state_sizes": self.state_sizes, "accuracy": dataclasses.asdict(self.accuracy)}
-        return {"tensors": tensors, "learned": self.learned, **measured}
+        numbers = {"numbers": self.own_loss.numbers.changed()} if self.own_loss else {}
+        return {"tensors": tensors, "learned": self.learned, **measured, **numbers}
 
     def load_state(self, state: dict[str, Any]) -> None:
         with torch.no_grad():
             self.module.load_state_dict(state["tensors"])
+        if self.own_loss:
+            self.own_loss.numbers.load(state["numbers"])
+            self.own_loss.effects.start()
         self.learned, self.state_sizes = state["learned"], state["state_sizes"]
         self.accuracy = Accuracy.from_dict(state.get("accuracy", {}))  # An older run keeps its own atol.
+
+
+def _at_start(trajectory: Trajectory, column: str) -> float:
+    """The first value; or with rows before the start, the nearest to it."""
+    first, values = _first(trajectory, column), trajectory.columns[column]
+    if trajectory.t[0] >= trajectory.start:
+        return first
+    known = np.flatnonzero(~np.isnan(values))
+    return float(values[known[np.abs(trajectory.t[known] - trajectory.start).argmin()]])
 
 
 def _first(trajectory: Trajectory, column: str) -> float:

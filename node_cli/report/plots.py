@@ -9,6 +9,7 @@ from node_cli.report import (
     array_plots,
     module_plots,
     network_plots,
+    own_loss_plots,
     path_plots,
     regression_plots,
     rest_plots,
@@ -38,6 +39,8 @@ def draw(view: View) -> list[Plot]:
 
 
 def _painters(curves: Curves) -> list[Painter]:
+    if curves.model.own_loss:
+        return [own_loss_plots.learned, training_plots.loss, own_loss_plots.metrics]
     if curves.dataset.image_shape and curves.model.dynamics is None:
         return [
             regression_plots.picture,

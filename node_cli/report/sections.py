@@ -108,12 +108,14 @@ def data(view: View) -> Iterator[Html]:
     dataset, counts = timeline.dataset, np.bincount(timeline.split, minlength=len(SPLITS))
     if dataset.notes:
         yield tag("ul", *(tag("li", note) for note in dataset.notes))
+    if dataset.items:
+        return
     timed = dataset.image_shape is None
     yield facts(
         {
             "Trajectories": f"{len(dataset.trajectories):,}" if timed else None,
             "Rows": ", ".join(f"{n:,} {split}" for split, n in zip(SPLITS, counts, strict=True) if n),
-            "Time": f"{timeline.origin.min():.10g} to {timeline.t.max():.10g}" if timed else None,
+            "Time": f"{min(timeline.origin.min(), timeline.t.min()):.10g} to {timeline.t.max():.10g}" if timed else None,
         }
     )
     if dataset.columns:
@@ -156,9 +158,9 @@ def method(view: View) -> Iterator[Html]:
         {
             "Model": f"{config.model.kind}, {counted(model.weights.size, 'shared trained value')}",
             "Networks": "; ".join(networks),
-            "Solver": _solver(view) if model.dynamics else None,
-            "Gradients": config.sensitivity.name if model.dynamics else None,
-            "Loss": config.loss.name
+            "Solver": _solver(view) if model.dynamics or model.own_loss else None,
+            "Gradients": config.sensitivity.name if model.dynamics or model.own_loss else None,
+            "Loss": config.loss_name
             + ("" if config.loss.minimize is None else f": {config.loss.minimize}")
             + "".join(f" + {term}" for term in config.loss.add),
             "Optimiser": stages
@@ -177,7 +179,8 @@ def _solver(view: View) -> str:
     used = view.backend.method
     if used.adaptive:
         return f"{used.name}, rtol {used.rtol:g}, atol {used.atol:g}"
-    rule = " (the 3/8 rule)" if view.backend.engine.capabilities.takes_three_eighths_rule(used) else ""
+    by_odeint = used.name == "rk4" and view.simulation.timeline.model.own_loss is not None
+    rule = " (the 3/8 rule)" * (by_odeint or view.backend.engine.capabilities.takes_three_eighths_rule(used))
     steps = f"steps of at most {used.fixed_step:g}" if math.isfinite(used.fixed_step) else "one step a sample"
     return f"{used.name}{rule}, {steps}"
 

@@ -17,7 +17,8 @@ from node_cli.data.elements import find_arrays
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config, suggest
 from node_cli.engines.eager.engine import TorchEngine
 from node_cli.engines.registry import capabilities_of
-from node_cli.models.config import EquationsConfig
+from node_cli.models.config import EquationsConfig, ModuleConfig
+from node_cli.models.custom import named_scalars
 from node_cli.models.model import Model
 from node_cli.ode.method import Method
 from node_cli.ode.solver import Engine
@@ -41,6 +42,10 @@ from node_cli.training.estimate import check_level
 from node_cli.training.intervals import Profile
 from node_cli.training.refit import weights_kept
 from node_cli.training.simulation import simulation_problem
+from node_cli.training.tasks.module import solve_defaults
+from functools import cached_property
+from node_cli.data.dataset import TEST
+from node_cli.training.hidden_starts import with_test_starts
 from node_cli.training.timeline import Timeline
 
 Data = str | Path | pd.DataFrame
@@ -69,6 +74,8 @@ class TrainedModel:
         with torch_settings(config, self.placement):
             self.findings += behaviour_findings(checkpoint, self.model, self.dataset, self.placement)
         self.method = method_of(config, self.model, self.placement)
+        if own := self.model.own_loss:
+            solve_defaults(own, self.method, self.placement).attach(own.module)
         self._given_start: Model | None = None
         self._engine: Engine | None = None
         self._fit: Reopened | None = None
@@ -88,6 +95,8 @@ class TrainedModel:
     @property
     def parameters(self) -> dict[str, float]:
         """The trained scalars, named as in result.json."""
+        if self.model.own_loss:
+            return {each.name: each.init for each in named_scalars(self.module)}
         return trained_values(self.model)
 
     @property
@@ -103,7 +112,7 @@ class TrainedModel:
 
     @property
     def module(self) -> nn.Module:
-        """Holds every tensor. For `model=custom` it is the user's own module."""
+        """Holds every tensor. For `model=custom` and `model=module` it is the user's own module."""
         return self.model.module
 
     @property
@@ -112,6 +121,7 @@ class TrainedModel:
         return self.field_of(self.trajectories[0])
 
     def field_of(self, trajectory: str | int) -> TrajectoryField:
+        self.require_equations("field")
         if self.model.dynamics is None:
             raise bad_config("model", "This model has no differential equation.", "Use simulate().")
         (chosen,) = _chosen(self.dataset, [trajectory]).trajectories
@@ -160,14 +170,15 @@ class TrainedModel:
         bands: float | None = None,
     ) -> Prediction:
         """Like `simulate`, but with the events, each trajectory's outcome, any failure, and notes."""
+        self.require_equations("simulation")
         sampling = Sampling(until, step, times)
         changes = Changes.of(initial or {}, set or {}, self.model, constants_of(self.config, self.dataset))
         if self.model.dynamics is None and self.model.layout.cells and not sampling.is_default:
             message = "This model maps columns to columns, so it has values only at rows of data."
             raise bad_config("--until, --step", message, "Give the new points with --data.")
         with torch_settings(self.config, self.placement):
-            dataset = self.dataset if data is None else self._read(data, changes)
-            dataset = changes.in_data(_chosen(dataset, trajectories))
+            dataset = self._own_data if data is None else self._read(data, changes)
+            dataset = changes.in_starts(changes.in_data(_chosen(dataset, trajectories)), self.model)
             model, method = self._changed(changes), self.method if data is None else self.bounded_method
             args = changes.in_args(np.stack([*map(self._args, dataset.trajectories)]), model, dataset)
             gap, width = usual_gap(self.dataset.trajectories), len(model.states) + model.observation.width
@@ -200,6 +211,15 @@ class TrainedModel:
         self._fit = self._fit or reopened(self.folder, self.config, self.dataset, self.model, self.placement)
         return self._fit
 
+    def require_equations(self, what: str) -> None:
+        """Refuses a run of `model=module`."""
+        if self.model.own_loss:
+            message = (
+                f"This run is of model=module, whose solves are inside its own code, so it has no {what}."
+            )
+            fix = f"Call the trained module in Python: node_cli.load({str(self.folder)!r}).module"
+            raise bad_config("model", message, fix)
+
     @property
     def bounded_method(self) -> Method:
         """The method with its fixed step limited to the longest gap in the training data.
@@ -208,6 +228,14 @@ class TrainedModel:
         """
         unbounded = not self.method.adaptive and self.config.solver.step is None
         return replace(self.method, step=longest_gap(self.dataset) or np.inf) if unbounded else self.method
+
+    @cached_property
+    def _own_data(self) -> Dataset:
+        """With the test record's start estimated again, as the run estimated it."""
+        if not self.dataset.has(TEST):
+            return self.dataset
+        backend = Backend(self.placement, self._engine_for(Timeline(self.model, self.dataset)), self.method)
+        return with_test_starts(self.model, self.dataset, backend, self.config.dataset)[0]
 
     @phase("Reading the data")
     def _read(self, data: Data, changes: Changes) -> Dataset:
@@ -288,6 +316,8 @@ def _for_device(config: Config, saved: SavedModel, device: str) -> Config:
     """
     placed = replace(config.device, name=device, rehearse=False, index=None)
     engine = "auto" if capabilities_of(saved.engine).compiled else saved.engine
+    if isinstance(config.model, ModuleConfig):
+        engine = "auto" if config.engine == "native" else config.engine
     return replace(config, device=placed, dtype=saved.dtype, engine=engine)
 
 

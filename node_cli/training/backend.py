@@ -3,16 +3,20 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from functools import partial
+from node_cli.engines.backward import BothWays, goes_backward
 from node_cli.engines.steady.solver import bind
 from node_cli.ode.method import Method
 from node_cli.ode.problem import Problem
 from node_cli.ode.solver import Engine, Solver
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,13 @@ class Ranks:
 
     def share(self, total: int) -> np.ndarray[Any, np.dtype[np.int64]]:
         return np.arange(self.rank, total, self.count)
+
+    def gather(self, value: Value) -> list[Value]:
+        """Each rank's value. It returns only when every rank has got this far."""
+        values = [value] * self.count
+        if self.count > 1:
+            torch.distributed.all_gather_object(values, value)
+        return values
 
     def sum(self, *tensors: Tensor) -> list[Tensor]:
         if self.count == 1:
@@ -83,4 +94,5 @@ class Backend:
             torch.set_num_threads(threads)
 
     def bind(self, problem: Problem) -> Solver:
-        return bind(self.engine, problem, self.method)
+        forward = partial(bind, self.engine, method=self.method)
+        return BothWays(forward, problem, self.method) if goes_backward(problem.schedule) else forward(problem)

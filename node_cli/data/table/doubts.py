@@ -74,7 +74,7 @@ def _unused_dosing(record: Record) -> Iterator[Diagnostic]:
             if (row := next(rows, None)) is not None:
                 found[titles[column]] = int(raw.lines[row])
     if found:
-        message = f"The doses depend on {', '.join(found)}, which the model does not read, so they are not as given."
+        message = f"The doses depend on {', '.join(found)}, which the model does not read."
         fix = f"In the table and the model, {'; '.join(dict.fromkeys(map(_DOSING.__getitem__, found)))}. "
         fix += "Then remove any column that is still unused."
         yield Diagnostic(Code.UNUSED_DOSING, message, fix, "warning", file=raw.file, line=min(found.values()))
@@ -110,7 +110,7 @@ def _mixed_runs(record: Record, key: str) -> Iterator[Diagnostic]:
     falls = np.flatnonzero(t[1:] < t[:-1])
     if 0 < 2 * len(falls) < len(t) - 1 and (np.diff(lines)[falls] > 1).all() and (t[falls + 1] == t[0]).all():
         message = (
-            f"The time begins again after a break, and the {len(falls) + 1} parts are fitted as replicates."
+            f"The time begins again after a break; the {len(falls) + 1} parts count as replicates."
         )
         fix = f"If they are separate runs, set {key}.block=all; {key}.block=0 takes the first alone."
         line = int(lines[falls[0] + 1])

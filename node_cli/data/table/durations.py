@@ -12,7 +12,7 @@ SECONDS = {
     "month": 2_629_800,  # A twelfth of the year,
     "year": 31_557_600,  # which has 365.25 days.
 }
-_UNITS = {
+_UNITS: dict[str, int | Fraction] = {
     "y|yrs?|years?": SECONDS["year"],
     "mo|months?": SECONDS["month"],
     "w|wks?|weeks?": SECONDS["week"],

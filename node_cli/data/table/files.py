@@ -57,7 +57,7 @@ def decode(content: bytes, encoding: str | None, file: str) -> tuple[str, list[s
 
 
 def _without_nuls(text: str, file: str, notes: list[str]) -> str:
-    """Loggers leave them at the ends of lines, and as padding. Elsewhere they may stand for lost characters."""
+    """Loggers leave them at the ends of lines, and as padding. Elsewhere they may stand for lost text."""
     if binary := _CONTROL.search(text):
         fix = "Give CSV, text in columns, .xlsx, Parquet, .npy, .npz, .mat or HDF5, plain or packed by gzip."
         line = text.count("\n", 0, min(binary.start(), text.index("\0"))) + 1

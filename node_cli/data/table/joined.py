@@ -159,6 +159,6 @@ def _refuse_overlaps(parts: dict[str, Series], request: Request) -> None:
                 message = f"Both {label} and {other_label} have {quoted(name)}, at times that overlap."
                 fix = (
                     f"Name each under {request.key}.columns, as in "
-                    f"{{a: {label}/{name}, b: {other_label}/{name}}}. If they are separate runs, do not join them."
+                    f"{{a: {label}/{name}, b: {other_label}/{name}}}. Separate runs need no join."
                 )
                 raise bad_data(message, fix, other.file)

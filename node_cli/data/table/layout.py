@@ -37,9 +37,8 @@ class Shape:
         """Words, units or dashes, with no value where the data has them."""
         if self.count(row, Kind.VALUE) or row.cells == [""]:  # The latter is a lone missing value.
             return False
-        if row.values == len(row.filled) > 0 and row.values > row.kinds.count(Kind.VALUE):
-            if not self.count(row, Kind.TEXT):  # A duration, and no measurement at that time.
-                return False
+        if row.values == len(row.filled) > row.kinds.count(Kind.VALUE) and not self.count(row, Kind.TEXT):
+            return False  # A duration, with no measurement at that time.
         if any(cell.strip().lower() in self.missing for cell in row.cells):
             return False
         return (

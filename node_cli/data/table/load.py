@@ -125,11 +125,12 @@ def _record(raw: RawTable, request: Request) -> Record:
         return Record(raw, request)
     except DiagnosticError as error:
         fault = error.diagnostic
-        if isinstance(fault.cause, MissingColumn) and request.config.long is None:
-            if fault.key not in (each.key for each in request.conditions.values()):
-                if advice := long_keys(raw, [fault.cause.name], request.key):
-                    raise DiagnosticError(replace(fault, fix=advice, cause=None)) from None
-        raise
+        in_condition = any(each.key == fault.key for each in request.conditions.values())
+        if not isinstance(fault.cause, MissingColumn) or request.config.long or in_condition:
+            raise
+        if (advice := long_keys(raw, [fault.cause.name], request.key)) is None:
+            raise
+        raise DiagnosticError(replace(fault, fix=advice, cause=None)) from None
 
 
 def _dataset(tables: list[RawTable], request: Request, files: list[str]) -> Dataset:
@@ -176,8 +177,8 @@ def _unit_doubt(record: Record, dataset: Dataset) -> str:
     if not unit:
         return ""
     return (
-        f"The {record.times.kind} are counted in seconds, so t runs over {span:.3g}. If the model's rates are "
-        f"per {unit[-1]}, set dataset.time_unit={unit[-1]}."
+        f"The {record.times.kind} are counted in seconds, so t runs over {span:.3g}. "
+        f"If the model's rates are per {unit[-1]}, set dataset.time_unit={unit[-1]}."
     )
 
 

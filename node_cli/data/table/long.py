@@ -88,10 +88,10 @@ class _SpreadTexts(Sequence[str]):
     """A name's column is written out only when it is read, since a model may need few of many."""
 
     def __init__(self, own: Sequence[str], values: list[str], codes: Indices, count: int) -> None:
-        self.own, self.values, self.codes, self.count = own, values, codes, count
+        self.own, self.values, self.codes, self.names = own, values, codes, count
 
     def __len__(self) -> int:
-        return len(self.own) + self.count
+        return len(self.own) + self.names
 
     @overload
     def __getitem__(self, column: int) -> str: ...

@@ -16,7 +16,7 @@ from node_cli.data.table.raw import Indices, RawTable, counted, listed, listed_h
 from node_cli.data.table.roles import Request, assign_roles
 from node_cli.data.table.series import Series
 from node_cli.data.table.settings import DECIMAL_MARKS
-from node_cli.data.table.times import Instant, read_times
+from node_cli.data.table.times import Instant, Times, read_times
 from node_cli.diagnostic import bad_config, suggest
 
 
@@ -51,9 +51,10 @@ class Record:
         mark = DECIMAL_MARKS.get(config.decimal or "")
         self.numbers = NumberReader(self.raw, whole, mark, config.missing, self.notes)
         self.roles = roles = assign_roles(self.numbers, self.request)
-        self.times, dates = (
-            (None, None) if roles.time is None else read_times(self.numbers, roles.time, config)
-        )
+        self.times: Times | None = None
+        dates = None
+        if roles.time is not None:
+            self.times, dates = read_times(self.numbers, roles.time, config)
         self._check_levels()
         if self.long:
             self.long.refuse_nameless(self.raw, self.numbers.gaps)

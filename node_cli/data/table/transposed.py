@@ -95,7 +95,7 @@ class _Across:
         for row in self.rows:
             unaligned = self.reading.separator == " " and row.width != width
             if row.width > width or unaligned:
-                fix = "Give each row one cell for each time: NA for a gap, and quotes around a name with spaces."
+                fix = "Give each row a cell for each time: NA for a gap, and quotes around spaces."
                 message = f"This row has {row.width} cells, but the table has {width} columns."
                 raise bad_data(message, fix, self.file, row.line)
             if self.clock and row is not self.clock and any(self.titles) and _labels(row) == self.titles:

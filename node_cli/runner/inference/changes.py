@@ -137,6 +137,15 @@ class Changes:
         ]
         return replace(dataset, trajectories=trajectories)
 
+    def in_starts(self, dataset: Dataset, model: Model) -> Dataset:
+        """A given initial value also replaces one that was estimated for a test record."""
+        given = [state in self.initial for state in model.states]
+        trajectories = [
+            each if each.state is None else replace(each, state=np.where(given, np.nan, each.state))
+            for each in dataset.trajectories
+        ]
+        return replace(dataset, trajectories=trajectories)
+
     def in_args(self, args: Floats, model: Model, dataset: Dataset) -> Floats:
         """`name[ID]` sets a trajectory parameter for one trajectory, and `name` sets it for all."""
         for column, name in enumerate(model.layout.trajectory_parameters):

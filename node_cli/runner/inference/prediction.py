@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
+import torch
 
 from node_cli.checks.groups import is_custom
 from node_cli.checks.rules.compiled_code import departures
@@ -71,7 +72,8 @@ def solve_at(timeline: Timeline, sampled: Flags, args: Floats, backend: Backend)
 def problem_at(timeline: Timeline, sampled: Flags, args: Floats, backend: Backend) -> Problem:
     schedule, _ = timeline.schedule(sampled, land_on_all=not backend.method.adaptive)
     problem = simulation_problem(timeline, backend.placement)
-    return replace(problem, schedule=schedule, args=backend.placement.tensor(args))
+    given = problem.args[:, args.shape[1] :]  # The states that trajectories bring with them.
+    return replace(problem, schedule=schedule, args=torch.cat([backend.placement.tensor(args), given], 1))
 
 
 def as_prediction(simulation: Simulation, data: Dataset, notes: list[str]) -> Prediction:

@@ -22,7 +22,7 @@ _SHORTEST_SEGMENT, _MOST_UNKNOWN_STARTS = 4, 400
 def outline(tasks: Tasks, train: TrainConfig, rate: float) -> list[Stage]:
     task = tasks.get(TRAIN, Scope(train.segment))
     if train.batch_size:
-        return [Stage("adam", 2 * DEFAULT_STEPS["adam"], train.segment, rate, rate / 100)]
+        return [annealed_adam(train, rate)]
     length, penalty = None if train.segment else shortest_segment(tasks), first_penalty(task)
     squares = tasks.loss.name == "likelihood"
     first = Stage("lm", 0, warm_up=True, squares=squares)
@@ -45,6 +45,10 @@ def outline(tasks: Tasks, train: TrainConfig, rate: float) -> list[Stage]:
     )
     first = replace(first, warm_up=bool(length) or squares)
     return [first, Stage("lbfgs", DEFAULT_STEPS["lbfgs"], train.segment, penalty=penalty)]
+
+
+def annealed_adam(train: TrainConfig, rate: float) -> Stage:
+    return Stage("adam", 2 * DEFAULT_STEPS["adam"], train.segment, rate, rate / 100)
 
 
 def _suits_lm(task: Task) -> bool:

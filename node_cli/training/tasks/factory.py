@@ -9,6 +9,7 @@ from node_cli.training.likelihood.priors import Priors
 from node_cli.training.tasks.differenced import DifferencedFit
 from node_cli.training.tasks.fit import Fit
 from node_cli.training.tasks.likelihood import LikelihoodFit, SquaresFit
+from node_cli.training.tasks.module import ModuleTask
 from node_cli.training.tasks.objective import Objective
 from node_cli.training.tasks.regression import Regression
 from node_cli.training.tasks.task import WHOLE, Scope, Task
@@ -45,8 +46,10 @@ class Tasks:
         """Whether the loss has terms that only whole trajectories give."""
         return bool(path_texts(self.loss, self.variables.model))
 
-    def _kind(self) -> type[Fit | DifferencedFit | Objective | Regression]:
+    def _kind(self) -> type[Fit | DifferencedFit | Objective | Regression | ModuleTask]:
         model = self.variables.model
+        if model.own_loss:
+            return ModuleTask
         _check_likelihood_keys(self.loss, self.variables)
         if self.loss.name == "objective":
             return Objective

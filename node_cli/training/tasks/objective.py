@@ -35,6 +35,9 @@ class AlongPaths(SolvingTask):
         for key in expressions.integrands.values() if timeline.at_rest[ends].any() else ():
             message = "A trajectory ends with a row at t = inf, so an integral along it has no end."
             raise bad_config(key, message, "Use final(...), or give those rows a finite time.")
+        for key in expressions.integrands.values() if (timeline.time < 0).any() else ():
+            message = "A trajectory has rows before its start, which an integral along it would leave out."
+            raise bad_config(key, message, "Start at or before the first row.")
         schedule, indices = timeline.schedule(ends, not backend.method.adaptive)
         trajectories = whole_trajectories(timeline, variables, schedule, indices)
         terms, table = np.ones(len(indices)), timeline.table()
