@@ -63,7 +63,8 @@ def _fields(schema: Any) -> list[dataclasses.Field[Any]]:
 
 
 def test_record_hints() -> dict[str, Any]:
-    return {name: hint for name, hint in field_hints(TableConfig).items() if name not in (KIND, "test")}
+    hints = {name: hint for name, hint in field_hints(TableConfig).items() if name not in (KIND, "test")}
+    return hints | {"estimate_start": int | None}
 
 
 def kinds(hint: Any) -> dict[str, Any]:

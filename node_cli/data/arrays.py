@@ -14,7 +14,7 @@ import numpy as np
 from node_cli.data.compressed import inner_path, read_bytes, unpacked
 from node_cli.data.dataset import Floats
 from node_cli.data.elements import shape_text
-from node_cli.data.reading import MAX_CELLS, need, reading_as, too_large
+from node_cli.data.reading import MAX_CELLS, need, reading_as, refuse_crash, too_large
 from node_cli.diagnostic import bad_config, bad_data
 from node_cli.expressions.shapes import Shape
 
@@ -191,7 +191,9 @@ def _mat(file: str) -> Iterator[list[Stored]]:
     from scipy import io, sparse
 
     def load(name: str) -> Any:
-        value = io.loadmat(file, appendmat=False, variable_names=[name])[name]
+        read = partial(io.loadmat, file, appendmat=False, variable_names=[name])
+        refuse_crash(read)
+        value = read()[name]
         return value.toarray() if sparse.issparse(value) else value
 
     def members(name: str, value: Any) -> list[Stored]:

@@ -61,7 +61,9 @@ class Trajectory:
     @property
     def clock(self) -> Floats:
         """The times, with the last finite one in place of inf."""
-        return np.minimum(self.t, max(self.start, self.end)) if len(self.t) and np.isinf(self.t[-1]) else self.t
+        return (
+            np.minimum(self.t, max(self.start, self.end)) if len(self.t) and np.isinf(self.t[-1]) else self.t
+        )
 
     def take(self, rows: NDArray[np.bool_] | NDArray[np.int64] | slice) -> Trajectory:
         return replace(

@@ -1,8 +1,11 @@
 """What every reader of a user's file shares: limits, optional libraries, and their errors as findings."""
 
+import faulthandler
 import importlib
+import os
+import resource
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
@@ -46,3 +49,18 @@ def reading_as(form: str, file: str) -> Iterator[None]:
     except Exception as error:
         message = f"This cannot be read as {form}: {quoted(str(error))}."
         raise bad_data(message, "Save it again in that form, or as CSV.", file) from None
+
+
+def refuse_crash(read: Callable[[], object]) -> None:
+    """Lets a copy of the process read first, for a library that trusts a damaged file and dies of it."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Of threads, whose locks the copy does not need.
+        if (child := os.fork()) == 0:
+            try:
+                faulthandler.disable()
+                resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+                read()
+            finally:
+                os._exit(0)
+    if os.waitpid(child, 0)[1]:
+        raise OSError("it is damaged")

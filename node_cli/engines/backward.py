@@ -61,7 +61,9 @@ def _reversed(schedule: Schedule, early: Ints, parents: Ints) -> tuple[Schedule,
     `early` are the points before the start. Going down, a row's inputs give way to those of the row above.
     """
     parts, sampled = [], []
-    for parent, points in zip(parents, np.split(early, np.searchsorted(early, schedule.offsets[parents[1:]])), strict=True):
+    for parent, points in zip(
+        parents, np.split(early, np.searchsorted(early, schedule.offsets[parents[1:]])), strict=True
+    ):
         is_sample = schedule.kind[points] == SAMPLE
         earliest = schedule.row[points[is_sample][0]]
         changes = points[~is_sample & (schedule.row[points] > earliest)]
@@ -104,11 +106,15 @@ class BothWays(Solver):
             points = ranges(schedule.offsets[parents], np.diff(schedule.offsets)[parents])
             way, sampled = _reversed(schedule, points[is_early[points]], parents)
             earlier = replace(_backward(problem.select(parents)), schedule=way)
-            self.parts.append(_Part(bind(earlier), parents, schedule.samples_before[sampled], is_backward=True))
+            self.parts.append(
+                _Part(bind(earlier), parents, schedule.samples_before[sampled], is_backward=True)
+            )
         self.order = torch.from_numpy(np.argsort(np.concatenate([part.samples for part in self.parts])))
 
     def solve(self, weights: Tensor, parameters: Tensor, log_events: bool = False) -> Solution:
-        return self._whole([part.solver.solve(weights, part.of(parameters), log_events) for part in self.parts])
+        return self._whole(
+            [part.solver.solve(weights, part.of(parameters), log_events) for part in self.parts]
+        )
 
     def jacobian(self, weights: Tensor, parameters: Tensor, indices: Ints | None = None) -> Solution:
         if indices is not None:

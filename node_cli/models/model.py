@@ -138,7 +138,9 @@ class Model:
         ]
         covariates = [trajectory.covariates[name] for name in layout.covariates]
         starts = [_at_start(trajectory, name) for name in layout.initial]
-        values = np.array([*parameters, *covariates, *starts, *(_first(trajectory, c) for c in layout.firsts)])
+        values = np.array(
+            [*parameters, *covariates, *starts, *(_first(trajectory, c) for c in layout.firsts)]
+        )
         for column in self.fitted_starts(trajectory):
             values[column] = learned[column]
         return values

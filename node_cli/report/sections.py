@@ -115,7 +115,9 @@ def data(view: View) -> Iterator[Html]:
         {
             "Trajectories": f"{len(dataset.trajectories):,}" if timed else None,
             "Rows": ", ".join(f"{n:,} {split}" for split, n in zip(SPLITS, counts, strict=True) if n),
-            "Time": f"{min(timeline.origin.min(), timeline.t.min()):.10g} to {timeline.t.max():.10g}" if timed else None,
+            "Time": f"{min(timeline.origin.min(), timeline.t.min()):.10g} to {timeline.t.max():.10g}"
+            if timed
+            else None,
         }
     )
     if dataset.columns:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,7 +13,7 @@ from torch import nn
 from node_cli.checks.rules.root_at_zero import refuse_negative_bases
 from node_cli.config.schema import Config
 from node_cli.config.stored import read_job
-from node_cli.data.dataset import Dataset, Floats, Trajectory
+from node_cli.data.dataset import TEST, Dataset, Floats, Trajectory
 from node_cli.data.elements import find_arrays
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config, suggest
 from node_cli.engines.eager.engine import TorchEngine
@@ -39,13 +40,11 @@ from node_cli.runner.train.side_effects import seeded_globals
 from node_cli.runs.checkpoint import read_checkpoint
 from node_cli.training.backend import Backend
 from node_cli.training.estimate import check_level
+from node_cli.training.hidden_starts import with_test_starts
 from node_cli.training.intervals import Profile
 from node_cli.training.refit import weights_kept
 from node_cli.training.simulation import simulation_problem
 from node_cli.training.tasks.module import solve_defaults
-from functools import cached_property
-from node_cli.data.dataset import TEST
-from node_cli.training.hidden_starts import with_test_starts
 from node_cli.training.timeline import Timeline
 
 Data = str | Path | pd.DataFrame

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from functools import partial
 from node_cli.engines.backward import BothWays, goes_backward
 from node_cli.engines.steady.solver import bind
 from node_cli.ode.method import Method
@@ -95,4 +95,6 @@ class Backend:
 
     def bind(self, problem: Problem) -> Solver:
         forward = partial(bind, self.engine, method=self.method)
-        return BothWays(forward, problem, self.method) if goes_backward(problem.schedule) else forward(problem)
+        return (
+            BothWays(forward, problem, self.method) if goes_backward(problem.schedule) else forward(problem)
+        )

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from node_cli.data.dataset import Dataset, Floats, Trajectory, censoring_column
 from node_cli.diagnostic import bad_config, bad_data
-from node_cli.ode.system import Trigger
 from node_cli.models.model import Model
 from node_cli.ode.problem import INPUT, SAMPLE, Ints, Schedule
+from node_cli.ode.system import Trigger
 from node_cli.training.inputs import polynomials
 
 Flags = NDArray[np.bool_]
@@ -135,7 +135,9 @@ class Timeline:
         events = [f"the event '{each.name}'" for each in system.events if each.trigger != Trigger.ROWS]
         for what in events + ["a start at rest"] * (system.steady_start is not None):
             first = self.locate(early.argmax())[0]
-            message = f"Trajectory {first.id} has rows before its start, and {what} cannot be solved backward."
+            message = (
+                f"Trajectory {first.id} has rows before its start, and {what} cannot be solved backward."
+            )
             raise bad_config("dataset.start", message, fix)
 
     @property

@@ -33,7 +33,10 @@ BY_NAME = "name,time,value\na,0,9\na,1,8\na,2,7\nb,2,3\nb,0,1\n"
 def test_a_long_table_has_a_column_for_each_name(load):
     expected = ["trajectory,t,a,b", "0,0,9,1", "0,1,8,", "0,2,7,3"]
     assert rows(load(BY_NAME, long=LONG)) == rows(load(BY_NAME, ["a", "b"], long=LONG)) == expected
-    assert rows(load(BY_NAME, ["b"], long={"name": 0, "value": 2}, rows=[2, 4])) == ["trajectory,t,b", "0,2,3"]
+    assert rows(load(BY_NAME, ["b"], long={"name": 0, "value": 2}, rows=[2, 4])) == [
+        "trajectory,t,b",
+        "0,2,3",
+    ]
 
 
 @pytest.mark.parametrize("asked", [{"required": ["a"]}, {"optional": ["a", "b"]}])
@@ -68,7 +71,9 @@ def test_a_numbered_name_is_not_a_position(load):
 def test_a_long_tables_bad_cells_are_found_by_line(load, refusal):
     assert refusal(BY_NAME + "b,3,oops\n", ["b"], long=LONG).line == 7
     assert refusal(BY_NAME + ",3,4\n", ["b"], long=LONG).line == 7
-    dataset = load(BY_NAME + "b,3,oops\n", ["a", "b"], long=LONG, ignore={"value": 'value == "oops" or t == 0'})
+    dataset = load(
+        BY_NAME + "b,3,oops\n", ["a", "b"], long=LONG, ignore={"value": 'value == "oops" or t == 0'}
+    )
     assert rows(dataset)[1:] == ["0,0,,", "0,1,8,", "0,2,7,3", "0,3,,"]
 
 
@@ -78,7 +83,9 @@ ACROSS = {
     "empty corner": ",0,30,60\n" + WELLS,
     "titled corner": "Well,0,30,60\n" + WELLS,
     "two columns of labels": "Well,Time (s),0,30,60\nB1,,0.5,0.7,\nB2,,2,3,5\n",
-    "plate reader": "Mode,Absorbance\nFlashes,25\n\nCycle,1,2,3\nTime [s],0,30,60\n" + WELLS + "\nEnd,12:30\n",
+    "plate reader": "Mode,Absorbance\nFlashes,25\n\nCycle,1,2,3\nTime [s],0,30,60\n"
+    + WELLS
+    + "\nEnd,12:30\n",
     "durations": "Read,0 s,30 s,1 min\n" + WELLS,
     "clock": "Read,10:00:00,10:00:30,10:01:00\n" + WELLS,
     "totals": "t,0,30,60,Mean\nB1,0.5,0.7,,0.6\nB2,2,3,5,3.3\n",
@@ -89,11 +96,17 @@ ACROSS = {
 
 @pytest.mark.parametrize("form", ACROSS)
 def test_time_may_run_along_a_row(load, refusal, form):
-    assert rows(load(ACROSS[form], ["B1", "B2"], transpose=True))[1:] == ["0,0,0.5,2", "0,30,0.7,3", "0,60,,5"]
+    assert rows(load(ACROSS[form], ["B1", "B2"], transpose=True))[1:] == [
+        "0,0,0.5,2",
+        "0,30,0.7,3",
+        "0,60,,5",
+    ]
     assert "dataset.transpose" in refusal(ACROSS[form], ["B1", "B2"]).fix
 
 
-REGIONS = "State,Country,Lat,1/30/21,1/31/21,2/1/21\n,Ruria,10,1,2,4\nEast,Tarn,20,0,1,3\nWest,Tarn,30,5,6,7\n"
+REGIONS = (
+    "State,Country,Lat,1/30/21,1/31/21,2/1/21\n,Ruria,10,1,2,4\nEast,Tarn,20,0,1,3\nWest,Tarn,30,5,6,7\n"
+)
 
 
 def test_dates_may_head_the_columns(load, refusal):
@@ -129,7 +142,13 @@ def test_a_doubtful_transposed_table_is_refused(refusal, text, line, cause):
 def test_a_sheet_of_stacked_tables_lists_them_and_gives_each(load, refusal, tmp_path):
     def table(title, well, values):
         times = [datetime.time(0, minutes) for minutes in (0, 10, 20)]
-        return [[], [title], [], [None, "Time", well], *([None, *pair] for pair in zip(times, values, strict=True))]
+        return [
+            [],
+            [title],
+            [],
+            [None, "Time", well],
+            *([None, *pair] for pair in zip(times, values, strict=True)),
+        ]
 
     cells = [["Plate", "one"], *table(450, "C1", [0.5, 0.6, 0.8]), *table("GFP", "D1", [10, 20, 40])]
     path = workbook(tmp_path / "plate.xlsx", Data=cells)
@@ -138,7 +157,11 @@ def test_a_sheet_of_stacked_tables_lists_them_and_gives_each(load, refusal, tmp_
     assert "dataset.block" in found.fix
     assert rows(load(path=path, block=0))[1:] == ["0,0,0.5", "0,600,0.6", "0,1200,0.8"]
     assert rows(load(path=path, block=1))[1:] == ["0,0,10", "0,600,20", "0,1200,40"]
-    assert rows(load(path=path, block="all", join=True))[1:] == ["0,0,0.5,10", "0,600,0.6,20", "0,1200,0.8,40"]
+    assert rows(load(path=path, block="all", join=True))[1:] == [
+        "0,0,0.5,10",
+        "0,600,0.6,20",
+        "0,1200,0.8,40",
+    ]
     assert "2 tables" in refusal(path=path, block=2).message
 
 
@@ -214,7 +237,7 @@ def test_a_preamble_may_be_a_table_and_a_header_longer_than_the_rows(load, asked
 
 def test_names_may_be_spread_over_two_rows(load, refusal):
     text = "Rate,Frames,Units\n50,2,mm\nFrame,Time,Hip,,Toe,\n,,X,Y,X,Y\n\n1,0,1,2,3,4\n2,0.02,5,6,7,8\n"
-    assert rows(load(text, ["hip_y", "Toe X"]))[1:] == ["0,0,2,3", "0,0.02,6,7"]
+    assert rows(load(text, ["hip_y", "Toe_X"]))[1:] == ["0,0,2,3", "0,0.02,6,7"]
     assert "several columns" in refusal(text, ["X"]).message
 
 
@@ -223,10 +246,10 @@ def test_a_unit_under_the_header_is_no_name(load):
 
 
 def test_stray_nul_bytes_are_skipped_but_not_inside_a_line(load, refusal):
-    dataset = load(b"t\tx\0\0\r\n\0s\tV\r\n\0" b"0\t2,5\r\n5\t1,5\0\r\n\0\0\0")
+    dataset = load("t\tx@@\r\n@s\tV\r\n@0\t2,5\r\n5\t1,5@\r\n@@@".replace("@", "\0"))
     assert rows(dataset)[1:] == ["0,0,2.5", "0,5,1.5"]
-    for torn in (b"5,1\0\0\0\0005\n", b"5,\0\0\0\0007\n", b"5\0\0\0,7\n"):
-        assert refusal(b"t,x\n0,2\n" + torn + b"20,1\n").line == 3
+    for torn in ("5,1@@@5", "5,@@@7", "5@@@,7"):
+        assert "NUL" in refusal(f"t,x\n0,2\n{torn}\n20,1\n".replace("@", "\0")).message
 
 
 TIMES = {
@@ -250,13 +273,19 @@ def test_timestamps_and_durations_count_in_the_time_unit(load, form):
 
 
 def test_durations_keep_their_origin_and_plain_numbers_their_unit(load, tmp_path):
-    assert load("t,x\n-1 d,1\n2 weeks,2\n1 year,3\n", time_unit="day").trajectories[0].t.tolist() == [-1, 14, 365.25]
+    assert load("t,x\n-1 d,1\n2 weeks,2\n1 year,3\n", time_unit="day").trajectories[0].t.tolist() == [
+        -1,
+        14,
+        365.25,
+    ]
     assert load("t,x\n5,1\n6,2\n", time_unit="day").trajectories[0].t.tolist() == [5, 6]
     pd.DataFrame({"t": pd.to_timedelta([1, 3], "h"), "x": [1, 2]}).to_parquet(tmp_path / "a.pq")
     assert load(path=str(tmp_path / "a.pq"), time_unit="hour").trajectories[0].t.tolist() == [1, 3]
 
 
-@pytest.mark.parametrize(("cells", "cause"), [("1m;3m;6m", "months"), ("1 s;2 s;3", "unit"), ("1 s;2 s;1,500 s", "decimal")])
+@pytest.mark.parametrize(
+    ("cells", "cause"), [("1m;3m;6m", "months"), ("1 s;2 s;3", "unit"), ("1 s;2 s;1,500 s", "decimal")]
+)
 def test_a_doubtful_duration_is_refused(refusal, cells, cause):
     assert cause in str(refusal("t;x\n" + "".join(f"{cell};1\n" for cell in cells.split(";"))))
 
@@ -308,9 +337,16 @@ def test_text_and_arrays_may_be_packed(load, pack):
 def test_a_packed_file_is_refused_if_cut_short_too_large_or_a_pickle(refusal, monkeypatch):
     packed = gzip.compress(b"t,y\n" + b"0,5\n" * 10**6)
     assert "gzip" in refusal(packed[:-9]).message
-    assert "binary" in refusal(gzip.compress(pickle.dumps({"t": [0.0, 1.0]}))).message
+    assert "binary" in refusal(gzip.compress(pickle.dumps({"time": [0.1, 1.3]}))).message
     monkeypatch.setattr(compressed, "MAX_BYTES", 2 * 10**6)
     assert "once unpacked" in refusal(packed).message
+
+
+def test_a_matlab_file_that_would_crash_its_library_is_refused(refusal):
+    file = io.BytesIO()
+    savemat(file, {"t": [0.0, 2.0], "y": [5.0, 3.0]})
+    doubles, unknown = (bytes([kind, 0, 0, 0, 16, 0, 0, 0]) for kind in (9, 0))
+    assert "damaged" in refusal(file.getvalue().replace(doubles, unknown)).message
 
 
 FLAGGED = "t,x,flag\n0,1,ok\n1,BLQ,it's bad\n2,3,\n3,4,ok\n"
@@ -318,7 +354,11 @@ FLAGGED = "t,x,flag\n0,1,ok\n1,BLQ,it's bad\n2,3,\n3,4,ok\n"
 
 @pytest.mark.parametrize(
     ("condition", "kept"),
-    [("flag != 'ok'", [1, 4]), ('"it\'s bad" == flag or t > 2', [1, 3]), ('x == "BLQ" or x < 2 or flag == ""', [4])],
+    [
+        ("flag != 'ok'", [1, 4]),
+        ('"it\'s bad" == flag or t > 2', [1, 3]),
+        ('x == "BLQ" or x < 2 or flag == ""', [4]),
+    ],
 )
 def test_a_condition_may_compare_text(load, condition, kept):
     values = load(FLAGGED, ignore={"x": condition}).stacked("x")
@@ -327,7 +367,12 @@ def test_a_condition_may_compare_text(load, condition, kept):
 
 @pytest.mark.parametrize(
     ("condition", "cause"),
-    [("flag == ok", "quotes"), ('flag == "OK"', "not exactly"), ('flag < "ok"', "compare"), ('t + flag == "ok"', "compare")],
+    [
+        ("flag == ok", "quotes"),
+        ('flag == "OK"', "not exactly"),
+        ('flag < "ok"', "compare"),
+        ('t + flag == "ok"', "compare"),
+    ],
 )
 def test_a_doubtful_comparison_with_text_is_refused(refusal, condition, cause):
     assert cause in str(refusal(FLAGGED, ignore={"x": condition}))

@@ -20,7 +20,10 @@ LAYOUTS = {
         {"a.csv": "name,t,value\n" + "".join(f"y,{row}\nz,{row}\n" for row in ROWS.split())},
         {"long": {"name": "name", "value": "value"}},
     ),
-    "transposed": ({"a.csv": f"Well,0,1,2,4\nA1,{','.join(Y)}\n"}, {"transpose": True, "columns": {"y": "A1"}}),
+    "transposed": (
+        {"a.csv": f"Well,0,1,2,4\nA1,{','.join(Y)}\n"},
+        {"transpose": True, "columns": {"y": "A1"}},
+    ),
     "wide": (
         {"a.csv": f"Rat,0,1,2,4\nr1,{','.join(Y)}\n"},
         {"transpose": True, "trajectory": "Rat", "columns": {"y": "value"}},
@@ -51,14 +54,18 @@ def test_new_data_is_read_as_the_runs_own_was(tmp_path, layout):
         table = trained.simulate(data)
         assert table.trajectory.tolist() == own.trajectory.astype(str).tolist()
         assert table[["t", "y"]].to_numpy() == pytest.approx(own[["t", "y"]].to_numpy(), rel=1e-5)
-    assert trained.simulate(pd.DataFrame({"t": [0, 2], "y": [1, None], "Rat": "r1"})).y[1] == pytest.approx(
-        np.exp(-1), rel=1e-4
-    )
+    first = dict.fromkeys(["y", "A1", "value"], (1, None))
+    frame = pd.DataFrame({"t": [0, 2], "Rat": "r1", "flag": "ok", **first})
+    assert trained.simulate(frame).y[1] == pytest.approx(np.exp(-1), rel=1e-4)
 
 
 def test_ids_with_a_protective_apostrophe_keep_their_fitted_values(tmp_path):
     rates = {"+glucose": 0.2, "-glucose": 0.9, "'quoted": 0.5}
-    columns = {"id": np.repeat(list(rates), 4), "t": T * 3, "y": np.exp(-np.outer(list(rates.values()), T)).ravel()}
+    columns = {
+        "id": np.repeat(list(rates), 4),
+        "t": T * 3,
+        "y": np.exp(-np.outer(list(rates.values()), T)).ravel(),
+    }
     run = fit(tmp_path, columns, decay(per_trajectory=True), trajectory="id")
     table = node_cli.load(run.result.folder).simulate(Path(run.result.folder, "data.csv"))
     assert dict(table.query("t == 1")[["trajectory", "y"]].to_numpy()) == pytest.approx(
@@ -74,4 +81,5 @@ def test_dates_fit_in_their_unit_and_a_poor_fit_without_it_names_the_key(tmp_pat
     model = {**decay(0.1, 4), "equations": {"y": "-k*(y - exp(-0.05*t)) - 0.05*exp(-0.05*t)"}}
     run = fit(tmp_path, columns, model, time_unit="day")
     assert_least_squares(run, lambda t, k: 3 * np.exp(-k * t) + np.exp(-0.05 * t), days, y, k=0.2)
-    assert any("dataset.time_unit=day" in each["fix"] for each in fit(tmp_path, columns, model).findings)
+    slow = decay(0.1, 4, min=0.01)
+    assert any("dataset.time_unit=day" in each["fix"] for each in fit(tmp_path, columns, slow).warnings)

@@ -1,5 +1,7 @@
 """Rows before `dataset.start` are solved backward, and a test record's hidden start is estimated."""
 
+from itertools import pairwise
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -44,7 +46,7 @@ def driven(hold, start, k):
     """By SciPy, a stretch between two breaks at a time, outward from y(start) = 1."""
     found, breaks = {start: 1.0}, np.union1d(T, [1.2, start])
     for way in (breaks[breaks >= start], breaks[breaks <= start][::-1]):
-        for a, b in zip(way, way[1:], strict=False):
+        for a, b in pairwise(way):
 
             def slope(t, y, middle=(a + b) / 2):
                 return -k * y + HOLDS[hold](middle if hold == "previous" else t) + np.sin(t) + (middle < 1.2)
@@ -60,7 +62,7 @@ def driven(hold, start, k):
         *(
             pytest.param(*case, marks=pytest.mark.exhaustive)
             for case in [
-                ("previous", 3.0, ["engine=torch"]),
+                ("previous", 3.0, ["engine=torch", "solver=rk4", "solver.step=0.1"]),
                 ("linear", 3.2, ["solver=rk4", "solver.step=0.02"]),
                 ("cubic", 5.0, ["solver=stiff"]),
                 ("previous", 3.5, ["sensitivity=adjoint"]),
@@ -72,28 +74,43 @@ def test_inputs_switches_and_gradients_hold_on_both_sides_of_the_start(tmp_path,
     model = {**decay(0.5), "equations": {"y": "-k*y + u + sin(t) + (t < 1.2)"}}
     y, keys = driven(hold, start, 0.3), {"inputs": ["u"], "hold": hold, "start": start}
     y[[2, 6, 7]] = np.nan
-    run = fit(tmp_path, {"t": T, "y": y, "u": U}, model, "train.steps=0", "loss.scale=none", *overrides, **keys)
+    run = fit(
+        tmp_path, {"t": T, "y": y, "u": U}, model, "train.steps=0", "loss.scale=none", *overrides, **keys
+    )
 
     def loss(k):
         return np.nanmean((driven(hold, start, k) - y) ** 2)
 
     assert run.table("predictions").y.to_numpy() == pytest.approx(driven(hold, start, 0.5), abs=1e-4)
     assert run.result.loss == pytest.approx(loss(0.5), rel=1e-4)
-    assert run.result.parameters["k"]["gradient"] == pytest.approx((loss(0.5001) - loss(0.4999)) / 2e-4, rel=1e-3)
+    assert run.result.parameters["k"]["gradient"] == pytest.approx(
+        (loss(0.5001) - loss(0.4999)) / 2e-4, rel=1e-3
+    )
 
 
-@pytest.mark.parametrize("event", [{"when": "y - 3", "do": {"y": 1}}, {"rows": "dose", "do": {"y": "y + dose"}}])
+@pytest.mark.parametrize(
+    "event", [{"when": "y - 3", "set": {"y": 1}}, {"rows": "dose", "set": {"y": "y + dose"}}]
+)
 def test_an_event_is_not_solved_backward(tmp_path, event):
-    run = fit(tmp_path, {"t": T, "y": T, "dose": (T == 1) * 1.0}, {**decay(), "events": {"e": event}}, start=2)
-    assert (run.result.exit_status, "backward" in run.result.reason) == (2, True)
+    columns, model = {"t": T, "y": T, "dose": (T == 1) * 1.0}, {**decay(), "events": {"e": event}}
+    with pytest.raises(node_cli.DiagnosticError, match="backward"):
+        fit(tmp_path, columns, model, start=2)
 
 
-SPRING = {"states": {"x": None, "v": 0}, "parameters": {"w": {"init": 1.2}}, "equations": {"x": "v", "v": "-w^2*x"}}
+SPRING = {
+    "states": {"x": None, "v": 0},
+    "parameters": {"w": {"init": 1.2}},
+    "equations": {"x": "v", "v": "-w^2*x"},
+}
 
 
 def swing(folder, model, rows):
-    pd.DataFrame({"t": T, "x": np.cos(1.3 * T) + 2 * np.sin(1.3 * T)}).to_csv(folder / "test.csv", index=False)
-    return fit(folder, {"t": T, "x": np.cos(1.3 * T)}, model, test={"path": "test.csv", "estimate_start": rows})
+    pd.DataFrame({"t": T, "x": np.cos(1.3 * T) + 2 * np.sin(1.3 * T)}).to_csv(
+        folder / "test.csv", index=False
+    )
+    return fit(
+        folder, {"t": T, "x": np.cos(1.3 * T)}, model, test={"path": "test.csv", "estimate_start": rows}
+    )
 
 
 def test_a_test_records_hidden_start_is_fitted_on_rows_that_are_not_scored(tmp_path):

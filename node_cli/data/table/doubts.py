@@ -97,7 +97,7 @@ def _mixed_names(record: Record, key: str) -> Iterator[Diagnostic]:
                 f"{quoted(raw.title(column))} are fitted as one series."
             )
             fix = f"If they measure different things, set {long_setting(raw, column, key)}. "
-            fix += f"If they are separate runs, set {key}.trajectory. If they are replicates, rename that column."
+            fix += f"If they are separate runs, set {key}.trajectory. For replicates, rename that column."
             yield Diagnostic(Code.MIXED_SERIES, message, fix, "warning", file=raw.file)
 
 
@@ -109,9 +109,7 @@ def _mixed_runs(record: Record, key: str) -> Iterator[Diagnostic]:
     t, lines = record.times.of(rows, []), record.raw.lines[rows]
     falls = np.flatnonzero(t[1:] < t[:-1])
     if 0 < 2 * len(falls) < len(t) - 1 and (np.diff(lines)[falls] > 1).all() and (t[falls + 1] == t[0]).all():
-        message = (
-            f"The time begins again after a break; the {len(falls) + 1} parts count as replicates."
-        )
+        message = f"The time begins again after a break; the {len(falls) + 1} parts count as replicates."
         fix = f"If they are separate runs, set {key}.block=all; {key}.block=0 takes the first alone."
         line = int(lines[falls[0] + 1])
         yield Diagnostic(Code.MIXED_SERIES, message, fix, "advice", file=record.raw.file, line=line)

@@ -37,7 +37,8 @@ class Shape:
         """Words, units or dashes, with no value where the data has them."""
         if self.count(row, Kind.VALUE) or row.cells == [""]:  # The latter is a lone missing value.
             return False
-        if row.values == len(row.filled) > row.kinds.count(Kind.VALUE) and not self.count(row, Kind.TEXT):
+        is_time = row.values == len(row.filled) > row.kinds.count(Kind.VALUE) or row.filled == ["0"]
+        if is_time and len(row.cells) == self.width and not self.count(row, Kind.TEXT):
             return False  # A duration, with no measurement at that time.
         if any(cell.strip().lower() in self.missing for cell in row.cells):
             return False
@@ -75,7 +76,7 @@ class Layout:
     def _names_of(self, upper: Row, lower: Row) -> list[tuple[str, int]]:
         width, rows = max(self.shape.values) + 1, (upper, lower)
         groups, members = ([*map(tidy, (row.cells + [""] * width)[:width])] for row in rows)
-        over = [[names[column] for column in self.shape.values] for names in (groups, members)]
+        over = [[names[c] for c in range(width) if groups[c] or members[c]] for names in (groups, members)]
         is_spread = any(not all(names) or len(set(names)) < len(names) for names in over)
         if not is_spread or any(row.comment or row.values or len(row.filled) < 2 for row in rows):
             return []

@@ -182,7 +182,8 @@ class _Stamps:
         self._settle_short_times()
         values = self._days([*dates][1:], cells)[np.array(codes)] * DAY + np.array(seconds)
         name, unit = _unit(self.config)
-        self.numbers.notes.append(f"timestamps become {name} since each trajectory's first row")
+        other = " (dataset.time_unit sets another unit)" * (self.config.time_unit is None)
+        self.numbers.notes.append(f"timestamps become {name} since each trajectory's first row{other}")
         of_day = len(dates) == 1 and self.config.clock != "minutes" and not (values >= DAY).any()
         dated, zone = next(iter(self.forms), (False, ""))
         kind = ("timestamps" if dated else "clock times") + {"": "", "offset": " with a zone"}.get(

@@ -179,7 +179,7 @@ def _clock(full: list[Row], reading: Reading, file: str) -> Row:
     else:
         widest = max(row.width for row in full)
         first = next(row for row in full if row.width == widest)
-        found = _labelled_time(full, reading) or (first if _is_heading(first) else None)
+        found = _labelled_time(full, reading) or (first if _is_heading(first, reading) else None)
     if found is None:
         labels = listed([quoted(_joined(_labels(row))) for row in full if any(_labels(row))])
         fix = (
@@ -190,11 +190,13 @@ def _clock(full: list[Row], reading: Reading, file: str) -> Row:
     return found
 
 
-def _is_heading(row: Row) -> bool:
+def _is_heading(row: Row, reading: Reading) -> bool:
     """Whether it begins with the titles of the labels below it, and not with the label of its own values."""
     labels = _labels(row)
     if not any(is_number(cell.strip()) for cell in row.cells):
         return True  # Dates or durations.
+    if reading.trajectory is not None and fold(str(reading.trajectory)) in map(fold, labels):
+        return True
     return bool(labels) and (len(labels) > 2 or not labels[0] or bool(_OF_LABELS.match(fold(labels[0]))))
 
 

@@ -50,7 +50,9 @@ def usual_gap(trajectories: Sequence[Trajectory]) -> float | None:
 
 
 def longest_gap(dataset: Dataset) -> float:
-    return max(float(np.diff(np.sort(np.append(each.start, each.clock))).max()) for each in dataset.trajectories)
+    return max(
+        float(np.diff(np.sort(np.append(each.start, each.clock))).max()) for each in dataset.trajectories
+    )
 
 
 def resample(

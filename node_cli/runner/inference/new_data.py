@@ -41,7 +41,8 @@ def read_new_data(
         table = replace(table, start=0.0)  # The model's initial values are those at t = 0.
     if own_file:
         table = replace(table, separator=",", decimal="point", encoding="utf-8", sheet=None, header=1)
-        table = replace(table, long=None, transpose=False, block=None, join=False)
+        ignore = {at: text for at, text in table.ignore.items() if at != (table.long or {}).get("value")}
+        table = replace(table, long=None, transpose=False, block=None, join=False, ignore=ignore)
     try:
         dataset = _read(table, needed)
     except DiagnosticError as error:
