@@ -9,9 +9,13 @@ from functools import cache
 from pathlib import Path
 
 
+def cache_root() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()) / "node-train"
+
+
 def cache_folder(name: str) -> Path:
     """A folder that only this user can write to, since code is loaded from it."""
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()) / "node-train"
+    root = cache_root()
     try:
         for folder in (root, root / name):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import difflib
+import errno
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
@@ -63,6 +65,10 @@ class Code(StrEnum):
 BAD_INPUT = frozenset(
     {Code.BAD_CONFIG, Code.BAD_DATA, Code.BAD_RUN, Code.UNSUPPORTED_IMPORT, Code.DEVICE_UNAVAILABLE}
 )
+
+
+# With the names that zig gives them.
+_NO_ROOM = {errno.ENOSPC: ("NoSpaceLeft",), errno.EDQUOT: ("DiskQuota", "quota exceeded")}
 
 
 @dataclass(frozen=True)
@@ -141,6 +147,28 @@ def bad_data(
     message: str, fix: str = "", file: str | None = None, line: int | None = None, cause: Cause | None = None
 ) -> DiagnosticError:
     return DiagnosticError(Diagnostic(Code.BAD_DATA, message, fix, file=file, line=line, cause=cause))
+
+
+def lack_of_room(error: BaseException | str) -> str | None:
+    """The system's words for a full disk or quota, if that is behind an exception or a program's output."""
+    for number, spellings in _NO_ROOM.items():
+        words = os.strerror(number)
+        if isinstance(error, str) and any(each.lower() in error.lower() for each in (words, *spellings)):
+            return words
+        if isinstance(error, OSError) and error.errno == number:
+            return words
+    if isinstance(error, FileNotFoundError) and str(error.strerror).startswith("No usable temporary"):
+        return "No temporary folder has room"  # `tempfile` keeps the reason to itself.
+    return None
+
+
+def write_failure(error: BaseException) -> Diagnostic | None:
+    """The finding for a full disk or quota that a library, or standard output, ran into."""
+    if not (words := lack_of_room(error)):
+        return None
+    file = getattr(error, "filename", None)
+    fix = "Free some space where the output goes, or for temporary files set TMPDIR."
+    return Diagnostic(Code.WRITE_FAILED, f"Could not write: {words}.", fix, file=file and str(file))
 
 
 def closest_match(name: str, valid: Iterable[str]) -> str | None:

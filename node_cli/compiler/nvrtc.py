@@ -16,7 +16,7 @@ from typing import Any
 from node_cli import notices
 from node_cli.cache import cache_folder
 from node_cli.compiler.children import ToolchainError, run_compiler
-from node_cli.compiler.toolchain import HEADERS, contents_of, read_sealed, seal
+from node_cli.compiler.toolchain import HEADERS, check_room, contents_of, read_sealed, reporting, seal
 from node_cli.phases import phase
 
 # Never --use_fast_math: NaN checks must hold. 177 is the warning about an unused function.
@@ -74,8 +74,8 @@ def build_image(source: str, capability: int, includes: Sequence[Path], purpose:
     options = [*OPTIONS, f"--gpu-architecture={architecture}"]
     options += ["--ptxas-options=-v"] * architecture.startswith("sm")
     identity = repr((source, options, installed()[0])).encode() + b"".join(map(contents_of, includes))
-    path = cache_folder("compiled") / f"{hashlib.sha256(identity).hexdigest()[:32]}.cuda"
-    try:
+    with reporting("the CUDA kernel could not be built"):
+        path = cache_folder("compiled") / f"{hashlib.sha256(identity).hexdigest()[:32]}.cuda"
         if kept := read_sealed(path):
             built = json.loads(kept)
         else:
@@ -83,8 +83,6 @@ def build_image(source: str, capability: int, includes: Sequence[Path], purpose:
             notices.post(f"Compiling {name}. Later runs will reuse it.")
             built = _compile(source, [*options, *(f"--include-path={folder}" for folder in includes)])
             _keep(built, path)
-    except OSError as error:
-        raise ToolchainError(f"the CUDA kernel could not be built: {error}") from error
     cubin = base64.b64decode(built["cubin"])
     return Image(architecture, built["ptx"], cubin, built["log"], built["seconds"], bool(kept))
 
@@ -97,7 +95,7 @@ def _keep(built: dict[str, Any], path: Path) -> None:
 
 def _compile(source: str, options: list[str]) -> dict[str, Any]:
     script, began = Path(__file__).with_name("nvrtc_worker.py"), time.monotonic()
-    with tempfile.TemporaryDirectory() as folder, phase("Compiling the CUDA kernel"):
+    with tempfile.TemporaryDirectory(dir=cache_folder("compiled")) as folder, phase("Compiling the CUDA kernel"):
         (request := Path(folder, "request.json")).write_text(
             json.dumps({"source": source, "options": options})
         )
@@ -106,6 +104,7 @@ def _compile(source: str, options: list[str]) -> dict[str, Any]:
         {"log": worker.stderr.decode(errors="replace")} if worker.returncode else json.loads(worker.stdout)
     )
     if "ptx" not in built:
+        check_room(built["log"])
         lines = (line for line in built["log"].splitlines() if "error" in line.lower())
         raise ToolchainError(f"NVRTC failed: {next(lines, f'exit status {worker.returncode}')[:200]}")
     return built | {"seconds": time.monotonic() - began}

@@ -1,7 +1,6 @@
 """Claiming a run folder, so that two runs never write to one and no run's work is overwritten."""
 
 import atexit
-import errno
 import fcntl
 import itertools
 import json
@@ -15,7 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, lack_of_room
 from node_cli.runs.files import write_failed
 
 SETTINGS = ".hydra"
@@ -108,12 +107,23 @@ def _lock(path: Path, wait: bool) -> IO[bytes]:
     file = path.open("ab")
     try:
         fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-    except OSError as error:
-        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+    except OSError:
+        if _has_locks(path.parent):
             file.close()
-            raise
-        warnings.warn(f"{path.parent} has no file locks: do not start two runs in one folder.", stacklevel=1)
+            raise BlockingIOError from None
+        # The text is the same for every folder, so that a sweep says it once.
+        warnings.warn("This file system has no locks: do not start two runs in one folder.", stacklevel=1)
     return file
+
+
+def _has_locks(folder: Path) -> bool:
+    """Tried on a file that nobody holds, since file systems agree on no errno for "held" or "no locks"."""
+    with tempfile.NamedTemporaryFile(dir=folder) as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return False
+    return True
 
 
 def _acquire(folder: Path, wait: bool = False) -> Path:
@@ -147,7 +157,7 @@ def _reporting(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if lack_of_room(error):
             raise write_failed(path, error) from None
         fix = "Name a folder that you can write to, as in hydra.run.dir=/tmp/run"
         raise _refusal(f"{path} cannot be a run folder: {error.strerror}.", fix) from None

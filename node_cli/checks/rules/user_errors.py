@@ -7,7 +7,7 @@ import traceback
 from dataclasses import replace
 
 from node_cli.checks.stack import Owner, owner
-from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, write_failure
 from node_cli.models.instantiation import CallFailedError
 from node_cli.ode.site import Call
 from node_cli.tensors import is_out_of_memory
@@ -48,7 +48,7 @@ def explain(exception: BaseException) -> Diagnostic:
         fix = "Use a smaller train.batch_size, sensitivity=checkpoint, optimizer=adam or device=cpu."
         return Diagnostic(Code.OUT_OF_MEMORY, f"The GPU ran out of memory. {_summary(full)}", fix)
     for cause in _chain(exception):
-        if finding := _in_users_code(cause):
+        if finding := write_failure(cause) or _in_users_code(cause):
             return finding
     if isinstance(exception, CallFailedError) and exception.__cause__:
         message = f"{exception.target} raised {_summary(exception.__cause__)}"
