@@ -1,7 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# TORCH_INDEX=URL takes torch from that index, such as PyTorch's own for the CPU.
+# TORCH='torch==2.11.*' takes another release than the pinned one, with the libraries that it pins itself.
+TORCH_INDEX ?=
+TORCH ?=
+CONSTRAINTS := $(if $(TORCH),$(VENV)/constraints.txt,constraints.txt)
+INSTALL := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
 # One thread each, or the workers' idle threads spin on each other's cores.
 # Bytecode is kept, or each of the many processes that tests start would compile the package again.
 PARALLEL_TESTS := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2
@@ -60,8 +65,12 @@ bench-stiff: $(READY) ## Time large stiff solves beside SciPy's BDF; ARGS="line:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(READY): pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable ".[dev]"
+$(VENV)/constraints.txt: constraints.txt | $(BIN)/python
+	grep -E -v '^(torch|cuda-.*|nvidia-.*|setuptools)==' $< > $@
+
+$(READY): pyproject.toml $(CONSTRAINTS) | $(BIN)/python
+	$(if $(TORCH_INDEX),$(INSTALL) --no-deps --index-url '$(TORCH_INDEX)' '$(or $(TORCH),torch)')
+	$(INSTALL) --editable ".[dev]" $(if $(TORCH),'$(TORCH)')
 	@touch $@
 
 $(VENV)/.$(BENCH): $(READY)

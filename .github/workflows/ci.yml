@@ -14,27 +14,38 @@ concurrency:
 
 jobs:
   checks:
-    runs-on: ubuntu-latest
-    timeout-minutes: 40
+    name: ${{ matrix.os }}, Python ${{ matrix.python }}, ${{ matrix.torch || 'pinned torch' }}
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 60
     strategy:
       fail-fast: false
       matrix:
-        python: ["3.11", "3.12", "3.13"]
+        include:
+          - {os: ubuntu-latest, python: "3.11", run: .ci/run}
+          - {os: ubuntu-latest, python: "3.12", run: make test}
+          - {os: ubuntu-latest, python: "3.13", run: make test}
+          - {os: ubuntu-latest, python: "3.14", run: .ci/run}
+          # The oldest torch that pyproject.toml allows, and the newest that there is.
+          - {os: ubuntu-latest, python: "3.11", torch: "torch==2.11.*", run: make test}
+          - {os: ubuntu-latest, python: "3.14", torch: torch, run: make test}
+          - {os: macos-latest, python: "3.14", run: make test} # On Arm.
+    env:
+      TORCH: ${{ matrix.torch }}
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: ${{ matrix.python }}
           cache: pip
           cache-dependency-path: constraints.txt
-      - run: .ci/run
+      - run: ${{ matrix.run }}
 
   exhaustive:
     runs-on: ubuntu-latest
     timeout-minutes: 90
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
           cache: pip

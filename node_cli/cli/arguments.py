@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
+from node_cli.cli.shells import SHELLS
 from node_cli.diagnostic import bad_config, closest_match, suggest
 
 _INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
@@ -33,6 +34,14 @@ class Parser(argparse.ArgumentParser):
         add("-cd", "--config-dir", metavar="DIR", action="append", default=[], help="search DIR like conf/")
         add("-i", "--info", nargs="?", const="all", choices=_INFO, metavar="TOPIC", help=", ".join(_INFO))
         add("--hydra-help", action="store_true", help="list Hydra's own groups, such as its launchers")
+        add(
+            "-sc",
+            "--shell-completion",
+            choices=SHELLS,
+            type=lambda text: text.removeprefix("install="),  # As Hydra has it.
+            metavar="SHELL",
+            help=f"print the script that completes every command: {', '.join(SHELLS)}",
+        )
         add("-r", "--run", action="store_true", help="run one job (the default)")
 
     def error(self, message: str) -> NoReturn:

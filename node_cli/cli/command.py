@@ -12,13 +12,14 @@ from hydra.types import HydraContext
 
 from node_cli.cli import jobs
 from node_cli.cli.arguments import Arguments, Parser
-from node_cli.cli.process import reduce_gc
+from node_cli.cli.process import begin_command, discard_output, write_data
+from node_cli.cli.shells import completion_script
 from node_cli.config.compose import Plan, make_plan
 from node_cli.config.interpolation import escaped
 from node_cli.config.job import Job
 from node_cli.config.loader import Loader, hydra_state, make_callbacks
 from node_cli.config.sources import ROOT
-from node_cli.diagnostic import DiagnosticError
+from node_cli.diagnostic import DiagnosticError, write_failure
 from node_cli.runs.result import Result
 
 INTERRUPTED = 130
@@ -33,7 +34,7 @@ class Command:
 
     def main(self, argv: Sequence[str] | None = None) -> int:
         if argv is None:
-            reduce_gc()
+            begin_command()
         parser = Parser(self.program, self.description)
         try:
             with hydra_state():
@@ -44,6 +45,13 @@ class Command:
         except KeyboardInterrupt:
             print("Interrupted.", file=sys.stderr)
             return INTERRUPTED
+        except OSError as error:
+            if not (finding := write_failure(error)):
+                raise
+            print(finding, file=sys.stderr)
+            if argv is None:
+                discard_output()
+            return 1
 
     def plan(self, arguments: Arguments, overrides: Sequence[str]) -> Plan:
         plan = make_plan(arguments.file, overrides, arguments.conf)
@@ -53,6 +61,8 @@ class Command:
         flags = arguments.flags
         if flags.version:
             print(f"{self.program} {metadata.version('node-train')}")
+        elif flags.shell_completion:
+            write_data(completion_script(flags.shell_completion))
         elif flags.help or flags.hydra_help or flags.cfg or flags.info:
             _show(parser, arguments)
         elif flags.package or flags.resolve:
@@ -80,7 +90,7 @@ def _show(parser: Parser, arguments: Arguments) -> None:
     elif arguments.flags.hydra_help:
         print(show.hydra_help_page(arguments), end="")
     elif arguments.flags.cfg:
-        print(show.config_text(arguments), end="")
+        write_data(show.config_text(arguments))
     else:
         show.print_info(arguments)
 

@@ -11,7 +11,7 @@ from node_cli.diagnostic import bad_config
 from node_cli.phases import phase
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = run_parser("node-distill", "Replace each network with a short formula, as an experiment file.")
     add = parser.add_argument
     add("--out", metavar="FILE.yaml", type=Path, required=True, help="the experiment file to write")
@@ -51,7 +51,7 @@ def _distill(options: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return run_command(_parser(), _distill, argv)
+    return run_command(make_parser(), _distill, argv)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from node_cli.diagnostic import bad_config
 from node_cli.phases import phase
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = run_parser("node-export", "Write a trained model in a form that runs without this package.")
     add = parser.add_argument
     add(
@@ -41,7 +41,7 @@ def _export(options: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return run_command(_parser(), _export, argv)
+    return run_command(make_parser(), _export, argv)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from node_cli.runs.files import write_text
 _UNTIL = 100.0
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = command_parser("node-import", "Turn a PEtab problem or an SBML model into an experiment file.")
     add = parser.add_argument
     add("source", metavar="FILE", type=Path, help="a PEtab problem's YAML file, or an SBML file")
@@ -54,7 +54,7 @@ def _import(options: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return run_command(_parser(), _import, argv)
+    return run_command(make_parser(), _import, argv)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from importlib import metadata
 from pathlib import Path
 
 from node_cli import notices
-from node_cli.cli.process import reduce_gc
+from node_cli.cli.process import begin_command, discard_output
 from node_cli.diagnostic import Code, DiagnosticError
 from node_cli.phases import progress_shown
 
@@ -55,7 +55,7 @@ def run_command(
     parser: argparse.ArgumentParser, action: Callable[[argparse.Namespace], int], argv: Sequence[str] | None
 ) -> int:
     if argv is None:
-        reduce_gc()
+        begin_command()
     try:
         options = parser.parse_args(argv)
         if "run" in options:
@@ -71,7 +71,7 @@ def run_command(
         say("Interrupted.")
         return INTERRUPTED
     except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output()
         return 0
     except Exception as error:
         from node_cli.checks.rules.user_errors import explain
@@ -80,4 +80,6 @@ def run_command(
         if finding.code == Code.INTERNAL_ERROR:
             traceback.print_exception(error)
         say(finding)
+        if argv is None and finding.code == Code.WRITE_FAILED:
+            discard_output()
         return 1

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from node_cli import notices
 from node_cli.cli.on_run import relay, run_command, run_parser, say
+from node_cli.cli.process import write_data
 from node_cli.data.config import ARRAY_FILE
 from node_cli.diagnostic import bad_config
 from node_cli.phases import phase
@@ -36,7 +37,7 @@ def _assignment(text: str) -> tuple[str, object]:
     raise argparse.ArgumentTypeError(f"{text!r} is not NAME=NUMBER, NAME=[1, 2] or NAME=FILE.npy")
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = run_parser("node-predict", _DESCRIPTION)
     add = parser.add_argument
     add(
@@ -141,8 +142,7 @@ def _predict(options: argparse.Namespace) -> int:
         write_file(options.out, csv_text(prediction.table))
         say(f"Wrote {len(prediction.table):,} rows to {options.out}.")
     else:
-        sys.stdout.write(csv_text(prediction.table))
-        sys.stdout.flush()
+        write_data(csv_text(prediction.table))
     if options.bands is not None:
         _plot_bands(options, trained, prediction)
     if prediction.failure:
@@ -151,7 +151,7 @@ def _predict(options: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return run_command(_parser(), _predict, argv)
+    return run_command(make_parser(), _predict, argv)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from node_cli.cli.on_run import printable, relay, run_command, run_parser, say
 from node_cli.phases import phase
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = run_parser("node-profile", "Confidence intervals from each parameter's profile likelihood.")
     add = parser.add_argument
     add("--parameter", metavar="NAME", action="append", default=[], help="only this one; repeatable")
@@ -40,7 +40,7 @@ def _profile(options: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return run_command(_parser(), _profile, argv)
+    return run_command(make_parser(), _profile, argv)
 
 
 if __name__ == "__main__":

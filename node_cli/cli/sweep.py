@@ -31,6 +31,12 @@ from node_cli.diagnostic import DiagnosticError, bad_config
 from node_cli.runs import folder as folders
 
 Compose = Callable[[Sequence[str]], Plan]
+_NEW_STUDY = "A study keeps its kinds of value and its choices. Give another hydra.sweeper.study_name."
+# Hydra and Optuna have no exception types for these errors.
+_FIXES = {
+    "INTERVAL": "An interval needs hydra/sweeper=optuna.",
+    **dict.fromkeys(("dynamic value space", "different distribution", "different log"), _NEW_STUDY),
+}
 
 
 def run_sweep(arguments: Arguments, compose: Compose, runner: Runner) -> int:
@@ -40,6 +46,7 @@ def run_sweep(arguments: Arguments, compose: Compose, runner: Runner) -> int:
         )
     typed = [Override.parse(each) for each in arguments.overrides]
     loader = PreparedLoader(config_sources(find_file(arguments.file), arguments.conf))
+    loader.search(typed)
     master = _master(loader, compose, [str(each) for each in typed if not is_swept(each)])
     space = SearchSpace(typed, _take_params(master.hydra.sweeper))
     wanted, from_clock = folder_setting(master, "hydra.sweep.dir")
@@ -95,6 +102,10 @@ def _dotted(params: dict[Any, Any], key: str = "") -> Iterator[tuple[str, Any]]:
 def _sweep(supervisor: Supervisor, context: HydraContext, task: Task) -> None:
     master = supervisor.master
     context.callbacks.on_multirun_start(config=master, config_name=ROOT)
+    if master.hydra.sweeper.get("storage"):
+        from node_cli.cli.sweep_study import open_study
+
+        open_study(master.hydra.sweeper)
     try:
         sweeper: Any = Plugins.instance().instantiate_sweeper(
             config=master, hydra_context=context, task_function=task
@@ -105,8 +116,8 @@ def _sweep(supervisor: Supervisor, context: HydraContext, task: Task) -> None:
         sweeper.sweep(arguments=supervisor.space.arguments())
     except (HydraException, ValueError) as error:
         if not supervisor.rows:
-            is_interval = "INTERVAL" in str(error)
-            fix = "An interval needs hydra/sweeper=optuna." if is_interval else "--cfg hydra shows its keys."
+            fixes = (fix for words, fix in _FIXES.items() if words in str(error))
+            fix = next(fixes, "--cfg hydra shows its keys.")
             message = f"The sweep cannot start: {' '.join(str(error).splitlines()[:2])}"
             raise bad_config("hydra", message, fix) from None
         if any(row.objective is not None for row in supervisor.rows):

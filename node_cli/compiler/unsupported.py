@@ -9,6 +9,7 @@ import numpy
 import torch
 
 _OURS = tuple(str(Path(file).parent) for file in (str(Path(__file__).parent), torch.__file__, numpy.__file__))
+_JOBS = str(Path(__file__).parents[1] / "runner")
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"]
 
 DATA_DEPENDENT = "its Python code depends on a tensor's value (an `if`, .item() or float())"
@@ -30,9 +31,11 @@ def is_users_file(file: str) -> bool:
 
 
 def traced_line() -> tuple[str, int] | None:
-    """The innermost line of the code being traced."""
+    """The innermost line of the code being traced. What called the job, such as Hydra, is not that."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_name != "call_traced":
+        if frame.f_code.co_filename.startswith(_JOBS):
+            break
         if is_users_file(frame.f_code.co_filename):
             return frame.f_code.co_filename, frame.f_lineno
         frame = frame.f_back

@@ -120,8 +120,9 @@ def sort_overrides(loader: Loader, arguments: Sequence[str]) -> tuple[list[Overr
     """Split into overrides for Hydra (group options and `hydra.*` keys) and those that set our values."""
     if isinstance(arguments, str):
         raise TypeError("overrides is a list of strings, as in ['train.steps=10', 'seed=1']")
-    for_hydra, values = [], []
-    for override in map(Override.parse, arguments):
+    for_hydra, values, overrides = [], [], [*map(Override.parse, arguments)]
+    loader.search(overrides)  # It may add groups.
+    for override in overrides:
         if override.is_for_hydra:
             for_hydra.append(override)
         elif not loader.is_group_choice(override):

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from hydra import version
@@ -23,6 +24,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.basecontainer import BaseContainer
 from omegaconf.errors import OmegaConfBaseException
 
+from node_cli.config import search_path
 from node_cli.config.overrides import COMMAND_LINE, Override, choices, command_line_error, quote, unquote
 from node_cli.config.sources import (
     EXPERIMENTS,
@@ -96,6 +98,24 @@ class Loader(ConfigLoaderImpl):
         self.repository = Repository(sources, self.config_search_path)
         self.folder_sources = sources
         self.layers: list[Layer] = []
+        self.searching: list[Path | None] = []  # The files whose hydra.searchpath counts.
+
+    def search(self, overrides: Sequence[Override]) -> None:
+        """Follow hydra.searchpath. Hydra reads it from the root config alone, which is not the user's here."""
+        typed = [each.text or "" for each in overrides if each.key == EXPERIMENTS]
+        names = [USER_FILE, *(unquote(name) for text in typed for name in choices(text.strip("[]")))]
+        files = [each for name in names if (each := self._experiment(name))]
+        self.searching = [each.path for each in files]
+        if entries := search_path.entries(files, overrides):
+            self.config_search_path = search_path.extended(entries)
+            self.repository = Repository(self.folder_sources, self.config_search_path)
+
+    def _experiment(self, name: str) -> Document | None:
+        found = ((each, each.find(f"{EXPERIMENTS}/{name}")) for each in self.folder_sources)
+        return next((source.read(path) for source, path in found if path), None)
+
+    def _process_config_searchpath(self, *_: object) -> None:  # type: ignore[override]
+        """`search` has done it."""
 
     def is_group_choice(self, override: Override) -> bool:
         is_mapping = (override.text or "").startswith("{")
@@ -125,11 +145,22 @@ class Loader(ConfigLoaderImpl):
         loaded = repo.load_config(path)
         assert loaded is not None
         if isinstance(loaded, ReadFile):
+            self._check(loaded.document, path)
             self.layers.append(Layer(loaded.document, package, path))
             return self._embed_result_config(loaded, package) if loaded.config else loaded
         data: Any = OmegaConf.to_container(loaded.config)  # From a package on hydra.searchpath.
         self.layers.append(Layer(Document(data), package, path))
         return replace(loaded, config=OmegaConf.create())
+
+    def _check(self, document: Document, config_path: str) -> None:
+        if search_path.written_in(document) and document.path not in self.searching:
+            fix = "Move it to the file that the command line names, or use --config-dir."
+            place = document.places[search_path.KEY]
+            raise _error("hydra.searchpath is read before this file is chosen.", fix, place)
+        is_empty = all(value in (None, {}, []) for value in document.data.values())
+        if is_empty and document.path and config_path.startswith(f"{EXPERIMENTS}/"):
+            fix = "Was it saved? It needs a model and a dataset: see the experiments that --help lists."
+            raise _error("This experiment file sets nothing.", fix, (str(document.path), 0))
 
     def _missing(self, error: MissingConfigException, overrides: Sequence[Override]) -> DiagnosticError:
         group, _, name = (error.missing_cfg_file or "").rpartition("/")

@@ -21,6 +21,7 @@ from node_cli.expressions.trampoline import Call, gather, run_trampoline
 
 Keyed = tuple[Node, str]  # An expression and the config key that it was written under.
 _ONLY_ALLOWED_IN = {"first": "an initial value", "diff": "`observe`", "diff2": "`observe`"}
+_DELAYS = ("delay", "delayed", "lag", "lagvalue", "past", "history")  # What other programs call it.
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Scope:
     # Name that is declared but not usable here -> the fix to suggest.
     out_of_scope: Mapping[str, str] = field(default_factory=dict)
     shapes: Mapping[str, Shape] = field(default_factory=dict)  # Of the leaves that are arrays.
+    constants: Collection[str] = ()  # The leaves that do not change with time.
 
     def declares(self, name: str) -> bool:
         return name in self.leaves or name in self.defines or name in self.networks
@@ -179,6 +181,8 @@ class Builder:
             return self.emit("leaf", detail=leaf_of_first(column))
         if name in FUNCTIONS and (name not in ARITY or len(node.args) == 1):
             return (yield from self.array_function(node))
+        if name not in ARITY:
+            self.refuse_other_time(node.name, node.args)
         self.check_function(name, len(node.args))
         slots = yield from self.arguments(node)
         if name == "where":
@@ -192,6 +196,17 @@ class Builder:
             return self.apply("-", slots[0], self.apply("*", slots[1], periods))
         return self.apply(name, *slots)
 
+    def refuse_other_time(self, name: str, arguments: Sequence[Node]) -> None:
+        """`x(t - 17)` must not be taken for a product that lacks its *."""
+        key, varies = self.keys[-1], self.scope.declares(name) and name not in self.scope.constants
+        if varies and [(each.op, each.name) for each in arguments] == [("name", "t")]:
+            raise bad_config(key, f"'{name}' is a value, and takes no time.", f"Write {name} alone.")
+        of_time = any("t" in each.names() for each in arguments)
+        if (varies and of_time) or (name.lower() in _DELAYS and not self.scope.declares(name)):
+            message = f"Delays are not supported: '{name}' cannot give a value at another time."
+            fix = "Approximate the delay by a chain of states, or shift an input's column in the table."
+            raise bad_config(key, message, fix)
+
     def check_function(self, name: str, count: int) -> None:
         key = self.keys[-1]
         if name in _ONLY_ALLOWED_IN:
@@ -201,7 +216,7 @@ class Builder:
         if name not in ARITY:
             fix = suggest(name, [*(ARITY | FUNCTIONS), *self.scope.networks])
             if name in self.scope.leaves or name in self.scope.defines:
-                fix = "Write * before the bracket."
+                fix = f"'{name}' is a value. If a product is meant, write * before the bracket."
             elif name == "ln":
                 fix = "The natural logarithm is log()."
             raise bad_config(key, f"Unknown function '{name}'.", fix)
@@ -243,6 +258,8 @@ class Builder:
             raise bad_config(self.keys[-1], message, f"For a part of output 0, write {target.name}[0][...].")
         slot = self.as_number((yield self.visit(target)))
         if not self.instructions[slot].shape:
+            if target.op == "name":
+                self.refuse_other_time(target.name, items)
             what = f"'{target.name}'" if target.name else "This"
             message = f"{what} is a single number, and cannot be indexed."
             raise bad_config(self.keys[-1], message, "Remove the brackets.")

@@ -106,7 +106,9 @@ class SymbolTable:
                 self.states, "Initial values and event times take parameters and covariates, not states."
             ),
         }
-        return Scope(self.sources(role), self.defines, self.networks, out_of_scope, self.shapes)
+        sources = self.sources(role)
+        constants = {name for name, (kind, _) in sources.items() if kind in ("scalar", "args", "t", "dt")}
+        return Scope(sources, self.defines, self.networks, out_of_scope, self.shapes, constants)
 
     def flow(self, role: str = "flow") -> Flow:
         """In a new graph. At the start, nothing has a slope yet."""

@@ -76,12 +76,17 @@ class Stage:
         return 1e-3 if self.warm_up else (0.01 if task.space.named.all() else 0.25) / task.residuals
 
     def __str__(self) -> str:
+        return self.described(self.steps)
+
+    def described(self, steps: int, exact: bool = True) -> str:
+        """When train.steps leaves it `steps`; or, if not `exact`, at most so many."""
         parts = [f"{self.optimizer} on {self.scope}"] + ["on a log scale"] * self.logarithmic
         parts += ["by least squares"] * self.squares
         parts += [f"penalty {self.penalty:.2g}"] * bool(self.penalty)
-        parts.append(f"{'' if self.first_order else 'up to '}{self.steps} steps")
+        parts.append(f"{'' if self.first_order and exact else 'up to '}{steps} step{'s' * (steps != 1)}")
+        over = f" by step {self.steps}" * (steps != self.steps)
         parts += [
-            f"lr {self.lr:g}" + (f" to {self.final_lr:g}" if self.final_lr is not None else "")
+            f"lr {self.lr:g}" + (f" to {self.final_lr:g}{over}" if self.final_lr is not None else "")
         ] * self.first_order
         parts += [f"weight decay {self.weight_decay:g}"] * bool(self.weight_decay)
         parts += [] if self.clip is None else [f"gradient clipped at {self.clip:g}"]

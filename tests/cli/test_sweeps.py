@@ -155,6 +155,27 @@ def test_optuna_minimises_the_validation_loss_and_survives_failures(runner, cwd,
     assert len(done) == 4 and best["best_params"]["optimizer.lr"] == best["best_value"] == min(done)
 
 
+def test_a_study_in_a_database_is_carried_on(runner, cwd, capsys):
+    optuna = pytest.importorskip("optuna")
+    stored = [*OPTUNA, "hydra.sweeper.storage=sqlite:///study.db", "hydra.sweeper.n_trials=2"]
+    runner.script = lambda job: {"loss": float(len(runner.jobs))}
+    assert main([*stored, "solver=rk4,heun"]) == 0
+    assert main([*stored, "solver=rk4,heun", "hydra.sweep.dir=more"]) == 0
+    study = optuna.load_study("node-train", "sqlite:///study.db")
+    assert [trial.value for trial in study.trials] == [1, 2, 3, 4]
+    assert yaml.safe_load((cwd / "more/optimization_results.yaml").read_text())["best_value"] == 1
+    assert main([*stored, "solver=rk4,euler", "hydra.sweep.dir=other"]) == 2
+    assert "study_name" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("url", ["sqlite:///absent/study.db", "study.db", "sqlite:///notes.txt", "nosuch://"])
+def test_a_database_that_cannot_be_opened_is_refused(runner, cwd, capsys, url):
+    pytest.importorskip("optuna")
+    (cwd / "notes.txt").write_text("Not a database. " * 20)
+    assert main([*OPTUNA, f"hydra.sweeper.storage={url}", "seed=0,1"]) == 2
+    assert "cannot be opened" in capsys.readouterr().err and not (cwd / "sweep").exists()
+
+
 def test_optuna_with_no_good_trial_still_ends_with_a_summary(runner, summary):
     pytest.importorskip("optuna")
     runner.script = lambda job: FAILED

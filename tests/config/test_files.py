@@ -35,7 +35,53 @@ def test_the_package_line_is_optional(write, header):
 
 
 def test_empty_sections_change_nothing(write):
-    assert compose_config(write("defaults:\nsolver:\ntrain:\nhydra:")) == compose_config(write(""))
+    assert compose_config(write("defaults:\nsolver:\ntrain:\nhydra:\nseed: 0")) == compose_config()
+
+
+@pytest.mark.parametrize("text", ["", "\ufeff\n", "# To do.\n", "---\n", "{}", "defaults: []\nmodel:\n"])
+def test_an_experiment_that_sets_nothing_is_refused(write, refusal, text):
+    named, listed = write(text), write(text, "cwd/conf/experiment/mine.yaml")
+    for finding, file in ((refusal(named), named), (refusal(None, "+experiment=mine"), listed)):
+        assert "sets nothing" in finding.message and finding.file == str(file)
+
+
+SEARCHING = "defaults: [{override /model: wide}]\nhydra:\n  searchpath: ['%s']\n"
+
+
+@pytest.mark.parametrize("entry", ["lab", "file://lab", "${oc.env:LAB}", "pkg://lab"])
+def test_an_experiment_may_name_further_folders(write, monkeypatch, entry):
+    write("defaults: [mlp]\nhidden: [77]", "study/lab/model/wide.yaml")
+    write("defaults: [mlp]\nhidden: [5]", "study/lab/model/narrow.yaml")
+    lab = write("", "study/lab/__init__.py").parent
+    monkeypatch.setenv("LAB", str(lab))
+    monkeypatch.syspath_prepend(lab.parent)
+    file = write(SEARCHING % entry)
+    assert compose_config(file).model.hidden == [77]
+    assert compose_config(file, ["model=narrow"]).model.hidden == [5]
+
+
+def test_a_search_path_from_an_experiments_name_or_an_override(write, refusal):
+    write("defaults: [mlp]\nhidden: [77]", "cwd/lab/model/wide.yaml")
+    write("defaults: [mlp]\nhidden: [5]", "cwd/other é/model/wide.yaml")
+    write(SEARCHING % "lab", "cwd/conf/experiment/mine.yaml")
+    assert compose_config(None, ["+experiment=mine"]).model.hidden == [77]
+    assert compose_config(None, ["+experiment=mine", "hydra.searchpath=['other é']"]).model.hidden == [5]
+    assert "'wide'" in refusal(None, "+experiment=mine", "model=wid").fix
+
+
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [("[absent]", "no folder"), ("[pkg://absent]", "no package"), (".", "a list"), ("['${seed}']", "seed")],
+)
+def test_a_bad_search_path_is_refused(write, refusal, value, words):
+    finding = refusal(write(f"hydra:\n  searchpath: {value}"))
+    assert words in finding.message and finding.line == 2
+
+
+def test_a_search_path_that_comes_too_late_is_refused(write, refusal):
+    base = write("hydra:\n  searchpath: [.]", "study/base.yaml")
+    finding = refusal(write("defaults: [base]"))
+    assert (finding.file, finding.line) == (str(base), 2) and "--config-dir" in finding.fix
 
 
 def test_paths_start_beside_the_file_or_if_typed_in_the_working_directory(write, cwd):

@@ -1,3 +1,5 @@
+import errno
+import fcntl
 import json
 import shutil
 import subprocess
@@ -159,3 +161,26 @@ def test_other_ranks_leave_the_run_folder_alone(cwd, monkeypatch):
     assert (resumed.folder, resumed.resuming, read_config(old.folder)) == (old.folder, True, old.config)
     monkeypatch.setenv("RANK", "0")
     assert read_config(compose_job(None, ["resume=run", "train.steps=5"]).folder) == resumed.config
+
+
+@pytest.mark.parametrize("number", [524, errno.ENOTSUP, errno.ENOLCK, errno.EINVAL, errno.EACCES])
+def test_a_file_system_without_locks_is_used_with_a_warning(monkeypatch, number):
+    def refuse(*_):
+        raise OSError(number, "no locks")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    with pytest.warns(UserWarning, match="no locks"):
+        job = compose_job(None, ["hydra.run.dir=run"])
+    assert {each.suffix for each in (job.folder / ".hydra").iterdir() if each.name != "lock"} == {".yaml"}
+
+
+def test_a_held_lock_is_known_by_any_errno(monkeypatch, refusal):
+    def as_on_a_share(file, how, flock=fcntl.flock):
+        try:
+            flock(file, how)
+        except BlockingIOError:
+            raise PermissionError(errno.EACCES, "held") from None
+
+    monkeypatch.setattr(fcntl, "flock", as_on_a_share)
+    compose_job(None, ["hydra.run.dir=run"])
+    assert "Another run" in refusal(None, "hydra.run.dir=run").message

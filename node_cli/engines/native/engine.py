@@ -366,6 +366,9 @@ def _finding(unsupported: Unsupported) -> Diagnostic:
     file, line = unsupported.place or (None, None)
     fix = "Write it with tensor operations alone (torch.where for an `if`), or choose engine=torch."
     message = f"the model cannot be compiled: {unsupported.reason}"
+    if file is None:  # It has no Python of the user's.
+        fix = "Choose engine=torch to run it without this warning."
+        return Diagnostic(Code.ENGINE_FALLBACK, message, unsupported.fix or fix, key="model")
     return Diagnostic(Code.ENGINE_FALLBACK, message, unsupported.fix or fix, file=file, line=line)
 
 

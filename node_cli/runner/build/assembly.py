@@ -9,7 +9,10 @@ from torch import nn
 
 from node_cli.checks.rules.random_field import random_field
 from node_cli.checks.stack import register_model
+from node_cli.config.hints import plain
 from node_cli.config.schema import Config
+from node_cli.config.tree import leaves
+from node_cli.expressions.parser import NAME
 from node_cli.data.config import (
     CustomDatasetConfig,
     ImageConfig,
@@ -126,7 +129,15 @@ def _measurements(config: Config, module: nn.Module | None, files: Files) -> Dat
     from node_cli.runner.build.simulated import simulate_dataset
 
     assert isinstance(source, SimulatedConfig)
-    return simulate_dataset(source, config.seed)
+    return simulate_dataset(source, config.seed, _undeclared_names(config))
+
+
+def _undeclared_names(config: Config) -> set[str]:
+    """Every word in an equations model and its loss that the model does not give a meaning."""
+    if not isinstance(spec := config.model, EquationsConfig):
+        return set()
+    texts = (text for _, text in leaves(plain([spec, config.loss])) if isinstance(text, str))
+    return {name for text in texts for name in NAME.findall(text)} - {*dict(declared(spec)), *spec.observe}
 
 
 def wanted(config: Config, module: nn.Module | None, files: Files) -> Wanted:
@@ -286,7 +297,8 @@ def fallback(chosen: str, refusal: Diagnostic) -> Diagnostic:
         f"The torch engine runs this job, since the much faster native engine cannot: {refusal.message}."
     )
     severity = "warning" if refusal.code == Code.ENGINE_FALLBACK else "advice"
-    return replace(refusal, code=Code.ENGINE_FALLBACK, message=message, severity=severity, key=None)  # type: ignore[arg-type]
+    key = refusal.key if refusal.code == Code.ENGINE_FALLBACK else None
+    return replace(refusal, code=Code.ENGINE_FALLBACK, message=message, severity=severity, key=key)  # type: ignore[arg-type]
 
 
 def method_of(config: Config, model: Model, placement: Placement) -> Method:

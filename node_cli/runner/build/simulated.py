@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import version
@@ -44,7 +45,8 @@ _TOLERANCE = 1e-11
 _RECIPE = 3  # Raise this when the same config would give other data, so that cached sets are made again.
 
 
-def simulate_dataset(config: SimulatedConfig, seed: int) -> Dataset:
+def simulate_dataset(config: SimulatedConfig, seed: int, used: Collection[str] = ()) -> Dataset:
+    """`used` has the names that the model or the loss expects of the data."""
     times = _sample_times(config)
     blank = _blank_dataset(config, times, seed)
     equations = _equations(config)
@@ -53,7 +55,7 @@ def simulate_dataset(config: SimulatedConfig, seed: int) -> Dataset:
     columns_of = [written.columns(name) for name in equations.observe]
     names = [name for columns in columns_of for name in columns]
     values = _noisy(config, _cached_truth(config, written, blank, seed), [*map(len, columns_of)], seed)
-    kept, trajectories = _needed_covariates(config, blank), []
+    kept, trajectories = _needed_covariates(config, blank, used), []
     for each, sampled in zip(blank.trajectories, np.split(values, len(blank.trajectories)), strict=True):
         measured = np.where(np.isin(each.t, times)[:, None], sampled, np.nan)
         columns = dict(zip(names, measured.T, strict=True))
@@ -63,13 +65,13 @@ def simulate_dataset(config: SimulatedConfig, seed: int) -> Dataset:
     return Dataset(_with_splits(config, trajectories, times), blank.inputs, blank.hold, kept, (note,))
 
 
-def _needed_covariates(config: SimulatedConfig, blank: Dataset) -> tuple[str, ...]:
+def _needed_covariates(config: SimulatedConfig, blank: Dataset, used: Collection[str]) -> tuple[str, ...]:
     """The covariates to keep in the dataset.
 
-    One that only sets a measured initial state is dropped: the data hold it already, and a black-box model
-    would take it as an input.
+    One that only sets a measured initial state is dropped unless it is `used`: the data hold it already, and
+    a black-box model would take it as an input.
     """
-    elsewhere = set(NAME.findall(repr((config.define, config.equations, config.events))))
+    elsewhere = {*used, *NAME.findall(repr((config.define, config.equations, config.events)))}
     return tuple(name for name in blank.covariates if config.observe or name in elsewhere)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from functools import partial
 
 from node_cli import interrupt
@@ -123,7 +125,7 @@ def _announce_stages(session: Session, trainer: Trainer) -> None:
         at = trainer.at
         session.terminal.replan(trainer.stages, max(trainer.config.starts, at.start + 1))
         if at.start == 0:
-            session.say(f"Stage {at.stage + 1}: {trainer.stage}.")
+            session.say(next(_stage_lines(trainer, at.stage, at.start_step - at.stage_step)))
         elif at.further and at.start == trainer.config.starts and at.stage == 0:
             session.say("There may be a better fit, so more starts are tried. starts.csv will list them.")
 
@@ -131,8 +133,19 @@ def _announce_stages(session: Session, trainer: Trainer) -> None:
         trainer.on_stage = announce
         announce()
         return
-    for number, stage in enumerate(trainer.stages, start=1):
-        session.say(f"Stage {number}: {stage}.")
+    for line in _stage_lines(trainer, 0, 0):
+        session.say(line)
+
+
+def _stage_lines(trainer: Trainer, first: int, taken: int) -> Iterator[str]:
+    """From stage `first` on, each with the steps that train.steps leaves it after those `taken` before."""
+    left, exact = trainer.allowance(0) - taken, True
+    for number, stage in enumerate(trainer.stages[first:], start=first + 1):
+        takes_the_rest = number == len(trainer.stages) and math.isfinite(left)
+        steps = int(max(0, left if takes_the_rest else min(left, stage.steps)))
+        yield f"Stage {number}: {stage.described(steps, exact or math.isinf(left))}."
+        # A second-order stage may end at any step, and leave the rest to the next.
+        left, exact = left - steps * stage.first_order, exact and stage.first_order
 
 
 def _refined_at_start(session: Session, setup: Setup, trainer: Trainer) -> tuple[Setup, Trainer]:
