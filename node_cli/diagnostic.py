@@ -45,6 +45,7 @@ class Code(StrEnum):
     NOT_CONVERGED = "not-converged"
     CORRELATED_RESIDUALS = "correlated-residuals"
     UNEQUAL_NOISE = "unequal-noise"
+    IGNORED_MEMBER = "ignored-member"
     WRONG_NOISE = "wrong-noise"
     SHORT_HORIZON = "short-horizon"
     FEW_SAMPLES = "few-samples"

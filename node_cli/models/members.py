@@ -5,6 +5,7 @@ import difflib
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from node_cli.diagnostic import DiagnosticError, bad_config
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config
 from node_cli.models.model import NOISE_TENSOR
 from node_cli.models.user_function import accepts, fault_in, what_it_is
 
@@ -40,7 +41,7 @@ def declared_states(module: nn.Module) -> list[str] | None:
 
 def declared_initial(module: nn.Module) -> Callable[..., Any] | None:
     """An attribute becomes a function that reads it."""
-    initial: Any = getattr(module, "initial", None)
+    initial: Any = _member(module, "initial")
     if _is_function(initial):
         return initial  # type: ignore[no-any-return]
     if not isinstance(initial, Tensor | np.ndarray | Mapping | list | tuple | nn.ParameterDict):
@@ -94,7 +95,17 @@ def _own_parameters_only(module: nn.Module) -> Iterator[None]:
 
 
 def _function(module: nn.Module, name: str) -> Callable[..., Any] | None:
-    return value if _is_function(value := getattr(module, name, None)) else None
+    return value if _is_function(value := _member(module, name)) else None
+
+
+def _member(module: nn.Module, name: str) -> Any:
+    return None if _is_its_own(module, name) else getattr(module, name, None)
+
+
+def _is_its_own(module: nn.Module, name: str) -> bool:
+    """What `forward` itself reads may only share the name. Naming the `states` says that it does not."""
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return code is not None and name in code.co_names and declared_states(module) is None
 
 
 def _is_function(value: object) -> bool:
@@ -130,22 +141,33 @@ _KINDS: dict[str, tuple[Callable[[nn.Module], object], str]] = {
 }
 
 
-def check_members(module: nn.Module, columns: int) -> None:
-    """Refuses one that would be ignored. If the module's own code reads it, it was never meant for us."""
+def ignored_members(module: nn.Module, columns: int) -> Iterator[Diagnostic]:
+    """Warnings and not errors, since a module may have such names for purposes of its own."""
+    for found in _ignored(module, columns):
+        yield replace(found.diagnostic, code=Code.IGNORED_MEMBER, severity="warning")
+
+
+def _ignored(module: nn.Module, columns: int) -> Iterator[DiagnosticError]:
     read = _attributes_read(module)
     for name, (declared, fix) in _KINDS.items():
         value = getattr(module, name, None)
         is_count = name == "states" and isinstance(value, int) and value == columns
-        if value is None or is_count or name in read or declared(module) is not None:
+        if value is None or is_count or declared(module) is not None:
             continue
-        if name == "penalty" and _is_function(value):
+        if _is_its_own(module, name) and (name == "initial" or _is_function(value)):
+            message = f"The module's `{name}` is left to `forward`, which reads it."
+            yield bad_config(
+                "model", message, f"To have it count too, define `states`. Else call it `_{name}`."
+            )
+        elif name not in read and name == "penalty" and _is_function(value):
             fix = "For a cost along the path, name it otherwise, and put integral(NAME) under loss.add."
-            raise fault_in(value, "`penalty` takes no arguments: it depends on the parameters alone.", fix)
-        raise bad_config("model", f"The module's `{name}` is {_described(value)}.", fix)
-    _check_spelling(module, read)
+            yield fault_in(value, "`penalty` takes arguments, so it is ignored.", fix)
+        elif name not in read:
+            yield bad_config("model", f"The module's `{name}` is {_described(value)}, so it is ignored.", fix)
+    yield from _misspellings(module, read)
 
 
-def _check_spelling(module: nn.Module, read: set[str]) -> None:
+def _misspellings(module: nn.Module, read: set[str]) -> Iterator[DiagnosticError]:
     defined = {name for each in _own_classes(module) for name in vars(each)}
     held = (*module.named_parameters(recurse=False), *module.named_children())
     defined |= {*vars(module), *(name for name, _ in held)}
@@ -153,7 +175,7 @@ def _check_spelling(module: nn.Module, read: set[str]) -> None:
         alike = difflib.get_close_matches(name.lower(), _MEMBERS, 1, _ALIKE)
         meant = _SYNONYMS.get(name, alike[0] if alike else None)
         if meant and not hasattr(module, meant) and name not in read:
-            raise _misspelt(module, name, meant)
+            yield _misspelt(module, name, meant)
 
 
 def _misspelt(module: nn.Module, name: str, meant: str) -> DiagnosticError:

@@ -56,9 +56,9 @@ def fitted(folder, columns, *overrides, init="", more="", source=SPRING, **datas
 
 
 def fault_of(run):
-    """Whether it ends the run or refuses it."""
+    """Whether it warns, ends the run or refuses it."""
     try:
-        return next(each for each in run().findings if each["severity"] == "error")
+        return min(run().warnings, key=lambda each: each["code"] != "ignored-member")
     except DiagnosticError as error:
         return error.diagnostic.as_json()
 
@@ -237,17 +237,17 @@ def test_an_array_is_started_and_observed_by_its_stem(tmp_path):
         ("", "def penalty(self): return self.w.item()", "no gradient"),
     ],
 )
-def test_a_member_that_would_be_ignored_or_misread_is_an_error(tmp_path, init, more, words):
+def test_a_member_that_would_be_ignored_or_misread_is_reported(tmp_path, init, more, words):
     fault = fault_of(lambda: fitted(tmp_path, {"t": T, "x": X}, init=init, more=more))
     assert words in f"{fault['message']} {fault['fix']}"
     assert (Path(fault["file"]).name, fault["line"]) == ("field.py", 14) if more else fault["key"] == "model"
 
 
 @pytest.mark.exhaustive
-def test_node_check_refuses_a_misspelt_member_too(tmp_path, capsys):
+def test_node_check_reports_a_misspelt_member_too(tmp_path, capsys):
     fault_of(lambda: fitted(tmp_path, {"t": T, "x": X}, more="def intial(self): pass"))
     capsys.readouterr()
-    assert check([str(tmp_path / "model.yaml"), f"hydra.run.dir={tmp_path / 'check'}"]) == 1
+    assert check([str(tmp_path / "model.yaml"), f"hydra.run.dir={tmp_path / 'check'}"]) == 0
     assert "Did you mean `initial`" in capsys.readouterr().err
 
 
@@ -256,6 +256,16 @@ def test_names_that_the_module_reads_itself_are_its_own(tmp_path):
     source = SPRING.replace("-self.w**2", "-self.w**2 * self.penalty * self.state")
     run = fitted(tmp_path, {"t": T, "x": X}, init="self.penalty, self.state = 2.0, 2", source=source)
     assert abs(run["w"]) == pytest.approx(1, rel=0.01)
+
+
+def test_an_initial_that_forward_reads_is_no_start_unless_the_states_are_named(tmp_path):
+    source = SPRING.replace('states = ["v", "x"]', "").replace(
+        "torch.stack([-self.w**2 * y[:, 1], y[:, 0]], 1)", "-self.w * y / self.initial"
+    )
+    run = fitted(
+        tmp_path, {"t": T, "x": 5 * np.exp(-T)}, init="self.initial = torch.tensor([2.0])", source=source
+    )
+    assert run["w"] == pytest.approx(2, rel=1e-4) and "ignored-member" in run.codes
 
 
 @pytest.mark.exhaustive

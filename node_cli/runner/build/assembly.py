@@ -1,6 +1,6 @@
 """From a config to a dataset, a model and the engine that solves it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -33,7 +33,7 @@ from node_cli.models.coordinates import build_coordinates, wanted_coordinates
 from node_cli.models.custom import build_custom, dose_columns, in_mode
 from node_cli.models.equations import build_equations
 from node_cli.models.importing import instantiate, instantiate_model
-from node_cli.models.members import check_members, declared_observe, declared_states
+from node_cli.models.members import declared_observe, declared_states, ignored_members
 from node_cli.models.model import Model
 from node_cli.models.names import declared
 from node_cli.models.naming import named_function
@@ -234,10 +234,11 @@ def build_model(config: Config, dataset: Dataset, module: nn.Module | None, plac
     return model
 
 
-def check_user_module(config: Config, module: nn.Module | None, dataset: Dataset) -> None:
-    """Only for a new job: a run that was trained must keep opening."""
+def member_findings(config: Config, module: nn.Module | None, dataset: Dataset) -> Iterator[Diagnostic]:
     if module is not None and isinstance(config.model, CustomConfig):
-        check_members(module, len(set(state_columns(config, dataset)) - set(dose_columns(module))))
+        yield from ignored_members(
+            module, len(set(state_columns(config, dataset)) - set(dose_columns(module)))
+        )
 
 
 def _check_chosen(config: Config, model: Model) -> None:

@@ -27,8 +27,8 @@ from node_cli.runner.build.assembly import (
     Setup,
     assemble,
     build_model,
-    check_user_module,
     load_dataset,
+    member_findings,
     user_module,
 )
 from node_cli.runner.build.auto_device import settle_device
@@ -58,7 +58,7 @@ def prepare(session: Session, ranks: Ranks) -> Setup:
     if rehearsal:
         session.stack.enter_context(rehearsal)
     if not session.job.resuming:
-        check_user_module(config, module, dataset)
+        session.report(member_findings(config, module, dataset))
     model = build_model(config, dataset, module, placement)
     for note in described_states(model, dataset) if is_custom(model) else ():
         session.say(note)

@@ -20,7 +20,7 @@ from node_cli.diagnostic import BAD_INPUT, Code, Diagnostic, DiagnosticError
 from node_cli.models.custom import in_mode
 from node_cli.ode.method import DEFAULT_TOLERANCES
 from node_cli.phases import phase
-from node_cli.runner.build.assembly import Setup, build_model, check_user_module, load_dataset, user_module
+from node_cli.runner.build.assembly import Setup, build_model, load_dataset, member_findings, user_module
 from node_cli.runner.build.auto_device import settle_device
 from node_cli.runner.build.devices import (
     choose_placement,
@@ -65,7 +65,7 @@ def _check(session: Session) -> None:
     dataset = read or load_dataset(config, module, session.job.module_path)
     for note in dataset.notes:
         session.say(note)
-    check_user_module(config, module, dataset)
+    session.report(member_findings(config, module, dataset))
     with phase("Rehearsing a step"):
         rehearsed = _finishes(session, lambda: _rehearse(session, rehearsal, module, dataset, placement))
     if rehearsed:
