@@ -43,7 +43,9 @@ def _following(parser: argparse.ArgumentParser, before: list[str], word: str) ->
     if pending and pending.nargs != 0 and pending.dest != "package":
         return _values(pending, word)
     if not isinstance(parser, Parser):
-        return (each for action in parser._actions if not action.option_strings for each in _values(action, word))
+        return (
+            each for action in parser._actions if not action.option_strings for each in _values(action, word)
+        )
     if pending and pending.nargs != 0:
         return (each.removesuffix("=") for each in _overrides(_read(parser, before[:-1]), word))
     arguments = _read(parser, before)

@@ -1,7 +1,7 @@
 """An Optuna study that is kept in a database, so that a later sweep can carry it on."""
 
-from optuna.storages import RDBStorage
 from omegaconf import DictConfig
+from optuna.storages import RDBStorage
 from sqlalchemy.exc import SQLAlchemyError
 
 from node_cli.diagnostic import bad_config
@@ -23,5 +23,7 @@ def open_study(sweeper: DictConfig) -> None:
         RDBStorage(str(url), {"isolation_level": "AUTOCOMMIT"}).engine.dispose()
     except (SQLAlchemyError, ImportError, RuntimeError) as error:
         reason = str(getattr(error, "orig", None) or error.__cause__ or error).splitlines()[0].rstrip(".")
-        fix = "Write sqlite:///study.db, or sqlite:////ABSOLUTE/study.db, in a folder that exists and has room."
+        fix = (
+            "Write sqlite:///study.db, or sqlite:////ABSOLUTE/study.db, in a folder that exists and has room."
+        )
         raise bad_config(_KEY, f"The study's database cannot be opened: {reason}.", fix) from None

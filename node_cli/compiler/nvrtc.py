@@ -95,7 +95,10 @@ def _keep(built: dict[str, Any], path: Path) -> None:
 
 def _compile(source: str, options: list[str]) -> dict[str, Any]:
     script, began = Path(__file__).with_name("nvrtc_worker.py"), time.monotonic()
-    with tempfile.TemporaryDirectory(dir=cache_folder("compiled")) as folder, phase("Compiling the CUDA kernel"):
+    with (
+        tempfile.TemporaryDirectory(dir=cache_folder("compiled")) as folder,
+        phase("Compiling the CUDA kernel"),
+    ):
         (request := Path(folder, "request.json")).write_text(
             json.dumps({"source": source, "options": options})
         )

@@ -103,7 +103,7 @@ def _cached_path(source: str, command: list[str], includes: Sequence[Path]) -> P
 
 
 def build(source: str, bits: int, includes: Sequence[Path] = ()) -> ctypes.CDLL:
-    """By the first compiler that works. One is tried out only once it has failed, which costs others nothing."""
+    """By the first compiler that works. Only one that has failed is tested on a trivial file."""
     commands, includes = [_command(each, bits) for each in find_compilers()], (HEADERS, *includes)
     with reporting("compiled code could not be built or loaded"):
         for command in commands:
@@ -163,14 +163,18 @@ def _compile(source: str, command: list[str], path: Path) -> ctypes.CDLL:
         with phase("Compiling C, which later runs will reuse"):
             command = [*command, str(code), "-o", str(library), "-lm"]
             try:
-                # Its own temporary files go with ours, also if it is killed. Its messages are read in English.
+                # Its own temporary files go with ours, also if it is killed. Its messages must be in English.
                 done = run_compiler("the C compiler", command, {"TMPDIR": folder, "LANGUAGE": "C"})
             except OSError as error:
                 raise _CompilerFailedError(f"{name} cannot be run: {error.strerror}") from None
         if done.returncode or not library.exists():
             check_room(output := done.stderr.decode(errors="replace"))
             lines = [line for line in output.splitlines() if line.strip()]
-            complaint = [*(line for line in lines if "error" in line), *lines, f"exit status {done.returncode}"]
+            complaint = [
+                *(line for line in lines if "error" in line),
+                *lines,
+                f"exit status {done.returncode}",
+            ]
             raise _CompilerFailedError(f"{name} failed: {complaint[0][:200]}")
         library.write_bytes(seal(library.read_bytes()))
         library.replace(path)

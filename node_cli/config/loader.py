@@ -101,7 +101,7 @@ class Loader(ConfigLoaderImpl):
         self.searching: list[Path | None] = []  # The files whose hydra.searchpath counts.
 
     def search(self, overrides: Sequence[Override]) -> None:
-        """Follow hydra.searchpath. Hydra reads it from the root config alone, which is not the user's here."""
+        """Follow hydra.searchpath. Hydra reads it from the root config alone, and that is ours."""
         typed = [each.text or "" for each in overrides if each.key == EXPERIMENTS]
         names = [USER_FILE, *(unquote(name) for text in typed for name in choices(text.strip("[]")))]
         files = [each for name in names if (each := self._experiment(name))]
@@ -114,7 +114,7 @@ class Loader(ConfigLoaderImpl):
         found = ((each, each.find(f"{EXPERIMENTS}/{name}")) for each in self.folder_sources)
         return next((source.read(path) for source, path in found if path), None)
 
-    def _process_config_searchpath(self, *_: object) -> None:  # type: ignore[override]
+    def _process_config_searchpath(self, *_: object) -> None:
         """`search` has done it."""
 
     def is_group_choice(self, override: Override) -> bool:

@@ -53,7 +53,11 @@ class Outline:
             for name in self.repository.get_group_options(group, ObjectType.GROUP):
                 path = f"{group}/{name}".lstrip("/")
                 if path != EXPERIMENTS:
-                    yield f"{path}=" if self.repository.get_group_options(path) and path != "hydra" else f"{path}/"
+                    yield (
+                        f"{path}="
+                        if self.repository.get_group_options(path) and path != "hydra"
+                        else f"{path}/"
+                    )
         section = start.rpartition(".")[0]
         for name in self._names(section):
             key = join(section, name)
@@ -89,7 +93,9 @@ class Outline:
                 hint = hints.child_hint(hint, node, part, reached)
             except DiagnosticError:
                 hint = Any
-            items = dict(enumerate(node)) if isinstance(node, list) else node if isinstance(node, dict) else {}
+            items = (
+                dict(enumerate(node)) if isinstance(node, list) else node if isinstance(node, dict) else {}
+            )
             node = next((value for name, value in items.items() if str(name) == part), None)
             reached = join(reached, part)
         return node, hint

@@ -31,7 +31,9 @@ def entries(files: Sequence[Document], overrides: Sequence[Override]) -> list[st
         url
         for file in files
         if (written := written_in(file)) is not None
-        for url in _urls(written, file.path.parent if file.path else Path.cwd(), file.places.get(KEY, ("", 0)))
+        for url in _urls(
+            written, file.path.parent if file.path else Path.cwd(), file.places.get(KEY, ("", 0))
+        )
     ]
 
 
@@ -71,4 +73,6 @@ def _url(text: str, folder: Path, place: Place) -> str:
 
 def _error(message: str, fix: str, place: Place) -> DiagnosticError:
     file, line = place
-    return DiagnosticError(Diagnostic(Code.BAD_CONFIG, message, fix, file=file or None, line=line or None, key=KEY))
+    return DiagnosticError(
+        Diagnostic(Code.BAD_CONFIG, message, fix, file=file or None, line=line or None, key=KEY)
+    )

@@ -72,7 +72,10 @@ def test_a_delay_is_not_taken_for_a_product(text, words):
         (["optimizer=adam", "train.starts=2"], ["4 steps"]),
         (["train.stages=[{optimizer: adam, steps: 2}, {optimizer: sgd, steps: 2}]"], ["2 steps", "5 steps"]),
         (["train.stages=[{optimizer: adam, steps: 9}, {optimizer: sgd, steps: 2}]"], ["7 steps", "0 steps"]),
-        (["train.stages=[{optimizer: lm, steps: 2}, {optimizer: sgd, steps: 2}]"], ["up to 2 steps", "up to 7 steps"]),
+        (
+            ["train.stages=[{optimizer: lm, steps: 2}, {optimizer: sgd, steps: 2}]"],
+            ["up to 2 steps", "up to 7 steps"],
+        ),
     ],
 )
 def test_stage_lines_allow_for_the_steps_that_were_asked_for(settings, lines):
@@ -93,7 +96,9 @@ def test_a_yaml_models_fallback_is_located_in_its_file(monkeypatch):
     assert main(["decay.yaml", "model.equations.x=-k*tanh(x)", "train.steps=0", "hydra.run.dir=run"]) == 0
     findings = json.loads(Path("run/diagnostics.json").read_text())["findings"]
     (found,) = (each for each in findings if each["code"] == "engine-fallback")
-    assert (Path(found["file"]).name, found["line"]) == ("decay.yaml", 8) and "torch.where" not in found["fix"]
+    assert (Path(found["file"]).name, found["line"]) == ("decay.yaml", 8) and "torch.where" not in found[
+        "fix"
+    ]
 
 
 @pytest.mark.parametrize("number", [errno.ENOSPC, errno.EDQUOT])

@@ -146,3 +146,24 @@ def test_python_raises_for_bad_input_wherever_it_is_found(runner):
     with pytest.raises(DiagnosticError) as caught:
         node_cli.train()
     assert caught.value.diagnostic == finding
+
+
+ASCII = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+
+
+def test_an_ascii_locale_takes_any_name(cwd):
+    (cwd / "données").mkdir()
+    (cwd / "χ.yaml").write_text("hydra: {searchpath: [données]}", encoding="utf-8")
+    command = [sys.executable, "-m", "node_cli.cli.train", "χ.yaml", "model=equations", "--cfg", "job"]
+    done = subprocess.run([*command, "+model.states.χ=1"], capture_output=True, env=os.environ | ASCII)
+    assert "χ: 1" in done.stdout.decode()
+    done = subprocess.run([*command, "χ=1"], capture_output=True, env=os.environ | ASCII)
+    assert done.returncode == 2 and "no key '\\u03c7'" in done.stderr.decode("ascii")
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no /dev/full")
+def test_output_to_a_full_disk_says_so():
+    with Path("/dev/full").open("wb") as full:
+        command = [sys.executable, "-m", "node_cli.cli.train", "--cfg", "job"]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 1 and done.stderr.startswith("error[write-failed]: Could not write: No space")

@@ -84,7 +84,9 @@ def test_bash_is_given_the_part_that_it_replaces(line, tail, reply, capsys):
 
 def test_a_files_name_stays_text_in_bash_and_torch_is_not_imported(cwd):
     (cwd / "argparse.py").write_text("raise SystemExit(3)")
-    use = 'COMP_LINE="node-train a"; COMP_POINT=12; _node_train node-train a; eval "printf %s ${COMPREPLY[0]}"'
+    use = (
+        'COMP_LINE="node-train a"; COMP_POINT=12; _node_train node-train a; eval "printf %s ${COMPREPLY[0]}"'
+    )
     script = completion_script("bash").replace("2>/dev/null", "2>imports") + use
     variables = {**os.environ, "PYTHONPROFILEIMPORTTIME": "1"}
     done = subprocess.run(["bash", "-c", script], capture_output=True, text=True, env=variables)

@@ -50,12 +50,14 @@ def test_if_none_works_the_first_says_why(program, monkeypatch):
 def test_a_fault_in_the_code_is_not_held_against_the_compiler(program, tmp_path):
     program("cc", f'exec "{tmp_path}/gcc" "$@"')
     program("clang", f"touch '{tmp_path}/asked'")
-    with pytest.raises(ToolchainError, match="compiler cc failed: .*error"):
+    with pytest.raises(ToolchainError, match=r"compiler cc failed: .*error"):
         toolchain.build("not C", 64)
     assert not (tmp_path / "asked").exists()
 
 
-@pytest.mark.parametrize(("answer", "installed"), [("exit 2", False), ("echo /gone", False), ("echo /", True)])
+@pytest.mark.parametrize(
+    ("answer", "installed"), [("exit 2", False), ("echo /gone", False), ("echo /", True)]
+)
 def test_a_macs_stubs_are_never_run(program, tmp_path, monkeypatch, answer, installed):
     for name in ("cc", "gcc", "clang"):
         program(name, f"touch '{tmp_path}/dialog'")
@@ -70,7 +72,11 @@ def test_a_macs_stubs_are_never_run(program, tmp_path, monkeypatch, answer, inst
 
 @pytest.mark.parametrize(
     "complaint",
-    ["ld: final link failed: No space left on device", "error writing to x.s: Disk quota exceeded", "NoSpaceLeft"],
+    [
+        "ld: final link failed: No space left on device",
+        "error writing to x.s: Disk quota exceeded",
+        "NoSpaceLeft",
+    ],
 )
 def test_a_compiler_that_has_no_room_says_so(program, tmp_path, complaint):
     program("cc", f"echo '{complaint}' >&2; echo 'error: ld returned 1' >&2; exit 1")

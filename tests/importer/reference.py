@@ -7,7 +7,7 @@ from pathlib import Path
 import libsbml
 import numpy as np
 import pandas as pd
-import roadrunner
+import pytest
 import sympy
 import yaml
 from scipy import stats
@@ -17,7 +17,7 @@ AT_REST = 1e9  # A time by which these models have come to rest.
 
 
 def runner(sbml):
-    found = roadrunner.RoadRunner(sbml)
+    found = pytest.importorskip("roadrunner").RoadRunner(sbml)
     found.integrator.relative_tolerance, found.integrator.absolute_tolerance = 1e-11, 1e-20
     found.integrator.maximum_num_steps = 1_000_000
     return found

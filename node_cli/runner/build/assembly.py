@@ -12,7 +12,6 @@ from node_cli.checks.stack import register_model
 from node_cli.config.hints import plain
 from node_cli.config.schema import Config
 from node_cli.config.tree import leaves
-from node_cli.expressions.parser import NAME
 from node_cli.data.config import (
     CustomDatasetConfig,
     ImageConfig,
@@ -29,6 +28,7 @@ from node_cli.engines.native.crossover import torch_is_faster
 from node_cli.engines.native.engine import NativeEngine, runs_on
 from node_cli.engines.registry import ENGINES
 from node_cli.expressions.columns import names_in
+from node_cli.expressions.parser import NAME
 from node_cli.expressions.shapes import element_names
 from node_cli.models.black_box import build_black_box
 from node_cli.models.config import CoordinateMlpConfig, CustomConfig, EquationsConfig, ModuleConfig
