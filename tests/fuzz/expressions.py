@@ -1,4 +1,4 @@
-"""Random expressions must have the value that Python gives them. Damaged ones must have one, or be refused."""
+"""Random expressions must have the value that Python gives them. Damaged ones may be refused."""
 
 import math
 
@@ -9,10 +9,31 @@ from node_cli.expressions.columns import evaluate
 from node_cli.expressions.conditions import RowCondition
 
 VALUES = {"x": 0.75, "y": -1.5, "lambda": 2.0, "θ_1": 0.25}
-FUNCTIONS = {"sin": math.sin, "cos": math.cos, "tanh": math.tanh, "exp": math.exp, "abs": abs, "sqrt": math.sqrt}
+FUNCTIONS = {
+    "sin": math.sin,
+    "cos": math.cos,
+    "tanh": math.tanh,
+    "exp": math.exp,
+    "abs": abs,
+    "sqrt": math.sqrt,
+}
 NUMBERS = ["2", "3.", ".5", "0.25", "1e1", "2.5E-1", "0"]
-PIECES = [*"()[],:+-*/^<>=!\"'. \n\0é²٣", "**", "==", " and ", " not ", " or ", "1e999", "9" * 400, "x", "pi", "0"]
-PIECES += [f"{name}(" for name in ("sum", "where", "min", "roll", "conv", "matmul", "choose", "mod", "laplacian")]
+PIECES = [
+    *"()[],:+-*/^<>=!\"'. \n\0é²٣",
+    "**",
+    "==",
+    " and ",
+    " not ",
+    " or ",
+    "1e999",
+    "9" * 400,
+    "x",
+    "pi",
+    "0",
+]
+PIECES += [
+    f"{name}(" for name in ("sum", "where", "min", "roll", "conv", "matmul", "choose", "mod", "laplacian")
+]
 PIECES += ["[1, 2]", "[0]", "[::0]", "[1e18]", '== "a"', "periodic"]
 
 
@@ -25,7 +46,11 @@ def arithmetic(random, depth):
         return [*left, random.choice(["+", "-", "*", "/", "^", "**", "+", "-", "*"]), *right]
     if kind == 8:
         return ["(", *condition(random, depth - 1), ")"]
-    return [[random.choice("-+"), *left], ["(", *left, ")"], [random.choice(list(FUNCTIONS)), "(", *left, ")"]][kind - 5]
+    return [
+        [random.choice("-+"), *left],
+        ["(", *left, ")"],
+        [random.choice(list(FUNCTIONS)), "(", *left, ")"],
+    ][kind - 5]
 
 
 def condition(random, depth):
@@ -58,7 +83,9 @@ def damaged(random, tokens):
         place = random.randrange(len(tokens) + 1)
         tokens[place : place + random.randrange(3)] = [random.choice(PIECES)]
     if random.random() < 0.03:
-        before, after = random.choice([("(", ")"), ("-", ""), ("x^", ""), ("", "<x"), ("", "*x"), ("[", "]"), ("", "[0]")])
+        before, after = random.choice(
+            [("(", ")"), ("-", ""), ("x^", ""), ("", "<x"), ("", "*x"), ("[", "]"), ("", "[0]")]
+        )
         count = random.choice([90, 190, 3000])
         return before * count + "x" + after * count
     return " ".join(tokens)

@@ -13,6 +13,7 @@ import openpyxl
 import pandas as pd
 from scipy.io import savemat
 
+from node_cli.data.compressed import read_bytes
 from node_cli.data.config import TableConfig
 from node_cli.data.dataset import Wanted
 from node_cli.data.table.load import load_table
@@ -38,7 +39,23 @@ PREAMBLES = [
     [["# made by a logger"]],
 ]
 JUNK = ["oops", "1..2", "12abc", "#REF!", "1e999", "3 - 4"]
-PIECES = [b",", b";", b"\t", b" ", b'"', b"\n", b"\n\n", b"#", b".", b":", b"-", b"0", b"\0", b"\xff", b"9" * 400]
+PIECES = [
+    b",",
+    b";",
+    b"\t",
+    b" ",
+    b'"',
+    b"\n",
+    b"\n\n",
+    b"#",
+    b".",
+    b":",
+    b"-",
+    b"0",
+    b"\0",
+    b"\xff",
+    b"9" * 400,
+]
 PIECES += [b"time", b"Run 2\n", b"1h", b"NA", b"inf", b"R=1K"]
 
 
@@ -81,7 +98,9 @@ def transposed(random, names, runs, time):
 def stacked(random, names, runs, time):
     grid, titled = [], random.random() < 0.5
     for title, run in zip(["Cold", "Warm", "Hot"], runs, strict=False):
-        grid += [[title]] * titled + plain(random, names, [run], time).grids[0] + [[]] * random.randint(titled, 2)
+        grid += (
+            [[title]] * titled + plain(random, names, [run], time).grids[0] + [[]] * random.randint(titled, 2)
+        )
     return Saved([grid], len(runs), {"block": "all"})
 
 
@@ -130,7 +149,9 @@ def content_of(random, grid):
     file = io.StringIO()
     writer = csv.writer(file, delimiter=separator, lineterminator=random.choice(["\n", "\r\n"]))
     for row in grid:
-        cells = [gap if x is None else f"{x:.10g}".replace(".", mark) if isinstance(x, float) else x for x in row]
+        cells = [
+            gap if x is None else f"{x:.10g}".replace(".", mark) if isinstance(x, float) else x for x in row
+        ]
         writer.writerow(cells + [""] * (width - len(cells)))
     text = file.getvalue()
     if random.random() < 0.1:
@@ -194,18 +215,32 @@ def written(random, folder):
     for i, content in enumerate(contents):
         (folder / f"{i}.dat").write_bytes(gzip.compress(content) if random.random() < 0.1 else content)
     cells = [
-        sorted((t, name, x) for t, values in run for name, x in zip(names, values, strict=True) if x is not None)
+        sorted(
+            (t, name, x) for t, values in run for name, x in zip(names, values, strict=True) if x is not None
+        )
         for run in runs[: saved.runs]
     ]
-    asked = random.choice([Wanted(dict.fromkeys(names, "model")), Wanted({}, tuple(names)), Wanted(everything=True)])
+    asked = random.choice(
+        [Wanted(dict.fromkeys(names, "model")), Wanted({}, tuple(names)), Wanted(everything=True)]
+    )
     return kind, keys, asked, sorted(cells)
 
 
 def cells_of(dataset):
     return sorted(
-        sorted((t, name, x) for name in each.columns for t, x in zip(each.t, each.columns[name], strict=True) if x == x)
+        sorted(
+            (t, name, x)
+            for name in each.columns
+            for t, x in zip(each.t, each.columns[name], strict=True)
+            if x == x
+        )
         for each in dataset.trajectories
     )
+
+
+def text_of(path):
+    content = read_bytes(str(path), 600)
+    return content.decode("utf-16" if content.startswith(b"\xff\xfe") else "utf-8", "replace")
 
 
 def case(random, folder):
@@ -221,5 +256,11 @@ def case(random, folder):
     found = cells_of(dataset)
     if asked.everything:  # It may name a column after either row of its header.
         found, right = (sorted(sorted((t, x) for t, _, x in run) for run in each) for each in (found, right))
-    assert found == right, (kind, keys, asked.everything, (folder / "0.dat").read_bytes()[:500], dataset.notes)
+    assert found == right, (
+        kind,
+        keys,
+        asked.everything,
+        text_of(folder / "0.dat"),
+        dataset.notes,
+    )
     return f"{kind}: read right"

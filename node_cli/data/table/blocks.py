@@ -30,10 +30,21 @@ class Block:
         return [row.line for row in (*self.shared, *self.above, *self.rows)]
 
     @property
+    def heading(self) -> list[Row]:
+        """The rows of names and units that lie together, nearest to the data."""
+        rows: list[Row] = []
+        for row in reversed([*self.shared, *self.above]):
+            if _names_columns(row, self.rows[0]):
+                if rows and row.line < rows[0].line - 1:
+                    break
+                rows.insert(0, row)
+            elif rows:
+                break
+        return rows
+
+    @property
     def header(self) -> Row | None:
-        width = len(self.rows[0].filled)
-        named = (row for row in (*self.shared, *self.above) if _names_columns(row, self.rows[0]))
-        return next((row for row in named if len(row.filled) >= width), None)
+        return next((row for row in self.heading if len(row.filled) >= len(self.rows[0].filled)), None)
 
     @property
     def title(self) -> str:
@@ -121,11 +132,11 @@ def _without_settings(blocks: list[Block]) -> list[Block]:
 
 
 def _with_shared_header(blocks: list[Block]) -> list[Block]:
-    if not blocks or (header := blocks[0].header) is None:
+    if not blocks or blocks[0].header is None:
         return blocks
     width = len(blocks[0].rows[0].cells)
     alike = [each.header is None and len(each.rows[0].cells) == width for each in blocks]
-    return [replace(each, shared=[header] * shares) for each, shares in zip(blocks, alike, strict=True)]
+    return [replace(each, shared=blocks[0].heading * shares) for each, shares in zip(blocks, alike, strict=True)]
 
 
 def are_runs(blocks: Sequence[Block]) -> bool:

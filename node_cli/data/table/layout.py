@@ -7,6 +7,7 @@ from itertools import takewhile
 
 from node_cli.data.reading import quoted
 from node_cli.data.table.cells import MISSING_WORDS, Kind, kind_of
+from node_cli.data.table.durations import is_duration
 from node_cli.data.table.names import CALENDAR_WORD, PLAINEST, fold, is_unit, tidy, time_rank, without_unit
 from node_cli.data.table.raw import Reading, Row, on_lines
 from node_cli.diagnostic import bad_data
@@ -29,6 +30,7 @@ class Shape:
     width: int
     values: frozenset[int]  # The columns that hold numbers or times.
     missing: frozenset[str]
+    durations: frozenset[int]  # The columns of cells such as `5 min`, whose kind is text.
 
     def count(self, row: Row, kind: Kind) -> int:
         return sum(index in self.values for index, found in enumerate(row.kinds) if found is kind)
@@ -37,9 +39,8 @@ class Shape:
         """Words, units or dashes, with no value where the data has them."""
         if self.count(row, Kind.VALUE) or row.cells == [""]:  # The latter is a lone missing value.
             return False
-        is_time = row.values == len(row.filled) > row.kinds.count(Kind.VALUE) or row.filled == ["0"]
-        if is_time and len(row.cells) == self.width and not self.count(row, Kind.TEXT):
-            return False  # A duration, with no measurement at that time.
+        if any(_is_elapsed(row, column) for column in self.durations):
+            return False
         if any(cell.strip().lower() in self.missing for cell in row.cells):
             return False
         return (
@@ -78,7 +79,7 @@ class Layout:
         groups, members = ([*map(tidy, (row.cells + [""] * width)[:width])] for row in rows)
         over = [[names[c] for c in range(width) if groups[c] or members[c]] for names in (groups, members)]
         is_spread = any(not all(names) or len(set(names)) < len(names) for names in over)
-        if not is_spread or any(row.comment or row.values or len(row.filled) < 2 for row in rows):
+        if not is_spread or any(row.comment or row.values or row.width < 2 for row in rows):
             return []
         found, group = list[tuple[str, int]](), ""
         for column, (name, member) in enumerate(zip(groups, members, strict=True)):
@@ -109,7 +110,14 @@ def find_shape(head: list[Row], reading: Reading, file: str) -> Shape:
     widths = Counter(width for width, _ in rows)
     width = max(widths, key=lambda width: (widths[width], width))
     columns = frozenset(index for _, values in rows for index in values if index < width)
-    return Shape(width, columns, reading.missing - MISSING_WORDS)
+    sample = [row for row in head if not row.comment and Kind.VALUE in row.kinds]
+    others = [column for column in range(width) if column not in columns]
+    durations = (c for c in others if 2 * sum(_is_elapsed(row, c) for row in sample) > len(sample))
+    return Shape(width, columns, reading.missing - MISSING_WORDS, frozenset(durations))
+
+
+def _is_elapsed(row: Row, column: int) -> bool:
+    return any(cell.strip() == "0" or is_duration(cell.strip()) for cell in row.cells[column : column + 1])
 
 
 def find_layout(head: list[Row], tail: list[Row], shape: Shape, reading: Reading, file: str) -> Layout:

@@ -1,6 +1,6 @@
 """From a config to a dataset, a model and the engine that solves it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -9,7 +9,9 @@ from torch import nn
 
 from node_cli.checks.rules.random_field import random_field
 from node_cli.checks.stack import register_model
+from node_cli.config.hints import plain
 from node_cli.config.schema import Config
+from node_cli.config.tree import leaves
 from node_cli.data.config import (
     CustomDatasetConfig,
     ImageConfig,
@@ -27,6 +29,7 @@ from node_cli.engines.native.engine import NativeEngine, runs_on
 from node_cli.engines.registry import ENGINES
 from node_cli.expressions.columns import names_in
 from node_cli.expressions.conditions import RowCondition
+from node_cli.expressions.parser import NAME
 from node_cli.expressions.shapes import element_names
 from node_cli.models.black_box import build_black_box
 from node_cli.models.config import CoordinateMlpConfig, CustomConfig, EquationsConfig, ModuleConfig
@@ -34,7 +37,7 @@ from node_cli.models.coordinates import build_coordinates, wanted_coordinates
 from node_cli.models.custom import build_custom, dose_columns, in_mode
 from node_cli.models.equations import build_equations
 from node_cli.models.importing import instantiate, instantiate_model
-from node_cli.models.members import check_members, declared_observe, declared_states
+from node_cli.models.members import declared_observe, declared_states, ignored_members
 from node_cli.models.model import Model
 from node_cli.models.names import declared
 from node_cli.models.naming import named_function
@@ -127,7 +130,15 @@ def _measurements(config: Config, module: nn.Module | None, files: Files) -> Dat
     from node_cli.runner.build.simulated import simulate_dataset
 
     assert isinstance(source, SimulatedConfig)
-    return simulate_dataset(source, config.seed)
+    return simulate_dataset(source, config.seed, _undeclared_names(config))
+
+
+def _undeclared_names(config: Config) -> set[str]:
+    """Every word in an equations model and its loss that the model does not give a meaning."""
+    if not isinstance(spec := config.model, EquationsConfig):
+        return set()
+    texts = (text for _, text in leaves(plain([spec, config.loss])) if isinstance(text, str))
+    return {name for text in texts for name in NAME.findall(text)} - {*dict(declared(spec)), *spec.observe}
 
 
 def wanted(config: Config, module: nn.Module | None, files: Files) -> Wanted:
@@ -237,10 +248,11 @@ def build_model(config: Config, dataset: Dataset, module: nn.Module | None, plac
     return model
 
 
-def check_user_module(config: Config, module: nn.Module | None, dataset: Dataset) -> None:
-    """Only for a new job: a run that was trained must keep opening."""
+def member_findings(config: Config, module: nn.Module | None, dataset: Dataset) -> Iterator[Diagnostic]:
     if module is not None and isinstance(config.model, CustomConfig):
-        check_members(module, len(set(state_columns(config, dataset)) - set(dose_columns(module))))
+        yield from ignored_members(
+            module, len(set(state_columns(config, dataset)) - set(dose_columns(module)))
+        )
 
 
 def _check_chosen(config: Config, model: Model) -> None:
@@ -295,7 +307,8 @@ def fallback(chosen: str, refusal: Diagnostic) -> Diagnostic:
         f"The torch engine runs this job, since the much faster native engine cannot: {refusal.message}."
     )
     severity = "warning" if refusal.code == Code.ENGINE_FALLBACK else "advice"
-    return replace(refusal, code=Code.ENGINE_FALLBACK, message=message, severity=severity, key=None)  # type: ignore[arg-type]
+    key = refusal.key if refusal.code == Code.ENGINE_FALLBACK else None
+    return replace(refusal, code=Code.ENGINE_FALLBACK, message=message, severity=severity, key=key)  # type: ignore[arg-type]
 
 
 def method_of(config: Config, model: Model, placement: Placement) -> Method:
