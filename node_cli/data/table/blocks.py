@@ -136,7 +136,9 @@ def _with_shared_header(blocks: list[Block]) -> list[Block]:
         return blocks
     width = len(blocks[0].rows[0].cells)
     alike = [each.header is None and len(each.rows[0].cells) == width for each in blocks]
-    return [replace(each, shared=blocks[0].heading * shares) for each, shares in zip(blocks, alike, strict=True)]
+    return [
+        replace(each, shared=blocks[0].heading * shares) for each, shares in zip(blocks, alike, strict=True)
+    ]
 
 
 def are_runs(blocks: Sequence[Block]) -> bool:
