@@ -127,6 +127,8 @@ def test_each_row_may_be_a_trajectory(load):
     [
         ("t,0,1,2\nx,1,2,3\ny,4,oops,6\n", 3, "'oops'"),
         ("t,0,oops,2,3\nx,1,2,3,4\n", 1, "'oops'"),
+        ("t,oops,1,2\nx,1,2,3\n", 1, "'oops'"),
+        ("Well,about 0,1,2\nx,1,2,3\n", 1, "'about 0'"),
         ("t,,1,2\nx,1,2,3\n", 1, "no time"),
         ("t,0,1,2\nx,1,2,3,4\n", 2, "5 cells"),
         ("t 0 1 2\nx 1 3\n", 2, "3 cells"),

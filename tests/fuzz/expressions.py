@@ -1,5 +1,6 @@
 """Random expressions must have the value that Python gives them. Damaged ones may be refused."""
 
+import ast
 import math
 
 import numpy as np
@@ -35,6 +36,21 @@ PIECES += [
     f"{name}(" for name in ("sum", "where", "min", "roll", "conv", "matmul", "choose", "mod", "laplacian")
 ]
 PIECES += ["[1, 2]", "[0]", "[::0]", "[1e18]", '== "a"', "periodic"]
+ATOMS = [
+    "x",
+    "y",
+    "0",
+    "1",
+    "2",
+    "-1",
+    "0.5",
+    "1e18",
+    "[1, 2, 1]",
+    "[x, y, 2]",
+    "[[1, x], [y, 0]]",
+    "periodic",
+]
+CALLED = ["sum", "mean", "roll", "matmul", "conv", "laplacian", "where", "choose", "min", "max", "mod", "exp"]
 
 
 def arithmetic(random, depth):
@@ -65,16 +81,34 @@ def condition(random, depth):
     return tokens
 
 
-def by_python(tokens, nudge=1.0):
-    """None where Python has no real value. The text that it evaluates is made above."""
+def by_python(tokens, nudge=1.0, every_part=False):
+    """None where Python has no real value. The text that it evaluates is made above.
+
+    Python skips what `and` and `or` do not need, and compares complex numbers; `every_part` looks there too.
+    """
     words = {"^": "**", **{name: f"({value * nudge})" for name, value in VALUES.items()}}
     words |= {number: repr(float(number)) for number in NUMBERS}
     checked = {name: lambda x, f=f: float(f(float(x))) for name, f in FUNCTIONS.items()}
+    whole = ast.parse(" ".join(words.get(token, token) for token in tokens), mode="eval").body
+    parts = [part for part in ast.walk(whole) if isinstance(part, ast.BinOp | ast.Call)] if every_part else []
     try:
-        value = eval(" ".join(words.get(token, token) for token in tokens), checked)
+        values = [eval(compile(ast.Expression(part), "", "eval"), checked) for part in (whole, *parts)]
     except (ArithmeticError, ValueError, TypeError):
         return None
-    return None if isinstance(value, complex) or not abs(value) < 1e30 else float(value)
+    return None if any(isinstance(x, complex) or not abs(x) < 1e30 for x in values) else float(values[0])
+
+
+def of_arrays(random, depth):
+    """Well formed, but with any arguments, shapes and subscripts."""
+    if depth == 0:
+        return random.choice(ATOMS)
+    parts = [of_arrays(random, random.randrange(depth)) for _ in range(random.randint(1, 4))]
+    kind = random.randrange(5)
+    if kind < 2:
+        return f"{random.choice(CALLED)}({', '.join(parts)})"
+    if kind == 2:
+        return f"({parts[0]})[{random.choice(',:').join(parts[1:]) or ':'}]"
+    return f"[{', '.join(parts)}]" if kind == 3 else f" {random.choice('+-*/^<')} ".join(parts)
 
 
 def damaged(random, tokens):
@@ -95,7 +129,7 @@ def case(random, folder):
     tokens = random.choice([arithmetic, arithmetic, condition])(random, random.randint(1, 4))
     columns = {name: np.array([value]) for name, value in VALUES.items()}
     if random.random() < 0.5:
-        text = damaged(random, tokens)
+        text = damaged(random, tokens) if random.random() < 0.5 else of_arrays(random, random.randint(1, 3))
         try:
             if random.random() < 0.5:
                 evaluate(text, "key", columns)
@@ -110,10 +144,12 @@ def case(random, folder):
     try:
         found = float(evaluate(text, "key", columns)[0])
     except DiagnosticError:
-        assert right is None, text
+        assert by_python(tokens, every_part=True) is None, text
         return "intact: refused, and Python has no value"
     near = [by_python(tokens, 1 + way * 1e-13) for way in (1, -1)]
     if right is None or any(each is None or abs(each - right) > 1e-8 * abs(right) for each in near):
         return "intact: no value in Python, or one that rounding decides"
-    assert math.isclose(found, right, rel_tol=1e-7, abs_tol=1e-12), (text, found, right)
+    if not math.isclose(found, right, rel_tol=1e-7, abs_tol=1e-12):
+        assert by_python(tokens, every_part=True) is None, (text, found, right)
+        return "intact: no value in Python, or one that rounding decides"
     return "intact: right"

@@ -7,6 +7,7 @@ from itertools import groupby, pairwise
 
 from node_cli.data.reading import quoted
 from node_cli.data.table.cells import Kind
+from node_cli.data.table.layout import is_keyed
 from node_cli.data.table.names import PLAINEST, tidy, time_rank
 from node_cli.data.table.raw import RawTable, Row, listed
 
@@ -122,9 +123,11 @@ def _first_word(row: Row) -> str:
 
 
 def _without_settings(blocks: list[Block]) -> list[Block]:
-    """A lone row above the first table is part of its preamble."""
-    while len(blocks) > 1 and len(blocks[0].rows) == 1:
+    """A lone row, or a list of settings, above the first table is part of its preamble."""
+    while len(blocks) > 1:
         settings, first, *others = blocks
+        if len(settings.rows) > 1 and (is_keyed(first.rows) or not is_keyed(settings.rows)):
+            break
         if _first_word((settings.above or settings.rows)[-1]) == _first_word((first.above or first.rows)[-1]):
             break
         blocks = [replace(first, above=[*settings.above, *settings.rows, *first.above]), *others]

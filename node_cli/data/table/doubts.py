@@ -42,13 +42,11 @@ def _similar(names: Iterable[str], what: str, effect: str, file: str) -> Iterato
     spellings: dict[str, list[str]] = {}
     for name in names:
         visible = "".join(c for c in name if unicodedata.category(c) != "Cf") if not name.isascii() else name
-        spellings.setdefault(" ".join(unicodedata.normalize("NFKC", visible).casefold().split()), []).append(
-            name
-        )
+        spellings.setdefault(
+            " ".join(unicodedata.normalize("NFKC", visible).casefold().rstrip(".,").split()), []
+        ).append(name)
     if alike := [" and ".join(map(_spelt, group)) for group in spellings.values() if len(group) > 1]:
-        message = (
-            f"These {what} differ only by case, spaces or Unicode form, and are {effect}: {listed(alike, 3)}."
-        )
+        message = f"These {what} differ only by case, spacing or Unicode form, and are {effect}: {listed(alike, 3)}."
         fix = "If they are one, spell them alike. If not, give them names that differ more."
         yield Diagnostic(Code.SIMILAR_IDS, message, fix, "warning", file=file)
 

@@ -16,6 +16,7 @@ HEAD_ROWS = 400
 TAIL_ROWS = 30
 _MOST_HEADER_ROWS = 5  # Rows above the data searched for the header, which units and remarks may follow.
 _MOST_PREAMBLE_TABLES = 8
+_WELL = re.compile(r"[A-Z][0-9]")  # Or a channel. It only looks like a unit with a power.
 SUMMARY = re.compile(
     r"(?:grand |sub)?totals?|sum(?:me)?|gesamt|mean|average|avg|mittelwert|median|min(?:imum)?|max(?:imum)?"
     r"|std(?:\.? ?dev)?|stdev|sd|count|rows",
@@ -85,7 +86,7 @@ class Layout:
         for column, (name, member) in enumerate(zip(groups, members, strict=True)):
             group = name or group
             other = member if self.header is upper else name
-            found += [(other, column)] * (bool(other) and not is_unit(other))
+            found += [(other, column)] * (not is_unit(other) or bool(_WELL.fullmatch(other)))
             found += [(f"{group} {member}", column)] * bool(group and member)
         return found
 
@@ -174,8 +175,8 @@ class _HeaderFinder:
             return False
         runs = [list(takewhile(self._is_data, self.head[first:])) for _, first in earlier]
         apart = bool(runs[-1]) and header.line > runs[-1][-1].line + 1
-        named = not _is_keyed(self.head[start : start + 2]) and (apart or self._is_known(header))
-        return named and all(len(run) == 1 or _is_keyed(run) for run in runs)
+        named = not is_keyed(self.head[start : start + 2]) and (apart or self._is_known(header))
+        return named and all(len(run) == 1 or is_keyed(run) for run in runs)
 
     def _is_data(self, row: Row) -> bool:
         return not row.comment and not self.shape.is_text(row)
@@ -260,7 +261,7 @@ class _HeaderFinder:
         )
 
 
-def _is_keyed(rows: list[Row]) -> bool:
+def is_keyed(rows: list[Row]) -> bool:
     """Whether each row begins with a name of its own, as a list of settings does."""
     return all(row.kinds[0] is Kind.TEXT for row in rows) and len({row.cells[0] for row in rows}) == len(rows)
 

@@ -13,6 +13,7 @@ from node_cli.data.table.raw import RawTable, Reading, Row, listed, on_lines
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config, bad_data
 
 TIME, VALUE = "time", "value"  # The names of the columns that the file does not name.
+_NO_TITLE = re.compile(r"^#|\b[0-9]")
 _OF_LABELS = re.compile(r"id|name|label|well|sample|subject|patient|series|variable|country|region|gene")
 
 
@@ -78,7 +79,7 @@ class _Across:
             raise bad_data(message, "Remove dataset.transpose, or set dataset.separator.", file)
         clock = None if reading.has_dt else _clock(full, reading, file)
         rows = _around(every, clock or full[0])
-        span = _span(clock, rows)
+        span = _span(clock, rows, reading)
         notes = ["time runs along the rows" if clock is None else f"time runs along line {clock.line}"]
         if outside := [row.line for row in every if not rows[0].line <= row.line <= rows[-1].line]:
             notes.append(f"skipped {on_lines(outside)} around the table")
@@ -213,20 +214,22 @@ def _around(every: list[Row], anchor: Row) -> list[Row]:
     return every[first : last + 1]
 
 
-def _span(clock: Row | None, rows: list[Row]) -> range:
+def _span(clock: Row | None, rows: list[Row], reading: Reading) -> range:
     """A time that is empty or misspelt stays inside, so that it is refused and not taken for a label."""
     if clock is None:
         labelled = any(row.kinds[0] is Kind.TEXT for row in rows)
         start = max(int(labelled), min(map(_first_value, rows)))
         return range(start, max(row.width for row in rows))
 
+    start, end, label = _first_value(clock), clock.width, _time_label(clock, reading)
+    after_label = range(_labels(clock).index(label[1]) + 1 if label else start, start)
+
     def is_title(column: int) -> bool:
         cell = clock.cells[column].strip()
-        if kind_of(cell) is Kind.GAP:
-            return not any(row.are_values[column : column + 1] == [True] for row in rows)
-        return not clock.are_values[column] and not cell.lstrip("+-.,")[:1].isdigit()
+        doubtful = kind_of(cell) is Kind.GAP or column in after_label or _NO_TITLE.search(cell)
+        has_values = any(row.are_values[column : column + 1] == [True] for row in rows)
+        return not clock.are_values[column] and not (doubtful and has_values)
 
-    start, end = _first_value(clock), clock.width
     while start > 1 and not is_title(start - 1):
         start -= 1
     while is_title(end - 1):
