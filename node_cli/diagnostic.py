@@ -51,6 +51,8 @@ class Code(StrEnum):
     CORRELATED_RESIDUALS = "correlated-residuals"
     UNEQUAL_NOISE = "unequal-noise"
     IGNORED_MEMBER = "ignored-member"
+    BATCH_METRIC = "batch-metric"
+    BROADCAST_LOSS = "broadcast-loss"
     WRONG_NOISE = "wrong-noise"
     SHORT_HORIZON = "short-horizon"
     FEW_SAMPLES = "few-samples"

@@ -104,6 +104,19 @@ class Trial:
                 found &= _copies(observe, far)
         return dict(sorted(found, reverse=True))
 
+    def refuse_mixing(self, function: UserColumns, layout: Layout) -> None:
+        """Which rows share a call is the solver's choice, so such a result would mean nothing."""
+        point = self.point(layout)
+        factors = self.tensor(np.linspace(0.5, 1, self.rows)[:, None])
+        point = point._replace(args=point.args * factors, row=point.row * factors)
+        alone = point._replace(y=point.y[:1], args=point.args[:1], row=point.row[:1])
+        with self.calling(), torch.no_grad():
+            first, again, single = (to_host(function(each))[0] for each in (point, point, alone))
+        scale = np.nan_to_num(np.abs(first)).max(initial=0)
+        if np.array_equal(first, again) and (np.abs(first - single) > 1e-4 * scale).any():
+            fix = "Each row is a case of its own, so take no max, mean or sum down the rows. Use a constant."
+            raise function.fault("This gives a row another value when other rows are beside it.", fix)
+
     @contextmanager
     def moved_weights(self) -> Iterator[None]:
         """A gain that starts at 1 must not pass for none."""
@@ -145,6 +158,7 @@ def build_observation(trial: Trial, columns: list[str], layout: Layout) -> Obser
         message = f"`observe` gives '{name}', which is not a measured column of the data."
         raise fault_in(observe, message, suggest(name, abridged(columns)))
     channels = UserColumns(trial.module, observe, extra, shapes)
+    trial.refuse_mixing(channels, layout)
     copies = trial.copied_states(channels, layout) if trial.dataset.measured else {}
     return Observation(names, channels, {state: names[result] for state, result in sorted(copies.items())})
 
@@ -233,9 +247,9 @@ def build_start(trial: Trial, observation: Observation, layout: Layout) -> tuple
     columns = [places[i] if i in places else layout.args_width + by_name[n] for i, n in enumerate(states)]
     if not (initial and shapes):
         return UserStart(layout, None, columns), layout
-    return UserStart(
-        layout, UserColumns(trial.module, initial, initial.extra(layout), shapes), columns
-    ), layout
+    values = UserColumns(trial.module, initial, initial.extra(layout), shapes)
+    trial.refuse_mixing(values, layout)
+    return UserStart(layout, values, columns), layout
 
 
 def _given(trial: Trial, initial: Initial, layout: Layout) -> tuple[dict[Any, Shape], list[str]]:

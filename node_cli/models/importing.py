@@ -36,6 +36,13 @@ def instantiate_model(config: TargetConfig, folders: Sequence[Path]) -> nn.Modul
     return module
 
 
+def rival_files(config: object, folders: Sequence[Path]) -> list[str]:
+    """A note, if several of the folders have the file that a section's `_target_` names."""
+    name = f"{config.target.partition('.')[0]}.py" if isinstance(config, TargetConfig) else ""
+    files = list(dict.fromkeys(path.resolve() for each in folders if (path := each / name).is_file()))
+    return [f"The model is from {files[0]}, and not from {other}." for other in files[1:]]
+
+
 @contextmanager
 def _importing_from(folders: Sequence[Path]) -> Iterator[None]:
     before, paths = set(sys.modules), [str(folder) for folder in folders]

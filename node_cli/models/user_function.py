@@ -18,6 +18,9 @@ from node_cli.ode.system import Point
 
 Extra = Callable[[Point], list[Tensor]]
 _COLUMNS = "y has a row for each trajectory and a column for each state: use y[:, i]."
+_OWN_VALUES = (
+    "Rows come in any order and number. To train a start for each trajectory, leave it out of `initial`."
+)
 
 
 def fault_in(function: Any, message: str, fix: str) -> DiagnosticError:
@@ -128,5 +131,10 @@ class UserColumns(UserFunction):
             return value.to(y.dtype).expand(rows, size)
         if not isinstance(value, Tensor) or value.shape not in allowed:
             lead = "This returned" if name is None else f"'{name}' is given"
-            raise self.wrong_shape(value, (rows, *shape), lead)
+            fault = self.wrong_shape(value, (rows, *shape), lead)
+            raise (
+                self.fault(fault.diagnostic.message, _OWN_VALUES)
+                if isinstance(value, nn.Parameter)
+                else fault
+            )
         return value.to(y.dtype).reshape(-1, size).expand(rows, size)

@@ -18,6 +18,7 @@ LEAVE_RESULT_SOUND = frozenset(
         Code.TOO_SMALL_FOR_GPU,
         Code.DEVICE_MISMATCH,
         Code.UNSUPPORTED_DTYPE,
+        Code.BATCH_METRIC,
         Code.CHECK_SKIPPED,
         Code.DAMAGED_CHECKPOINT,
         Code.WRITE_FAILED,
@@ -98,7 +99,7 @@ def _error_notes(result: Result, findings: Sequence[Diagnostic], loss: str, in_d
 
 def _why_missing(result: Result, codes: set[Code], loss: str, some_given: bool) -> str:
     if loss not in LOSSES_WITH_ERRORS:
-        return "Standard errors are given only for loss=mse, log and likelihood."
+        return f"Standard errors are given for the losses mse, log and likelihood, and this one is {loss}."
     if not some_given and (
         result.status == "failed" or result.converged is False or Code.NOT_CONVERGED in codes
     ):

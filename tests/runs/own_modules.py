@@ -40,6 +40,7 @@ class Decay(nn.Module):
         super().__init__()
         self.k, self.fault, self.written = nn.Parameter(torch.tensor(0.3)), fault, written
         self.plain = torch.ones(1) if fault == "cpu" else None
+        self.gain = self.k.exp() if fault == "kept graph" else 1
 
     def field(self, t, y):
         if self.fault == "branch" and y.sum() > 1e9:  # branch
@@ -61,7 +62,11 @@ class Decay(nn.Module):
         assert x.dtype == y.dtype == self.k.dtype and x.device == self.k.device
         if self.fault == "clamp":
             self.k.data.clamp_(min=0.5)
-        error = self(x) - y
+        error = (self(x) - y) * self.gain
+        if self.fault == "broadcast":
+            return nn.functional.mse_loss(self(x)[:, 0], y)  # broadcast
+        if self.fault == "maximum":
+            return {"loss": error.square().mean(), "worst": error.abs().max(), "bias": error.mean()}
         if self.fault == "needs the solution":
             torch.distributions.Exponential(x - self(x) - 0.01)
         if self.fault == "float64":

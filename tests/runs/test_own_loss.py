@@ -147,6 +147,7 @@ def test_solves_take_the_jobs_settings_unless_the_call_has_its_own(file, train, 
         ("nan in field", "non-finite", "failed", []),
         pytest.param("blow-up", "solver-failed", "failed", [], marks=slow),
         ("detached", "no-gradient", "completed", []),
+        ("broadcast", "broadcast-loss", "completed", []),
         ("float64", "unsupported-dtype", "completed", ["dtype=float32"]),
         ("cpu", "device-mismatch", "failed", ["device=cuda", "device.rehearse=true"]),
     ],
@@ -158,6 +159,17 @@ def test_a_fault_is_named_at_the_users_line(file, train, fault, code, status, mo
 
 def test_a_loss_that_writes_to_a_parameter_is_in_doubt(file, train):
     assert train(file, "run", "model.fault=clamp", "train.steps=1").doubts == ["writes-to-input"]
+
+
+def test_a_tensor_that_keeps_an_old_graph_is_named(file, train):
+    with pytest.raises(node_cli.DiagnosticError, match=r"self\.gain"):
+        train(file, "run", "model.fault=kept graph", "train.steps=3")
+
+
+def test_a_metric_that_is_no_mean_is_named(file, train):
+    result = train(file, "run", "model.fault=maximum", "train.steps=1", "train.batch_size=4")
+    (found,) = (each for each in findings_of(result.folder) if each["code"] == "batch-metric")
+    assert "worst" in found["message"] and "bias" not in found["message"]
 
 
 def test_a_nan_in_the_data_is_named_by_its_item(file, train):

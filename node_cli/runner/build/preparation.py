@@ -20,6 +20,7 @@ from node_cli.data.dataset import Dataset
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
 from node_cli.engines.registry import capabilities_of
 from node_cli.models.custom import described_states
+from node_cli.models.importing import rival_files
 from node_cli.models.model import Model
 from node_cli.ode.method import Method
 from node_cli.ode.solver import Capabilities
@@ -51,6 +52,8 @@ def prepare(session: Session, ranks: Ranks) -> Setup:
     rehearsal = _new_rehearsal(placement) if rehearsing else None
     with rehearsal or nullcontext():
         module = user_module(config, session.job.module_path)
+    for note in rival_files(config.model, session.job.module_path) if module else ():
+        session.say(note)
     # Outside the rehearsal: it is float64 on the CPU.
     dataset = dataset or load_dataset(config, module, session.job.module_path)
     session.read(dataset)

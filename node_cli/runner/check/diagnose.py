@@ -16,6 +16,7 @@ from node_cli.checks.excerpt import some_items
 from node_cli.checks.groups import Group, groups_of
 from node_cli.checks.probing import is_sound, preserved, tasks_on, with_method
 from node_cli.checks.rules import coarse_step, stiff
+from node_cli.checks.rules.module_figures import broadcast_losses
 from node_cli.checks.rules.no_gradient import (
     dead_groups,
     explain_dead,
@@ -23,6 +24,7 @@ from node_cli.checks.rules.no_gradient import (
     unpenalised,
     without_gradient,
 )
+from node_cli.checks.rules.penalty_gradient import cut_penalty
 from node_cli.checks.rules.root_at_zero import root_findings
 from node_cli.checks.rules.settings import tolerance_too_fine
 from node_cli.checks.rules.untracked_jump import untracked_jumps
@@ -68,6 +70,8 @@ def check_start(session: Session, setup: Setup, trainer: Trainer, detached: Seve
     report(session, untracked_jumps(setup.tasks.timeline, setup.backend))
     if not setup.variables.size:
         return []
+    with preserved(setup.model, setup.backend.placement):
+        report(session, [cut_penalty(setup.model)])
     batch_size = trainer.stage.batch_size
     if setup.model.own_loss:  # The probes take many passes, so they get a few batches only.
         part = some_items(setup.model, setup.dataset, _PROBED_BATCHES)
@@ -75,8 +79,9 @@ def check_start(session: Session, setup: Setup, trainer: Trainer, detached: Seve
     with preserved(setup.model, setup.backend.placement):
         setup.variables.write(x)
         before = parameter_values(setup.model)
-        evaluation = unpenalised(task).gradient(x, indices)
-        report(session, [written_parameters(setup.model, before)])
+        with broadcast_losses() as broadcasts:
+            evaluation = unpenalised(task).gradient(x, indices)
+        report(session, [written_parameters(setup.model, before), *broadcasts])
         if evaluation.gradient is None or not is_sound(evaluation):
             return []  # Training may recover from that, and `explain_stuck` runs if it does not.
         if indices is None and setup.model.dynamics is not None:

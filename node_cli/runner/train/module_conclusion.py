@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from node_cli import interrupt
+from node_cli.checks.rules.module_figures import no_means
 from node_cli.data.dataset import SPLITS, TRAIN, VALIDATION
 from node_cli.diagnostic import Code, Diagnostic
 from node_cli.models.custom import named_scalars
@@ -48,6 +49,7 @@ def conclude_module(setup: Setup, review: Review, result: Result) -> Conclusion:
         fix = "Lower optimizer.lr, or set optimizer.clip."
         findings.append(Diagnostic(Code.NOT_CONVERGED, message, fix, "warning"))
     setup.variables.write(x)
+    findings += no_means(tasks[TRAIN]) if sound and scores[TRAIN].metrics else []
     rows, stuck = simulate(setup.model, setup.dataset, setup.backend), Stuck(tasks[TRAIN], x, scores[TRAIN])
     return Conclusion(review.task, x, None, rows, rows, findings, None if sound else stuck)
 

@@ -18,7 +18,7 @@ from node_cli import interrupt, notices
 from node_cli.compiler.unsupported import is_users_file
 from node_cli.data.dataset import SPLITS, TRAIN, Dataset
 from node_cli.data.items import Items, mapped
-from node_cli.diagnostic import Code, Diagnostic, bad_config
+from node_cli.diagnostic import Code, Diagnostic, bad_config, summarised
 from node_cli.dropin.defaults import Defaults, Solves, running, setting
 from node_cli.dropin.function import SolveError
 from node_cli.engines.native.engine import runs_on
@@ -238,9 +238,23 @@ class ModuleTask(Task):
         """With a `weight`, that much of the loss's gradient is added to each parameter's `grad`."""
         loss, metrics = self.loss_of(batch)
         if weight is not None and isinstance(loss, Tensor) and loss.requires_grad:
-            with naming_overwrites(lambda: self.loss_of(batch)):
+            with self._naming_kept_graphs(), naming_overwrites(lambda: self.loss_of(batch)):
                 (loss if weight == 1 else weight * loss).backward()
         return {"loss": loss.item() if isinstance(loss, Tensor) else loss, **metrics}
+
+    @contextmanager
+    def _naming_kept_graphs(self) -> Iterator[None]:
+        """Torch has no type for this error, and none of the user's lines is on the stack by then."""
+        try:
+            yield
+        except RuntimeError as error:
+            if "through the graph a second time" not in str(error):
+                raise
+            held = ((name, x) for part in self.own.module.modules() for name, x in vars(part).items())
+            names = [f"self.{name}" for name, x in held if isinstance(x, Tensor) and x.grad_fn]
+            what = "uses a tensor that was computed from the parameters in an earlier step, or in __init__"
+            fix = "Compute it inside loss(batch), or .detach() it if it is a constant."
+            raise self.own.fault(what + f": {summarised(names)}" * bool(names), fix) from None
 
     def _failed_solve(self, error: AssertionError) -> Diagnostic | None:
         """At the line that asked for the solve. torchdiffeq's failures are known only by their text."""
