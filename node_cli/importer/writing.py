@@ -22,7 +22,8 @@ _WORD = re.compile(r"[A-Za-z_][\w.]*", re.ASCII)
 
 def experiment_text(experiment: Experiment, until: float) -> str:
     table = experiment.table
-    options = {"model": "equations", "dataset": "table", "loss": "likelihood"}
+    # Such models often rest until a stimulus. There solver=auto sees no stiffness, but the gradient feels it.
+    options = {"model": "equations", "dataset": "table", "loss": "likelihood", "solver": "stiff"}
     if table is None:
         options |= {"dataset": "scenarios", "loss": "objective"}
     lines = [*_heading(experiment), "defaults:", *(f"  - override /{k}: {v}" for k, v in options.items())]
