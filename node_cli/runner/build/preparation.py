@@ -19,18 +19,24 @@ from node_cli.checks.tensor_list import tensor_rows
 from node_cli.data.dataset import Dataset
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
 from node_cli.engines.registry import capabilities_of
-from node_cli.models.config import CustomConfig
 from node_cli.models.custom import described_states
-from node_cli.models.members import check_spelling
 from node_cli.models.model import Model
 from node_cli.ode.method import Method
 from node_cli.ode.solver import Capabilities
-from node_cli.runner.build.assembly import Setup, assemble, build_model, load_dataset, user_module
+from node_cli.runner.build.assembly import (
+    Setup,
+    assemble,
+    build_model,
+    check_user_module,
+    load_dataset,
+    user_module,
+)
 from node_cli.runner.build.auto_device import settle_device
 from node_cli.runner.build.devices import choose_placement, torch_settings
 from node_cli.runner.findings import can_run, errors, logged, report
 from node_cli.runner.session import Session
 from node_cli.training.backend import Placement, Ranks
+from node_cli.training.tasks.module import solve_defaults
 
 if TYPE_CHECKING:
     from node_cli.checks.rehearsal.rehearse import Rehearsal
@@ -51,8 +57,8 @@ def prepare(session: Session, ranks: Ranks) -> Setup:
         session.say(note)
     if rehearsal:
         session.stack.enter_context(rehearsal)
-    if module is not None and isinstance(config.model, CustomConfig) and not session.job.resuming:
-        check_spelling(module)
+    if not session.job.resuming:
+        check_user_module(config, module, dataset)
     model = build_model(config, dataset, module, placement)
     for note in described_states(model, dataset) if is_custom(model) else ():
         session.say(note)
@@ -98,7 +104,8 @@ def note_device(session: Session, placement: Placement, used: str, rehearsed: bo
 def announce(session: Session, setup: Setup, where: str) -> None:
     own, engine = setup.model.own_loss, setup.backend.engine.name
     if own:
-        engine = "native" if own.engine in ("auto", "native") else "torchdiffeq"
+        engine = solve_defaults(own, setup.backend.method, setup.backend.placement).engine
+        engine = "native" if engine == "auto" else engine
     session.result.engine = engine
     parts = [f"{engine} engine on {where}", str(session.result.dtype)]
     if setup.model.dynamics is not None:
