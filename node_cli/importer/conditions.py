@@ -128,15 +128,20 @@ class Conditions:
 
     def _write_steady_state(self) -> None:
         experiment = self.experiment
-        if experiment.events:
-            fix = "PEtab 1 does not say whether they act during it. Write them as piecewise rules."
-            raise self.files.source.unsupported("both events and pre-equilibration", fix)
+        if any("when" in event for event in experiment.events.values()):
+            feature = "both pre-equilibration and an event that is not at a set time"
+            fix = (
+                "PEtab 1 does not say whether it acts during pre-equilibration. Write it as a piecewise rule."
+            )
+            raise self.files.source.unsupported(feature, fix)
+        experiment.notes += ["The events do not act during pre-equilibration."] if experiment.events else []
         experiment.steady_state = self._before
         relaxed = [number(bool(each.before)) for each in self.layout.protocols]
         if terms.FALSE in relaxed:
             experiment.steady_state_where = self.layout.by_trajectory(relaxed, "equilibrated")
         if self._resets:
-            experiment.events["new_condition"] = {"at": [terms.ZERO], "set": self._reset_states()}
+            reset = {"at": [terms.ZERO], "set": self._reset_states()}
+            experiment.events = {experiment.names.fresh("new_condition"): reset, **experiment.events}
         if any("t" in experiment.reads(each) for each in experiment.equations.values()):
             self._let_time_pass(experiment.steady_state)
 

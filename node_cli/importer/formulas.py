@@ -46,7 +46,7 @@ def _called(function: str, arguments: list[Node], source: Source, hoist: Hoist) 
         return terms.call(function, *arguments)
     if function == "log" and len(arguments) == 2:  # SymPy has the base last, and SBML has it first.
         if arguments[1].op != "number":
-            raise source.unsupported("log(a, b), whose base may be either", "Write ln(x)/ln(base).")
+            raise source.unsupported("log(a, b) with no number for the base b", "Write ln(x)/ln(base).")
         return applied("log", arguments[::-1], source, hoist)
     inverse = _INVERSE.fullmatch(function)
     return applied(

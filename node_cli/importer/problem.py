@@ -21,7 +21,7 @@ from node_cli.importer.tables import ProblemFiles
 def read_problem(path: Path) -> Experiment:
     files = ProblemFiles(path)
     file, targets = SbmlFile(files.model), targets_of(files)
-    names = Names([*file.elements, *files.parameters, *files.observables, *targets])
+    names = Names([*file.ids, *files.parameters, *files.observables, *targets])
     experiment = Experiment(files.source, names, notes=files.notes)
     write_parameters(files.parameters, experiment)
     layout = Layout(files, experiment)

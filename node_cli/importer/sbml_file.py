@@ -33,6 +33,10 @@ class SbmlFile:
         kind = element.getElementName().replace("speciesReference", "stoichiometry")
         return self.at(element, f"The {kind} '{element.getId()}'" if element.getId() else f"This {kind}")
 
+    @property
+    def ids(self) -> list[str]:
+        return [*self.elements, *(event.getId() for event in self.model.getListOfEvents())]
+
     @cached_property
     def elements(self) -> dict[str, Element]:
         """All that a formula may name, by id."""

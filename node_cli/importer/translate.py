@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
+from node_cli.expressions.trees import name
 from node_cli.importer import terms
 from node_cli.importer.events import write_events
 from node_cli.importer.experiment import Experiment, Names
@@ -39,9 +40,13 @@ def is_problem(path: Path) -> bool:
 
 def _model(path: Path) -> Experiment:
     file = SbmlFile(path)
-    model = SbmlModel(file, Experiment(file.source, Names(file.elements)))
+    model = SbmlModel(file, Experiment(file.source, Names(file.ids)))
     write_events(model)
     model.finish({})
+    species = [name(model.names[each]) for each in file.elements if model.is_species(each)]
+    changing = {each.name: each for each in species if model.experiment.varies(each)}
+    if not changing.keys() <= model.experiment.states.keys():  # Predictions have only states and observables.
+        model.experiment.observe = changing
     model.experiment.notes.append(
         "It has no data, so it is only simulated, and every parameter is a constant."
     )

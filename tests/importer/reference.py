@@ -18,7 +18,11 @@ AT_REST = 1e9  # A time by which these models have come to rest.
 
 def runner(sbml):
     found = roadrunner.RoadRunner(sbml)
-    found.integrator.relative_tolerance, found.integrator.absolute_tolerance = 1e-11, 1e-20
+    large = (
+        found.model.getNumFloatingSpecies() > 100
+    )  # With dense factors, tight tolerances take it very long.
+    found.integrator.relative_tolerance = 1e-9 if large else 1e-11
+    found.integrator.absolute_tolerance = 1e-12 if large else 1e-20
     found.integrator.maximum_num_steps = 1_000_000
     return found
 

@@ -132,6 +132,22 @@ def test_an_event_whose_time_and_dose_are_estimated_for_each_condition(tmp_path)
     assert [run[name] for name in ("k", "lag1", "dose2")] == pytest.approx([0.5, 1.2, 3], rel=1e-4)
 
 
+@pytest.mark.exhaustive
+def test_doses_come_after_pre_equilibration_and_the_new_condition(tmp_path):
+    doses = {f"dose{t}": {"when": f"time >= {t}", "initial": False, "set": {"A": "A + 1"}} for t in (0, 1)}
+    model = sbml(species={"A": 3, "B": 1}, reactions={"v": ("A", "B", "A - B")}, events=doses)
+    path = write_problem(
+        tmp_path,
+        model,
+        conditions="conditionId|A\nrest|\nc|10",
+        observables="observableId|observableFormula|noiseFormula\ny|A + B|1",
+        measurements="preequilibrationConditionId|simulationConditionId|observableId|time|measurement"
+        + "".join(f"\nrest|c|y|{t}|1" for t in (0, 0.5, 2)),
+        parameters=PARAMETERS.splitlines()[1],
+    )
+    assert predictions_of(run_at_start(path))["y"].tolist() == pytest.approx([13, 13, 14])
+
+
 def small(folder, parameters, model=None, formula="A"):
     return write_problem(
         folder,

@@ -147,8 +147,8 @@ def test_a_problem(tmp_path, refusal, changes, words, place):
 
 def test_events_with_pre_equilibration(tmp_path, refusal):
     tables = TABLES | further("measurements", "preequilibrationConditionId", "c")
-    path = write_problem(tmp_path, with_rate("-y*x", events={"e": EVENT}), **tables)
-    assert "both events and pre-equilibration" in refusal(path)
+    path = write_problem(tmp_path, with_rate("-y*x", events={"e": EVENT | {"when": "x < 0.5"}}), **tables)
+    assert "both pre-equilibration and an event" in refusal(path)
 
 
 def test_a_further_column_is_named_though_petab_allows_it(tmp_path):

@@ -34,11 +34,6 @@ def assert_like_roadrunner(folder, document, *overrides):
     ]
     assert changing
     for name in changing:
-        if name not in ours:  # Its state is its amount.
-            ours[name] = (
-                ours[f"{name}_amount"]
-                / theirs[document.getModel().getSpecies(name).getCompartment()].to_numpy()
-            )
         np.testing.assert_allclose(ours[name], theirs[name], rtol=1e-6, atol=1e-7, err_msg=name)
 
 
@@ -148,7 +143,7 @@ MODELS = {
         },
     ),
 }
-QUICK = ("reactions", "times")
+QUICK = ("reactions",)
 
 
 @pytest.mark.parametrize(
@@ -250,6 +245,7 @@ def test_quotient_and_rem_round_toward_zero(tmp_path):
     assert [evaluate(define[name], name, {"a": a}).tolist() for name in rules] == [[-3, 3], [-1, 1]]
 
 
+@pytest.mark.exhaustive
 def test_ids_and_names_stay_what_they_are(tmp_path):
     ids = [
         "t",

@@ -109,11 +109,15 @@ class _Probe:
         elsewhere = inward(self.variables, self.x, self.move)
         sizes, here, there = self.gradient_sizes(elsewhere), self.loss(self.x), self.loss(elsewhere)
         rounding = 16 * torch.finfo(self.variables.placement.dtype).eps
+        flat = [group for group in groups if not sizes[group.positions].any()]
+        # A large model has many unused values, and one solve can show that none of them matters.
+        joint = 10 * sum((only(group.positions, self.move) for group in flat), np.zeros(self.size))
+        inert = len(flat) > 1 and self.loss(inward(self.variables, elsewhere, joint)) == there
         for group in groups:
             move = only(group.positions, self.move)
             if not sizes[group.positions].any():
                 further = inward(self.variables, elsewhere, 10 * move)
-                changed = rounding * abs(there) < abs(self.loss(further) - there) < np.inf
+                changed = not inert and rounding * abs(there) < abs(self.loss(further) - there) < np.inf
                 # If it has a gradient there, the move only entered a branch that uses it.
                 detached = changed and not self.gradient_sizes(further)[group.positions].any()
                 yield group, DeadCause.DETACHED if detached else DeadCause.UNUSED

@@ -17,6 +17,7 @@ from node_cli.checks.groups import Group, groups_of
 from node_cli.checks.probing import is_sound, preserved, tasks_on, with_method
 from node_cli.checks.rules import coarse_step, stiff
 from node_cli.checks.rules.no_gradient import (
+    DeadCause,
     dead_groups,
     explain_dead,
     outdated,
@@ -84,10 +85,14 @@ def check_start(session: Session, setup: Setup, trainer: Trainer, detached: Seve
             steps = evaluation.accepted + evaluation.rejected
             report(session, [stiff.when_slow(setup.tasks, setup.dataset.training(), steps)])
         suspects = without_gradient(groups_of(setup.variables), to_host(evaluation.gradient))
-        dead = dead_groups(task, to_host(x), batch_size, suspects) if suspects else {}
-        if dead and (task.scope != (last := trainer.final_task).scope or trainer.stage.squares):
-            # Short segments may all miss an event that whole trajectories meet, and squares have no noise.
-            dead = dead_groups(last, to_host(last.start_from(trainer.values)), None, list(dead))
+        dead: dict[Group, DeadCause] = {}
+        if (
+            suspects and not trainer.stage.squares
+        ):  # Squares leave out the noise, so only the last task can tell.
+            suspects = list(dead := dead_groups(task, to_host(x), batch_size, suspects))
+        if suspects and (task.scope != (last := trainer.final_task).scope or trainer.stage.squares):
+            # Short segments may all miss an event that whole trajectories meet.
+            dead = dead_groups(last, to_host(last.start_from(trainer.values)), None, suspects)
         report(session, explain_dead(task, setup.dataset, dead, detached))
     return list(dead)
 
@@ -175,7 +180,9 @@ def after_training(
                 f"{failed} of {trainer.at.start + 1} starts failed, and the best of the rest is kept."
             )
         with preserved(setup.model, setup.backend.placement):
-            for finding in outdated(session.findings, conclusion.task, conclusion.x):
+            for finding in (
+                outdated(session.findings, conclusion.task, conclusion.x) if trainer.at.step else ()
+            ):
                 session.findings.remove(finding)
                 session.say(f"{finding.tensor} has a gradient by now, so the warning about it is withdrawn.")
         check_solution(session, setup, conclusion.x, conclusion.simulation, trainer.stages[-1].segment)
