@@ -26,7 +26,7 @@ _STRAYED = 10
 
 
 def time_scale(dataset: Dataset) -> float:
-    return float(max(each.end - each.start for each in dataset.trajectories)) or 1.0
+    return float(max(each.span for each in dataset.trajectories)) or 1.0
 
 
 def initial_states(timeline: Timeline, backend: Backend) -> Floats:

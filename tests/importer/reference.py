@@ -7,7 +7,7 @@ from pathlib import Path
 import libsbml
 import numpy as np
 import pandas as pd
-import roadrunner
+import pytest
 import sympy
 import yaml
 from scipy import stats
@@ -17,10 +17,8 @@ AT_REST = 1e9  # A time by which these models have come to rest.
 
 
 def runner(sbml):
-    found = roadrunner.RoadRunner(sbml)
-    large = (
-        found.model.getNumFloatingSpecies() > 100
-    )  # With dense factors, tight tolerances take it very long.
+    found = pytest.importorskip("roadrunner").RoadRunner(sbml)
+    large = found.model.getNumFloatingSpecies() > 100  # Its factors are dense, and tight tolerances slow.
     found.integrator.relative_tolerance = 1e-9 if large else 1e-11
     found.integrator.absolute_tolerance = 1e-12 if large else 1e-20
     found.integrator.maximum_num_steps = 1_000_000

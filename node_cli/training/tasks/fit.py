@@ -200,8 +200,9 @@ def scored_targets(config: LossConfig, timeline: Timeline, split: int, window: f
 
 
 def _leading(targets: Targets, timeline: Timeline, share: float) -> Targets:
-    """Only that share of each trajectory's samples, and at least two."""
+    """Only that share of each trajectory's samples, and at least two: those nearest to its start."""
     rows = np.flatnonzero(targets.scored.any(1))
+    rows = rows[np.lexsort((np.abs(timeline.time[rows]), timeline.owner[rows]))]
     owner = timeline.owner[rows]
     number, count = np.arange(len(rows)) - np.searchsorted(owner, owner), np.bincount(owner)[owner]
     weights = targets.weights.copy()
