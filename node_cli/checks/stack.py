@@ -54,6 +54,8 @@ def register_model(model: object) -> None:
 def owner(filename: str) -> Owner:
     if filename.startswith("<"):
         return Owner.USER if filename.startswith(("<stdin", "<ipython", "<python-input")) else Owner.LIBRARY
+    if filename.endswith((".pyx", ".pxi", ".pxd")) and not Path(filename).exists():
+        return Owner.LIBRARY  # Cython records the path from the folder where the library was built.
     path = Path(filename).resolve()
     if path.is_relative_to(_CHECKS.parent):
         is_watcher = path == _TORCH_COMPAT or (path.is_relative_to(_CHECKS) and path.stem in _WATCHERS)

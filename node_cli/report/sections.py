@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
-import yaml
 
 from node_cli.checks.render import render
 from node_cli.checks.summary import SEVERITIES
+from node_cli.config import yaml_text
 from node_cli.config.stored import to_plain
 from node_cli.data.dataset import SPLITS
 from node_cli.data.elements import families
@@ -170,8 +170,7 @@ def method(view: View) -> Iterator[Html]:
             "Seed": str(config.seed),
         }
     )
-    dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
-    text = yaml.dump(to_plain(config), Dumper=dumper, sort_keys=False, allow_unicode=True)
+    text = yaml_text.dump(to_plain(config))
     yield folded("The whole config", tag("pre", text))
 
 

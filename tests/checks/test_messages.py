@@ -2,8 +2,10 @@
 
 import errno
 import json
+import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import node_cli
@@ -12,6 +14,7 @@ from node_cli.cli.train import main
 from node_cli.compiler import recorder
 from node_cli.compiler.unsupported import Unsupported
 from node_cli.diagnostic import Code, DiagnosticError
+from node_cli.report.page import write_report
 
 DECAY = """\
 defaults: [{override /model: equations}, {override /dataset: simulated}]
@@ -105,3 +108,21 @@ def test_a_yaml_models_fallback_is_located_in_its_file(monkeypatch):
 def test_a_full_disk_is_no_internal_error(number):
     finding = explain(OSError(number, "full", "/scratch/font.cache"))
     assert (finding.code, finding.file) == (Code.WRITE_FAILED, "/scratch/font.cache")
+
+
+def test_a_librarys_compiled_code_is_not_the_users():
+    with pytest.raises(ValueError) as raised:
+        np.random.default_rng(-1)
+    assert str(raised.traceback[-1].path).endswith(".pyx")
+    assert explain(raised.value).file == __file__
+
+
+def test_a_folder_whose_name_is_not_utf_8_gets_its_report(monkeypatch):
+    try:
+        (folder := Path(os.fsdecode(b"caf\xe9"))).mkdir()
+    except OSError:
+        pytest.skip("this file system takes only UTF-8")
+    monkeypatch.setattr("node_cli.runner.train.run.write_report", write_report)
+    (folder / "x.csv").write_text("t,x\n0,1\n1,0.5\n2,0.3\n")
+    result = train("dataset=table", f"dataset.path={folder}/x.csv", "model.states.x=1", "train.steps=0")
+    assert result.status == "completed" and "caf" in Path(result.folder, "report.html").read_text("utf-8")
