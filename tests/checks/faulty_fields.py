@@ -256,8 +256,16 @@ class DoubleOnlyInBackward(Field):
         return DoubleInBackward.apply(self.net(y))
 
 
+class EigenvectorsOnMps(Field):
+    device, kernel = "mps", "linalg_eig"
+
+    def forward(self, t, y):
+        vectors = torch.linalg.eig(self.net.weight.detach())[1]  # unsupported-dtype
+        return self.net(y) @ vectors.real
+
+
 class MatrixExponentialOnMps(Field):
-    device = "mps"
+    device, kernel = "mps", "linalg_matrix_exp"
 
     def forward(self, t, y):
         return y @ torch.linalg.matrix_exp(self.net.weight)  # unsupported-dtype
@@ -327,7 +335,7 @@ class ScalarAsEndOfLerp(Field):
 
 
 class SingularValuesOnMps(Field):
-    device, dtype = "mps", "float32"
+    device, dtype, kernel = "mps", "float32", "_linalg_svd.U"
 
     def forward(self, t, y):
         weight = self.net.weight

@@ -4,6 +4,7 @@ import importlib.util
 import inspect
 import re
 import sys
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import torchdiffeq
 
 import node_cli
 from node_cli.ode.site import calling
+from node_cli.torch_compat import internals
 
 FOLDER = Path(__file__).parent
 OUR_FILE = str(Path(node_cli.__file__).parent / "engines" / "pretend.py")
@@ -33,11 +35,20 @@ def run_as(filename, source, **names):
     exec(compile(source, filename, "exec"), {"torch": torch, **names})
 
 
+@cache
+def has_mps_kernel(overload):
+    """Each release of torch adds some."""
+    table = internals.kernel_table.read_text("utf-8")
+    return "MPS" in table.split(f"\n- func: {overload}(")[1].partition("\n\n")[0]
+
+
 def fields_of(module):
+    """Without those whose fault is a missing `kernel` that this torch has."""
     return {
         name: value
         for name, value in vars(module).items()
         if inspect.isclass(value) and issubclass(value, module.Field) and value is not module.Field
+        if not (hasattr(value, "kernel") and has_mps_kernel(value.kernel))
     }
 
 

@@ -21,7 +21,7 @@ from node_cli.checks.rehearsal.rehearse import Rehearsal
 from node_cli.checks.stack import register_model
 from node_cli.diagnostic import Code, DiagnosticError
 from node_cli.ode import site
-from tests.checks.planted import OUR_FILE, load, marks_of, run_as, step
+from tests.checks.planted import OUR_FILE, fields_of, has_mps_kernel, load, marks_of, run_as, step
 
 
 @pytest.fixture
@@ -291,7 +291,8 @@ def test_a_finding_says_where_the_tensor_was_made_and_when_it_was_used():
 def test_every_fault_is_collected_in_one_pass():
     with Rehearsal("mps") as rehearsal:
         fields = load("faulty_fields")
-        chosen = [fields.Global, fields.Item, fields.DoubleOnlyInBackward, fields.MatrixExponentialOnMps]
+        chosen = [fields.Global, fields.Item, fields.DoubleOnlyInBackward]
+        chosen += [each for each in fields_of(fields).values() if hasattr(each, "kernel")][:1]
 
         class Chained(nn.Sequential):
             def forward(self, t, y):
@@ -319,7 +320,8 @@ def test_float64_may_be_converted_on_the_way_to_and_from_mps():
 
 
 def test_the_table_of_mps_kernels_is_read_as_pytorch_documents_it():
-    assert {"linalg_lstsq", "linalg_eig"} <= missing_on_mps()
+    for overload in ("linalg_lstsq.out", "linalg_eig", "linalg_matrix_exp", "_linalg_svd.U", "geqrf"):
+        assert (overload.partition(".")[0] in missing_on_mps()) != has_mps_kernel(overload)
     assert (
         not {"add", "add_", "mm", "tanh", "linalg_cholesky_ex", "_linalg_solve_ex", "linalg_lu_solve"}
         & missing_on_mps()

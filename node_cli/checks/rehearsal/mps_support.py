@@ -18,7 +18,7 @@ _NEVER_REACH_MPS = re.compile(
 )
 
 
-# MPS hands these to the CPU. Others that need an SVD, such as svdvals, cond and matrix norms, raise.
+# Before 2.14, MPS hands these to the CPU, and others that need an SVD, such as svdvals and cond, raise.
 FALL_BACK = (
     torch.linalg.svd,
     torch.svd,
