@@ -40,6 +40,8 @@ def predictions_frame(simulation: Simulation) -> pd.DataFrame:
         end, status = solution.end[timeline.owner], solution.status[timeline.owner]
         past = (timeline.time > end) & (status != Status.REACHED_END)
         lost = (status == Status.NO_STEADY_STATE) & np.isnan(simulation.states).all(1)
+        lost |= (end < 0) & (status < 0) & (timeline.time < end)  # It failed on the way back.
+        past &= (end >= 0) | (status >= 0)
         before = np.roll(timeline.time, 1)
         first_past = past & ((before < end) | (np.diff(timeline.owner, prepend=-1) != 0))
         keep = ~(past | lost) | (first_past & (status >= Status.STOPPED))

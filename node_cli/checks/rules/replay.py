@@ -157,7 +157,7 @@ def _failed_indices(task: Task, failure: Diagnostic) -> Ints | None:
     assert isinstance(task, SolvingTask) and failure.t is not None
     schedule = task.trajectories.schedule
     t, slack = failure.t - schedule.origin, 1e-12 * abs(failure.t)
-    spans = (schedule.start <= t + slack) & (t - slack <= schedule.end)
+    spans = (schedule.earliest <= t + slack) & (t - slack <= np.maximum(schedule.start, schedule.end))
     indices = np.flatnonzero((schedule.names == failure.trajectory) & spans)
     return indices if len(indices) else None
 

@@ -53,8 +53,7 @@ def prepare(session: Session, ranks: Ranks) -> Setup:
         module = user_module(config, session.job.module_path)
     # Outside the rehearsal: it is float64 on the CPU.
     dataset = dataset or load_dataset(config, module, session.job.module_path)
-    for note in dataset.notes:
-        session.say(note)
+    session.read(dataset)
     if rehearsal:
         session.stack.enter_context(rehearsal)
     if not session.job.resuming:

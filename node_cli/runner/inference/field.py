@@ -23,12 +23,12 @@ class TrajectoryField(nn.Module):
         model, (trajectory,), placement = timeline.model, timeline.trajectories, backend.placement
         self.tensors, self.function, self.t0 = model.module, model.system.field, trajectory.start
         # The table's last row holds the inputs before the first sample, so it is rolled to the front.
-        self.register_buffer("knots", placement.tensor(np.append(trajectory.start, trajectory.t)))
+        self.register_buffer("knots", placement.tensor(np.append(trajectory.begin, trajectory.t)))
         self.register_buffer("table", placement.tensor(np.roll(timeline.table(), 1, 0)))
         self.register_buffer("args", placement.tensor(timeline.args()))
         with torch.no_grad():
             start = model.system.start(
-                self.point(self.knots[0], placement.tensor(rests_before(timeline, backend)))
+                self.point(placement.tensor(self.t0), placement.tensor(rests_before(timeline, backend)))
             )
         self.register_buffer("y0", start[0, : len(model.states)].clone())
 

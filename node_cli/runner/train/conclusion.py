@@ -17,6 +17,7 @@ from node_cli.runner.train.judgement import horizon_time, judge, lost_attractor
 from node_cli.runs.result import Result
 from node_cli.training.added import further_terms
 from node_cli.training.config import LOSSES_WITH_ERRORS
+from node_cli.training.hidden_starts import with_test_starts
 from node_cli.training.loop import Trainer
 from node_cli.training.optimizers.optimizer import Stuck
 from node_cli.training.review import Review, StopReason
@@ -60,7 +61,8 @@ def conclude(setup: Setup, trainer: Trainer, review: Review, result: Result) -> 
         result.validation_loss = trainer.validate(x)
     trainer.prime()  # A module's random draws must not depend on how much judging there was to do.
     variables.write(x)
-    simulation = simulate(setup.model, setup.dataset, setup.backend, log_events=True)
+    dataset, doubts = with_test_starts(setup.model, setup.dataset, setup.backend, setup.config.dataset)
+    simulation = simulate(setup.model, dataset, setup.backend, log_events=True)
     scored = _in_segments(setup, review, simulation) if trainer.horizon and sound else simulation
     if trainer.horizon and sound and Code.POOR_FIT not in [f.code for f in judged if f.severity != "advice"]:
         judged += lost_attractor(simulation, scored)
@@ -76,7 +78,7 @@ def conclude(setup: Setup, trainer: Trainer, review: Review, result: Result) -> 
     }
     result.correlations = errors.correlations  # type: ignore[assignment]
     late = late_start(setup.config.model, setup.config.dataset, simulation)
-    findings = [*evaluation.findings, *_with_likely_cause(judged, late)]
+    findings = [*evaluation.findings, *_with_likely_cause(judged, late), *doubts]
     if sound and simulation.schedule and simulation.solution and simulation.solution.failed:
         findings.append(
             replace(failure_finding(simulation.solution, simulation.schedule), severity="warning")
