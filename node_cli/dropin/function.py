@@ -52,17 +52,15 @@ class Run:
         shared, args = tensors[end : len(tensors) - self.unused], layout.joined(tensors[1:end])
         weights = torch.cat([tensors[0], *(tensor.reshape(-1) for tensor in shared)])
         found = self._solve(self.method, weights, args, keep_tape)
-        if self.method.adaptive and not found.totals()[0]:
-            nudged = partial(self._solve, self.method, weights) if keep_tape else None
-            if limit := step_limit(self.method, found, args, nudged):
-                del found
-                found = self._solve(replace(self.method, max_step=limit), weights, args, keep_tape)
+        if self.method.adaptive and not found.totals()[0] and (limit := step_limit(found)):
+            del found
+            found = self._solve(replace(self.method, max_step=limit), weights, args, keep_tape)
         self.prepared.count(self.calls(found) - 1)  # One call was recorded.
         if found.totals()[0]:
             raise self._failure(found, tensors[0])
         return found
 
-    def _solve(self, method: Method, weights: Tensor, args: Tensor, keep_tape: bool = False) -> Solution:
+    def _solve(self, method: Method, weights: Tensor, args: Tensor, keep_tape: bool) -> Solution:
         program = self.prepared.program
         solver = program.solver(method, self.grid, self.insist)
         found = solver.record(weights, args) if keep_tape else solver.solve(weights, args)

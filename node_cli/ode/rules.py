@@ -27,6 +27,15 @@ MOST_STEP_MISMATCH = 0.25  # The share by which a step may differ from the one t
 LEAST_NEWTON_SHARE = 0.1  # Of its last correction, that is taken to be left however fast Newton converges.
 MOST_REFINEMENTS = 20
 BACKWARD_ROUNDINGS = 100  # A residual within so many roundings of its terms is as small as it can get.
+# Of the perturbation that controls the steps of a derivative:
+AT_REST = 0.1  # A state rests if its slope would not move it by a tenth of this, of its size, until the end.
+UNSEEN = 1e-4  # If the solution has less than this share of its error, it is held to the full tolerance.
+SAFE_ERROR = 0.25  # Below this error, steps go without it,
+MOST_SAFE_GROWTH, MOST_UNPERTURBED_STEPS = 4.0, 15  # until they are so much longer, or so many.
+WATCHED_STEPS = 16  # All of so many carry it, after an explicit step that it has limited.
+PUSH = 0.5  # In tolerances, before any other explicit step that carries it.
+MOST_REFUSALS = 16  # In a row, after which it is overruled.
+LARGEST_PERTURBATION = 1e8
 CROSSING_NODES = 7  # Chebyshev points at which each step's conditions are sampled.
 ROOT_ITERATIONS = 60
 NODES = (1 - np.cos(np.linspace(0, np.pi, CROSSING_NODES))) / 2
@@ -51,6 +60,10 @@ class Precision:
     def newton_tolerance(self, rtol: float) -> float:
         """As a share of the error tolerance, but never below rounding."""
         return min(0.1, max(0.003, 10 * self.epsilon / max(rtol, self.epsilon)))
+
+    def perturbation_rtol(self, rtol: float, atol: float) -> float:
+        """It stands for a disturbance by a tenth of each state's size."""
+        return min(0.1, 10 * max(rtol, min(atol, 1e-4), 100 * self.epsilon))
 
 
 PRECISIONS = {

@@ -22,12 +22,25 @@ _UPKEEP = (
     "MOST_REFINEMENTS",
     "BACKWARD_ROUNDINGS",
 )
+_PERTURBATION = (
+    "MOST_SMALL_STATES",
+    "AT_REST",
+    "UNSEEN",
+    "SAFE_ERROR",
+    "MOST_SAFE_GROWTH",
+    "MOST_UNPERTURBED_STEPS",
+    "WATCHED_STEPS",
+    "PUSH",
+    "MOST_REFUSALS",
+    "LARGEST_PERTURBATION",
+)
 _TABLES = ("NODES", "TO_CHEBYSHEV", "TO_POWERS")
 
 
 def rules_header() -> str:
     """The constants that the core shares with the torch engine, as C. They must come before the core."""
-    constants = {name: getattr(rules, name) for name in (*_NUMBERS, *_COUNTS, *_STIFF_COUNTS, *_UPKEEP)}
+    names = (*_NUMBERS, *_COUNTS, *_STIFF_COUNTS, *_UPKEEP, *_PERTURBATION)
+    constants = {name: getattr(rules, name) for name in names}
     constants |= {each.name: each.value for each in (*Status, *Trigger)}
     constants |= {"SAMPLE": SAMPLE, "INPUT": INPUT, "GUARD": GUARD}
     tables = {name: ", ".join(map(repr, np.ravel(getattr(rules, name)).tolist())) for name in _TABLES}

@@ -79,6 +79,7 @@ def precision_fields(method: Method, dtype: torch.dtype) -> Fields:
     precision = PRECISIONS[dtype]
     return {
         "newton_tolerance": precision.newton_tolerance(method.rtol),
+        "perturbation_rtol": precision.perturbation_rtol(method.rtol, method.atol),
         "epsilon": precision.epsilon,
         "same_time": precision.same_time,
         "zeno_ratio": precision.zeno_ratio,

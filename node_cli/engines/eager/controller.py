@@ -38,14 +38,19 @@ def shortest_step(t: Floats, span: Floats) -> Floats:
     return UNDERFLOW_RATIO * np.maximum(np.abs(t), 1e-20 * span)
 
 
+def blended(fine: Tensor, coarse: Tensor | None = None) -> Tensor:
+    """DOP853's blend of the squares of its fifth- and third-order estimates."""
+    if coarse is None:
+        return fine
+    both = fine + 0.01 * coarse
+    return torch.where(both > 0, fine * (fine / both), both)
+
+
 def error_norm(
     estimates: list[Tensor], tolerance: Tensor, y_next: Tensor, converged: Tensor | None
 ) -> Floats:
     """In units of the tolerance. NaN where the step is not finite, and inf where Newton's method failed."""
-    error, *coarse = (scaled_mean_square(estimate, tolerance) for estimate in estimates)
-    if coarse:  # DOP853's blend of its fifth- and third-order estimates.
-        both = error + 0.01 * coarse[0]
-        error = torch.where(both > 0, error * (error / both), both)
+    error = blended(*(scaled_mean_square(estimate, tolerance) for estimate in estimates))
     error = torch.where(y_next.isfinite().all(1), error.sqrt(), torch.nan)
     return to_host(error if converged is None else torch.where(converged | error.isnan(), error, torch.inf))
 

@@ -19,12 +19,14 @@ from node_cli.tensors import to_host
 
 def handle_due_events(
     stepper: Stepper, progress: IntegratorState, recorder: Recorder, state: Tensor
-) -> tuple[Tensor, list[int]]:
-    """Handles all that is due. Returns the state, and the trajectories whose slope may have jumped."""
+) -> tuple[Tensor, list[int], list[int]]:
+    """Handles all that is due. Returns the state, the trajectories whose slope must be taken again, and those
+    of them that had an action or a new input.
+    """
     handler = _Handler(stepper, progress, recorder, state)
     while len((due := progress.due(stepper.evaluator.schedule)).indices):
         handler.handle(due)
-    return handler.state, handler.changed
+    return handler.state, handler.changed + handler.jumped, handler.jumped
 
 
 class _Handler:
@@ -34,6 +36,7 @@ class _Handler:
         self.stepper, self.progress, self.recorder, self.state = stepper, progress, recorder, state
         self.evaluator, self.schedule = stepper.evaluator, stepper.evaluator.schedule
         self.changed: list[int] = []
+        self.jumped: list[int] = []
 
     def handle(self, due: DueEvents) -> None:
         progress = self.progress
@@ -47,7 +50,7 @@ class _Handler:
                 self.save_current_state(due.indices[mine], points[mine])
             elif kind == INPUT:
                 progress.row[due.indices[mine]] = self.schedule.row[points[mine]]
-                self.changed += due.indices[mine].tolist()
+                self.jumped += due.indices[mine].tolist()
             else:
                 self.fire(kind, due.indices[mine], points[mine], due.slot[mine])
 
@@ -129,7 +132,7 @@ class _Handler:
         before = self.evaluator.take(self.state, action.indices)
         self.recorder.entry(action, before)
         self.state = self.evaluator.put(self.state, action.indices, self.stepper.act(action, before))
-        self.changed += action.indices.tolist()
+        self.jumped += action.indices.tolist()
 
     def stop(self, indices: Ints, event: int) -> None:
         """All later samples read the final state."""

@@ -51,15 +51,20 @@ class TorchSolver(AutogradSolver):
     def on_recorded_grid(self, weights: Tensor, parameters: Tensor) -> TorchSolver:
         """A solver held to the steps taken at these values, which is what the gradient differentiates."""
         grid = RecordedGrid(len(self.problem.schedule))
-        replace(self, options=Options(record=grid)).solve(weights, parameters)
+        replace(self, options=Options(differentiated=True, record=grid)).solve(weights, parameters)
         return replace(self, options=Options(replay=grid))
+
+    @property
+    def _differentiated(self) -> TorchSolver:
+        """For the discrete sensitivities. A continuous adjoint has steps and a control of its own."""
+        return replace(self, options=replace(self.options, differentiated=True))
 
     def _solve(self, evaluator: Evaluator, log_events: bool) -> Solution:
         return self._solution(self._integrated(Stepper(evaluator, self.method), Recorder(log_events)))
 
     def _jacobian(self, evaluator: Evaluator) -> tuple[Solution, Tensor]:
         recorder = TangentRecorder(Stepper(evaluator, self.method))
-        solution = self._solution(self._integrated(recorder.stepper, recorder))
+        solution = self._solution(self._differentiated._integrated(recorder.stepper, recorder))
         recorder.propagate()
         return solution, recorder.jacobian
 
@@ -67,10 +72,10 @@ class TorchSolver(AutogradSolver):
         stepper = Stepper(evaluator, self.method)
         if self.method.sensitivity == Sensitivity.BACKPROP:
             with torch.enable_grad():
-                solution = self._solution(self._integrated(stepper, Recorder()))
+                solution = self._solution(self._differentiated._integrated(stepper, Recorder()))
             return solution, AutogradTape(evaluator, solution.outputs)
         if self.method.sensitivity == Sensitivity.CHECKPOINT:
-            checkpoints = CheckpointTape(stepper, self.options)
+            checkpoints = CheckpointTape(stepper, self._differentiated.options)
             return self._solution(checkpoints.integrator), checkpoints
         tape = ContinuousTape(stepper, self.method.sensitivity == Sensitivity.INTERPOLATING)
         solution = self._solution(self._integrated(stepper, tape))

@@ -26,6 +26,7 @@ from node_cli.engines.eager.controller import (
 from node_cli.engines.eager.due_events import handle_due_events
 from node_cli.engines.eager.entries import NONE, Samples, Step
 from node_cli.engines.eager.penetration import has_penetrated, note_far_sides
+from node_cli.engines.eager.perturbation import Perturbation
 from node_cli.engines.eager.recorder import Inside, Recorder
 from node_cli.engines.eager.root_finding import Roots, find_roots
 from node_cli.engines.eager.runge_kutta import Stages
@@ -44,6 +45,7 @@ BLOCK = 16  # The FSAL slope is dropped at each multiple of this many passes, wh
 @dataclass(frozen=True)
 class Options:
     check_finite: bool = False  # After each fixed step, at the price of a host sync.
+    differentiated: bool = False  # Whether the steps must suit their own derivative too.
     record: RecordedGrid | None = None
     replay: RecordedGrid | None = None
 
@@ -82,6 +84,10 @@ class Integrator:
         self.controller = Controller(method, count) if method.adaptive and options.replay is None else None
         switches = self.controller is not None and stepper.tableaus[1] is not None
         self.stiffness = Stiffness(count, stiff_step_cost(evaluator.states)) if switches else None
+        self.perturbation = None
+        if self.controller is not None and options.differentiated:
+            rtol = evaluator.precision.perturbation_rtol(method.rtol, method.atol)
+            self.perturbation = Perturbation(count, method.atols(evaluator.states), rtol)
         self.tstops, self.span = schedule.tstops(method.adaptive), schedule.end - schedule.start
         self.budget = method.budget(schedule)
         self.root_events = system.triggered_by(Trigger.WHEN)
@@ -97,8 +103,8 @@ class Integrator:
 
     def checkpoint(self) -> Integrator:
         twin = copy.copy(self)
-        twin.progress, twin.controller, twin.stiffness = copy.deepcopy(
-            (self.progress, self.controller, self.stiffness)
+        twin.progress, twin.controller, twin.stiffness, twin.perturbation = copy.deepcopy(
+            (self.progress, self.controller, self.stiffness, self.perturbation)
         )
         twin.fsal_valid = self.fsal_valid.copy()
         return twin
@@ -110,8 +116,10 @@ class Integrator:
             interrupt.poll()
             if self.passes % BLOCK == 0:
                 self.fsal, self.fsal_valid[:] = self.fsal.detach(), False
-            self.state, changed = handle_due_events(self.stepper, progress, self.recorder, self.state)
+            self.state, changed, jumped = handle_due_events(self.stepper, progress, self.recorder, self.state)
             self.fsal_valid[changed] = False
+            if self.perturbation is not None:
+                self.perturbation.jumped[jumped] = True
             spent = progress.counts[:, 1] + progress.counts[:, 2] >= self.budget
             progress.finish(np.flatnonzero(progress.running & spent), Status.STEP_BUDGET)
             if progress.running.any():
@@ -205,10 +213,11 @@ class Integrator:
                 return np.flatnonzero(finite), bool(finite.all())
             tolerance = self.stepper.tolerance.at(stages.y, stages.y_next)
             error = error_norm(stages.error_estimates(), tolerance, stages.y_next, stages.converged)
+        error, h_rho = self.with_perturbation(trial, error)
         accepted = self.controller.accept_step(
             step.indices, stages.tableau.error_order, step.t_next - step.t, error
         )
-        self.choose_next_tableau(trial, accepted, tolerance)
+        self.choose_next_tableau(trial, accepted, tolerance, h_rho)
         progress.counts[step.indices[~accepted], 2] += 1
         stuck = self.controller.step_underflows(step.indices, step.t, self.span[step.indices])
         if np.isnan(error).any():  # The first slope does not depend on the step size.
@@ -217,7 +226,24 @@ class Integrator:
         progress.finish(step.indices[stuck], status)
         return np.flatnonzero(accepted & ~stuck), bool(np.isfinite(error).all())
 
-    def choose_next_tableau(self, trial: _Trial, accepted: NDArray[np.bool_], tolerance: Tensor) -> None:
+    def with_perturbation(self, trial: _Trial, error: Floats) -> tuple[Floats, dict[int, float]]:
+        """The larger of each row's two errors, and the h rho of the rows in which that is the perturbation's."""
+        if (perturbation := self.perturbation) is None:
+            return error, {}
+        accepted = self.progress.counts[trial.step.indices, 1]
+        if not len(rows := perturbation.due(self.stepper, trial.step, trial.stages, accepted, error <= 1)):
+            return error, {}
+        step, stages = trial.step.select(rows), trial.stages.select(partial(self.evaluator.take, rows=rows))
+        stages.states = [self.evaluator.take(each, rows) for each in trial.stages.states]
+        shortest = shortest_step(step.t, self.span[step.indices])
+        found, h_rho = perturbation.errors(self.stepper, step, stages, accepted[rows], error[rows], shortest)
+        larger = found > error[rows]
+        error[rows[larger]] = found[larger]
+        return error, dict(zip(rows[larger].tolist(), h_rho[larger].tolist(), strict=True))
+
+    def choose_next_tableau(
+        self, trial: _Trial, accepted: NDArray[np.bool_], tolerance: Tensor, perturbed: dict[int, float]
+    ) -> None:
         stiffness, step, progress = self.stiffness, trial.step, self.progress
         if stiffness is None or self.controller is None:
             return
@@ -228,7 +254,9 @@ class Integrator:
         room = np.minimum(self.tstops[progress.cursor[indices]] - step.t, self.method.max_step)
         tried, to_end = progress.counts[indices, 1:].sum(1), self.schedule.end[indices] - step.t
         if (due := stiffness.test_is_due(indices, tried, h, room, to_end)).any():
-            stiffness.note_explicit_step(indices[due], h[due], _h_rho(trial.stages, tolerance)[due])
+            h_rho = _h_rho(trial.stages, tolerance)
+            h_rho[list(perturbed)] = list(perturbed.values())
+            stiffness.note_explicit_step(indices[due], h[due], h_rho[due])
 
     def conditions_at(self, trial: _Trial, rows: Ints, theta: Floats) -> Floats:
         with torch.no_grad():

@@ -29,6 +29,12 @@ static double scaled_norm(const StepControl *control, const real *x, const real 
     return sqrt(scaled_mean_square(control, 1, x, y, y));
 }
 
+/* DOP853's blend of the squares of its fifth- and third-order estimates. */
+static double blended(double fine, double coarse) {
+    const double both = fine + 0.01 * coarse;
+    return both > 0 ? fine * (fine / both) : both;
+}
+
 static double shortest_step(double t, double span) { return UNDERFLOW_RATIO * larger(fabs(t), 1e-20 * span); }
 
 /* The starting step of Hairer, Norsett and Wanner (section II.4) is in two halves, around an Euler step.

@@ -3,6 +3,7 @@
 #ifndef CORE_INTEGRATOR_H
 #define CORE_INTEGRATOR_H
 
+#include "perturbation.h"
 #include "root_finding.h"
 
 #define EACH_SAMPLE(point, w, e)                                                 \
@@ -68,8 +69,8 @@ static void begin_trajectory(Workspace *w) {
     const ConditionState never_fired = {t, 0, 0, 0, 0, 0};
     memset(s, 0, sizeof *s);
     s->t = t, s->controller.h = NAN, s->row = s->last_step_row = row;
-    s->time_source = CONSTANT_TIME, s->running = true;
-    evaluate_start(w);
+    s->time_source = CONSTANT_TIME, s->running = s->perturbation.jumped = true;
+    clear_padded(w->perturbation, n), evaluate_start(w);
     copy(w->y, w->values, n);
     EACH(event, w->model.events) w->pending[event] = false;
     EACH(which, w->model.conditions) w->conditions[which] = never_fired;
@@ -105,7 +106,9 @@ static void set_time_source(Workspace *w, count_t source) {
 }
 
 /* In the state or the inputs: the slope and the Jacobian from before it are no guide to those after. */
-static void note_jump(Workspace *w) { w->fsal_valid = false, w->state->kept.upkeep.uses = 0; }
+static void note_jump(Workspace *w) {
+    w->fsal_valid = false, w->state->kept.upkeep.uses = 0, w->state->perturbation.jumped = true;
+}
 
 static void evaluate_action(Workspace *w, const TapeEntry *e, real *out) {
     evaluate_at(w, w->model.event[e->event].action, e->t, e->t, e->last_dt, e->row, state_of(e), out,
@@ -211,20 +214,19 @@ static double error_norm(Workspace *w, const TapeEntry *e, bool converged) {
     const Tableau *tableau = tableau_of(w, e);
     if (!all_finite(w->y_next, w->model.states)) return NAN;
     double error = mean_square_error(w, e, tableau->error);
-    if (tableau->coarse_error) { /* DOP853's blend of its fifth- and third-order estimates */
-        const double both = error + 0.01 * mean_square_error(w, e, tableau->coarse_error);
-        error = both > 0 ? error * (error / both) : both;
-    }
+    if (tableau->coarse_error) error = blended(error, mean_square_error(w, e, tableau->coarse_error));
     return converged || isnan(error) ? sqrt(error) : INFINITY;
 }
 
 /* Hairer's estimate, from the last two stages, which are at the same time. */
-static double h_rho(Workspace *w, const TapeEntry *e) {
-    const double slopes = mean_square_error(w, e, w->method.slope_gap);
-    return sqrt(slopes / mean_square_error(w, e, w->method.state_gap));
+static double h_rho(Workspace *w, const TapeEntry *e, bool perturbed) {
+    const real *slopes = w->method.slope_gap, *states = w->method.state_gap;
+    if (perturbed) return sqrt(perturbed_square(w, e, slopes) / perturbed_square(w, e, states));
+    return sqrt(mean_square_error(w, e, slopes) / mean_square_error(w, e, states));
 }
 
-static void choose_next_tableau(Workspace *w, const TapeEntry *e, bool accepted) {
+/* `perturbed` says that the perturbation, and not the solution, has limited the step. */
+static void choose_next_tableau(Workspace *w, const TapeEntry *e, bool accepted, bool perturbed) {
     IntegratorState *s = w->state;
     const Trajectory *path = &w->trajectory;
     const double h = e->t_next - e->t, cost = w->method.stiff_cost;
@@ -232,7 +234,7 @@ static void choose_next_tableau(Workspace *w, const TapeEntry *e, bool accepted)
     const double to_end = path->points[path->point_count - 1].time - e->t;
     if (e->stiff) note_stiff_step(&s->stiffness, &s->controller, cost, accepted ? h : 0);
     else if (stiffness_test_is_due(&s->stiffness, s->accepted + s->rejected, cost, h, room, to_end))
-        note_explicit_step(&s->stiffness, h, h_rho(w, e));
+        note_explicit_step(&s->stiffness, h, h_rho(w, e, perturbed));
 }
 
 /* Whether the step is accepted. It ends the trajectory if no step can be. */
@@ -242,12 +244,14 @@ static bool control_step(Workspace *w, const TapeEntry *e, bool converged) {
         if (!all_finite(w->y_next, w->model.states)) finish(w, NON_FINITE);
         return s->running;
     }
-    const double error = error_norm(w, e, converged);
+    const double own = error_norm(w, e, converged);
+    const bool perturbs = w->differentiated && own <= 1 && perturbation_is_due(w, e);
+    const double span = span_of(&w->trajectory);
+    const double error = perturbs ? larger(own, perturbation_error(w, e, own, shortest_step(e->t, span))) : own;
     const bool accepted = accept_step(&s->controller, tableau_of(w, e)->error_order, e->t_next - e->t, error);
-    if (w->method.stiff_tableau.stages) choose_next_tableau(w, e, accepted);
+    if (w->method.stiff_tableau.stages) choose_next_tableau(w, e, accepted, error > own);
     s->rejected += !accepted;
-    if (step_underflows(&s->controller, e->t, span_of(&w->trajectory)))
-        finish(w, isnan(error) ? NON_FINITE : STEP_UNDERFLOW);
+    if (step_underflows(&s->controller, e->t, span)) finish(w, isnan(error) ? NON_FINITE : STEP_UNDERFLOW);
     /* The first slope does not depend on the step size, so a shorter step would fail too. */
     if (isnan(error) && !all_finite(slope_of(w, e, 0), w->model.states)) finish(w, NON_FINITE);
     return accepted && s->running;

@@ -92,7 +92,7 @@ typedef struct {
     StepControl control;
     StageMatrix matrix;
     double stiff_cost; /* of one of its steps, in explicit ones */
-    double newton_tolerance, epsilon, same_time, zeno_ratio; /* see ode/rules.py */
+    double newton_tolerance, perturbation_rtol, epsilon, same_time, zeno_ratio; /* see ode/rules.py */
     const real *slope_gap, *state_gap; /* weights for the differences between the last two explicit stages */
 } Method;
 

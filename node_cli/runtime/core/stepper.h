@@ -127,7 +127,7 @@ static bool solve_stages(Workspace *w, TapeEntry *e, Newton *newton) {
         combine(w, e, tableau->a + i * tableau->stages, i, w->base);
         if (matrix->kept) combine(w, e, matrix->predictor + i * tableau->stages, i, w->stage);
         converged &= solve_stage(w, e, i, newton);
-        if (w->recording) /* the VJP is taken at the converged stage, not at Newton's last evaluation */
+        if (w->differentiated) /* the VJP is taken at the converged stage, not at Newton's last evaluation */
             evaluate(w, FIELD, time_at(e, tableau->c[i]), e->row, w->stage, w->values, saved_of(w, e, i));
     }
     return converged;
@@ -156,7 +156,7 @@ static void keep_fsal(Workspace *w, const TapeEntry *e) {
     w->fsal_valid = stage != NONE && e->root == NONE;
     if (!w->fsal_valid) return;
     copy(w->fsal, slope_of(w, e, stage), w->model.states);
-    if (w->recording) team_copy_reals(w->fsal_saved, saved_of(w, e, stage), w->saved_size);
+    if (w->differentiated) team_copy_reals(w->fsal_saved, saved_of(w, e, stage), w->saved_size);
 }
 
 /* Fills in the entry's slopes and w->y_next. False if Newton's corrections did not get below newton_scale. */
@@ -165,7 +165,7 @@ static bool take_step(Workspace *w, TapeEntry *e) {
     bool converged = true;
     if (w->fsal_valid && !tableau->implicit) { /* the Jacobian needs the first stage's saved values */
         copy(slope_of(w, e, 0), w->fsal, w->model.states);
-        if (w->recording) team_copy_reals(saved_of(w, e, 0), w->fsal_saved, w->saved_size);
+        if (w->differentiated) team_copy_reals(saved_of(w, e, 0), w->fsal_saved, w->saved_size);
     } else {
         evaluate(w, FIELD, e->t, e->row, state_of(e), slope_of(w, e, 0), saved_of(w, e, 0));
     }

@@ -27,12 +27,22 @@ typedef struct {
     count_t row, step;
 } KeptJacobian;
 
-/* The state, kept_y, event times, ConditionStates and pending flags follow it in memory: one copy is a checkpoint. */
+/* When the steps must carry the perturbation of perturbation.h. */
+typedef struct {
+    double safe_h;             /* a step up to this long need not */
+    count_t skipped, refusals; /* the steps in a row that did not, and that it rejected */
+    count_t watched;           /* the steps that are still to carry it in any case */
+    bool jumped, damped;
+} Perturbation;
+
+/* The state, the perturbation, kept_y, event times, ConditionStates and pending flags follow it in memory: one copy
+   is a checkpoint. */
 typedef struct {
     double t, last_dt, longest_dt;
     Controller controller;
     Stiffness stiffness;
     KeptJacobian kept;
+    Perturbation perturbation;
     count_t cursor;             /* the next schedule point */
     count_t row, last_step_row; /* the table rows whose inputs hold now, and held during the last step */
     count_t time_source, status, accepted, rejected, stiff_steps, firings;
@@ -88,13 +98,14 @@ typedef struct {
     count_t stiff_steps; /* of all the trajectories so far */
 
     IntegratorState *state;
-    real *y, *kept_y;
+    real *y, *perturbation, *kept_y;
     double *event_times;
     ConditionState *conditions;
     bool *pending;
 
     Tape *tape, scratch_tape;
     bool recording, fsal_valid;
+    bool differentiated; /* whether the steps must suit a derivative too; then each stage keeps its saved values */
     TapeEntry *draft;         /* NULL unless PRIVATE_DRAFTS */
     real *fsal;               /* the slope at the current state */
     real *saved, *fsal_saved; /* the team's, which the platform sets: of any function, and of that slope */
@@ -148,13 +159,14 @@ static void lay_out_state(Workspace *w, Arena *arena) {
     const Model *m = &w->model;
     const size_t y = ALIGNED(sizeof(IntegratorState));
     const size_t y_bytes = ALIGNED((size_t)w->stride * sizeof(real));
-    const size_t times = y + (w->method.matrix.kept ? 2 : 1) * y_bytes;
+    const size_t times = y + (w->method.matrix.kept ? 3 : 2) * y_bytes;
     const size_t conditions = times + (size_t)m->event_times * sizeof(double);
     const size_t pending = conditions + (size_t)m->conditions * sizeof(ConditionState);
     w->state_bytes = ALIGNED(pending + (size_t)m->events * sizeof(bool));
     unsigned char *block = TAKE(arena, unsigned char, w->state_bytes);
     if (!block) return;
-    w->state = (IntegratorState *)block, w->y = (real *)(block + y), w->kept_y = (real *)(block + y + y_bytes);
+    w->state = (IntegratorState *)block, w->y = (real *)(block + y);
+    w->perturbation = (real *)(block + y + y_bytes), w->kept_y = (real *)(block + y + 2 * y_bytes);
     w->event_times = (double *)(block + times), w->conditions = (ConditionState *)(block + conditions);
     w->pending = (bool *)(block + pending);
 }

@@ -115,9 +115,9 @@ def private_bytes(problem: Problem, method: Method) -> int:
     implicit_stages = stiff.stages if stiff else 0
     stages = -(-max(method.tableau.stages, implicit_stages) // 8) * 8  # So that most tableaus share a kernel.
     widest = max(n + times, problem.outputs, conditions)
-    reals = (10 + 2 * stages) * n + 2 * widest + 2 * problem.args.shape[1] + times + 2
+    reals = (11 + 2 * stages) * n + 2 * widest + 2 * problem.args.shape[1] + times + 2
     linear_solvers = implicit_stages * (size * n * n + 8 * n + 80)
-    total: int = size * reals + linear_solvers + 120 * conditions + 8 * times + events + 584
+    total: int = size * reals + linear_solvers + 120 * conditions + 8 * times + events + 632
     return -(-total // 8) * 8
 
 
