@@ -11,9 +11,9 @@ import numpy as np
 from node_cli.checks.stack import Place
 from node_cli.checks.tensor_names import Held, assignment_of, source_file
 from node_cli.data.dataset import Floats
-from node_cli.models.custom import UserFunction
 from node_cli.models.formulas import Learned
-from node_cli.models.model import Model
+from node_cli.models.model import NOISE_TENSOR, Model
+from node_cli.models.user_function import UserFunction
 from node_cli.ode.problem import Ints
 from node_cli.training.variables import Variables
 
@@ -29,6 +29,10 @@ class Group:
 
 def is_custom(model: Model) -> bool:
     return model.dynamics is not None and isinstance(model.dynamics.field, UserFunction)
+
+
+def is_users_module(model: Model) -> bool:
+    return is_custom(model) or model.own_loss is not None
 
 
 def public_name(model: Model, path: str) -> str:
@@ -61,7 +65,9 @@ def _shared(model: Model) -> Iterator[Group]:
 
 def place_of_group(model: Model, group: Group) -> Place:
     """The config key, or the line of the user's module, that declares the group."""
-    if is_custom(model):
+    if group.tensor == NOISE_TENSOR:
+        return Place(key="loss.noise")
+    if is_users_module(model):
         return _assignment(model, group.tensor) if group.tensor else Place(key="model")
     if not isinstance(model.module, Learned):
         return Place(key="model")

@@ -1,4 +1,4 @@
-"""What the commands that read a finished run share: from arguments to an exit status."""
+"""What the commands that take no Hydra config share: from arguments to an exit status."""
 
 import argparse
 import json
@@ -10,6 +10,7 @@ from contextlib import nullcontext, suppress
 from importlib import metadata
 from pathlib import Path
 
+from node_cli import notices
 from node_cli.cli.process import reduce_gc
 from node_cli.diagnostic import Code, DiagnosticError
 from node_cli.phases import progress_shown
@@ -18,8 +19,13 @@ INTERRUPTED = 130
 
 
 def run_parser(program: str, description: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(program, description=description, allow_abbrev=False)
+    parser = command_parser(program, description)
     parser.add_argument("run", metavar="RUN", type=Path, help="a folder that node-train wrote")
+    return parser
+
+
+def command_parser(program: str, description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(program, description=description, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"{program} {metadata.version('node-train')}")
     return parser
 
@@ -27,6 +33,11 @@ def run_parser(program: str, description: str) -> argparse.ArgumentParser:
 def say(text: object) -> None:
     """Messages go to standard error. Control characters from users' files do not reach the terminal."""
     print(printable(str(text)), file=sys.stderr)
+
+
+def relay(notice: notices.Notice) -> None:
+    if not isinstance(notice, notices.KernelBuilt):
+        say(notice if isinstance(notice, str) else notice.finding)
 
 
 def printable(text: str) -> str:
@@ -47,7 +58,8 @@ def run_command(
         reduce_gc()
     try:
         options = parser.parse_args(argv)
-        _recall_doubts(options.run)
+        if "run" in options:
+            _recall_doubts(options.run)
         with progress_shown(say, "Working") if argv is None else nullcontext():
             return action(options)
     except SystemExit as leaving:

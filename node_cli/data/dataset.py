@@ -3,13 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+if TYPE_CHECKING:
+    from node_cli.data.items import Items
+
 Floats = NDArray[np.float64]
 SPLITS = ("train", "validation", "test")
 TRAIN, VALIDATION, TEST = range(3)
+# A cell such as <0.5 has its limit as its value, and its sign as one of these in a column beside it.
+CENSORING_MARKS = {"<": -1, "<=": -2, ">": 1, ">=": 2}
+_CENSORING = "censoring of "
+
+
+def censoring_column(name: str) -> str:
+    return _CENSORING + name
 
 
 @dataclass(frozen=True)
@@ -77,6 +88,7 @@ class Dataset:
     unused_columns: tuple[str, ...] = ()  # Headers that were not read, if all training files have the same.
     # What the model's config takes from files, by the text that names each. A run keeps them with its data.
     arrays: dict[str, Floats] = field(default_factory=dict)
+    items: dict[str, Items] = field(default_factory=dict)  # Of `dataset=custom`, by the trajectory's id.
     levels: dict[str, list[str]] = field(default_factory=dict)  # Of each column whose numbers stand for text.
 
     @property
@@ -86,7 +98,8 @@ class Dataset:
     @property
     def measured(self) -> list[str]:
         """The columns that a model could be fitted to."""
-        return [name for name in self.columns if name not in (*self.inputs, *self.covariates)]
+        others = {*self.inputs, *self.covariates, *map(censoring_column, self.columns)}
+        return [name for name in self.columns if name not in others]
 
     def has(self, split: int) -> bool:
         return any((trajectory.split == split).any() for trajectory in self.trajectories)
@@ -109,3 +122,4 @@ class Wanted:
     everything: bool = False  # A black-box model fits every numeric column that has no other role.
     # The shape of each array among those names, whose elements a file may spell in other ways.
     arrays: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    censoring: bool = False  # Whether a cell may be a limit, such as <0.5.

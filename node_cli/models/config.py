@@ -17,6 +17,8 @@ class ParameterConfig:
     per_trajectory: bool = False
     shape: list[int] | None = field(default=None, metadata={"omit_default": True})
     scale: str = field(default="linear", metadata={"omit_default": True})  # Or `log`.
+    prior: str | None = field(default=None, metadata={"omit_default": True})
+    prior_scale: str = field(default="linear", metadata={"omit_default": True})  # Or `log` or `log10`.
 
 
 @dataclass
@@ -79,6 +81,11 @@ class CustomConfig(TargetConfig):
 
 
 @dataclass
+class ModuleConfig(TargetConfig):
+    kind: str = "module"
+
+
+@dataclass
 class CoordinateMlpConfig:
     kind: str = "coordinate_mlp"
     inputs: list[Expression] = field(default_factory=lambda: ["x", "y"])
@@ -92,4 +99,6 @@ class CoordinateMlpConfig:
     penalty: float = 0.0
 
 
-ModelConfig = EquationsConfig | MlpConfig | HamiltonianConfig | CustomConfig | CoordinateMlpConfig
+ModelConfig = (
+    EquationsConfig | MlpConfig | HamiltonianConfig | CustomConfig | ModuleConfig | CoordinateMlpConfig
+)

@@ -89,6 +89,11 @@ def _spread(result: Result, names: list[str]) -> list[str]:
 
 def error_table(result: Result) -> Table | None:
     """A column for each split that has measurements."""
+    if own := {name: each for name, each in result.metrics.items() if each and "loss" in each}:  # A module's.
+        metrics = dict.fromkeys(name for each in own.values() for name in each)
+        return Table(
+            ["mean", *own], [[name, *(number(x.get(name)) for x in own.values())] for name in metrics]
+        )
     splits = {name: each for name, each in result.metrics.items() if each and any(map(each.get, _ERRORS))}
     if not splits:
         return None
@@ -107,8 +112,15 @@ def outcomes(result: Result) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in result.outcomes.items())
 
 
+def criteria(result: Result) -> dict[str, str]:
+    """Only their differences matter, so they have fixed decimals."""
+    figures = {"nll": result.nll, "AIC": result.aic, "BIC": result.bic}
+    return {name: f"{x:.3f}" if abs(x) < 1e9 else number(x) for name, x in figures.items() if x is not None}
+
+
 def losses(result: Result) -> str:
     validation = (
         "" if result.validation_loss is None else f", validation loss {number(result.validation_loss, 6)}"
     )
-    return f"loss {number(result.loss, 6)}{validation}"
+    terms = f" ({number(sum(result.terms.values()), 3)} of it from further terms)" if result.terms else ""
+    return f"loss {number(result.loss, 6)}{terms}{validation}"

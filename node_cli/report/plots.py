@@ -7,7 +7,9 @@ from node_cli import interrupt
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
 from node_cli.report import (
     array_plots,
+    module_plots,
     network_plots,
+    own_loss_plots,
     path_plots,
     regression_plots,
     rest_plots,
@@ -37,6 +39,8 @@ def draw(view: View) -> list[Plot]:
 
 
 def _painters(curves: Curves) -> list[Painter]:
+    if curves.model.own_loss:
+        return [own_loss_plots.learned, training_plots.loss, own_loss_plots.metrics]
     if curves.dataset.image_shape and curves.model.dynamics is None:
         return [
             regression_plots.picture,
@@ -72,7 +76,7 @@ def _painters(curves: Curves) -> list[Painter]:
     ]
     if not curves.timeline.time.any() and curves.timeline.at_rest.any():  # Nothing happens in time.
         return [rest_plots.steady_states, network_plots.networks, *trained]
-    return [*first, path_plots.phase, network_plots.networks, *trained]
+    return [*first, path_plots.phase, network_plots.networks, module_plots.learned, *trained]
 
 
 def _not_drawn(name: str, error: Exception) -> Diagnostic:

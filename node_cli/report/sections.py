@@ -42,6 +42,7 @@ def overview(view: View, verdict: Verdict) -> Iterator[Html]:
     figures = {
         "loss": number(result.loss, 5),
         "validation loss": None if result.validation_loss is None else number(result.validation_loss, 5),
+        **digest.criteria(result),
         "steps": f"{result.steps:,}",
         "time": digest.duration(result.seconds),
         "outcomes": digest.outcomes(result),
@@ -71,6 +72,8 @@ def parameters(view: View, verdict: Verdict) -> Iterator[Html]:
     yield from (tag("p", note, kind="caution") for note in verdict.error_notes)
     if any(each["stderr"] is not None for each in result.parameters.values()):
         method = "Standard errors are from the Jacobian at the fit, with the residual variance SSE/(n − p)."
+        if view.config.loss.name == "likelihood":
+            method = "Standard errors are from the curvature of the likelihood and of any priors at the fit."
         yield tag("p", f"{method} They assume independent errors and a model of the right form.", kind="note")
     shared = families(each.name for each in view.simulation.timeline.model.scalars).values()
     in_large_arrays = {name for names in shared if len(names) > _LARGEST_LISTED for name in names}
@@ -105,6 +108,8 @@ def data(view: View) -> Iterator[Html]:
     dataset, counts = timeline.dataset, np.bincount(timeline.split, minlength=len(SPLITS))
     if dataset.notes:
         yield tag("ul", *(tag("li", note) for note in dataset.notes))
+    if dataset.items:
+        return
     timed = dataset.image_shape is None
     yield facts(
         {
@@ -153,9 +158,9 @@ def method(view: View) -> Iterator[Html]:
         {
             "Model": f"{config.model.kind}, {counted(model.weights.size, 'shared trained value')}",
             "Networks": "; ".join(networks),
-            "Solver": _solver(view) if model.dynamics else None,
-            "Gradients": config.sensitivity.name if model.dynamics else None,
-            "Loss": config.loss.name
+            "Solver": _solver(view) if model.dynamics or model.own_loss else None,
+            "Gradients": config.sensitivity.name if model.dynamics or model.own_loss else None,
+            "Loss": config.loss_name
             + ("" if config.loss.minimize is None else f": {config.loss.minimize}")
             + "".join(f" + {term}" for term in config.loss.add),
             "Optimiser": stages
@@ -174,7 +179,8 @@ def _solver(view: View) -> str:
     used = view.backend.method
     if used.adaptive:
         return f"{used.name}, rtol {used.rtol:g}, atol {used.atol:g}"
-    rule = " (the 3/8 rule)" if view.backend.engine.capabilities.takes_three_eighths_rule(used) else ""
+    by_odeint = used.name == "rk4" and view.simulation.timeline.model.own_loss is not None
+    rule = " (the 3/8 rule)" * (by_odeint or view.backend.engine.capabilities.takes_three_eighths_rule(used))
     steps = f"steps of at most {used.fixed_step:g}" if math.isfinite(used.fixed_step) else "one step a sample"
     return f"{used.name}{rule}, {steps}"
 

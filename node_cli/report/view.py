@@ -10,6 +10,7 @@ from node_cli.runs.result import Result
 from node_cli.training.backend import Backend
 from node_cli.training.simulation import Simulation
 from node_cli.training.stages import Stage
+from node_cli.training.tasks.task import Task
 
 
 @dataclass(frozen=True)
@@ -22,3 +23,4 @@ class View:
     # At the data's rows. Its timeline has the dataset, and the model at the reported values.
     simulation: Simulation
     stages: Sequence[Stage] = ()
+    shown: Task | None = None  # For `model=module`: of the items that its own plot is given.

@@ -17,7 +17,8 @@ from node_cli.data.elements import find_arrays
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config, suggest
 from node_cli.engines.eager.engine import TorchEngine
 from node_cli.engines.registry import capabilities_of
-from node_cli.models.config import EquationsConfig
+from node_cli.models.config import EquationsConfig, ModuleConfig
+from node_cli.models.custom import named_scalars
 from node_cli.models.model import Model
 from node_cli.ode.method import Method
 from node_cli.ode.solver import Engine
@@ -25,16 +26,23 @@ from node_cli.phases import phase
 from node_cli.runner.behaviour import behaviour_findings
 from node_cli.runner.build.assembly import build_model, choose_engine, method_of, user_module
 from node_cli.runner.build.devices import choose_placement, torch_settings
+from node_cli.runner.inference.bands import Bands
 from node_cli.runner.inference.changes import Changes, Given, GivenStart, constants_of, trained_values
 from node_cli.runner.inference.field import TrajectoryField
 from node_cli.runner.inference.grid import Sampling, longest_gap, resample, usual_gap
 from node_cli.runner.inference.new_data import read_new_data
-from node_cli.runner.inference.prediction import Prediction, as_prediction, solve_faithfully
+from node_cli.runner.inference.prediction import Prediction, as_prediction, problem_at, solve_faithfully
+from node_cli.runner.inference.profiling import profile
+from node_cli.runner.inference.reopened import Reopened, caveats, reopened
 from node_cli.runner.saved_model import PYTHON, SavedModel, read_saved_model
 from node_cli.runner.train.side_effects import seeded_globals
 from node_cli.runs.checkpoint import read_checkpoint
 from node_cli.training.backend import Backend
+from node_cli.training.estimate import check_level
+from node_cli.training.intervals import Profile
+from node_cli.training.refit import weights_kept
 from node_cli.training.simulation import simulation_problem
+from node_cli.training.tasks.module import solve_defaults
 from node_cli.training.timeline import Timeline
 
 Data = str | Path | pd.DataFrame
@@ -63,8 +71,11 @@ class TrainedModel:
         with torch_settings(config, self.placement):
             self.findings += behaviour_findings(checkpoint, self.model, self.dataset, self.placement)
         self.method = method_of(config, self.model, self.placement)
+        if own := self.model.own_loss:
+            solve_defaults(own, self.method, self.placement).attach(own.module)
         self._given_start: Model | None = None
         self._engine: Engine | None = None
+        self._fit: Reopened | None = None
 
     @property
     def states(self) -> list[str]:
@@ -81,6 +92,8 @@ class TrainedModel:
     @property
     def parameters(self) -> dict[str, float]:
         """The trained scalars, named as in result.json."""
+        if self.model.own_loss:
+            return {each.name: each.init for each in named_scalars(self.module)}
         return trained_values(self.model)
 
     @property
@@ -96,7 +109,7 @@ class TrainedModel:
 
     @property
     def module(self) -> nn.Module:
-        """Holds every tensor. For `model=custom` it is the user's own module."""
+        """Holds every tensor. For `model=custom` and `model=module` it is the user's own module."""
         return self.model.module
 
     @property
@@ -105,6 +118,7 @@ class TrainedModel:
         return self.field_of(self.trajectories[0])
 
     def field_of(self, trajectory: str | int) -> TrajectoryField:
+        self.require_equations("field")
         if self.model.dynamics is None:
             raise bad_config("model", "This model has no differential equation.", "Use simulate().")
         (chosen,) = _chosen(self.dataset, [trajectory]).trajectories
@@ -123,10 +137,18 @@ class TrainedModel:
         initial: Given | None = None,
         set: Given | None = None,
         trajectories: Sequence[str | int] | None = None,
+        bands: float | None = None,
     ) -> pd.DataFrame:
         """The table that node-predict writes. A failed trajectory raises; `predict` keeps its rows."""
         prediction = self.predict(
-            data, until=until, step=step, times=times, initial=initial, set=set, trajectories=trajectories
+            data,
+            until=until,
+            step=step,
+            times=times,
+            initial=initial,
+            set=set,
+            trajectories=trajectories,
+            bands=bands,
         )
         if prediction.failure:
             raise DiagnosticError(prediction.failure)
@@ -142,8 +164,10 @@ class TrainedModel:
         initial: Given | None = None,
         set: Given | None = None,
         trajectories: Sequence[str | int] | None = None,
+        bands: float | None = None,
     ) -> Prediction:
         """Like `simulate`, but with the events, each trajectory's outcome, any failure, and notes."""
+        self.require_equations("simulation")
         sampling = Sampling(until, step, times)
         changes = Changes.of(initial or {}, set or {}, self.model, constants_of(self.config, self.dataset))
         if self.model.dynamics is None and self.model.layout.cells and not sampling.is_default:
@@ -158,11 +182,40 @@ class TrainedModel:
             grid, sampled = resample(dataset, sampling, method, gap, width)
             timeline = Timeline(model, grid)
             backend = Backend(self.placement, self._engine_for(timeline), method)
+            wanted = (
+                None if bands is None else Bands(self._reopened(bands, "--bands").estimate, bands, changes)
+            )
             with changes.in_weights(model), phase("Solving"):
                 simulation, remarks = solve_faithfully(timeline, sampled, args, backend)
                 refuse_negative_bases(simulation, self.placement, args)
-        notes = [*self._notes(dataset, sampling, data is not None), *remarks]
-        return as_prediction(simulation, dataset, notes)
+                notes = [*self._notes(dataset, sampling, data is not None), *remarks]
+                prediction = as_prediction(simulation, dataset, notes)
+                if wanted is None:
+                    return prediction
+                backend = replace(backend, engine=TorchEngine()) if remarks else backend
+                problem = problem_at(timeline, sampled, args, backend) if model.dynamics else None
+                return wanted.added_to(prediction, simulation, problem, backend, caveats(self.folder))
+
+    def profile(self, parameters: Sequence[str] = (), level: float = 0.95) -> Profile:
+        """What node-profile finds: each parameter's interval, by default for all the shared ones."""
+        with torch_settings(self.config, self.placement):
+            run = self._reopened(level, "--level")
+            with weights_kept(run.estimate.task, run.estimate.x):
+                return profile(run, [parameters] if isinstance(parameters, str) else parameters, level)
+
+    def _reopened(self, level: float, key: str) -> Reopened:
+        check_level(level, key)
+        self._fit = self._fit or reopened(self.folder, self.config, self.dataset, self.model, self.placement)
+        return self._fit
+
+    def require_equations(self, what: str) -> None:
+        """Refuses a run of `model=module`."""
+        if self.model.own_loss:
+            message = (
+                f"This run is of model=module, whose solves are inside its own code, so it has no {what}."
+            )
+            fix = f"Call the trained module in Python: node_cli.load({str(self.folder)!r}).module"
+            raise bad_config("model", message, fix)
 
     @property
     def bounded_method(self) -> Method:
@@ -252,6 +305,8 @@ def _for_device(config: Config, saved: SavedModel, device: str) -> Config:
     """
     placed = replace(config.device, name=device, rehearse=False, index=None)
     engine = "auto" if capabilities_of(saved.engine).compiled else saved.engine
+    if isinstance(config.model, ModuleConfig):
+        engine = "auto" if config.engine == "native" else config.engine
     return replace(config, device=placed, dtype=saved.dtype, engine=engine)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +13,8 @@ from node_cli.engines.steady.solver import bind
 from node_cli.ode.method import Method
 from node_cli.ode.problem import Problem
 from node_cli.ode.solver import Engine, Solver
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,13 @@ class Ranks:
     def share(self, total: int) -> np.ndarray[Any, np.dtype[np.int64]]:
         return np.arange(self.rank, total, self.count)
 
+    def gather(self, value: Value) -> list[Value]:
+        """Each rank's value. It returns only when every rank has got this far."""
+        values = [value] * self.count
+        if self.count > 1:
+            torch.distributed.all_gather_object(values, value)
+        return values
+
     def sum(self, *tensors: Tensor) -> list[Tensor]:
         if self.count == 1:
             return list(tensors)
@@ -59,6 +68,15 @@ class Backend:
     engine: Engine
     method: Method
     ranks: Ranks = field(default_factory=Ranks)
+
+    @property
+    def can_fork(self) -> bool:
+        """A copy of the process cannot share a GPU or ranks, and a user's own code may keep a state."""
+        return (
+            self.engine.capabilities.compiled
+            and self.placement.device.type == "cpu"
+            and self.ranks.count == 1
+        )
 
     @contextmanager
     def torch_threads_for(self, light: bool) -> Iterator[None]:

@@ -31,6 +31,7 @@ from node_cli.training.sizes import (
     time_scale,
     tolerance_sizes,
 )
+from node_cli.training.terms import measure_integrals
 from node_cli.training.timeline import Flags, Timeline
 
 _FEWEST_POINTS, _MOST_POINTS, _MOST_CELLS, _SCENARIO_SAMPLES = 16, 4096, 2**18, 20
@@ -73,7 +74,8 @@ def calibrate(
     model.accuracy = replace(
         model.accuracy, sizes=tuple(resolved.tolist()), time_scale=time_scale(timeline.dataset)
     )
-    return model.calibrate(points, backend.placement.tensor(rates) if dataset.measured else None)
+    model.calibrate(points, backend.placement.tensor(rates) if dataset.measured else None)
+    return measure_integrals(model, loss or LossConfig(), points)
 
 
 def _with_samples(dataset: Dataset) -> Dataset:
@@ -171,7 +173,9 @@ def _sizes_and_rates(timeline: Timeline, points: Point, states: Floats) -> tuple
             np.sqrt(np.mean(rates[array] ** 2)),
         )
     guessed = sizes == 0
-    if model.function_of is not None and (guessed.any() or len(measured) < len(sizes)):
+    hidden = len(measured) < len(sizes)
+    # A black box's hidden states have no units of their own.
+    if (model.written and guessed.any()) or (hidden and (model.written or not model.networks)):
         least = np.where(_driven_by_networks(timeline, points), _TOO_SMALL, ROUNDING)
         least[measured] = 0
         shown = _showing_sizes(timeline, points)

@@ -10,8 +10,16 @@ from torch import nn
 from node_cli.checks.rules.random_field import random_field
 from node_cli.checks.stack import register_model
 from node_cli.config.schema import Config
-from node_cli.data.config import ImageConfig, ScenariosConfig, TableConfig
+from node_cli.data.config import (
+    CustomDatasetConfig,
+    ImageConfig,
+    ScenariosConfig,
+    SimulatedConfig,
+    TableConfig,
+)
 from node_cli.data.dataset import Dataset, Wanted
+from node_cli.data.elements import find_arrays
+from node_cli.data.items import load_items
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config
 from node_cli.engines.eager.engine import TorchEngine
 from node_cli.engines.native.crossover import torch_is_faster
@@ -20,19 +28,26 @@ from node_cli.engines.registry import ENGINES
 from node_cli.expressions.columns import names_in
 from node_cli.expressions.shapes import element_names
 from node_cli.models.black_box import build_black_box
-from node_cli.models.config import CoordinateMlpConfig, CustomConfig, EquationsConfig
+from node_cli.models.config import CoordinateMlpConfig, CustomConfig, EquationsConfig, ModuleConfig
 from node_cli.models.coordinates import build_coordinates, wanted_coordinates
 from node_cli.models.custom import build_custom, dose_columns, in_mode
 from node_cli.models.equations import build_equations
-from node_cli.models.importing import instantiate_model
+from node_cli.models.importing import instantiate, instantiate_model
+from node_cli.models.members import declared_observe, declared_states
 from node_cli.models.model import Model
+from node_cli.models.names import declared
+from node_cli.models.naming import named_function
 from node_cli.models.values import Files, read_files
-from node_cli.models.written import wanted_columns
+from node_cli.models.written import keyed, wanted_columns
 from node_cli.ode.method import Method, build_method
 from node_cli.ode.problem import Problem
 from node_cli.ode.solver import Engine
+from node_cli.runner.build.module import build_module, check_settings
 from node_cli.runner.saved_model import DATASET, read_saved_model
+from node_cli.target import TargetConfig
 from node_cli.training.backend import Backend, Placement, Ranks
+from node_cli.training.likelihood.entries import expressions_of
+from node_cli.training.likelihood.noise import add_estimated_noise
 from node_cli.training.plan import estimates_start
 from node_cli.training.quantities import unlike_columns
 from node_cli.training.scaling import calibrate
@@ -70,15 +85,18 @@ class Setup:
 
 def user_module(config: Config, module_path: Sequence[Path]) -> nn.Module | None:
     """Built before the data are read, since its events may name columns."""
-    if not isinstance(config.model, CustomConfig):
+    check_settings(config)
+    if not isinstance(config.model, TargetConfig):
         return None
     module = instantiate_model(config.model, module_path)
     register_model(module)
     return module
 
 
-def load_dataset(config: Config, module: nn.Module | None) -> Dataset:
+def load_dataset(config: Config, module: nn.Module | None, module_path: Sequence[Path] = ()) -> Dataset:
     """With the arrays that the model takes from files."""
+    if isinstance(config.dataset, CustomDatasetConfig):
+        return load_items(config.dataset, config.seed, partial(instantiate, folders=module_path))
     spec, kept = config.model, partial(_kept_arrays, config)
     files = read_files(spec, "model", kept) if isinstance(spec, EquationsConfig) else {}
     return replace(_measurements(config, module, files), arrays=files)
@@ -107,6 +125,7 @@ def _measurements(config: Config, module: nn.Module | None, files: Files) -> Dat
         return load_image(source, config.seed)
     from node_cli.runner.build.simulated import simulate_dataset
 
+    assert isinstance(source, SimulatedConfig)
     return simulate_dataset(source, config.seed)
 
 
@@ -119,9 +138,36 @@ def wanted(config: Config, module: nn.Module | None, files: Files) -> Wanted:
         chosen = config.dataset.states if isinstance(config.dataset, TableConfig) else []
         doses = dict.fromkeys(dose_columns(module) if module else (), "model")
         columns = Wanted(dict.fromkeys(chosen, "dataset.states") | doses, everything=not chosen)
+        if module and not chosen and not declared_observe(module) and (states := declared_states(module)):
+            arrays = {each.name: each.shape for each in find_arrays(states) if each.elements[0][-1] == "]"}
+            columns = Wanted(doses, tuple(states), arrays=arrays)
     for name, text in config.loss.sigma.items():
         columns = _with_sigma(columns, name, _named_in({name: text}, "loss.sigma"))
-    return columns
+    return _with_noise(columns, config) if config.loss.name == "likelihood" else columns
+
+
+def _noise_names(config: Config) -> dict[str, list[str]]:
+    """For each entry, the names in its expressions that the model's config does not give a meaning."""
+    spec = config.model
+    known = {*dict(declared(spec)), *spec.observe} if isinstance(spec, EquationsConfig) else set()
+    texts = {name: dict(expressions_of(each)) for name, each in config.loss.noise.items()}
+    return {
+        name: [n for n in _named_in(each, f"loss.noise.{name}") if n not in known]
+        for name, each in texts.items()
+    }
+
+
+def _with_noise(columns: Wanted, config: Config) -> Wanted:
+    """Only the built model can tell that a name is missing: it may be a module's parameter."""
+    optional, arrays = list(columns.optional), dict(columns.arrays)
+    for fitted, names in _noise_names(config).items():
+        optional += [name for name in names if not (columns.everything and name in config.loss.noise)]
+        if shape := columns.arrays.get(fitted):
+            arrays |= dict.fromkeys(names, shape)
+            optional += [each for name in names for each in element_names(name, shape)]
+    return replace(
+        columns, optional=tuple(dict.fromkeys(optional)), arrays=arrays | columns.arrays, censoring=True
+    )
 
 
 def _with_sigma(columns: Wanted, fitted: str, named: dict[str, str]) -> Wanted:
@@ -149,16 +195,20 @@ def _named_in(texts: dict[str, object] | dict[str | int, object], key: str) -> d
 def state_columns(config: Config, dataset: Dataset) -> list[str]:
     """A black-box model's states: `dataset.states`, or else the measured columns.
 
-    Columns that are only read by `loss.sigma` or `dataset.ignore` are left out.
+    Columns that are only read by `loss.sigma`, `loss.noise` or `dataset.ignore` are left out.
     """
     table = config.dataset if isinstance(config.dataset, TableConfig) else TableConfig()
     helpers = {*_named_in(config.loss.sigma, "loss.sigma"), *_named_in(table.ignore, "dataset.ignore")}
-    helpers -= {*config.loss.sigma, *table.ignore}
+    helpers |= {name for names in _noise_names(config).values() for name in names}
+    helpers -= {*config.loss.sigma, *config.loss.noise, *table.ignore}
     return table.states or [name for name in dataset.measured if name not in helpers]
 
 
 def build_model(config: Config, dataset: Dataset, module: nn.Module | None, placement: Placement) -> Model:
     spec = config.model
+    if isinstance(spec, ModuleConfig):
+        assert module is not None
+        return build_module(config, dataset, module, placement)
     black_box = not isinstance(spec, EquationsConfig | CoordinateMlpConfig)
     if isinstance(config.dataset, TableConfig) and config.dataset.states and not black_box:
         raise bad_config("dataset.states", "This model names its own columns.", "Remove dataset.states.")
@@ -168,12 +218,27 @@ def build_model(config: Config, dataset: Dataset, module: nn.Module | None, plac
         model = build_coordinates(spec, dataset)
     elif isinstance(spec, CustomConfig):
         assert module is not None
-        model = build_custom(module, dataset, state_columns(config, dataset))
+        placement.module(module)
+        model = build_custom(module, dataset, state_columns(config, dataset), placement.tensor)
+        _check_chosen(config, model)
     else:
         model = build_black_box(spec, dataset, state_columns(config, dataset))
-    model.unlike = unlike_columns(dataset) if black_box else frozenset()
+    if config.loss.name == "likelihood":
+        add_estimated_noise(model, config.loss.noise, dataset)
+    if black_box:
+        like, model.unlike = placement.tensor(0.0), unlike_columns(dataset)
+        model.function_of = lambda texts: named_function(
+            model, like, [keyed(*pair) for pair in texts], [()] * len(texts)
+        )
     placement.module(model.module)
     return model
+
+
+def _check_chosen(config: Config, model: Model) -> None:
+    for name in config.dataset.states if isinstance(config.dataset, TableConfig) else ():
+        if name not in (*model.observation.names, *model.layout.cells):
+            message = f"'{name}' is neither a state of the module nor given by its `observe`."
+            raise bad_config("dataset.states", message, "Remove it: the module names its own columns.")
 
 
 def choose_engine(
@@ -181,7 +246,7 @@ def choose_engine(
 ) -> tuple[Engine, list[Diagnostic]]:
     """`auto` takes native if it can, by rules that depend on the problem alone, never on timing."""
     if timeline.model.dynamics is None:
-        if name not in ("auto", "torch"):
+        if name not in ("auto", "torch") and not timeline.model.own_loss:  # Its own solves take the name.
             raise _refused(
                 name, Diagnostic(Code.BAD_CONFIG, "this model has nothing to solve", "Use engine=auto.")
             )

@@ -5,9 +5,9 @@ from __future__ import annotations
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from torch import Tensor
 
@@ -15,14 +15,17 @@ from node_cli.data.dataset import Floats
 from node_cli.diagnostic import Diagnostic
 from node_cli.models.custom import gradient_hooks
 from node_cli.ode.problem import Ints
-from node_cli.tensors import widened
-from node_cli.training.added import AddedTerms
+from node_cli.tensors import to_host, widened
 from node_cli.training.backend import Backend, Ranks
 from node_cli.training.cost import Workload
 from node_cli.training.least_squares import Jacobian
+from node_cli.training.likelihood.priors import Priors
 from node_cli.training.misfit import SOLVER_ERROR, Errors
 from node_cli.training.timeline import Flags
 from node_cli.training.variables import ParameterSpace, Variables
+
+if TYPE_CHECKING:
+    from node_cli.training.added import AddedTerms
 
 _SAME_OBJECTIVE = 1e-4
 
@@ -56,6 +59,8 @@ class Evaluation:
     findings: Sequence[Diagnostic] = ()
     errors: Tensor | None = None  # Of a value: the Jacobian's residuals, where the loss is their squares.
     most_steps: int = 0  # The most that the solver tried on one trajectory. A gradient does not count them.
+    metrics: Mapping[str, float] = field(default_factory=dict)  # A module's own.
+    idle: Tensor | None = None  # The variables that autograd did not reach, which a step leaves as they are.
 
     @property
     def finite(self) -> bool:
@@ -68,8 +73,11 @@ class Task(ABC):
     units: int  # How many trajectories, segments or rows a minibatch is drawn from.
     terms: int  # How many the loss is the mean of.
     residuals = 0  # How many rows its Jacobian has; none if it is not least squares.
+    least_batch = 1  # Fewer units than this at the end of an epoch join the minibatch before.
     scope = WHOLE
     added: AddedTerms | None = None
+    priors: Priors | None = None
+    for_steps = False  # Whether its Jacobian is weighted for a step, and not for standard errors.
 
     def __init__(
         self, variables: Variables, backend: Backend, space: ParameterSpace, penalised: bool
@@ -86,6 +94,18 @@ class Task(ABC):
         task, ridge = copy.copy(self), self.space.ridge.copy()
         ridge[self.variables.unpenalised] = penalty
         task.space, task.ridge = replace(self.space, ridge=ridge), self.backend.placement.tensor(ridge)
+        return task
+
+    def holding(self, positions: Sequence[int], x: Tensor) -> Self:
+        """With both bounds of these variables at their values in x."""
+        task, low, high, places = (
+            copy.copy(self),
+            self.space.low.copy(),
+            self.space.high.copy(),
+            list(positions),
+        )
+        low[places] = high[places] = to_host(x)[places]
+        task.space = replace(self.space, low=low, high=high)
         return task
 
     def for_trials(self, here: Evaluation) -> Self:
@@ -113,7 +133,7 @@ class Task(ABC):
         return self._penalised(self._value(x), x)
 
     def gradient(self, x: Tensor, indices: Ints | None = None) -> Evaluation:
-        evaluation = self._penalised(self._gradient(x, indices), x)
+        evaluation = self._penalised(self._gradient(x, indices), x, indices)
         if self.hooks and evaluation.gradient is not None and evaluation.finite:
             self.hooks.apply(self.variables.model.weights, x, evaluation.gradient)
         return evaluation
@@ -131,10 +151,19 @@ class Task(ABC):
         """For a sum of squares over measurements in time, the loss of the data's own means. Else zero."""
         return 0.0
 
+    @property
+    def residual_variance(self) -> float | None:
+        """Of each of its Jacobian's residuals, if it is known. Least squares estimates it from them."""
+        return None
+
+    def magnitude(self, loss: float) -> float:
+        """What a change of this loss is compared with. A likelihood's has no natural zero."""
+        return abs(loss)
+
     def indifference(self, loss: float) -> float:
         """Fits whose losses differ by less are one: a tenth of a residual variance, or the solver's error."""
         share = 0.1 / self.residuals if self.residuals else _SAME_OBJECTIVE
-        return share * abs(loss) + SOLVER_ERROR * self.variance
+        return share * abs(self.magnitude(loss)) + SOLVER_ERROR * self.variance
 
     def on_this_rank(self, indices: Ints | None) -> Ints | None:
         """This rank's part of a minibatch."""
@@ -154,18 +183,20 @@ class Task(ABC):
         whole = None if part.gradient is None else gradient.to(x)
         return replace(part, loss=loss, gradient=whole, accepted=int(accepted), rejected=int(rejected))
 
-    def _penalised(self, evaluation: Evaluation, x: Tensor) -> Evaluation:
+    def _penalised(self, evaluation: Evaluation, x: Tensor, indices: Ints | None = None) -> Evaluation:
         if self.ridge is not None:
             pull = self.ridge * x
             evaluation.loss += float(pull @ x)
             if evaluation.gradient is not None:
                 evaluation.gradient.add_(pull, alpha=2)
         if self.added is not None:
-            evaluation.loss += self.added.value(x)
+            self.added.add_to(evaluation, self, x, indices)
+        if self.priors is not None:
+            evaluation.loss += self.priors.value(x)
             if evaluation.gradient is not None:
-                evaluation.gradient.add_(self.added.gradient(x))
+                evaluation.gradient.add_(self.priors.gradient(x).to(evaluation.gradient))
             if evaluation.jacobian is not None:
-                evaluation.jacobian = self.added.linearised(evaluation.jacobian, x)
+                evaluation.jacobian = self.priors.linearised(evaluation.jacobian, x, self.for_steps)
         return evaluation
 
     @abstractmethod
