@@ -28,7 +28,7 @@ LEAST_NEWTON_SHARE = 0.1  # Of its last correction, that is taken to be left how
 MOST_REFINEMENTS = 20
 BACKWARD_ROUNDINGS = 100  # A residual within so many roundings of its terms is as small as it can get.
 # Of the perturbation that controls the steps of a derivative:
-AT_REST = 0.1  # A state rests if its slope would not move it by a tenth of this, of its size, until the end.
+AT_REST = 1.0  # A state rests if its slope would move it by less than this many tenths of its size in all.
 UNSEEN = 1e-4  # If the solution has less than this share of its error, it is held to the full tolerance.
 SAFE_ERROR = 0.25  # Below this error, steps go without it,
 MOST_SAFE_GROWTH, MOST_UNPERTURBED_STEPS = 4.0, 15  # until they are so much longer, or so many.

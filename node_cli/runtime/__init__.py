@@ -23,7 +23,6 @@ _UPKEEP = (
     "BACKWARD_ROUNDINGS",
 )
 _PERTURBATION = (
-    "MOST_SMALL_STATES",
     "AT_REST",
     "UNSEEN",
     "SAFE_ERROR",

@@ -34,11 +34,11 @@ def scrambled(index: Ints) -> Floats:
 class Perturbation:
     def __init__(self, count: int, atol: Floats, rtol: float) -> None:
         self.atol, self.rtol = atol, rtol
-        self.values = np.zeros((count, len(atol)))  # In units of each state's tolerance.
+        self.values = np.zeros((count, len(atol)))  # Times a state's tolerance, that is its size there.
         self.safe_h = np.zeros(count)  # A step up to this long need not carry it.
         self.skipped, self.refusals = np.zeros(count, np.int64), np.zeros(count, np.int64)
         self.watched = np.zeros(count, np.int64)  # The steps that are still to carry it in any case.
-        self.jumped, self.damped = np.ones(count, bool), np.zeros(count, bool)
+        self.jumped = np.ones(count, bool)
 
     def units(self, stepper: Stepper, y: Tensor) -> Floats:
         return self.atol + stepper.method.rtol * np.abs(to_host(y)[:, : len(self.atol)])
@@ -48,29 +48,35 @@ class Perturbation:
         x = scrambled(accepted[:, None] * len(self.atol) + np.arange(len(self.atol)))
         return (x + np.where(x < 0, -1, 1)) / 2
 
+    def at_rest(self, stepper: Stepper, step: Step, stages: Stages) -> NDArray[np.bool_]:
+        left = stepper.evaluator.schedule.end[step.indices] - step.t
+        slope = np.abs(to_host(stages.slopes[0])[:, : len(self.atol)])
+        return slope * left[:, None] * self.rtol < rules.AT_REST * self.units(stepper, stages.y)
+
     def seed(self, stepper: Stepper, step: Step, stages: Stages, accepted: Ints, rows: Ints) -> None:
-        """In all states at the start, and later in those at rest unless they are few among many."""
-        indices, states, accepted = step.indices[rows], len(self.atol), accepted[rows]
-        left = stepper.evaluator.schedule.end[indices] - step.t[rows]
-        slope, units = np.abs(to_host(stages.slopes[0])[rows, :states]), self.units(stepper, stages.y)[rows]
-        rests = slope * left[:, None] * self.rtol < rules.AT_REST * units
-        rests[(accepted == 0) & ~self.damped[indices]] = True
-        rests &= rests.sum(1, keepdims=True) * rules.MOST_SMALL_STATES >= states
-        rests &= np.abs(self.values[indices]) < 0.25
-        self.values[indices] = np.where(rests, self.seeds(accepted), self.values[indices])
-        self.safe_h[indices[rests.any(1)]], self.jumped[indices] = 0, False
+        """In the states at rest; and at an explicit start in all, since such steps need not damp what they miss."""
+        indices, accepted, units = step.indices[rows], accepted[rows], self.units(stepper, stages.y)[rows]
+        chosen = self.at_rest(stepper, step, stages)[rows]
+        chosen[accepted == 0] |= not stages.tableau.implicit
+        chosen &= np.abs(self.values[indices]) * units < 0.25
+        self.values[indices] = np.where(chosen, self.seeds(accepted) / units, self.values[indices])
+        self.safe_h[indices[chosen.any(1)]], self.jumped[indices] = 0, False
 
     def due(self, stepper: Stepper, step: Step, stages: Stages, accepted: Ints, sound: NDArray[np.bool_]) -> Ints:
-        """Among the rows whose own error is `sound`. `accepted` counts each one's steps so far."""
-        # Implicit steps damp a large system's many fast modes, so there only the states at rest are perturbed.
-        damped, judged = stages.tableau.implicit and len(self.atol) > rules.MOST_SMALL_STATES, step.indices[sound]
-        newly = judged[damped & ~self.damped[judged]]
-        self.values[newly], self.jumped[newly], self.damped[judged] = 0, True, damped
+        """Among the rows whose own error is `sound`. `accepted` counts each one's steps so far.
+
+        Implicit steps keep it to the states that are still at rest. In the others it would chase fast modes
+        for nothing.
+        """
         if len(rows := np.flatnonzero(sound & self.jumped[step.indices])):
             self.seed(stepper, step, stages, accepted, rows)
         safe = (step.t_next - step.t <= self.safe_h[step.indices]) & (self.watched[step.indices] == 0)
         self.skipped[step.indices[sound & safe]] += 1
-        return np.flatnonzero(sound & (~safe | (self.skipped[step.indices] > rules.MOST_UNPERTURBED_STEPS)))
+        rows = np.flatnonzero(sound & (~safe | (self.skipped[step.indices] > rules.MOST_UNPERTURBED_STEPS)))
+        if not (stages.tableau.implicit and self.values[step.indices[rows]].any()):
+            return rows[:0] if stages.tableau.implicit else rows
+        self.values[step.indices[rows]] *= self.at_rest(stepper, step, stages)[rows]
+        return np.asarray(rows[self.values[step.indices[rows]].any(1)])
 
     @torch.no_grad()
     @np.errstate(all="ignore")
@@ -86,17 +92,16 @@ class Perturbation:
         # A push shows an explicit step any mode for which it is unstable. At that limit there is none, since it
         # could cancel the growth that the derivative has.
         pushed = (self.watched[indices, None] == 0) & (not stages.tableau.implicit)
-        self.values[indices] += pushed * rules.PUSH * self.rtol * self.seeds(accepted)
+        self.values[indices] += pushed * rules.PUSH * self.rtol * self.seeds(accepted) / units
         values, states = self.values[indices], len(self.atol)
-        tolerance = self.rtol * (1 + np.abs(values)) / units
-        found = _perturbed_stages(stepper, step, stages, values / units, tolerance)
+        tolerance = self.rtol * (1 + np.abs(values) * units) / units
+        found = _perturbed_stages(stepper, step, stages, values, tolerance)
 
         def square(change: Tensor) -> Floats:
             most = np.abs(to_host(change)[:, :states] / tolerance).max(1)
             return np.where(np.isfinite(most), most**2, np.nan)
 
         error = np.sqrt(to_host(blended(*(torch.from_numpy(square(x)) for x in found.error_estimates()))))
-        error[~values.any(1)] = np.nan
         if found.converged is not None:
             error[to_host(found.converged) == 0] = np.nan
         error[own < rules.UNSEEN * error] *= 10
@@ -108,8 +113,8 @@ class Perturbation:
         self.safe_h[indices] = np.where(waived, h, np.where(error > rules.SAFE_ERROR, 0, h * room))
         self.refusals[indices] = (self.refusals[indices] + 1) * (~waived & (error > 1))
         self.skipped[indices] = 0
-        after = to_host(found.y_next)[:, :states] * units
-        most = np.abs(after).max(1, keepdims=True)
+        after = to_host(found.y_next)[:, :states]
+        most = np.abs(after * units).max(1, keepdims=True)
         self.values[indices[error <= 1]] = (after / np.where(most > rules.LARGEST_PERTURBATION, most, 1))[error <= 1]
         slopes, gaps = (square(found.change(gap)) for gap in found.tableau.last_gaps)
         return np.where(waived, 0, error), np.sqrt(slopes / gaps)
@@ -132,11 +137,11 @@ def _perturbed_stages(stepper: Stepper, step: Step, stages: Stages, start: Float
     def rate(theta: float, cotangent: Tensor) -> Tensor:
         leaf, slope = graphs[times.index(theta)] if tableau.implicit else next(in_turn)
         with torch.enable_grad():
-            return gradients((slope * cotangent).sum(), [leaf], retain=True)[0]
+            (found,) = gradients((slope * cotangent).sum(), [leaf], retain=True)
+        return torch.where(y != 0, found, 0) if tableau.implicit else found
 
-    newton = None
+    y, newton = evaluator.tensor(np.pad(start, ((0, 0), (0, evaluator.states - start.shape[1])))), None
     if tableau.implicit:
         scale = evaluator.tensor(tolerance * evaluator.precision.newton_tolerance(stepper.method.rtol))
-        newton = Newton(scale, lambda *_: state_jacobian(field_at(0), stages.y).mT)
-    padded = np.pad(start, ((0, 0), (0, evaluator.states - start.shape[1])))
-    return take_step(tableau, rate, evaluator.tensor(padded), stepper.step_size(step.t_next - step.t), None, newton)
+        newton = Newton(scale, lambda *_: state_jacobian(field_at(0), stages.y).mT, y != 0)
+    return take_step(tableau, rate, y, stepper.step_size(step.t_next - step.t), None, newton)

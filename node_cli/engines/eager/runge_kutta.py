@@ -24,6 +24,7 @@ class Newton:
     # For the leading states. Newton has converged when its correction is below this, in the mean square.
     scale: Tensor
     jacobian: Rate | None = None  # By default, autograd's.
+    free: Tensor | None = None  # If given, only these states are solved for.
 
 
 @dataclass
@@ -139,6 +140,8 @@ class _Esdirk:
         converged = torch.zeros_like(base[:, 0], dtype=torch.bool)
         for _ in range(NEWTON_ITERATIONS):
             correction = linear.solve(self.rate(theta, base + h_gamma * slope) - slope)
+            if self.settings.free is not None:
+                correction = torch.where(self.settings.free, correction, 0)
             slope = torch.where(converged[:, None], slope, slope + correction)
             size = ((h_gamma * correction)[:, : scale.shape[1]] / scale).square().mean(1)
             converged = converged | (size <= 1)

@@ -2,8 +2,8 @@
    dynamics. So a solve that is differentiated also carries a perturbation, p' = J' p, through its stages, and its
    error counts too. See "Steps for the derivative" in docs/numerics.md.
 
-   w->perturbation has it in units of each state's tolerance. During a step, grad_start holds it as a cotangent,
-   grad_slopes its slopes and cotangent its own tolerance: no sweep is in progress then. */
+   It is a cotangent, so its size in a state is its value times that state's tolerance. During a step, grad_slopes
+   holds its slopes and cotangent its own tolerance: no sweep is in progress then. */
 #ifndef CORE_PERTURBATION_H
 #define CORE_PERTURBATION_H
 
@@ -13,10 +13,12 @@ static inline double unit_of(const Workspace *w, count_t j) {
     return tolerance_at(&w->method.control, j, fabs(w->y[j]));
 }
 
+static inline double perturbed_size(const Workspace *w, count_t j) { return fabs(w->perturbation[j]) * unit_of(w, j); }
+
 /* Of either sign, and from a half to one in size. */
 static inline real seed_of(const Workspace *w, count_t j) {
     const real x = scrambled(w->state->accepted * states_with_tolerance(w) + j);
-    return (x + (x < 0 ? -1 : 1)) / 2;
+    return (real)((x + (x < 0 ? -1 : 1)) / (2 * unit_of(w, j)));
 }
 
 static bool is_at_rest(const Workspace *w, const TapeEntry *e, count_t j) {
@@ -24,36 +26,38 @@ static bool is_at_rest(const Workspace *w, const TapeEntry *e, count_t j) {
     return fabs(slope_of(w, e, 0)[j]) * left * w->method.perturbation_rtol < AT_REST * unit_of(w, j);
 }
 
-/* In all states, or in those at rest unless they are few among many. */
-static void seed_perturbation(Workspace *w, const TapeEntry *e, bool all) {
-    const count_t n = states_with_tolerance(w);
-    count_t resting = 0;
-    EACH(j, n) resting += all || is_at_rest(w, e, j);
-    if (resting * MOST_SMALL_STATES < n) return;
-    EACH(j, n)
-        if (fabs(w->perturbation[j]) < 0.25 && (all || is_at_rest(w, e, j)))
+/* In the states at rest; and at an explicit start in all, since such steps need not damp a mode that they miss. */
+static void seed_perturbation(Workspace *w, const TapeEntry *e) {
+    const bool all = !w->state->accepted && !tableau_of(w, e)->implicit;
+    EACH(j, states_with_tolerance(w))
+        if (perturbed_size(w, j) < 0.25 && (all || is_at_rest(w, e, j)))
             w->perturbation[j] = seed_of(w, j), w->state->perturbation.safe_h = 0;
 }
 
-/* Implicit steps damp a large system's many fast modes, so there only the states at rest are perturbed. */
+/* Implicit steps keep it to the states that are still at rest. In the others it would chase fast modes for nothing. */
 static bool perturbation_is_due(Workspace *w, const TapeEntry *e) {
     Perturbation *p = &w->state->perturbation;
-    const bool damped = tableau_of(w, e)->implicit && states_with_tolerance(w) > MOST_SMALL_STATES;
-    if (damped && !p->damped) clear_padded(w->perturbation, w->model.states), p->jumped = true;
-    if (p->jumped) seed_perturbation(w, e, !w->state->accepted && !damped);
-    p->jumped = false, p->damped = damped;
-    return p->watched || e->t_next - e->t > p->safe_h || ++p->skipped > MOST_UNPERTURBED_STEPS;
+    if (p->jumped) seed_perturbation(w, e), p->jumped = false;
+    if (!p->watched && e->t_next - e->t <= p->safe_h && ++p->skipped <= MOST_UNPERTURBED_STEPS) return false;
+    if (!tableau_of(w, e)->implicit) return true;
+    EACH(j, states_with_tolerance(w)) if (!is_at_rest(w, e, j)) w->perturbation[j] = 0;
+    return !all_zero(w->perturbation, states_with_tolerance(w));
+}
+
+static void confine(const Workspace *w, const TapeEntry *e, real *x) {
+    if (tableau_of(w, e)->implicit) EACH(j, w->model.states) if (w->perturbation[j] == 0) x[j] = 0;
 }
 
 static void combine_perturbed(Workspace *w, const TapeEntry *e, const real *weights, count_t count, real *out) {
     const real h = (real)(e->t_next - e->t);
     for (count_t j = 0; j < w->model.states; j += LANES)
-        store(out + j, load(w->grad_start + j) + h * vector_of_sum(weights, count, w->grad_slopes + j, w->stride));
+        store(out + j, load(w->perturbation + j) + h * vector_of_sum(weights, count, w->grad_slopes + j, w->stride));
 }
 
 /* At w->stage, by the Jacobian of one of the step's stages. */
 static void perturbed_slope(Workspace *w, const TapeEntry *e, count_t stage, real *out) {
     clear_padded(out, w->model.states), evaluate_vjp(w, FIELD, saved_of(w, e, stage), w->stage, out, false);
+    confine(w, e, out);
 }
 
 /* As solve_stage does, with the transpose of Newton's factors. */
@@ -64,26 +68,24 @@ static bool solve_perturbed_stage(Workspace *w, const TapeEntry *e, count_t stag
     clear_padded(slope, n), slope_from_stage(w, h_gamma, slope), stage_from_slope(w, h_gamma, slope);
     EACH(iteration, w->method.matrix.kept ? MOST_REFINEMENTS : NEWTON_ITERATIONS) {
         perturbed_slope(w, e, stage, correction);
-        add_scaled(correction, -1, slope, n), stage_solve(w, w->linear, true, correction);
+        add_scaled(correction, -1, slope, n), stage_solve(w, w->linear, true, correction), confine(w, e, correction);
         add_scaled(slope, 1, correction, n), stage_from_slope(w, h_gamma, slope);
         if (squared_ratios(factor, correction, w->cotangent, controlled) <= (real)controlled) return true;
     }
     return false;
 }
 
-/* False if there is nothing to carry, or an implicit stage did not converge. A push shows an explicit step any mode
+/* False if an implicit stage did not converge. A push shows an explicit step any mode
    for which it is unstable. At that limit there is none, since it could cancel the growth that the derivative has. */
 static bool perturbed_stages(Workspace *w, const TapeEntry *e) {
     const Tableau *tableau = tableau_of(w, e);
     const double rtol = w->method.perturbation_rtol;
     const double push = tableau->implicit || w->state->perturbation.watched ? 0 : PUSH * rtol;
-    clear_padded(w->grad_start, w->model.states), clear_padded(w->stage, w->model.states);
     EACH(j, states_with_tolerance(w)) {
         w->perturbation[j] += (real)push * seed_of(w, j);
-        w->stage[j] = w->grad_start[j] = (real)(w->perturbation[j] / unit_of(w, j));
-        w->cotangent[j] = (real)(rtol * (1 + fabs(w->perturbation[j])) / unit_of(w, j));
+        w->cotangent[j] = (real)(rtol * (1 + perturbed_size(w, j)) / unit_of(w, j));
     }
-    if (all_zero(w->perturbation, states_with_tolerance(w))) return false;
+    copy_state(w->stage, w->perturbation, w->model.states);
     EACH(i, tableau->stages) {
         const bool implicit = tableau->implicit && i;
         combine_perturbed(w, e, tableau->a + i * tableau->stages, i, implicit ? w->base : w->stage);
@@ -108,7 +110,8 @@ static void advance_perturbation(Workspace *w, const TapeEntry *e) {
     const count_t n = states_with_tolerance(w);
     double most = 0;
     combine_perturbed(w, e, tableau_of(w, e)->b, tableau_of(w, e)->stages, w->stage);
-    EACH(j, n) w->perturbation[j] = (real)(w->stage[j] * unit_of(w, j)), most = larger(most, fabs(w->perturbation[j]));
+    copy(w->perturbation, w->stage, n);
+    EACH(j, n) most = larger(most, perturbed_size(w, j));
     if (most > LARGEST_PERTURBATION) set_scaled(w->perturbation, (real)(1 / most), w->perturbation, n);
 }
 

@@ -32,7 +32,7 @@ typedef struct {
     double safe_h;             /* a step up to this long need not */
     count_t skipped, refusals; /* the steps in a row that did not, and that it rejected */
     count_t watched;           /* the steps that are still to carry it in any case */
-    bool jumped, damped;
+    bool jumped;
 } Perturbation;
 
 /* The state, the perturbation, kept_y, event times, ConditionStates and pending flags follow it in memory: one copy
