@@ -62,7 +62,7 @@ def test_a_recorded_grid_keeps_each_steps_method():
     rig = exchange(*RATES)
     solver = rig.solver("torch", **AUTO)
     held = solver.on_recorded_grid(rig.weights, rig.parameters).solve(rig.weights, rig.parameters)
-    assert_close(held.outputs, solver.solve(rig.weights, rig.parameters).outputs, 1e-12)
+    assert_close(held.outputs, solver.record(rig.weights, rig.parameters).outputs, 1e-12)
 
 
 def oscillator(mu, end, dtype=torch.float64):

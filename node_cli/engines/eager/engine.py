@@ -51,7 +51,8 @@ class TorchSolver(AutogradSolver):
     def on_recorded_grid(self, weights: Tensor, parameters: Tensor) -> TorchSolver:
         """A solver held to the steps taken at these values, which is what the gradient differentiates."""
         grid = RecordedGrid(len(self.problem.schedule))
-        replace(self, options=Options(differentiated=True, record=grid)).solve(weights, parameters)
+        discrete = self.method.sensitivity not in (Sensitivity.ADJOINT, Sensitivity.INTERPOLATING)
+        replace(self, options=Options(differentiated=discrete, record=grid)).solve(weights, parameters)
         return replace(self, options=Options(replay=grid))
 
     @property
