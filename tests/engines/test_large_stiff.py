@@ -82,7 +82,7 @@ def test_checkpoints_give_the_same_bits_and_forward_the_same_gradient(name, solv
     rig, method = named(name), STIFF | {"name": solver}
     whole, pieces, forward = (rig.gradient("native", each, rig.cotangent(), **method) for each in DISCRETE)
     assert whole.counts[0, 1] > 40 and torch.equal(whole.grad_weights, pieces.grad_weights)
-    assert torch.equal(whole.outputs, rig.solve("native", **method).outputs)
+    assert torch.equal(whole.outputs, rig.solve("native", as_differentiated=True, **method).outputs)
     assert_close(forward.grad_weights, whole.grad_weights, 1e-10)
 
 

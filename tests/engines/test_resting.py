@@ -79,6 +79,15 @@ def test_a_solve_with_no_derivative_takes_no_more_steps_for_it(spring):
     assert spring.solve("native").counts[0, 1] < 12
 
 
+@pytest.mark.parametrize("engine", ["native", pytest.param("torch", marks=exhaustive)])
+@pytest.mark.parametrize("name", ["auto", "stiff"])
+def test_a_trial_can_take_the_steps_of_the_derivative(spring, engine, name):
+    weights, _ = with_values(spring, r=0.01)
+    solver = spring.solver(engine, name=name, rtol=1e-4, as_differentiated=True)
+    plain, recorded = solver.solve(weights, spring.parameters), solver.record(weights, spring.parameters)
+    assert torch.equal(plain.outputs, recorded.outputs.detach()) and plain.counts[0, 1] > 12
+
+
 @exhaustive
 @pytest.mark.parametrize("name", ["dopri5", "auto", "stiff"])
 @pytest.mark.parametrize("points", [2, 40])

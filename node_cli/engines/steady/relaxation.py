@@ -74,6 +74,7 @@ class Relaxation:
             name="stiff" if method.name == "stiff" else "auto",
             sensitivity=Sensitivity.BACKPROP,
             force_fixed=False,
+            as_differentiated=False,
             max_step=np.inf,
             time_scale=1.0,
         )

@@ -84,7 +84,8 @@ static void report(Workspace *w, const Job *job, const Call *call, count_t posit
 
 /* On w->trajectory. `tangents` is as for begin_jacobian. */
 static void begin_work(Workspace *w, const Call *call, Tape *tape, real *tangents) {
-    w->progress.reversing = false, w->differentiated = MODES != 1 << SOLVE && call->mode != SOLVE;
+    w->progress.reversing = false;
+    w->differentiated = call->mode != SOLVE || (w->method.control.adaptive && w->method.control.as_differentiated);
     if (IS_MODE(call, SOLVE)) begin_solve(w);
     if (IS_MODE(call, RECORD) || IS_MODE(call, GRADIENT)) begin_record(w, tape, call->checkpoints);
     if (IS_MODE(call, VJP)) begin_vjp(w, tape);

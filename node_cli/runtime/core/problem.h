@@ -51,6 +51,7 @@ typedef struct {
 typedef struct {
     KNOWN(adaptive);
     count_t max_steps;
+    count_t as_differentiated; /* whether a plain solve takes the steps of a differentiated one */
     count_t controlled; /* how many of the leading states have an atol, and count in the error */
     double rtol;
     double max_step;   /* with fixed steps, the longest step of the grid */
