@@ -111,7 +111,9 @@ def dose_columns(module: nn.Module) -> tuple[str, ...]:
     return tuple(dict.fromkeys(str(e.rows) for e in declared_events(module).values() if e.rows is not None))
 
 
-def build_custom(module: nn.Module, dataset: Dataset, columns: list[str], tensor: ToTensor = torch.tensor) -> Model:
+def build_custom(
+    module: nn.Module, dataset: Dataset, columns: list[str], tensor: ToTensor = torch.tensor
+) -> Model:
     """`columns` are those that may be fitted. The module must be where `tensor` puts its results."""
     cells = dose_columns(module)
     columns = [column for column in columns if column not in cells]

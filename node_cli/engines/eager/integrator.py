@@ -227,7 +227,7 @@ class Integrator:
         return np.flatnonzero(accepted & ~stuck), bool(np.isfinite(error).all())
 
     def with_perturbation(self, trial: _Trial, error: Floats) -> tuple[Floats, dict[int, float]]:
-        """The larger of each row's two errors, and the h rho of the rows in which that is the perturbation's."""
+        """The larger of each row's two errors, and the h rho of the rows where it is the perturbation's."""
         if (perturbation := self.perturbation) is None:
             return error, {}
         accepted = self.progress.counts[trial.step.indices, 1]

@@ -54,7 +54,7 @@ class Perturbation:
         return slope * left[:, None] * self.rtol < rules.AT_REST * self.units(stepper, stages.y)
 
     def seed(self, stepper: Stepper, step: Step, stages: Stages, accepted: Ints, rows: Ints) -> None:
-        """In the states at rest; and at an explicit start in all, since such steps need not damp what they miss."""
+        """In the states at rest; at an explicit start in all, as such steps may not damp what they miss."""
         indices, accepted, units = step.indices[rows], accepted[rows], self.units(stepper, stages.y)[rows]
         chosen = self.at_rest(stepper, step, stages)[rows]
         chosen[accepted == 0] |= not stages.tableau.implicit
@@ -62,7 +62,9 @@ class Perturbation:
         self.values[indices] = np.where(chosen, self.seeds(accepted) / units, self.values[indices])
         self.safe_h[indices[chosen.any(1)]], self.jumped[indices] = 0, False
 
-    def due(self, stepper: Stepper, step: Step, stages: Stages, accepted: Ints, sound: NDArray[np.bool_]) -> Ints:
+    def due(
+        self, stepper: Stepper, step: Step, stages: Stages, accepted: Ints, sound: NDArray[np.bool_]
+    ) -> Ints:
         """Among the rows whose own error is `sound`. `accepted` counts each one's steps so far.
 
         Implicit steps keep it to the states that are still at rest. In the others it would chase fast modes
@@ -89,8 +91,8 @@ class Perturbation:
         solve must not fail for that.
         """
         indices, h, units = step.indices, step.t_next - step.t, self.units(stepper, stages.y)
-        # A push shows an explicit step any mode for which it is unstable. At that limit there is none, since it
-        # could cancel the growth that the derivative has.
+        # A push shows an explicit step any mode for which it is unstable. At that limit there is none,
+        # since it could cancel the growth that the derivative has.
         pushed = (self.watched[indices, None] == 0) & (not stages.tableau.implicit)
         self.values[indices] += pushed * rules.PUSH * self.rtol * self.seeds(accepted) / units
         values, states = self.values[indices], len(self.atol)
@@ -106,21 +108,29 @@ class Perturbation:
             error[to_host(found.converged) == 0] = np.nan
         error[own < rules.UNSEEN * error] *= 10
         limits = (error > np.maximum(own, rules.SAFE_ERROR)) & (not found.tableau.implicit)
-        self.watched[indices] = np.where(limits, rules.WATCHED_STEPS, np.maximum(self.watched[indices] - 1, 0))
+        self.watched[indices] = np.where(
+            limits, rules.WATCHED_STEPS, np.maximum(self.watched[indices] - 1, 0)
+        )
         hopeless = (self.refusals[indices] >= rules.MOST_REFUSALS) | (h < 1e3 * shortest)
         waived = np.isnan(error) | ((error > 1) & hopeless)
-        room = np.minimum((rules.SAFE_ERROR / error) ** (1 / found.tableau.error_order), rules.MOST_SAFE_GROWTH)
+        room = np.minimum(
+            (rules.SAFE_ERROR / error) ** (1 / found.tableau.error_order), rules.MOST_SAFE_GROWTH
+        )
         self.safe_h[indices] = np.where(waived, h, np.where(error > rules.SAFE_ERROR, 0, h * room))
         self.refusals[indices] = (self.refusals[indices] + 1) * (~waived & (error > 1))
         self.skipped[indices] = 0
         after = to_host(found.y_next)[:, :states]
         most = np.abs(after * units).max(1, keepdims=True)
-        self.values[indices[error <= 1]] = (after / np.where(most > rules.LARGEST_PERTURBATION, most, 1))[error <= 1]
+        self.values[indices[error <= 1]] = (after / np.where(most > rules.LARGEST_PERTURBATION, most, 1))[
+            error <= 1
+        ]
         slopes, gaps = (square(found.change(gap)) for gap in found.tableau.last_gaps)
         return np.where(waived, 0, error), np.sqrt(slopes / gaps)
 
 
-def _perturbed_stages(stepper: Stepper, step: Step, stages: Stages, start: Floats, tolerance: Floats) -> Stages:
+def _perturbed_stages(
+    stepper: Stepper, step: Step, stages: Stages, start: Floats, tolerance: Floats
+) -> Stages:
     evaluator, tableau = stepper.evaluator, stages.tableau
     context, times = evaluator.context(step.indices, step.row), tableau.c.tolist()
 

@@ -94,7 +94,8 @@ class Method(Closed):
         ("control", StepControl),
         ("matrix", StageMatrix),
         *fields(
-            numbers="stiff_cost newton_tolerance perturbation_rtol epsilon same_time zeno_ratio", pointers="slope_gap state_gap"
+            numbers="stiff_cost newton_tolerance perturbation_rtol epsilon same_time zeno_ratio",
+            pointers="slope_gap state_gap",
         ),
     )
 
