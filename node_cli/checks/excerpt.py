@@ -25,7 +25,7 @@ def excerpt(model: Model, dataset: Dataset, backend: Backend, steps: int, trajec
     solution = simulate(model, part, on_torch(backend, max_steps=steps)).solution
     assert solution is not None
     cut = [
-        _until(each, 0.95 * end, model.observation.names) if status < 0 and end > 0 else each
+        _until(each, 0.95 * abs(end), model.observation.names) if status < 0 and end != 0 else each
         for each, status, end in zip(part.trajectories, solution.status, solution.end, strict=True)
     ]
     return replace(part, trajectories=cut)
@@ -47,8 +47,8 @@ def _until(trajectory: Trajectory, span: float, observed: list[str]) -> Trajecto
     """
     columns = [trajectory.columns[name] for name in observed if name in trajectory.columns]
     scored = ~np.isnan(columns).all(0) if columns else np.ones(len(trajectory), bool)
-    time = trajectory.clock - trajectory.start
-    needed = np.unique(time[scored])[:_FEWEST_SAMPLES].max(initial=time[0])
+    time = np.abs(trajectory.clock - trajectory.start)
+    needed = np.unique(time[scored])[:_FEWEST_SAMPLES].max(initial=time.min())
     kept = trajectory.take(time <= max(span, needed))
     t = kept.t if needed <= span else kept.start + (kept.clock - kept.start) * span / needed
     return replace(kept, t=t, skip=0)

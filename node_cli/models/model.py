@@ -137,15 +137,16 @@ class Model:
             learned[i] if i in learned else self.mean_of(i) for i in range(len(self.trajectory_parameters))
         ]
         covariates = [trajectory.covariates[name] for name in layout.covariates]
+        starts = [_at_start(trajectory, name) for name in layout.initial]
         values = np.array(
-            [*parameters, *covariates, *(_first(trajectory, c) for c in (*layout.initial, *layout.firsts))]
+            [*parameters, *covariates, *starts, *(_first(trajectory, c) for c in layout.firsts)]
         )
         for column in self.fitted_starts(trajectory):
             values[column] = learned[column]
         return values
 
     def first_value(self, trajectory: Trajectory, column: int) -> float:
-        return _first(trajectory, self.layout.initial[column - self.layout.first_initial])
+        return _at_start(trajectory, self.layout.initial[column - self.layout.first_initial])
 
     def mean_of(self, column: int) -> float:
         values = [learned[column] for learned in self.learned.values()]
@@ -159,7 +160,7 @@ class Model:
 
     def unknown_starts(self, trajectory: Trajectory) -> list[int]:
         """The columns of Point.args for initial values that the first time's rows leave empty."""
-        first_time = trajectory.t == trajectory.t[0]
+        first_time = trajectory.t == max(trajectory.t[0], trajectory.start)
         columns = enumerate(self.layout.initial, start=self.layout.first_initial)
         return [column for column, name in columns if np.isnan(trajectory.columns[name][first_time]).all()]
 
@@ -177,6 +178,15 @@ class Model:
             self.own_loss.effects.start()
         self.learned, self.state_sizes = state["learned"], state["state_sizes"]
         self.accuracy = Accuracy.from_dict(state.get("accuracy", {}))  # An older run keeps its own atol.
+
+
+def _at_start(trajectory: Trajectory, column: str) -> float:
+    """The first value; or with rows before the start, the nearest to it."""
+    first, values = _first(trajectory, column), trajectory.columns[column]
+    if trajectory.t[0] >= trajectory.start:
+        return first
+    known = np.flatnonzero(~np.isnan(values))
+    return float(values[known[np.abs(trajectory.t[known] - trajectory.start).argmin()]])
 
 
 def _first(trajectory: Trajectory, column: str) -> float:

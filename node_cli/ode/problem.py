@@ -48,6 +48,11 @@ class Schedule:
         return self.time[self.offsets[1:] - 1]
 
     @cached_property
+    def earliest(self) -> Floats:
+        """Points before a start are for engines/backward.py: no engine is given any."""
+        return np.minimum(self.start, self.time[self.offsets[:-1]])
+
+    @cached_property
     def rests(self) -> NDArray[np.bool_]:
         """For each point, whether it is a sample at rest. Only such samples may follow one."""
         return np.asarray((self.kind == SAMPLE) & (False if self.at_rest is None else self.at_rest[self.row]))

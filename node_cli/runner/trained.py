@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,7 +13,7 @@ from torch import nn
 from node_cli.checks.rules.root_at_zero import refuse_negative_bases
 from node_cli.config.schema import Config
 from node_cli.config.stored import read_job
-from node_cli.data.dataset import Dataset, Floats, Trajectory
+from node_cli.data.dataset import TEST, Dataset, Floats, Trajectory
 from node_cli.data.elements import find_arrays
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config, suggest
 from node_cli.engines.eager.engine import TorchEngine
@@ -39,6 +40,7 @@ from node_cli.runner.train.side_effects import seeded_globals
 from node_cli.runs.checkpoint import read_checkpoint
 from node_cli.training.backend import Backend
 from node_cli.training.estimate import check_level
+from node_cli.training.hidden_starts import with_test_starts
 from node_cli.training.intervals import Profile
 from node_cli.training.refit import weights_kept
 from node_cli.training.simulation import simulation_problem
@@ -174,8 +176,8 @@ class TrainedModel:
             message = "This model maps columns to columns, so it has values only at rows of data."
             raise bad_config("--until, --step", message, "Give the new points with --data.")
         with torch_settings(self.config, self.placement):
-            dataset = self.dataset if data is None else self._read(data, changes)
-            dataset = changes.in_data(_chosen(dataset, trajectories))
+            dataset = self._own_data if data is None else self._read(data, changes)
+            dataset = changes.in_starts(changes.in_data(_chosen(dataset, trajectories)), self.model)
             model, method = self._changed(changes), self.method if data is None else self.bounded_method
             args = changes.in_args(np.stack([*map(self._args, dataset.trajectories)]), model, dataset)
             gap, width = usual_gap(self.dataset.trajectories), len(model.states) + model.observation.width
@@ -225,6 +227,14 @@ class TrainedModel:
         """
         unbounded = not self.method.adaptive and self.config.solver.step is None
         return replace(self.method, step=longest_gap(self.dataset) or np.inf) if unbounded else self.method
+
+    @cached_property
+    def _own_data(self) -> Dataset:
+        """With the test record's start estimated again, as the run estimated it."""
+        if not self.dataset.has(TEST):
+            return self.dataset
+        backend = Backend(self.placement, self._engine_for(Timeline(self.model, self.dataset)), self.method)
+        return with_test_starts(self.model, self.dataset, backend, self.config.dataset)[0]
 
     @phase("Reading the data")
     def _read(self, data: Data, changes: Changes) -> Dataset:

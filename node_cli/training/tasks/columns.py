@@ -217,7 +217,7 @@ class Columns:
         schedule, method = self.task.trajectories.schedule, self.task.backend.method
         if not method.has_tableau or method.tableau.implicit:
             return []
-        mean = float((schedule.end - schedule.start).sum() / max(1, self.solution.counts[:, 1].sum()))
+        mean = float((schedule.end - schedule.earliest).sum() / max(1, self.solution.counts[:, 1].sum()))
         gaps = schedule.time - schedule.previous_time
         if not (gaps > 0).any():
             return []
