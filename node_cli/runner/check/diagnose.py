@@ -16,13 +16,16 @@ from node_cli.checks.excerpt import some_items
 from node_cli.checks.groups import Group, groups_of
 from node_cli.checks.probing import is_sound, preserved, tasks_on, with_method
 from node_cli.checks.rules import coarse_step, stiff
+from node_cli.checks.rules.module_figures import broadcast_losses
 from node_cli.checks.rules.no_gradient import (
+    DeadCause,
     dead_groups,
     explain_dead,
     outdated,
     unpenalised,
     without_gradient,
 )
+from node_cli.checks.rules.penalty_gradient import cut_penalty
 from node_cli.checks.rules.root_at_zero import root_findings
 from node_cli.checks.rules.settings import tolerance_too_fine
 from node_cli.checks.rules.untracked_jump import untracked_jumps
@@ -68,6 +71,8 @@ def check_start(session: Session, setup: Setup, trainer: Trainer, detached: Seve
     report(session, untracked_jumps(setup.tasks.timeline, setup.backend))
     if not setup.variables.size:
         return []
+    with preserved(setup.model, setup.backend.placement):
+        report(session, [cut_penalty(setup.model)])
     batch_size = trainer.stage.batch_size
     if setup.model.own_loss:  # The probes take many passes, so they get a few batches only.
         part = some_items(setup.model, setup.dataset, _PROBED_BATCHES)
@@ -75,8 +80,9 @@ def check_start(session: Session, setup: Setup, trainer: Trainer, detached: Seve
     with preserved(setup.model, setup.backend.placement):
         setup.variables.write(x)
         before = parameter_values(setup.model)
-        evaluation = unpenalised(task).gradient(x, indices)
-        report(session, [written_parameters(setup.model, before)])
+        with broadcast_losses() as broadcasts:
+            evaluation = unpenalised(task).gradient(x, indices)
+        report(session, [written_parameters(setup.model, before), *broadcasts])
         if evaluation.gradient is None or not is_sound(evaluation):
             return []  # Training may recover from that, and `explain_stuck` runs if it does not.
         if indices is None and setup.model.dynamics is not None:
@@ -84,10 +90,14 @@ def check_start(session: Session, setup: Setup, trainer: Trainer, detached: Seve
             steps = evaluation.accepted + evaluation.rejected
             report(session, [stiff.when_slow(setup.tasks, setup.dataset.training(), steps)])
         suspects = without_gradient(groups_of(setup.variables), to_host(evaluation.gradient))
-        dead = dead_groups(task, to_host(x), batch_size, suspects) if suspects else {}
-        if dead and (task.scope != (last := trainer.final_task).scope or trainer.stage.squares):
-            # Short segments may all miss an event that whole trajectories meet, and squares have no noise.
-            dead = dead_groups(last, to_host(last.start_from(trainer.values)), None, list(dead))
+        dead: dict[Group, DeadCause] = {}
+        if (
+            suspects and not trainer.stage.squares
+        ):  # Squares leave out the noise, so only the last task can tell.
+            suspects = list(dead := dead_groups(task, to_host(x), batch_size, suspects))
+        if suspects and (task.scope != (last := trainer.final_task).scope or trainer.stage.squares):
+            # Short segments may all miss an event that whole trajectories meet.
+            dead = dead_groups(last, to_host(last.start_from(trainer.values)), None, suspects)
         report(session, explain_dead(task, setup.dataset, dead, detached))
     return list(dead)
 
@@ -175,7 +185,9 @@ def after_training(
                 f"{failed} of {trainer.at.start + 1} starts failed, and the best of the rest is kept."
             )
         with preserved(setup.model, setup.backend.placement):
-            for finding in outdated(session.findings, conclusion.task, conclusion.x):
+            for finding in (
+                outdated(session.findings, conclusion.task, conclusion.x) if trainer.at.step else ()
+            ):
                 session.findings.remove(finding)
                 session.say(f"{finding.tensor} has a gradient by now, so the warning about it is withdrawn.")
         check_solution(session, setup, conclusion.x, conclusion.simulation, trainer.stages[-1].segment)
