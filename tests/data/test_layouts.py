@@ -86,6 +86,7 @@ ACROSS = {
     "plate reader": "Mode,Absorbance\nFlashes,25\n\nCycle,1,2,3\nTime [s],0,30,60\n"
     + WELLS
     + "\nEnd,12:30\n",
+    "a time in the preamble": "Time,10:00,11:00\n\nWell,0,30,60\n" + WELLS,
     "durations": "Read,0 s,30 s,1 min\n" + WELLS,
     "clock": "Read,10:00:00,10:00:30,10:01:00\n" + WELLS,
     "totals": "t,0,30,60,Mean\nB1,0.5,0.7,,0.6\nB2,2,3,5,3.3\n",
@@ -133,6 +134,12 @@ def test_each_row_may_be_a_trajectory(load):
         ("t,0,1,2\nx,1,2,3,4\n", 2, "5 cells"),
         ("t 0 1 2\nx 1 3\n", 2, "3 cells"),
         ("x,1,2,3\ny,4,5,6\n", None, "dataset.time"),
+        ("Sample A,1,2,3\nSample B,4,5,6\n", None, "dataset.time"),
+        ("Gene,9,4,7\nProtein,4,5,6\n", None, "dataset.time"),
+        ("a,b,c,1,2,3\na,b,d,4,5,6\n", None, "dataset.time"),
+        ("Well,0,10,20\nT,37,37.1,37.2\nA1,1,2,3\n", None, "dataset.time"),
+        ("t,x,y\n0,1,5\n1,2,6\n2,3,8\n", None, "dataset.time"),
+        ("Well,Time,0,10,20\nA1,1,2,3\nA2,4,5,6\n", 2, "shifted"),
         ("t,0,1,2\nx,1,2,3\n\nt,0,5,9\ny,1,2,3\n", 4, "dataset.block"),
     ],
 )
@@ -174,8 +181,10 @@ BLOCKS = {
     "empty lines": f"t,x\n{FIRST}\n\n{SECOND}",
     "comments": f"t,x\n# run 1\n{FIRST}# run 2\n{SECOND}",
     "a gap in the first": f"t,x\n0,1\n\n1,2\n2,3\n\nt,x\n{SECOND}",
+    "a remark of two lines": 't,x,note\n0,1,"a\nb"\n1,2,\n2,3,\n\n0,5,\n1,6,\n',
     "settings first": f"Gain,Range\n2,10\n\nt,x\n{FIRST}\nt,x\n{SECOND}",
     "totals": f"t,x\n{FIRST}Total,6\n\nt,x\n{SECOND}Total,11\n",
+    "with no column between": "t,x,t.1,x\n0,1,0,5\n1,2,1,6\n2,3,,\n",
     "side by side": "t,x,,t,x\n0,1,,0,5\n1,2,,1,6\n2,3,,,\n",
 }
 
@@ -235,6 +244,7 @@ def test_a_preamble_may_be_a_table_and_a_header_longer_than_the_rows(load, asked
     dataset = load(INSTRUMENT, asked, dt=0.25)
     assert rows(dataset)[:3] == ["trajectory,t,u,y", "0,0,0,9.5", "0,0.25,0.1,8.5"]
     assert len(dataset.trajectories[0]) == 6
+    assert rows(load(INSTRUMENT, asked, dt=0.25, block=0)) == rows(dataset)
 
 
 def test_names_may_be_spread_over_two_rows(load, refusal):
@@ -286,7 +296,8 @@ def test_durations_keep_their_origin_and_plain_numbers_their_unit(load, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("cells", "cause"), [("1m;3m;6m", "months"), ("1 s;2 s;3", "unit"), ("1 s;2 s;1,500 s", "decimal")]
+    ("cells", "cause"),
+    [("1m;3m;6m", "months"), ("6h;1d;1m", "months"), ("1 s;2 s;3", "unit"), ("1 s;2 s;1,500 s", "decimal")],
 )
 def test_a_doubtful_duration_is_refused(refusal, cells, cause):
     assert cause in str(refusal("t;x\n" + "".join(f"{cell};1\n" for cell in cells.split(";"))))
@@ -317,6 +328,7 @@ def test_files_are_joined_for_each_id_and_a_column_may_continue(load, write):
         ("t,x\n0,1\n", "t,y\n2024-01-01,5\n", {}, "one way"),
         ("t,x\n2024-01-01 10:00Z,1\n", "t,y\n2024-01-01 10:00,5\n", {}, "zone"),
         ("t (s),x\n0,1\n", "t (min),y\n0,5\n", {}, "units"),
+        ("Day,x\n0,1\n", "Hour,y\n0,5\n", {}, "units"),
         ("t,x\n23:50,1\n", "t,y\n00:10,5\n", {}, "dates"),
         ("t,x\n0,1\n", "t,y\n0,5\n", {"inputs": ["u"]}, "'u'"),
         ("t,x\n0,1\n", "t,y\n0,5\n", {"columns": {"a": 1}}, "position"),

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby, pairwise
+from itertools import pairwise
 
 from node_cli.data.reading import quoted
 from node_cli.data.table.cells import Kind
 from node_cli.data.table.layout import is_keyed
-from node_cli.data.table.names import PLAINEST, tidy, time_rank
+from node_cli.data.table.names import PLAINEST, repeats_time, tidy, time_rank
 from node_cli.data.table.raw import RawTable, Row, listed
 
 _RUN_WORD = re.compile(
@@ -80,7 +80,7 @@ def _runs(rows: list[Row], least: int) -> list[range]:
     """Rows of data on consecutive lines. Each run starts with one that has `least` values."""
     runs: list[range] = []
     for index, row in enumerate(rows):
-        follows = bool(runs) and runs[-1].stop == index and row.line == rows[index - 1].line + 1
+        follows = bool(runs) and runs[-1].stop == index and row.line == rows[index - 1].next_line
         if row.comment or (runs and _is_numbered_header(row, rows[runs[-1].stop - 1])):
             continue
         if follows and (row.values or Kind.TEXT not in row.kinds):
@@ -101,7 +101,7 @@ def _is_numbered_header(row: Row, data: Row) -> bool:
 
 
 def _names_columns(row: Row, data: Row) -> bool:
-    over = sum(a is Kind.TEXT and b is Kind.VALUE for a, b in zip(row.kinds, data.kinds, strict=False))
+    over = sum(a is Kind.TEXT and b for a, b in zip(row.kinds, data.are_values, strict=False))
     named = over >= min(2, data.values) and not row.values and len(row.filled) <= len(data.cells) + 1
     return (named and not _RUN_WORD.fullmatch(row.filled[0].rstrip(":"))) or _is_numbered_header(row, data)
 
@@ -119,14 +119,14 @@ def _is_parted(rows: list[Row], before: range, now: range) -> bool:
 
 
 def _first_word(row: Row) -> str:
-    return re.split(r"[\W\d_]", "".join(row.filled[:1]))[0].lower()
+    return re.split(r"[\W\d]|(?<=..)_", "".join(row.filled[:1]))[0].lower()  # X_Value is one word.
 
 
 def _without_settings(blocks: list[Block]) -> list[Block]:
     """A lone row, or a list of settings, above the first table is part of its preamble."""
     while len(blocks) > 1:
         settings, first, *others = blocks
-        if len(settings.rows) > 1 and (is_keyed(first.rows) or not is_keyed(settings.rows)):
+        if len(settings.rows) > 1 and (is_keyed(blocks[-1].rows) or not is_keyed(settings.rows)):
             break
         if _first_word((settings.above or settings.rows)[-1]) == _first_word((first.above or first.rows)[-1]):
             break
@@ -150,7 +150,14 @@ def are_runs(blocks: Sequence[Block]) -> bool:
     titles = [block.title for block in blocks]
     words = {re.split(r"[\W\d_]", title)[0].lower() for title in titles}
     are_named = all(_RUN_WORD.match(title) for title in titles)
+    if words == {"step"} and len({_first_value(block) for block in blocks}) > 1:
+        return False  # The steps of a protocol, one after another.
     return len(blocks) > 1 and len(headers) == len(words) == 1 and are_named
+
+
+def _first_value(block: Block) -> str:
+    row = block.rows[0]
+    return row.cells[row.are_values.index(True)].strip()
 
 
 def labels_of(blocks: Sequence[Block]) -> list[str]:
@@ -175,9 +182,15 @@ def _plain_number(text: str) -> str:
 
 
 def side_by_side(raw: RawTable) -> list[RawTable]:
-    """The tables that empty columns part."""
-    present, tables = set(raw.present()), []
-    for is_present, group in groupby(range(len(raw.headers)), present.__contains__):
-        if is_present and len(columns := list(group)) > 1:
-            tables.append(raw.of_columns(columns))
+    """The tables that empty columns part, or that each begin with their own times."""
+    present = raw.present()
+    headers = list(raw.headers)
+    starts = {c for c in present if repeats_time(headers[present[0]], headers[c])}
+    groups: list[list[int]] = []
+    for column in present:
+        if not groups or column in starts or column > groups[-1][-1] + 1:
+            groups.append([])
+        groups[-1].append(column)
+        headers[column] = headers[present[0] if column in starts else column]
+    tables = [replace(raw, headers=headers).of_columns(columns) for columns in groups if len(columns) > 1]
     return tables if len(tables) > 1 else [raw]

@@ -7,7 +7,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import count, islice
 
 from node_cli.data.reading import MAX_CELLS, too_large
 from node_cli.data.table.cells import SPREADSHEET_ERROR, is_number
@@ -117,6 +117,7 @@ class TextSheet:
             if not text or text.isspace():
                 yield from [] if line in self.joined else [(line, [])]
             elif _COMMENT.match(text):
+                self._refuse_reordering(line, layout)
                 self.comments.append(line)
             elif line in self.unclosed:
                 raise bad_data("A quote opens here and never closes.", "Close or remove it.", self.file, line)
@@ -125,6 +126,14 @@ class TextSheet:
                 yield line, cells
             else:
                 yield line, headings.get(text) or self._aligned(line, full, width)
+
+    def _refuse_reordering(self, line: int, layout: Layout) -> None:
+        names, row = layout.header.filled if layout.header else [], next(self._rows([line]), None)
+        if row and row.filled != names and sorted(row.filled) == sorted(names):
+            message = "This comment names the columns in another order than the header does."
+            raise bad_data(
+                message, "Choose a table with dataset.block, or remove the comment.", self.file, line
+            )
 
     def _head(self, reading: Reading, among: Sequence[int]) -> list[int]:
         lines: list[int] = []
@@ -143,7 +152,8 @@ class TextSheet:
             marker = _COMMENT.match(self.lines[line])
             cells = split(self.lines[line][marker.end() :], self.separator) if marker else self._cells(line)
             if "".join(cells).strip() or self.lines[line] == '""':
-                yield Row(line, cells, comment=marker is not None)
+                breaks = next(n for n in count() if line + n + 1 not in self.joined) if self.joined else 0
+                yield Row(line, cells, marker is not None, breaks)
 
     def _cells(self, line: int) -> list[str]:
         text = self.lines[line]

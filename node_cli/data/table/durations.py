@@ -20,8 +20,8 @@ _UNITS: dict[str, int | Fraction] = {
     "h|hrs?|hours?": SECONDS["hour"],
     "m|mins?|minutes?": SECONDS["minute"],
     "s|secs?|seconds?": 1,
-    "ms|msecs?": Fraction(1, 10**3),
-    "[µμu]s": Fraction(1, 10**6),
+    "ms|msecs?|milliseconds?": Fraction(1, 10**3),
+    "[µμu]s|microseconds?": Fraction(1, 10**6),
     "ns": Fraction(1, 10**9),
 }
 _AMOUNT = r"[0-9]{1,15}(?:[.,][0-9]{1,15})?"
@@ -31,6 +31,9 @@ _WRITTEN = re.compile(rf"(-?)(?=[0-9][0-9.,]* ?[a-zµμ]){_PARTS}{_CLOCK}", re.I
 _ISO_DATE, _ISO_TIME = ("".join(rf"(?:({_AMOUNT}){unit})?" for unit in units) for units in ("YMWD", "HMS"))
 _ISO = re.compile(rf"(-?)P(?=T?[0-9]){_ISO_DATE}(?:T(?=[0-9]){_ISO_TIME})?")
 _BARE_M = re.compile(r"[0-9] ?m\b", re.IGNORECASE)
+_LONE_M = re.compile(rf"^{_AMOUNT} ?m$", re.IGNORECASE | re.MULTILINE)
+_M_BESIDE = re.compile(r"[0-9] ?h ?[0-9.]+ ?m\b|[0-9] ?m ?[0-9.]+ ?s", re.IGNORECASE)
+_DAYS_OR_MORE = re.compile(r"[0-9] ?[dwy]", re.IGNORECASE)
 _HOURS_OR_SECONDS = re.compile(r"[0-9] ?(?:h|s)", re.IGNORECASE)
 
 
@@ -52,5 +55,7 @@ def seconds_of(cell: str) -> Fraction | None:
 
 
 def unsure_minutes(text: str) -> re.Match[str] | None:
-    """An `m` that may be months, since no cell has hours or seconds."""
-    return None if _HOURS_OR_SECONDS.search(text) else _BARE_M.search(text)
+    """An `m` that may be months: no cell has hours or seconds, or it stands alone among days or years."""
+    if not _HOURS_OR_SECONDS.search(text):
+        return _BARE_M.search(text)
+    return _LONE_M.search(text) if _DAYS_OR_MORE.search(text) and not _M_BESIDE.search(text) else None

@@ -9,9 +9,10 @@ import numpy as np
 from node_cli.data.config import Column
 from node_cli.data.dataset import Floats
 from node_cli.data.reading import quoted
+from node_cli.data.table.durations import seconds_of
 from node_cli.data.table.headers import Headers
 from node_cli.data.table.ids import table_labels
-from node_cli.data.table.names import fold, without_unit
+from node_cli.data.table.names import fold, time_unit_of
 from node_cli.data.table.raw import RawTable, listed, listed_headers
 from node_cli.data.table.record import Record, widened
 from node_cli.data.table.roles import Request
@@ -106,21 +107,14 @@ def _check_clocks(records: list[Record], labels: list[str]) -> None:
             message = f"The times of {labels[0]} are {kinds[0]}, and those of {label} are {kind}."
             raise bad_data(message, "To join them, write their times in one way.", record.raw.file)
     titles = [each.raw.title(each.roles.time) for each in records if each.roles.time is not None]
-    units = {_unit(title): title for title in titles if kinds[0] == PLAIN_NUMBERS and _unit(title)}
-    if len(units) > 1:
+    units = {size: title for title in titles if (size := seconds_of(f"1 {time_unit_of(title)}"))}
+    if len(units) > 1 and kinds[0] == PLAIN_NUMBERS:
         message = f"The times seem to have different units: {listed([*map(quoted, units.values())])}."
         raise bad_data(message, "To join the files, give their times one unit.", records[0].raw.file)
     clocks = [each.times.values for each in records if each.times and each.times.wraps]
     if len(clocks) > 1 and max(map(np.nanmax, clocks)) - min(map(np.nanmin, clocks)) > DAY / 2:
         message = "These times of day lie over 12 hours apart, so nothing shows which day each is on."
         raise bad_data(message, "To join the files, add the dates.", records[0].raw.file)
-
-
-def _unit(title: str) -> str:
-    """Enough of it to tell s, ms and min apart, and to match s with sec."""
-    name = without_unit(title)
-    unit = (title[len(name) :] or title.partition("_")[2]).lower().removeprefix(" in ").strip(" ()[]/,")
-    return unit[:2] if unit.startswith("m") else unit[:1]
 
 
 def _origins(records: list[Record]) -> dict[str, Instant]:

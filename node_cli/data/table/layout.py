@@ -96,24 +96,23 @@ def find_shape(head: list[Row], reading: Reading, file: str) -> Shape:
 
     A row with one value has little weight, since it may be a setting such as `Rate,100`.
     """
-    groups: dict[tuple[int, ...], list[tuple[int, list[int]]]] = {}
+    groups: dict[tuple[int, ...], list[tuple[Row, list[int]]]] = {}
     for row in head:
         kinds = [] if row.comment or row.line == reading.header else row.kinds
         if values := [index for index, kind in enumerate(kinds) if kind is Kind.VALUE]:
             text = tuple(index for index, kind in enumerate(kinds) if kind is Kind.TEXT)
-            groups.setdefault(text, []).append((len(kinds), values))
+            groups.setdefault(text, []).append((row, values))
     if not groups:
         fix = "Check that the export finished. If the table starts far down, set dataset.header to its line."
         if any(row.comment for row in head):
             fix += " Lines that start with # or % are comments: put quotes around an id such as #1."
         raise bad_data("The file has no rows of numbers." if head else "The file is empty.", fix, file)
-    rows = max(reversed(groups.values()), key=lambda group: sum(len(values) - 0.9 for _, values in group))
-    widths = Counter(width for width, _ in rows)
+    rows = max(reversed(groups.values()), key=lambda group: sum(row.values - 0.9 for row, _ in group))
+    widths = Counter(len(row.cells) for row, _ in rows)
     width = max(widths, key=lambda width: (widths[width], width))
     columns = frozenset(index for _, values in rows for index in values if index < width)
-    sample = [row for row in head if not row.comment and Kind.VALUE in row.kinds]
     others = [column for column in range(width) if column not in columns]
-    durations = (c for c in others if 2 * sum(_is_elapsed(row, c) for row in sample) > len(sample))
+    durations = (c for c in others if 2 * sum(_is_elapsed(row, c) for row, _ in rows) > len(rows))
     return Shape(width, columns, reading.missing - MISSING_WORDS, frozenset(durations))
 
 
@@ -171,7 +170,9 @@ class _HeaderFinder:
         header, start = pair
         if len(earlier) > _MOST_PREAMBLE_TABLES or header is None or header.comment:
             return False
-        if not self.shape.is_named_by(header) or any(row and row.cells == header.cells for row, _ in earlier):
+        if not self.shape.is_named_by(header) or any(
+            row and row.filled[0] == header.filled[0] for row, _ in earlier
+        ):
             return False
         runs = [list(takewhile(self._is_data, self.head[first:])) for _, first in earlier]
         apart = bool(runs[-1]) and header.line > runs[-1][-1].line + 1

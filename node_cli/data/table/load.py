@@ -106,7 +106,7 @@ def _records(tables: list[RawTable], request: Request) -> tuple[list[Record], li
         return joined, [series], request
     records, groups = list[Record](), []
     for raw in tables:
-        records.append(record := _record(raw, request))
+        records.append(record := _record(raw, request, tables))
         groups.append(record.series())
         # Later files are matched against the column names of the earlier ones.
         optional = tuple(dict.fromkeys([*request.wanted.optional, *record.columns]))
@@ -119,8 +119,8 @@ def _records(tables: list[RawTable], request: Request) -> tuple[list[Record], li
     return records, groups, request
 
 
-def _record(raw: RawTable, request: Request) -> Record:
-    """A missing column may be a name in a long table."""
+def _record(raw: RawTable, request: Request, tables: list[RawTable]) -> Record:
+    """A missing column may be a name in a long table, or lie in another of the tables."""
     try:
         return Record(raw, request)
     except DiagnosticError as error:
@@ -128,7 +128,14 @@ def _record(raw: RawTable, request: Request) -> Record:
         in_condition = any(each.key == fault.key for each in request.conditions.values())
         if not isinstance(fault.cause, MissingColumn) or request.config.long or in_condition:
             raise
-        if (advice := long_keys(raw, [fault.cause.name], request.key)) is None:
+        name = fault.cause.name
+        if holder := next((each for each in tables if fold(name) in map(fold, each.headers)), None):
+            fix = (
+                f"{Path(holder.file).name} has it: if the tables record one run, set {request.key}.join=true."
+            )
+            fault = replace(fault, fix=f"{fix} Otherwise: {fault.fix}")
+            raise (error if holder is raw else DiagnosticError(fault)) from None
+        if (advice := long_keys(raw, [name], request.key)) is None:
             raise
         raise DiagnosticError(replace(fault, fix=advice, cause=None)) from None
 
@@ -152,9 +159,7 @@ def _dataset(tables: list[RawTable], request: Request, files: list[str]) -> Data
         notes=(_summary(dataset, files), *_merged_notes(records)),
         unused_columns=unused.pop() if len(unused) == 1 else (),
         levels={name: [*map(str, config.levels[name])] for name in columns if name in config.levels},
-        findings=tuple(
-            {each.code: each for record in records[::-1] for each in doubts(record, request.key)}.values()
-        ),
+        findings=doubts(records, request.key),
         unit_doubt=_unit_doubt(records[0], dataset),
     )
 

@@ -18,7 +18,7 @@ from node_cli.data.table.numbers import NumberReader
 from node_cli.data.table.raw import Indices, RawTable, listed
 from node_cli.diagnostic import bad_config
 
-_OF_VALUES = re.compile(r"values?|val|dv|measurements?|result|reading|conc(?:entration)?|wert")
+OF_VALUES = re.compile(r"values?|val|dv|measurements?|result|reading|conc(?:entration)?|wert")
 _MOST_NAMES = 100_000
 
 
@@ -125,7 +125,7 @@ def long_keys(raw: RawTable, wanted: Collection[str], key: str) -> str | None:
 def long_setting(raw: RawTable, name: int, key: str) -> str:
     numbers = NumberReader(raw, raw, None, (), [])
     named = [
-        column for column, title in enumerate(raw.headers) if _OF_VALUES.fullmatch(fold(without_unit(title)))
+        column for column, title in enumerate(raw.headers) if OF_VALUES.fullmatch(fold(without_unit(title)))
     ]
     value = (named or [column for column in raw.present() if numbers.is_numeric(column)] or [name])[-1]
     name_, value_ = (raw.headers[c] if raw.headers[c].isidentifier() else c for c in (name, value))

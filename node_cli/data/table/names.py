@@ -47,6 +47,20 @@ def is_unit(cell: str) -> bool:
     return _UNIT_CELL.fullmatch(cell) is not None
 
 
+def repeats_time(first: str, other: str) -> bool:
+    """Whether both head the times of tables side by side: `t` again, pandas' `t.1`, or `t2` after `t1`."""
+    stem, number = re.subn(r"[ _]?[0-9]+(?= ?[(\[]|$)", "", first)
+    pattern = r"[ _]?[0-9]+(?= ?[(\[]|$)" if number else r"\.[0-9]+$"
+    return re.sub(pattern, "", other) == stem and (time_rank(stem) is not None or stem == "X_Value")
+
+
+def time_unit_of(header: str) -> str:
+    """The unit in `t (min)`, `time_h` or `Days`; empty if there is none."""
+    name = without_unit(header)
+    unit = (header[len(name) :] or re.split("[ _.]", name)[-1]).lower().removeprefix(" in ").strip(" ()[]/,")
+    return unit if re.fullmatch(_TIME_UNIT + "|months?", unit) else ""
+
+
 def time_rank(header: str) -> int | None:
     """How surely a header means time, with 0 the surest; None if it does not."""
     name = without_unit(header)

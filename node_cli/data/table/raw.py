@@ -52,6 +52,11 @@ class Row:
     line: int
     cells: list[str]
     comment: bool = False  # Then the cells are what follows the marker.
+    breaks: int = 0  # Line breaks inside its quoted cells.
+
+    @property
+    def next_line(self) -> int:
+        return self.line + self.breaks + 1
 
     @cached_property
     def kinds(self) -> list[Kind]:

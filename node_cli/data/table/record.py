@@ -72,6 +72,10 @@ class Record:
         return [n for n, column in self.roles.columns.items() if not self.long or column != self.long.value]
 
     @property
+    def measured(self) -> list[str]:
+        return [name for name in self.columns if name not in (*self.roles.inputs, *self.roles.covariates)]
+
+    @property
     def unused_columns(self) -> tuple[str, ...]:
         return tuple(map(self.raw.shown, self.unused))
 

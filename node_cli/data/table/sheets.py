@@ -111,6 +111,7 @@ class Survey:
         if several:
             message = f"{Path(self.file).name} holds {len(several)} tables: {_numbered(several)}."
             fix = f"Choose one with {key}.block=0, or make each a trajectory with {key}.block={EVERY_BLOCK}."
+            fix += f" With {key}.join=true as well, they are one record."
             fix += f" The time runs along their rows, so set {key}.transpose=true too." * bool(across)
             return replace(fault, message=f"{message} As one table: {fault.message}", fix=fix)
         if across is not None:

@@ -14,9 +14,10 @@ from node_cli.data.reading import quoted
 from node_cli.data.table.cells import INFINITY_WORDS, STAMP, is_stamp, plain, plain_stamps
 from node_cli.data.table.dates import day_numbers
 from node_cli.data.table.durations import SECONDS, is_duration, seconds_of, unsure_minutes
+from node_cli.data.table.names import time_unit_of
 from node_cli.data.table.numbers import Mask, NumberReader
 from node_cli.data.table.raw import Indices, RawTable
-from node_cli.diagnostic import DiagnosticError
+from node_cli.diagnostic import DiagnosticError, bad_config
 
 DAY = 86400
 _DATE_HEADER = re.compile(r"(?<![a-z])(?:date|datum|fecha)", re.IGNORECASE)
@@ -69,6 +70,7 @@ def read_times(numbers: NumberReader, column: int, config: TableConfig) -> tuple
         numbers.refuse_bad(column, parsed, excused=at_rest)
         times = _from_numbers(parsed.values, numbers, column, config)
         if config.time_unit is not None and times.kind == PLAIN_NUMBERS:
+            _refuse_other_unit(raw, column, config)
             notes.append(f"the times are plain numbers, so they are taken to be {_unit(config)[0]} already")
         if not at_rest.any():
             return times, None
@@ -83,6 +85,14 @@ def read_times(numbers: NumberReader, column: int, config: TableConfig) -> tuple
         cells = [f"{day} {cell}".strip() if cell else "" for day, cell in zip(days, cells, strict=True)]
         notes.append(f"dates are taken from column {quoted(raw.title(dates))}")
     return _Stamps(numbers, column, config).read(cells), dates
+
+
+def _refuse_other_unit(raw: RawTable, column: int, config: TableConfig) -> None:
+    name, size = _unit(config)
+    if seconds_of(f"1 {time_unit_of(raw.headers[column])}") not in (None, size):
+        message = f"Column {quoted(raw.title(column))} has plain numbers, which are not converted to {name}."
+        fix = "Remove it, and give the model's rates in the column's unit; or convert the column."
+        raise bad_config("dataset.time_unit", message, fix)
 
 
 def _infinite(raw: RawTable, column: int, bad: Mask) -> Mask:

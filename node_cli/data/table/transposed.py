@@ -2,19 +2,23 @@
 
 import re
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
 from node_cli.data.reading import MAX_CELLS, quoted, too_large
 from node_cli.data.table.cells import Kind, is_number, kind_of
 from node_cli.data.table.layout import SUMMARY
-from node_cli.data.table.names import fold, tidy, time_rank, without_unit
+from node_cli.data.table.names import UNIT_WORD, fold, tidy, time_rank, without_unit
 from node_cli.data.table.raw import RawTable, Reading, Row, listed, on_lines
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config, bad_data
 
 TIME, VALUE = "time", "value"  # The names of the columns that the file does not name.
 _NO_TITLE = re.compile(r"^#|\b[0-9]")
-_OF_LABELS = re.compile(r"id|name|label|well|sample|subject|patient|series|variable|country|region|gene")
+_OF_LABELS = re.compile(
+    r"(?:(?:well|sample|subject|patient|series|variable|country|region|gene)s?|id|name|label)"
+    r"(?:[-./]?(?:id|name|label|code|no\.?|number|#|region))?"
+)
 
 
 def transposed(rows: list[Row], reading: Reading, file: str) -> RawTable:
@@ -28,14 +32,27 @@ def transposed(rows: list[Row], reading: Reading, file: str) -> RawTable:
 def times_across(rows: list[Row], reading: Reading) -> Row | None:
     """The row that would be taken for the times, if it plainly is."""
     rows = [row for row in rows if not row.comment]
-    found = _labelled_time(rows, reading) or next((row for row in rows if row.values > 2), None)
-    if found is None or found.values < 3 or found is rows[-1]:
+    full = [row for row in rows if row.values > 2]
+    found = _labelled_time(full, reading) or next(iter(full), None)
+    if found is None or found is rows[-1] or not rises(found):
         return None
-    cells = [cell.strip().replace(",", ".") for cell in found.cells[_first_value(found) :] if cell.strip()]
-    numbers = [float(cell) for cell in cells if re.fullmatch(r"-?[0-9]+(?:\.[0-9]*)?", cell)]
-    rises = bool((np.diff(numbers) > 0).all()) and (len(numbers) > 2 or not any(map(is_number, cells)))
     below = rows[rows.index(found) + 1]
-    return found if rises and Kind.TEXT in below.kinds[: _first_value(found)] else None
+    is_labelled = Kind.TEXT in below.kinds[: _first_value(found)] or any(map(is_title, _labels(found)))
+    return found if is_labelled else None
+
+
+def is_title(label: str) -> bool:
+    """Whether it heads a column of labels, as `Well` does, and is not one of them, as `Well 1` is."""
+    return _OF_LABELS.fullmatch(fold(label)) is not None
+
+
+def rises(row: Row) -> bool:
+    """Whether its numbers do. Dates and durations are taken to."""
+    cells = [cell.strip().replace(",", ".") for cell in row.cells if is_number(cell.strip())]
+    numbers = [
+        float(cell) for cell in cells if re.fullmatch(r"[-+]?[0-9]*\.?[0-9]*(?:[eE][-+]?[0-9]+)?", cell)
+    ]
+    return all(a < b for a, b in pairwise(numbers))
 
 
 def _first_value(row: Row) -> int:
@@ -102,6 +119,14 @@ class _Across:
             if self.clock and row is not self.clock and any(self.titles) and _labels(row) == self.titles:
                 message = f"This row is labelled as the times on line {self.clock.line} are."
                 raise bad_data(message, "Choose one table with dataset.block.", self.file, row.line)
+        below = [row for row in self.rows if self.clock and row.line > self.clock.line]
+        if (
+            below
+            and self.span.start
+            and all(len(r.cells) < width and _first_value(r) < self.span.start for r in below)
+        ):
+            message = f"The rows have fewer cells than the {width} above, so their values may be shifted."
+            raise bad_data(message, "Give each row a cell for each label and time.", self.file, below[0].line)
 
     @property
     def titles(self) -> list[str]:
@@ -142,6 +167,7 @@ class _Across:
             self.notes,
             no_header="" if self.span.start else "The rows have no labels.",
             aliases=aliases,
+            spare=frozenset([0] if self.clock is None and any(map(is_title, labels[0])) else []),
             cell_lines=dict(enumerate(lines)),
         )
 
@@ -178,9 +204,7 @@ def _clock(full: list[Row], reading: Reading, file: str) -> Row:
     elif isinstance(reading.time, int):
         found = full[reading.time] if reading.time < len(full) else None
     else:
-        widest = max(row.width for row in full)
-        first = next(row for row in full if row.width == widest)
-        found = _labelled_time(full, reading) or (first if _is_heading(first, reading) else None)
+        found = _guessed_clock(full, reading)
     if found is None:
         labels = listed([quoted(_joined(_labels(row))) for row in full if any(_labels(row))])
         fix = (
@@ -191,14 +215,28 @@ def _clock(full: list[Row], reading: Reading, file: str) -> Row:
     return found
 
 
-def _is_heading(row: Row, reading: Reading) -> bool:
+def _guessed_clock(full: list[Row], reading: Reading) -> Row | None:
+    widest = max(row.width for row in full)
+    index, first = next((index, row) for index, row in enumerate(full) if row.width == widest)
+    heading = first if _is_heading(first, full[index + 1 :], reading) else None
+    is_apart = heading and index > 0 and first.line > full[index - 1].line + 1  # From a preamble.
+    labelled = _labelled_time(full[index:] if is_apart else full, reading)
+    label = labelled and _time_label(labelled, reading)
+    if heading and labelled is not heading and label and label[0] >= UNIT_WORD:
+        return None  # `T` may be a temperature, and `Day` a label.
+    return labelled or heading
+
+
+def _is_heading(row: Row, below: list[Row], reading: Reading) -> bool:
     """Whether it begins with the titles of the labels below it, and not with the label of its own values."""
     labels = _labels(row)
     if not any(is_number(cell.strip()) for cell in row.cells):
         return True  # Dates or durations.
     if reading.trajectory is not None and fold(str(reading.trajectory)) in map(fold, labels):
         return True
-    return bool(labels) and (len(labels) > 2 or not labels[0] or bool(_OF_LABELS.match(fold(labels[0]))))
+    recurs = any(a and a == b for other in below for a, b in zip(labels, _labels(other), strict=False))
+    titled = any(map(is_title, labels)) or (len(labels) > 2 and not recurs)
+    return bool(labels) and (titled or not labels[0]) and rises(row)
 
 
 def _around(every: list[Row], anchor: Row) -> list[Row]:
@@ -224,15 +262,15 @@ def _span(clock: Row | None, rows: list[Row], reading: Reading) -> range:
     start, end, label = _first_value(clock), clock.width, _time_label(clock, reading)
     after_label = range(_labels(clock).index(label[1]) + 1 if label else start, start)
 
-    def is_title(column: int) -> bool:
+    def is_label(column: int) -> bool:
         cell = clock.cells[column].strip()
         doubtful = kind_of(cell) is Kind.GAP or column in after_label or _NO_TITLE.search(cell)
         has_values = any(row.are_values[column : column + 1] == [True] for row in rows)
         return not clock.are_values[column] and not (doubtful and has_values)
 
-    while start > 1 and not is_title(start - 1):
+    while start > 1 and not is_label(start - 1):
         start -= 1
-    while is_title(end - 1):
+    while is_label(end - 1):
         end -= 1
     return range(start, end)
 

@@ -1,0 +1,141 @@
+"""Findings on rows or columns that were read as one series, but probably are not one."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from node_cli.data.reading import quoted
+from node_cli.data.table.cells import is_number
+from node_cli.data.table.long import OF_VALUES, long_setting
+from node_cli.data.table.names import fold, repeats_time, time_rank
+from node_cli.data.table.raw import Indices, Row, listed
+from node_cli.data.table.record import Record
+from node_cli.data.table.transposed import is_title, rises
+from node_cli.diagnostic import Code, Diagnostic
+
+_OF_NAMES = re.compile(r"name|var(?:iable)?|analyte|species|compound|observable(?:id)?|dvid|ytype|cmt")
+# These may also head a measurement or a setting that the model does not need.
+_MAYBE_OF_NAMES = re.compile(
+    r"(?:measure(?:ment)?|quantity|parameter|metric|channel|signal|field|key|tag)(?:id|name)?"
+)
+_OF_UNITS = re.compile(r"units?|uom|einheit")
+_OF_REPLICATES = re.compile(r"(?:tech(?:nical)?|bio(?:logical)?)?rep(?:l|licate|eat|etition)?(?:id|no)?")
+_MOST_COLUMNS, _MOST_ROWS = 20, 20_000  # Enough to see a pattern in.
+
+
+def mixed_series(record: Record, key: str) -> Iterator[Diagnostic]:
+    if record.raw.numbers is None and record.measured:
+        for check in (_across, _own_times, _labelled_rows, _restarts):
+            yield from check(record, key)
+
+
+def _found(record: Record, message: str, fix: str, sure: bool = True, line: int | None = None) -> Diagnostic:
+    severity = "warning" if sure else "advice"
+    return Diagnostic(Code.MIXED_SERIES, message, fix, severity, file=record.raw.file, line=line)
+
+
+def _across(record: Record, key: str) -> Iterator[Diagnostic]:
+    """A table that is read downward, though its first row looks like the times."""
+    raw, time = record.raw, record.roles.time
+    if raw.cell_lines or record.long or len(raw.headers) < 4:
+        return
+    labels = raw.texts[0][:1000].split("\n")
+    if raw.no_header:
+        top = [text.partition("\n")[0] for text in raw.texts]
+        odd = (is_title(top[0]) or time_rank(top[0]) is not None) and labels.count(top[0]) == 1
+    else:  # Subjects that are numbered from 1, under times from 0 that are no mere count.
+        top, counts = raw.headers, [str(n) for n in range(len(raw.headers))]
+        odd = time == 0 and labels[:3] == ["1", "2", "3"][: len(labels)] and top[1:] != counts[:-1]
+        odd = odd and top[1] in ("0", "0.0", "0,0")
+    if odd and all(map(is_number, filter(None, top[1:]))) and rises(Row(0, top)):
+        message = f"The first row, {listed([*map(quoted, top)], 4)}, looks like times, but is not read so."
+        yield _found(record, message, f"If the time runs along it, set {key}.transpose=true.")
+
+
+def _own_times(record: Record, key: str) -> Iterator[Diagnostic]:
+    """Tables side by side, of which the later ones are read at the first one's times."""
+    raw, time = record.raw, record.roles.time
+    if time is None or record.long:
+        return
+    clocks = [c for c, title in enumerate(raw.headers) if repeats_time(raw.headers[time], title)]
+    for name in record.columns if len(clocks) > 1 else ():
+        column = record.roles.columns[name]
+        own = max((c for c in clocks if c < column), default=time)
+        pairs = zip(raw.cells(own), raw.cells(time), strict=True)
+        if column not in clocks and any(a != b for a, b in pairs if a):
+            message = (
+                f"{quoted(name)} is read at the times in column {time}, "
+                f"but has other times beside it, in column {own} ({quoted(raw.title(own))})."
+            )
+            yield _found(
+                record, message, f"For tables side by side, set {key}.block=all and {key}.join=true."
+            )
+            return
+
+
+def _labelled_rows(record: Record, key: str) -> Iterator[Diagnostic]:
+    """An unused column that tells apart what is fitted as one series."""
+    raw = record.raw
+    columns = [c for c in record.unused if not record.long or c < record.long.first][:_MOST_COLUMNS]
+    if record.times is None or not columns:
+        return
+    rows, series = _measurements(record)
+    moments = pd.DataFrame({"series": series, "t": record.times.values[rows]})
+    if record.times.nanoseconds is not None:
+        moments["fraction"] = record.times.nanoseconds[rows]
+    repeats = int(moments.duplicated().sum())
+    is_generic = any(OF_VALUES.fullmatch(fold(raw.headers[record.roles.columns[n]])) for n in record.measured)
+    recur = 3 * repeats > len(rows)
+    for column in columns:
+        title = fold(raw.headers[column])
+        is_unit, is_name = bool(_OF_UNITS.fullmatch(title)), bool(_OF_NAMES.fullmatch(title))
+        is_name |= bool(_MAYBE_OF_NAMES.fullmatch(title)) and (recur or is_generic)
+        if not (is_unit or is_name or recur) or _OF_REPLICATES.fullmatch(title):
+            continue
+        cells = raw.cells(column)
+        labelled = moments.assign(label=[cells[row] for row in rows.tolist()])
+        if not (names := _several(labelled[~labelled.label.isin(["", "."])])):
+            continue
+        which = f"{listed([*map(quoted, names)], 3)} in the unused column {quoted(raw.title(column))}"
+        message = f"The rows of {which} are fitted as one series."
+        if is_unit:
+            yield _found(record, message, "Convert the values to one unit.")
+        elif 2 * labelled.label.nunique() <= len(rows) and (is_name or not labelled.duplicated().any()):
+            fix = f"If they are separate runs, set {key}.trajectory. For replicates, name it 'replicate'."
+            if not record.long:
+                fix = f"If they measure different things, set {long_setting(raw, column, key)}. {fix}"
+            yield _found(record, message, fix, sure=is_name)
+
+
+def _measurements(record: Record) -> tuple[Indices, Indices]:
+    """The first rows that have a measurement, and for each a number that its trajectory and name share."""
+    series = np.full(len(record.raw), -1)
+    for number, rows in enumerate(record.groups.values()):
+        series[rows] = number
+    kept = (series >= 0) & np.any([~np.isnan(record.parsed[n].values) for n in record.measured], axis=0)
+    if record.long:
+        series = series * len(record.long.names) + record.long.codes(record.raw)
+    rows = np.flatnonzero(kept)[:_MOST_ROWS]
+    return rows, series[rows]
+
+
+def _several(labelled: pd.DataFrame) -> list[str]:
+    """The labels of the first series that has more than one."""
+    pairs = labelled[["series", "label"]].drop_duplicates()
+    mixed = pairs.series[pairs.series.duplicated()]
+    return sorted(pairs.label[pairs.series == mixed.iloc[0]]) if len(mixed) else []
+
+
+def _restarts(record: Record, key: str) -> Iterator[Diagnostic]:
+    """Runs that only a comment, a repeated header or an empty line parts."""
+    if record.times is None or record.roles.trajectory is not None or record.long or record.raw.cell_lines:
+        return
+    (rows,) = record.groups.values()
+    t, lines = record.times.of(rows, []), record.raw.lines[rows]
+    falls = np.flatnonzero(t[1:] < t[:-1])
+    if 0 < 2 * len(falls) < len(t) - 1 and (np.diff(lines)[falls] > 1).all() and (t[falls + 1] == t[0]).all():
+        message = f"The time begins again after a break; the {len(falls) + 1} parts count as replicates."
+        fix = f"If they are separate runs, set {key}.block=all; {key}.block=0 takes the first alone."
+        yield _found(record, message, fix, sure=False, line=int(lines[falls[0] + 1]))
