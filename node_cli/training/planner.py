@@ -42,6 +42,7 @@ class Route:
     fallback: Iterate | None = None  # The longest segments that fitted well.
     to_beat: float = math.inf  # A further start is given up before its goal unless its loss is lower,
     shuns_aliases: bool = False  # and also if it oscillates between the samples, when the guess did not.
+    kept: Iterate | None = None  # The best warm-up so far, while idle values are drawn anew.
 
     def state(self) -> dict[str, Any]:
         fallback = self.fallback and self.fallback.state()
@@ -50,13 +51,15 @@ class Route:
             "fallback": fallback,
             "to_beat": self.to_beat,
             "shuns_aliases": self.shuns_aliases,
+            "kept": self.kept and self.kept.state(),
         }
 
     @classmethod
     def from_state(cls, state: dict[str, Any], first: Tensor) -> Route:
         fallback = state["fallback"] and Iterate.from_state(state["fallback"], first)
         stages = tuple(Stage(**each) for each in state["stages"])
-        return cls(stages, first, fallback, state["to_beat"], state["shuns_aliases"])
+        kept = Iterate.from_state(state["kept"], first) if state.get("kept") else None
+        return cls(stages, first, fallback, state["to_beat"], state["shuns_aliases"], kept)
 
 
 @dataclass(frozen=True)

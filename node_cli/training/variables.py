@@ -206,7 +206,7 @@ class Variables:
         self.model.module.load_state_dict(fixed, strict=False)  # A frozen layer is the same in every start.
         self.placement.module(self.model.module)
         x = self.read()
-        values = np.array([_scatter(scalar, random) for scalar in self.scalars.values()], np.float64)
+        values = np.array([scatter(scalar, random) for scalar in self.scalars.values()], np.float64)
         return x.index_copy(
             0, self.placement.tensor(np.array(list(self.scalars), np.int64)), self.placement.tensor(values)
         )
@@ -219,7 +219,7 @@ def _reset(module: nn.Module) -> None:
         reset()
 
 
-def _scatter(scalar: Scalar, random: np.random.Generator) -> float:
+def scatter(scalar: Scalar, random: np.random.Generator) -> float:
     low, high = scalar.low, scalar.high
     if not scalar.name:
         return scalar.init

@@ -7,7 +7,7 @@ from scipy import stats
 import node_cli
 from node_cli import DiagnosticError
 from node_cli.models.model import Scalar
-from node_cli.training.variables import _scatter
+from node_cli.training.variables import scatter
 from tests.fitting import assert_least_squares, decay, fit, noisy
 
 T = np.linspace(0, 5, 21)
@@ -62,7 +62,7 @@ def test_arrays_and_trajectories_have_their_own_values(tmp_path):
 
 def test_starts_are_log_uniform_between_the_bounds():
     scalar, random = Scalar("k", 2, 1, 50, logarithmic=True), np.random.default_rng(0)
-    draws = np.log([_scatter(scalar, random) for _ in range(2000)])
+    draws = np.log([scatter(scalar, random) for _ in range(2000)])
     assert stats.kstest(draws, stats.uniform(0, np.log(50)).cdf).pvalue > 0.01
 
 

@@ -12,16 +12,18 @@ from node_cli.tensors import widened
 from node_cli.training.auto.aliasing import is_aliased
 from node_cli.training.auto.chaos import amplification
 from node_cli.training.auto.noise import next_penalty, noisy_states
-from node_cli.training.auto.outline import Extent
+from node_cli.training.auto.outline import Extent, settles_first
+from node_cli.training.auto.plateaus import redrawn
 from node_cli.training.auto.restarts import Restarts, doubt_of
 from node_cli.training.cost import FEW_STATES
 from node_cli.training.misfit import Grade, worst_misfit
 from node_cli.training.optimizers.optimizer import Stuck
-from node_cli.training.planner import Finish, Iterate, Planner, Route, Signature
+from node_cli.training.planner import Finish, Iterate, Planner, Route, Signature, or_infinite
 from node_cli.training.review import Review
 from node_cli.training.stages import Stage
 from node_cli.training.tasks.factory import Tasks
 from node_cli.training.tasks.fit import Fit
+from node_cli.training.tasks.likelihood import LikelihoodFit
 from node_cli.training.tasks.task import Scope, Task
 
 # A prediction holds while it leaves this much of the variance, plus a multiple of what the fit itself left.
@@ -30,6 +32,7 @@ _DESCRIBES = 0.3  # The most that a fit to segments may leave, for its model to 
 # Errors that grow by the first factor over a record rule out a whole fit. The second explains a failed one.
 _HOPELESS, _CHAOTIC = math.log(1e5), math.log(1e2)
 _HOPELESS_IF_MANY = math.log(1e3)  # Many noisy starts are fitted by differences, which cope with less.
+_REDRAWS = 2
 _PENALTY_ROUNDS, _SETTLED, _STIFFEST = 4, 2.0, 4.0
 
 
@@ -75,15 +78,36 @@ class AutoPlanner(Planner):
             if self.describes(done):
                 taken = replace(taken, fallback=done)
             following = self.longer(taken, done, goal)
-        elif done.stage.squares and not done.stage.logarithmic:
-            size = self.tasks.variables.size
-            following = Iterate(goal, x if len(x) > size else self.unless_harmed(goal, x, route.first))
+        elif self.is_settling(done.stage):
+            taken, following = self.settled(taken, done, goal)
         else:  # Only the last stage's precision is missing.
             following = None if self.is_beaten(route, x) else Iterate(goal, x)
         if following is None:
             return None
         expected = (goal,) if following.stage.warm_up else ()
         return replace(taken, stages=(*taken.stages, following.stage, *expected)), following.x
+
+    def is_settling(self, stage: Stage) -> bool:
+        """Whether it is a warm-up that goes on to the goal's scope. Further starts have their own."""
+        return stage.warm_up and not stage.logarithmic and settles_first(self.tasks, stage.optimizer)
+
+    def settled(self, route: Route, done: Iterate, goal: Stage) -> tuple[Route, Iterate]:
+        """The warm-up again, with idle values drawn anew; or else the goal, from the best of those."""
+        stage, task = done.stage, self.task(done.stage)
+        if route.kept and not or_infinite(task.value(done.x).loss) < task.value(route.kept.x).loss:
+            done = route.kept
+        rounds = route.stages.count(stage)
+        if rounds <= _REDRAWS and stage.optimizer == "lm" and task.space.named.all():
+            whole = self.tasks.get()
+            of_noise = whole.noise.trained if isinstance(whole, LikelihoodFit) else set()
+            x = redrawn(task, done.x, of_noise, self.seed + rounds) if len(task.space.logarithmic) else None
+            if x is not None and task.value(x).finite:
+                return replace(route, kept=done), Iterate(stage, x)
+        x = done.x if goal.segment else self.unless_harmed(goal, done.x, route.first)
+        return replace(route, kept=None), Iterate(goal, x)
+
+    def skipped(self, route: Route, index: int, x: Tensor) -> tuple[Route, Tensor]:
+        return super().skipped(replace(route, kept=None), index, route.kept.x if route.kept else x)
 
     def is_beaten(self, route: Route, x: Tensor) -> bool:
         if route.to_beat < math.inf and not self.task(route.stages[-1]).value(x).loss < route.to_beat:
@@ -121,7 +145,7 @@ class AutoPlanner(Planner):
     def whole(self, route: Route, done: Iterate, goal: Stage) -> Iterate:
         # A further start has to earn its last stage, so it first fits everything as a warm-up.
         # And a model of short pieces may predict what a likelihood finds impossible, such as a negative count.
-        stage = done.stage.on(goal.scope) if done.stage.logarithmic or done.stage.squares else goal
+        stage = done.stage.on(goal.scope) if done.stage.logarithmic or self.is_settling(done.stage) else goal
         stage = replace(stage, squares=False) if stage.logarithmic else stage
         if goal.segment:
             return self.begun(stage, done)

@@ -38,7 +38,11 @@ def outline(tasks: Tasks, train: TrainConfig, rate: float) -> list[Stage]:
         )
         if length and tasks.get(TRAIN, Scope(length)).workload.why_not_lm():
             length = None  # The unmeasured states at the start of each segment are too many.
-        warm_up = [replace(first, steps=brief, segment=length or train.segment)] if length or squares else []
+        warm_up = (
+            [replace(first, steps=brief, segment=length or train.segment)]
+            if length or settles_first(tasks, "lm")
+            else []
+        )
         return [*warm_up, Stage("lm", full, train.segment, penalty=penalty)]
     first = replace(
         first, optimizer="adam", steps=500, segment=length or train.segment, lr=rate, final_lr=rate / 10
@@ -49,6 +53,13 @@ def outline(tasks: Tasks, train: TrainConfig, rate: float) -> list[Stage]:
 
 def annealed_adam(train: TrainConfig, rate: float) -> Stage:
     return Stage("adam", 2 * DEFAULT_STEPS["adam"], train.segment, rate, rate / 100)
+
+
+def settles_first(tasks: Tasks, optimizer: str) -> bool:
+    """Whether the last warm-up has the goal's scope: to approach a likelihood, or to leave plateaus."""
+    space = tasks.variables.space
+    on_log_scale = optimizer == "lm" and len(space.logarithmic) > 0 and bool(space.named.all())
+    return on_log_scale or tasks.loss.name == "likelihood"
 
 
 def _suits_lm(task: Task) -> bool:

@@ -143,7 +143,8 @@ class NoiseParameters(nn.Module):
         scalars = [*model.scalars, *model.trajectory_parameters]
         trained = {each.name.partition("[")[0]: each for each in scalars}
         self.is_estimated = [bool(each & trained.keys()) for each in leaves]
-        self.by_factors = all(trained[name].logarithmic for name in kinds if name in trained)
+        self.trained = kinds.keys() & trained.keys()
+        self.by_factors = all(trained[name].logarithmic for name in self.trained)
         self.reads_states = any(kind == "state" and name not in self.tensors for name, kind in kinds.items())
 
     def forward(self, point: Point, predictions: Tensor) -> Tensor:
