@@ -144,7 +144,7 @@ class AutoPlanner(Planner):
 
     def whole(self, route: Route, done: Iterate, goal: Stage) -> Iterate:
         # A further start has to earn its last stage, so it first fits everything as a warm-up.
-        # And a model of short pieces may predict what a likelihood finds impossible, such as a negative count.
+        # And a model of short pieces may predict what a likelihood finds impossible: a negative count.
         stage = done.stage.on(goal.scope) if done.stage.logarithmic or self.is_settling(done.stage) else goal
         stage = replace(stage, squares=False) if stage.logarithmic else stage
         if goal.segment:
