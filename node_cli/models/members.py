@@ -5,6 +5,7 @@ import difflib
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from node_cli.diagnostic import DiagnosticError, bad_config
+from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config
 from node_cli.models.model import NOISE_TENSOR
 from node_cli.models.user_function import accepts, fault_in, what_it_is
 
@@ -32,7 +33,6 @@ def declared_states(module: nn.Module) -> list[str] | None:
     if inspect.ismethod(states) and accepts(states, 0):
         states = states()
     if not (isinstance(states, list | tuple) and states and all(isinstance(name, str) for name in states)):
-        _own_or_refused(module, "states", states, 'Give a list of names, as in states = ["x", "v"].')
         return None
     for name in (name for index, name in enumerate(states) if name in states[:index] or not name):
         raise bad_config("model", f"The module's `states` has '{name}' twice, or empty.", "Rename it.")
@@ -41,11 +41,10 @@ def declared_states(module: nn.Module) -> list[str] | None:
 
 def declared_initial(module: nn.Module) -> Callable[..., Any] | None:
     """An attribute becomes a function that reads it."""
-    initial: Any = getattr(module, "initial", None)
+    initial: Any = _member(module, "initial")
     if _is_function(initial):
         return initial  # type: ignore[no-any-return]
     if not isinstance(initial, Tensor | np.ndarray | Mapping | list | tuple | nn.ParameterDict):
-        _own_or_refused(module, "initial", initial, 'Give a tensor, or a mapping such as {"v": 0.0}.')
         return None
     named = isinstance(initial, Mapping | nn.ParameterDict)
     values = initial.values() if named else initial if isinstance(initial, list | tuple) else [initial]  # type: ignore[union-attr]
@@ -56,15 +55,12 @@ def declared_initial(module: nn.Module) -> Callable[..., Any] | None:
 
 
 def declared_observe(module: nn.Module) -> Callable[..., Any] | None:
-    return _function(module, "observe", "Write a method observe(self, t, y).")
+    return _function(module, "observe")
 
 
 def declared_penalty(module: nn.Module) -> Callable[[], Tensor] | None:
-    if (penalty := _function(module, "penalty", "Write a method penalty(self).")) is None:
+    if (penalty := _function(module, "penalty")) is None or not accepts(penalty, 0):
         return None
-    if not accepts(penalty, 0):
-        fix = "For a cost along the path, name it otherwise, and put integral(NAME) under loss.add."
-        raise fault_in(penalty, "`penalty` takes no arguments: it depends on the parameters alone.", fix)
 
     def checked() -> Tensor:
         with _own_parameters_only(module):
@@ -98,21 +94,22 @@ def _own_parameters_only(module: nn.Module) -> Iterator[None]:
         setattr(module, NOISE_TENSOR, noise)
 
 
-def _function(module: nn.Module, name: str, fix: str) -> Callable[..., Any] | None:
-    if _is_function(value := getattr(module, name, None)):
-        return value
-    _own_or_refused(module, name, value, fix)
-    return None
+def _function(module: nn.Module, name: str) -> Callable[..., Any] | None:
+    return value if _is_function(value := _member(module, name)) else None
+
+
+def _member(module: nn.Module, name: str) -> Any:
+    return None if _is_its_own(module, name) else getattr(module, name, None)
+
+
+def _is_its_own(module: nn.Module, name: str) -> bool:
+    """What `forward` itself reads may only share the name. Naming the `states` says that it does not."""
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return code is not None and name in code.co_names and declared_states(module) is None
 
 
 def _is_function(value: object) -> bool:
     return callable(value) and not isinstance(value, nn.ParameterDict | nn.ParameterList)
-
-
-def _own_or_refused(module: nn.Module, name: str, value: object, fix: str) -> None:
-    """It is not of the kind that we take. If the module's own code reads it, it was never meant for us."""
-    if value is not None and name not in _attributes_read(module):
-        raise bad_config("model", f"The module's `{name}` is {_described(value)}.", fix)
 
 
 def _described(value: object) -> str:
@@ -136,16 +133,49 @@ def _attributes_read(module: nn.Module) -> set[str]:
     return found
 
 
-def check_spelling(module: nn.Module) -> None:
-    """A name that is nearly one of ours, and that nothing reads, would be ignored without a word."""
+_KINDS: dict[str, tuple[Callable[[nn.Module], object], str]] = {
+    "states": (declared_states, 'Give a list of names, as in states = ["x", "v"].'),
+    "initial": (declared_initial, 'Give a tensor, or a mapping such as {"v": 0.0}.'),
+    "observe": (declared_observe, "Write a method observe(self, t, y)."),
+    "penalty": (declared_penalty, "Write a method penalty(self)."),
+}
+
+
+def ignored_members(module: nn.Module, columns: int) -> Iterator[Diagnostic]:
+    """Warnings and not errors, since a module may have such names for purposes of its own."""
+    for found in _ignored(module, columns):
+        yield replace(found.diagnostic, code=Code.IGNORED_MEMBER, severity="warning")
+
+
+def _ignored(module: nn.Module, columns: int) -> Iterator[DiagnosticError]:
+    read = _attributes_read(module)
+    for name, (declared, fix) in _KINDS.items():
+        value = getattr(module, name, None)
+        is_count = name == "states" and isinstance(value, int) and value == columns
+        if value is None or is_count or declared(module) is not None:
+            continue
+        if _is_its_own(module, name) and (name == "initial" or _is_function(value)):
+            message = f"The module's `{name}` is left to `forward`, which reads it."
+            yield bad_config(
+                "model", message, f"To have it count too, define `states`. Else call it `_{name}`."
+            )
+        elif name not in read and name == "penalty" and _is_function(value):
+            fix = "For a cost along the path, name it otherwise, and put integral(NAME) under loss.add."
+            yield fault_in(value, "`penalty` takes arguments, so it is ignored.", fix)
+        elif name not in read:
+            yield bad_config("model", f"The module's `{name}` is {_described(value)}, so it is ignored.", fix)
+    yield from _misspellings(module, read)
+
+
+def _misspellings(module: nn.Module, read: set[str]) -> Iterator[DiagnosticError]:
     defined = {name for each in _own_classes(module) for name in vars(each)}
     held = (*module.named_parameters(recurse=False), *module.named_children())
     defined |= {*vars(module), *(name for name, _ in held)}
     for name in sorted(name for name in defined if name[0] != "_" and name not in _MEMBERS):
         alike = difflib.get_close_matches(name.lower(), _MEMBERS, 1, _ALIKE)
         meant = _SYNONYMS.get(name, alike[0] if alike else None)
-        if meant and not hasattr(module, meant) and name not in _attributes_read(module):
-            raise _misspelt(module, name, meant)
+        if meant and not hasattr(module, meant) and name not in read:
+            yield _misspelt(module, name, meant)
 
 
 def _misspelt(module: nn.Module, name: str, meant: str) -> DiagnosticError:
