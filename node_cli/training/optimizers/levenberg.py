@@ -20,6 +20,7 @@ from node_cli.training.tasks.task import Task
 _FIRST_DAMPING, _LEAST_DAMPING, _TRIALS, _RETREAT = 1e-2, 1e-15, 12, 100
 _LONGEST_STEP, _LONGEST_LEAP, _APPROACH, _NEAR_BOUND = 3.0, 2.0, 0.9, 1e-3
 _GOOD_ENOUGH, _LARGEST_CORRECTION = 0.9, 0.5
+_EASE, _TIGHTEN, _MOST_EASING = 0.5, 4.0, 1e-4
 _AT_REST, _LEAST_CURVATURE = 1e-4, 1e-4
 # The least factor on the damping, after each number of corrections that a step may have. A network's valleys
 # are more curved, and its Jacobian is dearer beside a solve.
@@ -46,7 +47,7 @@ class _Trial:
 
 
 class LevenbergMarquardt(Optimizer):
-    saved = ("damping", "metric", "previous")
+    saved = ("damping", "metric", "previous", "easing", "slopes")
 
     def __init__(self, task: Task, x: Tensor, tolerance: float, logarithmic: bool = False) -> None:
         """It has converged when an almost undamped step lowers the loss by less than this share.
@@ -66,6 +67,9 @@ class LevenbergMarquardt(Optimizer):
             torch.from_numpy(array).to(device) for array in arrays
         )
         self.any_logarithmic, self.in_network = bool(listed.any()), (~self.named).nonzero()[:, 0]
+        # For `scale: log`: a factor on each one's damping, and the last gradient.
+        self.easing, self.slopes = torch.ones_like(self.metric), torch.zeros_like(self.metric)
+        self.eased = torch.from_numpy(space.logarithmic).to(device)
         self.falls = _NETWORK_FALLS if len(self.in_network) else _FALLS
         self.sound: Tensor | None = None  # The last point whose gradient was found finite.
         # A large model's steps are too dear to spend on the solver's error, or on a network for ever.
@@ -119,15 +123,16 @@ class LevenbergMarquardt(Optimizer):
         """Raise the damping until a step lowers the loss. If none does, this is the minimum."""
         metric, loss = self.new_metric(point.model.diagonal), self.task.magnitude(point.loss)
         free = ~self.held(point.x, point.gradient).to(point.gradient.device)
-        growth, refused = 3.0, 0
+        growth, refused, easing = 3.0, 0, self.new_easing(point.gradient)
         for _ in range(_TRIALS):
             interrupt.poll()
-            trial = self.attempt(point, self.proposer(point, damping * metric, free))
+            trial = self.attempt(point, self.proposer(point, damping * metric * easing, free))
             refused += not math.isfinite(trial.gained)
             if trial.gained > 0 or 0 <= trial.promised <= self.tolerance * loss:
                 break
             damping, growth = damping * growth, 2 * growth
         self.x = self.previous = point.x
+        self.easing, self.slopes = easing, point.gradient
         self.refused, self.converged = self.refused + refused, not trial.gained > 0
         if trial.gained > 0:
             # Nielsen's rule, but the fewer corrections a step needed, the further the damping may fall.
@@ -192,6 +197,14 @@ class LevenbergMarquardt(Optimizer):
             mean = (effects * self.by_factors).sum() / self.by_factors.sum().clamp(min=1)
             metric = torch.where(self.by_factors, mean / self.scale**2, metric)
         return metric.maximum(floor)
+
+    def new_easing(self, gradient: Tensor) -> Tensor:
+        """As in Rprop: less damping while a slope keeps its sign, or one that overshoots holds all back."""
+        if not len(self.eased):
+            return self.easing
+        signs = (gradient * self.slopes)[self.eased].sign()
+        eased = self.easing[self.eased] * torch.where(signs < 0, _TIGHTEN, torch.where(signs > 0, _EASE, 1))
+        return self.easing.index_copy(0, self.eased, eased.clamp(_MOST_EASING, 1))
 
     def proposer(self, point: _Point, damping: Tensor, free: Tensor) -> Proposer:
         model, x, stiffness = point.model, widened(point.x), damping + self.ridge
