@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from node_cli.diagnostic import Diagnostic
+
 if TYPE_CHECKING:
     from node_cli.data.items import Items
 
@@ -28,7 +30,7 @@ class Trajectory:
     """Rows in time order, and in file order within one time. A missing cell is NaN."""
 
     id: str
-    start: float  # The time of the initial values: at or before the first row.
+    start: float  # The time of the initial values. Rows before it are solved backward.
     t: Floats  # It is inf in the rows that measure the steady state.
     split: NDArray[np.int8]  # An index into SPLITS for each row, since a tail can be held out.
     columns: dict[str, Floats]  # Observed, input, covariate and event columns alike.
@@ -36,6 +38,7 @@ class Trajectory:
     skip: int = 0  # Leading rows that are simulated but not scored.
     file: str | None = None
     lines: NDArray[np.int64] | None = None  # Each row's line in that file.
+    state: Floats | None = None  # An initial state to take in place of the model's own, where it is not NaN.
 
     def __len__(self) -> int:
         return len(self.t)
@@ -47,9 +50,20 @@ class Trajectory:
         return float(self.t[finite - 1]) if finite else self.start
 
     @property
+    def begin(self) -> float:
+        """The earliest time that a solve reaches."""
+        return min(self.start, float(self.t[0])) if len(self.t) else self.start
+
+    @property
+    def span(self) -> float:
+        return max(self.start, self.end) - self.begin
+
+    @property
     def clock(self) -> Floats:
         """The times, with the last finite one in place of inf."""
-        return np.minimum(self.t, self.end) if len(self.t) and np.isinf(self.t[-1]) else self.t
+        return (
+            np.minimum(self.t, max(self.start, self.end)) if len(self.t) and np.isinf(self.t[-1]) else self.t
+        )
 
     def take(self, rows: NDArray[np.bool_] | NDArray[np.int64] | slice) -> Trajectory:
         return replace(
@@ -90,6 +104,8 @@ class Dataset:
     arrays: dict[str, Floats] = field(default_factory=dict)
     items: dict[str, Items] = field(default_factory=dict)  # Of `dataset=custom`, by the trajectory's id.
     levels: dict[str, list[str]] = field(default_factory=dict)  # Of each column whose numbers stand for text.
+    findings: tuple[Diagnostic, ...] = ()  # Doubts about how the source was read.
+    unit_doubt: str = ""  # What to try if the fit fails, where timestamps became seconds by default.
 
     @property
     def columns(self) -> list[str]:

@@ -132,6 +132,43 @@ def test_an_event_whose_time_and_dose_are_estimated_for_each_condition(tmp_path)
     assert [run[name] for name in ("k", "lag1", "dose2")] == pytest.approx([0.5, 1.2, 3], rel=1e-4)
 
 
+@pytest.mark.exhaustive
+def test_doses_come_after_pre_equilibration_and_the_new_condition(tmp_path):
+    doses = {f"dose{t}": {"when": f"time >= {t}", "initial": False, "set": {"A": "A + 1"}} for t in (0, 1)}
+    model = sbml(species={"A": 3, "B": 1}, reactions={"v": ("A", "B", "A - B")}, events=doses)
+    path = write_problem(
+        tmp_path,
+        model,
+        conditions="conditionId|A\nrest|\nc|10",
+        observables="observableId|observableFormula|noiseFormula\ny|A + B|1",
+        measurements="preequilibrationConditionId|simulationConditionId|observableId|time|measurement"
+        + "".join(f"\nrest|c|y|{t}|1" for t in (0, 0.5, 2)),
+        parameters=PARAMETERS.splitlines()[1],
+    )
+    assert predictions_of(run_at_start(path))["y"].tolist() == pytest.approx([13, 13, 14])
+
+
+@pytest.mark.exhaustive
+def test_the_gradient_follows_the_times_of_watched_and_chained_events(tmp_path):
+    """Doses come at `period` and twice that. The second sets off another event, which notes its time."""
+    events = {
+        "dose": {"when": "time - period*floor(time/period) < 0.1", "set": {"A": "A + 1", "n": "n + 1"}},
+        "note": {"when": "n >= 2", "set": {"noted": "time"}},
+    }
+    parameters = {"period": 1, "n": 0, "noted": 0}
+    model = sbml(species={"A": 0}, parameters=parameters, reactions={"v": ("A", "", "A")}, events=events)
+    path = write_problem(
+        tmp_path,
+        model,
+        conditions="conditionId\nc",
+        observables="observableId|observableFormula|noiseFormula\ny|A + noted|1",
+        measurements="observableId|simulationConditionId|time|measurement\ny|c|5|0",
+        parameters=f"{PARAMETERS.splitlines()[1]}\nperiod|lin|1|3|2|1",
+    )
+    y, slope = math.exp(-3) + math.exp(-1) + 4, math.exp(-3) + 2 * math.exp(-1) + 2
+    assert run_at_start(path).result.parameters["period"]["gradient"] == pytest.approx(y * slope, rel=1e-5)
+
+
 def small(folder, parameters, model=None, formula="A"):
     return write_problem(
         folder,

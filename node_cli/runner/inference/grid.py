@@ -50,7 +50,9 @@ def usual_gap(trajectories: Sequence[Trajectory]) -> float | None:
 
 
 def longest_gap(dataset: Dataset) -> float:
-    return max(float(np.diff(each.clock, prepend=each.start).max()) for each in dataset.trajectories)
+    return max(
+        float(np.diff(np.sort(np.append(each.start, each.clock))).max()) for each in dataset.trajectories
+    )
 
 
 def resample(
@@ -96,7 +98,7 @@ class _Grid:
         elif sampling.step is None:
             samples = np.ravel(np.asarray(sampling.times, np.float64))
         else:
-            samples = self.even(self.data.start, sampling.step, end, "--step")
+            samples = self.even(self.data.begin, sampling.step, end, "--step")
             if sampling.until is not None or not observed:
                 samples = np.append(samples, _snapped(np.array([end]), samples))
         tstops = (
@@ -105,7 +107,7 @@ class _Grid:
             else self.step_ends(np.append(data_times, self.continued(end)), method)
         )
         samples = np.unique(_snapped(samples, tstops))
-        whole = self.with_rows(np.union1d(samples, tstops[(tstops > data_times[0]) & (tstops < end)]))
+        whole = self.with_rows(np.union1d(samples, tstops[(tstops > self.data.begin) & (tstops < end)]))
         sampled = np.isin(whole.t, samples)
         if sampling.times is not None or sampling.step is not None:
             sampled &= (
@@ -116,9 +118,9 @@ class _Grid:
     def end(self, sampling: Sampling) -> float:
         last = float(self.data.t[-1]) if sampling.until is None else sampling.until
         asked = np.atleast_1d(last if sampling.times is None else sampling.times)
-        if asked.min() < self.data.start:
+        if asked.min() < self.data.begin:
             message = (
-                f"Trajectory {self.data.id} starts at t = {self.data.start:.12g}, after {asked.min():.12g}."
+                f"Trajectory {self.data.id} starts at t = {self.data.begin:.12g}, after {asked.min():.12g}."
             )
             fix = "Give a later time. Times have the data's own origin: they do not count from its first row."
             raise bad_config("--until" if sampling.times is None else "times", message, fix)
