@@ -89,7 +89,7 @@ def test_a_modules_parameter_may_size_the_noise(tmp_path):
     expected = -stats.t.logpdf(Y, run["y.df"], predicted, run["b"] * predicted).sum()
     assert run.result.nll == pytest.approx(expected, abs=1e-4)
     assert export([run.result.folder, "--format", "torch", "--out", str(tmp_path / "out")]) == 0
-    runpy.run_path(str(tmp_path / "out" / "node_model.py"))["NodeModel"]()
+    runpy.run_path(str(tmp_path / "out" / "node_model.py"))["Model"]()
 
 
 def test_an_array_with_gaps_reads_an_array_of_columns(tmp_path):
