@@ -32,8 +32,8 @@ def mixed_series(record: Record, key: str) -> Iterator[Diagnostic]:
 
 
 def _found(record: Record, message: str, fix: str, sure: bool = True, line: int | None = None) -> Diagnostic:
-    severity = "warning" if sure else "advice"
-    return Diagnostic(Code.MIXED_SERIES, message, fix, severity, file=record.raw.file, line=line)
+    file = record.raw.file
+    return Diagnostic(Code.MIXED_SERIES, message, fix, "warning" if sure else "advice", file=file, line=line)
 
 
 def _across(record: Record, key: str) -> Iterator[Diagnostic]:
