@@ -15,7 +15,7 @@ from node_cli.config.loader import Layer, Loader, hydra_state
 from node_cli.config.overrides import Override, command_line_error
 from node_cli.config.resume import check_same_problem
 from node_cli.config.schema import Config
-from node_cli.config.sources import BUILT_IN, EXPERIMENTS, MappingSource, config_sources
+from node_cli.config.sources import BUILT_IN, EXPERIMENTS, USER_FILE, MappingSource, config_sources
 from node_cli.config.tree import Tree
 from node_cli.diagnostic import Code, DiagnosticError, bad_config
 from node_cli.runs import folder as folders
@@ -34,6 +34,7 @@ class Plan:
     # The `hydra` node and the config's keys together, so that `${...}` in one can refer to the other.
     root: DictConfig
     file: str | None = None  # As it was given.
+    name: str = ""
 
 
 def compose_config(file: str | Path | None = None, overrides: Sequence[str] = ()) -> Config:
@@ -67,10 +68,24 @@ def make_plan(file: Experiment, overrides: Sequence[str], conf: Sequence[Path] =
                 check_same_problem(stored.read_config(run), config)
         except DiagnosticError as error:
             raise tree.locate(error) from None
-    earlier = stored.read_job(run).module_path if run else ()
-    modules = tuple(dict.fromkeys([*earlier, *paths.module_path(tree, path)]))
+    earlier = stored.read_job(run) if run else None
+    name = earlier.name if earlier and earlier.name else _name(path, options, config)
+    modules = tuple(
+        dict.fromkeys([*(earlier.module_path if earlier else ()), *paths.module_path(tree, path)])
+    )
     _record(root, config, overrides)
-    return Plan(config, tree, modules, list(overrides), root, None if file is None else str(file))
+    return Plan(config, tree, modules, list(overrides), root, None if file is None else str(file), name)
+
+
+def _name(path: Path | None, options: Mapping[Any, Any], config: Config) -> str:
+    """The file's, or its folder's if the file's says nothing; else the experiment's, or the data's."""
+    if path is not None:
+        return path.parent.name if path.stem in ("experiment", "config") else path.stem
+    if (chosen := options.get(EXPERIMENTS)) not in (None, USER_FILE):
+        return str(chosen)
+    data = getattr(config.dataset, "path", None)
+    source = Path(data).stem if isinstance(data, str) else options.get("dataset") or config.dataset.kind
+    return f"{config.model.kind} on {source}"
 
 
 def open_job(plan: Plan, folder: Path | None = None) -> Job:
@@ -79,6 +94,7 @@ def open_job(plan: Plan, folder: Path | None = None) -> Job:
     check_files(plan)
     arguments = (*filter(None, [plan.file]), *plan.overrides)
     job = Job(plan.config, _claim(plan, folder), plan.module_path, plan.tree.places, bool(resume), arguments)
+    job = replace(job, name=plan.name)
     plan.root.hydra.runtime.output_dir = str(job.folder)
     if folders.is_first_rank() or not resume:
         earlier = stored.read_overrides(job.folder) if resume else []

@@ -15,6 +15,7 @@ class Job:
     places: dict[str, tuple[str, int]] = field(default_factory=dict)  # Dotted key -> file and line.
     resuming: bool = False  # Carry on from the folder's checkpoint, if it has one.
     arguments: tuple[str, ...] = field(default=(), compare=False)  # The file and overrides, as given.
+    name: str = field(default="", compare=False)  # The experiment's, as the report's title.
 
     def locate(self, finding: Diagnostic) -> Diagnostic:
         """Add the file and line at which the finding's key, or its nearest parent, was written."""

@@ -42,7 +42,8 @@ def read_job(folder: str | Path) -> Job:
     config, path = read_config(folder), Path(folder, SETTINGS, JOB)
     data = yaml_text.read(path).data if path.is_file() else {}
     places = {str(key): (file, line) for key, (file, line) in data.get("places", {}).items()}
-    return Job(config, Path(folder).resolve(), tuple(map(Path, data.get("module_path", []))), places)
+    modules = tuple(map(Path, data.get("module_path", [])))
+    return Job(config, Path(folder).resolve(), modules, places, name=str(data.get("name", "")))
 
 
 def read_overrides(folder: Path) -> list[str]:
@@ -66,7 +67,7 @@ def write_job(job: Job, hydra: Mapping[str, Any], overrides: Sequence[str]) -> N
     """config.yaml is written last, so a folder that has it has the other files and can be resumed."""
     places = {key: list(place) for key, place in job.places.items()}
     files = {
-        JOB: {"module_path": [str(folder) for folder in job.module_path], "places": places},
+        JOB: {"module_path": [str(folder) for folder in job.module_path], "places": places, "name": job.name},
         HYDRA: {"hydra": hydra},
         OVERRIDES: list(overrides),
         CONFIG: to_plain(job.config),

@@ -1,6 +1,7 @@
 """Lines and dots for any number of rows. One artist holds many trajectories, since artists are slow."""
 
 import math
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,9 +12,11 @@ from node_cli.data.dataset import SPLITS, Floats
 from node_cli.ode.problem import Ints
 from node_cli.report.canvas import COLOURS, GREY, INK, Canvas
 from node_cli.report.curves import Curves, Samples
+from node_cli.report.noise import SIGMA_BARS
 from node_cli.training.timeline import Flags
 
 _MOST_DOTS, _BINS, _MOST_PATH_POINTS = 10_000, 1500, 20_000
+_WASH = "#bcdcf0"
 _EVENT_STYLES = (("^", COLOURS[3]), ("D", COLOURS[4]), ("s", COLOURS[5]), ("v", GREY))
 
 
@@ -40,17 +43,42 @@ def dots_by_split(canvas: Canvas, axes: Axes, x: Floats, y: Floats, split: NDArr
             canvas.legend[name] = dot_handle(COLOURS[index])
 
 
-def envelope(values: Floats) -> Ints:
-    """Min-max decimation: the indices of the least and the greatest value in each of about `_BINS` bins."""
-    size = len(values) // _BINS
-    if size < 5:
+def limit_marks(canvas: Canvas, axes: Axes, x: Floats, limits: Floats, sides: Floats) -> None:
+    """A triangle at each censored value's limit, which points to where the value lies."""
+    for side, marker, name in ((-1, "v", "below a limit"), (1, "^", "above a limit")):
+        if (rows := sides == side).any():
+            look: Any = {"color": COLOURS[3], "markerfacecolor": "white", "markeredgewidth": 1, "zorder": 2.6}
+            (canvas.legend[name],) = axes.plot(x[rows], limits[rows], marker, markersize=5, **look)
+
+
+def noise_bars(canvas: Canvas, axes: Axes, name: str, x: Floats, low: Floats, high: Floats) -> None:
+    """Thin ones are about the data, and broad ones about the model. All are one line with gaps."""
+    if (known := np.isfinite(x + low + high)).any():
+        thin, crowded = name == SIGMA_BARS, known.sum() > 150
+        look: Any = {"color": "#c4c9cf" if crowded else GREY, "linewidth": 0.9}
+        look = look if thin else {"color": _WASH, "linewidth": 2 if crowded else 5}
+        ends = np.column_stack([low, high, np.full(len(x), np.nan)])[known].ravel()
+        axes.plot(np.repeat(x[known], 3), ends, zorder=1, solid_capstyle="butt", **look)
+        handle = {"marker": "|", "markersize": 10, "markeredgewidth": look["linewidth"], "linestyle": ""}
+        canvas.legend[name] = Line2D([], [], color=look["color"], **handle)
+
+
+def say(axes: Axes, words: str) -> None:
+    """In place of what cannot be drawn."""
+    axes.text(0.5, 0.5, words, transform=axes.transAxes, ha="center")
+    axes.set_yticks([])
+
+
+def envelope(values: Floats, bins: int = _BINS, most: int = 5 * _BINS) -> Ints:
+    """Min-max decimation of over `most` values: the indices of the ends, and of each bin's extremes."""
+    if len(values) <= most:
         return np.arange(len(values))
-    starts = np.arange(0, len(values) - size + 1, size)
-    bins = values[: len(starts) * size].reshape(-1, size)
-    least = np.where(np.isnan(bins), np.inf, bins).argmin(1)
-    greatest = np.where(np.isnan(bins), -np.inf, bins).argmax(1)
-    tail = np.arange(starts[-1] + size - 1, len(values))
-    return np.unique(np.concatenate([[0], starts + least, starts + greatest, tail]))
+    size = math.ceil(len(values) / bins)
+    starts = np.arange(0, len(values), size)
+    table = np.append(values, np.full(-len(values) % size, np.nan)).reshape(-1, size)
+    least = np.where(np.isnan(table), np.inf, table).argmin(1)
+    greatest = np.where(np.isnan(table), -np.inf, table).argmax(1)
+    return np.unique(np.concatenate([[0], starts + least, starts + greatest, [len(values) - 1]]))
 
 
 def with_gaps(values: Floats, owner: Ints) -> Floats:

@@ -15,6 +15,7 @@ from node_cli.ode.solution import Status
 from node_cli.ode.system import Trigger
 from node_cli.report.fields import Field, drawable, find_fields
 from node_cli.report.grids import Firings, grids
+from node_cli.report.noise import NOISE_BARS, SIGMA_BARS, Noise, known_noise, limits
 from node_cli.report.view import View
 from node_cli.training.simulation import Simulation, simulate
 from node_cli.training.timeline import Flags, Timeline
@@ -67,7 +68,8 @@ class Curves:
         self.model, self.dataset = self.timeline.model, self.timeline.dataset
         label = "model in segments" if view.result.horizon else "model"
         self.rows = Samples(view.simulation, np.arange(len(self.dataset.trajectories)), label)
-        columns = {name: drawable(self.timeline.column(name)) for name in self.model.observation.names}
+        (values, sides), names = limits(view), self.model.observation.names
+        columns, self.sides = (dict(zip(names, each.T, strict=True)) for each in (drawable(values), sides))
         self.measured = {name: values for name, values in columns.items() if np.isfinite(values).any()}
         self.fields: list[Field] = find_fields(self.model, self.measured) if self.model.dynamics else []
         in_fields = {name for field in self.fields for name in field.observables}
@@ -86,14 +88,46 @@ class Curves:
         self.most_rows = _MOST_CELLS // max(1, len(self.model.states))
 
     @cached_property
+    def noise(self) -> dict[str, Noise]:
+        return known_noise(self.view)
+
+    @property
+    def in_time(self) -> bool:
+        """Whether anything is measured but steady states."""
+        return bool(self.timeline.time.any() or not self.timeline.at_rest.any())
+
+    @property
+    def bars(self) -> str:
+        """What the noise's bars are."""
+        return NOISE_BARS if self.view.config.loss.name == "likelihood" else SIGMA_BARS
+
+    def sides_of(self, field: Field) -> Floats:
+        """The censoring of each cell of a measured array."""
+        none = np.zeros(len(self.timeline))
+        return np.column_stack([self.sides.get(name, none) for name in field.columns])
+
+    def owners(self, data: Floats | None) -> Ints:
+        """The trajectories in which a column has a value; all, for what is not measured."""
+        return self.rows.indices if data is None else np.unique(self.timeline.owner[np.isfinite(data)])
+
+    @cached_property
+    def timed(self) -> dict[str, Ints]:
+        """For each column, the trajectories in which it is measured at a finite time."""
+        rests = self.timeline.at_rest
+        return {name: self.owners(np.where(rests, np.nan, self.measured[name])) for name in self.columns}
+
+    @cached_property
     def shown(self) -> Ints:
         """The trajectories to draw, with the splits interleaved so that the first few cover them all."""
         last = self.timeline.split[self.timeline.offsets[1:] - 1]
         groups = [np.flatnonzero(last == split) for split in range(len(SPLITS))]
         if len(last) > MOST_CURVES:  # Files are often sorted, so their first trajectories are not typical.
-            groups = [np.random.default_rng(0).permutation(group)[:MOST_CURVES] for group in groups]
-        mixed = [index for each in zip_longest(*groups) for index in each if index is not None]
-        return np.array(mixed[: min(MOST_CURVES, max(3, self.most_rows // _FEWEST_ROWS))])
+            groups = [np.random.default_rng(0).permutation(group) for group in groups]
+        mixed = np.array([index for each in zip_longest(*groups) for index in each if index is not None])
+        # Each column gets its turn, since most trajectories may not have it.
+        turns = zip_longest(*(mixed[np.isin(mixed, each)][:MOST_CURVES] for each in self.timed.values()))
+        chosen = dict.fromkeys([*(i for each in turns for i in each if i is not None), *mixed[:MOST_CURVES]])
+        return np.array(list(chosen)[: min(MOST_CURVES, max(3, self.most_rows // _FEWEST_ROWS))])
 
     @cached_property
     def log_time(self) -> bool:
@@ -105,10 +139,13 @@ class Curves:
 
     @cached_property
     def smooth(self) -> Samples:
+        return self.denser(np.sort(self.shown))
+
+    def denser(self, indices: Ints) -> Samples:
         """A simulation on a denser grid; or `rows`, if that would be slow or would change the solution."""
         if self.view.result.horizon:  # A whole solve would part from the segments.
             return self.rows
-        indices, best = np.sort(self.shown), self.rows
+        best = self.rows
         original = self.view.simulation.states[np.isin(self.rows.owner, indices)]
         for grid in grids(self.view, indices, self.log_time, self.events, self.most_rows):
             pairs = zip(indices, grid, strict=True)
@@ -145,8 +182,11 @@ class Curves:
         return f"t ({column})" if isinstance(column, str) and column != "t" else "t"
 
     def state_data(self, name: str) -> Floats | None:
-        """The measurements of a state that is observed directly."""
-        return self.measured.get(self._columns_of_states.get(name, ""))
+        """The measurements of a state that is observed directly, without those that are only limits."""
+        column = self._columns_of_states.get(name, "")
+        if column not in self.measured:
+            return None
+        return np.where(self.sides[column] == 0, self.measured[column], np.nan)
 
     @cached_property
     def _columns_of_states(self) -> dict[str, str]:

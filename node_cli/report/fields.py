@@ -27,6 +27,7 @@ class Field:
     positions: list[int]  # Among the states, or else the observables; -1 for an element that is not one.
     states: tuple[str, ...]  # The states and the observables that it stands for in the plots.
     observables: tuple[str, ...]
+    columns: tuple[str, ...]  # The name of each element's, which the data may lack.
     data: Floats | None  # A column for each element, if it is measured.
 
     def model(self, simulation: Simulation, rows: Flags | slice = slice(None)) -> Floats:
@@ -44,7 +45,9 @@ def find_fields(model: Model, measured: dict[str, Floats]) -> list[Field]:
             data = np.column_stack([measured.get(name, gap) for name in columns])
         shown = tuple(name for name in columns if name and (data is not None or name not in measured))
         states = array.elements if is_state else ()
-        return Field(array.name, array.shape, array.first, is_state, positions, states, shown, data)
+        return Field(
+            array.name, array.shape, array.first, is_state, positions, states, shown, tuple(columns), data
+        )
 
     fields, places = [], {name: index for index, name in enumerate(model.states)}
     for array in large_arrays(model.states):

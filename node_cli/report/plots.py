@@ -12,21 +12,28 @@ from node_cli.report import (
     own_loss_plots,
     path_plots,
     regression_plots,
+    residual_plots,
     rest_plots,
     series_plots,
     training_plots,
 )
+from node_cli.report.browser import browser
 from node_cli.report.canvas import Plot, house_style
 from node_cli.report.curves import Curves
+from node_cli.report.markup import Html
 from node_cli.report.view import View
 
 Painter = Callable[[Curves], Iterator[Plot]]
 
 
-def draw(view: View) -> list[Plot]:
-    """A plot that cannot be drawn is a warning: it must not cost the run its result, or the other plots."""
-    curves, plots = Curves(view), []
+def draw(view: View) -> tuple[list[Plot], Html]:
+    """The plots, and the browser of trajectories.
+
+    What cannot be drawn is a warning: it must not cost the run its result, or the other plots.
+    """
+    plots, panels = [], Html()
     with house_style():
+        curves = Curves(view)
         for painter in _painters(curves):
             interrupt.poll()
             try:
@@ -35,7 +42,11 @@ def draw(view: View) -> list[Plot]:
                     interrupt.poll()
             except Exception as error:
                 view.findings.append(_not_drawn(painter.__name__, error))
-    return plots
+        try:
+            panels = browser(curves)
+        except Exception as error:
+            view.findings.append(_not_drawn("trajectories", error))
+    return plots, panels
 
 
 def _painters(curves: Curves) -> list[Painter]:
@@ -51,7 +62,8 @@ def _painters(curves: Curves) -> list[Painter]:
     if curves.model.dynamics is None:
         return [
             regression_plots.regression,
-            series_plots.residuals,
+            residual_plots.observed,
+            residual_plots.residuals,
             training_plots.loss,
             training_plots.waterfall,
         ]
@@ -63,7 +75,8 @@ def _painters(curves: Curves) -> list[Painter]:
             array_plots.measured_arrays,
             array_plots.profiles,
             path_plots.plane,
-            series_plots.residuals,
+            residual_plots.observed,
+            residual_plots.residuals,
             *hidden,
         ]
     else:
@@ -74,7 +87,7 @@ def _painters(curves: Curves) -> list[Painter]:
         training_plots.parameters,
         training_plots.array_parameters,
     ]
-    if not curves.timeline.time.any() and curves.timeline.at_rest.any():  # Nothing happens in time.
+    if not curves.in_time:
         return [rest_plots.steady_states, network_plots.networks, *trained]
     return [*first, path_plots.phase, network_plots.networks, module_plots.learned, *trained]
 

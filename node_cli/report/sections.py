@@ -9,13 +9,12 @@ import yaml
 from node_cli.checks.render import render
 from node_cli.checks.summary import SEVERITIES
 from node_cli.config.stored import to_plain
-from node_cli.data.dataset import SPLITS
+from node_cli.data.dataset import SPLITS, censoring_column
 from node_cli.data.elements import families
-from node_cli.models.config import EquationsConfig, ParameterConfig
-from node_cli.models.values import initial_of
 from node_cli.report import digest
 from node_cli.report.digest import Table, counted, number
 from node_cli.report.markup import Html, facts, folded, grid, table, tag
+from node_cli.report.model_section import equations
 from node_cli.report.verdict import Verdict
 from node_cli.report.view import View
 
@@ -30,7 +29,8 @@ def banner(view: View, verdict: Verdict) -> Iterator[Html]:
         for doubt in verdict.doubts
     )
     title = "This run failed." if view.result.status == "failed" else "This result is in doubt."
-    yield tag("div", tag("strong", title), tag("ul", *items), kind="doubts", role="alert")
+    more = tag("a", "All findings", href="#findings")
+    yield tag("div", tag("strong", title), tag("ul", *items), tag("p", more), kind="doubts", role="alert")
 
 
 def _what_to_try(fix: str) -> list[Html]:
@@ -65,10 +65,11 @@ def errors(view: View) -> Iterator[Html]:
         yield table(content)
 
 
-def parameters(view: View, verdict: Verdict) -> Iterator[Html]:
+def model(view: View, verdict: Verdict) -> Iterator[Html]:
     result = view.result
-    tables = digest.parameter_tables(result)
-    yield tag("div", *map(table, tables), *_correlations(view), kind="beside") if tables else Html()
+    tables = [_without_empty_errors(each) for each in digest.parameter_tables(result)]
+    values = tag("div", *map(table, tables), kind="values") if tables else Html()
+    yield tag("div", equations(view), values, kind="model")
     yield from (tag("p", note, kind="caution") for note in verdict.error_notes)
     if any(each["stderr"] is not None for each in result.parameters.values()):
         method = "Standard errors are from the Jacobian at the fit, with the residual variance SSE/(n − p)."
@@ -84,7 +85,13 @@ def parameters(view: View, verdict: Verdict) -> Iterator[Html]:
         yield folded(title, table(digest.parameter_table(result, listed)))
 
 
-def _correlations(view: View) -> Iterator[Html]:
+def _without_empty_errors(content: Table) -> Table:
+    if any(row[-1] != digest.ABSENT for row in content.rows):
+        return content
+    return Table(content.head[:-1], [row[:-1] for row in content.rows])
+
+
+def correlations(view: View) -> Iterator[Html]:
     matrix = view.result.correlations or {}
     names = [name for name in matrix if len(matrix) <= _MOST_CORRELATED or not name.endswith("]")]
     if len(names := names[:_MOST_CORRELATED]) > 1:
@@ -120,7 +127,9 @@ def data(view: View) -> Iterator[Html]:
     )
     if dataset.columns:
         head = ["column", "role", "values", "empty", "least", "greatest"]
-        yield table(Table(head, [_column(view, *each) for each in families(dataset.columns).items()]))
+        marks = set(map(censoring_column, dataset.columns))
+        columns = families(name for name in dataset.columns if name not in marks)
+        yield table(Table(head, [_column(view, *each) for each in columns.items()]))
 
 
 def _column(view: View, title: str, names: list[str]) -> list[str]:
@@ -133,11 +142,12 @@ def _column(view: View, title: str, names: list[str]) -> list[str]:
     }
     role = next((role for role, columns in roles.items() if not set(names).isdisjoint(columns)), "not fitted")
     known = (values := np.concatenate([*map(timeline.dataset.stacked, names)]))[~np.isnan(values)]
+    written = np.count_nonzero(np.nan_to_num(timeline.columns([*map(censoring_column, names)])))
     ends = [number(float(pick(known)) if len(known) else None) for pick in (np.min, np.max)]
     return [
         title if len(names) == 1 else f"{title} ({len(names):,} columns)",
         role,
-        f"{len(known):,}",
+        f"{len(known):,}" + f" ({written:,} written as limits)" * bool(written),
         f"{len(values) - len(known):,}",
         *ends,
     ]
@@ -145,19 +155,11 @@ def _column(view: View, title: str, names: list[str]) -> list[str]:
 
 def method(view: View) -> Iterator[Html]:
     config, result, model = view.config, view.result, view.simulation.timeline.model
-    if isinstance(config.model, EquationsConfig):
-        yield tag("pre", "\n".join(_equations(config.model)))
-    networks = [
-        f"{name}: {'-'.join(map(str, (net.linear[0].in_features, *(x.out_features for x in net.linear))))}"
-        f", {net.activation}"
-        for name, net in model.networks.items()
-    ]
     rehearsed = f", rehearsing the rules of {config.device.name}: this was not a run on that device"
     stages = "; ".join(map(str, view.stages)) or config.optimizer.name
     yield facts(
         {
             "Model": f"{config.model.kind}, {counted(model.weights.size, 'shared trained value')}",
-            "Networks": "; ".join(networks),
             "Solver": _solver(view) if model.dynamics or model.own_loss else None,
             "Gradients": config.sensitivity.name if model.dynamics or model.own_loss else None,
             "Loss": config.loss_name
@@ -183,31 +185,3 @@ def _solver(view: View) -> str:
     rule = " (the 3/8 rule)" * (by_odeint or view.backend.engine.capabilities.takes_three_eighths_rule(used))
     steps = f"steps of at most {used.fixed_step:g}" if math.isfinite(used.fixed_step) else "one step a sample"
     return f"{used.name}{rule}, {steps}"
-
-
-def _brief(value: object) -> str:
-    """A long list is in the whole config."""
-    return (
-        f"a list of {np.size(value):,} numbers"
-        if isinstance(value, list) and len(str(value)) > 200
-        else str(value)
-    )
-
-
-def _equations(spec: EquationsConfig) -> Iterator[str]:
-    for name, text in spec.equations.items():
-        start = initial_of(spec.states.get(name))
-        yield f"d{name}/dt = {text}    from {'its first observation' if start is None else _brief(start)}"
-    constants = {name: p for name, p in spec.parameters.items() if not isinstance(p, ParameterConfig)}
-    yield from (f"{name} = {_brief(text)}" for name, text in (spec.define | constants).items())
-    yield from (f"observed {name} = {text}" for name, text in spec.observe.items())
-    for name, event in spec.events.items():
-        crossing = f"when {event.when} crosses 0" + f" {event.direction}ward" * (event.direction != "both")
-        triggers = {
-            crossing: event.when is not None,
-            f"at t = {', '.join(map(str, event.at or []))}": bool(event.at),
-            f"at rows with {event.rows}": event.rows is not None,
-        }
-        trigger = next((text for text, used in triggers.items() if used), "after every step")
-        actions = [f"{state} ← {text}" for state, text in event.set.items()] + ["stop"] * event.stop
-        yield f"event {name}, {trigger}: {', '.join(actions)}"

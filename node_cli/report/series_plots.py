@@ -1,19 +1,20 @@
-"""Plots against time: the fit, its residuals, and what was not measured."""
+"""Plots against time: the fit, and what was not measured."""
 
 from collections.abc import Iterator
+from itertools import zip_longest
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from node_cli.data.dataset import Floats
+from node_cli.ode.problem import Ints
 from node_cli.report import artists
 from node_cli.report.canvas import GREY, INK, Canvas, Plot
 from node_cli.report.curves import Curves
-from node_cli.report.fields import Field, drawable
+from node_cli.report.fields import drawable
 
 MOST_PANELS = 12
-_MOST_FIELDS = 6
 _CROWDED, _DETAIL = 3000, 300  # Rows of one trajectory.
 
 
@@ -21,41 +22,59 @@ def omitted(shown: int, total: int, what: str) -> str:
     return f" Shown: {shown} of {total:,} {what}." if shown < total else ""
 
 
+def fit_panels(curves: Curves) -> list[tuple[str, int]]:
+    """The column and the trajectory of each panel, which is only ever where there are data."""
+    names = curves.columns[:MOST_PANELS]
+    having = {name: curves.shown[np.isin(curves.shown, curves.timed[name])].tolist() for name in names}
+    most = 4 if _is_crowded(curves) else MOST_PANELS
+    if len({tuple(each) for each in having.values()}) == 1:  # A row for each column.
+        count = max(1, most // len(names))
+        having = {name: each[: count if len(names) == 1 else min(count, 4)] for name, each in having.items()}
+    turns = zip_longest(*([(name, index) for index in each] for name, each in having.items()))
+    chosen = [pair for turn in turns for pair in turn if pair][:most]
+    return sorted(chosen, key=lambda pair: (names.index(pair[0]), pair[1]))
+
+
+def _is_crowded(curves: Curves) -> bool:
+    longest = max(len(curves.dataset.trajectories[index]) for index in curves.shown[:3])
+    return longest > _CROWDED and len(curves.columns) <= 4
+
+
 def fit(curves: Curves) -> Iterator[Plot]:
-    """A panel for each column and trajectory. A long record has a close view beside it."""
-    names, trajectories = curves.columns[:MOST_PANELS], curves.dataset.trajectories
-    if not names:
+    """A long record has a close view beside it."""
+    if not (panels := fit_panels(curves)):
         return
-    crowded = max(len(trajectories[index]) for index in curves.shown[:3]) > _CROWDED and len(names) <= 4
-    most = max(1, 4 // len(names)) if crowded else MOST_PANELS // len(names)
-    indices = np.sort(curves.shown[: most if len(names) == 1 else min(most, 4)])
-    canvas = _fit_canvas(len(names), len(indices), crowded)
-    for name in names:
-        for index in indices:
-            title = f"trajectory {trajectories[index].id}" if len(trajectories) > 1 else ""
-            axes = artists.time_panel(canvas, curves, name, title)
-            _data_and_model(canvas, axes, curves, name, index, (-np.inf, np.inf))
-            artists.event_markers(canvas, axes, curves, np.array([index]))
-            if crowded:
-                t = trajectories[index].t
-                first = max(0, (9 * len(t)) // 10 - _DETAIL)
-                window = t[first], t[min(first + _DETAIL, len(t) - 1)]
-                axes.axvspan(*window, color=GREY, alpha=0.35, linewidth=0.5, zorder=0)
-                _data_and_model(
-                    canvas, canvas.panel(curves.time_name, name, "close view"), curves, name, index, window
-                )
+    trajectories, crowded = curves.dataset.trajectories, _is_crowded(curves)
+    names, indices = (set(each) for each in zip(*panels, strict=True))
+    canvas = _fit_canvas(len(panels), len(names), len(indices), crowded)
+    for name, index in panels:
+        axes = artists.time_panel(canvas, curves, name, _title(curves, index))
+        _data_and_model(canvas, axes, curves, name, index, (-np.inf, np.inf))
+        artists.event_markers(canvas, axes, curves, np.array([index]))
+        if crowded:
+            t = trajectories[index].clock
+            first = max(0, (9 * len(t)) // 10 - _DETAIL)
+            window = t[first], t[min(first + _DETAIL, len(t) - 1)]
+            axes.axvspan(*window, color=GREY, alpha=0.35, linewidth=0.5, zorder=0)
+            axes = canvas.panel(curves.time_name, name, "close view")
+            _data_and_model(canvas, axes, curves, name, index, window)
     canvas.drop_repeated_labels()
     caption = "The data, and the model simulated from the start of each trajectory."
-    caption += omitted(len(indices), len(trajectories), "trajectories")
-    yield canvas.finish("fit", caption + omitted(len(names), len(curves.columns), "columns"))
+    left_out = omitted(len(panels), sum(map(len, curves.timed.values())), "panels")
+    yield canvas.finish("fit", caption + left_out + " All are under Trajectories." * bool(left_out))
 
 
-def _fit_canvas(names: int, count: int, crowded: bool) -> Canvas:
+def _title(curves: Curves, index: int) -> str:
+    name = curves.dataset.trajectories[index].id
+    return "" if len(curves.dataset.trajectories) == 1 else f"trajectory {name}" if len(name) < 9 else name
+
+
+def _fit_canvas(panels: int, names: int, count: int, crowded: bool) -> Canvas:
     if crowded:
-        return Canvas(2 * names * count, 2, (5, 2.8))
-    if names > 1 and count > 1:
-        return Canvas(names * count, count, (max(2.7, 9 / count), 2.4))
-    return Canvas(count, 4, (2.6, 2.2)) if count > 9 else Canvas.for_series(names * count)
+        return Canvas(2 * panels, 2, (5, 2.8))
+    if names > 1 and count > 1 and panels == names * count:
+        return Canvas(panels, count, (max(2.7, 9 / count), 2.4))
+    return Canvas(panels, 4, (2.6, 2.2)) if panels > 9 else Canvas.for_series(panels)
 
 
 def _data_and_model(
@@ -65,10 +84,9 @@ def _data_and_model(
     rows = (
         (timeline.owner == index) & (timeline.t >= window[0]) & (timeline.t <= window[1]) & ~timeline.at_rest
     )
-    scored, skipped = np.flatnonzero(rows & ~timeline.skipped), rows & timeline.skipped
+    scored, skipped = np.flatnonzero(rows & ~timeline.skipped & np.isfinite(data)), rows & timeline.skipped
     scored = scored[artists.envelope(data[scored])]
-    artists.dots(axes, timeline.t[scored], data[scored], zorder=2.5 if rows.sum() < 100 else 1.5)
-    canvas.legend["data"] = artists.dot_handle(INK)
+    measurements(canvas, axes, curves, name, timeline.t, scored)
     if skipped.any():
         artists.dots(axes, timeline.t[skipped], data[skipped], GREY, int(rows.sum()))
         canvas.legend["not scored"] = artists.dot_handle(GREY)
@@ -77,39 +95,14 @@ def _data_and_model(
     artists.keep_data_in_view(axes, data[rows])
 
 
-def residuals(curves: Curves) -> Iterator[Plot]:
-    """The residuals of every trajectory, including those that `fit` has no panel for."""
-    timeline, names = curves.timeline, curves.columns[:MOST_PANELS]
-    fields = [field for field in curves.fields if field.data is not None][:_MOST_FIELDS]
-    timed = curves.model.dynamics is not None
-    compared = len(curves.dataset.trajectories) > 1 and len(names) == 1 and not fields
-    canvas = Canvas(2, 2, (4.5, 3.4)) if compared else Canvas.for_series(len(names) + len(fields))
-    for field in fields:
-        _array_residuals(canvas, curves, field)
-    for name in names:
-        data, model = np.where(timeline.skipped, np.nan, curves.measured[name]), curves.rows.observables[name]
-        title = f"residual of {name}"
-        axes = artists.time_panel(canvas, curves, title) if timed else canvas.panel(f"{name}, model", title)
-        axes.axhline(0, color=GREY, linewidth=0.7, zorder=1)
-        artists.dots_by_split(canvas, axes, timeline.t if timed else model, data - model, timeline.split)
-        if compared:
-            axes = canvas.panel(f"{name}, model", f"{name}, data")
-            artists.dots_by_split(canvas, axes, model, data, timeline.split)
-            ends = np.nanmin(curves.measured[name]), np.nanmax(curves.measured[name])
-            axes.plot(ends, ends, color=GREY, linewidth=0.7, zorder=1)
-    if not timeline.split.any():
-        canvas.legend.clear()
-    caption = "Data minus model, in the data's units. A pattern means that the model leaves something out."
-    yield canvas.finish("residuals", caption + omitted(len(names), len(curves.columns), "columns"))
-
-
-def _array_residuals(canvas: Canvas, curves: Curves, field: Field) -> None:
-    assert field.data is not None
-    timeline, known = curves.timeline, np.isfinite(field.data) & ~curves.timeline.skipped[:, None]
-    squares = np.where(known, field.data - field.model(curves.rows.simulation), 0) ** 2
-    axes = artists.time_panel(canvas, curves, f"RMS residual of {field.name}")
-    axes.axhline(0, color=GREY, linewidth=0.7, zorder=1)
-    artists.dots_by_split(canvas, axes, timeline.t, np.sqrt(squares.sum(1) / known.sum(1)), timeline.split)
+def measurements(canvas: Canvas, axes: Axes, curves: Curves, name: str, x: Floats, rows: Ints) -> None:
+    """Those in these rows, with their noise and their limits."""
+    data, sides = curves.measured[name][rows], curves.sides[name][rows]
+    artists.dots(axes, x[rows], np.where(sides == 0, data, np.nan), zorder=2.5 if len(rows) < 100 else 1.5)
+    canvas.legend["data"] = artists.dot_handle(INK)
+    artists.limit_marks(canvas, axes, x[rows], data, sides)
+    if noise := curves.noise.get(name):
+        artists.noise_bars(canvas, axes, curves.bars, x[rows], noise.low[rows], noise.high[rows])
 
 
 def unmeasured(curves: Curves) -> Iterator[Plot]:

@@ -119,8 +119,7 @@ def _scale(axes: Axes, losses: Floats, steps: int) -> None:
     if len(positive) and known.min() >= 0 and positive.max() > 5 * positive.min():
         axes.set_yscale("log", nonpositive="mask")
     if not len(known):
-        axes.text(0.5, 0.5, "The loss was not finite.", transform=axes.transAxes, ha="center")
-        axes.set_yticks([])
+        artists.say(axes, "The loss was not finite.")
     if steps < 8:
         axes.set_xticks(range(steps + 1))
 

@@ -24,3 +24,4 @@ class View:
     simulation: Simulation
     stages: Sequence[Stage] = ()
     shown: Task | None = None  # For `model=module`: of the items that its own plot is given.
+    name: str = ""  # The experiment's.

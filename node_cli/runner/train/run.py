@@ -262,5 +262,6 @@ def _write_outputs(session: Session, setup: Setup, conclusion: Conclusion, train
             conclusion.scored,
             trainer.own_stages,
             shown=tasks[-1] if tasks and conclusion.stuck is None else None,
+            name=session.job.name,
         )
     )

@@ -1,0 +1,131 @@
+"""Every measurement against the model, including those that `fit` has no panel for."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from node_cli.data.dataset import Floats
+from node_cli.report import artists
+from node_cli.report.canvas import GREY, Canvas, Plot
+from node_cli.report.curves import Curves
+from node_cli.report.fields import Field
+from node_cli.report.labels import label
+from node_cli.report.noise import has_log_noise
+from node_cli.report.series_plots import MOST_PANELS, omitted
+from node_cli.training.timeline import Flags
+
+_MOST_FIELDS, _MOST_APART, _MOST_NAMED = 6, 6, 24
+_DECADES = 100  # The range from which the axes are logarithmic.
+Pairs = tuple[Floats, Floats, Floats]  # Model, data and censoring sides, with a column for each element.
+
+
+def observed(curves: Curves) -> Iterator[Plot]:
+    if pairs := measured_pairs(curves, ~curves.timeline.skipped):
+        caption = "Observed against predicted, for every trajectory. A perfect fit lies on the line."
+        yield against_model(curves, pairs, apart=len(pairs) <= _MOST_APART).finish("observed", caption)
+
+
+def measured_pairs(curves: Curves, rows: Flags) -> dict[str, Pairs]:
+    """For each column and array that is measured in these rows. The data are NaN in all others."""
+    pairs = {
+        name: (curves.rows.observables[name], curves.measured[name], curves.sides[name])
+        for name in dict.fromkeys([*curves.columns, *curves.columns_at_rest])
+    }
+    pairs = {name: (x[:, None], y[:, None], side[:, None]) for name, (x, y, side) in pairs.items()}
+    for field in curves.fields:
+        if field.data is not None:
+            pairs[field.name] = field.model(curves.rows.simulation), field.data, curves.sides_of(field)
+    pairs = {name: (x, np.where(rows[:, None], y, np.nan), side) for name, (x, y, side) in pairs.items()}
+    return {name: each for name, each in pairs.items() if np.isfinite(each[1]).any()}
+
+
+def against_model(curves: Curves, pairs: dict[str, Pairs], apart: bool) -> Canvas:
+    if apart:
+        size = {1: (5.2, 4.4), 2: (4.4, 3.8)}.get(len(pairs), (3.0, 2.9))
+        canvas = Canvas(len(pairs), 2 if len(pairs) == 4 else 3, size)
+        for name, each in pairs.items():
+            _diagonal(canvas, canvas.panel("predicted", "observed", name), curves, each, [name])
+        canvas.drop_repeated_labels()
+    else:
+        canvas = Canvas(1, 1, (5.8, 5.0))
+        axes = canvas.panel("predicted", "observed", ", ".join(pairs) if len(pairs) < 4 else "all columns")
+        model, data, sides = (np.hstack(parts) for parts in zip(*pairs.values(), strict=True))
+        _diagonal(canvas, axes, curves, (model, data, sides), list(pairs))
+        _name_columns(axes, pairs if len(pairs) <= _MOST_NAMED else {})
+    if not curves.timeline.split.any():
+        canvas.legend.pop("train", None)
+    return canvas
+
+
+def _diagonal(canvas: Canvas, axes: Axes, curves: Curves, pairs: Pairs, names: list[str]) -> None:
+    known = np.isfinite(pairs[0]) & np.isfinite(pairs[1])
+    if not known.any():
+        artists.say(axes, "The model has no value here.")
+        return
+    model, data, sides = (each[known] for each in pairs)
+    split = curves.timeline.split[np.nonzero(known)[0]]
+    artists.dots_by_split(canvas, axes, model, np.where(sides == 0, data, np.nan), split)
+    artists.limit_marks(canvas, axes, model, data, sides)
+    ends = np.array([min(data.min(), model.min()), max(data.max(), model.max())])
+    axes.plot(ends, ends, color=GREY, linewidth=0.7, zorder=1)
+    skewed = data.max() > _DECADES * data.min() and np.median(data) < 0.2 * data.max()
+    if ends[0] > 0 and (skewed or all(has_log_noise(curves.view, name) for name in names)):
+        axes.set(xscale="log", yscale="log")
+
+
+def _name_columns(axes: Axes, pairs: dict[str, Pairs]) -> None:
+    """Beside each one's largest measurement, unless another's name is there."""
+    axes.autoscale_view()
+    taken: list[Floats] = []
+    for name, (model, data, _) in pairs.items():
+        if np.isfinite(model + data).any():
+            largest = np.nanargmax(data + 0 * model)
+            at = model.flat[largest], data.flat[largest]
+            pixel = axes.transData.transform(at)
+            if all((np.abs(pixel - other) > (110, 14)).any() for other in taken):
+                right = pixel[0] > axes.bbox.x0 + 0.7 * axes.bbox.width
+                place = {"xytext": (-7 if right else 7, -2), "ha": "right" if right else "left"}
+                axes.annotate(label(name, 20), at, textcoords="offset points", fontsize=7.5, **place)  # type: ignore[arg-type]
+                taken.append(pixel)
+
+
+def residuals(curves: Curves) -> Iterator[Plot]:
+    timeline, names = curves.timeline, curves.columns[:MOST_PANELS]
+    fields = [field for field in curves.fields if field.data is not None][:_MOST_FIELDS]
+    if not names and not fields:
+        return
+    timed, canvas = curves.model.dynamics is not None, Canvas.for_series(len(names) + len(fields))
+    for field in fields:
+        _array_residuals(canvas, curves, field)
+    for name in names:
+        model, noise = curves.rows.observables[name], curves.noise.get(name)
+        gaps = noise.residuals if noise else curves.measured[name] - model
+        gaps = np.where(timeline.skipped | (curves.sides[name] != 0), np.nan, gaps)
+        y = "residual / noise" if noise else "residual"
+        axes = artists.time_panel(canvas, curves, y, name) if timed else canvas.panel("model", y, name)
+        for level in (0, -2, 2) if noise else (0,):
+            axes.axhline(level, color=GREY, linewidth=0.7, zorder=1, linestyle=":" if level else "-")
+        artists.dots_by_split(canvas, axes, timeline.t if timed else model, gaps, timeline.split)
+    if not timeline.split.any():
+        canvas.legend.clear()
+    canvas.drop_repeated_labels()
+    yield canvas.finish("residuals", _caption(curves, names))
+
+
+def _caption(curves: Curves, names: list[str]) -> str:
+    scaled = not curves.noise.keys().isdisjoint(names)
+    units = "over the noise's sd or scale where that is known" if scaled else "in the data's units"
+    caption = f"Data minus model, {units}. A pattern means that the model leaves something out."
+    caption += " Censored values are left out." * any(curves.sides[name].any() for name in names)
+    return caption + omitted(len(names), len(curves.columns), "columns")
+
+
+def _array_residuals(canvas: Canvas, curves: Curves, field: Field) -> None:
+    assert field.data is not None
+    timeline = curves.timeline
+    known = np.isfinite(field.data) & ~timeline.skipped[:, None] & (curves.sides_of(field) == 0)
+    squares = np.where(known, field.data - field.model(curves.rows.simulation), 0) ** 2
+    axes = artists.time_panel(canvas, curves, "RMS residual", field.name)
+    axes.axhline(0, color=GREY, linewidth=0.7, zorder=1)
+    artists.dots_by_split(canvas, axes, timeline.t, np.sqrt(squares.sum(1) / known.sum(1)), timeline.split)
