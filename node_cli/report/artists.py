@@ -24,15 +24,26 @@ def dot_handle(colour: str, marker: str = "o") -> Line2D:
     return Line2D([], [], linestyle="", marker=marker, markersize=5, color=colour)
 
 
-def dots(axes: Axes, x: Floats, y: Floats, colour: str = INK, total: int = 0, zorder: float = 1.5) -> None:
+def dots(
+    axes: Axes,
+    x: Floats,
+    y: Floats,
+    colour: str = INK,
+    total: int = 0,
+    zorder: float = 1.5,
+    marker: str = "o",
+) -> None:
     """A scatter plot whose dots shrink with their number, or with `total` if that is larger."""
     known = np.flatnonzero(np.isfinite(x) & np.isfinite(y))
     count = max(total, len(known), 1)
-    if len(known) > _MOST_DOTS:  # Subsample at random: a fixed stride could alias with a periodic signal.
+    if (
+        count > _MOST_DOTS and len(known) > 200
+    ):  # Subsample at random: a fixed stride could alias with a periodic signal.
         extremes = known[[y[known].argmin(), y[known].argmax()]]
-        known = np.append(np.random.default_rng(0).choice(known, _MOST_DOTS, replace=False), extremes)
+        share = max(200, _MOST_DOTS * len(known) // count)
+        known = np.append(np.random.default_rng(0).choice(known, share, replace=False), extremes)
     size, alpha = float(np.clip(7.2 - 1.6 * math.log10(count), 1.5, 4.8)), 0.9 if count < 400 else 0.55
-    axes.plot(x[known], y[known], "o", markersize=size, color=colour, alpha=alpha, zorder=zorder)
+    axes.plot(x[known], y[known], marker, markersize=size, color=colour, alpha=alpha, zorder=zorder)
 
 
 def dots_by_split(canvas: Canvas, axes: Axes, x: Floats, y: Floats, split: NDArray[np.int8]) -> None:

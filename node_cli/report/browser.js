@@ -122,8 +122,10 @@ function bars(index, data, across, y) {
   return svg("path", { d, stroke: index.barsOnData ? GREY : WASH, "stroke-width": index.barsOnData ? 1 : 5 });
 }
 
+// A value with no logarithm has no `y`, and is a ring on the axis.
 function mark(p, x, y, radius, words) {
   const tip = svg("title", {}, words);
+  if (y === null) return svg("circle", { cx: x, cy: HEIGHT - BOTTOM - 3, r: radius, fill: "#fff", stroke: INK }, tip);
   if (p.side) return svg("path", { d: `M${x - 3.5} ${y}h7l-3.5 ${-6 * p.side}z`, fill: "#fff", stroke: LIMIT, "stroke-width": 1.2 }, tip);
   return svg("circle", { cx: x, cy: y, r: radius, fill: p.split === SKIPPED ? GREY : INK, opacity: 0.85 }, tip);
 }
@@ -141,7 +143,7 @@ function panel(index, column, trajectory, logarithmic) {
   const across = (t) => (t === Infinity ? rest : logTime ? Math.max(x.place(t), LEFT + 4) : x.place(t));
   const radius = data.length > 300 ? 0.9 : data.length > 60 ? 1.5 : 2.4;
   const words = (p) => `t = ${shown(p.t, 7)}: ${["≤ ", "", "≥ "][p.side + 1]}${shown(p.y, column.base ? 10 : 6)}`;
-  const [dots, curves] = [data.map((p) => mark(p, across(p.t), y.place(p.y), radius, words(p))), modelLines(index, line, across, y)];
+  const [dots, curves] = [data.map((p) => mark(p, across(p.t), log && p.y <= 0 ? null : y.place(p.y), radius, words(p))), modelLines(index, line, across, y)];
   const box = { x: LEFT, y: 0, width: WIDTH - LEFT, height: HEIGHT - BOTTOM };
   const inside = svg("svg", { ...box, viewBox: Object.values(box).join(" ") }, bars(index, data, across, y), ...(radius < 2 ? [...dots, ...curves] : [...curves, ...dots]));
   const name = index.ids.length > 1 ? [html("b", {}, index.ids[trajectory]), " "] : [];

@@ -14,15 +14,14 @@ import matplotlib
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.cm import ScalarMappable
 from matplotlib.figure import Figure
-from matplotlib.ticker import FixedFormatter, FixedLocator, LogLocator, MaxNLocator, NullLocator
-from matplotlib.transforms import ScaledTranslation
+from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
-from node_cli.report.labels import font_families, label, log_tick_labels
+from node_cli.report.labels import font_families, label
+from node_cli.report.ticks import SOFT, TICK_FONT, set_ticks, shifted
 
 INK, GREY = "#22262b", "#8a929c"
 # Okabe and Ito's colours, which colour-blind readers can tell apart. The first three are the splits'.
@@ -34,7 +33,7 @@ _STYLE = {
     "font.size": 9.5,
     "text.parse_math": False,
     "text.color": INK,
-    "axes.edgecolor": "#5b636d",
+    "axes.edgecolor": SOFT,
     "axes.labelcolor": INK,
     "axes.linewidth": 0.7,
     "axes.spines.top": False,
@@ -43,10 +42,10 @@ _STYLE = {
     "axes.titley": 1.0,
     "axes.xmargin": 0.03,
     "axes.formatter.limits": (-3, 6),
-    "xtick.labelsize": 8.5,
-    "ytick.labelsize": 8.5,
-    "xtick.color": "#5b636d",
-    "ytick.color": "#5b636d",
+    "xtick.labelsize": TICK_FONT,
+    "ytick.labelsize": TICK_FONT,
+    "xtick.color": SOFT,
+    "ytick.color": SOFT,
     "lines.linewidth": 1.5,
     "lines.markeredgewidth": 0,
     "legend.handlelength": 1.5,
@@ -165,27 +164,8 @@ class Canvas:
         if axes.get_aspect() != "auto":
             axes.apply_aspect()
         width, height = self.size
-        _set_ticks(axes.xaxis, min(8, round(1.4 * width)))
-        digits = _set_ticks(axes.yaxis, min(6, round(1.7 * height)))
-        inches = self.figure.dpi_scale_trans
-        beside = ScaledTranslation(-min(0.16 + _DIGIT * digits, _LEFT - 0.16), 0, inches)
-        axes.yaxis.set_label_coords(0, 0.5, axes.transAxes + beside)
-        axes.xaxis.set_label_coords(0.5, 0, axes.transAxes + ScaledTranslation(0, -0.28, inches))
-
-
-def _set_ticks(axis: Axis, most: int) -> int:
-    """Returns the length of the longest label."""
-    low, high = sorted(axis.get_view_interval())
-    if isinstance(axis.get_major_locator(), FixedLocator):
-        return 4
-    if logarithmic := axis.get_scale() == "log":
-        axis.set_minor_locator(NullLocator())
-    if logarithmic and high > 6 * low:
-        locator: Any = LogLocator(subs=(1,) if high > 100 * low else (1, 2, 5), numticks=most + 2)
-    else:
-        locator = MaxNLocator(most, steps=[1, 2, 5, 10], min_n_ticks=3)
-    ticks = [float(x) for x in locator.tick_values(low, high) if low <= x <= high]
-    axis.set_major_locator(FixedLocator(ticks))
-    if logarithmic:
-        axis.set_major_formatter(FixedFormatter(log_tick_labels(ticks)))
-    return max(map(len, axis.get_major_formatter().format_ticks(ticks)), default=0)
+        set_ticks(axes, axes.xaxis, min(8, round(1.4 * width)))
+        digits = set_ticks(axes, axes.yaxis, min(6, round(1.7 * height)))
+        beside = min(0.16 + _DIGIT * digits, _LEFT - 0.16)
+        axes.yaxis.set_label_coords(0, 0.5, shifted(axes, axes.transAxes, -beside, 0))
+        axes.xaxis.set_label_coords(0.5, 0, shifted(axes, axes.transAxes, 0, -0.28))

@@ -23,7 +23,7 @@ def equations(view: View) -> Html:
     spec, model = view.config.model, view.simulation.timeline.model
     groups = _written(spec) if isinstance(spec, EquationsConfig) else {"": list(_unwritten(view))}
     groups["Networks"] = [
-        (name, "-".join(map(str, sizes)), f"{net.activation}{_of_inputs(view, name)}")
+        (f"{name}{_inputs(view, name)}:", f"layers {'-'.join(map(str, sizes))}, {net.activation}", "")
         for name, net in model.networks.items()
         if (sizes := (net.linear[0].in_features, *(x.out_features for x in net.linear)))
     ]
@@ -49,11 +49,16 @@ def _block(title: str, lines: list[Line], trained: dict[str, str]) -> Html:
 
 def _line(line: Line, trained: dict[str, str]) -> Html:
     left, expression, remark = line
-    parts = (
+    small = tag("small", _marked(remark, trained)) if remark else ""
+    return tag("p", tag("b", left), " ", _marked(expression, trained), " ", small)
+
+
+def _marked(text: str, trained: dict[str, str]) -> Html:
+    """Trained names stand out, and have their values as tooltips."""
+    return joined(
         tag("var", part, title=trained[part]) if index % 2 and part in trained else part
-        for index, part in enumerate(_NAME.split(expression))
+        for index, part in enumerate(_NAME.split(text))
     )
-    return tag("p", tag("b", left), " ", *parts, " ", tag("small", remark) if remark else "")
 
 
 def _written(spec: EquationsConfig) -> dict[str, list[Line]]:
@@ -131,10 +136,10 @@ def _some(names: Collection[str]) -> str:
     return first + f" and {len(names) - _MOST_NAMES:,} more" * (len(names) > _MOST_NAMES)
 
 
-def _of_inputs(view: View, name: str) -> str:
+def _inputs(view: View, name: str) -> str:
     spec = view.config.model
     written = spec.networks.get(name) if isinstance(spec, EquationsConfig) else None
-    return f", of {', '.join(map(str, written.inputs))}" if written else ""
+    return f"({', '.join(map(str, written.inputs))})" if written else ""
 
 
 def _noise(view: View) -> Iterator[Line]:

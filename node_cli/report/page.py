@@ -24,6 +24,8 @@ _PIXELS_AN_INCH = 100
 _LEAST_SCALE = 0.6  # On a narrow screen a plot scrolls, since any smaller it could not be read.
 _SECTIONS = {
     "network": "Networks",
+    "observed": "Observed",
+    "residuals": "Residuals",
     "field": "Networks",
     "states": "States",
     "phase": "States",
@@ -62,9 +64,11 @@ def _page(view: View, plots: list[Plot], browser: Html) -> str:
         if plot.inches:
             figures[section].append(_figure(plot))
     verdict = judge(view.result, view.findings, view.config.loss_name)
+    beside = [*figures["Observed"], *sections.errors(view)]
+    errors = tag("div", *beside, kind="beside") if beside else Html()
     parts = {
         "Model": list(sections.model(view, verdict)),
-        "Fit": [*figures["Fit"][:1], *sections.errors(view), *figures["Fit"][1:]],
+        "Fit": [*figures["Fit"], errors, *figures["Residuals"]],
         "Trajectories": [browser],
         "States": figures["States"],
         "Parameters": [*sections.correlations(view), *figures["Parameters"]],
@@ -113,4 +117,4 @@ def _figure(plot: Plot) -> Html:
     size = f'width="{width}" style="min-width:{round(_LEAST_SCALE * width)}px"'
     image = Html(f'<img src="data:image/png;base64,{source}" {size} alt="plots/{plot.name}.png">')
     caption = tag("figcaption", plot.caption, " ", tag("code", f"plots/{plot.name}.png"))
-    return tag("figure", tag("div", image, kind="picture"), caption)
+    return tag("figure", tag("div", image, kind="picture"), caption, kind="wide" * (width > 620))

@@ -1,13 +1,14 @@
 """Every measurement against the model, including those that `fit` has no panel for."""
 
 from collections.abc import Iterator
+from itertools import product
 
 import numpy as np
 from matplotlib.axes import Axes
 
 from node_cli.data.dataset import Floats
 from node_cli.report import artists
-from node_cli.report.canvas import GREY, Canvas, Plot
+from node_cli.report.canvas import COLOURS, GREY, Canvas, Plot
 from node_cli.report.curves import Curves
 from node_cli.report.fields import Field
 from node_cli.report.labels import label
@@ -15,7 +16,8 @@ from node_cli.report.noise import has_log_noise
 from node_cli.report.series_plots import MOST_PANELS, omitted
 from node_cli.training.timeline import Flags
 
-_MOST_FIELDS, _MOST_APART, _MOST_NAMED = 6, 6, 24
+_MOST_FIELDS, _MOST_APART = 6, 6
+_MARKERS = "osDP"
 _DECADES = 100  # The range from which the axes are logarithmic.
 Pairs = tuple[Floats, Floats, Floats]  # Model, data and censoring sides, with a column for each element.
 
@@ -41,53 +43,65 @@ def measured_pairs(curves: Curves, rows: Flags) -> dict[str, Pairs]:
 
 
 def against_model(curves: Curves, pairs: dict[str, Pairs], apart: bool) -> Canvas:
-    if apart:
+    if apart or len(pairs) == 1:
         size = {1: (5.2, 4.4), 2: (4.4, 3.8)}.get(len(pairs), (3.0, 2.9))
         canvas = Canvas(len(pairs), 2 if len(pairs) == 4 else 3, size)
         for name, each in pairs.items():
-            _diagonal(canvas, canvas.panel("predicted", "observed", name), curves, each, [name])
+            axes = canvas.panel("predicted", "observed", name)
+            _by_split(canvas, axes, curves, each)
+            _diagonal(canvas, axes, curves, {name: each})
         canvas.drop_repeated_labels()
     else:
-        canvas = Canvas(1, 1, (5.8, 5.0))
-        axes = canvas.panel("predicted", "observed", ", ".join(pairs) if len(pairs) < 4 else "all columns")
-        model, data, sides = (np.hstack(parts) for parts in zip(*pairs.values(), strict=True))
-        _diagonal(canvas, axes, curves, (model, data, sides), list(pairs))
-        _name_columns(axes, pairs if len(pairs) <= _MOST_NAMED else {})
+        named = len(pairs) <= len(COLOURS) * len(_MARKERS)
+        canvas = Canvas(1, 1, (7.6 if named else 5.6, 5.0))
+        axes = canvas.panel("predicted", "observed")
+        _by_column(axes, pairs) if named else _by_split(canvas, axes, curves, _pooled(pairs))
+        _diagonal(canvas, axes, curves, pairs)
     if not curves.timeline.split.any():
         canvas.legend.pop("train", None)
     return canvas
 
 
-def _diagonal(canvas: Canvas, axes: Axes, curves: Curves, pairs: Pairs, names: list[str]) -> None:
-    known = np.isfinite(pairs[0]) & np.isfinite(pairs[1])
-    if not known.any():
+def _pooled(pairs: dict[str, Pairs]) -> Pairs:
+    model, data, sides = (np.hstack(parts) for parts in zip(*pairs.values(), strict=True))
+    return model, data, sides
+
+
+def _by_split(canvas: Canvas, axes: Axes, curves: Curves, pairs: Pairs) -> None:
+    model, data, sides = pairs
+    exact = np.isfinite(data) & (sides == 0)
+    artists.dots_by_split(canvas, axes, model[exact], data[exact], curves.timeline.split[exact.nonzero()[0]])
+
+
+def _by_column(axes: Axes, pairs: dict[str, Pairs]) -> None:
+    handles, total = [], sum(int(np.isfinite(data).sum()) for _, data, _ in pairs.values())
+    for (model, data, sides), (marker, colour) in zip(
+        pairs.values(), product(_MARKERS, COLOURS), strict=False
+    ):
+        artists.dots(axes, model[sides == 0], data[sides == 0], colour, total, marker=marker)
+        handles.append(artists.dot_handle(colour, marker))
+    names = [f" {label(name, 26)}" for name in pairs]
+    axes.legend(
+        handles, names, loc="upper left", bbox_to_anchor=(1, 1), fontsize=8, handletextpad=0, labelspacing=0.3
+    )
+    axes.set_position(axes.get_position().shrunk(0.7, 1))
+
+
+def _diagonal(canvas: Canvas, axes: Axes, curves: Curves, pairs: dict[str, Pairs]) -> None:
+    """The line of a perfect fit, the censored values, and the axes' scale."""
+    model, data, sides = _pooled(pairs)
+    if not (known := np.isfinite(model) & np.isfinite(data)).any():
         artists.say(axes, "The model has no value here.")
         return
-    model, data, sides = (each[known] for each in pairs)
-    split = curves.timeline.split[np.nonzero(known)[0]]
-    artists.dots_by_split(canvas, axes, model, np.where(sides == 0, data, np.nan), split)
-    artists.limit_marks(canvas, axes, model, data, sides)
+    model, data = model[known], data[known]
+    artists.limit_marks(canvas, axes, model, data, sides[known])
     ends = np.array([min(data.min(), model.min()), max(data.max(), model.max())])
     axes.plot(ends, ends, color=GREY, linewidth=0.7, zorder=1)
     skewed = data.max() > _DECADES * data.min() and np.median(data) < 0.2 * data.max()
-    if ends[0] > 0 and (skewed or all(has_log_noise(curves.view, name) for name in names)):
+    if ends[0] > 0 and (skewed or all(has_log_noise(curves.view, name) for name in pairs)):
         axes.set(xscale="log", yscale="log")
-
-
-def _name_columns(axes: Axes, pairs: dict[str, Pairs]) -> None:
-    """Beside each one's largest measurement, unless another's name is there."""
-    axes.autoscale_view()
-    taken: list[Floats] = []
-    for name, (model, data, _) in pairs.items():
-        if np.isfinite(model + data).any():
-            largest = np.nanargmax(data + 0 * model)
-            at = model.flat[largest], data.flat[largest]
-            pixel = axes.transData.transform(at)
-            if all((np.abs(pixel - other) > (110, 14)).any() for other in taken):
-                right = pixel[0] > axes.bbox.x0 + 0.7 * axes.bbox.width
-                place = {"xytext": (-7 if right else 7, -2), "ha": "right" if right else "left"}
-                axes.annotate(label(name, 20), at, textcoords="offset points", fontsize=7.5, **place)  # type: ignore[arg-type]
-                taken.append(pixel)
+    else:
+        artists.keep_data_in_view(axes, data)
 
 
 def residuals(curves: Curves) -> Iterator[Plot]:

@@ -49,7 +49,10 @@ def overview(view: View, verdict: Verdict) -> Iterator[Html]:
     }
     cards = (tag("div", tag("span", name), tag("strong", text)) for name, text in figures.items() if text)
     yield tag("div", *cards, kind="cards")
-    if verdict.ending:
+    if not result.steps and result.status == "completed" and result.stop_reason != "nothing-to-train":
+        standing = " They are at a minimum." * (result.stop_reason == "converged")
+        yield tag("p", f"No step was taken, so the values are those that the run began with.{standing}")
+    elif verdict.ending:
         yield tag("p", verdict.ending)
 
 

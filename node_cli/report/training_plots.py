@@ -1,12 +1,13 @@
 """Plots of the loss by step and by start, of the per-trajectory parameters, and of trained arrays."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+from matplotlib.ticker import StrMethodFormatter
 
 from node_cli.data.dataset import Floats
 from node_cli.data.elements import Array, find_arrays
@@ -55,9 +56,8 @@ def loss(curves: Curves) -> Iterator[Plot]:
         (canvas.legend["reported"],) = axes.plot([view.result.steps], final, "*", color=INK, markersize=9)
     _scale(axes, np.concatenate([train, validation, final]), view.result.steps)
     caption = "The loss during training. The star is that of the reported parameters, on all training data."
-    yield canvas.finish(
-        "loss", caption if len(step) else "The loss at the starting point: no step was taken."
-    )
+    plot = canvas.finish("loss", caption)
+    yield plot if len(step) else replace(plot, inches=0)  # A lone star tells the page's reader nothing.
 
 
 def waterfall(curves: Curves) -> Iterator[Plot]:
@@ -79,7 +79,8 @@ def waterfall(curves: Curves) -> Iterator[Plot]:
         if chosen.any():
             (canvas.legend[name],) = axes.plot(rank[chosen], excess[chosen], "o", color=colour, markersize=5)
     _scale_of_excess(axes, excess, at_best, abs(solved["loss"].min()))
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    if len(rank) < 12:
+        axes.set_xticks(rank)
     caption = f"Where each start ended. {at_best} of {len(starts)} reached the lowest loss."
     caption += " It was found only once, so more starts may find a lower one." * (at_best == 1)
     caption += f" {len(starts) - len(solved)} could not be solved." * (len(solved) < len(starts))

@@ -32,7 +32,7 @@ def test_an_array_is_one_picture_and_one_row_of_errors(view_of):
     data[2, 5], data[3, 9] = np.nan, data[3, 9] + 0.25
     view = view_of(table=wide(data), model=RING, report=True)
     plots = {path.stem for path in (view.folder / "plots").iterdir()}
-    assert plots == {"fit", "profiles", "residuals", "loss", "parameters-arrays"}
+    assert plots == {"fit", "profiles", "observed", "residuals", "loss", "parameters-arrays"}
     assert digest.error_table(view.result).rows[0] == ["RMSE u[...]", f"{0.25 / 79**0.5:.4g}"]
     metrics = json.loads((view.folder / "result.json").read_text())["metrics"]["train"]
     assert metrics["rmse"]["u[9]"] == pytest.approx(0.25 / 5**0.5, abs=1e-6)
@@ -120,4 +120,4 @@ def test_a_few_numbered_names_are_species_and_many_are_a_grid():
 def test_every_kind_of_array_model_gets_its_plots(name, expected, tmp_path):
     node_cli.train(write_files(tmp_path, ARRAYS[name]), [f"hydra.run.dir={tmp_path / 'run'}"])
     plots = {path.stem for path in (tmp_path / "run" / "plots").iterdir()}
-    assert plots == {"fit", "residuals", "loss", *expected}
+    assert plots == {"fit", "observed", "residuals", "loss", *expected}

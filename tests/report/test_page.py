@@ -46,8 +46,10 @@ def test_the_page_holds_its_plots_and_the_textbook_standard_error(view_of):
     slope = t @ y / (t @ t)
     error = np.sqrt(((y - slope * t) ** 2).sum() / 4 / (t @ t))
     page = Page(view)
-    assert page.texts[page.texts.index("k") :][:3] == ["k", f"{slope:.3f}", f"{error:.3f}"]
-    assert plots(view) == {"fit", "residuals", "loss"}
+    assert page.texts[page.texts.index("std. error") + 1 :][:3] == ["k", f"{slope:.3f}", f"{error:.3f}"]
+    assert "job: node-train" in page.texts
+    assert page.texts.index("dy/dt =") < page.texts.index("std. error") < page.texts.index("plots/fit.png")
+    assert plots(view) == {"fit", "observed", "residuals", "loss"}
     inside = {base64.b64decode(link.partition(",")[2]) for link in page.links if not link.startswith("#")}
     assert inside == {path.read_bytes() for path in view.folder.glob("plots/*")}
 
@@ -64,9 +66,9 @@ def test_users_text_stays_text(view_of):
         "events": {"_$^$": {"at": [0.5], "set": {"y": "y/2"}}},
     }
     view = view_of("engine=torch", table=table, model=model, dataset={"trajectory": "id"}, report=True)
-    assert plots(view) == {"fit", "residuals", "loss", "network1"}
+    assert plots(view) == {"fit", "observed", "residuals", "loss", "network1"}
     assert not Page(view).tags & {"script", "i"}
-    assert column in Page(view).texts
+    assert f"{column} =" in Page(view).texts
 
 
 @pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning:matplotlib")
@@ -75,7 +77,7 @@ def test_a_failed_run_has_its_plots_and_its_reason(view_of, slope):
     model = {**DECAY, "states": {"y": 1, "z": 0}, "equations": {"y": slope, "z": "y"}}
     view = view_of("engine=torch", "solver=rk4", "solver.step=0.1", table=SAMPLES, model=model, report=True)
     assert view.result.status == "failed"
-    assert plots(view) >= {"fit", "residuals", "loss"}
+    assert plots(view) >= {"fit", "observed", "residuals", "loss"}
     assert view.result.reason in " ".join(" ".join(Page(view).texts).split())
 
 
@@ -89,7 +91,7 @@ def test_a_rehearsed_run_is_reported_under_the_devices_rules(view_of, device):
         report=True,
     )
     assert [each for each in view.findings if each.severity == "error"] == []
-    assert plots(view) == {"fit", "residuals", "phase", "loss", "network1-energy"}
+    assert plots(view) == {"fit", "observed", "residuals", "phase", "loss", "network1-energy"}
     assert f"rehearsing the rules of {device}" in "".join(Page(view).texts)
 
 
@@ -121,7 +123,7 @@ def test_a_plot_that_fails_is_a_warning_and_the_others_are_kept(view_of, monkeyp
     monkeypatch.setattr(training_plots, "loss", loss)
     view = view_of("engine=torch", table=SAMPLES, model=DECAY, report=True)
     assert view.result.status == "completed"
-    assert {path.stem for path in view.folder.glob("plots/*")} == {"fit", "residuals"}
+    assert {path.stem for path in view.folder.glob("plots/*")} == {"fit", "observed", "residuals"}
     assert "no ink" in (view.folder / "diagnostics.md").read_text()
     assert "no ink" in "".join(Page(view).texts)
 
