@@ -50,14 +50,14 @@ def grids(
 
 
 def _fine(each: Trajectory, end: float, points: int, logarithmic: bool, fired: list[Floats]) -> Floats:
-    end = min(end, each.end)
+    end = max(min(end, each.end), each.start)
     knots = np.unique(np.concatenate([[each.start, end], each.t[each.t < end]]))
     weights = np.ones(len(knots) - 1) if logarithmic else np.diff(knots)
     times = [_divided(knots, np.round(points * weights / weights.sum())), np.array([end])]
     # A corner or a jump needs a point on each side.
-    times += [t + side * 1e-6 * (end - each.start) for t in fired for side in (-1, 1)]
+    times += [t + side * 1e-6 * (end - each.begin) for t in fired for side in (-1, 1)]
     joined: Floats = np.concatenate(times)
-    return joined[(joined >= each.start) & (joined <= end)]
+    return joined[(joined >= each.begin) & (joined <= end)]
 
 
 def _solver_grid(each: Trajectory, step: float, points: int) -> Floats:

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from node_cli.engines.backward import BothWays, goes_backward
 from node_cli.engines.steady.solver import bind
 from node_cli.ode.method import Method
 from node_cli.ode.problem import Problem
@@ -92,4 +94,7 @@ class Backend:
             torch.set_num_threads(threads)
 
     def bind(self, problem: Problem) -> Solver:
-        return bind(self.engine, problem, self.method)
+        forward = partial(bind, self.engine, method=self.method)
+        return (
+            BothWays(forward, problem, self.method) if goes_backward(problem.schedule) else forward(problem)
+        )

@@ -1,6 +1,6 @@
 """Whole trajectories at the model's present values: every state and observable, at every row."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -96,7 +96,33 @@ def everything(model: Model) -> tuple[nn.Module, int]:
 def simulation_problem(timeline: Timeline, placement: Placement) -> Problem:
     schedule, _ = timeline.schedule(np.ones(len(timeline), bool), land_on_all=False)
     table, args = placement.tensor(timeline.table()), placement.tensor(timeline.args())
-    return Problem(timeline.model.system, schedule, table, args, *everything(timeline.model))
+    problem = Problem(timeline.model.system, schedule, table, args, *everything(timeline.model))
+    return _with_given_states(problem, timeline)
+
+
+class _GivenStates(nn.Module):
+    """The args end with a flag for each state, and then its initial value where that is set."""
+
+    def __init__(self, start: nn.Module, width: int, states: int) -> None:
+        super().__init__()
+        self.start, self.width, self.states = start, width, states
+
+    def forward(self, point: Point) -> Tensor:
+        usual, times = self.start(point).tensor_split([self.states], 1)
+        is_given, given = point.args[:, self.width : self.width + 2 * self.states].tensor_split(2, 1)
+        return torch.cat([torch.where(is_given != 0, given, usual), times], 1)
+
+
+def _with_given_states(problem: Problem, timeline: Timeline) -> Problem:
+    """Starts each trajectory that has a state of its own there. The problem has all the timeline's."""
+    system, states = problem.system, [each.state for each in timeline.trajectories]
+    if all(state is None for state in states):
+        return problem
+    given = np.array([np.full(system.states, np.nan) if state is None else state for state in states])
+    extra = torch.tensor(np.hstack([~np.isnan(given), np.nan_to_num(given)]), dtype=problem.args.dtype)
+    start = _GivenStates(system.start, problem.args.shape[1], system.states)
+    started = replace(system, start=system.wrappers.setdefault((_GivenStates, system.start), start))
+    return replace(problem, system=started, args=torch.cat([problem.args, extra.to(problem.args.device)], 1))
 
 
 def as_solved(problem: Problem, backend: Backend) -> Problem:

@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from node_cli.data.dataset import Dataset, Floats, Trajectory, censoring_column
-from node_cli.diagnostic import bad_data
+from node_cli.diagnostic import bad_config, bad_data
 from node_cli.models.model import Model
 from node_cli.ode.problem import INPUT, SAMPLE, Ints, Schedule
+from node_cli.ode.system import Trigger
 from node_cli.training.inputs import polynomials
 
 Flags = NDArray[np.bool_]
@@ -92,14 +93,18 @@ class Timeline:
         if self.at_rest.any():
             self.check_rests(np.asarray(due[:, 1:-1].any(1)))
             due[1:, 0] &= ~self.follows_rest
-        rows, which = np.nonzero(due & (np.arange(len(self)) <= last[self.owner])[:, None])
-        indices = np.flatnonzero(last >= 0)
+        indices, early = np.flatnonzero(last >= 0), self.time < 0
+        if early.any():
+            self.check_backward(np.asarray(due[:, 1:-1].any(1)))
+        # The way back to a sample passes every row between it and the start.
+        reached = (np.arange(len(self)) <= last[self.owner]) | (early & (last >= 0)[self.owner])
+        rows, which = np.nonzero(due & reached[:, None])
         first = self.offsets[indices]
         schedule = Schedule(
             names=np.array([self.trajectories[index].id for index in indices], np.str_),
             origin=self.origin[indices],
             start=np.zeros(len(indices)),
-            first_row=np.where(self.time[first] > 0, len(self) + indices, first),
+            first_row=self.start_rows[indices],
             resumed=np.zeros(len(indices), np.int64),
             offsets=np.append(np.searchsorted(rows, first), len(rows)),
             time=self.time[rows],
@@ -109,6 +114,31 @@ class Timeline:
             at_rest=np.append(self.at_rest, np.zeros(len(self.trajectories), bool)),
         )
         return schedule, indices
+
+    @cached_property
+    def start_rows(self) -> Ints:
+        """For each trajectory, the table row whose inputs hold at its start."""
+        count, first = len(self.trajectories), self.offsets[:-1]
+        following = first + np.bincount(self.owner[self.time < 0], minlength=count)
+        is_on_row = (following < self.offsets[1:]) & (self.time[np.minimum(following, len(self) - 1)] == 0)
+        before = np.where(following > first, following - 1, len(self) + np.arange(count))
+        return np.where(is_on_row, following, before)
+
+    def check_backward(self, fires: Flags) -> None:
+        """An event cannot be undone, and a state at rest has no past."""
+        system, early = self.model.system, self.time < 0
+        fix = "Start at or before the first row, or leave out the early rows with dataset.rows."
+        for row in np.flatnonzero(fires & early):
+            trajectory, line = self.locate(row)
+            message = "An event fires at this row, before the start, and cannot be solved backward."
+            raise bad_data(message, fix, trajectory.file, line)
+        events = [f"the event '{each.name}'" for each in system.events if each.trigger != Trigger.ROWS]
+        for what in events + ["a start at rest"] * (system.steady_start is not None):
+            first = self.locate(early.argmax())[0]
+            message = (
+                f"Trajectory {first.id} has rows before its start, and {what} cannot be solved backward."
+            )
+            raise bad_config("dataset.start", message, fix)
 
     @property
     def follows_rest(self) -> Flags:

@@ -142,7 +142,15 @@ def test_rows_skip_and_start_choose_a_stretch(load):
 @pytest.mark.parametrize(
     ("keys", "key"),
     [
-        ({"start": 0.5}, "start"),
+        ({"start": "late"}, "start"),
+        ({"long": {"name": "x"}}, "long"),
+        ({"long": {"name": "x", "value": "x"}}, "long"),
+        ({"block": 1}, "block"),
+        ({"block": "first"}, "block"),
+        ({"time_unit": "fortnight"}, "time_unit"),
+        ({"test": {"time_unit": "day"}}, "test.time_unit"),
+        ({"test": {"estimate_start": 2}}, "test.estimate_start"),
+        ({"test": {"estimate_start": True}}, "test.estimate_start"),
         ({"skip": 2}, "skip"),
         ({"rows": [0, 3]}, "rows"),
         ({"rows": [1]}, "rows"),
@@ -194,8 +202,8 @@ def test_a_test_file_takes_the_training_records_names(load, refusal, write):
 def test_a_file_shared_with_the_test_record_is_read_once(load, monkeypatch):
     from node_cli.data.table import load as table
 
-    reads, read = [], table.read_raw_table
-    monkeypatch.setattr(table, "read_raw_table", lambda *args: reads.append(args) or read(*args))
+    reads, read = [], table.read_tables
+    monkeypatch.setattr(table, "read_tables", lambda *args: reads.append(args) or read(*args))
     dataset = load("x\n1\n2\n3\n", dt=1, rows=[1, None], test={"rows": [0, 1]})
     assert (len(reads), dataset.stacked("x").tolist()) == (1, [2, 3, 1])
 

@@ -58,7 +58,7 @@ class Tableau(Closed):
 class StepControl(Closed):
     __slots__ = ()
     _fields_ = fields(
-        counts="adaptive max_steps controlled",
+        counts="adaptive max_steps as_differentiated controlled",
         numbers="rtol max_step time_scale",
         pointers="atol",
     )
@@ -94,7 +94,8 @@ class Method(Closed):
         ("control", StepControl),
         ("matrix", StageMatrix),
         *fields(
-            numbers="stiff_cost newton_tolerance epsilon same_time zeno_ratio", pointers="slope_gap state_gap"
+            numbers="stiff_cost newton_tolerance perturbation_rtol epsilon same_time zeno_ratio",
+            pointers="slope_gap state_gap",
         ),
     )
 

@@ -63,8 +63,7 @@ def _check(session: Session) -> None:
         module = user_module(config, session.job.module_path)
     # Outside the rehearsal: it is float64 on the CPU.
     dataset = read or load_dataset(config, module, session.job.module_path)
-    for note in dataset.notes:
-        session.say(note)
+    session.read(dataset)
     session.report(member_findings(config, module, dataset))
     with phase("Rehearsing a step"):
         rehearsed = _finishes(session, lambda: _rehearse(session, rehearsal, module, dataset, placement))

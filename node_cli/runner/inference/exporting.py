@@ -29,6 +29,9 @@ def export(trained: TrainedModel, form: str, out: Path, without_events: bool, ov
     if trained.model.dynamics is not None and trained.model.dynamics.steady_start is not None:
         message = "The model starts from `model.steady_state`, and exported code cannot find a steady state."
         raise cannot_export(message, "Use node-predict, or node_cli.load in Python.")
+    if any(each.begin < each.start for each in trained.dataset.trajectories):
+        message = "The data have rows before `dataset.start`, and exported code only solves forward."
+        raise cannot_export(message, "Use node-predict, or node_cli.load in Python.")
     subject, remarks = _subject(trained), list[str]()
     with torch_settings(trained.config, trained.placement):
         if form == "c":

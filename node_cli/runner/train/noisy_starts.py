@@ -79,5 +79,6 @@ def _growth(task: Fit, review: Review) -> float:
     if review.errors is None or (moved := next(filter(None, map(task.errors, moves)), None)) is None:
         return 0.0
     changes = np.sqrt(np.nansum((moved.values - review.errors.values) ** 2, 1))
-    first = float(changes[task.timeline.offsets[:-1]].max())
+    rows = task.timeline.start_rows
+    first = float(changes[np.where(rows < len(changes), rows, task.timeline.offsets[:-1])].max())
     return float(changes.max()) / first if first else 0.0

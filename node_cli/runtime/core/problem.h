@@ -51,6 +51,7 @@ typedef struct {
 typedef struct {
     KNOWN(adaptive);
     count_t max_steps;
+    count_t as_differentiated; /* whether a plain solve takes the steps of a differentiated one */
     count_t controlled; /* how many of the leading states have an atol, and count in the error */
     double rtol;
     double max_step;   /* with fixed steps, the longest step of the grid */
@@ -92,7 +93,7 @@ typedef struct {
     StepControl control;
     StageMatrix matrix;
     double stiff_cost; /* of one of its steps, in explicit ones */
-    double newton_tolerance, epsilon, same_time, zeno_ratio; /* see ode/rules.py */
+    double newton_tolerance, perturbation_rtol, epsilon, same_time, zeno_ratio; /* see ode/rules.py */
     const real *slope_gap, *state_gap; /* weights for the differences between the last two explicit stages */
 } Method;
 
