@@ -36,9 +36,7 @@ def dots(
     """A scatter plot whose dots shrink with their number, or with `total` if that is larger."""
     known = np.flatnonzero(np.isfinite(x) & np.isfinite(y))
     count = max(total, len(known), 1)
-    if (
-        count > _MOST_DOTS and len(known) > 200
-    ):  # Subsample at random: a fixed stride could alias with a periodic signal.
+    if count > _MOST_DOTS and len(known) > 200:  # At random: a stride could alias with a periodic signal.
         extremes = known[[y[known].argmin(), y[known].argmax()]]
         share = max(200, _MOST_DOTS * len(known) // count)
         known = np.append(np.random.default_rng(0).choice(known, share, replace=False), extremes)

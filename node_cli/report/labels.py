@@ -28,8 +28,8 @@ def label(text: str, longest: int = 36) -> str:
 
 def log_tick_labels(values: list[float]) -> list[str]:
     """The labels of a logarithmic axis, in Unicode: mathtext takes longer to start than a plot to draw."""
-    plain = all(1e-3 <= value < 1e5 for value in values)
-    return [f"{value:g}" if plain else _power_of_ten(value) for value in values]
+    plain = all(1e-3 <= abs(value) < 1e5 for value in values if value)
+    return [f"{value:g}" if plain or not value else _power_of_ten(value) for value in values]
 
 
 def _power_of_ten(value: float) -> str:

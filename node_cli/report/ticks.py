@@ -27,7 +27,7 @@ def set_ticks(axes: Axes, axis: Axis, most: int) -> int:
         axis.set_minor_locator(NullLocator())
         return 4
     ticks, formatter = _places(axis, most), axis.get_major_formatter()
-    if axis.get_scale() == "log":
+    if axis.get_scale() != "linear":
         labels, offset = log_tick_labels(ticks), ""
     else:
         labels, offset = formatter.format_ticks(ticks), formatter.get_offset()

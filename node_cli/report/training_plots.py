@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
-from matplotlib.ticker import StrMethodFormatter
 
 from node_cli.data.dataset import Floats
 from node_cli.data.elements import Array, find_arrays
@@ -92,7 +91,6 @@ def _scale_of_excess(axes: Axes, excess: Floats, at_best: int, lowest: float) ->
     nearest = excess[at_best] if at_best < len(excess) else max(0.1 * lowest, 100 * excess[-1]) or 1.0
     level = 10 ** np.floor(np.log10(nearest))
     axes.set_yscale("symlog", linthresh=level, linscale=0.6)
-    axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
     axes.set_ylim(-0.3 * level, 3 * max(excess[-1], level))
 
 

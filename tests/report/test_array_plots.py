@@ -114,7 +114,7 @@ def test_a_few_numbered_names_are_species_and_many_are_a_grid():
     [
         ("mixed", {"profiles", "array2-v", "states", "network1-roll_", "parameters-arrays"}),
         ("sheet", {"array2-v", "network1-r", "parameters-arrays"}),
-        ("convolved", {"profiles"}),
+        ("convolved", {"profiles", "field", "network1-each"}),
     ],
 )
 def test_every_kind_of_array_model_gets_its_plots(name, expected, tmp_path):

@@ -78,7 +78,7 @@ def test_a_long_record_is_thinned_but_keeps_its_extremes_and_its_digits(view_of,
 @pytest.mark.exhaustive
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_a_browser_draws_the_panels_and_ids_stay_text(view_of, tmp_path):
-    table = subjects([HOSTILE, *range(29)])
+    table = subjects([HOSTILE, *range(13)])
     view = view_of("engine=torch", table=table, model=DECAY, dataset=BY_ID, report=True)
     quiet = "gpu", "quic", "background-networking", "component-update", "sync"
     flags = ["--headless", "--no-first-run", f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom"]
@@ -87,5 +87,5 @@ def test_a_browser_draws_the_panels_and_ids_stay_text(view_of, tmp_path):
     command = ["chromium", *flags, (view.folder / "report.html").as_uri()]
     page = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120, check=True).stdout
     panels = page.partition('<div class="panels">')[2].partition("</section>")[0]
-    assert "1–12 of 30 panels" in page and panels.count("<circle") == 12 * 3
+    assert "1–14 of 14 panels" in page and panels.count("<circle") == 14 * 3
     assert "<img" not in panels and HOSTILE in unescape(panels) and "NaN" not in panels

@@ -13,6 +13,7 @@ import yaml
 import node_cli
 from node_cli.cli import check, predict, train
 from node_cli.diagnostic import Code, Diagnostic
+from node_cli.report.markup import Html
 from node_cli.report.terminal import Terminal
 from node_cli.report.verdict import doubts_from, judge
 from node_cli.runs.result import Result
@@ -36,7 +37,7 @@ def job(tmp_path):
         (tmp_path / "fit.yaml").write_text(yaml.safe_dump(experiment))
         return str(tmp_path / "fit.yaml")
 
-    with mock.patch("node_cli.report.plots.draw", return_value=[]):
+    with mock.patch("node_cli.report.plots.draw", return_value=([], Html())):
         yield write
 
 
