@@ -127,7 +127,7 @@ def test_advice_and_warnings_about_speed_are_no_doubt():
         (0.1, {"converged": True, "stop_reason": "converged"}, [], "mse", "Training converged: it reached"),
         (None, {"converged": False, "stop_reason": "steps"}, [], "mse", "not converge: it ran out of steps"),
         (None, {"converged": False, "stop_reason": "failed-solves"}, [], "log", "did not end at a minimum"),
-        (None, {"converged": False}, [], "huber", "only for loss=mse, log and likelihood"),
+        (None, {"converged": False}, [], "huber", "and this one is huber"),
         (None, {"converged": True}, [warning(Code.AT_BOUND)], "mse", "is on a bound"),
         (None, {"converged": True}, [warning(Code.POOR_FIT)], "mse", "does not fit the data"),
         (0.1, {}, [warning(Code.CORRELATED_RESIDUALS, "advice")], "mse", "probably too small"),
