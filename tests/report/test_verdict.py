@@ -13,6 +13,7 @@ import yaml
 import node_cli
 from node_cli.cli import check, predict, train
 from node_cli.diagnostic import Code, Diagnostic
+from node_cli.report.markup import Html
 from node_cli.report.terminal import Terminal
 from node_cli.report.verdict import doubts_from, judge
 from node_cli.runs.result import Result
@@ -36,7 +37,7 @@ def job(tmp_path):
         (tmp_path / "fit.yaml").write_text(yaml.safe_dump(experiment))
         return str(tmp_path / "fit.yaml")
 
-    with mock.patch("node_cli.report.plots.draw", return_value=[]):
+    with mock.patch("node_cli.report.plots.draw", return_value=([], Html())):
         yield write
 
 
@@ -126,7 +127,7 @@ def test_advice_and_warnings_about_speed_are_no_doubt():
         (0.1, {"converged": True, "stop_reason": "converged"}, [], "mse", "Training converged: it reached"),
         (None, {"converged": False, "stop_reason": "steps"}, [], "mse", "not converge: it ran out of steps"),
         (None, {"converged": False, "stop_reason": "failed-solves"}, [], "log", "did not end at a minimum"),
-        (None, {"converged": False}, [], "huber", "only for loss=mse, log and likelihood"),
+        (None, {"converged": False}, [], "huber", "and this one is huber"),
         (None, {"converged": True}, [warning(Code.AT_BOUND)], "mse", "is on a bound"),
         (None, {"converged": True}, [warning(Code.POOR_FIT)], "mse", "does not fit the data"),
         (0.1, {}, [warning(Code.CORRELATED_RESIDUALS, "advice")], "mse", "probably too small"),
