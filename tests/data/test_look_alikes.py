@@ -52,6 +52,7 @@ PLAIN = {
     "a square wave": ("t,signal,x\n0,0,1\n1,1,2\n2,0,3\n3,1,4\n", {"required": ["x"]}),
     "a dose's compartment": ("t,CMT,DV\n0,1,.\n1,2,5\n2,1,.\n3,2,6\n4,2,3\n", {"required": ["DV"]}),
     "a unit for each name": ("t,name,value,unit\n0,a,1,mg\n0,b,9,ug\n", {"long": LONG}),
+    "numbered units": ("t,unit,x\n0,1,5\n1,1,6\n2,2,7\n3,2,8\n", {"required": ["x"]}),
     "numbered wells": ("time,1,2,3\n1,5,6,7\n2,6,7,8\n3,7,8,9\n", {}),
     "temperatures": ("t,t1,t2,x\n0,20,30,1\n1,21,31,2\n", {}),
     "the same times twice": ("time,x,time.1,y\n0,1,0,5\n1,2,1,6\n", {"required": ["x", "y"]}),
@@ -98,7 +99,8 @@ def test_a_bad_cell_beside_durations_is_not_taken_for_a_footer(refusal):
 
 
 def test_durations_may_stand_beside_one_column_under_settings_and_titles(load):
-    assert rows(load("Rate,Frames,Units\n100,5,mm\n\ntime,y\n0 s,4\n1 min,3\n"))[1:] == ["0,0,4", "0,60,3"]
+    text = "Rate,Frames,Units\n100,5,mm\n\ntime,y\n0 s,4\n1 min,3\n1 h,2\n"
+    assert rows(load(text))[1:] == ["0,0,4", "0,60,3", "0,3600,2"]
     runs = load("time,y\nRun 1\n0 s,4\n1 min,3\nRun 2\n0 s,5\n2 min,1\n").trajectories
     assert [each.t.tolist() for each in runs] == [[0, 60], [0, 120]]
 

@@ -107,13 +107,18 @@ def find_shape(head: list[Row], reading: Reading, file: str) -> Shape:
         if any(row.comment for row in head):
             fix += " Lines that start with # or % are comments: put quotes around an id such as #1."
         raise bad_data("The file has no rows of numbers." if head else "The file is empty.", fix, file)
-    rows = max(reversed(groups.values()), key=lambda group: sum(row.values - 0.9 for row, _ in group))
+    rows = max(reversed(groups.values()), key=_weight)
     widths = Counter(len(row.cells) for row, _ in rows)
     width = max(widths, key=lambda width: (widths[width], width))
     columns = frozenset(index for _, values in rows for index in values if index < width)
     others = [column for column in range(width) if column not in columns]
     durations = (c for c in others if 2 * sum(_is_elapsed(row, c) for row, _ in rows) > len(rows))
     return Shape(width, columns, reading.missing - MISSING_WORDS, frozenset(durations))
+
+
+def _weight(group: list[tuple[Row, list[int]]]) -> float:
+    """In a row or two, a duration is more likely a setting than a time."""
+    return sum((row.values if len(group) > 2 else len(values)) - 0.9 for row, values in group)
 
 
 def _is_elapsed(row: Row, column: int) -> bool:

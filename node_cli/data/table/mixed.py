@@ -100,9 +100,11 @@ def _labelled_rows(record: Record, key: str) -> Iterator[Diagnostic]:
             continue
         which = f"{listed([*map(quoted, names)], 3)} in the unused column {quoted(raw.title(column))}"
         message = f"The rows of {which} are fitted as one series."
-        if is_unit:
+        if is_unit and not any(map(is_number, names)):  # A numbered unit is a machine or a plot.
             yield _found(record, message, "Convert the values to one unit.")
-        elif 2 * labelled.label.nunique() <= len(rows) and (is_name or not labelled.duplicated().any()):
+        elif 2 * labelled.label.nunique() <= len(rows) and (
+            is_name or (recur and not labelled.duplicated().any())
+        ):
             fix = f"If they are separate runs, set {key}.trajectory. For replicates, name it 'replicate'."
             if not record.long:
                 fix = f"If they measure different things, set {long_setting(raw, column, key)}. {fix}"
