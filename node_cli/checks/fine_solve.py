@@ -135,7 +135,8 @@ class FineSolve:
         if not method.adaptive:
             yield replace(method, step=min(method.fixed_step / 2, self.span / count), max_steps=None)
             return
-        short = replace(method, max_step=min(method.max_step / 4, self.span / count), max_steps=budget)
+        longest = min(method.max_step / 4, self.span / count)
+        short = replace(method, max_step=longest, max_steps=budget, as_differentiated=False)
         yield short.refined(self.tighter(method))
         yield short  # Sliding along a jump, for one, takes a step for each unit of tolerance.
 
@@ -169,11 +170,17 @@ class FineSolve:
         return None if found is None or self.is_random(method) else found
 
     def beside(self, method: Method, fine: Method) -> Discrepancy | None:
-        """Steps may hit a pulse by luck, so `auto` must pass on other grids too."""
+        """Predictions take other steps than training does, so both must pass.
+
+        Steps may hit a pulse by luck, so `auto` must pass on other grids too.
+        """
+        plain = (
+            replace(method, as_differentiated=False) if self.split == TRAIN and method.adaptive else method
+        )
         cheap = self.compiled or self.span / method.max_step < _FEWEST_FOR_PULSES / 10
         lucky = method.automatic and self.reads_time and cheap
         others = (Refinement(factor**5, method.max_step / factor) for factor in _OTHER_GRIDS if lucky)
-        grids = (method, *map(method.refined, others))
+        grids = (method, plain, *map(plain.refined, others))
         return next(filter(None, (self.compare(each, fine) for each in grids)), None)
 
     def compare(self, method: Method, fine: Method) -> Discrepancy | None:

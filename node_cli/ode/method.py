@@ -42,7 +42,8 @@ class Method:
     max_steps: int | None = None
     force_fixed: bool = False  # Run an adaptive tableau on the fixed grid, to measure its order.
     # Whether a plain solve takes the steps of a differentiated one, so that their values can be compared.
-    as_differentiated: bool = False
+    # None leaves that to the caller, and counts as False.
+    as_differentiated: bool | None = None
     three_eighths: bool = False  # Whether rk4 is the 3/8 rule, as in torchdiffeq.
     time_scale: float = 1.0  # The unit of time in the rule for the first step.
     # Of the leading states; the error in any others is not controlled. By default every state's is 1.

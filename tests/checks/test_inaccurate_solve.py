@@ -88,6 +88,10 @@ def test_a_chosen_solver_is_told_and_the_fix_works(overrides, tmp_path):
     assert fixed["a"] == pytest.approx(30, rel=0.02) and not fixed.codes
 
 
+def test_a_pulse_that_training_meets_is_not_lost_from_the_predictions(tmp_path):
+    assert gaussian(tmp_path).result.metrics["train"]["rmse"]["y"] < 0.006
+
+
 def test_fixed_steps_that_pass_over_a_pulse_are_reported(tmp_path):
     assert "inaccurate-solve" in gaussian(tmp_path, "solver=rk4").codes
 

@@ -12,13 +12,16 @@ def value_at(config, key):
     return reduce(lambda node, name: node[name], key.split("."), to_plain(config))
 
 
+UNSET = {"max": None, "per_trajectory": False, "scale": "linear", "prior_scale": "linear"}
+
+
 @pytest.mark.parametrize(
     ("key", "text", "value"),
     [
         ("model.parameters.alpha.min", "0", 0.0),
         ("model.parameters.alpha.max", "inf", float("inf")),
         ("model.parameters.alpha", "2", 2.0),
-        ("model.parameters.g", "{init:9,min:0}", {"init": 9, "min": 0, "max": None, "per_trajectory": False}),
+        ("model.parameters.g", "{init:9,min:0}", {"init": 9, "min": 0} | UNSET),
         ("model.networks.n.penalty", "1e-3", 1e-3),
         ("model.networks.n.hidden", "8", [8]),
         ("model.networks.n.inputs", "[max(x,0), x^2]", ["max(x,0)", "x^2"]),

@@ -97,9 +97,11 @@ def test_float32_is_close_to_float64(engine, name):
 
 
 @cache
-def differenced_on_the_recorded_grid():
+def differenced_on_the_recorded_grid(continuous):
+    """An action after each step depends on the steps, and a continuous adjoint's are those of a plain solve."""
     rig = everything()
-    solver = rig.solver("torch", rtol=1e-8).on_recorded_grid(rig.weights, rig.parameters)
+    solver = rig.solver("torch", rtol=1e-8, sensitivity="adjoint" if continuous else "backprop")
+    solver = solver.on_recorded_grid(rig.weights, rig.parameters)
 
     def total(x):
         weights, parameters = x.tensor_split([len(rig.weights)])
@@ -112,7 +114,7 @@ def differenced_on_the_recorded_grid():
 
 @our_ways
 def test_all_events_at_once_match_finite_differences_on_the_recorded_grid(engine, sensitivity):
-    direction, wanted = differenced_on_the_recorded_grid()
+    direction, wanted = differenced_on_the_recorded_grid(sensitivity in CONTINUOUS)
     found = whole_gradient(everything().gradient(engine, sensitivity, everything().cotangent(), rtol=1e-8))
     assert found @ direction.numpy() == pytest.approx(wanted, rel=1e-5 if sensitivity in CONTINUOUS else 1e-7)
 

@@ -189,7 +189,7 @@ def keep(t, y):
         (lambda m: {"at": [1]}, "no action"),
         (lambda m: {"when": keep, "stop": True}, r"returned shape \(\d+, 2\)"),
         (lambda m: {"when": lambda t, y: y[:, 0] < 1, "stop": True}, "crosses zero"),
-        (lambda m: {"at": [0.6], "set": lambda t, y: None}, "returned a NoneType"),
+        (lambda m: {"at": [0.6], "set": lambda t, y: None}, "returned None"),
     ],
 )
 def test_a_badly_declared_event_is_refused_with_its_fix(event, message):

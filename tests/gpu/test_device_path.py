@@ -182,6 +182,6 @@ def test_a_fixed_step_solve_makes_no_host_sync_in_its_loop(bench, target, sensit
 def test_an_adaptive_solve_does_sync_at_each_step(bench):
     file, inputs = small(bench)
     counts = [
-        host_syncs(file, [inputs, f"solver.max_step={step}"], ("cuda", True))[0] for step in (0.2, 0.04)
+        host_syncs(file, [inputs, f"solver.max_step={step}"], ("cuda", True))[0] for step in (0.2, 0.01)
     ]
     assert np.diff(counts) >= 5

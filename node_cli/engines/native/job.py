@@ -121,7 +121,7 @@ class Job:
         control = abi.StepControl(
             **description.control_fields(method),
             max_steps=method.budget(problem.schedule),
-            as_differentiated=method.as_differentiated,
+            as_differentiated=bool(method.as_differentiated),
             controlled=len(atol),
             rtol=method.rtol,
             max_step=method.longest_step,

@@ -70,7 +70,8 @@ class SolvingTask(Task):
         training: bool,
     ) -> None:
         """`terms` has each trajectory's number. Only training is penalised, and shared among ranks."""
-        if training:  # An optimiser compares its trials with the loss that came with a derivative.
+        if training and backend.method.as_differentiated is None:
+            # An optimiser compares its trials with the loss that came with a derivative.
             backend = replace(backend, method=replace(backend.method, as_differentiated=True))
         super().__init__(variables, backend, space, training)
         self.units, self.terms_of, self.terms = len(trajectories.schedule), terms, int(terms.sum())
