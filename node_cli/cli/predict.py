@@ -120,8 +120,9 @@ def _plot_bands(options: argparse.Namespace, trained: TrainedModel, prediction: 
 
     data = None if options.data or options.initial or options.set else trained.dataset
     path = options.plot or options.run / "plots" / "bands.png"
-    write_bytes(path, bands_plot(prediction.table, trained.observables, data, options.bands).png)
-    say(f"Drew the bands in {path}.")
+    plot = bands_plot(prediction.table, prediction.covariates, trained.observables, data, options.bands)
+    write_bytes(path, plot.png)
+    say(f"Drew the bands in {path}.{plot.caption}")
 
 
 def _predict(options: argparse.Namespace) -> int:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from node_cli.data.dataset import SPLITS, Floats
 from node_cli.ode.problem import Ints
-from node_cli.report.canvas import COLOURS, GREY, INK, Canvas
+from node_cli.report.canvas import COLOURS, GREY, INK, TRAJECTORY_COLOURS, Canvas
 from node_cli.report.curves import Curves, Samples
 from node_cli.report.noise import SIGMA_BARS
 from node_cli.training.timeline import Flags
@@ -107,15 +107,35 @@ def model_lines(canvas: Canvas, axes: Axes, samples: Samples, x: Floats, y: Floa
         in_split = rows & (split == index)
         if not in_split.any():
             continue
-        in_split[:-1] |= (
-            in_split[1:] & rows[:-1] & (np.diff(owner) == 0)
-        )  # Include the row before each stretch, so that a held-out tail joins the training curve.
+        # Include the row before each stretch, so that a held-out tail joins the training curve.
+        in_split[:-1] |= in_split[1:] & rows[:-1] & (np.diff(owner) == 0)
         kept = np.flatnonzero(in_split)
         kept = kept[envelope(y[kept])] if x is samples.t else kept
         path = with_gaps(x[kept], owner[kept]), with_gaps(y[kept], owner[kept])
         axes.plot(*path, color=COLOURS[index], linewidth=width, alpha=0.75 if many else 1)
         label = f"{samples.label}, {name}" if split.any() else samples.label
         canvas.legend[label] = Line2D([], [], color=COLOURS[index])
+
+
+def trajectory_lines(
+    canvas: Canvas, axes: Axes, curves: Curves, samples: Samples, x: Floats, y: Floats
+) -> None:
+    """Those that are shown, in one panel. A few have a colour and a name each."""
+    if not curves.labels or (x is not samples.t and len(x) > _MOST_PATH_POINTS):
+        model_lines(canvas, axes, samples, x, y, np.isin(samples.owner, curves.shown))
+        return
+    held_out = samples.timeline.split > 0
+    for index, (name, colour) in enumerate(zip(curves.labels, TRAJECTORY_COLOURS, strict=False)):
+        own = np.flatnonzero(samples.owner == index)
+        own = own[envelope(y[own])] if x is samples.t else own
+        trained, tail = own[~held_out[own]], own[held_out[own]]
+        axes.plot(x[trained], y[trained], color=colour)
+        if len(tail):
+            tail = np.append(trained[-1:], tail)
+            axes.plot(x[tail], y[tail], color=colour, linestyle="--")
+        canvas.legend[name] = Line2D([], [], color=colour)
+    if held_out.any():
+        canvas.legend["held out"] = Line2D([], [], color=GREY, linestyle="--")
 
 
 def time_panel(canvas: Canvas, curves: Curves, name: str, title: str = "") -> Axes:
@@ -138,8 +158,12 @@ def event_markers(canvas: Canvas, axes: Axes, curves: Curves, indices: Ints) -> 
 
 
 def keep_data_in_view(axes: Axes, data: Floats, across: bool = False) -> None:
-    """Limit the axis to near the data's range, so that a diverging model does not flatten the data."""
+    """Limit the axis to near the data's range, so that a diverging model does not flatten the data.
+
+    A few values, such as replicates at one time, say little of the range that a sound model covers.
+    """
     low, high = axes.dataLim.intervalx if across else axes.dataLim.intervaly
-    if len(known := data[np.isfinite(data)]) and 0 < 5 * (span := np.ptp(known)) < high - low:
+    known = data[np.isfinite(data)]
+    if len(known) and 0 < (5 if len(known) > 5 else 1000) * (span := np.ptp(known)) < high - low:
         low, high = max(low, known.min() - span), min(high, known.max() + span)
         (axes.set_xlim if across else axes.set_ylim)(low - 0.1 * span, high + 0.1 * span)

@@ -88,7 +88,7 @@ function verticalExtent({ line, data }, log) {
   const own = extent(data.map((p) => p.y), log);
   const all = extent([...line.map((p) => p.y), ...data.flatMap((p) => [p.y, p.low, p.high])], log);
   const span = own ? own[1] - own[0] : 0;
-  return span && all[1] - all[0] > 5 * span ? [Math.max(all[0], own[0] - 2 * span), Math.min(all[1], own[1] + 2 * span)] : all;
+  return span && all[1] - all[0] > (data.length > 5 ? 5 : 1000) * span ? [Math.max(all[0], own[0] - 2 * span), Math.min(all[1], own[1] + 2 * span)] : all;
 }
 
 function frame(x, y, rest) {
@@ -131,9 +131,10 @@ function mark(p, x, y, radius, words) {
 }
 
 function panel(index, column, trajectory, logarithmic) {
-  const rows = rowsOf(index, column, trajectory), { line, data } = rows;
-  const resting = data.some((p) => p.t === Infinity), times = [...line, ...data].map((p) => p.t);
+  const whole = rowsOf(index, column, trajectory), { data } = whole;
+  const resting = data.some((p) => p.t === Infinity), times = [...whole.line, ...data].map((p) => p.t);
   const timed = !resting || data.some((p) => p.t < Infinity) || new Set(times).size > 2;
+  const line = whole.line.filter((p) => timed || p.t === Infinity), rows = { line, data };
   const logTime = index.logTime && times.some((t) => t > 0 && t < Infinity);
   const span = logTime ? (extent(data.map((p) => p.t), true) ?? extent(times, true)) : extent(times, false);
   const x = axis(span, logTime, LEFT + 10 * logTime, WIDTH - RIGHT - 1.5 * REST * resting);

@@ -26,9 +26,10 @@ from node_cli.report.ticks import SOFT, TICK_FONT, set_ticks, shifted
 INK, GREY = "#22262b", "#8a929c"
 # Okabe and Ito's colours, which colour-blind readers can tell apart. The first three are the splits'.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9")
+TRAJECTORY_COLOURS = (*COLOURS, "#7b3294", "#8c510a")
 DPI = 130
 _LEFT, _RIGHT, _TOP, _BOTTOM, _LEGEND, _BAR = 0.8, 0.2, 0.3, 0.52, 0.25, 0.6  # In inches.
-_DIGIT = 0.075
+_DIGIT, _LEGEND_ROW = 0.075, 0.2
 _STYLE = {
     "font.size": 9.5,
     "text.parse_math": False,
@@ -146,13 +147,24 @@ class Canvas:
         for axes in self.panels:
             if axes.axison:
                 self._format_axes(axes)
-        if self.legend:  # The space keeps a name that starts with an underscore from being left out.
-            handles = dict(sorted(self.legend.items(), key=lambda pair: pair[0].startswith("event")))
-            names = [f" {label(name, 28)}" for name in handles]
-            across = max(2, int(self.width // (0.42 + _DIGIT * np.mean([len(name) for name in names]))))
-            style: Any = {"handletextpad": 0.3, "columnspacing": 1.4, "borderaxespad": 0.2, "ncols": across}
-            self.figure.legend(list(handles.values()), names, loc="upper center", **style)
+        if self.legend:
+            self._add_legend()
         return Plot(name, caption, rendered(self.figure), self.width)
+
+    def _add_legend(self) -> None:
+        """The figure grows if it takes several rows."""
+        handles = dict(sorted(self.legend.items(), key=lambda pair: pair[0].startswith("event")))
+        names = [f" {label(name, 32)}" for name in handles]  # Matplotlib drops a name that starts with _.
+        widths = sorted((0.45 + _DIGIT * len(name) for name in names), reverse=True)
+        rows = math.ceil(len(names) / max(1, int((np.cumsum(widths) <= self.width).sum())))
+        if rows > 1:
+            share = self.height / (self.height + _LEGEND_ROW * (rows - 1))
+            self.figure.set_figheight(self.height / share)
+            for axes in self.figure.axes:
+                box = axes.get_position(original=True)
+                axes.set_position((box.x0, box.y0 * share, box.width, box.height * share))
+        style: Any = {"handletextpad": 0.3, "columnspacing": 1.4, "borderaxespad": 0.2, "loc": "upper center"}
+        self.figure.legend(list(handles.values()), names, ncols=math.ceil(len(names) / rows), **style)
 
     def _box(
         self, left: float, bottom: float, width: float, height: float

@@ -13,8 +13,10 @@ from node_cli.data.dataset import SPLITS, Floats, with_empty_rows
 from node_cli.ode.problem import Ints
 from node_cli.ode.solution import Status
 from node_cli.ode.system import Trigger
+from node_cli.report.canvas import TRAJECTORY_COLOURS
 from node_cli.report.fields import Field, drawable, find_fields
 from node_cli.report.grids import Firings, grids
+from node_cli.report.labels import trajectory_labels
 from node_cli.report.noise import NOISE_BARS, SIGMA_BARS, Noise, known_noise, limits
 from node_cli.report.view import View
 from node_cli.training.simulation import Simulation, simulate
@@ -128,6 +130,14 @@ class Curves:
         turns = zip_longest(*(mixed[np.isin(mixed, each)][:MOST_CURVES] for each in self.timed.values()))
         chosen = dict.fromkeys([*(i for each in turns for i in each if i is not None), *mixed[:MOST_CURVES]])
         return np.array(list(chosen)[: min(MOST_CURVES, max(3, self.most_rows // _FEWEST_ROWS))])
+
+    @cached_property
+    def labels(self) -> list[str]:
+        """Of all the trajectories, if there are so few that each can have a colour."""
+        every = self.dataset.trajectories
+        if self.view.result.horizon or not 1 < len(self.shown) == len(every) <= len(TRAJECTORY_COLOURS):
+            return []
+        return trajectory_labels({each.id: each.covariates for each in every})
 
     @cached_property
     def log_time(self) -> bool:

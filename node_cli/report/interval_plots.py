@@ -1,7 +1,8 @@
 """Plots of profiles and of prediction bands."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -9,9 +10,11 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from node_cli.data.dataset import Dataset
+from node_cli.data.dataset import Dataset, Trajectory, censoring_column
 from node_cli.report import artists
-from node_cli.report.canvas import COLOURS, GREY, INK, Canvas, Plot, house_style
+from node_cli.report.canvas import COLOURS, GREY, INK, TRAJECTORY_COLOURS, Canvas, Plot, house_style
+from node_cli.report.labels import trajectory_labels
+from node_cli.report.series_plots import omitted
 from node_cli.training.intervals import Interval, Profile
 
 MOST_PROFILES, MOST_BANDS = 120, 24
@@ -49,50 +52,71 @@ def _profile(canvas: Canvas, axes: Axes, interval: Interval, profile: Profile) -
     axes.set_ylim(-0.06 * profile.threshold, 1.5 * profile.threshold)
 
 
-def bands_plot(table: pd.DataFrame, observables: Sequence[str], data: Dataset | None, level: float) -> Plot:
-    """A panel for each column and trajectory, as far as there is room. The observables come first."""
-    by_id, finite = (
-        {each.id: each for each in data.trajectories} if data else {},
-        table[np.isfinite(table["t"])],
+def bands_plot(
+    table: pd.DataFrame,
+    covariates: Mapping[str, Mapping[str, float]],
+    observables: Sequence[str],
+    data: Dataset | None,
+    level: float,
+) -> Plot:
+    """A few trajectories share a column's panel, in a colour each. More have a panel each.
+
+    The observables come first. The caption says what is left out.
+    """
+    finite = table[np.isfinite(table["t"])]
+    paths = {
+        str(name): rows for name, rows in (finite if len(finite) else table).groupby("trajectory", sort=False)
+    }
+    labels = dict(
+        zip(paths, trajectory_labels({name: covariates.get(name, {}) for name in paths}), strict=True)
     )
     banded = [name for name in table.columns if f"{name}_low" in table.columns]
     names = sorted(banded, key=lambda name: name not in observables)[:_MOST_COLUMNS]
-    paths = list((finite if len(finite) else table).groupby("trajectory", sort=False))[
-        : MOST_BANDS // len(names)
-    ]
+    together = len(paths) <= len(TRAJECTORY_COLOURS)
+    groups = [list(paths)] if together else [[each] for each in paths][: MOST_BANDS // len(names)]
+    measured, count = {each.id: each for each in data.trajectories} if data else {}, len(names) * len(groups)
     with house_style():
-        count = len(names) * len(paths)
-        canvas = (
-            Canvas.for_series(count)
-            if len(paths) == 1 or count <= 3
-            else Canvas(count, min(len(paths), 4), (3, 2.4))
-        )
-        for name in names:
-            for trajectory, rows in paths:
-                axes = canvas.panel("t", name, f"trajectory {trajectory!s}" * (len(paths) > 1))
-                own = by_id.get(str(trajectory))
-                if own is not None and name in observables and name in own.columns:
-                    within = (own.t >= rows["t"].min()) & (own.t <= rows["t"].max())
-                    artists.dots(
-                        axes, np.nan_to_num(own.t[within], posinf=0), own.columns[name][within], zorder=2.5
-                    )
-                    canvas.legend["data"] = artists.dot_handle(INK)
-                _band(axes, rows, name)
-        canvas.legend["model"] = Line2D([], [], color=COLOURS[0])
-        canvas.legend[f"{100 * level:g}% band"] = Patch(color=COLOURS[0], alpha=0.25, linewidth=0)
-        return canvas.finish("bands", "")
+        canvas = Canvas.for_series(count) if together else Canvas(count, min(len(groups), 4), (3, 2.4))
+        for name, group in product(names, groups):
+            axes = canvas.panel("t", name, "" if together else labels[group[0]])
+            for each, colour in zip(group, TRAJECTORY_COLOURS, strict=False):
+                if name in observables and each in measured:
+                    _data(canvas, axes, measured[each], paths[each], name, colour if len(group) > 1 else INK)
+                canvas.legend[labels[each] if len(group) > 1 else "model"] = Line2D([], [], color=colour)
+            _bands(axes, [paths[each] for each in group], name)
+        shade = GREY if len(groups[0]) > 1 else COLOURS[0]
+        canvas.legend[f"{100 * level:g}% band"] = Patch(color=shade, alpha=0.25, linewidth=0)
+        caption = omitted(sum(map(len, groups)), len(paths), "trajectories; --trajectory chooses")
+        return canvas.finish("bands", omitted(len(names), len(banded), "columns") + caption)
 
 
-def _band(axes: Axes, rows: pd.DataFrame, name: str) -> None:
+def _data(canvas: Canvas, axes: Axes, own: Trajectory, rows: pd.DataFrame, name: str, colour: str) -> None:
+    within = (own.t >= rows["t"].min()) & (own.t <= rows["t"].max())
+    if name in own.columns and np.isfinite(y := own.columns[name][within]).any():
+        t = np.nan_to_num(own.t[within], posinf=0)
+        sides = np.nan_to_num(own.columns.get(censoring_column(name), np.zeros(len(own)))[within])
+        artists.dots(axes, t, np.where(sides == 0, y, np.nan), colour, zorder=2.5)
+        artists.limit_marks(canvas, axes, t, y, np.sign(sides))
+        canvas.legend["data"] = artists.dot_handle(INK)
+
+
+def _bands(axes: Axes, paths: list[pd.DataFrame], name: str) -> None:
     """An end that is infinite runs off the panel."""
-    t, middle, low, high = (rows[key].to_numpy(float) for key in ("t", name, f"{name}_low", f"{name}_high"))
-    t = np.nan_to_num(t, posinf=0)
-    axes.plot(t, middle, color=COLOURS[0], marker="o" if len(t) == 1 else "")
-    axes.update_datalim([(t[0], y) for each in (low, high) for y in _extremes(each)])
+    keys = ["t", name, f"{name}_low", f"{name}_high"]
+    bands = [each[keys].drop_duplicates().to_numpy(float, copy=True).T for each in paths]
+    if np.isinf(bands[0][0]).all():
+        axes.set_xticks([0], ["∞"])
+    for (t, middle, low, high), colour in zip(bands, TRAJECTORY_COLOURS, strict=False):
+        t[np.isinf(t)] = 0
+        axes.plot(
+            t, middle, color=colour, marker="_" if len(t) == 1 else "", markersize=14, markeredgewidth=2
+        )
+        axes.update_datalim([(t[0], y) for each in (low, high) for y in _extremes(each)])
     axes.autoscale_view()
     bottom, top = axes.get_ylim()
-    low, high = np.maximum(low, bottom), np.minimum(high, top)
-    axes.fill_between(t, low, high, color=COLOURS[0], alpha=0.25, linewidth=6 * (len(t) == 1))
+    for (t, _, low, high), colour in zip(bands, TRAJECTORY_COLOURS, strict=False):
+        ends = np.maximum(low, bottom), np.minimum(high, top)
+        axes.fill_between(t, *ends, color=colour, alpha=0.25, linewidth=6 * (len(t) == 1))
     axes.set_ylim(bottom, top)
 
 

@@ -1,5 +1,6 @@
 """Text for matplotlib that needs no mathtext and only glyphs that the fonts have."""
 
+from collections.abc import Mapping
 from functools import cache
 
 from matplotlib import font_manager
@@ -23,7 +24,20 @@ def label(text: str, longest: int = 36) -> str:
     text = printable(text)
     if not text.isascii():
         text = "".join(c if ord(c) in _glyphs() else c.encode("unicode_escape").decode() for c in text)
-    return text if len(text) <= longest else text[: longest - 1] + "…"
+    tail = longest // 3  # Long names often differ only at their ends.
+    return text if len(text) <= longest else f"{text[: longest - 1 - tail]}…{text[-tail:]}"
+
+
+def trajectory_labels(covariates: Mapping[str, Mapping[str, float]]) -> list[str]:
+    """By id. One that is only a number gets the covariates that vary, if there are one or two."""
+    if not all(name.isdigit() for name in covariates):
+        return list(covariates)
+    every = list(covariates.values())
+    varied = [name for name in every[0] if any(each[name] != every[0][name] for each in every)]
+    if not 0 < len(varied) <= 2:
+        return [f"trajectory {name}" for name in covariates]
+    values = (", ".join(f"{name} = {each[name]:.4g}" for name in varied) for each in every)
+    return [f"{name}: {text}" for name, text in zip(covariates, values, strict=True)]
 
 
 def log_tick_labels(values: list[float]) -> list[str]:

@@ -58,7 +58,7 @@ def _data(canvas: Canvas, axes: Axes, curves: Curves, x: Floats | None, y: Float
 
 def _paths(canvas: Canvas, axes: Axes, curves: Curves, x: Floats, y: Floats) -> None:
     smooth = curves.smooth
-    artists.model_lines(canvas, axes, smooth, x, y, np.isin(smooth.owner, curves.shown))
+    artists.trajectory_lines(canvas, axes, curves, smooth, x, y)
     offsets, shown = smooth.timeline.offsets, np.isin(smooth.indices, curves.shown)
     first, last = offsets[:-1][shown], offsets[1:][shown] - 1
     ring = {"markerfacecolor": "none", "markeredgewidth": 1, "markersize": 8 if len(first) < 12 else 4}

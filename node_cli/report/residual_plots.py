@@ -13,7 +13,7 @@ from node_cli.report.curves import Curves
 from node_cli.report.fields import Field
 from node_cli.report.labels import label
 from node_cli.report.noise import has_log_noise
-from node_cli.report.series_plots import MOST_PANELS, omitted
+from node_cli.report.series_plots import fullest_columns, omitted
 from node_cli.training.timeline import Flags
 
 _MOST_FIELDS, _MOST_APART = 6, 6
@@ -105,7 +105,7 @@ def _diagonal(canvas: Canvas, axes: Axes, curves: Curves, pairs: dict[str, Pairs
 
 
 def residuals(curves: Curves) -> Iterator[Plot]:
-    timeline, names = curves.timeline, curves.columns[:MOST_PANELS]
+    timeline, names = curves.timeline, fullest_columns(curves)
     fields = [field for field in curves.fields if field.data is not None][:_MOST_FIELDS]
     if not names and not fields:
         return

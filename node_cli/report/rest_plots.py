@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from node_cli.report import artists
 from node_cli.report.canvas import COLOURS, Canvas, Plot
 from node_cli.report.curves import Curves
 from node_cli.report.residual_plots import against_model, measured_pairs, observed
@@ -30,10 +29,10 @@ def steady_states(curves: Curves) -> Iterator[Plot]:
     for name in list(pairs)[:MOST_PANELS]:
         axes = canvas.panel(condition, f"{name} at rest")
         measurements(canvas, axes, curves, name, x, order)
-        axes.plot(doses, curves.rows.observables[name][order], ".-", color=COLOURS[0], linewidth=1.2)
+        model = curves.rows.observables[name][order]
+        (canvas.legend["model"],) = axes.plot(doses, model, ".-", color=COLOURS[0], linewidth=1.2)
         if doses[0] >= 0 and doses[-1] > _DECADES * (least := doses[doses > 0].min()):
             axes.set_xscale("log") if doses[0] else axes.set_xscale("symlog", linthresh=least)
-    canvas.legend["model"] = artists.dot_handle(COLOURS[0])
     yield canvas.finish("steady", caption + omitted(MOST_PANELS, len(pairs), "columns"))
     if not curves.in_time:
         yield from observed(curves)

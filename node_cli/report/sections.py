@@ -1,7 +1,7 @@
 """The parts of report.html that are words and numbers."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -97,13 +97,25 @@ def _without_empty_errors(content: Table) -> Table:
 def correlations(view: View) -> Iterator[Html]:
     matrix = view.result.correlations or {}
     names = [name for name in matrix if len(matrix) <= _MOST_CORRELATED or not name.endswith("]")]
-    if len(names := names[:_MOST_CORRELATED]) > 1:
+    total, names = len(names), _most_correlated(matrix, names)
+    if len(names) > 1:
         rows = (
             tag("tr", tag("td", name), *(_correlation(matrix[name][other]) for other in names[:index]))
             for index, name in enumerate(names)
             if index
         )
-        yield grid(["correlation", *names[:-1]], rows)
+        wide = sum(max(len(name), 6) for name in names) > 80
+        yield tag("div", grid(["correlation", *names[:-1]], rows), kind="upright" * wide)
+        if len(names) < total:
+            yield tag("p", f"The {len(names)} most correlated of {total:,} parameters.", kind="note")
+
+
+def _most_correlated(matrix: Mapping[str, Mapping[str, float | None]], names: list[str]) -> list[str]:
+    def strongest(name: str) -> float:
+        return float(np.nanmax([0, *(abs(matrix[name][other] or 0) for other in names if other != name)]))
+
+    chosen = sorted(names, key=strongest, reverse=True)[:_MOST_CORRELATED]
+    return [name for name in names if name in chosen]
 
 
 def _correlation(value: float | None) -> Html:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import zip_longest
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -10,7 +11,7 @@ from matplotlib.lines import Line2D
 from node_cli.data.dataset import Floats
 from node_cli.ode.problem import Ints
 from node_cli.report import artists
-from node_cli.report.canvas import GREY, INK, Canvas, Plot
+from node_cli.report.canvas import GREY, INK, TRAJECTORY_COLOURS, Canvas, Plot
 from node_cli.report.curves import Curves
 from node_cli.report.fields import drawable
 
@@ -22,9 +23,15 @@ def omitted(shown: int, total: int, what: str) -> str:
     return f" Shown: {shown} of {total:,} {what}." if shown < total else ""
 
 
+def fullest_columns(curves: Curves) -> list[str]:
+    """As many as there are panels, in their own order."""
+    by_count = sorted(curves.columns, key=lambda name: -np.isfinite(curves.measured[name]).sum())
+    return [name for name in curves.columns if name in by_count[:MOST_PANELS]]
+
+
 def fit_panels(curves: Curves) -> list[tuple[str, int]]:
     """The column and the trajectory of each panel, which is only ever where there are data."""
-    names = curves.columns[:MOST_PANELS]
+    names = fullest_columns(curves)
     having = {name: curves.shown[np.isin(curves.shown, curves.timed[name])].tolist() for name in names}
     most = 4 if _is_crowded(curves) else MOST_PANELS
     if len({tuple(each) for each in having.values()}) == 1:  # A row for each column.
@@ -116,7 +123,7 @@ def unmeasured(curves: Curves) -> Iterator[Plot]:
         samples = curves.smooth if hidden[name] else curves.observable_samples
         y = (samples.states if hidden[name] else samples.observables)[name]
         axes = artists.time_panel(canvas, curves, name)
-        artists.model_lines(canvas, axes, samples, samples.t, y, np.isin(samples.owner, indices))
+        artists.trajectory_lines(canvas, axes, curves, samples, samples.t, y)
         if len(indices) <= 3:
             artists.event_markers(canvas, axes, curves, indices)
     for name in inputs:
@@ -132,7 +139,14 @@ def _input(canvas: Canvas, axes: Axes, curves: Curves, name: str) -> None:
     values: Floats = drawable(timeline.column(name))
     rows = np.flatnonzero(np.isin(timeline.owner, curves.shown) & np.isfinite(values))
     rows = rows[artists.envelope(values[rows])]
-    path = (artists.with_gaps(each[rows], timeline.owner[rows]) for each in (timeline.t, values))
     style = "steps-post" if curves.dataset.hold == "previous" else "default"
-    axes.plot(*path, color=INK, linewidth=0.9 if len(rows) < 2000 else 0.4, alpha=0.7, drawstyle=style)
+    look: Any = {"linewidth": 0.9 if len(rows) < 2000 else 0.4, "drawstyle": style}
+    for index, (title, colour) in enumerate(zip(curves.labels, TRAJECTORY_COLOURS, strict=False)):
+        own = rows[timeline.owner[rows] == index]
+        axes.plot(timeline.t[own], values[own], color=colour, **look)
+        canvas.legend[title] = Line2D([], [], color=colour)
+    if curves.labels:
+        return
+    path = (artists.with_gaps(each[rows], timeline.owner[rows]) for each in (timeline.t, values))
+    axes.plot(*path, color=INK, alpha=0.7, **look)
     canvas.legend["input"] = Line2D([], [], color=INK, alpha=0.7)

@@ -62,7 +62,7 @@ def _along_y(axes: Axes, ticks: list[float], labels: list[str], offset: str) -> 
     _marks(axes, along, [0.0] * len(ticks), ticks, TICKLEFT)
     for tick, words in zip(ticks, labels, strict=True):
         _label(axes, shifted(axes, along, -_GAP, 0), (0, tick), words, "right", "center_baseline")
-    _label(axes, shifted(axes, axes.transAxes, 0, 0.04), (0, 1), offset, "center", "baseline")
+    _label(axes, shifted(axes, axes.transAxes, 0, 0.04), (0, 1), offset, "left", "baseline")
 
 
 def _marks(axes: Axes, along: Transform, x: list[float], y: list[float], marker: int) -> None:

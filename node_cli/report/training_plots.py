@@ -22,41 +22,57 @@ from node_cli.report.series_plots import MOST_PANELS, omitted
 from node_cli.report.view import View
 from node_cli.runs.result import Result
 from node_cli.training.review import StopReason
+from node_cli.training.timeline import Flags
 
 _COLUMNS = ("step", "stage", "start", "loss", "validation_loss")
-_MOST_ARRAYS = 6
+_MOST_ARRAYS, _MOST_RESTARTS = 6, 30
 _STAGE_COLOURS = (COLOURS[0], COLOURS[5], COLOURS[4], COLOURS[3])  # From the last stage back.
 
 
 def loss(curves: Curves) -> Iterator[Plot]:
-    view, canvas = curves.view, Canvas(1, 1, (9, 3.4))
+    """The stages that approach a likelihood by least squares have a panel of their own."""
+    view = curves.view
     log = pd.read_csv(view.folder / "loss.csv", usecols=list(_COLUMNS), dtype=float)
+    further = log["start"] > view.config.train.starts  # Those that `auto` added have stages of their own.
+    squares = log["stage"].isin([i for i, each in enumerate(view.stages, 1) if each.squares]) & ~further
+    canvas = Canvas(2, 1, (9, 2.4)) if squares.any() else Canvas(1, 1, (9, 3.4))
+    if squares.any():
+        axes = canvas.panel("", "loss (least squares)")
+        _scale(axes, _losses(canvas, axes, view, log, squares.to_numpy()), view.result.steps)
+        axes.update_datalim([(0, 1), (view.result.steps, 1)], updatey=False)
+    axes = canvas.panel("steps taken", f"loss ({view.config.loss_name})")
+    losses, final = _losses(canvas, axes, view, log, ~squares.to_numpy()), np.array([view.result.loss], float)
+    if np.isfinite(final := drawable(final))[0]:
+        (canvas.legend["reported"],) = axes.plot([view.result.steps], final, "*", color=INK, markersize=9)
+    axes.update_datalim([(0, 1)], updatey=False)
+    _scale(axes, np.append(losses, final), view.result.steps)
+    caption = "The loss during training. The star is that of the reported parameters, on all training data."
+    plot = canvas.finish("loss", caption)
+    yield plot if len(log) else replace(plot, inches=0)  # A lone star tells the page's reader nothing.
+
+
+def _losses(canvas: Canvas, axes: Axes, view: View, log: pd.DataFrame, rows: Flags) -> Floats:
+    """Draws those of these rows, and returns them."""
     step, stage, start, train, validation = (drawable(log[name].to_numpy()) for name in _COLUMNS)
     step = step - 1  # A row has the loss at the point where its step began.
-    axes = canvas.panel("steps taken", f"loss ({view.config.loss_name})")
-    further = start > view.config.train.starts  # Those that `auto` added have stages of their own.
-    numbers = np.unique(stage[~further]).astype(int)
-    for number in numbers:
-        colour = _STAGE_COLOURS[(numbers[-1] - number) % len(_STAGE_COLOURS)]
+    train, validation = np.where(rows, [train, validation], np.nan)
+    further = start > view.config.train.starts
+    last = int(stage[~further].max(initial=1))
+    for number in np.unique(stage[rows & ~further]).astype(int):
+        colour = _STAGE_COLOURS[(last - number) % len(_STAGE_COLOURS)]
         draw_by_step(axes, step, np.where((stage == number) & ~further, train, np.nan), start, colour)
-        canvas.legend[_stage_name(view, number, numbers[-1] > 1)] = Line2D([], [], color=colour)
-    if further.any():
+        canvas.legend[_stage_name(view, number, last > 1)] = Line2D([], [], color=colour)
+    if (rows & further).any():
         draw_by_step(axes, step, np.where(further, train, np.nan), start, GREY)
         canvas.legend["further starts"] = Line2D([], [], color=GREY)
     if np.isfinite(validation).any():
         draw_by_step(axes, step, validation, start, COLOURS[1])
         canvas.legend["validation"] = Line2D([], [], color=COLOURS[1])
-    if len(restarts := step[1:][(np.diff(start) != 0) & ~further[1:]]):
+    if 0 < len(restarts := step[1:][(np.diff(start) != 0) & ~further[1:]]) <= _MOST_RESTARTS:
         across = axes.get_xaxis_transform()
         axes.vlines(restarts - 0.5, 0, 1, transform=across, colors=GREY, linewidth=0.7, linestyles=":")
         canvas.legend["new start"] = Line2D([], [], color=GREY, linestyle=":")
-    final = drawable(np.array([view.result.loss], float))
-    if np.isfinite(final[0]):
-        (canvas.legend["reported"],) = axes.plot([view.result.steps], final, "*", color=INK, markersize=9)
-    _scale(axes, np.concatenate([train, validation, final]), view.result.steps)
-    caption = "The loss during training. The star is that of the reported parameters, on all training data."
-    plot = canvas.finish("loss", caption)
-    yield plot if len(step) else replace(plot, inches=0)  # A lone star tells the page's reader nothing.
+    return np.append(train, validation)
 
 
 def waterfall(curves: Curves) -> Iterator[Plot]:
@@ -117,6 +133,8 @@ def _scale(axes: Axes, losses: Floats, steps: int) -> None:
     positive = known[known > 0]
     if len(positive) and known.min() >= 0 and positive.max() > 5 * positive.min():
         axes.set_yscale("log", nonpositive="mask")
+    elif len(positive) and known.min() < 0 and positive.max() > -20 * known.min():
+        axes.set_yscale("symlog", linthresh=10 ** np.ceil(np.log10(-known.min())))
     if not len(known):
         artists.say(axes, "The loss was not finite.")
     if steps < 8:

@@ -10,8 +10,8 @@ from node_cli.runner.train import run as runner
 def view_of(tmp_path, monkeypatch):
     """Runs a job, given as a mapping or as overrides, and gives what the report would be made from."""
 
-    def run(*overrides, table=None, report=False, groups=None, **config):
-        views, file, write = [], None, runner.write_report
+    def run(*overrides, table=None, report=False, groups=None, file=None, **config):
+        views, write = [], runner.write_report
         if table is not None:
             (tmp_path / "table.csv").write_text(table, encoding="utf-8")
             config["dataset"] = {"path": "table.csv", **config.get("dataset", {})}

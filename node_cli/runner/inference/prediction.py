@@ -1,6 +1,6 @@
 """A model solved on a dataset's rows, and read at some of them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -35,6 +35,7 @@ class Prediction:
     outcomes: dict[str, str]  # For each trajectory: reached_end, the event that stopped it, or a failure.
     failure: Diagnostic | None
     notes: tuple[str, ...]  # What was read and assumed.
+    covariates: dict[str, dict[str, float]] = field(default_factory=dict)  # Of each trajectory.
 
     def array(self, name: str) -> Floats:
         """The table's columns of an array, such as u[0,0] to u[31,31], as (rows, *shape)."""
@@ -89,4 +90,5 @@ def as_prediction(simulation: Simulation, data: Dataset, notes: list[str]) -> Pr
         ]
     failure = failure_finding(solution, schedule) if solution and schedule and solution.failed else None
     outcomes = dict(zip(ends, simulation.outcomes(), strict=False))
-    return Prediction(table, events_frame(simulation), outcomes, failure, tuple(notes))
+    covariates = {each.id: each.covariates for each in simulation.timeline.trajectories}
+    return Prediction(table, events_frame(simulation), outcomes, failure, tuple(notes), covariates)

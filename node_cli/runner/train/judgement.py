@@ -168,9 +168,12 @@ def _still_moving(
         yield Diagnostic(Code.NOT_CONVERGED, message, "Resume the run with a larger train.steps.", severity)
 
 
+def _left(misfit: Misfit) -> str:
+    return f"{100 * misfit.unexplained:.2g}%" if misfit.unexplained < 0.995 else "all"
+
+
 def _poor_fit(setup: Setup, trainer: Trainer, misfit: Misfit, patch: Patch | None) -> Diagnostic:
-    left = f"{100 * misfit.unexplained:.2g}%" if misfit.unexplained < 0.995 else "all"
-    message = f"The fit leaves {left} of the variance of {misfit.column} unexplained"
+    message = f"The fit leaves {_left(misfit)} of the variance of {misfit.column} unexplained"
     if misfit.ratio > 2:
         times = f"{math.sqrt(misfit.ratio):.2g} times" if misfit.ratio < 1e4 else "over 100 times"
         message += f", in a pattern: its residuals are {times} the noise"
@@ -204,7 +207,7 @@ def _where(setup: Setup, patch: Patch) -> str:
 
 def _few_samples(misfit: Misfit) -> Diagnostic:
     message = (
-        f"The fit leaves {100 * misfit.unexplained:.2g}% of the variance of {misfit.column} unexplained. "
+        f"The fit leaves {_left(misfit)} of the variance of {misfit.column} unexplained. "
         f"With {misfit.samples} samples, that cannot be told from noise even if the equations are wrong."
     )
     fix = "Compare the RMSE with the noise that you expect, and see plots/residuals.png."
