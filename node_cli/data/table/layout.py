@@ -16,6 +16,7 @@ HEAD_ROWS = 400
 TAIL_ROWS = 30
 _MOST_HEADER_ROWS = 5  # Rows above the data searched for the header, which units and remarks may follow.
 _MOST_PREAMBLE_TABLES = 8
+_WELL = re.compile(r"[A-Z][0-9]")  # Or a channel. It only looks like a unit with a power.
 SUMMARY = re.compile(
     r"(?:grand |sub)?totals?|sum(?:me)?|gesamt|mean|average|avg|mittelwert|median|min(?:imum)?|max(?:imum)?"
     r"|std(?:\.? ?dev)?|stdev|sd|count|rows",
@@ -85,7 +86,7 @@ class Layout:
         for column, (name, member) in enumerate(zip(groups, members, strict=True)):
             group = name or group
             other = member if self.header is upper else name
-            found += [(other, column)] * (bool(other) and not is_unit(other))
+            found += [(other, column)] * (not is_unit(other) or bool(_WELL.fullmatch(other)))
             found += [(f"{group} {member}", column)] * bool(group and member)
         return found
 
@@ -95,24 +96,23 @@ def find_shape(head: list[Row], reading: Reading, file: str) -> Shape:
 
     A row with one value has little weight, since it may be a setting such as `Rate,100`.
     """
-    groups: dict[tuple[int, ...], list[tuple[int, list[int]]]] = {}
+    groups: dict[tuple[int, ...], list[tuple[Row, list[int]]]] = {}
     for row in head:
         kinds = [] if row.comment or row.line == reading.header else row.kinds
         if values := [index for index, kind in enumerate(kinds) if kind is Kind.VALUE]:
             text = tuple(index for index, kind in enumerate(kinds) if kind is Kind.TEXT)
-            groups.setdefault(text, []).append((len(kinds), values))
+            groups.setdefault(text, []).append((row, values))
     if not groups:
         fix = "Check that the export finished. If the table starts far down, set dataset.header to its line."
         if any(row.comment for row in head):
             fix += " Lines that start with # or % are comments: put quotes around an id such as #1."
         raise bad_data("The file has no rows of numbers." if head else "The file is empty.", fix, file)
-    rows = max(reversed(groups.values()), key=lambda group: sum(len(values) - 0.9 for _, values in group))
-    widths = Counter(width for width, _ in rows)
+    rows = max(reversed(groups.values()), key=lambda group: sum(row.values - 0.9 for row, _ in group))
+    widths = Counter(len(row.cells) for row, _ in rows)
     width = max(widths, key=lambda width: (widths[width], width))
     columns = frozenset(index for _, values in rows for index in values if index < width)
-    sample = [row for row in head if not row.comment and Kind.VALUE in row.kinds]
     others = [column for column in range(width) if column not in columns]
-    durations = (c for c in others if 2 * sum(_is_elapsed(row, c) for row in sample) > len(sample))
+    durations = (c for c in others if 2 * sum(_is_elapsed(row, c) for row, _ in rows) > len(rows))
     return Shape(width, columns, reading.missing - MISSING_WORDS, frozenset(durations))
 
 
@@ -170,12 +170,14 @@ class _HeaderFinder:
         header, start = pair
         if len(earlier) > _MOST_PREAMBLE_TABLES or header is None or header.comment:
             return False
-        if not self.shape.is_named_by(header) or any(row and row.cells == header.cells for row, _ in earlier):
+        if not self.shape.is_named_by(header) or any(
+            row and row.filled[0] == header.filled[0] for row, _ in earlier
+        ):
             return False
         runs = [list(takewhile(self._is_data, self.head[first:])) for _, first in earlier]
         apart = bool(runs[-1]) and header.line > runs[-1][-1].line + 1
-        named = not _is_keyed(self.head[start : start + 2]) and (apart or self._is_known(header))
-        return named and all(len(run) == 1 or _is_keyed(run) for run in runs)
+        named = not is_keyed(self.head[start : start + 2]) and (apart or self._is_known(header))
+        return named and all(len(run) == 1 or is_keyed(run) for run in runs)
 
     def _is_data(self, row: Row) -> bool:
         return not row.comment and not self.shape.is_text(row)
@@ -260,7 +262,7 @@ class _HeaderFinder:
         )
 
 
-def _is_keyed(rows: list[Row]) -> bool:
+def is_keyed(rows: list[Row]) -> bool:
     """Whether each row begins with a name of its own, as a list of settings does."""
     return all(row.kinds[0] is Kind.TEXT for row in rows) and len({row.cells[0] for row in rows}) == len(rows)
 
