@@ -98,7 +98,7 @@ def test_float32_is_close_to_float64(engine, name):
 
 @cache
 def differenced_on_the_recorded_grid(continuous):
-    """An action after each step depends on the steps, and a continuous adjoint's are those of a plain solve."""
+    """An action after each step depends on the steps. A continuous adjoint takes those of a plain solve."""
     rig = everything()
     solver = rig.solver("torch", rtol=1e-8, sensitivity="adjoint" if continuous else "backprop")
     solver = solver.on_recorded_grid(rig.weights, rig.parameters)
