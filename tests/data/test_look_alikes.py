@@ -83,6 +83,7 @@ def test_the_tables_of_a_file_may_be_one_record(load, text, expected):
         ("id,t,x\na,0,1\nb,0,2\n\nid,t,y\na,0,5\na,1,6\n", {"trajectory": "id"}, "dataset.block"),
         ("# t x y\n0 1 5\n1 2 6\n# t y x\n2 7 3\n", {}, "dataset.block"),
         ("ID,0,10,20\n1,1,2,3\n2,4,5,6\n", {}, "dataset.transpose"),
+        ("Mouse,0,1,2\nm1,5,4,3\n", {"transpose": True, "trajectory": "Rat"}, "dataset.trajectory"),
         ("t (s),x\n0,1\n60,2\n", {"time_unit": "minute"}, "dataset.time_unit"),
     ],
 )

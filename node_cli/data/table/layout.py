@@ -71,7 +71,7 @@ class Layout:
     def aliases(self) -> list[tuple[str, int]]:
         """Where names are spread over two rows: those of the other row, and each under its group's name."""
         header = self.header
-        beside = [row for row in self.above if header and abs(row.line - header.line) == 1]
+        beside = [row for row in self.above if header and _adjoin(row, header)]
         pairs = [sorted([row, header], key=lambda row: row.line) for row in beside if header]
         return [name for upper, lower in pairs for name in self._names_of(upper, lower)]
 
@@ -89,6 +89,10 @@ class Layout:
             found += [(other, column)] * (not is_unit(other) or bool(_WELL.fullmatch(other)))
             found += [(f"{group} {member}", column)] * bool(group and member)
         return found
+
+
+def _adjoin(one: Row, other: Row) -> bool:
+    return one.next_line == other.line or other.next_line == one.line
 
 
 def find_shape(head: list[Row], reading: Reading, file: str) -> Shape:

@@ -211,6 +211,8 @@ def _clock(full: list[Row], reading: Reading, file: str) -> Row:
             "Set dataset.time to its label or its position from 0, or dataset.dt to the time between columns."
         )
         message = "No row is plainly the time." + f" The rows are {labels}." * bool(labels)
+        if reading.trajectory is not None and not any(_has_ids(row, reading) for row in full):
+            message += f" Nor does dataset.trajectory, {quoted(str(reading.trajectory))}, begin any row."
         raise DiagnosticError(Diagnostic(Code.BAD_DATA, message, fix, file=file, key="dataset.time"))
     return found
 
@@ -227,12 +229,16 @@ def _guessed_clock(full: list[Row], reading: Reading) -> Row | None:
     return labelled or heading
 
 
+def _has_ids(row: Row, reading: Reading) -> bool:
+    return reading.trajectory is not None and fold(str(reading.trajectory)) in map(fold, _labels(row))
+
+
 def _is_heading(row: Row, below: list[Row], reading: Reading) -> bool:
     """Whether it begins with the titles of the labels below it, and not with the label of its own values."""
     labels = _labels(row)
     if not any(is_number(cell.strip()) for cell in row.cells):
         return True  # Dates or durations.
-    if reading.trajectory is not None and fold(str(reading.trajectory)) in map(fold, labels):
+    if _has_ids(row, reading):
         return True
     recurs = any(a and a == b for other in below for a, b in zip(labels, _labels(other), strict=False))
     titled = any(map(is_title, labels)) or (len(labels) > 2 and not recurs)
