@@ -95,8 +95,9 @@ def test_a_heading_is_no_series_when_dt_gives_the_times(load):
     assert load("Well,1,2,3\nA1,5,6,7\n", transpose=True, dt=30).columns == ["A1"]
 
 
-def test_a_bad_cell_beside_durations_is_not_taken_for_a_footer(refusal):
+def test_a_bad_cell_beside_durations_is_not_taken_for_a_remark(refusal):
     assert refusal("Gain,20\n\nid,time,y\ns,1h 4m 3s,72\ns,0h 0m 0s,1..2\n", ["y"]).line == 5
+    assert refusal("Gain,20\n\ntime,y\n0 s,oops\n9 s,5\n", ["y"]).line == 4
 
 
 def test_durations_may_stand_beside_one_column_under_settings_and_titles(load):

@@ -116,7 +116,7 @@ def find_shape(head: list[Row], reading: Reading, file: str) -> Shape:
     width = max(widths, key=lambda width: (widths[width], width))
     columns = frozenset(index for _, values in rows for index in values if index < width)
     others = [column for column in range(width) if column not in columns]
-    durations = (c for c in others if 2 * sum(_is_elapsed(row, c) for row, _ in rows) > len(rows))
+    durations = (c for c in others if 2 * sum(_is_elapsed(row, c) for row, _ in rows) >= len(rows))
     return Shape(width, columns, reading.missing - MISSING_WORDS, frozenset(durations))
 
 
