@@ -16,7 +16,13 @@ from node_cli.ode.problem import Ints
 from node_cli.tensors import to_host
 from node_cli.training.linearisation import Linearisation
 from node_cli.training.tasks.task import Task
-from node_cli.training.uncertainty import normal_equations, prior_spreads, residual_variance
+from node_cli.training.uncertainty import (
+    Allowance,
+    allowance,
+    normal_equations,
+    prior_spreads,
+    residual_variance,
+)
 
 
 @dataclass(frozen=True)
@@ -27,7 +33,7 @@ class Estimate:
     equations: Linearisation
     variances: Floats  # Of each variable, by the curvature. Zero on a bound, or without effect.
     noise: float  # A residual's variance, as a share of the loss: the unit of a chi-squared.
-    freedom: float  # Infinite under a likelihood.
+    allowance: Allowance  # Least squares has its factor in `noise` already.
 
     @classmethod
     def at(cls, task: Task, x: Tensor) -> Estimate:
@@ -37,22 +43,35 @@ class Estimate:
         spreads = prior_spreads(task, x, equations)
         variances = to_host(equations.variances(spreads))
         noise, freedom = residual_variance(task, equations, spreads, variances)
-        if not noise:
+        allowed = (
+            allowance(task, equations, spreads, variances)
+            if task.residual_variance
+            else Allowance(1, freedom)
+        )
+        if not noise or not allowed.freedom:
             message = "The fit leaves no residuals from which to tell the noise."
-            raise no_intervals(message, "Add data, or state the noise with loss=likelihood.")
-        freedom = math.inf if task.residual_variance else freedom
-        return cls(task, x, task.value(x).loss, equations, noise * variances, noise, freedom)
+            raise no_intervals(
+                message, "Add data, or state the noise under loss.noise, with loss=likelihood."
+            )
+        return cls(task, x, task.value(x).loss, equations, allowed.factor * noise * variances, noise, allowed)
 
     def reach(self, level: float) -> float:
-        """In standard errors either way: Student's t, or with a likelihood the normal quantile."""
-        tail = (1 + level) / 2
-        return float(stdtrit(self.freedom, tail) if self.freedom < math.inf else ndtri(tail))
+        """In standard errors either way: Student's t, or the normal quantile if the noise is known."""
+        tail, freedom = (1 + level) / 2, self.allowance.freedom
+        return float(stdtrit(freedom, tail) if freedom < math.inf else ndtri(tail))
+
+    def threshold(self, level: float) -> float:
+        """The deviance at an interval's ends. Estimated noise grows with the misfit, whence the logarithm."""
+        square, (factor, freedom) = self.reach(level) ** 2, self.allowance
+        if not self.task.share_of_trained_noise:
+            return square
+        return factor * freedom * math.log1p(square / freedom)
 
     def covariances(self, chosen: Ints, ridge: float) -> Floats:
         """With this ridge on a unit diagonal, which keeps it finite where the data see nothing."""
         spreads = prior_spreads(self.task, self.x, self.equations, ridge)
         found = self.equations.covariances(spreads, torch.from_numpy(chosen).to(spreads.device))
-        return self.noise * to_host(found)
+        return self.allowance.factor * self.noise * to_host(found)
 
     @property
     def without_effect(self) -> Ints:

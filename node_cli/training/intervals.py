@@ -40,11 +40,12 @@ class Interval:
         apart = [
             f"{each.x[place]:.4g}"
             for each in rivals
-            if each.height < fit.reach(level) and not _holds(low, high, each.x[place])
+            if each.deviance < fit.threshold(level) and not _holds(low, high, each.x[place])
         ]
         notes += [f"Another fit is as good, with the value {' or '.join(apart[:3])}."] * bool(apart)
         curve = [(point.value, point.deviance) for point in (*down.points[:0:-1], *up.points)]
-        logarithmic, stderr = place in fit.task.space.logarithmic, math.sqrt(abs(fit.variances[place]))
+        logarithmic = place in fit.task.space.logarithmic
+        stderr = math.sqrt(abs(fit.variances[place]) / fit.allowance.factor)
         return cls(up.points[0].value, low, high, shape, " ".join(notes), curve, logarithmic, stderr)
 
 

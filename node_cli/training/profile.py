@@ -51,7 +51,7 @@ class Walk:
     """Along one side of one parameter's profile. `rivals` are other places to refit from."""
 
     def __init__(self, fit: Estimate, place: int, way: int, level: float, rivals: Sequence[Floats]) -> None:
-        self.fit, self.place, self.way, self.goal = fit, place, way, fit.reach(level)
+        self.fit, self.place, self.way, self.goal = fit, place, way, math.sqrt(fit.threshold(level))
         space, x = fit.task.space, to_host(fit.x)
         self.rivals, self.by_factors = [x, *rivals], np.isin(np.arange(len(x)), space.logarithmic)
         self.logarithmic, self.origin = bool(self.by_factors[place]), Point(float(x[place]), 0.0, x)

@@ -1,6 +1,8 @@
 """Standard errors and correlations of the named parameters, from the Jacobian at the fit."""
 
+import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -28,6 +30,7 @@ class Uncertainty:
     without_effect: list[str] = field(default_factory=list)
     withheld: str | None = None  # Why there are no errors, if it is for their cost or their accuracy.
     freedom: float = 0.0  # The residuals' degrees of freedom.
+    absorbed: float = 1.0  # The factor on a likelihood's variances, for the noise that the fit took up.
     widened: dict[str, float] = field(default_factory=dict)  # By what factor, for noise of unequal size.
 
 
@@ -65,6 +68,26 @@ def residual_variance(
     return task.residual_variance or (float(squares) / freedom if freedom > 0 else None), freedom
 
 
+class Allowance(NamedTuple):
+    """For a likelihood's noise being estimated from the same data."""
+
+    factor: float = 1.0  # On variances. It is infinite if no residual is left to tell the noise by.
+    freedom: float = math.inf
+
+
+def allowance(task: Task, equations: Linearisation, spreads: Tensor, variances: Floats) -> Allowance:
+    """As least squares divides by n - p. Of the noise's own values, all but one count among the p."""
+    if not (share := task.share_of_trained_noise):
+        return Allowance()
+    # Each value counts by the share of it that the data decide, rather than a prior, a penalty or the ridge.
+    free, priors = to_host(spreads) > 0, 0 if equations.stiffness is None else to_host(equations.stiffness)
+    decided = free * (1 - variances * (priors + np.where(free, to_host(spreads), 1) ** -2))
+    left = task.terms - max(float(decided[: task.variables.size].clip(0, 1).sum()) - 1, 0)
+    if not left > 0.5:
+        return Allowance(math.inf, 0.0)
+    return Allowance(1 + share * (task.terms / left - 1), left / share)  # Satterthwaite's, for the rest.
+
+
 def uncertainty(task: Task, x: Tensor, equations: Linearisation) -> Uncertainty:
     """Network weights count as unknowns too, with their penalty as a prior."""
     if not equations.error <= ROUGHEST:
@@ -80,6 +103,8 @@ def uncertainty(task: Task, x: Tensor, equations: Linearisation) -> Uncertainty:
     # Errors in the columns make them look independent, so a variance that they could explain is not given.
     blurred = variances * diagonal * (10 * equations.error) ** 2 > 1
     variance, freedom = residual_variance(task, equations, wide, variances)
+    absorbed = allowance(task, equations, wide, variances).factor
+    variance = None if variance is None or absorbed == math.inf else variance * absorbed
     known = {
         name: i
         for name, i in listed.items()
@@ -94,6 +119,7 @@ def uncertainty(task: Task, x: Tensor, equations: Linearisation) -> Uncertainty:
         [name for name, i in listed.items() if free[i] and inseparable[i]],
         [name for name, i in listed.items() if diagonal[i] == 0],
         freedom=freedom,
+        absorbed=absorbed,
     )
 
 

@@ -78,6 +78,24 @@ def test_a_likelihoods_profile_is_the_ratio_tests_interval(tmp_path, scale):
     )
 
 
+def test_an_estimated_sd_gives_the_intervals_of_least_squares(tmp_path, run):
+    fitted = fit(tmp_path, {"t": T, "y": Y}, DECAY, "loss=likelihood")
+    errors = [fitted.result.parameters[name]["stderr"] for name in "ka"]
+    assert errors == pytest.approx(np.sqrt(curve_fit(curve, T, Y, [0.5, 1])[1].diagonal()), rel=2e-3)
+    both = node_cli.load(fitted.result.folder), node_cli.load(run)
+    np.testing.assert_allclose(*(each.simulate(bands=0.95)[["y_low", "y_high"]] for each in both), atol=1e-3)
+    ours, plain = (each.profile("k").parameters["k"] for each in both)
+    assert [ours.low, ours.high] == pytest.approx([plain.low, plain.high], rel=2e-3)
+
+
+@slow
+def test_noise_that_is_given_needs_no_allowance(tmp_path):
+    model = DECAY | {"observe": {"v": "k*y"}}  # The noise reads k, but only through the prediction.
+    noise = ("loss=likelihood", "loss.noise.v.sd=0.1+0.1*v")
+    found = loaded(tmp_path, {"t": T, "v": Y}, model, *noise).profile("k")
+    assert found.threshold == pytest.approx(stats.chi2.ppf(0.95, 1))
+
+
 @slow
 @pytest.mark.parametrize("settings", [{}, {"scale": "log"}, {"min": 0.01, "max": 100}])
 def test_factors_of_a_product_are_flat_and_its_band_is_not(tmp_path, run, settings):

@@ -50,7 +50,9 @@ def assert_maximum(run, nll, prior=lambda p: 0, curvature=0.03):
     assert cost(x) - best.fun < 2e-3
     if curvature:
         expected = np.sqrt(np.linalg.inv(hessian(cost, x, 0.01 * errors)).diagonal())
-        assert errors == pytest.approx(expected, rel=curvature)
+        count = run.result.measurements
+        widening = np.sqrt(count / (count - len(x) + 1)) if len(x) > 2 else 1  # The third sizes the noise.
+        assert errors == pytest.approx(widening * expected, rel=curvature)
 
 
 def curve(p):

@@ -38,7 +38,7 @@ def profile(run: Reopened, names: Sequence[str], level: float) -> Profile:
                 name: Interval.of(fit, place, level, sides[2 * i], sides[2 * i + 1], rivals)
                 for i, (name, place) in enumerate(places.items())
             }
-            return Profile(level, fit.reach(level) ** 2, intervals, (reported.loss - fit.loss) / fit.noise)
+            return Profile(level, fit.threshold(level), intervals, (reported.loss - fit.loss) / fit.noise)
         x = refitted(fit.task, fit.x.new_tensor(lowest.x), fit.noise)[1]
     message = "Each profile finds a better fit than the last, so the run is far from a minimum."
     raise no_intervals(message, "Train it further, or with more train.starts; a network needs a penalty.")

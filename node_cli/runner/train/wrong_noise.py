@@ -49,8 +49,8 @@ def judge_noise(review: Review, errors: Uncertainty) -> Iterator[Diagnostic]:
             level = _SIGNIFICANT / len(entries)
             size = _wrong_size(entry, quantiles[known], left, level, estimated)
             yield from filter(None, [size or _uneven(entry, quantiles[known], predictions[known], level)])
-    if any(task.noise.is_estimated) and errors.stderr and task.space.named.all():  # Weights count for less.
-        yield from _overfitted(task.terms, fitted)
+    if (factor := math.sqrt(errors.absorbed)) > _OVERFITTED:
+        yield _overfitted(task.terms, factor)
 
 
 def _on_bound(entry: Entry, key: str, value: float) -> Diagnostic:
@@ -134,14 +134,13 @@ def _uneven(entry: Entry, quantiles: Floats, predictions: Floats, level: float) 
     return Diagnostic(Code.WRONG_NOISE, message, fix, "warning", key=entry.key)
 
 
-def _overfitted(measurements: int, fitted: float) -> Iterator[Diagnostic]:
+def _overfitted(measurements: int, factor: float) -> Diagnostic:
     """Maximum likelihood divides by n where an unbiased estimate would divide by n - p."""
-    if (factor := math.sqrt(measurements / max(measurements - fitted, 1))) > _OVERFITTED:
-        message = (
-            f"With {fitted:.0f} trained values for {measurements} measurements, the fit absorbs some of the "
-            f"noise. So its estimate, and the standard errors, are about {factor:.2g} times too small."
-        )
-        fix = "Widen them by that factor, or give the noise's size under loss.noise if it is known."
-        yield Diagnostic(
-            Code.FEW_SAMPLES, message, fix, "warning" if factor > _BADLY_OVERFITTED else "advice"
-        )
+    message = f"With so many trained values for {measurements} measurements, the fit absorbs " + (
+        f"some of the noise. So its estimate is about {factor:.2g} times too small. The standard errors "
+        "allow for that, but they are rough."
+        if factor < math.inf
+        else "all of the noise. So there are no standard errors."
+    )
+    fix = "Add data, or give the noise's size under loss.noise if it is known."
+    return Diagnostic(Code.FEW_SAMPLES, message, fix, "warning" if factor > _BADLY_OVERFITTED else "advice")

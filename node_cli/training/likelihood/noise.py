@@ -138,11 +138,13 @@ class NoiseParameters(nn.Module):
             for end, count in zip(ends, counts, strict=True)
         ]
         shapes = plain.symbols.shapes
-        # For each entry: the columns that it reads, and whether it has anything trained.
+        # For each entry: the columns that it reads, and whether it has anything trained of its own.
         self.reads = [{n: shapes.get(n, ()) for n in sorted(each) if kinds[n] == "cell"} for each in leaves]
         scalars = [*model.scalars, *model.trajectory_parameters]
         trained = {each.name.partition("[")[0]: each for each in scalars}
-        self.is_estimated = [bool(each & trained.keys()) for each in leaves]
+        channels = model.observation.channels  # What the predictions read is theirs, not the noise's.
+        theirs = {name for name, _, _ in channels.leaves} if isinstance(channels, Formulas) else set()
+        self.is_estimated = [bool(each & trained.keys() - theirs) for each in leaves]
         self.trained = kinds.keys() & trained.keys()
         self.by_factors = all(trained[name].logarithmic for name in self.trained)
         self.reads_states = any(kind == "state" and name not in self.tensors for name, kind in kinds.items())

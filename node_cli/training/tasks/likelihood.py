@@ -122,6 +122,11 @@ class LikelihoodFit(Fit):
         return 0.5 / self.terms
 
     @property
+    def share_of_trained_noise(self) -> float:
+        counts = [self.targets.scored[:, each.quantity.columns].sum() for each in self.measurements.entries]
+        return float(np.average(self.noise.is_estimated, weights=counts))
+
+    @property
     def variance(self) -> float:
         return 0.0
 

@@ -156,6 +156,11 @@ class Task(ABC):
         """Of each of its Jacobian's residuals, if it is known. Least squares estimates it from them."""
         return None
 
+    @property
+    def share_of_trained_noise(self) -> float:
+        """Of a likelihood's measurements: those whose noise is estimated with the model."""
+        return 0.0
+
     def magnitude(self, loss: float) -> float:
         """What a change of this loss is compared with. A likelihood's has no natural zero."""
         return abs(loss)
