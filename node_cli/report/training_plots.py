@@ -1,12 +1,12 @@
 """Plots of the loss by step and by start, of the per-trajectory parameters, and of trained arrays."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from node_cli.data.dataset import Floats
 from node_cli.data.elements import Array, find_arrays
@@ -55,9 +55,8 @@ def loss(curves: Curves) -> Iterator[Plot]:
         (canvas.legend["reported"],) = axes.plot([view.result.steps], final, "*", color=INK, markersize=9)
     _scale(axes, np.concatenate([train, validation, final]), view.result.steps)
     caption = "The loss during training. The star is that of the reported parameters, on all training data."
-    yield canvas.finish(
-        "loss", caption if len(step) else "The loss at the starting point: no step was taken."
-    )
+    plot = canvas.finish("loss", caption)
+    yield plot if len(step) else replace(plot, inches=0)  # A lone star tells the page's reader nothing.
 
 
 def waterfall(curves: Curves) -> Iterator[Plot]:
@@ -79,7 +78,8 @@ def waterfall(curves: Curves) -> Iterator[Plot]:
         if chosen.any():
             (canvas.legend[name],) = axes.plot(rank[chosen], excess[chosen], "o", color=colour, markersize=5)
     _scale_of_excess(axes, excess, at_best, abs(solved["loss"].min()))
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    if len(rank) < 12:
+        axes.set_xticks(rank)
     caption = f"Where each start ended. {at_best} of {len(starts)} reached the lowest loss."
     caption += " It was found only once, so more starts may find a lower one." * (at_best == 1)
     caption += f" {len(starts) - len(solved)} could not be solved." * (len(solved) < len(starts))
@@ -91,7 +91,6 @@ def _scale_of_excess(axes: Axes, excess: Floats, at_best: int, lowest: float) ->
     nearest = excess[at_best] if at_best < len(excess) else max(0.1 * lowest, 100 * excess[-1]) or 1.0
     level = 10 ** np.floor(np.log10(nearest))
     axes.set_yscale("symlog", linthresh=level, linscale=0.6)
-    axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
     axes.set_ylim(-0.3 * level, 3 * max(excess[-1], level))
 
 
@@ -119,8 +118,7 @@ def _scale(axes: Axes, losses: Floats, steps: int) -> None:
     if len(positive) and known.min() >= 0 and positive.max() > 5 * positive.min():
         axes.set_yscale("log", nonpositive="mask")
     if not len(known):
-        axes.text(0.5, 0.5, "The loss was not finite.", transform=axes.transAxes, ha="center")
-        axes.set_yticks([])
+        artists.say(axes, "The loss was not finite.")
     if steps < 8:
         axes.set_xticks(range(steps + 1))
 
