@@ -25,7 +25,11 @@ def main(problem: str) -> None:
         subprocess.run([sys.executable, "-m", "node_cli.cli.import_", problem, "--out", folder], check=True)
         report("imported")
 
-        import node_cli
+        from node_cli.cli.process import begin_command
+
+        begin_command()
+
+        from node_cli.cli import train
         from node_cli.training.tasks.task import Task
 
         gradient = Task.gradient
@@ -36,9 +40,10 @@ def main(problem: str) -> None:
             return evaluation
 
         Task.gradient = first_gradient
-        overrides = ["train.steps=0", "optimizer=lbfgs", f"hydra.run.dir={folder}/run"]
-        result = node_cli.train(f"{folder}/experiment.yaml", overrides)
-        report(f"whole run, with its checks and report (nll {result.nll:.6f})")
+        train.main(
+            [f"{folder}/experiment.yaml", "train.steps=0", "optimizer=lbfgs", f"hydra.run.dir={folder}/run"]
+        )
+        report("whole run, with its checks and report")
 
 
 if __name__ == "__main__":
