@@ -1,19 +1,19 @@
-"""Under loss=likelihood: how often 95% intervals and bands cover the truth, and a right model is doubted.
+"""Under loss=likelihood: how often 95% intervals and bands cover the truth.
 
-python -m benchmarks.likelihood_coverage [--fits 400] [--profiles 100] [CASE ...]
+python -m benchmarks.likelihood_coverage [--fits 800] [--profiles 200] [CASE ...]
 
 The data are the number ill over 80 days of an epidemic, from SciPy's solver with fresh noise for each fit.
+One run sets up each case. Every further data set is fitted from there by its optimiser, which is far cheaper.
 """
 
 import argparse
 import contextlib
 import io
 import tempfile
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -22,6 +22,12 @@ from scipy.integrate import solve_ivp
 
 import node_cli
 from node_cli.data.dataset import Floats
+from node_cli.runner.inference.reopened import Reopened, reopened
+from node_cli.runner.trained import TrainedModel
+from node_cli.training.estimate import Estimate
+from node_cli.training.refit import refitted
+from node_cli.training.review import Review, StopReason
+from node_cli.training.tasks.factory import Tasks
 
 TRUTH = {"beta": 0.45, "gamma": 0.15, "seed": 2.0}
 POPULATION, LAST_DAY = 200.0, 79.0
@@ -70,7 +76,7 @@ def true_curve(days: Floats) -> Floats:
 
 
 @contextlib.contextmanager
-def fitted(case: Case, values: object) -> Iterator[node_cli.Result]:
+def fitted(case: Case, values: object) -> Iterator[TrainedModel]:
     guesses = {"beta": 0.6, "gamma": 0.3, "seed": 1} | dict.fromkeys(case.parameters, 1)
     experiment = {
         "defaults": [
@@ -86,23 +92,33 @@ def fitted(case: Case, values: object) -> Iterator[node_cli.Result]:
         tempfile.TemporaryDirectory() as folder,
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.redirect_stderr(io.StringIO()),
-        mock.patch("node_cli.runner.train.run.write_report"),
     ):
         pd.DataFrame({"t": case.days, "ill": values}).to_csv(Path(folder, "data.csv"), index=False)
         (file := Path(folder, "model.yaml")).write_text(yaml.safe_dump(experiment, sort_keys=False))
-        yield node_cli.train(file, [f"hydra.run.dir={folder}/run"])
+        yield node_cli.load(node_cli.train(file, [f"hydra.run.dir={folder}/run"]).folder)
 
 
-def covered(result: node_cli.Result, curve: Floats, with_profiles: bool) -> dict[str, list[bool]]:
+def fit_again(trained: TrainedModel, first: Estimate, values: object) -> Review:
+    """Leaves `trained` as if it had been fitted to these values."""
+    (record,), variables = trained.dataset.trajectories, first.task.variables
+    record = replace(record, columns={"ill": np.asarray(values, np.float64)})
+    dataset = replace(trained.dataset, trajectories=[record])
+    task = Tasks(variables, dataset, first.task.backend, trained.config.loss).get()
+    variables.write(x := refitted(task, first.x, first.noise)[1])
+    trained._fit = Reopened(Estimate.at(task, x), [])
+    return Review(task, x, StopReason.CONVERGED)
+
+
+def covered(trained: TrainedModel, review: Review, curve: Floats, profiled: str) -> dict[str, list[bool]]:
     """An interval that is missing, open or infinite counts as a miss."""
-    trained, hits = node_cli.load(result.folder), defaultdict(list)
+    values, errors, hits = trained.parameters, review.reported_uncertainty.stderr, defaultdict(list)
     for name, truth in TRUTH.items():
-        value, error = (result.parameters[name][key] for key in ("value", "stderr"))
-        hits["± 1.96 stderr"].append(error is not None and abs(value - truth) <= 1.96 * error)
+        hits["± 1.96 stderr"].append(abs(values[name] - truth) <= 1.96 * errors.get(name, np.nan))
     band = trained.simulate(times=FORECAST, bands=0.95)
     hits["bands"] = list(band["ill_low"].le(curve) & band["ill_high"].between(curve, np.inf, "left"))
-    for name, each in trained.profile(list(TRUTH)).parameters.items() if with_profiles else ():
-        hits["profiles"].append(each.shape == "closed" and each.low <= TRUTH[name] <= each.high)
+    if profiled:
+        each = trained.profile(profiled).parameters[profiled]
+        hits["profiles"] = [each.shape == "closed" and each.low <= TRUTH[profiled] <= each.high]
     return hits
 
 
@@ -114,22 +130,22 @@ def summary(hits: list[list[bool]]) -> str:
 
 
 def measure(case: Case, fits: int, profiles: int) -> None:
-    mean, curve, hits, doubts = true_curve(case.days), true_curve(FORECAST), defaultdict(list), Counter[str]()
-    for seed in range(fits):
-        with fitted(case, case.draw(np.random.default_rng(seed), mean)) as result:
-            doubts.update(result.doubts)
-            for kind, found in covered(result, curve, seed < profiles).items():
+    mean, curve, hits = true_curve(case.days), true_curve(FORECAST), defaultdict(list)
+    with fitted(case, case.draw(np.random.default_rng(10**6), mean)) as trained:
+        first = reopened(trained.folder, trained.config, trained.dataset, trained.model, trained.placement)
+        for seed in range(fits):
+            review = fit_again(trained, first.estimate, case.draw(np.random.default_rng(seed), mean))
+            profiled = list(TRUTH)[seed % len(TRUTH)] if seed < profiles else ""
+            for kind, found in covered(trained, review, curve, profiled).items():
                 hits[kind].append(found)
-        if (seed + 1) % 50 == 0 or seed + 1 == fits:
-            for kind, found in hits.items():
-                print(f"  {kind}: {summary(found)}")
-            print(f"  doubts: {dict(doubts) or 'none'}\n", flush=True)
+    for kind, found in hits.items():
+        print(f"  {kind}: {summary(found)}", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--fits", type=int, default=400)
-    parser.add_argument("--profiles", type=int, default=100, help="how many of the fits are also profiled")
+    parser.add_argument("--fits", type=int, default=800)
+    parser.add_argument("--profiles", type=int, default=200, help="how many fits have a parameter profiled")
     parser.add_argument("cases", nargs="*", help=", ".join(CASES))
     options = parser.parse_args()
     for title in options.cases or CASES:
