@@ -154,6 +154,8 @@ class NormalEquations:
 
     def transposed(self, residuals: Tensor) -> Tensor:
         """J' residuals"""
+        if not len(self.cells):  # In a small fit, operations on empty blocks would take most of the time.
+            return self.ranks.sum(residuals @ self.shared)[0]
         by_cell = residuals.new_zeros(self.spare + 1)
         by_cell.index_add_(0, self.index.flatten(), (self.per_trajectory * residuals[:, None]).flatten())
         return self.ranks.sum(self.join(residuals @ self.shared, by_cell))[0]
@@ -168,6 +170,8 @@ class NormalEquations:
         return vector[: self.split], by_block.view(self.shape)
 
     def times(self, vector: Tensor) -> Tensor:
+        if not len(self.cells):
+            return self.corner @ vector
         shared, per_trajectory = self.parts(vector)
         by_shared = self.corner @ shared + per_trajectory.flatten() @ self.border.flatten(0, 1)
         return self.join(by_shared, self.border @ shared + (self.blocks @ per_trajectory[..., None])[..., 0])
@@ -195,6 +199,8 @@ class NormalEquations:
 
         def solve(residuals: Tensor, taken: Tensor, start: Tensor) -> Tensor:
             right = -scale * (self.transposed(residuals) + self.times(start - taken))
+            if not len(self.cells):
+                return start + scale * _solved(corner, right[:, None])[:, 0]
             shared, per_trajectory = self.parts(right)
             shared = shared - per_trajectory.flatten() @ coupling.flatten(0, 1)
             shared = _solved(corner, shared[:, None])[:, 0]
