@@ -11,6 +11,7 @@ from node_cli.config import yaml_text
 from node_cli.config.stored import to_plain
 from node_cli.data.dataset import SPLITS, censoring_column
 from node_cli.data.elements import families
+from node_cli.diagnostic import Code
 from node_cli.report import digest
 from node_cli.report.digest import Table, counted, number
 from node_cli.report.markup import Html, facts, folded, grid, table, tag
@@ -78,6 +79,8 @@ def model(view: View, verdict: Verdict) -> Iterator[Html]:
         method = "Standard errors are from the Jacobian at the fit, with the residual variance SSE/(n − p)."
         if view.config.loss.name == "likelihood":
             method = "Standard errors are from the curvature of the likelihood and of any priors at the fit."
+        if any(finding.code == Code.UNEQUAL_NOISE for finding in view.findings):
+            method += " They were widened, since the noise is not of one size."
         yield tag("p", f"{method} They assume independent errors and a model of the right form.", kind="note")
     shared = families(each.name for each in view.simulation.timeline.model.scalars).values()
     in_large_arrays = {name for names in shared if len(names) > _LARGEST_LISTED for name in names}

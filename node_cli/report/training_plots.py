@@ -39,12 +39,10 @@ def loss(curves: Curves) -> Iterator[Plot]:
     if squares.any():
         axes = canvas.panel("", "loss (least squares)")
         _scale(axes, _losses(canvas, axes, view, log, squares.to_numpy()), view.result.steps)
-        axes.update_datalim([(0, 1), (view.result.steps, 1)], updatey=False)
     axes = canvas.panel("steps taken", f"loss ({view.config.loss_name})")
     losses, final = _losses(canvas, axes, view, log, ~squares.to_numpy()), np.array([view.result.loss], float)
     if np.isfinite(final := drawable(final))[0]:
         (canvas.legend["reported"],) = axes.plot([view.result.steps], final, "*", color=INK, markersize=9)
-    axes.update_datalim([(0, 1)], updatey=False)
     _scale(axes, np.append(losses, final), view.result.steps)
     caption = "The loss during training. The star is that of the reported parameters, on all training data."
     plot = canvas.finish("loss", caption)
@@ -139,6 +137,7 @@ def _scale(axes: Axes, losses: Floats, steps: int) -> None:
         artists.say(axes, "The loss was not finite.")
     if steps < 8:
         axes.set_xticks(range(steps + 1))
+    axes.set_xlim(-0.03 * max(steps, 1), 1.03 * max(steps, 1))
 
 
 def parameters(curves: Curves) -> Iterator[Plot]:

@@ -75,17 +75,48 @@ def test_a_long_record_is_thinned_but_keeps_its_extremes_and_its_digits(view_of,
     assert column["t"][column["data"] == 0.25].tolist() == [77] * 13
 
 
+# Turns every page, asks for the worst fit, then finds an id. The ids that it saw end up in the title.
+READER = """<script>setTimeout(async () => {
+  while (!document.querySelector(".panels b")) await new Promise((done) => setTimeout(done, 50));
+  const ids = () => [...document.querySelectorAll(".panels b")].map((each) => each.textContent);
+  const next = document.querySelectorAll(".pager button")[1], form = document.querySelector("form");
+  const choose = (name, value) => {
+    form.elements[name].value = value;
+    form.elements[name].dispatchEvent(new Event("input", { bubbles: true }));
+    return ids();
+  };
+  const all = ids();
+  while (!next.disabled) next.click(), all.push(...ids());
+  document.title = JSON.stringify([all, choose("order", "worst")[0], choose("find", "S2")]);
+})</script>"""
+
+
+def in_chromium(file, profile):
+    if not shutil.which("chromium"):
+        pytest.skip("needs Chromium")
+    quiet = "gpu", "quic", "background-networking", "component-update", "sync"
+    flags = ["--headless", "--no-first-run", f"--user-data-dir={profile}", "--dump-dom"]
+    flags += [*(f"--disable-{each}" for each in quiet), "--virtual-time-budget=20000"]
+    flags += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    command = ["chromium", *flags, file.as_uri()]
+    return subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120, check=True).stdout
+
+
 @pytest.mark.exhaustive
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_a_browser_draws_the_panels_and_ids_stay_text(view_of, tmp_path):
     table = subjects([HOSTILE, *range(13)])
     view = view_of("engine=torch", table=table, model=DECAY, dataset=BY_ID, report=True)
-    quiet = "gpu", "quic", "background-networking", "component-update", "sync"
-    flags = ["--headless", "--no-first-run", f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom"]
-    flags += [*(f"--disable-{each}" for each in quiet), "--virtual-time-budget=20000"]
-    flags += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    command = ["chromium", *flags, (view.folder / "report.html").as_uri()]
-    page = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120, check=True).stdout
+    page = in_chromium(view.folder / "report.html", tmp_path / "profile")
     panels = page.partition('<div class="panels">')[2].partition("</section>")[0]
     assert "1–14 of 14 panels" in page and panels.count("<circle") == 14 * 3
     assert "<img" not in panels and HOSTILE in unescape(panels) and "NaN" not in panels
+
+
+@pytest.mark.exhaustive
+def test_the_controls_reach_every_trajectory(view_of, tmp_path):
+    ids = [f"s{i}" for i in range(30)]
+    view = view_of("engine=torch", table=subjects(ids), model=DECAY, dataset=BY_ID, report=True)
+    page = (view.folder / "report.html").read_text("utf-8")
+    (copy := tmp_path / "read.html").write_text(re.sub("<meta http-equiv[^>]*>", "", page) + READER, "utf-8")
+    seen = re.search("<title>(.*?)</title>", in_chromium(copy, tmp_path / "profile"))[1]
+    assert json.loads(seen) == [ids, "s29", ["s2", *ids[:19:-1]]]
