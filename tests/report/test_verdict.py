@@ -61,7 +61,7 @@ def test_a_doubt_ends_the_terminal_tops_the_page_and_follows_the_run(job, tmp_pa
     body = (run / "report.html").read_text().partition("<body>")[2]
     top = re.sub("<.*?>", "", body.partition("<nav>")[0])
     assert "completed" not in top and finding["message"] in top and finding["fix"] in top
-    assert "no standard error if it is not determined" in body.partition('id="parameters"')[2]
+    assert "no standard error if it is not determined" in body.partition('id="model"')[2]
 
     assert predict.main([str(run)]) == 0
     assert "in doubt (not-identifiable)" in capsys.readouterr().err
