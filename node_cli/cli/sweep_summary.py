@@ -95,7 +95,7 @@ def print_summary(rows: Sequence[Row], folder: Path) -> None:
     console.width = console.width if console.is_terminal else 200
     console.print(table)
     if _criteria(rows):
-        print(f"Ranked by {criterion(rows).replace('_', ' ')}.")
+        print(f"Ranked by {criterion(rows).replace('_', ' ')}.", *_incomparable(rows))
     for row in rows:
         for remark in _remarks(row.outcome):
             print(f"Job {row.number} {remark}")
@@ -104,6 +104,14 @@ def print_summary(rows: Sequence[Row], folder: Path) -> None:
 
 def _criteria(rows: Sequence[Row]) -> tuple[str, ...]:
     return ("nll", "aic", "bic") if any(row.outcome.nll is not None for row in rows) else ()
+
+
+def _incomparable(rows: Sequence[Row]) -> Iterator[str]:
+    done = [row.outcome for row in rows if row.objective is not None]
+    if len({each.measurements for each in done}) > 1:
+        yield "That means little: the jobs are not all likelihoods of the same measurements."
+    elif len({each.counts for each in done}) > 1:
+        yield "That means little: some jobs have probabilities of counts where others have densities."
 
 
 def _remarks(result: Result) -> Iterator[str]:

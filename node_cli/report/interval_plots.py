@@ -35,7 +35,9 @@ def profile_plot(profile: Profile) -> Plot:
 def _profile(canvas: Canvas, axes: Axes, interval: Interval, profile: Profile) -> None:
     values, deviances = np.array(interval.curve).T
     if values.min() > 0 and (interval.logarithmic or values.max() > 100 * values.min()):
-        axes.set_xscale("log")
+        axes.set_xscale("log" if values.max() > 10 * values.min() else "linear")
+    if axes.get_xscale() == "linear":
+        axes.locator_params("x", nbins=4)
     (canvas.legend["profile"],) = axes.plot(values, deviances, ".-", color=COLOURS[0], markersize=5)
     if interval.shape == "closed" and interval.stderr:
         fine = np.linspace(values.min(), values.max(), 100)

@@ -38,6 +38,7 @@ class Result:
     aic: float | None = None
     bic: float | None = None
     measurements: int | None = None
+    counts: int | None = None  # How many of them have a probability, and not a density.
 
     @property
     def standing(self) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -15,6 +16,8 @@ from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config
 from node_cli.ode.problem import Ints
 from node_cli.tensors import to_host
 from node_cli.training.linearisation import Linearisation
+from node_cli.training.observed import observed_covariance
+from node_cli.training.refit import weights_kept
 from node_cli.training.tasks.task import Task
 from node_cli.training.uncertainty import normal_equations, prior_spreads, residual_variance
 
@@ -50,9 +53,16 @@ class Estimate:
 
     def covariances(self, chosen: Ints, ridge: float) -> Floats:
         """With this ridge on a unit diagonal, which keeps it finite where the data see nothing."""
+        if self._observed is not None:
+            return self._observed[np.ix_(chosen, chosen)]
         spreads = prior_spreads(self.task, self.x, self.equations, ridge)
         found = self.equations.covariances(spreads, torch.from_numpy(chosen).to(spreads.device))
         return self.noise * to_host(found)
+
+    @cached_property
+    def _observed(self) -> Floats | None:
+        with weights_kept(self.task, self.x):
+            return observed_covariance(self.task, self.x, self.equations)
 
     @property
     def without_effect(self) -> Ints:

@@ -36,7 +36,7 @@ class Interval:
         low, high = (None, None) if flat else (down.end, up.end)
         shape = "flat" if flat else "open" if None in (low, high) else "closed"
         notes = [*_ending(down, "below", stopped), *_ending(up, "above", stopped)]
-        notes = ["Flat: the data do not determine it."] if flat else notes
+        notes = ["Flat: the data do not determine it.", *_limits(down, up, stopped)] if flat else notes
         apart = [
             f"{each.x[place]:.4g}"
             for each in rivals
@@ -66,6 +66,13 @@ def _is_flat(side: Side, stopped: Stopped) -> bool:
     points = [point for point in side.points if not stopped(point)]
     jumps = side.ending == Ending.CLOSED and len(points) > 3
     return max(point.deviance for point in points[: len(points) - jumps]) < _FLAT
+
+
+def _limits(down: Side, up: Side, stopped: Stopped) -> Iterator[str]:
+    """Of a flat profile."""
+    for side, way in ((down, "above"), (up, "below")):
+        if side.end is not None and (others := stopped(side.points[-1])):
+            yield f"The bounds of {', '.join(others[:3])} keep it {way} {side.end:.4g}."
 
 
 def _ending(side: Side, way: str, stopped: Stopped) -> Iterator[str]:

@@ -71,7 +71,7 @@ class Walk:
 
     def side(self) -> Side:
         side, stride = Side([self.origin]), self.first_stride()
-        furthest = math.log(_FURTHEST) if self.logarithmic else _FURTHEST * self.size
+        furthest = self.furthest()
         for _ in range(_MOST_POINTS):
             last = side.points[-1]
             gone = self.distance(last.value)
@@ -91,6 +91,12 @@ class Walk:
             stride *= min(_GROWTH, _RISE / rise if rise > 0 else _GROWTH)
         side.ending = Ending.UNSOLVED
         return side
+
+    def furthest(self) -> float:
+        """Well past the guess too: on a log scale, a fit may have run many decades out along a plateau."""
+        if not self.logarithmic:
+            return float(_FURTHEST * self.size)
+        return math.log(_FURTHEST) + max(self.distance(self.fit.task.space.scale[self.place]), 0)
 
     def first_stride(self) -> float:
         error = math.sqrt(max(self.fit.variances[self.place], 0)) / (

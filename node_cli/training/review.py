@@ -11,6 +11,7 @@ from node_cli.tensors import to_host, widened
 from node_cli.training.cost import FEW_STATES, Way
 from node_cli.training.linearisation import Linearisation
 from node_cli.training.misfit import NEGLIGIBLE, Errors, Grade, Misfit, worst_misfit
+from node_cli.training.observed import as_observed
 from node_cli.training.tasks.task import Task
 from node_cli.training.uncertainty import Uncertainty, normal_equations, on_bounds, uncertainty
 from node_cli.training.unequal_noise import allowing_for_noise
@@ -77,11 +78,13 @@ class Review:
 
     @cached_property
     def reported_uncertainty(self) -> Uncertainty:
-        """It allows for noise of unequal size, if the residuals are noise."""
+        """By a likelihood's own curvature. Least squares allows for unequal noise, if there is no pattern."""
         errors = self.uncertainty
-        if self.task.residual_variance:  # A likelihood says itself how the noise varies.
+        if not errors.stderr or self.equations is None:
             return errors
-        if not errors.stderr or self.equations is None or self.exact or self.grade >= Grade.IMPERFECT:
+        if self.task.residual_variance:
+            return as_observed(self.task, self.x, self.equations, errors) if self.near_minimum else errors
+        if self.exact or self.grade >= Grade.IMPERFECT:
             return errors
         return allowing_for_noise(self.task, self.x, self.equations, errors)
 

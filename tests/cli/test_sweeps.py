@@ -48,6 +48,13 @@ def test_aic_ranks_fits_to_the_same_measurements(runner, summary, counts, expect
     assert column(summary(), "aic") == ["0", "-1", "-2"]
 
 
+@pytest.mark.parametrize("counts", [(9, 9), (9, 0)])
+def test_ranks_of_counts_against_densities_are_said_to_mean_little(runner, capsys, counts):
+    runner.script = lambda job: {"nll": 1.0, "aic": 2.0, "measurements": 9, "counts": counts[job.config.seed]}
+    assert main(["-m", "seed=0,1"]) == 0
+    assert ("means little" in capsys.readouterr().out) == (counts[0] != counts[1])
+
+
 def test_a_job_that_raises_or_exits_does_not_end_the_sweep(runner, summary):
     runner.script = lambda job: [lambda: 1 / 0, lambda: exit(3), dict][job.config.seed]()
     assert main(["-m", "seed=0,1,2"]) == 1

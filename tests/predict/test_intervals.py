@@ -88,9 +88,25 @@ def test_factors_of_a_product_are_flat_and_its_band_is_not(tmp_path, run, settin
         ("flat", None, None)
     ] * 2
     assert found["a"].shape == "closed"
+    assert ("The bounds of j keep it above" in found["k"].note) == ("max" in settings)
+    assert any("only roughly" in note for note in trained.predict(bands=0.95).notes)
+    assert not node_cli.load(run).predict(bands=0.95).notes
     ours, plain = (each.simulate(bands=0.95) for each in (trained, node_cli.load(run)))
     np.testing.assert_allclose(ours["y_high"] - ours["y"], plain["y_high"] - plain["y"], rtol=0.08)
     assert np.isinf(trained.simulate(bands=0.95, set={"k": 1})["y_high"][1:]).all()
+
+
+@slow
+def test_a_value_that_ran_far_out_along_a_plateau_has_its_end_found(tmp_path):
+    def low_end(scale):
+        model = changed("-0.7*y*K/(K + y)", K={"init": 1, "min": 1e-3, "scale": scale})
+        del model["parameters"]["k"]
+        return (
+            loaded(tmp_path, {"t": T, "y": noisy(curve(T, 0.75, 2), 0.1)}, model).profile("K").parameters["K"]
+        )
+
+    by_factors, plain = low_end("log"), low_end("linear")
+    assert by_factors.value > 1e6 * plain.low and by_factors.low == pytest.approx(plain.low, rel=0.01)
 
 
 @slow

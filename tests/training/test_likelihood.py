@@ -35,7 +35,7 @@ def hessian(function, x, steps):
     return np.array(rows) / np.outer(2 * steps, 2 * steps)
 
 
-def assert_maximum(run, nll, prior=lambda p: 0, curvature=0.03):
+def assert_maximum(run, nll, prior=lambda p: 0, curvature=True):
     """No search from the fit finds a better point, and the errors are those of the observed curvature."""
     x, errors = values(run), values(run, "stderr")
     assert run.result.converged
@@ -50,7 +50,7 @@ def assert_maximum(run, nll, prior=lambda p: 0, curvature=0.03):
     assert cost(x) - best.fun < 2e-3
     if curvature:
         expected = np.sqrt(np.linalg.inv(hessian(cost, x, 0.01 * errors)).diagonal())
-        assert errors == pytest.approx(expected, rel=curvature)
+        assert errors == pytest.approx(expected, rel=0.003)
 
 
 def curve(p):
@@ -61,7 +61,7 @@ def test_a_column_with_no_entry_is_normal_with_its_own_sd(tmp_path):
     y = TRUTH + 2 * NORMAL
     run = fit(tmp_path, {"t": T, "y": y}, model(), "loss=likelihood")
     assert list(run.result.parameters) == ["k", "a", "y.sd"]
-    assert_maximum(run, lambda p: -stats.norm.logpdf(y, curve(p), p[2]).sum(), curvature=0.01)
+    assert_maximum(run, lambda p: -stats.norm.logpdf(y, curve(p), p[2]).sum())
     result = run.result
     assert (result.engine, result.measurements) == ("native", 81)
     assert result.loss == pytest.approx(result.nll / 81)
@@ -99,9 +99,7 @@ def test_each_distribution_reaches_the_maximum(tmp_path, case):
         raw = np.column_stack(np.broadcast_arrays(curve(p), *p[2:]))
         return sum(minus_log(name, raw[at], y.clip(low, high)[at], side).sum() for side, at in sides.items())
 
-    # Fisher's information differs from the observed one by chance, and Laplace has no observed one.
-    curvature = {"student": 0.3, "negative_binomial": 0.1}.get(name, 0.03 * ("laplace" not in name))
-    assert_maximum(run, nll, curvature=curvature)
+    assert_maximum(run, nll, curvature="laplace" not in name)  # That has no observed information.
 
 
 def test_noise_sees_parameters_predictions_and_columns_with_priors_and_limits(tmp_path):
@@ -128,7 +126,7 @@ def test_noise_sees_parameters_predictions_and_columns_with_priors_and_limits(tm
         normals = stats.norm.logpdf([p[1], np.log10(p[2])], [100, 0], [5, 0.2]).sum()
         return np.log(2) - stats.lognorm.logpdf(p[0], 0.03, scale=0.55) - normals
 
-    assert_maximum(run, nll, prior, curvature=0.08)
+    assert_maximum(run, nll, prior)
     assert run.result.loss == pytest.approx((run.result.nll + prior(values(run))) / 80)
     assert run.table("data")["y"].iloc[-1] == "<1.5"
     exact = (y > 1.5) & np.isfinite(weight)

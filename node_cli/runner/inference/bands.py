@@ -27,6 +27,7 @@ from node_cli.training.simulation import Simulation, as_solved, row_points
 from node_cli.training.uncertainty import RIDGE, ROUGHEST, on_bounds
 
 _FIRMER = 100 * RIDGE  # A variance that this cuts tenfold is held by the ridge alone, and so is infinite.
+_ROUGH = 0.5  # A standard error, as a share of the value.
 
 
 class Bands:
@@ -39,6 +40,14 @@ class Bands:
         self.loose, self.firm = (fit.covariances(everything, ridge) for ridge in (RIDGE, _FIRMER))
         self.given = [place for name, place in self.variables.listed.items() if name in changes.values]
         self.notes: dict[str, None] = {}
+        self.rough = self._roughly_known()
+
+    def _roughly_known(self) -> dict[str, int]:
+        """Parameters that may be anywhere, or positive ones that may be off by a large factor."""
+        space, loose, firm = self.fit.task.space, self.loose.diagonal(), np.abs(self.firm.diagonal())
+        positive = (space.low >= 0) | np.isin(np.arange(len(space.low)), space.logarithmic)
+        rough = (loose > 10 * firm) | (positive[: len(firm)] & (firm > (_ROUGH * self.x[: len(firm)]) ** 2))
+        return {name: place for name, place in self.variables.listed.items() if rough[place]}
 
     def added_to(
         self,
@@ -112,9 +121,16 @@ class Bands:
             self.notes["Parameters that are on a bound are taken as exact, so the bands are too narrow."] = (
                 None
             )
+        felt = places[(slopes != 0).reshape(-1, len(places)).any(0)]
+        if rough := [name for name, place in self.rough.items() if place in felt]:
+            self.notes[_NOT_LINEAR.format(", ".join(rough[:3]))] = None
         return np.where(unknown | (loose > 10 * np.abs(firm)), np.inf, np.sqrt(np.abs(firm)))
 
 
+_NOT_LINEAR = (
+    "The data fix {} only roughly, and a band takes the model to be linear. It may be much too narrow "
+    "under other conditions than the data's: predict with --set at the ends that node-profile gives."
+)
 _OF_THE_MEAN = (
     "A trajectory that was not trained has the band of the mean one, without their spread about it."
 )

@@ -92,6 +92,7 @@ def _add_likelihood(setup: Setup, x: Tensor, result: Result) -> None:
     task, count = setup.tasks.get(), setup.variables.size
     if isinstance(task, LikelihoodFit) and math.isfinite(nll := task.nll(x[:count])):
         result.nll, result.measurements = nll, task.terms
+        result.counts = int((task.targets.scored & task.measurements.where("discrete")).sum())
         result.aic, result.bic = 2 * nll + 2 * count, 2 * nll + math.log(task.terms) * count
 
 

@@ -125,6 +125,11 @@ class LikelihoodFit(Fit):
     def variance(self) -> float:
         return 0.0
 
+    @property
+    def twice_differentiable(self) -> bool:
+        corners = any(entry.distribution.power == 1 for entry in self.measurements.entries)
+        return not (corners or (self.priors is not None and self.priors.laplace.any()))
+
     def magnitude(self, loss: float) -> float:
         return 0.5
 

@@ -156,6 +156,11 @@ class Task(ABC):
         """Of each of its Jacobian's residuals, if it is known. Least squares estimates it from them."""
         return None
 
+    @property
+    def twice_differentiable(self) -> bool:
+        """Whether it is a likelihood with no corner, whose curvature at one point means something."""
+        return False
+
     def magnitude(self, loss: float) -> float:
         """What a change of this loss is compared with. A likelihood's has no natural zero."""
         return abs(loss)
