@@ -35,16 +35,18 @@ class Interval:
         flat = all(_is_flat(side, stopped) for side in (down, up))
         low, high = (None, None) if flat else (down.end, up.end)
         shape = "flat" if flat else "open" if None in (low, high) else "closed"
-        notes = [*_ending(down, "below", stopped), *_ending(up, "above", stopped)]
+        held = partial(_on_bounds, fit, place, newly=False)
+        notes = [*_ending(down, "below", held), *_ending(up, "above", held)]
         notes = ["Flat: the data do not determine it.", *_limits(down, up, stopped)] if flat else notes
         apart = [
             f"{each.x[place]:.4g}"
             for each in rivals
-            if each.height < fit.reach(level) and not _holds(low, high, each.x[place])
+            if each.deviance < fit.threshold(level) and not _holds(low, high, each.x[place])
         ]
         notes += [f"Another fit is as good, with the value {' or '.join(apart[:3])}."] * bool(apart)
         curve = [(point.value, point.deviance) for point in (*down.points[:0:-1], *up.points)]
-        logarithmic, stderr = place in fit.task.space.logarithmic, math.sqrt(abs(fit.variances[place]))
+        logarithmic = place in fit.task.space.logarithmic
+        stderr = math.sqrt(abs(fit.variances[place]) / fit.allowance.factor)
         return cls(up.points[0].value, low, high, shape, " ".join(notes), curve, logarithmic, stderr)
 
 
@@ -52,12 +54,14 @@ def _holds(low: float | None, high: float | None, value: float) -> bool:
     return (low is None or low <= value) and (high is None or value <= high)
 
 
-def _on_bounds(fit: Estimate, place: int, point: Point) -> list[str]:
-    """The other parameters that have come to a bound on the way there."""
+def _on_bounds(fit: Estimate, place: int, point: Point, newly: bool = True) -> list[str]:
+    """The other parameters that are on a bound there, or only those that came to it on the way."""
     space = fit.task.space
     there, before = ((x <= space.low) | (x >= space.high) for x in (point.x, to_host(fit.x)))
     return [
-        name for name, i in fit.task.variables.listed.items() if i != place and there[i] and not before[i]
+        name
+        for name, i in fit.task.variables.listed.items()
+        if i != place and there[i] and not (newly and before[i])
     ]
 
 

@@ -79,5 +79,5 @@ def as_observed(task: Task, x: Tensor, equations: Linearisation, errors: Uncerta
     correlations = {
         name: dict(zip(names, row, strict=True)) for name, row in zip(names, rows.tolist(), strict=True)
     }
-    stderr = {name: float(sizes[listed[name]]) for name in errors.stderr}
+    stderr = {name: math.sqrt(errors.absorbed) * float(sizes[listed[name]]) for name in errors.stderr}
     return replace(errors, stderr=stderr, correlations=correlations or None)

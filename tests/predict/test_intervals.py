@@ -1,6 +1,7 @@
 """Profiles and bands, against closed forms and SciPy."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from scipy import stats
 from scipy.optimize import brentq, curve_fit, minimize_scalar
 
 import node_cli
-from node_cli.cli import predict, profile
+from node_cli.cli import predict, profile, train
 from tests.fitting import fit, noisy
 
 T = np.linspace(0, 5, 12)
@@ -78,6 +79,24 @@ def test_a_likelihoods_profile_is_the_ratio_tests_interval(tmp_path, scale):
     )
 
 
+def test_an_estimated_sd_gives_the_intervals_of_least_squares(tmp_path, run):
+    fitted = fit(tmp_path, {"t": T, "y": Y}, DECAY, "loss=likelihood")
+    errors = [fitted.result.parameters[name]["stderr"] for name in "ka"]
+    assert errors == pytest.approx(np.sqrt(curve_fit(curve, T, Y, [0.5, 1])[1].diagonal()), rel=2e-3)
+    both = node_cli.load(fitted.result.folder), node_cli.load(run)
+    np.testing.assert_allclose(*(each.simulate(bands=0.95)[["y_low", "y_high"]] for each in both), atol=1e-3)
+    ours, plain = (each.profile("k").parameters["k"] for each in both)
+    assert [ours.low, ours.high] == pytest.approx([plain.low, plain.high], rel=2e-3)
+
+
+@slow
+def test_noise_that_is_given_needs_no_allowance(tmp_path):
+    model = DECAY | {"observe": {"v": "k*y"}}  # The noise reads k, but only through the prediction.
+    noise = ("loss=likelihood", "loss.noise.v.sd=0.1+0.1*v")
+    found = loaded(tmp_path, {"t": T, "v": Y}, model, *noise).profile("k")
+    assert found.threshold == pytest.approx(stats.chi2.ppf(0.95, 1))
+
+
 @slow
 @pytest.mark.parametrize("settings", [{}, {"scale": "log"}, {"min": 0.01, "max": 100}])
 def test_factors_of_a_product_are_flat_and_its_band_is_not(tmp_path, run, settings):
@@ -88,9 +107,8 @@ def test_factors_of_a_product_are_flat_and_its_band_is_not(tmp_path, run, settin
         ("flat", None, None)
     ] * 2
     assert found["a"].shape == "closed"
-    assert ("The bounds of j keep it above" in found["k"].note) == ("max" in settings)
     assert any("only roughly" in note for note in trained.predict(bands=0.95).notes)
-    assert not node_cli.load(run).predict(bands=0.95).notes
+    assert not any("only roughly" in note for note in node_cli.load(run).predict(bands=0.95).notes)
     ours, plain = (each.simulate(bands=0.95) for each in (trained, node_cli.load(run)))
     np.testing.assert_allclose(ours["y_high"] - ours["y"], plain["y_high"] - plain["y"], rtol=0.08)
     assert np.isinf(trained.simulate(bands=0.95, set={"k": 1})["y_high"][1:]).all()
@@ -98,15 +116,30 @@ def test_factors_of_a_product_are_flat_and_its_band_is_not(tmp_path, run, settin
 
 @slow
 def test_a_value_that_ran_far_out_along_a_plateau_has_its_end_found(tmp_path):
-    def low_end(scale):
-        model = changed("-0.7*y*K/(K + y)", K={"init": 1, "min": 1e-3, "scale": scale})
-        del model["parameters"]["k"]
-        return (
-            loaded(tmp_path, {"t": T, "y": noisy(curve(T, 0.75, 2), 0.1)}, model).profile("K").parameters["K"]
-        )
+    def high_end(**scale):
+        model = changed("-k*y - q*y^2", q={"init": 0.1, "min": 0, **scale})
+        y = noisy(curve(T, 0.7, 2) * (1 - 0.01 * T**2), 0.1)
+        return loaded(tmp_path, {"t": T, "y": y}, model).profile("q").parameters["q"]
 
-    by_factors, plain = low_end("log"), low_end("linear")
-    assert by_factors.value > 1e6 * plain.low and by_factors.low == pytest.approx(plain.low, rel=0.01)
+    by_factors, plain = high_end(scale="log", min=1e-30), high_end()
+    assert by_factors.value < 1e-7 * plain.high and by_factors.high == pytest.approx(plain.high, rel=0.01)
+
+
+@slow
+def test_ends_that_come_from_anothers_bounds_say_so(tmp_path, run):
+    model = changed("-k*j*y", j={"init": 0.8, "min": 0.5, "max": 1})
+    found = loaded(tmp_path, {"t": T, "y": Y}, model).profile("k").parameters["k"]
+    plain = node_cli.load(run).profile("k").parameters["k"]
+    ends = [float(each) for each in re.findall(r"bounds of j keep it \w+ (\d\.\d+)", found.note)]
+    assert found.shape == "flat" and ends == pytest.approx([plain.low, 2 * plain.high], rel=0.02)
+
+
+@slow
+def test_the_folder_of_a_real_sweep_is_an_ensemble(tmp_path, run):
+    sweep = ["-m", str(run / ".hydra/config.yaml"), "seed=0,1", f"hydra.sweep.dir={tmp_path / 'seeds'}"]
+    assert train.main(sweep) == 0
+    assert predict.main([str(tmp_path / "seeds"), "--bands", "0.9", "--out", str(tmp_path / "out.csv")]) == 0
+    assert "y_high" in pd.read_csv(tmp_path / "out.csv")
 
 
 @slow
@@ -202,6 +235,7 @@ def test_a_sweeps_band_is_its_members_quantiles(tmp_path, capsys):
         shutil.copytree(run.result.folder, tmp_path / "sweep" / str(job))
         ends.append(curve(7, run["k"], run["a"]))
     (tmp_path / "sweep" / "3" / ".hydra").mkdir(parents=True)
+    (tmp_path / "sweep" / ".hydra").mkdir()  # For its lock.
     out = tmp_path / "out.csv"
     assert predict.main([str(tmp_path / "sweep"), "--bands", "0.5", "--until", "7", "--out", str(out)]) == 0
     last = pd.read_csv(out).iloc[-1]

@@ -50,7 +50,9 @@ def assert_maximum(run, nll, prior=lambda p: 0, curvature=True):
     assert cost(x) - best.fun < 2e-3
     if curvature:
         expected = np.sqrt(np.linalg.inv(hessian(cost, x, 0.01 * errors)).diagonal())
-        assert errors == pytest.approx(expected, rel=0.003)
+        count = run.result.measurements
+        widening = np.sqrt(count / (count - len(x) + 1)) if len(x) > 2 else 1  # The third sizes the noise.
+        assert errors == pytest.approx(widening * expected, rel=0.003)
 
 
 def curve(p):
@@ -66,6 +68,11 @@ def test_a_column_with_no_entry_is_normal_with_its_own_sd(tmp_path):
     assert (result.engine, result.measurements) == ("native", 81)
     assert result.loss == pytest.approx(result.nll / 81)
     assert (result.aic, result.bic) == pytest.approx((2 * result.nll + 6, 2 * result.nll + 3 * np.log(81)))
+
+
+def test_a_parameter_that_the_model_does_not_use_costs_nothing_in_aic(tmp_path):
+    result = fitted(tmp_path, TRUTH + 2 * NORMAL, spare={"init": 1}).result
+    assert "spare" in result.parameters and result.aic == pytest.approx(2 * result.nll + 6)
 
 
 CASES = [

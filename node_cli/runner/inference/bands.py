@@ -41,6 +41,8 @@ class Bands:
         self.given = [place for name, place in self.variables.listed.items() if name in changes.values]
         self.notes: dict[str, None] = {}
         self.rough = self._roughly_known()
+        if not fit.task.space.named.all():
+            self.notes[_OF_A_NETWORK] = None
 
     def _roughly_known(self) -> dict[str, int]:
         """Parameters that may be anywhere, or positive ones that may be off by a large factor."""
@@ -130,6 +132,10 @@ class Bands:
 _NOT_LINEAR = (
     "The data fix {} only roughly, and a band takes the model to be linear. It may be much too narrow "
     "under other conditions than the data's: predict with --set at the ends that node-profile gives."
+)
+_OF_A_NETWORK = (
+    "A network's band holds only near the states and inputs of its training. Further off it is too narrow: "
+    "compare an ensemble of seeds."
 )
 _OF_THE_MEAN = (
     "A trajectory that was not trained has the band of the mean one, without their spread about it."

@@ -22,7 +22,7 @@ _ROW = ["trajectory", "t", "replicate"]
 
 
 def is_sweep(folder: Path) -> bool:
-    return not (folder / SETTINGS).is_dir() and bool(_jobs(folder))
+    return not (folder / SETTINGS / "config.yaml").is_file() and bool(_jobs(folder))
 
 
 def _jobs(folder: Path) -> list[Path]:

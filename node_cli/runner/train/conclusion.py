@@ -56,7 +56,7 @@ def conclude(setup: Setup, trainer: Trainer, review: Review, result: Result) -> 
     result.horizon = horizon_time(setup, trainer.horizon) if trainer.horizon else None
     result.terms = further_terms(task, x) if sound else {}
     if sound and not trainer.horizon:
-        _add_likelihood(setup, x, result)
+        _add_likelihood(setup, x, result, errors.without_effect)
     if trainer.validation:
         result.validation_loss = trainer.validate(x)
     trainer.prime()  # A module's random draws must not depend on how much judging there was to do.
@@ -87,13 +87,24 @@ def conclude(setup: Setup, trainer: Trainer, review: Review, result: Result) -> 
     return Conclusion(task, x, evaluation.gradient, simulation, scored, findings, stuck)
 
 
-def _add_likelihood(setup: Setup, x: Tensor, result: Result) -> None:
+def _add_likelihood(setup: Setup, x: Tensor, result: Result, idle: list[str]) -> None:
     """Of whole trajectories. Every trained value counts as a parameter: weights and fitted starts too."""
-    task, count = setup.tasks.get(), setup.variables.size
-    if isinstance(task, LikelihoodFit) and math.isfinite(nll := task.nll(x[:count])):
+    task, x = setup.tasks.get(), x[: setup.variables.size]
+    if isinstance(task, LikelihoodFit) and math.isfinite(nll := task.nll(x)):
+        count = len(x) - sum(_is_unused(task, x, setup.variables.listed[name], nll) for name in idle)
         result.nll, result.measurements = nll, task.terms
         result.counts = int((task.targets.scored & task.measurements.where("discrete")).sum())
         result.aic, result.bic = 2 * nll + 2 * count, 2 * nll + math.log(task.terms) * count
+
+
+def _is_unused(task: LikelihoodFit, x: Tensor, place: int, nll: float) -> bool:
+    """As when a sweep's equation leaves it out. One that is only idle here has still been chosen."""
+    space, moved = task.space, x.clone()
+    for factor in (1e-3, 1, 1e3):
+        moved[place] = min(max(factor * space.scale[place], space.low[place]), space.high[place])
+        if task.nll(moved) != nll:
+            return False
+    return True
 
 
 def _with_likely_cause(judged: list[Diagnostic], cause: Diagnostic | None) -> list[Diagnostic]:

@@ -161,6 +161,11 @@ class Task(ABC):
         """Whether it is a likelihood with no corner, whose curvature at one point means something."""
         return False
 
+    @property
+    def share_of_trained_noise(self) -> float:
+        """Of a likelihood's measurements: those whose noise is estimated with the model."""
+        return 0.0
+
     def magnitude(self, loss: float) -> float:
         """What a change of this loss is compared with. A likelihood's has no natural zero."""
         return abs(loss)
