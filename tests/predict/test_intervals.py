@@ -43,16 +43,17 @@ def run(tmp_path_factory):
     return Path(fit(tmp_path_factory.mktemp("decay"), {"t": T, "y": Y}, DECAY).result.folder)
 
 
+def squares(k):
+    shape = np.exp(-k * T)
+    return Y @ Y - (shape @ Y) ** 2 / (shape @ shape)
+
+
 def crossings(cost, rise):
     best = minimize_scalar(cost, (0.3, 1), tol=1e-12)
     return [brentq(lambda k: cost(k) - best.fun - rise(best.fun), best.x, end) for end in (0.01, 10)]
 
 
 def test_a_least_squares_profile_is_the_f_tests_interval(run, capsys):
-    def squares(k):
-        shape = np.exp(-k * T)
-        return Y @ Y - (shape @ Y) ** 2 / (shape @ shape)
-
     assert profile.main([str(run), "--parameter", "k", "--level", "0.9"]) == 0
     found = json.loads((run / "profile.json").read_bytes())
     assert found["level"] == 0.9 and list(found["parameters"]) == ["k"]
@@ -118,20 +119,21 @@ def test_factors_of_a_product_are_flat_and_its_band_is_not(tmp_path, run, settin
 def test_a_value_that_ran_far_out_along_a_plateau_has_its_end_found(tmp_path):
     def high_end(**scale):
         model = changed("-k*y - q*y^2", q={"init": 0.1, "min": 0, **scale})
-        y = noisy(curve(T, 0.7, 2) * (1 - 0.01 * T**2), 0.1)
-        return loaded(tmp_path, {"t": T, "y": y}, model).profile("q").parameters["q"]
+        y = noisy(2 * np.exp(-0.3 * T - 0.08 * T**2), 0.02)
+        trained = loaded(tmp_path, {"t": T, "y": y}, model, "loss=likelihood", "loss.noise.y.sd=0.1")
+        return trained.profile("q").parameters["q"]
 
     by_factors, plain = high_end(scale="log", min=1e-30), high_end()
     assert by_factors.value < 1e-7 * plain.high and by_factors.high == pytest.approx(plain.high, rel=0.01)
 
 
 @slow
-def test_ends_that_come_from_anothers_bounds_say_so(tmp_path, run):
+def test_ends_that_come_from_anothers_bounds_say_so(tmp_path):
     model = changed("-k*j*y", j={"init": 0.8, "min": 0.5, "max": 1})
     found = loaded(tmp_path, {"t": T, "y": Y}, model).profile("k").parameters["k"]
-    plain = node_cli.load(run).profile("k").parameters["k"]
+    low, high = crossings(squares, lambda least: least / 9 * stats.f.ppf(0.95, 1, 9))
     ends = [float(each) for each in re.findall(r"bounds of j keep it \w+ (\d\.\d+)", found.note)]
-    assert found.shape == "flat" and ends == pytest.approx([plain.low, 2 * plain.high], rel=0.02)
+    assert found.shape == "flat" and ends == pytest.approx([low, 2 * high], rel=2e-3)
 
 
 @slow

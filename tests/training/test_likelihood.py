@@ -49,9 +49,11 @@ def assert_maximum(run, nll, prior=lambda p: 0, curvature=True):
     best = optimize.minimize(lambda u: cost(x + u * errors), 0 * x, **near)
     assert cost(x) - best.fun < 2e-3
     if curvature:
-        expected = np.sqrt(np.linalg.inv(hessian(cost, x, 0.01 * errors)).diagonal())
+        covariance = np.linalg.inv(hessian(cost, x, 0.01 * errors))
+        decided = len(x) - np.trace(covariance @ hessian(prior, x, 0.01 * errors))  # By the data.
+        expected = np.sqrt(covariance.diagonal())
         count = run.result.measurements
-        widening = np.sqrt(count / (count - len(x) + 1)) if len(x) > 2 else 1  # The third sizes the noise.
+        widening = np.sqrt(count / (count - decided + 1)) if len(x) > 2 else 1  # The third sizes the noise.
         assert errors == pytest.approx(widening * expected, rel=0.003)
 
 
