@@ -35,7 +35,9 @@ def profile_plot(profile: Profile) -> Plot:
 def _profile(canvas: Canvas, axes: Axes, interval: Interval, profile: Profile) -> None:
     values, deviances = np.array(interval.curve).T
     if values.min() > 0 and (interval.logarithmic or values.max() > 100 * values.min()):
-        axes.set_xscale("log")
+        axes.set_xscale("log" if values.max() > 10 * values.min() else "linear")
+    if axes.get_xscale() == "linear":
+        axes.locator_params("x", nbins=4)
     (canvas.legend["profile"],) = axes.plot(values, deviances, ".-", color=COLOURS[0], markersize=5)
     if interval.shape == "closed" and interval.stderr:
         fine = np.linspace(values.min(), values.max(), 100)
@@ -83,11 +85,19 @@ def bands_plot(
                 if name in observables and each in measured:
                     _data(canvas, axes, measured[each], paths[each], name, colour if len(group) > 1 else INK)
                 canvas.legend[labels[each] if len(group) > 1 else "model"] = Line2D([], [], color=colour)
-            _bands(axes, [paths[each] for each in group], name)
+            _bands(axes, [paths[each] for each in group], name, name in observables and _skewed(data, name))
         shade = GREY if len(groups[0]) > 1 else COLOURS[0]
         canvas.legend[f"{100 * level:g}% band"] = Patch(color=shade, alpha=0.25, linewidth=0)
         caption = omitted(sum(map(len, groups)), len(paths), "trajectories; --trajectory chooses")
         return canvas.finish("bands", omitted(len(names), len(banded), "columns") + caption)
+
+
+def _skewed(data: Dataset | None, name: str) -> bool:
+    """Whether its measurements are positive, and a linear axis would show most of them as zero."""
+    columns = [each.columns[name] for each in data.trajectories if name in each.columns] if data else []
+    values = np.concatenate([[], *columns])
+    values = values[np.isfinite(values)]
+    return bool(len(values) and values.min() > 0 and np.median(values) < 0.05 * values.max())
 
 
 def _data(canvas: Canvas, axes: Axes, own: Trajectory, rows: pd.DataFrame, name: str, colour: str) -> None:
@@ -100,7 +110,7 @@ def _data(canvas: Canvas, axes: Axes, own: Trajectory, rows: pd.DataFrame, name:
         canvas.legend["data"] = artists.dot_handle(INK)
 
 
-def _bands(axes: Axes, paths: list[pd.DataFrame], name: str) -> None:
+def _bands(axes: Axes, paths: list[pd.DataFrame], name: str, logarithmic: bool) -> None:
     """An end that is infinite runs off the panel."""
     keys = ["t", name, f"{name}_low", f"{name}_high"]
     bands = [each[keys].drop_duplicates().to_numpy(float, copy=True).T for each in paths]
@@ -113,6 +123,9 @@ def _bands(axes: Axes, paths: list[pd.DataFrame], name: str) -> None:
         )
         axes.update_datalim([(t[0], y) for each in (low, high) for y in _extremes(each)])
     axes.autoscale_view()
+    middles = np.concatenate([middle for _, middle, _, _ in bands])
+    if logarithmic and middles.min() > 0 and middles.max() > 100 * middles.min():
+        axes.set(yscale="log", ylim=(middles.min() / 3, 3 * middles.max()))
     bottom, top = axes.get_ylim()
     for (t, _, low, high), colour in zip(bands, TRAJECTORY_COLOURS, strict=False):
         ends = np.maximum(low, bottom), np.minimum(high, top)

@@ -35,8 +35,9 @@ class Interval:
         flat = all(_is_flat(side, stopped) for side in (down, up))
         low, high = (None, None) if flat else (down.end, up.end)
         shape = "flat" if flat else "open" if None in (low, high) else "closed"
-        notes = [*_ending(down, "below", stopped), *_ending(up, "above", stopped)]
-        notes = ["Flat: the data do not determine it."] if flat else notes
+        held = partial(_on_bounds, fit, place, newly=False)
+        notes = [*_ending(down, "below", held), *_ending(up, "above", held)]
+        notes = ["Flat: the data do not determine it.", *_limits(down, up, stopped)] if flat else notes
         apart = [
             f"{each.x[place]:.4g}"
             for each in rivals
@@ -53,12 +54,14 @@ def _holds(low: float | None, high: float | None, value: float) -> bool:
     return (low is None or low <= value) and (high is None or value <= high)
 
 
-def _on_bounds(fit: Estimate, place: int, point: Point) -> list[str]:
-    """The other parameters that have come to a bound on the way there."""
+def _on_bounds(fit: Estimate, place: int, point: Point, newly: bool = True) -> list[str]:
+    """The other parameters that are on a bound there, or only those that came to it on the way."""
     space = fit.task.space
     there, before = ((x <= space.low) | (x >= space.high) for x in (point.x, to_host(fit.x)))
     return [
-        name for name, i in fit.task.variables.listed.items() if i != place and there[i] and not before[i]
+        name
+        for name, i in fit.task.variables.listed.items()
+        if i != place and there[i] and not (newly and before[i])
     ]
 
 
@@ -67,6 +70,13 @@ def _is_flat(side: Side, stopped: Stopped) -> bool:
     points = [point for point in side.points if not stopped(point)]
     jumps = side.ending == Ending.CLOSED and len(points) > 3
     return max(point.deviance for point in points[: len(points) - jumps]) < _FLAT
+
+
+def _limits(down: Side, up: Side, stopped: Stopped) -> Iterator[str]:
+    """Of a flat profile."""
+    for side, way in ((down, "above"), (up, "below")):
+        if side.end is not None and (others := stopped(side.points[-1])):
+            yield f"The bounds of {', '.join(others[:3])} keep it {way} {side.end:.4g}."
 
 
 def _ending(side: Side, way: str, stopped: Stopped) -> Iterator[str]:

@@ -157,6 +157,11 @@ class Task(ABC):
         return None
 
     @property
+    def twice_differentiable(self) -> bool:
+        """Whether it is a likelihood with no corner, whose curvature at one point means something."""
+        return False
+
+    @property
     def share_of_trained_noise(self) -> float:
         """Of a likelihood's measurements: those whose noise is estimated with the model."""
         return 0.0
