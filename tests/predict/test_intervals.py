@@ -1,6 +1,7 @@
 """Profiles and bands, against closed forms and SciPy."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from scipy import stats
 from scipy.optimize import brentq, curve_fit, minimize_scalar
 
 import node_cli
-from node_cli.cli import predict, profile
+from node_cli.cli import predict, profile, train
 from tests.fitting import fit, noisy
 
 T = np.linspace(0, 5, 12)
@@ -42,16 +43,17 @@ def run(tmp_path_factory):
     return Path(fit(tmp_path_factory.mktemp("decay"), {"t": T, "y": Y}, DECAY).result.folder)
 
 
+def squares(k):
+    shape = np.exp(-k * T)
+    return Y @ Y - (shape @ Y) ** 2 / (shape @ shape)
+
+
 def crossings(cost, rise):
     best = minimize_scalar(cost, (0.3, 1), tol=1e-12)
     return [brentq(lambda k: cost(k) - best.fun - rise(best.fun), best.x, end) for end in (0.01, 10)]
 
 
 def test_a_least_squares_profile_is_the_f_tests_interval(run, capsys):
-    def squares(k):
-        shape = np.exp(-k * T)
-        return Y @ Y - (shape @ Y) ** 2 / (shape @ shape)
-
     assert profile.main([str(run), "--parameter", "k", "--level", "0.9"]) == 0
     found = json.loads((run / "profile.json").read_bytes())
     assert found["level"] == 0.9 and list(found["parameters"]) == ["k"]
@@ -78,6 +80,24 @@ def test_a_likelihoods_profile_is_the_ratio_tests_interval(tmp_path, scale):
     )
 
 
+def test_an_estimated_sd_gives_the_intervals_of_least_squares(tmp_path, run):
+    fitted = fit(tmp_path, {"t": T, "y": Y}, DECAY, "loss=likelihood")
+    errors = [fitted.result.parameters[name]["stderr"] for name in "ka"]
+    assert errors == pytest.approx(np.sqrt(curve_fit(curve, T, Y, [0.5, 1])[1].diagonal()), rel=2e-3)
+    both = node_cli.load(fitted.result.folder), node_cli.load(run)
+    np.testing.assert_allclose(*(each.simulate(bands=0.95)[["y_low", "y_high"]] for each in both), atol=1e-3)
+    ours, plain = (each.profile("k").parameters["k"] for each in both)
+    assert [ours.low, ours.high] == pytest.approx([plain.low, plain.high], rel=2e-3)
+
+
+@slow
+def test_noise_that_is_given_needs_no_allowance(tmp_path):
+    model = DECAY | {"observe": {"v": "k*y"}}  # The noise reads k, but only through the prediction.
+    noise = ("loss=likelihood", "loss.noise.v.sd=0.1+0.1*v")
+    found = loaded(tmp_path, {"t": T, "v": Y}, model, *noise).profile("k")
+    assert found.threshold == pytest.approx(stats.chi2.ppf(0.95, 1))
+
+
 @slow
 @pytest.mark.parametrize("settings", [{}, {"scale": "log"}, {"min": 0.01, "max": 100}])
 def test_factors_of_a_product_are_flat_and_its_band_is_not(tmp_path, run, settings):
@@ -88,9 +108,40 @@ def test_factors_of_a_product_are_flat_and_its_band_is_not(tmp_path, run, settin
         ("flat", None, None)
     ] * 2
     assert found["a"].shape == "closed"
+    assert any("only roughly" in note for note in trained.predict(bands=0.95).notes)
+    assert not any("only roughly" in note for note in node_cli.load(run).predict(bands=0.95).notes)
     ours, plain = (each.simulate(bands=0.95) for each in (trained, node_cli.load(run)))
     np.testing.assert_allclose(ours["y_high"] - ours["y"], plain["y_high"] - plain["y"], rtol=0.08)
     assert np.isinf(trained.simulate(bands=0.95, set={"k": 1})["y_high"][1:]).all()
+
+
+@slow
+def test_a_value_that_ran_far_out_along_a_plateau_has_its_end_found(tmp_path):
+    def high_end(**scale):
+        model = changed("-k*y - q*y^2", q={"init": 0.1, "min": 0, **scale})
+        y = noisy(2 * np.exp(-0.3 * T - 0.08 * T**2), 0.02)
+        trained = loaded(tmp_path, {"t": T, "y": y}, model, "loss=likelihood", "loss.noise.y.sd=0.1")
+        return trained.profile("q").parameters["q"]
+
+    by_factors, plain = high_end(scale="log", min=1e-30), high_end()
+    assert by_factors.value < 1e-7 * plain.high and by_factors.high == pytest.approx(plain.high, rel=0.01)
+
+
+@slow
+def test_ends_that_come_from_anothers_bounds_say_so(tmp_path):
+    model = changed("-k*j*y", j={"init": 0.8, "min": 0.5, "max": 1})
+    found = loaded(tmp_path, {"t": T, "y": Y}, model).profile("k").parameters["k"]
+    low, high = crossings(squares, lambda least: least / 9 * stats.f.ppf(0.95, 1, 9))
+    ends = [float(each) for each in re.findall(r"bounds of j keep it \w+ (\d\.\d+)", found.note)]
+    assert found.shape == "flat" and ends == pytest.approx([low, 2 * high], rel=2e-3)
+
+
+@slow
+def test_the_folder_of_a_real_sweep_is_an_ensemble(tmp_path, run):
+    sweep = ["-m", str(run / ".hydra/config.yaml"), "seed=0,1", f"hydra.sweep.dir={tmp_path / 'seeds'}"]
+    assert train.main(sweep) == 0
+    assert predict.main([str(tmp_path / "seeds"), "--bands", "0.9", "--out", str(tmp_path / "out.csv")]) == 0
+    assert "y_high" in pd.read_csv(tmp_path / "out.csv")
 
 
 @slow
@@ -186,6 +237,7 @@ def test_a_sweeps_band_is_its_members_quantiles(tmp_path, capsys):
         shutil.copytree(run.result.folder, tmp_path / "sweep" / str(job))
         ends.append(curve(7, run["k"], run["a"]))
     (tmp_path / "sweep" / "3" / ".hydra").mkdir(parents=True)
+    (tmp_path / "sweep" / ".hydra").mkdir()  # For its lock.
     out = tmp_path / "out.csv"
     assert predict.main([str(tmp_path / "sweep"), "--bands", "0.5", "--until", "7", "--out", str(out)]) == 0
     last = pd.read_csv(out).iloc[-1]

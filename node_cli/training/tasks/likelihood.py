@@ -122,8 +122,18 @@ class LikelihoodFit(Fit):
         return 0.5 / self.terms
 
     @property
+    def share_of_trained_noise(self) -> float:
+        counts = [self.targets.scored[:, each.quantity.columns].sum() for each in self.measurements.entries]
+        return float(np.average(self.noise.is_estimated, weights=counts))
+
+    @property
     def variance(self) -> float:
         return 0.0
+
+    @property
+    def twice_differentiable(self) -> bool:
+        corners = any(entry.distribution.power == 1 for entry in self.measurements.entries)
+        return not (corners or (self.priors is not None and self.priors.laplace.any()))
 
     def magnitude(self, loss: float) -> float:
         return 0.5
