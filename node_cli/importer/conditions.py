@@ -1,20 +1,17 @@
 """PEtab's condition table as covariates, a steady state to start from, and what is set anew after it."""
 
 import math
-from collections.abc import Mapping
 
 import libsbml
 import petab
 
 from node_cli.diagnostic import suggest
 from node_cli.expressions.parser import NAME, Node
-from node_cli.expressions.trees import name, number, substituted
+from node_cli.expressions.trees import name, number
 from node_cli.importer import terms
 from node_cli.importer.layout import Layout
 from node_cli.importer.sbml import SbmlModel
 from node_cli.importer.tables import ProblemFiles, Row, as_number
-
-_LONG_AFTER = 1e12
 
 
 def targets_of(files: ProblemFiles) -> dict[str, Row]:
@@ -34,8 +31,9 @@ class Conditions:
         self.targets = targets_of(files)
         self.ids = {*files.parameters, *model.elements, *self.targets}
         self.given: dict[str, Node] = {}  # In place of the model's own values.
+        self.resets: dict[str, Node] = {}  # The states that are set after pre-equilibration,
+        self.always_reset: set[str] = set()  # and those that never keep its result.
         self._before: dict[str, Node] = {}
-        self._resets: dict[str, Node] = {}
         self._own: dict[str, Node] = {}
 
     def write(self) -> None:
@@ -124,7 +122,9 @@ class Conditions:
         self.given[target] = self.layout.by_trajectory(starts, f"{target}_start")
         resets = [(each.before and self._cell(each.during, target)) or now for each in protocols]
         if set(resets) != {now}:
-            self._resets[target] = self.layout.by_trajectory(resets, f"{target}_reset")
+            self.resets[target] = self.layout.by_trajectory(resets, f"{target}_reset")
+        if all(value != now for each, value in zip(protocols, resets, strict=True) if each.before):
+            self.always_reset.add(target)
 
     def _write_steady_state(self) -> None:
         experiment = self.experiment
@@ -139,29 +139,3 @@ class Conditions:
         relaxed = [number(bool(each.before)) for each in self.layout.protocols]
         if terms.FALSE in relaxed:
             experiment.steady_state_where = self.layout.by_trajectory(relaxed, "equilibrated")
-        if self._resets:
-            reset = {"at": [terms.ZERO], "set": self._reset_states()}
-            experiment.events = {experiment.names.fresh("new_condition"): reset, **experiment.events}
-        if any("t" in experiment.reads(each) for each in experiment.equations.values()):
-            self._let_time_pass(experiment.steady_state)
-
-    def _reset_states(self) -> Mapping[str, Node]:
-        """A concentration that is set together with its compartment's size holds at the new size."""
-        values = dict(self._resets)
-        for each in filter(self.model.is_species, self._resets):
-            size, compartment = self.model.size_of(each), self.model.elements[each].getCompartment()
-            if size is not None and compartment in self._resets:
-                new = terms.over(terms.times(values[each], self._resets[compartment]), size)
-                kept = Node("==", (values[each], name(self.model.names[each])))
-                values[each] = terms.where(kept, values[each], new) if values[each].op == "call" else new
-        return self.model.assignments(values)
-
-    def _let_time_pass(self, before: dict[str, Node]) -> None:
-        """PEtab's steady state is the limit as time goes on, but the language stops the clock to find one."""
-        experiment, clock = self.experiment, self.experiment.names.fresh("time")
-        for section in (experiment.define, experiment.equations):
-            section |= {key: substituted(value, {terms.TIME: name(clock)}) for key, value in section.items()}
-        experiment.define[clock], before[clock] = terms.TIME, number(_LONG_AFTER)
-        experiment.notes.append(
-            f"Pre-equilibration takes what depends on time as it is at {clock} = {_LONG_AFTER:g}."
-        )

@@ -42,7 +42,7 @@ class Layout:
     def __init__(self, files: ProblemFiles, experiment: Experiment) -> None:
         self.names = experiment.names
         self.lines = _lines(files)
-        self.first_lines = {line.protocol: i for i, line in reversed(list(enumerate(self.lines)))}
+        self.first_lines = _first_lines(self.lines)
         self.protocols = list(dict.fromkeys(line.protocol for line in self.lines))
         self.table = experiment.table = Table(trajectory=self.names.fresh("condition"))
         self.table.columns[self.table.trajectory] = self._titles()
@@ -82,6 +82,17 @@ class Layout:
     def column(self, column: str, cells: Mapping[int, Cell]) -> None:
         self.table.columns[column] = [cells.get(i) for i in range(len(self.lines))]
 
+    def insert_empty(self, index: int, time: float) -> None:
+        """Before a line of the same trajectory. If that was its first, the new one has its covariates and inputs."""
+        table, is_first = self.table, index in self.first_lines.values()
+        for column, cells in table.columns.items():
+            cells.insert(index, None)
+            if column == table.trajectory or (is_first and column in (*table.covariates, *table.inputs)):
+                cells[index] = cells[index + 1]
+        table.columns[table.time][index] = time
+        self.lines.insert(index, Line(self.lines[index].protocol, time))
+        self.first_lines = _first_lines(self.lines)
+
     def by_trajectory(self, values: Sequence[Node], stem: str, numeric: str | None = None) -> Node:
         coded = self.coded(values, stem, numeric)
         for column, cells in coded.columns.items():
@@ -118,6 +129,10 @@ class Layout:
             self.column(column, dict(zip(values, cells, strict=True)))
             self.table.inputs += [column] if observed else []
         return coded.expression
+
+
+def _first_lines(lines: Sequence[Line]) -> dict[Protocol, int]:
+    return {line.protocol: i for i, line in reversed(list(enumerate(lines)))}
 
 
 def _label(value: Node, position: int) -> str:

@@ -5,8 +5,11 @@ from pathlib import Path
 import libsbml
 import petab
 
+from node_cli.diagnostic import closest_match, summarised
 from node_cli.expressions.parser import Node
 from node_cli.expressions.trees import name
+from node_cli.importer.carry_over import write_carry_over
+from node_cli.importer.clock import let_time_pass, wait_for_events
 from node_cli.importer.conditions import Conditions, targets_of
 from node_cli.importer.events import write_events
 from node_cli.importer.experiment import Experiment, Names
@@ -32,13 +35,37 @@ def read_problem(path: Path) -> Experiment:
     Observables(conditions).write()
     conditions.write()
     model.finish(conditions.given | _from_parameter_table(files, model))
+    wait_for_events(experiment, layout)
+    let_time_pass(experiment, layout, [name(model.names[each]) for each in model.amounts])
+    if equilibrated:
+        write_carry_over(model, conditions.resets, conditions.always_reset)
+    _note_unused(files, model)
     return experiment
 
 
 def _carried(file: SbmlFile, targets: list[str]) -> list[str]:
     """Species keep the values that pre-equilibration leaves, even those that nothing changes."""
-    assigned = [each.getSymbol() for each in file.model.getListOfInitialAssignments()]
-    return [each for each in (*targets, *assigned) if isinstance(file.elements.get(each), libsbml.Species)]
+    given = {*targets, *(each.getSymbol() for each in file.model.getListOfInitialAssignments())}
+    resizable = {*given, *(each.getVariable() for each in file.model.getListOfRules())}
+    return [
+        each.getId()
+        for each in file.model.getListOfSpecies()
+        if each.getId() in given
+        or (each.getCompartment() in resizable and each.isSetInitialAmount() != each.getHasOnlySubstanceUnits())
+    ]
+
+
+def _note_unused(files: ProblemFiles, model: SbmlModel) -> None:
+    """A misspelt id would leave the model's own value in force."""
+    experiment, used, unused = model.experiment, model.experiment.used(), []
+    untabled = [each for each in model.elements if each not in files.parameters]
+    for each in files.parameters:
+        new, is_known = experiment.names.of(each), each in model.elements
+        if new not in used and (not is_known or isinstance(experiment.parameters[new], dict)):
+            meant = None if is_known else closest_match(each, untabled)
+            unused.append(f"{each} (the model has '{meant}')" if meant else each)
+    if unused:
+        experiment.notes.append(f"These are in the parameter table, but nothing reads them: {summarised(unused)}.")
 
 
 def _from_parameter_table(files: ProblemFiles, model: SbmlModel) -> dict[str, Node]:

@@ -48,7 +48,7 @@ class SbmlModel:
         }
         self.amounts: dict[str, str] = {}  # The state of each species whose compartment changes size.
         self._rates: dict[str, str] = {}
-        self._initials: dict[str, str] = {}
+        self.initials: dict[str, str] = {}  # The name of the value at the start, for what varies.
         self._write_definitions()
         self._write_states()
         self._write_equations()
@@ -233,9 +233,9 @@ class SbmlModel:
         def initial(node: Node) -> Node | None:
             if node.op != "name" or not self.experiment.varies(node):
                 return None
-            if node != terms.TIME and node.name not in self._initials:
-                self._initials[node.name] = self.experiment.names.fresh(f"{node.name}_initial")
-            return ZERO if node == terms.TIME else name(self._initials[node.name])
+            if node != terms.TIME and node.name not in self.initials:
+                self.initials[node.name] = self.experiment.names.fresh(f"{node.name}_initial")
+            return ZERO if node == terms.TIME else name(self.initials[node.name])
 
         return rewritten(value, initial)
 
@@ -321,8 +321,8 @@ class SbmlModel:
     def _write_initials(self, starts: Mapping[str, Node]) -> None:
         """Each may call for more of them."""
         experiment, done = self.experiment, 0
-        while done < len(self._initials):
-            for varying, new in list(self._initials.items())[done:]:
+        while done < len(self.initials):
+            for varying, new in list(self.initials.items())[done:]:
                 experiment.declare(new, starts.get(varying) or self.at_start(experiment.define[varying]))
                 if varying in experiment.states:
                     experiment.states[varying] = name(new)

@@ -22,7 +22,7 @@ _WORD = re.compile(r"[A-Za-z_][\w.]*", re.ASCII)
 
 def experiment_text(experiment: Experiment, until: float) -> str:
     table = experiment.table
-    # Such models often rest until a stimulus. There solver=auto sees no stiffness, but the gradient feels it.
+    # Most such models are stiff, and solver=auto would find that out anew in every solve.
     options = {"model": "equations", "dataset": "table", "loss": "likelihood", "solver": "stiff"}
     if table is None:
         options |= {"dataset": "scenarios", "loss": "objective"}

@@ -352,7 +352,9 @@ class Trainer:
         at = self.at
         if not self.variables.size:
             return StopReason.NOTHING_TO_TRAIN
-        if at.abandoned or 0 < at.refused_at > at.stage_step - _LATELY:
+        # A second-order step gets past a refused trial, so it is held up only if it cannot go on.
+        cut_short = self.out_of_steps() and not (self.stage.first_order or self.has_settled())
+        if at.abandoned or (0 < at.refused_at > at.stage_step - _LATELY and not cut_short):
             return StopReason.FAILED_SOLVES
         if not self.has_settled() or (at.stage + 1 < len(self.stages) and self.out_of_steps()):
             return StopReason.STEPS

@@ -241,8 +241,10 @@ def _summary(dataset: Dataset, files: list[str]) -> str:
     source = Path(files[0]).name if len(files) == 1 else counted(len(files), "file")
     rows = counted(sum(map(len, trajectories)), "row")
     size = f"{rows} in {counted(len(trajectories), 'trajectory', 'trajectories')}"
-    first, last = min(one.t[0] for one in trajectories), max(one.t[-1] for one in trajectories)
-    span = f"t from {first:.10g} to {last:.10g}"
+    times = np.concatenate([one.t for one in trajectories])
+    finite = times[np.isfinite(times)]
+    span = f"t from {finite.min():.10g} to {finite.max():.10g}" if len(finite) else "all at t = inf"
+    span += " and at inf" * (0 < len(finite) < len(times))
     marks = set(map(censoring_column, dataset.columns))
     columns = [name for name in dataset.columns if name not in marks]
     gaps = sum(int(np.isnan(dataset.stacked(name)).sum()) for name in columns)

@@ -11,6 +11,7 @@ from node_cli.diagnostic import Code, Diagnostic, Severity, summarised
 from node_cli.models.config import EquationsConfig, HamiltonianConfig, MlpConfig
 from node_cli.ode.problem import Ints
 from node_cli.runner.build.assembly import Setup
+from node_cli.runner.train.barrier import failure_ahead
 from node_cli.runner.train.noisy_starts import noisy_start
 from node_cli.runner.train.wrong_noise import judge_noise
 from node_cli.training.config import LOSSES_WITH_ERRORS
@@ -132,6 +133,9 @@ def _not_converged(setup: Setup, trainer: Trainer, review: Review) -> Iterator[D
         fix = (
             "Bound the parameters to where the equations hold, or guard the term that fails, as in max(x, 0)."
         )
+        if failure := failure_ahead(review):
+            message += f" Just beyond: {failure.message}"
+            fix = fix if failure.code == Code.NON_FINITE else failure.fix
     elif reason == StopReason.STALLED:
         message = "No step lowers the loss, although its slope is not zero."
         fix = "Look for a parameter that has run far from its guess, and bound it; or tighten solver.rtol."

@@ -129,6 +129,8 @@ def _announce_stages(session: Session, trainer: Trainer) -> None:
         elif at.further and at.start == trainer.config.starts and at.stage == 0:
             session.say("There may be a better fit, so more starts are tried. starts.csv will list them.")
 
+    if not trainer.variables.size:
+        return
     if trainer.planner.adapts:
         trainer.on_stage = announce
         announce()
