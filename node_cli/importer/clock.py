@@ -11,6 +11,7 @@ from node_cli.importer.experiment import Experiment
 from node_cli.importer.layout import Layout, Protocol
 
 _LONG_AFTER = 1e12
+_SPANS = 1000  # Of the data: for so long the time keeps its pace on the way to a row at inf.
 _ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 
 
@@ -44,19 +45,27 @@ def _replace_time(section: dict[str, Any], time: Node) -> None:
 
 
 def _running_on(experiment: Experiment, layout: Layout, at_rest: list[bool]) -> Node:
-    """A state keeps the time on the way to a row at inf, and itself comes to rest long after."""
-    flag, clock = experiment.names.fresh("at_inf"), experiment.names.fresh("clock")
+    """A state keeps the time on the way to a row at inf.
+
+    It comes to rest far sooner than the time that it stands for, since over 1e12 the rounding would swamp the
+    derivative of a conserved total.
+    """
+    flag, clock, late = map(experiment.names.fresh, ("at_inf", "clock", "lateness"))
     layout.column(flag, dict(enumerate(map(float, at_rest))))
     layout.table.inputs.append(flag)
-    slowing = terms.over(terms.times(name(flag), name(clock)), number(_LONG_AFTER))
-    experiment.states[clock], experiment.equations[clock] = terms.ZERO, terms.minus(ONE, slowing)
-    experiment.comments[clock] = "The time, on the way to a row at inf."
+    horizon = _SPANS * max([1.0, *(line.time for line in layout.lines if math.isfinite(line.time))])
+    beyond = terms.call("max", terms.minus(terms.over(name(clock), number(horizon)), ONE), terms.ZERO)
+    experiment.define[late] = terms.times(name(flag), terms.power(beyond, number(4)))
+    experiment.comments[late] = f"0 until {horizon:g}, and 1 at rest."
+    experiment.states[clock], experiment.equations[clock] = terms.ZERO, terms.minus(ONE, name(late))
     if experiment.steady_state is not None:
         experiment.steady_state[clock] = terms.ZERO
     experiment.notes.append(
-        f"The time goes on towards the rows at inf, as the state '{clock}', which rests at {_LONG_AFTER:g}."
+        f"Towards a row at inf, the state '{clock}' lets the time go on: at its true pace until {horizon:g}, "
+        f"and then quickly to {_LONG_AFTER:g}."
     )
-    return terms.where(name(flag), name(clock), terms.TIME)
+    hurried = terms.plus(name(clock), terms.times(number(_LONG_AFTER), name(late)))
+    return terms.where(name(flag), hurried, terms.TIME)
 
 
 def wait_for_events(experiment: Experiment, layout: Layout) -> None:

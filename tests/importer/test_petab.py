@@ -203,7 +203,7 @@ def small(folder, parameters, model=None, formula="A"):
     ],
 )
 def test_a_row_of_the_parameter_table(tmp_path, capsys, row, written, note):
-    text = imported(small(tmp_path, f"p|{row}")).read_text()
+    text = imported(small(tmp_path, f"p|{row}", formula="p*A")).read_text()
     assert yaml.safe_load(text)["model"]["parameters"]["p"] == written
     said = capsys.readouterr().err.splitlines()[:-1]
     assert [note in line and f"# {line}" in text for line in said] == [True] * bool(note)
@@ -261,3 +261,96 @@ def test_a_network_added_to_an_imported_model_learns_what_it_lacks(tmp_path):
     run = train(tmp_path, hybrid)
     table = predictions_of(run)
     np.testing.assert_allclose(table["A"], 2 / (1 + 2 * t), atol=3e-3)
+
+
+def predicted(folder, model, conditions, formulas, rows, parameters="k|lin|0.1|9|0.5|1"):
+    """Each formula is measured in each row, which has a pre-equilibration, a condition and a time."""
+    path = write_problem(
+        folder,
+        model,
+        conditions=conditions,
+        observables="observableId|observableFormula|noiseFormula"
+        + "".join(f"\ny{i}|{each}|1" for i, each in enumerate(formulas)),
+        measurements="preequilibrationConditionId|simulationConditionId|time|observableId|measurement"
+        + "".join(f"\n{row}|y{i}|0" for row in rows for i in range(len(formulas))),
+        parameters=f"{PARAMETERS.splitlines()[1]}\n{parameters}",
+    )
+    run = run_at_start(path)
+    table = predictions_of(run).set_index(["trajectory", "t"])
+    keys = [(row.split("|")[1], float(row.split("|")[2])) for row in rows]
+    return table.loc[keys, [f"y{i}" for i in range(len(formulas))]].to_numpy(float), run
+
+
+def test_species_keep_their_concentrations_when_a_condition_resizes_their_compartment(tmp_path, capsys):
+    """The size of `cell` is a constant, that of `vesicle` a state, and `nucleus` follows both."""
+    fixed = {"boundaryCondition": True, "constant": True}
+    model = sbml(
+        compartments={"cell": 1, "vesicle": 1, "nucleus": 1},
+        species={
+            "X": 1,
+            "Y": 0,
+            "B": {"initialAmount": 4, **fixed},
+            "H": {"initialConcentration": 3, "hasOnlySubstanceUnits": True, **fixed},
+            "V": {"initialConcentration": 5, "compartment": "vesicle"},
+            "N": {"initialAmount": 12, "compartment": "nucleus"},
+            "M": {"initialAmount": 12, "compartment": "nucleus"},
+        },
+        parameters={"k": 1},
+        rates={"vesicle": "0"},
+        assign={"nucleus": "cell*vesicle"},
+        reactions={"v": ("X", "Y", "k*(X - Y)")},
+    )
+    conditions = "conditionId|cell|vesicle|M\nrest|2|3|\nshock|1|4|7\nswell|5||\nplain|4|1|"
+    found, _ = predicted(tmp_path, model, conditions, "XBHVNM", ["rest|shock|0", "rest|swell|0", "|plain|0"])
+    expected = [[0.5, 2, 6, 5, 2, 7], [0.5, 2, 6, 5, 2, 2], [1, 1, 12, 5, 3, 3]]
+    np.testing.assert_allclose(found, expected, rtol=1e-6)
+    assert "change size after pre-equilibration: cell, vesicle, nucleus." in capsys.readouterr().err
+
+
+def test_initial_assignments_across_pre_equilibration(tmp_path, capsys):
+    model = sbml(
+        species={"L": {"boundaryCondition": True}, "X": {}, "R": {}},
+        parameters={"dose": 0, "total": 1, "k": 1, "X0": None, "most": None},
+        initial={"L": "dose", "most": "7*total", "X": "most", "X0": "X", "R": "dose"},
+        reactions={"v": ("", "X", "1 + L - k*X")},
+    )
+    conditions = "conditionId|dose|total|R\nrest|0|2|\ndosed|3|6|1\nplain|4|5|"
+    found, _ = predicted(tmp_path, model, conditions, ["L", "X", "X0", "most"], ["rest|dosed|0", "|plain|0"])
+    np.testing.assert_allclose(found, [[0, 2, 14, 42], [4, 35, 35, 35]], rtol=1e-6)
+    said = capsys.readouterr().err
+    for note in ("condition table: L, X.", "before pre-equilibration: X0.", "simulation condition: most."):
+        assert note in said
+
+
+def test_time_goes_on_towards_a_measurement_at_inf(tmp_path):
+    """S sums an input that fades and a late pulse, so its rest depends on the whole way there."""
+    model = sbml(
+        species={"X": 1, "S": 0},
+        parameters={"k": 1, "u": None, "pulse": None},
+        assign={"u": "exp(-k*time)", "pulse": "piecewise(1, time >= 3 && time < 50, 0)"},
+        reactions={"v": ("", "X", "time/(1 + time) + u - X"), "w": ("", "S", "u + pulse")},
+    )
+    rows = ["|a|3", "|a|inf", "|b|inf"]
+    found, run = predicted(tmp_path, model, "conditionId\na\nb", ["S", "pulse", "X*(time > 99)"], rows)
+    early = 2 - 2 * math.exp(-1.5)
+    np.testing.assert_allclose(found, [[early, 1, 0], [49, 0, 1], [49, 0, 1]], rtol=1e-5)
+    slope = early * (6 * math.exp(-1.5) - 2 * early) - 2 * 49 * 4  # Of half the sum of squares, by k.
+    assert run.result.parameters["k"]["gradient"] * found.size == pytest.approx(slope, rel=1e-4)
+
+
+@pytest.mark.exhaustive
+def test_a_measurement_at_inf_waits_for_the_events(tmp_path):
+    events = {"dose": {"when": "time > lag", "set": {"A": "A + 1"}}}
+    model = sbml(
+        species={"A": 1, "B": 0}, parameters={"lag": 1}, reactions={"v": ("A", "B", "A")}, events=events
+    )
+    rows = ["|a|2", "|a|inf", "|b|inf", "|c|2", "|c|inf"]
+    found, _ = predicted(tmp_path, model, "conditionId|lag\na|20\nb|k\nc|1", ["A + B"], rows)
+    np.testing.assert_allclose(found[:, 0], [1, 2, 2, 2, 2], rtol=1e-6)
+
+
+@pytest.mark.parametrize("estimate", [0, 1])
+def test_a_parameter_that_names_nothing_gets_a_note(tmp_path, capsys, estimate):
+    model = sbml(species={"A": 1}, parameters={"Km": 1, "spare": 1}, reactions={"v": ("A", "", "A/(Km + A)")})
+    imported(small(tmp_path, f"KM|lin|0|9|2|{estimate}\nspare|lin|0|9|2|{estimate}", model))
+    assert f"nothing reads them: KM (the model has 'Km'){', spare' * estimate}." in capsys.readouterr().err

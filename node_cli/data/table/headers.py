@@ -1,6 +1,6 @@
 """Matching the names in a config with a file's columns, forgiving case, spaces and a trailing unit."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Callable, Collection, Mapping
 from functools import cached_property
 from itertools import product
 
@@ -103,7 +103,8 @@ class Headers:
         digits = [ref for ref in references if str(ref).isascii() and str(ref).isdigit()]
         return {ref: int(ref) for ref in digits if int(ref) < len(self.raw.headers)}
 
-    def absent(self, reference: Column, key: str | None) -> DiagnosticError:
+    def absent(self, reference: Column, key: str | None, taken: Collection[int] = ()) -> DiagnosticError:
+        """The `taken` columns have another part to play, and so cannot have been meant."""
         width, name = len(self.raw.headers), str(reference)
         message = f"The table has no column {quoted(name)}."
         new = [new for column, new in self.renamed.items() if fold(self.raw.title(column)) == fold(name)]
@@ -114,8 +115,8 @@ class Headers:
         elif self.raw.no_header:
             fix = self.by_position(name)
         else:
-            known = [name for name, _ in (*self.names, *self.raw.aliases)]
-            fix = f"{suggest(name, known)} To read it from another header, set dataset.columns."
+            known = [name for name, column in (*self.names, *self.raw.aliases) if column not in taken]
+            fix = f"{suggest(name, known)} " * bool(known) + "To read it from another header, set dataset.columns."
         cause = MissingColumn(name)
         return DiagnosticError(
             Diagnostic(Code.BAD_DATA, message, fix, file=self.raw.file, key=key, cause=cause)

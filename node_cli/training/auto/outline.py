@@ -71,11 +71,12 @@ def _suits_lm(task: Task) -> bool:
 
 
 def most_samples(tasks: Tasks) -> int:
-    """In one trajectory. It is zero unless there are measurements in time."""
+    """In one trajectory, where a rest is no more than one. It is zero unless measurements are solved for."""
     task = tasks.get()
     if not isinstance(task, Fit | DifferencedFit):
         return 0
-    return int(np.bincount(tasks.timeline.owner[task.targets.scored.any(1)]).max())
+    in_time = task.targets.scored.any(1) & ~tasks.timeline.at_rest
+    return int(np.bincount(tasks.timeline.owner[in_time]).max(initial=1))
 
 
 def shortest_segment(tasks: Tasks) -> int | None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from node_cli.data.dataset import SPLITS, TRAIN, Floats
-from node_cli.diagnostic import DiagnosticError, bad_config, suggest, summarised
+from node_cli.diagnostic import bad_config, suggest, summarised
 from node_cli.ode.problem import SAMPLE, Ints, Problem, Schedule
 from node_cli.ode.solution import Solution
 from node_cli.training.backend import Backend
@@ -172,22 +172,15 @@ class Fit(SolvingTask):
         return root_weights(outputs, self.loss, self.cost.errors.observed, self.terms) * used
 
 
-def _not_measured(missing: list[str], spare: list[str]) -> DiagnosticError:
-    """Only a column that nothing is compared with can have been meant."""
-    entries = list(dict.fromkeys(name.partition("[")[0] for name in missing))
-    removals = " ".join(f"'~model.observe.{name}'" for name in entries[:8]) + " ..." * (len(entries) > 8)
-    fix = f"Take what was not measured out of model.observe, as with {removals}"
-    message = f"The data has no column {summarised([repr(name) for name in missing])}."
-    return bad_config(
-        f"model.observe.{missing[0]}", message, f"{suggest(missing[0], spare)} {fix}" if spare else fix
-    )
-
-
 def scored_targets(config: LossConfig, timeline: Timeline, split: int, window: float | None) -> Targets:
     model, targets = timeline.model, build_targets(config, timeline, split)
     columns = set(timeline.dataset.columns)
-    if missing := [name for name in model.observation.names if name not in columns]:
-        raise _not_measured(missing, [n for n in timeline.dataset.measured if n not in model.observation.names])
+    for name in model.observation.names:
+        if name not in columns:
+            measured = timeline.dataset.measured
+            raise bad_config(
+                f"model.observe.{name}", f"The data has no column '{name}'.", suggest(name, measured)
+            )
     if not model.observation.names:
         fix = "Name a state after a column, or map them under model.observe."
         if unused := timeline.dataset.unused_columns:
