@@ -17,7 +17,9 @@ from node_cli.importer.sbml import SbmlModel
 
 def write_carry_over(model: SbmlModel, resets: Mapping[str, Node], always_reset: set[str]) -> None:
     experiment, where = model.experiment, model.experiment.steady_state_where or terms.TRUE
-    changes = {key: value for key, value in (experiment.steady_state or {}).items() if key not in experiment.states}
+    changes = {
+        key: value for key, value in (experiment.steady_state or {}).items() if key not in experiment.states
+    }
     states = {model.names[each]: each for each in model.elements if model.is_state(each)}
     initials = [new for varying, new in model.initials.items() if varying in states]
     _note_initial_values(model, set(changes), always_reset, set(initials))

@@ -101,4 +101,6 @@ def _latest(node: Node, experiment: Experiment, layout: Layout, protocol: Protoc
     parts = [_latest(each, experiment, layout, protocol) for each in node.args]
     if node.name == "choose":
         return parts[1 + int(parts[0])]
-    return _ARITHMETIC[node.op](*parts) if node.op in _ARITHMETIC and (node.op != "/" or parts[1]) else math.nan
+    return (
+        _ARITHMETIC[node.op](*parts) if node.op in _ARITHMETIC and (node.op != "/" or parts[1]) else math.nan
+    )

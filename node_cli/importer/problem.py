@@ -51,7 +51,10 @@ def _carried(file: SbmlFile, targets: list[str]) -> list[str]:
         each.getId()
         for each in file.model.getListOfSpecies()
         if each.getId() in given
-        or (each.getCompartment() in resizable and each.isSetInitialAmount() != each.getHasOnlySubstanceUnits())
+        or (
+            each.getCompartment() in resizable
+            and each.isSetInitialAmount() != each.getHasOnlySubstanceUnits()
+        )
     ]
 
 
@@ -65,7 +68,9 @@ def _note_unused(files: ProblemFiles, model: SbmlModel) -> None:
             meant = None if is_known else closest_match(each, untabled)
             unused.append(f"{each} (the model has '{meant}')" if meant else each)
     if unused:
-        experiment.notes.append(f"These are in the parameter table, but nothing reads them: {summarised(unused)}.")
+        experiment.notes.append(
+            f"These are in the parameter table, but nothing reads them: {summarised(unused)}."
+        )
 
 
 def _from_parameter_table(files: ProblemFiles, model: SbmlModel) -> dict[str, Node]:

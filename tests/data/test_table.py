@@ -68,6 +68,11 @@ def test_an_unknown_column_gets_its_key_and_the_nearest_name(refusal):
     assert (found.key, "'height'" in found.fix) == ("model.observe.hieght", True)
 
 
+def test_a_column_that_is_observed_already_is_not_what_was_meant(refusal):
+    fix = refusal("t,P\n0,1\n", ["P", "Pn", "M"]).fix
+    assert fix.startswith("To read it") and fix.endswith("add '~model.observe.Pn' '~model.observe.M'")
+
+
 def test_columns_rename_first_and_positions_stand_for_names(load):
     dataset = load(
         "a,b,c,d\n0,1,2,3\n1,4,5,6\n", ["b", "3"], columns={"b": "c", "c": "b"}, time=0, inputs=[1]

@@ -322,6 +322,7 @@ def test_initial_assignments_across_pre_equilibration(tmp_path, capsys):
         assert note in said
 
 
+@pytest.mark.exhaustive
 def test_time_goes_on_towards_a_measurement_at_inf(tmp_path):
     """S sums an input that fades and a late pulse, so its rest depends on the whole way there."""
     model = sbml(
@@ -336,6 +337,12 @@ def test_time_goes_on_towards_a_measurement_at_inf(tmp_path):
     np.testing.assert_allclose(found, [[early, 1, 0], [49, 0, 1], [49, 0, 1]], rtol=1e-5)
     slope = early * (6 * math.exp(-1.5) - 2 * early) - 2 * 49 * 4  # Of half the sum of squares, by k.
     assert run.result.parameters["k"]["gradient"] * found.size == pytest.approx(slope, rel=1e-4)
+
+
+def test_an_input_that_fades_is_gone_at_inf(tmp_path):
+    model = sbml(species={"X": 1}, reactions={"v": ("", "X", "1 + 2*exp(-time/2) - X")})
+    found, _ = predicted(tmp_path, model, "conditionId\na", "X", ["|a|2", "|a|inf"], "")
+    np.testing.assert_allclose(found[:, 0], [1 + 4 * (math.exp(-1) - math.exp(-2)), 1], rtol=1e-5)
 
 
 @pytest.mark.exhaustive

@@ -96,6 +96,29 @@ def test_the_edge_of_where_solves_succeed_is_no_minimum(tmp_path):
     assert (severity(run, "not-converged"), run.result.parameters["k"]["stderr"]) == ("warning", None)
 
 
+def test_a_run_that_gets_past_a_refused_trial_and_is_cut_short_ran_out_of_steps(tmp_path, capsys):
+    model = decay(k=0.1)
+    model["equations"]["y"] = "-k*y + 0*log(0.4 - k)"
+    run = fit(tmp_path, {"t": T, "y": noisy(np.exp(-2 * T), 0.002)}, model, "optimizer=lm", "train.steps=2")
+    assert run.result.stop_reason == "steps" and "refused" in capsys.readouterr().out
+
+
+def test_a_fit_that_stops_where_the_rest_is_lost_names_the_trajectory(tmp_path, capsys):
+    """Only `high` loses its rest, at k = 1, and `low` asks for k = 3. Replicates at rest make no segments."""
+    model = {"states": {"y": 0}, "parameters": {"k": {"init": 0.5}}, "equations": {"y": "k*u - min(y, 1)"}}
+    columns = {"id": ["low"] * 40 + ["high"], "u": [0.25] * 40 + [1], "t": np.inf, "y": [0.75] * 40 + [1]}
+    run = fit(tmp_path, columns, model, "train.steps=60", trajectory="id", covariates=["u"])
+    (finding,) = (each for each in run.findings if each["code"] == "not-converged")
+    assert "Trajectory high does not come to rest" in finding["message"] and "guard" not in finding["fix"]
+    said = capsys.readouterr().out
+    assert "all at t = inf" in said and "Stage 1: lm on all the data" in said
+
+
+def test_a_run_with_nothing_to_train_announces_no_stage(tmp_path, capsys):
+    run = fit(tmp_path, {"t": T, "y": np.exp(-T)}, {"states": {"y": 1}, "equations": {"y": "-y"}})
+    assert run.result.stop_reason == "nothing-to-train" and "Stage" not in capsys.readouterr().out
+
+
 def test_a_fixed_start_with_later_data_is_pointed_out(tmp_path):
     t = np.linspace(2, 20, 19)
     y = noisy(50 * np.exp(-0.12 * t), 0.3)

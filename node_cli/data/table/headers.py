@@ -103,7 +103,9 @@ class Headers:
         digits = [ref for ref in references if str(ref).isascii() and str(ref).isdigit()]
         return {ref: int(ref) for ref in digits if int(ref) < len(self.raw.headers)}
 
-    def absent(self, reference: Column, key: str | None, taken: Collection[int] = ()) -> DiagnosticError:
+    def absent(
+        self, reference: Column, key: str | None, taken: Collection[int | None] = ()
+    ) -> DiagnosticError:
         """The `taken` columns have another part to play, and so cannot have been meant."""
         width, name = len(self.raw.headers), str(reference)
         message = f"The table has no column {quoted(name)}."
@@ -116,7 +118,10 @@ class Headers:
             fix = self.by_position(name)
         else:
             known = [name for name, column in (*self.names, *self.raw.aliases) if column not in taken]
-            fix = f"{suggest(name, known)} " * bool(known) + "To read it from another header, set dataset.columns."
+            fix = (
+                f"{suggest(name, known)} " * bool(known)
+                + "To read it from another header, set dataset.columns."
+            )
         cause = MissingColumn(name)
         return DiagnosticError(
             Diagnostic(Code.BAD_DATA, message, fix, file=self.raw.file, key=key, cause=cause)

@@ -71,7 +71,7 @@ def assign_roles(numbers: NumberReader, request: Request) -> Roles:
             found[axis] = headers.find(axis, f"{request.key}.{key}")
     for reference, key in required.items():
         if reference not in found:
-            raise _absent(headers, reference, key, request, found)
+            raise _absent(headers, reference, key, request, found, guessed)
     time = guessed if config.time is None else found[config.time]
     roles = Roles(time, numbers.raw.ids if config.trajectory is None else found[config.trajectory])
     named = [name for name in wanted.required if name in found]
@@ -88,11 +88,21 @@ def assign_roles(numbers: NumberReader, request: Request) -> Roles:
     return roles
 
 
-def _absent(headers: Headers, reference: Column, key: str, request: Request, found: dict[Column, int]) -> DiagnosticError:
+def _absent(
+    headers: Headers,
+    reference: Column,
+    key: str,
+    request: Request,
+    found: dict[Column, int],
+    time: int | None,
+) -> DiagnosticError:
     if key.startswith(_OBSERVE):
-        required = request.wanted.required
-        error = headers.absent(reference, key, [found[name] for name in required if name in found])
-        keys = [each for name, each in required.items() if name not in found and each.startswith(_OBSERVE)]
+        error = headers.absent(reference, key, {time, *found.values()})
+        keys = [
+            each
+            for name, each in request.wanted.required.items()
+            if name not in found and each.startswith(_OBSERVE)
+        ]
         removals = " ".join(f"'~{each}'" for each in keys[:8]) + " ..." * (len(keys) > 8)
         fix = f"{error.diagnostic.fix} To leave out what was not measured, add {removals}"
         return DiagnosticError(replace(error.diagnostic, fix=fix))
