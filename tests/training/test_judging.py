@@ -103,6 +103,7 @@ def test_a_run_that_gets_past_a_refused_trial_and_is_cut_short_ran_out_of_steps(
     assert run.result.stop_reason == "steps" and "refused" in capsys.readouterr().out
 
 
+@pytest.mark.exhaustive
 def test_a_fit_that_stops_where_the_rest_is_lost_names_the_trajectory(tmp_path, capsys):
     """Only `high` loses its rest, at k = 1, and `low` asks for k = 3. Replicates at rest make no segments."""
     model = {"states": {"y": 0}, "parameters": {"k": {"init": 0.5}}, "equations": {"y": "k*u - min(y, 1)"}}
