@@ -83,6 +83,7 @@ def test_the_tables_of_a_file_may_be_one_record(load, text, expected):
         ("id,t,x\na,0,1\nb,0,2\n\nid,t,y\na,0,5\na,1,6\n", {"trajectory": "id"}, "dataset.block"),
         ("# t x y\n0 1 5\n1 2 6\n# t y x\n2 7 3\n", {}, "dataset.block"),
         ("ID,0,10,20\n1,1,2,3\n2,4,5,6\n", {}, "dataset.transpose"),
+        ("Mouse,0,1,2\nm1,5,4,3\n", {"transpose": True, "trajectory": "Rat"}, "dataset.trajectory"),
         ("t (s),x\n0,1\n60,2\n", {"time_unit": "minute"}, "dataset.time_unit"),
     ],
 )
@@ -94,8 +95,9 @@ def test_a_heading_is_no_series_when_dt_gives_the_times(load):
     assert load("Well,1,2,3\nA1,5,6,7\n", transpose=True, dt=30).columns == ["A1"]
 
 
-def test_a_bad_cell_beside_durations_is_not_taken_for_a_footer(refusal):
+def test_a_bad_cell_beside_durations_is_not_taken_for_a_remark(refusal):
     assert refusal("Gain,20\n\nid,time,y\ns,1h 4m 3s,72\ns,0h 0m 0s,1..2\n", ["y"]).line == 5
+    assert refusal("Gain,20\n\ntime,y\n0 s,oops\n9 s,5\n", ["y"]).line == 4
 
 
 def test_durations_may_stand_beside_one_column_under_settings_and_titles(load):

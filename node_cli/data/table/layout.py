@@ -71,7 +71,7 @@ class Layout:
     def aliases(self) -> list[tuple[str, int]]:
         """Where names are spread over two rows: those of the other row, and each under its group's name."""
         header = self.header
-        beside = [row for row in self.above if header and abs(row.line - header.line) == 1]
+        beside = [row for row in self.above if header and _adjoin(row, header)]
         pairs = [sorted([row, header], key=lambda row: row.line) for row in beside if header]
         return [name for upper, lower in pairs for name in self._names_of(upper, lower)]
 
@@ -89,6 +89,10 @@ class Layout:
             found += [(other, column)] * (not is_unit(other) or bool(_WELL.fullmatch(other)))
             found += [(f"{group} {member}", column)] * bool(group and member)
         return found
+
+
+def _adjoin(one: Row, other: Row) -> bool:
+    return one.next_line == other.line or other.next_line == one.line
 
 
 def find_shape(head: list[Row], reading: Reading, file: str) -> Shape:
@@ -112,7 +116,7 @@ def find_shape(head: list[Row], reading: Reading, file: str) -> Shape:
     width = max(widths, key=lambda width: (widths[width], width))
     columns = frozenset(index for _, values in rows for index in values if index < width)
     others = [column for column in range(width) if column not in columns]
-    durations = (c for c in others if 2 * sum(_is_elapsed(row, c) for row, _ in rows) > len(rows))
+    durations = (c for c in others if 2 * sum(_is_elapsed(row, c) for row, _ in rows) >= len(rows))
     return Shape(width, columns, reading.missing - MISSING_WORDS, frozenset(durations))
 
 
