@@ -83,7 +83,7 @@ class Layout:
         self.table.columns[column] = [cells.get(i) for i in range(len(self.lines))]
 
     def insert_empty(self, index: int, time: float) -> None:
-        """Before a line of the same trajectory. If that was its first, the new one has its covariates and inputs."""
+        """Before a line of its trajectory. In place of the first, it takes the covariates and inputs."""
         table, is_first = self.table, index in self.first_lines.values()
         for column, cells in table.columns.items():
             cells.insert(index, None)

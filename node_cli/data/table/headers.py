@@ -1,6 +1,6 @@
 """Matching the names in a config with a file's columns, forgiving case, spaces and a trailing unit."""
 
-from collections.abc import Collection, Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 from itertools import product
 
