@@ -24,6 +24,8 @@ class Code(StrEnum):
     SIMILAR_IDS = "similar-ids"
     UNUSED_DOSING = "unused-dosing"
     MIXED_SERIES = "mixed-series"
+    MIXED_UNITS = "mixed-units"
+    AMBIGUOUS_TIME = "ambiguous-time"
     DEVICE_UNAVAILABLE = "device-unavailable"
     DEVICE_MISMATCH = "device-mismatch"
     UNSUPPORTED_DTYPE = "unsupported-dtype"

@@ -43,7 +43,8 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "--data",
         metavar="FILE",
-        help="new times, inputs, doses and first values, read as the run's table was",
+        action="append",
+        help="new times, inputs, doses and first values, read as the run's table was; repeatable",
     )
     add("--until", metavar="T", type=float, help="the last time, in the data's origin and unit")
     add("--step", metavar="DT", type=float, help="the time between samples (default: the data's own)")
@@ -97,7 +98,7 @@ def _predicted(trained: TrainedModel, options: argparse.Namespace, bands: float 
     from node_cli.runner.inference.destinations import check_file, data_files
 
     trained.require_equations("simulation")
-    in_use = [*data_files(trained.config), *filter(None, [options.data])]
+    in_use = [*data_files(trained.config), *(options.data or ())]
     for key, path in (("--out", options.out), ("--events", options.events), ("--plot", options.plot)):
         if path is not None:
             check_file(path, key, in_use)

@@ -136,6 +136,11 @@ def _wrong_type(hint: Any, value: Any, key: str) -> DiagnosticError:
     fix = ""
     if str in allowed and isinstance(value, int | float):
         fix = "Put it in quotes if it is a name."
+    elif key == "dataset.start":
+        fix = (
+            "Timestamps count from the first row, so give the time from there: "
+            "an hour before it is dataset.start=-1 with dataset.time_unit=hour."
+        )
     elif key in hints.field_hints(Config) and dataclasses.is_dataclass(allowed[0]) and isinstance(value, str):
         fix = f"To choose an option, put `- override /{key}: {value}` in the file's `defaults` list."
     return bad_config(key, f"'{key}' must be {wanted}, not {found}.", fix)

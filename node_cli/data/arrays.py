@@ -4,7 +4,7 @@ import math
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -34,6 +34,7 @@ class Stored:
     shape: Shape
     load: Callable[[], Any]
     content: str = ""  # What it holds, if that is not real numbers.
+    unit: str = ""
 
     def __str__(self) -> str:
         return f"{self.name!r} ({self.content or shape_text(self.shape)})"
@@ -230,11 +231,20 @@ def _hdf5(file: str, is_matlab: bool) -> Iterator[list[Stored]]:
         elif isinstance(node, h5py.Dataset) and is_matlab:
             arrays.append(_matlab_dataset(name, node))
         elif isinstance(node, h5py.Dataset) and node.shape is not None:
-            arrays.extend(_fields(name, node.shape, node.dtype, partial(_unpacked, node)))
+            fields = _fields(name, node.shape, node.dtype, partial(_unpacked, node))
+            arrays.extend(replace(each, unit=_unit(node)) for each in fields)
 
     with h5py.File(file, "r", locking=False) as root:
         root.visititems(visit)
         yield arrays
+
+
+def _unit(node: Any) -> str:
+    stated = (np.ravel(node.attrs[key]) for key in node.attrs if key.lower() in ("units", "unit"))
+    unit = next((each[0] for each in stated if len(each) == 1), "")
+    return (
+        unit.decode(errors="replace") if isinstance(unit, bytes) else unit if isinstance(unit, str) else ""
+    ).strip()
 
 
 def _matlab_dataset(name: str, node: Any) -> Stored:

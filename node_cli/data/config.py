@@ -41,7 +41,7 @@ class TableConfig:
     separator: str | None = None  # One character, or comma, semicolon, tab, space, pipe.
     decimal: str | None = None  # point or comma.
     day_first: bool | None = None
-    clock: str | None = None  # What 25:30 starts with: hours or minutes.
+    clock: str | None = None  # What 12:30 is: hours, minutes, elapsed or of_day.
     encoding: str | None = None
     # For a file of arrays: time, trajectory or any other word for each axis; or such a list for each array.
     axes: list[str] | dict[str, list[str]] | None = None

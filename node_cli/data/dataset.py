@@ -85,10 +85,20 @@ def with_empty_rows(each: Trajectory, times: Floats) -> tuple[Trajectory, NDArra
     """
     extra = np.setdiff1d(times, each.t)
     before = np.searchsorted(each.t, extra)
+    after = np.minimum(before, len(each) - 1)  # A new row takes the split of the next, or of the last.
     columns = {name: np.insert(values, before, np.nan) for name, values in each.columns.items()}
-    t, split = np.insert(each.t, before, extra), np.insert(each.split, before, each.split[before])
+    t, split = np.insert(each.t, before, extra), np.insert(each.split, before, each.split[after])
     is_original = np.insert(np.ones(len(each), bool), before, False)
     return replace(each, t=t, split=split, columns=columns, lines=None, skip=0), is_original
+
+
+@dataclass(frozen=True)
+class Units:
+    """What a table says of its units, so that other data for the same model can be held to it."""
+
+    time: str = ""
+    columns: dict[str, str] = field(default_factory=dict)
+    elapsed: bool = False  # Its times are durations such as 26:00:00, so 0:30:00 in other data is one too.
 
 
 @dataclass(frozen=True)
@@ -106,6 +116,8 @@ class Dataset:
     levels: dict[str, list[str]] = field(default_factory=dict)  # Of each column whose numbers stand for text.
     findings: tuple[Diagnostic, ...] = ()  # Doubts about how the source was read.
     unit_doubt: str = ""  # What to try if the fit fails, where timestamps became seconds by default.
+    units: Units = field(default_factory=Units)
+    layout_doubt: str = ""  # The key to try if no column is found to fit.
 
     @property
     def columns(self) -> list[str]:

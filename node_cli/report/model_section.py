@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
+from node_cli.data.config import TableConfig
 from node_cli.models.config import EquationsConfig, HamiltonianConfig, MlpConfig, ParameterConfig
 from node_cli.models.values import initial_of
 from node_cli.report.digest import number, with_error
@@ -21,7 +22,8 @@ Line = tuple[str, str, str]  # What is defined, the expression, and a remark.
 def equations(view: View) -> Html:
     """Long lists are folded, but never the equations themselves."""
     spec, model = view.config.model, view.simulation.timeline.model
-    groups = _written(spec) if isinstance(spec, EquationsConfig) else {"": list(_unwritten(view))}
+    start = view.config.dataset.start if isinstance(view.config.dataset, TableConfig) else None
+    groups = _written(spec, start) if isinstance(spec, EquationsConfig) else {"": list(_unwritten(view))}
     groups["Networks"] = [
         (f"{name}{_inputs(view, name)}:", f"layers {'-'.join(map(str, sizes))}, {net.activation}", "")
         for name, net in model.networks.items()
@@ -61,12 +63,15 @@ def _marked(text: str, trained: dict[str, str]) -> Html:
     )
 
 
-def _written(spec: EquationsConfig) -> dict[str, list[Line]]:
+def _written(spec: EquationsConfig, start: float | None) -> dict[str, list[Line]]:
     starts = {name: initial_of(spec.states.get(name)) for name in spec.equations}
     trained = {name: each for name, each in spec.parameters.items() if isinstance(each, ParameterConfig)}
     constants = {name: each for name, each in spec.parameters.items() if name not in trained}
     return {
-        "": [(f"d{name}/dt =", _brief(text), _start(starts[name])) for name, text in spec.equations.items()],
+        "": [
+            (f"d{name}/dt =", _brief(text), _start(starts[name], start))
+            for name, text in spec.equations.items()
+        ],
         "Definitions": _assignments(spec.define),
         "Observed": _assignments(spec.observe),
         "Constants": _assignments(constants),
@@ -80,8 +85,10 @@ def _written(spec: EquationsConfig) -> dict[str, list[Line]]:
     }
 
 
-def _start(value: object) -> str:
-    return f"from {'its first observation' if value is None else _brief(value)}"
+def _start(value: object, time: float | None) -> str:
+    if time is None:
+        return f"from {'its first observation' if value is None else _brief(value)}"
+    return f"from {'its observed or fitted value' if value is None else _brief(value)} at t = {time:.10g}"
 
 
 def _assignments(values: Mapping[str, object]) -> list[Line]:

@@ -60,7 +60,9 @@ def _paths(canvas: Canvas, axes: Axes, curves: Curves, x: Floats, y: Floats) -> 
     smooth = curves.smooth
     artists.trajectory_lines(canvas, axes, curves, smooth, x, y)
     offsets, shown = smooth.timeline.offsets, np.isin(smooth.indices, curves.shown)
-    first, last = offsets[:-1][shown], offsets[1:][shown] - 1
+    earlier = np.array([np.searchsorted(each.t, each.start) for each in smooth.timeline.trajectories])
+    last = offsets[1:][shown] - 1
+    first = np.minimum((offsets[:-1] + earlier)[shown], last)
     ring = {"markerfacecolor": "none", "markeredgewidth": 1, "markersize": 8 if len(first) < 12 else 4}
     (canvas.legend["start"],) = axes.plot(x[first], y[first], "o", color=COLOURS[3], zorder=3, **ring)  # type: ignore[arg-type]
     if not curves.measured:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import json
 import zipfile
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from node_cli.data.dataset import Dataset, Trajectory
+from node_cli.data.dataset import Dataset, Trajectory, Units
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError
 from node_cli.runs.files import replacing
 
@@ -72,6 +72,7 @@ def _arrays(saved: SavedModel) -> dict[str, Any]:
         "hold": dataset.hold,
         "covariates": dataset.covariates,
         "image_shape": dataset.image_shape,
+        "units": asdict(dataset.units),
         "arrays": list(dataset.arrays),
         "trajectories": [
             {"id": each.id, "start": float(each.start), "skip": each.skip, "covariates": each.covariates}
@@ -102,4 +103,5 @@ def _dataset(header: dict[str, Any], arrays: dict[str, Any]) -> Dataset:
     shape = header["image_shape"] and tuple(header["image_shape"])
     files = {text: arrays[f"array_{i}"] for i, text in enumerate(header.get("arrays", []))}
     inputs, covariates = tuple(header["inputs"]), tuple(header["covariates"])
-    return Dataset(trajectories, inputs, header["hold"], covariates, (), shape, arrays=files)
+    units = Units(**header.get("units", {}))
+    return Dataset(trajectories, inputs, header["hold"], covariates, (), shape, arrays=files, units=units)

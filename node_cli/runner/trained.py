@@ -47,7 +47,7 @@ from node_cli.training.simulation import simulation_problem
 from node_cli.training.tasks.module import solve_defaults
 from node_cli.training.timeline import Timeline
 
-Data = str | Path | pd.DataFrame
+Data = str | Path | Sequence[str | Path] | pd.DataFrame
 
 
 class TrainedModel:
@@ -239,10 +239,11 @@ class TrainedModel:
     @phase("Reading the data")
     def _read(self, data: Data, changes: Changes) -> Dataset:
         if not isinstance(data, pd.DataFrame):
-            return read_new_data(str(data), self.config, self.dataset, self.model, changes)
+            paths = [*map(str, data)] if isinstance(data, list | tuple) else [str(data)]
+            return read_new_data(paths, self.config, self.dataset, self.model, changes)
         with TemporaryDirectory() as folder:
             data.to_csv(path := Path(folder, "DataFrame.csv"), index=False)
-            return read_new_data(str(path), self.config, self.dataset, self.model, changes, own_file=True)
+            return read_new_data([str(path)], self.config, self.dataset, self.model, changes, own_file=True)
 
     def _args(self, trajectory: Trajectory) -> Floats:
         """The trajectory's arguments.

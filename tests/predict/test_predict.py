@@ -234,3 +234,15 @@ def test_help_imports_no_torch():
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+
+
+def test_new_files_are_all_read_with_their_warnings_and_in_the_trained_unit(predict, tmp_path):
+    for name, text in {
+        "a": "Hour;Conc;drip;kg;mg\n0;1;0;2;\n1;;0;2;4\n",
+        "b": "Hour;Conc;drip;kg;mg;ADDL\n0;1;0;2;4;3\n1;;0;2;;\n",
+        "c": "Hour (min);Conc;drip;kg;mg\n0;1;0;2;\n1;;0;2;4\n",
+    }.items():
+        (tmp_path / f"{name}.csv").write_text(text)
+    table, messages = predict("dosed", "--data", tmp_path / "a.csv", "--data", tmp_path / "b.csv")
+    assert (table.trajectory.unique().tolist(), "unused-dosing" in messages) == (["a", "b"], True)
+    assert "different units" in predict("dosed", "--data", tmp_path / "c.csv", status=2)[1]

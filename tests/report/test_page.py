@@ -133,3 +133,18 @@ def test_a_signal_stops_the_drawing(view_of, monkeypatch):
     monkeypatch.setattr(interrupt.requested, "value", signal.SIGINT)
     with pytest.raises(interrupt.Interrupted):
         write_report(view)
+
+
+def test_a_start_after_the_last_row_is_drawn_and_dated(view_of):
+    view = view_of(table="t,y\n0,4\n1,2\n2,1\n", model=DECAY, dataset={"start": 3}, report=True)
+    assert "fit" in plots(view)
+    assert " at t = 3" in (view.folder / "report.html").read_text(encoding="utf-8")
+
+
+def test_a_plot_that_fails_is_in_the_log(view_of, monkeypatch):
+    def fit(curves):
+        raise IndexError("no such row")
+
+    monkeypatch.setattr("node_cli.report.plots._painters", lambda curves: [fit])
+    view = view_of(table="t,y\n0,4\n1,2\n2,1\n", model=DECAY, report=True)
+    assert "The plot 'fit' could not be drawn" in (view.folder / "train.log").read_text(encoding="utf-8")

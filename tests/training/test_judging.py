@@ -32,6 +32,11 @@ def test_a_short_record_shows_the_wrong_order_of_a_reaction_or_says_that_it_cann
     assert run.codes & {"few-samples", "poor-fit"} == {code}
 
 
+def test_a_short_record_that_its_mean_fits_better_is_in_doubt(tmp_path):
+    columns = {"t": [2, 4, 8, 12, 26, 30, 31, 60], "y": [0.67, 0.44, 0.21, 0.09, 0.005, 0.9, 0.004, 0.82]}
+    assert severity(fit(tmp_path, columns, decay()), "few-samples") == "warning"
+
+
 def test_a_small_pattern_is_only_advice(tmp_path):
     run = fit(tmp_path, {"t": T, "y": noisy(np.exp(-T) + 0.004 * np.sin(3 * T), 0.0005)}, decay())
     assert severity(run, "poor-fit") == "advice"

@@ -39,6 +39,7 @@ class TextSheet:
     """A file's lines, numbered from 1."""
 
     decimal: str | None = None
+    elapsed: frozenset[str] = frozenset()
 
     def __init__(self, content: bytes, reading: Reading, file: str) -> None:
         text, self.notes = decode(content, reading.encoding, file)

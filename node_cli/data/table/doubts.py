@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from node_cli.data.reading import quoted
+from node_cli.data.table.clocks import ambiguous_times
 from node_cli.data.table.mixed import mixed_series
 from node_cli.data.table.names import fold, without_unit
 from node_cli.data.table.numbers import Mask
@@ -34,7 +35,7 @@ def doubts(records: Sequence[Record], key: str) -> tuple[Diagnostic, ...]:
     ids = (name for record in records for name in record.groups)
     names = (name for record in records if record.long for name in record.long.names)
     found = [*_similar(ids, "ids", "trajectories", file), *_similar(names, "names", "columns", file)]
-    found += _unjoined(records, key)
+    found += [*_unjoined(records, key), *ambiguous_times(records, key)]
     for record in records:
         found += [*_unused_dosing(record, key), *mixed_series(record, key)]
     kinds: dict[str, Diagnostic] = {}

@@ -54,6 +54,8 @@ class _Worksheet:
         mark = reading.decimal or evident_mark(typed) or (None if re.search(r"\d,\d{3}", typed) else ".")
         rows = (Row(line, [_text(cell, mark or ".") for cell in row]) for line, row in enumerate(cells, 1))
         self.every = [replace(row, comment=bool(re.match(r"#+ ", row.cells[0]))) for row in rows]
+        lengths = (cell for row in cells for cell in row if isinstance(cell, datetime.timedelta))
+        self.elapsed = frozenset(_text(cell, ".") for cell in lengths)
         self.file, self.reading, self.decimal, self.notes = file, reading, mark, [f"sheet {quoted(name)}"]
 
     def rows(self, lines: list[int] | None) -> Iterator[Row]:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -49,6 +49,7 @@ class _Tabulator:
         self.arrays = {
             name if last[name := each.name.rpartition("/")[2]] == 1 else each.name: each for each in stored
         }
+        self.durations = self._read_clock()
         self.axes = self._stated_axes()
         self.asked = {_ELEMENT.sub("", name) for name in reading.expected}
         self.asked |= {name.rstrip("0123456789") for name in reading.expected if name.endswith("0")}
@@ -73,7 +74,24 @@ class _Tabulator:
         notes = [f"{form.name}: {listed([self._described(name, axes) for name, axes in placed.items()])}"]
         if left := [each for name, each in self.arrays.items() if name not in placed]:
             notes.append(f"not read: {contents(left)}")
-        return RawTable(self.file, headers, NumberTexts(values), lines, notes, decimal=".", ids=ids)
+        owners = [name for name, block in zip(placed, blocks, strict=False) for _ in range(len(block))]
+        units = {column: unit for column, name in enumerate(owners) if (unit := self.arrays[name].unit)}
+        durations = frozenset(column for column, name in enumerate(owners) if name == self.durations)
+        raw = RawTable(self.file, headers, NumberTexts(values), lines, notes, decimal=".", ids=ids)
+        return replace(raw, units=units, durations=durations)
+
+    def _read_clock(self) -> str | None:
+        """If the times are NumPy's durations, turns them into seconds and gives their name."""
+        numeric = {name: each for name, each in self.arrays.items() if each.shape and not each.content}
+        clock = self._time_vector(numeric) or self._time_vector(self.arrays)
+        if clock is None or not clock.content:
+            return None
+        if clock.content != "durations":
+            message, fix = f"{quoted(clock.name)} holds {clock.content}.", "Save the times as numbers."
+            raise self._refusal(message, f"{fix} Or set dataset.time or dataset.dt.", "dataset.time")
+        name = next(name for name, each in self.arrays.items() if each is clock)
+        self.arrays[name] = Stored(clock.name, clock.shape, lambda: clock.load() / np.timedelta64(1, "s"))
+        return name
 
     def _stated_axes(self) -> dict[str, _Axes]:
         """A list under `axes` is for every array with that many axes, and a mapping names each array."""
@@ -186,7 +204,17 @@ class _Tabulator:
         if array.shape == (self.trajectories,):
             return _Axes(trajectory=0)
         message = f"No axis of {array} has the length of the time, {self.times}."
-        raise self._refusal(message, "Save it with a value for each time, or set dataset.time.", None)
+        fix = "Save it with a value for each time, or set dataset.time."
+        for other, each in self.arrays.items():
+            if len(each.shape) == 2 and {*each.shape} == {self.times, math.prod(array.shape)}:
+                axes = ", ".join(TIME if size == self.times else TRAJECTORY for size in each.shape)
+                setting = f"'{_KEY}={{{other}: [{axes}]}}'"
+                raise self._refusal(
+                    message, f"If it has a value for each trajectory, set {setting}. Otherwise: {fix}"
+                )
+        if len(array.shape) == 1 and not self.trajectories:
+            fix += f" If it has a value for each trajectory, {_KEY} must say which axis counts them."
+        raise self._refusal(message, fix, None)
 
     def _columns(self, array: Stored, axes: _Axes) -> Floats:
         """A row of the result is a column of the table, with one trajectory after another."""

@@ -9,15 +9,16 @@ import numpy as np
 from node_cli.data.config import Column
 from node_cli.data.dataset import Floats
 from node_cli.data.reading import quoted
-from node_cli.data.table.durations import seconds_of
+from node_cli.data.table.days import DAY
 from node_cli.data.table.headers import Headers
 from node_cli.data.table.ids import table_labels
-from node_cli.data.table.names import fold, time_unit_of
-from node_cli.data.table.raw import RawTable, listed, listed_headers
+from node_cli.data.table.names import fold
+from node_cli.data.table.raw import RawTable, listed_headers
 from node_cli.data.table.record import Record, widened
 from node_cli.data.table.roles import Request
 from node_cli.data.table.series import Series
-from node_cli.data.table.times import DAY, PLAIN_NUMBERS, Instant
+from node_cli.data.table.times import DURATIONS, PLAIN_NUMBERS, Instant
+from node_cli.data.table.units import common_units
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, MissingColumn, bad_config, bad_data
 
 
@@ -30,6 +31,7 @@ def join(tables: Sequence[RawTable], request: Request) -> tuple[list[Record], li
     ]
     _check_names(records, request)
     _check_clocks(records, labels)
+    common_units(records, None)  # Before times in different units are found to overlap.
     origins, parts = _origins(records), dict[str, dict[str, Series]]()
     for record, label in zip(records, labels, strict=True):
         for series in record.series(origins):
@@ -105,13 +107,13 @@ def _check_clocks(records: list[Record], labels: list[str]) -> None:
     for label, kind, record in zip(labels, kinds, records, strict=True):
         if kind != kinds[0]:
             message = f"The times of {labels[0]} are {kinds[0]}, and those of {label} are {kind}."
-            raise bad_data(message, "To join them, write their times in one way.", record.raw.file)
-    titles = [each.raw.title(each.roles.time) for each in records if each.roles.time is not None]
-    units = {size: title for title in titles if (size := seconds_of(f"1 {time_unit_of(title)}"))}
-    if len(units) > 1 and kinds[0] == PLAIN_NUMBERS:
-        message = f"The times seem to have different units: {listed([*map(quoted, units.values())])}."
-        raise bad_data(message, "To join the files, give their times one unit.", records[0].raw.file)
-    clocks = [each.times.values for each in records if each.times and each.times.wraps]
+            fix = "To join them, write their times in one way."
+            if {kind, kinds[0]} == {DURATIONS, "clock times"}:
+                fix += " If all are durations, set dataset.clock=elapsed."
+            raise bad_data(message, fix, record.raw.file)
+    clocks = [
+        each.times.values for each in records if each.times and each.times.wraps and kinds[0] != DURATIONS
+    ]
     if len(clocks) > 1 and max(map(np.nanmax, clocks)) - min(map(np.nanmin, clocks)) > DAY / 2:
         message = "These times of day lie over 12 hours apart, so nothing shows which day each is on."
         raise bad_data(message, "To join the files, add the dates.", records[0].raw.file)

@@ -8,7 +8,16 @@ from itertools import takewhile
 from node_cli.data.reading import quoted
 from node_cli.data.table.cells import MISSING_WORDS, Kind, kind_of
 from node_cli.data.table.durations import is_duration
-from node_cli.data.table.names import CALENDAR_WORD, PLAINEST, fold, is_unit, tidy, time_rank, without_unit
+from node_cli.data.table.names import (
+    CALENDAR_WORD,
+    PLAINEST,
+    as_unit,
+    fold,
+    is_unit,
+    tidy,
+    time_rank,
+    without_unit,
+)
 from node_cli.data.table.raw import Reading, Row, on_lines
 from node_cli.diagnostic import bad_data
 
@@ -74,6 +83,13 @@ class Layout:
         beside = [row for row in self.above if header and _adjoin(row, header)]
         pairs = [sorted([row, header], key=lambda row: row.line) for row in beside if header]
         return [name for upper, lower in pairs for name in self._names_of(upper, lower)]
+
+    def units(self) -> dict[int, str]:
+        """From the rows between the header and the data."""
+        under = [row for row in self.above if self.header and row.line > self.header.line]
+        rows = [row for row in under if not row.comment or len(row.cells) == self.shape.width]
+        cells = ((column, cell.strip()) for row in reversed(rows) for column, cell in enumerate(row.cells))
+        return {c: unit for c, cell in cells if (unit := as_unit(cell)) and not _WELL.fullmatch(unit)}
 
     def _names_of(self, upper: Row, lower: Row) -> list[tuple[str, int]]:
         width, rows = max(self.shape.values) + 1, (upper, lower)

@@ -21,6 +21,7 @@ from node_cli.data.table.files import find_files
 from node_cli.data.table.ids import name_by_table, set_apart, table_labels
 from node_cli.data.table.joined import join
 from node_cli.data.table.long import long_keys
+from node_cli.data.table.mixed import layout_doubt
 from node_cli.data.table.names import fold
 from node_cli.data.table.raw import RawTable, Reading, counted, listed
 from node_cli.data.table.record import Record
@@ -29,6 +30,8 @@ from node_cli.data.table.series import Series, trajectory_of
 from node_cli.data.table.settings import check_settings, inherit_for_test, leading_rows, reading_of
 from node_cli.data.table.sheets import EVERY_BLOCK, Survey, read_tables
 from node_cli.data.table.times import PLAIN_NUMBERS
+from node_cli.data.table.transposed import VALUE, rows_as_runs
+from node_cli.data.table.units import common_units
 from node_cli.diagnostic import Code, DiagnosticError, EmptyColumn, MissingColumn, bad_data
 from node_cli.expressions.shapes import element_names
 
@@ -38,14 +41,17 @@ if TYPE_CHECKING:
 Reader = Callable[[str, Reading], tuple[RawTable, ...]]
 
 
-def load_table(config: TableConfig, wanted: Wanted) -> Dataset:
+def load_table(config: TableConfig, wanted: Wanted, trained: Dataset | None = None) -> Dataset:
+    """`trained` is the training data, if this is new data for the same model."""
     check_settings(config, "dataset")
     check_share(config.validation)
     test = inherit_for_test(config)
     read = lru_cache(maxsize=None if test else 0)(read_tables)  # A test record may be in the same file.
     asked = Reading(expected=_expected_names(config, wanted), everything=wanted.everything)
     reserved = tuple(test.columns.values()) if test and test.path == config.path else ()
-    request = Request(config, "dataset", wanted, _conditions(config, "dataset"), reserved=reserved)
+    request = Request(
+        config, "dataset", wanted, _conditions(config, "dataset"), reserved=reserved, trained=trained
+    )
     training = _without_masked_elements(_load(request, read, asked), wanted)
     _refuse_empty_columns(training)
     training = replace(training, trajectories=hold_out(training.trajectories, config.validation))
@@ -58,7 +64,7 @@ def _with_test(
     same = Wanted(wanted.required, tuple(training.measured), arrays=wanted.arrays, censoring=wanted.censoring)
     conditions = _conditions(config, "dataset.test")
     request = Request(config, "dataset.test", same, conditions, training.inputs, training.covariates)
-    test = _load(replace(request, estimate_start=leading), read, asked)
+    test = _load(replace(request, estimate_start=leading, trained=training), read, asked)
     present = test.trajectories[0].columns
     scored = {name for name in training.measured if name in present and _has_values(test, name)}
     if training.measured and not scored:
@@ -82,6 +88,8 @@ def _with_test(
 
 
 def _load(request: Request, read: Reader, asked: Reading) -> Dataset:
+    if request.trained and request.trained.units.elapsed and request.config.clock in (None, "hours"):
+        request = replace(request, config=replace(request.config, clock="elapsed"))
     files, reading = find_files(request.config.path, f"{request.key}.path"), reading_of(request.config, asked)
     readings = dict.fromkeys(files, reading)
     while True:
@@ -129,6 +137,9 @@ def _record(raw: RawTable, request: Request, tables: list[RawTable]) -> Record:
         if not isinstance(fault.cause, MissingColumn) or request.config.long or in_condition:
             raise
         name = fault.cause.name
+        if request.config.transpose and (name == VALUE or fault.key == f"{request.key}.trajectory"):
+            fix = f"{rows_as_runs(request.key)} Otherwise: {fault.fix}"
+            raise DiagnosticError(replace(fault, fix=fix)) from None
         if holder := next((each for each in tables if fold(name) in map(fold, each.headers)), None):
             fix = (
                 f"{Path(holder.file).name} has it: if the tables record one run, set {request.key}.join=true."
@@ -153,13 +164,16 @@ def _dataset(tables: list[RawTable], request: Request, files: list[str]) -> Data
     dataset = Dataset(trajectories, request.inputs or (), config.hold, request.covariates or ())
     if not dataset.measured:
         _refuse_unmeasured(tables[0], request)
+    units, clashes = common_units(records, request.trained)
     unused = {record.unused_columns for record in records}
     return replace(
         dataset,
         notes=(_summary(dataset, files), *_merged_notes(records)),
         unused_columns=unused.pop() if len(unused) == 1 else (),
         levels={name: [*map(str, config.levels[name])] for name in columns if name in config.levels},
-        findings=doubts(records, request.key),
+        findings=(*clashes, *doubts(records, request.key)),
+        units=units,
+        layout_doubt="" if dataset.measured else layout_doubt(records[0], request.key),
         unit_doubt=_unit_doubt(records[0], dataset),
     )
 

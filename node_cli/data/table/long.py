@@ -18,7 +18,9 @@ from node_cli.data.table.numbers import NumberReader
 from node_cli.data.table.raw import Indices, RawTable, listed
 from node_cli.diagnostic import bad_config
 
-OF_VALUES = re.compile(r"values?|val|dv|measurements?|result|reading|conc(?:entration)?|wert")
+OF_VALUES = re.compile(
+    r"values?|val|dv|measurements?|result|reading|conc(?:entration)?|(?:mess)?wert|ergebnis"
+)
 _MOST_NAMES = 100_000
 
 

@@ -12,7 +12,7 @@ from node_cli.data.table.long import OF_VALUES, long_setting
 from node_cli.data.table.names import fold, repeats_time, time_rank
 from node_cli.data.table.raw import Indices, Row, listed
 from node_cli.data.table.record import Record
-from node_cli.data.table.transposed import is_title, rises
+from node_cli.data.table.transposed import is_title, rises, rows_as_runs
 from node_cli.diagnostic import Code, Diagnostic
 
 _OF_NAMES = re.compile(r"name|var(?:iable)?|analyte|species|compound|observable(?:id)?|dvid|ytype|cmt")
@@ -20,14 +20,17 @@ _OF_NAMES = re.compile(r"name|var(?:iable)?|analyte|species|compound|observable(
 _MAYBE_OF_NAMES = re.compile(
     r"(?:measure(?:ment)?|quantity|parameter|metric|channel|signal|field|key|tag)(?:id|name)?"
 )
-_OF_UNITS = re.compile(r"units?|uom|einheit")
+_OF_UNITS = re.compile(rf"(?:{OF_VALUES.pattern})?(?:units?|uom|einheit)")
+_OF_SUBJECTS = re.compile(
+    r"#?id|(?:u?subj(?:ect)?|patient|participant|individual|animal|mouse|rat|run|trajectory)(?:id|no|nr)?"
+)
 _OF_REPLICATES = re.compile(r"(?:tech(?:nical)?|bio(?:logical)?)?rep(?:l|licate|eat|etition)?(?:id|no)?")
 _MOST_COLUMNS, _MOST_ROWS = 20, 20_000  # Enough to see a pattern in.
 
 
 def mixed_series(record: Record, key: str) -> Iterator[Diagnostic]:
     if record.raw.numbers is None and record.measured:
-        for check in (_across, _own_times, _labelled_rows, _restarts):
+        for check in (_across, _own_times, _pooled, _labelled_rows, _restarts):
             yield from check(record, key)
 
 
@@ -73,6 +76,55 @@ def _own_times(record: Record, key: str) -> Iterator[Diagnostic]:
                 record, message, f"For tables side by side, set {key}.block=all and {key}.join=true."
             )
             return
+
+
+def _pooled(record: Record, key: str) -> Iterator[Diagnostic]:
+    """Subjects in one trajectory, who then share their doses and inputs. Their times need not be the same."""
+    raw, purposes = record.raw, record.request.wanted.required.values()
+    is_driven = bool(record.roles.inputs) or any("events" in purpose for purpose in purposes)
+    if record.times is None or not (is_driven or record.roles.trajectory is None):
+        return
+    rows = max(record.groups.values(), key=len)[:_MOST_ROWS]
+    t = record.times.values[rows]
+    for column in [c for c in record.unused if not record.long or c < record.long.first][:_MOST_COLUMNS]:
+        is_id = bool(_OF_SUBJECTS.fullmatch(fold(raw.headers[column])))
+        if not (is_id or (is_driven and not record.long and (t[1:] < t[:-1]).any())):
+            continue
+        labels = np.array(raw.cells(column), object)[rows]
+        spans = pd.Series(t).groupby(labels).agg(["min", "max"]).drop("", errors="ignore").sort_values("min")
+        spans = spans[spans["min"] < spans["max"]]  # A sample's id has one time.
+        overlap = (spans["min"].to_numpy()[1:] < spans["max"].to_numpy()[:-1]).any()
+        restarts = np.array_equal(labels[1:] != labels[:-1], t[1:] < t[:-1])
+        if overlap and (is_id or restarts):
+            which = (
+                f"{listed([*map(quoted, spans.index)], 3)} in the unused column {quoted(raw.title(column))}"
+            )
+            message = (
+                f"The rows of {which} are one trajectory" + ", with the doses and inputs of all" * is_driven
+            )
+            title = raw.headers[column] if raw.headers[column].isidentifier() else column
+            fix = f"If they are separate runs, set {key}.trajectory={title}."
+            fix += " For replicates, name it 'replicate'." * (not is_driven)
+            yield _found(record, f"{message}.", fix, sure=is_driven)
+
+
+def layout_doubt(record: Record, key: str) -> str:
+    """The key to try, for a table in which the model finds no measurement."""
+    raw = record.raw
+    if record.config.transpose:
+        return rows_as_runs(key) if record.roles.trajectory is None else ""
+    if record.times is None or record.long or raw.numbers is not None:
+        return ""
+    rows = max(record.groups.values(), key=len)[:_MOST_ROWS]
+    t = record.times.values[rows].tolist()
+    for column in record.unused[:_MOST_COLUMNS] if 3 * len(set(t)) <= 2 * len(t) else ():
+        labels = np.array(raw.cells(column), object)[rows].tolist()
+        names = [*dict.fromkeys(labels)]
+        tells_apart = 2 * len(set(zip(t, labels, strict=True))) >= 3 * len(set(t))
+        if tells_apart and 2 * len(names) <= len(t) and not any(map(is_number, names)):
+            which = f"{listed([*map(quoted, names)], 3)} in column {quoted(raw.title(column))}"
+            return f"If {which} are what was measured, set {long_setting(raw, column, key)}."
+    return ""
 
 
 def _labelled_rows(record: Record, key: str) -> Iterator[Diagnostic]:

@@ -61,6 +61,18 @@ def time_unit_of(header: str) -> str:
     return unit if re.fullmatch(_TIME_UNIT + "|months?", unit) else ""
 
 
+def unit_in(header: str) -> str:
+    """The unit in `y (mg/L)`; empty for a remark, as in `y (left)`."""
+    return as_unit(header[len(without_unit(header)) :].removeprefix(" in ").lstrip(" /,"))
+
+
+def as_unit(cell: str) -> str:
+    """Without its brackets; empty if it is none."""
+    unit = tidy(cell[1:-1] if re.fullmatch(_BRACKETED, cell) else cell)
+    is_such = re.fullmatch(rf"{_UNIT}|months?|[^\W\d]\S*/[^\W\d]\S*", unit, re.IGNORECASE)
+    return unit if is_such and unit.strip("-1") and unit.lower() != "n/a" else ""
+
+
 def time_rank(header: str) -> int | None:
     """How surely a header means time, with 0 the surest; None if it does not."""
     name = without_unit(header)

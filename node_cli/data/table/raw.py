@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,11 +15,13 @@ from numpy.typing import NDArray
 from node_cli.data.dataset import Floats
 from node_cli.data.elements import abridged
 from node_cli.data.reading import quoted
-from node_cli.data.table.cells import Kind, kind_of
+from node_cli.data.table.cells import MISSING_WORDS, Kind, kind_of
 from node_cli.data.table.durations import is_duration
+from node_cli.data.table.names import fold, time_unit_of, without_unit
 from node_cli.diagnostic import DiagnosticError, bad_data
 
 Indices = NDArray[np.int64]
+_OF_UNITS = re.compile(r"(.*?)[-.]?(?:units?|uom|einheit)|units?(?:of)?(.+)")
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,9 @@ class Sheet(Protocol):
     notes: list[str]
 
     @property
+    def elapsed(self) -> frozenset[str]: ...
+
+    @property
     def separator(self) -> str | None: ...
 
     @property
@@ -138,6 +144,8 @@ class RawTable:
     spare: frozenset[int] = frozenset()  # Columns that are no measurements, even if they are numbers.
     durations: frozenset[int] = frozenset()  # Columns whose type says that their numbers are seconds.
     cell_lines: Mapping[int, Indices] = field(default_factory=dict)  # Where they are not their row's.
+    units: Mapping[int, str] = field(default_factory=dict)  # From a row of units, or an array's attribute.
+    elapsed: frozenset[str] = frozenset()  # Cells such as 0:30:00 that a workbook formats as durations.
 
     @property
     def numbers(self) -> Floats | None:
@@ -158,6 +166,29 @@ class RawTable:
         names = (name for name, other in self.aliases if other == column)
         return self.headers[column] or next(names, self.title(column))
 
+    @cached_property
+    def unit_columns(self) -> dict[int, int]:
+        """For a column such as `dose`, the one such as `dose_unit`."""
+        if self.numbers is not None:
+            return {}
+        titles = [fold(without_unit(header)) for header in self.headers]
+        matches = ((column, _OF_UNITS.fullmatch(title)) for column, title in enumerate(titles))
+        owners = {match[1] or match[2]: column for column, match in matches if match}
+        return {column: owners[title] for column, title in enumerate(titles) if title in owners}
+
+    def units_beside(self, column: int) -> list[str]:
+        if column not in self.unit_columns:
+            return []
+        pairs = zip(self.cells(self.unit_columns[column]), self.cells(column), strict=True)
+        units = dict.fromkeys(unit for unit, cell in pairs if cell.lower() not in MISSING_WORDS)
+        return [unit for unit in units if kind_of(unit) is Kind.TEXT]
+
+    def time_units(self, column: int) -> list[str]:
+        """All that are stated: in the header, under it, in an attribute or in a column of units."""
+        others = [self.units.get(column, "").partition(" since ")[0], *self.units_beside(column)]
+        titles = [self.headers[column], *(f"t ({unit})" for unit in others)]
+        return [*dict.fromkeys(filter(None, map(time_unit_of, titles)))]
+
     def present(self) -> list[int]:
         """The columns with a header or a cell. A trailing separator makes one with neither."""
         return [column for column, header in enumerate(self.headers) if header or self.texts[column].strip()]
@@ -174,7 +205,8 @@ class RawTable:
         headers, texts = [self.headers[c] for c in columns], [self.texts[c] for c in columns]
         aliases = [(name, columns.index(column)) for name, column in self.aliases if column in columns]
         count = max(text.rstrip("\n").count("\n") + 1 for text in texts)
-        return replace(self, headers=headers, texts=texts, aliases=aliases).cut(0, count)
+        units = {new: self.units[old] for new, old in enumerate(columns) if old in self.units}
+        return replace(self, headers=headers, texts=texts, aliases=aliases, units=units).cut(0, count)
 
     def bad_cell(self, row: int, column: int, problem: str, fix: str) -> DiagnosticError:
         """`problem` continues the sentence "Column 'x' has '12a', ..."."""

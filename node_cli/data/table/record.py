@@ -16,7 +16,7 @@ from node_cli.data.table.raw import Indices, RawTable, counted, listed, listed_h
 from node_cli.data.table.roles import Request, assign_roles
 from node_cli.data.table.series import Series
 from node_cli.data.table.settings import DECIMAL_MARKS
-from node_cli.data.table.times import Instant, Times, read_times
+from node_cli.data.table.times import Instant, Times, read_times, with_days
 from node_cli.diagnostic import bad_config, suggest
 
 
@@ -62,6 +62,10 @@ class Record:
             raise too_large(self.raw.file, f"{MAX_CELLS:,} cells")
         self.parsed = {name: self._parsed(name, column) for name, column in roles.columns.items()}
         self.groups = group_rows(self.raw, roles.trajectory, self._timed_rows())
+        if self.times is not None and roles.time is not None and dates is None:
+            self.times, dates = with_days(
+                self.times, self.numbers, roles.time, [*self.groups.values()], config
+            )
         used = {roles.time, roles.trajectory, self.raw.ids, dates, *roles.columns.values()}
         used |= {*roles.texts.values(), *((self.long.name, self.long.value) if self.long else ())}
         self.unused = [column for column in self.raw.present() if column not in used]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from node_cli.data.config import Column, TableConfig
-from node_cli.data.dataset import Wanted
+from node_cli.data.dataset import Dataset, Wanted
 from node_cli.data.reading import quoted
 from node_cli.data.table.headers import Headers
 from node_cli.data.table.names import CALENDAR_WORD, PLAINEST, fold, time_rank, without_unit
@@ -38,6 +38,7 @@ class Request:
     covariates: tuple[str, ...] | None = None
     reserved: tuple[Column, ...] = ()  # Columns of the same file that belong to the test record.
     estimate_start: int = 0
+    trained: Dataset | None = None  # The data whose units these must have.
 
 
 @dataclass

@@ -30,7 +30,16 @@ def gather(rows: Iterable[tuple[int, list[str]]], layout: Layout, file: str) -> 
     lines = np.array(data_rows.lines, dtype=np.int64)
     notes = [*layout.notes, *data_rows.notes()]
     aliases = [(name, column) for name, column in layout.aliases() if column < data_rows.width]
-    return RawTable(file, headers, texts, lines, notes, no_header=_no_header(layout), aliases=aliases)
+    return RawTable(
+        file,
+        headers,
+        texts,
+        lines,
+        notes,
+        no_header=_no_header(layout),
+        aliases=aliases,
+        units=layout.units(),
+    )
 
 
 class _DataRows:

@@ -65,7 +65,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     ),
     "time": (_is_column, _COLUMN),
     "dt": (lambda v: _is_finite(v) and v > 0, "a positive number"),
-    "start": (_is_finite, "a number"),
+    "start": (_is_finite, "a number; timestamps count from the first row, in dataset.time_unit"),
     "trajectory": (_is_column, _COLUMN),
     "columns": (lambda v: isinstance(v, dict) and all(map(_is_column, v.values())), "{name: header, ...}"),
     "long": (
@@ -92,7 +92,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "separator": (_is_separator, f"one character, or one of {', '.join(SEPARATORS)}"),
     "decimal": (lambda v: str(v) in DECIMAL_MARKS, "point or comma"),
     "day_first": (lambda v: isinstance(v, bool), "true or false"),
-    "clock": (lambda v: v in ("hours", "minutes"), "hours or minutes"),
+    "clock": (lambda v: v in ("hours", "minutes", "elapsed", "of_day"), "hours, minutes, elapsed or of_day"),
     "encoding": (_is_encoding, "an encoding's name, such as utf-8, cp1252 or shift_jis"),
     "sheet": (_is_column, "a sheet's name, or its position from 0"),
     "axes": (

@@ -34,9 +34,10 @@ def read_tables(file: str, reading: Reading) -> tuple[RawTable, ...]:
 
 def _table(sheet: Sheet, lines: list[int] | None, reading: Reading) -> RawTable:
     if not reading.transpose:
-        return sheet.table(lines)
+        return replace(sheet.table(lines), elapsed=sheet.elapsed)
     raw = transposed(list(sheet.rows(lines)), replace(reading, separator=sheet.separator), sheet.file)
-    return replace(raw, separator=sheet.separator, decimal=sheet.decimal, notes=[*raw.notes, *sheet.notes])
+    notes = [*raw.notes, *sheet.notes]
+    return replace(raw, separator=sheet.separator, decimal=sheet.decimal, notes=notes, elapsed=sheet.elapsed)
 
 
 def _chosen(sheet: Sheet, reading: Reading) -> list[RawTable]:

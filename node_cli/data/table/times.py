@@ -3,7 +3,7 @@
 import re
 from array import array
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -13,19 +13,22 @@ from node_cli.data.dataset import Floats
 from node_cli.data.reading import quoted
 from node_cli.data.table.cells import INFINITY_WORDS, STAMP, is_stamp, plain, plain_stamps
 from node_cli.data.table.dates import day_numbers
+from node_cli.data.table.days import DAY, changes, count_days, day_column, runs_one_way
 from node_cli.data.table.durations import SECONDS, is_duration, seconds_of, unsure_minutes
-from node_cli.data.table.names import time_unit_of
 from node_cli.data.table.numbers import Mask, NumberReader
 from node_cli.data.table.raw import Indices, RawTable
 from node_cli.diagnostic import DiagnosticError, bad_config
 
-DAY = 86400
 _DATE_HEADER = re.compile(r"(?<![a-z])(?:date|datum|fecha)", re.IGNORECASE)
+_ELAPSED_HEADER = re.compile(
+    r"elapsed|duration|dauer|laufzeit|(?<![a-z])(?:since|after)(?![a-z])", re.IGNORECASE
+)
+_CLOCK_HEADER = re.compile(r"clock|uhrzeit|of[ _]?day|stamp|utc|local", re.IGNORECASE)
 _SERIAL_DAYS = (25569, 73051)  # A spreadsheet's day numbers for 1970 and 2100.
 
 
 Instant = tuple[float, float]  # Whole seconds, and nanoseconds.
-PLAIN_NUMBERS = "plain numbers"
+PLAIN_NUMBERS, DURATIONS, NUMBERED_DAYS = "plain numbers", "durations", "clock times on numbered days"
 
 
 @dataclass(frozen=True)
@@ -35,15 +38,28 @@ class Times:
     wraps: bool = False  # Times of day with no date.
     kind: str = PLAIN_NUMBERS  # In words. Only times of one kind can be compared.
     unit: int = 1  # In seconds: what timestamps are counted in.
+    may_be_durations: bool = False  # Read as times of day, though nothing shows that they are.
 
     def of(self, rows: Indices, notes: list[str], origin: Instant | None = None) -> Floats:
         """The times of one trajectory, whose rows are given in file order."""
         if self.nanoseconds is None:
             return self.values[rows]
         seconds = _past_midnight(self.values[rows], notes) if self.wraps else self.values[rows]
+        if self.kind == DURATIONS:
+            origin = float(min(seconds.min(), 0) // DAY * DAY), 0.0
         second, nanosecond = origin or _earliest(seconds, self.nanoseconds[rows])
         ticks = (seconds - second) * 1e9 + (self.nanoseconds[rows] - nanosecond)  # Whole, so 0.1 s is 0.1.
         return np.asarray(ticks / (1e9 * self.unit))
+
+    @property
+    def longest_clock(self) -> float:
+        """In seconds, of durations that are written as 0:30:00; NaN for any other times."""
+        is_such = self.kind == DURATIONS and self.nanoseconds is not None
+        return float(np.fmax.reduce(self.values)) if is_such else np.nan
+
+    def midnights(self, rows: Indices) -> int:
+        """How many of them times of day are taken to pass."""
+        return int(np.ptp(_past_midnight(self.values[rows], []) // DAY))
 
     def first(self, rows: Indices) -> Instant:
         return (
@@ -59,8 +75,9 @@ def read_times(numbers: NumberReader, column: int, config: TableConfig) -> tuple
     """The times, and the column of dates that went with them if they are times of day."""
     raw, notes = numbers.raw, numbers.notes
     if column in raw.durations:
+        notes.append(f"durations are counted in {_unit(config)[0]}")
         return Times(
-            numbers.parse(column, placeholders=False).values / _unit(config)[1], kind="durations"
+            numbers.parse(column, placeholders=False).values / _unit(config)[1], kind=DURATIONS
         ), None
     if _holds(numbers, column, is_duration, zeros=True):
         return _from_durations(numbers, column, config), None
@@ -87,10 +104,34 @@ def read_times(numbers: NumberReader, column: int, config: TableConfig) -> tuple
     return _Stamps(numbers, column, config).read(cells), dates
 
 
+def with_days(
+    times: Times, numbers: NumberReader, clock: int, groups: list[Indices], config: TableConfig
+) -> tuple[Times, int | None]:
+    """Times of day on the days that another column numbers, and that column."""
+    raw = numbers.raw
+    # A day's last hour may be written 24:00.
+    ends_days = times.longest_clock == DAY and config.clock != "elapsed"
+    is_of_day = ends_days or (times.wraps and times.kind != DURATIONS)
+    if not is_of_day or (column := day_column(raw, clock)) is None:
+        return times, None
+    cells, days = raw.cells(column), count_days(raw, column)
+    if days is None or not (config.join or any(np.ptp(days[rows]) for rows in groups)):
+        return times, None
+    values = days * DAY + times.values
+    in_order = not ends_days and all(runs_one_way(values[rows]) for rows in groups)
+    if not in_order and all(changes(cells, rows) == times.midnights(rows) for rows in groups):
+        return times, None  # The count begins again, as at a month's end, and the clock alone shows the days.
+    numbers.notes.append(f"days are taken from column {quoted(raw.title(column))}")
+    return replace(times, values=values, wraps=False, kind=NUMBERED_DAYS, may_be_durations=False), column
+
+
 def _refuse_other_unit(raw: RawTable, column: int, config: TableConfig) -> None:
     name, size = _unit(config)
-    if seconds_of(f"1 {time_unit_of(raw.headers[column])}") not in (None, size):
-        message = f"Column {quoted(raw.title(column))} has plain numbers, which are not converted to {name}."
+    if other := [unit for unit in raw.time_units(column) if seconds_of(f"1 {unit}") not in (None, size)]:
+        message = (
+            f"Column {quoted(raw.title(column))} has plain numbers in {quoted(other[0])}, "
+            f"which are not converted to {name}."
+        )
         fix = "Remove it, and give the model's rates in the column's unit; or convert the column."
         raise bad_config("dataset.time_unit", message, fix)
 
@@ -139,7 +180,7 @@ def _from_durations(numbers: NumberReader, column: int, config: TableConfig) -> 
             raise raw.bad_cell(cells.index(cell), column, "which is not a duration with its unit", fix)
         values[cell] = np.nan if seconds is None else float(seconds / unit)
     numbers.notes.append(f"durations are counted in {name}")
-    return Times(np.array([values[cell] for cell in cells]), kind="durations")
+    return Times(np.array([values[cell] for cell in cells]), kind=DURATIONS)
 
 
 def _date_column(numbers: NumberReader, clock: int) -> int | None:
@@ -179,6 +220,7 @@ class _Stamps:
         self.numbers, self.column, self.config = numbers, column, config
         self.forms: dict[tuple[bool, str], int] = {}  # Whether dated, and the kind of zone -> first row.
         self.short: dict[bool, int] = {}  # Times like 12:30, by whether they pass 23:59 -> first row.
+        self.has_halves = False  # AM or PM.
 
     def read(self, cells: list[str]) -> Times:
         dates: dict[str, int] = {"": 0}
@@ -193,13 +235,21 @@ class _Stamps:
         values = self._days([*dates][1:], cells)[np.array(codes)] * DAY + np.array(seconds)
         name, unit = _unit(self.config)
         other = " (dataset.time_unit sets another unit)" * (self.config.time_unit is None)
-        self.numbers.notes.append(f"timestamps become {name} since each trajectory's first row{other}")
         of_day = len(dates) == 1 and self.config.clock != "minutes" and not (values >= DAY).any()
         dated, zone = next(iter(self.forms), (False, ""))
+        is_bare = not (dated or zone or self.has_halves or self.config.clock == "of_day")
+        header = self.raw.shown(self.column)
+        is_typed = not self.raw.elapsed.isdisjoint(cells) or self.config.clock == "elapsed"
+        if is_bare and (is_typed or not of_day or _ELAPSED_HEADER.search(header)):
+            self.numbers.notes.append(f"durations are counted in {name}{other}")
+            return Times(values, np.array(nanoseconds), of_day and not is_typed, DURATIONS, unit)
+        self.numbers.notes.append(f"timestamps become {name} since each trajectory's first row{other}")
         kind = ("timestamps" if dated else "clock times") + {"": "", "offset": " with a zone"}.get(
             zone, f" in {zone}"
         )
-        return Times(values, np.array(nanoseconds), of_day, kind, unit)
+        return Times(
+            values, np.array(nanoseconds), of_day, kind, unit, is_bare and not _CLOCK_HEADER.search(header)
+        )
 
     def _parts(self, row: int, cell: str) -> tuple[str, float, float]:
         stamp = STAMP.fullmatch(cell) if cell else None
@@ -211,6 +261,7 @@ class _Stamps:
         date, hour, minute, second, fraction, half, zone = stamp.groups("")
         zone_kind, offset = _zone(zone)
         self.forms.setdefault((bool(date), zone_kind), row)
+        self.has_halves |= bool(half)
         if not hour:
             return date, 0.0, 0.0
         if not (second or date or half):

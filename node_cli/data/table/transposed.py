@@ -9,12 +9,13 @@ import numpy as np
 from node_cli.data.reading import MAX_CELLS, quoted, too_large
 from node_cli.data.table.cells import Kind, is_number, kind_of
 from node_cli.data.table.layout import SUMMARY
-from node_cli.data.table.names import UNIT_WORD, fold, tidy, time_rank, without_unit
+from node_cli.data.table.names import UNIT_WORD, fold, tidy, time_rank, unit_in, without_unit
 from node_cli.data.table.raw import RawTable, Reading, Row, listed, on_lines
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config, bad_data
 
 TIME, VALUE = "time", "value"  # The names of the columns that the file does not name.
 _NO_TITLE = re.compile(r"^#|\b[0-9]")
+_OF_CONDITIONS = re.compile(r"temp(?:\.|eratur|erature)?|t°.*|cycle(?:nr|no)?\.?")
 _OF_LABELS = re.compile(
     r"(?:(?:well|sample|subject|patient|series|variable|country|region|gene)s?|id|name|label)"
     r"(?:[-./]?(?:id|name|label|code|no\.?|number|#|region))?"
@@ -26,7 +27,13 @@ def transposed(rows: list[Row], reading: Reading, file: str) -> RawTable:
     table = _Across.of([row for row in rows if not row.comment], reading, file)
     titles = [fold(title) for title in table.titles]
     by_row = reading.trajectory is not None and fold(str(reading.trajectory)) in titles
-    return table.as_trajectories() if by_row else table.as_columns()
+    return (
+        table.as_trajectories() if by_row or table.has_labels_at(reading.trajectory) else table.as_columns()
+    )
+
+
+def rows_as_runs(key: str) -> str:
+    return f"To make each row a trajectory, with its numbers in the column '{VALUE}', set {key}.trajectory=0."
 
 
 def times_across(rows: list[Row], reading: Reading) -> Row | None:
@@ -133,6 +140,26 @@ class _Across:
         """Of the columns of labels."""
         return [] if self.clock is None else self.labels(self.clock)
 
+    def has_labels_at(self, position: str | int | None) -> bool:
+        """Whether it means that column of labels. It may also mean a row of ids, which would recur."""
+        if self.clock is None or not isinstance(position, int) or position >= self.span.start:
+            return False
+        row = self.rows[position] if position < len(self.rows) else self.clock
+        ids = self.text(row).split("\n")
+        times = self.text(self.clock).split("\n")
+        return len(set(times)) == len(times) or row is self.clock or len(set(ids)) == len(ids)
+
+    def conditions(self, rows: list[Row]) -> list[Row]:
+        """Those of the first rows that hold for the whole plate, as `Temp. [°C]` over its wells does."""
+        names = [_joined(self.labels(row)) for row in rows]
+        count = 0
+        while count < len(rows) - 1 and (
+            _OF_CONDITIONS.fullmatch(fold(without_unit(names[count])))
+            or (unit_in(names[count]) and not unit_in(names[-1]))
+        ):
+            count += 1
+        return rows[:count]
+
     def labels(self, row: Row) -> list[str]:
         return [*map(tidy, (row.cells + [""] * self.span.start)[: self.span.start])]
 
@@ -180,20 +207,26 @@ class _Across:
         rows, notes, count = self.rows[self.rows.index(self.clock) + 1 :], list(self.notes), len(self.span)
         while rows and SUMMARY.fullmatch(_joined(self.labels(rows[-1]))):
             notes.append(f"skipped line {rows.pop().line} (a summary)")
+        shared = self.conditions(rows)
+        rows, names = rows[len(shared) :], [_joined(self.labels(row)) for row in shared]
+        if shared:
+            notes.append(f"no trajectory, but a column that all share: {listed([*map(quoted, names)])}")
         labels = zip(*map(self.labels, rows), strict=True)
         texts = ["\n".join("\n".join([cell] * count) for cell in column) for column in labels]
         texts += ["\n".join([self.text(self.clock)] * len(rows)), "\n".join(map(self.text, rows))]
+        texts += ["\n".join([self.text(row)] * len(rows)) for row in shared]
         lines = np.repeat(np.array([row.line for row in rows], np.int64), count)
         titles = ["" if title == self.time_name else title for title in self.titles]
+        across = {len(titles): self.clock} | dict(enumerate(shared, len(titles) + 2))
         notes.append(f"each row is a trajectory, with its values in the column '{VALUE}'")
         return RawTable(
             self.file,
-            [*titles, self.time_name, VALUE],
+            [*titles, self.time_name, VALUE, *names],
             texts,
             lines,
             notes,
-            cell_lines={len(titles): np.broadcast_to(np.int64(self.clock.line), len(lines))},
-            spare=frozenset(range(len(titles))),
+            cell_lines={c: np.broadcast_to(np.int64(row.line), len(lines)) for c, row in across.items()},
+            spare=frozenset([*range(len(titles)), *across]),
         )
 
 

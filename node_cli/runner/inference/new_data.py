@@ -12,7 +12,7 @@ from node_cli.data.dataset import TEST, Dataset, Floats, Trajectory, Wanted
 from node_cli.data.elements import families
 from node_cli.data.table.load import load_table
 from node_cli.data.table.names import fold
-from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, EmptyColumn, MissingColumn, bad_data
+from node_cli.diagnostic import Diagnostic, DiagnosticError, EmptyColumn, MissingColumn, bad_data
 from node_cli.models.config import EquationsConfig
 from node_cli.models.formulas import Formulas
 from node_cli.models.model import Model
@@ -28,14 +28,14 @@ _RUN_HEADER = ",".join(LEADING).encode()
 
 
 def read_new_data(
-    path: str, config: Config, trained: Dataset, model: Model, changes: Changes, own_file: bool = False
+    paths: list[str], config: Config, trained: Dataset, model: Model, changes: Changes, own_file: bool = False
 ) -> Dataset:
     """A dataset with the trained one's columns, with zeros in those that the model does not read.
 
     `own_file` says that node-train wrote the file itself, as plain CSV.
     """
     needed = needed_columns(config, trained, model, changes)
-    table = _settings(path, config, trained, needed.required)
+    table = _settings(paths, config, trained, needed.required)
     starts_itself = model.dynamics and not (model.layout.initial or model.layout.firsts or changes.initial)
     if isinstance(config.dataset, SimulatedConfig) and starts_itself:
         table = replace(table, start=0.0)  # The model's initial values are those at t = 0.
@@ -44,15 +44,15 @@ def read_new_data(
         ignore = {at: text for at, text in table.ignore.items() if at != (table.long or {}).get("value")}
         table = replace(table, long=None, transpose=False, block=None, join=False, ignore=ignore)
     try:
-        dataset = _read(table, needed)
+        dataset = _read(table, needed, trained)
     except DiagnosticError as error:
         if table.time is not None or error.diagnostic.key != "dataset.time":
             raise
-        dataset = _timeless(table, needed, config, model, error)
+        dataset = _timeless(table, needed, trained, config, model, error)
     trajectories = [_completed(each, trained) for each in dataset.trajectories]
-    if _has_run_header(path):
+    if all(map(_has_run_header, paths)):
         trajectories = [replace(each, id=_unprotected(each.id, trained)) for each in trajectories]
-    notes = (*dataset.notes, *map(str, (f for f in dataset.findings if f.code == Code.SIMILAR_IDS)))
+    notes = (*dataset.notes, *map(str, (f for f in dataset.findings if f.severity == "warning")))
     return replace(trained, trajectories=trajectories, notes=notes, image_shape=None)
 
 
@@ -117,15 +117,15 @@ def _names_read(model: Model) -> set[str]:
     return {name for part in parts if isinstance(part, Formulas) for name, _, _ in part.leaves}
 
 
-def _settings(path: str, config: Config, trained: Dataset, needed: dict[str, str]) -> TableConfig:
+def _settings(paths: list[str], config: Config, trained: Dataset, needed: dict[str, str]) -> TableConfig:
     inputs: list[Column] = [name for name in trained.inputs if name in needed]
     covariates: list[Column] = [name for name in trained.covariates if name in needed]
-    plain = TableConfig(path=path, trajectory="trajectory", inputs=inputs, covariates=covariates)
+    plain = TableConfig(path=paths, trajectory="trajectory", inputs=inputs, covariates=covariates)
     table = config.dataset
     if not isinstance(table, TableConfig):
         return replace(plain, start=0.0 if isinstance(table, ScenariosConfig) else None)
     levels = {name: words for name, words in table.levels.items() if name in needed}
-    if _has_run_header(path):
+    if all(map(_has_run_header, paths)):
         protected: dict[str, Column] = {n: str(as_text(n)) for n in needed if as_text(n) != n}
         return replace(plain, time="t", start=table.start, levels=levels, columns=protected)
     # An input or a covariate that was listed by position is found there again, under the model's name.
@@ -140,7 +140,7 @@ def _settings(path: str, config: Config, trained: Dataset, needed: dict[str, str
     unread = {*trained.columns, *map(_stem, trained.columns)} - {*read, *map(_stem, read)}
     columns = {name: at for name, at in (table.columns | placed).items() if name not in unread}
     whole = replace(table, rows=None, skip=0, validation=0.0, test=None, levels=levels)
-    return replace(whole, path=path, columns=columns, ignore=ignore, inputs=inputs, covariates=covariates)
+    return replace(whole, path=paths, columns=columns, ignore=ignore, inputs=inputs, covariates=covariates)
 
 
 def _has_run_header(path: str) -> bool:
@@ -151,29 +151,29 @@ def _has_run_header(path: str) -> bool:
         return False  # It is a glob, or the reader will report the error.
 
 
-def _read(table: TableConfig, needed: Wanted) -> Dataset:
+def _read(table: TableConfig, needed: Wanted, trained: Dataset) -> Dataset:
     """If the id column is missing, read the file as one trajectory, provided that its times are in order."""
     try:
-        return _load(table, needed)
+        return _load(table, needed, trained)
     except DiagnosticError as error:
         key = error.diagnostic.key
         if key not in ("dataset.trajectory", f"dataset.columns.{table.trajectory}"):
             raise
         columns = {name: at for name, at in table.columns.items() if name != table.trajectory}
-        dataset = _load(replace(table, trajectory=None, columns=columns), needed)
+        dataset = _load(replace(table, trajectory=None, columns=columns), needed, trained)
         if any(each.lines is not None and (np.diff(each.lines) < 0).any() for each in dataset.trajectories):
             raise
         return dataset
 
 
-def _load(table: TableConfig, needed: Wanted) -> Dataset:
+def _load(table: TableConfig, needed: Wanted, trained: Dataset) -> Dataset:
     try:
-        return load_table(table, needed)
+        return load_table(table, needed, trained)
     except DiagnosticError as error:
         finding, cause, purposes = error.diagnostic, error.diagnostic.cause, needed.required
         if isinstance(cause, EmptyColumn) and purposes.get(cause.name) == _FOR_EVENTS:  # No event fires.
             others = {name: why for name, why in purposes.items() if name != cause.name}
-            dataset = _load(table, replace(needed, required=others))
+            dataset = _load(table, replace(needed, required=others), trained)
             trajectories = [_with_empty(each, cause.name) for each in dataset.trajectories]
             return replace(dataset, trajectories=trajectories)
         if purpose := _purpose_of_missing(finding, purposes):
@@ -196,19 +196,19 @@ def _with_empty(trajectory: Trajectory, column: str) -> Trajectory:
 
 
 def _timeless(
-    table: TableConfig, needed: Wanted, config: Config, model: Model, error: DiagnosticError
+    table: TableConfig, needed: Wanted, trained: Dataset, config: Config, model: Model, error: DiagnosticError
 ) -> Dataset:
     """Scenarios and coordinates need no time column: each row is a case of its own."""
     rows = replace(table, dt=1.0, trajectory=None, covariates=[], start=None)
     if isinstance(config.dataset, ScenariosConfig):
-        dataset, until = _load(rows, needed), np.array([config.dataset.until], np.float64)
+        dataset, until = _load(rows, needed, trained), np.array([config.dataset.until], np.float64)
         cases = [each.take(slice(i, i + 1)) for each in dataset.trajectories for i in range(len(each))]
         return replace(
             dataset, trajectories=[_scenario(str(i), c, until) for i, c in enumerate(cases)], notes=()
         )
     uses_time = any(isinstance(m, Formulas) and "t" in m.kinds for m in model.module.modules())
     if model.dynamics is None and not uses_time:
-        return _load(rows, needed)
+        return _load(rows, needed, trained)
     raise DiagnosticError(replace(error.diagnostic, fix="Give the file one time column, called t.", key=None))
 
 

@@ -30,6 +30,7 @@ _UNDETERMINED = 0.5  # A standard error, as a share of its value.
 _NO_MAGNITUDE = 10.0  # Likewise, on a log scale: the standard error of the logarithm.
 _MISSED_IN_SEGMENTS = 1e-3  # A share of the signal.
 _SPREAD_FACTOR, _FEWEST_SAMPLES = 5.0, 20
+_WORSE_THAN_THE_MEAN = 1.2  # A share of the variance of all columns together.
 _CORRELATED = 0.2  # Errors are then about a fifth larger than stated.
 
 
@@ -46,7 +47,7 @@ def judge(setup: Setup, trainer: Trainer, review: Review, errors: Uncertainty) -
         message = f"The fit is off in one place. {_where(setup, patch)}."
         yield Diagnostic(Code.POOR_FIT, message, _remedy(setup, trainer), _severity(patch))
     elif misfit and misfit.untestable and not unfinished:
-        yield _few_samples(misfit)
+        yield _few_samples(misfit, bool(residuals and residuals.unexplained > _WORSE_THAN_THE_MEAN))
     yield from list(_still_moving(setup, trainer, review, errors)) or _not_converged(setup, trainer, review)
     if errors.stderr:
         yield from filter(None, [missed_effect(review)])
@@ -209,13 +210,14 @@ def _where(setup: Setup, patch: Patch) -> str:
     )
 
 
-def _few_samples(misfit: Misfit) -> Diagnostic:
+def _few_samples(misfit: Misfit, worse_than_mean: bool) -> Diagnostic:
     message = (
         f"The fit leaves {_left(misfit)} of the variance of {misfit.column} unexplained. "
         f"With {misfit.samples} samples, that cannot be told from noise even if the equations are wrong."
     )
     fix = "Compare the RMSE with the noise that you expect, and see plots/residuals.png."
-    return Diagnostic(Code.FEW_SAMPLES, message, fix, "advice")
+    message += " The data's own mean fits them better." * worse_than_mean
+    return Diagnostic(Code.FEW_SAMPLES, message, fix, "warning" if worse_than_mean else "advice")
 
 
 def _remedy(setup: Setup, trainer: Trainer) -> str:

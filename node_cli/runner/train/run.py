@@ -267,12 +267,13 @@ def _write_outputs(session: Session, setup: Setup, conclusion: Conclusion, train
         write_csv(predictions, session.folder / "predictions.csv")
     write_csv(events_frame(conclusion.simulation), session.folder / "events.csv")
     session.result.seconds = session.seconds
+    findings, known = list(session.findings), len(session.findings)
     write_report(
         View(
             session.folder,
             session.config,
             session.result,
-            session.findings,
+            findings,
             setup.backend,
             conclusion.scored,
             trainer.own_stages,
@@ -280,3 +281,4 @@ def _write_outputs(session: Session, setup: Setup, conclusion: Conclusion, train
             name=session.job.name,
         )
     )
+    session.report(findings[known:])  # Of plots that could not be drawn.

@@ -187,6 +187,8 @@ def scored_targets(config: LossConfig, timeline: Timeline, split: int, window: f
             from node_cli.data.table.raw import listed_headers  # Only tables need that package.
 
             fix += f" Columns: {listed_headers(unused)}"
+        if doubt := timeline.dataset.layout_doubt:
+            fix = f"{doubt} {fix}"
         message = (
             f"No state ({summarised(model.states)}) has the name of a column, so there is nothing to fit."
         )

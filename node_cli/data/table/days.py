@@ -1,0 +1,57 @@
+"""A column that numbers the days, beside times of day."""
+
+import re
+
+import numpy as np
+import pandas as pd
+
+from node_cli.data.dataset import Floats
+from node_cli.data.table.names import fold, without_unit
+from node_cli.data.table.raw import Indices, RawTable
+
+DAY = 86400
+_OF_DAYS = re.compile(
+    r"(?:study|exp(?:eriment)?|trial|julian|week|sampl(?:e|ing))?days?(?:no\.?|nr\.?|num(?:ber)?|#|ofyear)?"
+    r"|doy|(?:versuchs)?tag|jour|d[ií]a"
+)
+_DAY_NUMBER = re.compile(r"(?:day|tag|d)? ?([+-]?[0-9]{1,6})(?:[.,]0*)?", re.IGNORECASE)
+
+
+def day_column(raw: RawTable, clock: int) -> int | None:
+    return next((c for c, title in enumerate(_titles(raw)) if c != clock and _OF_DAYS.fullmatch(title)), None)
+
+
+def count_days(raw: RawTable, column: int) -> Floats | None:
+    """None unless every row's day is known."""
+    days, titles = _whole_numbers(raw.cells(column)), _titles(raw)
+    longer = {unit: raw.cells(titles.index(unit)) for unit in ("year", "month", "week") if unit in titles}
+    if {"year", "month"} <= set(longer):
+        parts = {unit: _whole_numbers(longer[unit]) for unit in ("year", "month")}
+        dates = pd.to_datetime(pd.DataFrame(parts | {"day": days}), errors="coerce")
+        days = np.asarray((dates - pd.Timestamp(1970, 1, 1)).dt.days, np.float64)
+    elif any(len(set(cells)) > 1 for cells in longer.values()):
+        return None
+    return None if np.isnan(days).any() else days
+
+
+def changes(cells: list[str], rows: Indices) -> int:
+    """How often the day changes along these rows."""
+    written = np.array([cells[row] for row in rows.tolist() if cells[row]])
+    return int((written[1:] != written[:-1]).sum())
+
+
+def runs_one_way(times: Floats) -> bool:
+    """Times that recur, as those of replicates do, count once."""
+    steps = np.diff(pd.unique(times))
+    return bool((steps > 0).all() or (steps < 0).all())
+
+
+def _titles(raw: RawTable) -> list[str]:
+    return [fold(without_unit(header)) for header in raw.headers]
+
+
+def _whole_numbers(cells: list[str]) -> Floats:
+    """A number that is written only once, as in merged cells, holds for the empty cells below it."""
+    known = {cell: float(match[1]) for cell in set(cells) if (match := _DAY_NUMBER.fullmatch(cell))}
+    values = pd.Series([known.get(cell, np.nan) for cell in cells])
+    return np.asarray(values.ffill() if sum(map(bool, cells)) == len(known) else values, np.float64)

@@ -1,0 +1,149 @@
+"""Times keep their origin and their days, and units that a file states are held to."""
+
+import datetime
+
+import h5py
+import numpy as np
+import openpyxl
+import pytest
+
+from node_cli.data.config import TableConfig
+from node_cli.data.dataset import Wanted
+from node_cli.data.table.load import load_table
+
+
+def table(header, *rows):
+    return f"{header},y\n" + "".join(f"{row},{number}.5\n" for number, row in enumerate(rows))
+
+
+def codes(dataset):
+    return [(each.code, each.severity) for each in dataset.findings]
+
+
+HOURS = {
+    "past 24 hours": (table("time", "0:30:00", "30:00:00"), {"start": 0}, [0.5, 30]),
+    "by its header": (table("Elapsed", "0:30:00", "2:00:00"), {"start": 0}, [0.5, 2]),
+    "elapsed, wrapping": (table("Elapsed", "12:00", "23:00", "01:00"), {}, [12, 23, 25]),
+    "said to be elapsed": (table("time", "0:30", "2:00"), {"clock": "elapsed", "start": 0}, [0.5, 2]),
+    "said to be of the day": (table("time", "0:30", "2:00"), {"clock": "of_day", "start": 0}, [0, 1.5]),
+    "with AM": (table("time", "1:30 AM", "9:00 AM"), {"start": 0}, [0, 7.5]),
+    "of the day": (table("time", "10:00", "11:00"), {}, [0, 1]),
+    "numbered days": (table("Day,Time", "0,08:00", "1,09:00", "3,08:30"), {}, [0, 25, 72.5]),
+    "named days": (table("Study day,Time", "D1,22:00", "D3,08:00"), {}, [0, 34]),
+    "merged days": (table("Day,Time", "1,08:00", ",16:00", "2,17:00"), {}, [0, 8, 33]),
+    "days to 24:00": (table("Day,Time", "1,12:00", "1,24:00", "3,12:00", "3,24:00"), {}, [0, 12, 48, 60]),
+    "days beside durations": (table("Day,Time", "1,0:30", "1,8:00", "2,24:00"), {}, [0.5, 8, 24]),
+    "a month's end": (table("Day,Time", "31,20:00", "1,02:00", "1,08:00"), {}, [0, 6, 12]),
+    "months": (table("Year,Month,Day,Time", "2024,2,5,08:00", "2024,3,6,09:00"), {}, [0, 30 * 24 + 1]),
+    "one day's night": (table("Day,Time", "1,23:00", "1,01:00"), {}, [0, 2]),
+    "weekdays": (table("Day,Time", "Mon,23:00", "Tue,01:00"), {}, [0, 2]),
+    "units that agree": ("Time,y\nh,mM\n1,2\n3,4\n", {}, [1, 3]),
+}
+
+
+@pytest.mark.parametrize("form", HOURS)
+def test_clock_times_and_durations_are_told_apart(load, form):
+    text, keys, hours = HOURS[form]
+    dataset = load(text, required=["y"], time_unit="hour", **keys)
+    assert (dataset.trajectories[0].t.tolist(), dataset.findings) == (hours, ())
+
+
+@pytest.mark.parametrize("transpose", [False, True])
+def test_a_workbooks_durations_keep_their_origin(load, tmp_path, transpose):
+    book, rows = (
+        openpyxl.Workbook(),
+        [["time", "y"], *([datetime.timedelta(hours=h), h] for h in (0.5, 2, 8))],
+    )
+    for row in zip(*rows, strict=True) if transpose else rows:
+        book.active.append(row)
+    book.save(path := tmp_path / "late.xlsx")
+    dataset = load(path=str(path), time_unit="hour", start=0, transpose=transpose)
+    assert (dataset.trajectories[0].t.tolist(), dataset.findings) == ([0.5, 2, 8], ())
+
+
+def test_a_short_test_record_has_durations_if_training_has(load, write):
+    dataset = load(table("t", "0:30:00", "30:00:00"), test=write(table("t", "0:30:00", "1:00:00"), "b.csv"))
+    assert dataset.trajectories[1].t.tolist() == [1800, 3600]
+
+
+@pytest.mark.parametrize(
+    ("text", "keys", "severity"),
+    [
+        (table("time", "10:30:00", "12:00:00"), {"start": 0}, "warning"),
+        (table("time", "0:30:00", "12:00:00"), {}, "advice"),
+        (table("Day,Time", "Mon,08:00", "Tue,09:00"), {}, "warning"),
+        (table("Day,Time", "30,08:00", "31,09:00", "1,10:00"), {}, "warning"),
+        (table("Month,Day,Time", "1,5,08:00", "2,7,09:00"), {}, "warning"),
+    ],
+)
+def test_times_that_may_be_shifted_get_a_finding(load, text, keys, severity):
+    assert codes(load(text, required=["y"], **keys)) == [("ambiguous-time", severity)]
+
+
+@pytest.mark.parametrize(
+    "text", ["Time,y\nmin,mM\n1,2\n3,4\n", "Time,y\n[min],\n1,2\n3,4\n", table("t,t_unit", "1,min", "2,min")]
+)
+def test_a_stated_unit_is_not_taken_for_another(refusal, text):
+    found = refusal(text, time_unit="hour")
+    assert (found.key, "'min'" in found.message) == ("dataset.time_unit", True)
+
+
+@pytest.mark.parametrize("unit", ["min", np.bytes_(b"minutes since 2020-01-01 00:00")])
+def test_an_attributes_unit_is_not_taken_for_another(load, refusal, tmp_path, unit):
+    with h5py.File(path := str(tmp_path / "a.h5"), "w") as file:
+        file["time"], file["y"] = [1.0, 2.0], [3.0, 4.0]
+        file["time"].attrs["units"] = unit
+    assert refusal(path=path, time_unit="hour").key == "dataset.time_unit"
+    assert load(path=path, time_unit="minute").trajectories[0].t.tolist() == [1, 2]
+
+
+def test_times_in_two_units_are_refused(load, refusal, write):
+    h, hours, m = (write(table(f"t ({unit})", 1, 2), f"{unit}.csv") for unit in ("h", "hours", "min"))
+    assert "'h' in h.csv and in 'min' in min.csv" in refusal(path=[h, m]).message
+    assert "'h' in the training data" in refusal(path=h, test=m).message
+    assert "'min' and in 'h'" in refusal(table("time,time_unit", "30,min", "2,h")).message
+    assert load(path=[h, hours]).findings == ()
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "differ"),
+    [("mg/L", "ug/L", True), ("µg/L", "ug/l", False), ("°C", "degC", False), ("left", "right", False)],
+)
+def test_values_in_two_units_are_a_warning(load, write, one, other, differ):
+    files = [write(f"t,y ({unit})\n0,1\n1,2\n", f"{n}.csv") for n, unit in enumerate((one, other))]
+    assert codes(load(path=files)) == [("mixed-units", "warning")] * differ
+
+
+@pytest.mark.parametrize("title", ["ID", "Tier"])
+def test_subjects_that_share_their_doses_are_a_warning(write, title):
+    path = write(f"{title},t,AMT,y\n1,0,9,\n1,1,,3\n1,4,,2\n2,0,9,\n2,2,,3\n2,5,,1\n")
+    wanted = Wanted({"AMT": "model.events.dose.rows", "y": "model.observe.y"})
+    (found,) = load_table(TableConfig(path=path), wanted).findings
+    assert (found.severity, f"dataset.trajectory={title}" in found.fix) == ("warning", True)
+    assert load_table(TableConfig(path=path, trajectory=title), wanted).findings == ()
+
+
+def test_a_plates_wells_are_trajectories_by_position(load, refusal):
+    plate = "Cycle Nr.,1,2,3\nTime [s],0,10,20\nTemp. [°C],37,38,37\nB2,1,2,3\nBlank,4,5,6\n"
+    dataset = load(plate, transpose=True, trajectory=0, inputs=["Temp."])
+    read = {
+        each.id: (each.columns["value"].tolist(), each.columns["Temp."][1]) for each in dataset.trajectories
+    }
+    assert read == {"B2": ([1, 2, 3], 38), "Blank": ([4, 5, 6], 38)}
+    assert "dataset.trajectory=0" in refusal(plate, transpose=True, trajectory="Well").fix
+    assert "dataset.trajectory=0" in load(plate, optional=["od"], transpose=True).layout_doubt
+
+
+def test_a_long_table_with_other_names_than_the_models_is_told_the_key(load):
+    text = "Probe,t,Parameter,Ergebnis,Ansatz\na,0,NH4-N,1,4\nb,0,NO2-N,2,4\nc,1,NH4-N,3,4\nd,1,NO2-N,4,4\n"
+    assert "dataset.long={name: Parameter, value: Ergebnis}" in load(text, optional=["NH4"]).layout_doubt
+
+
+def test_files_of_arrays_say_what_they_need(load, refusal, tmp_path):
+    path = str(tmp_path / "a.npz")
+    np.savez(path, time=np.array([30, 90], "timedelta64[m]"), y=[1.0, 2.0])
+    assert load(path=path, time_unit="hour").trajectories[0].t.tolist() == [0.5, 1.5]
+    np.savez(path, time=np.array([30, 90], "datetime64[m]"), y=[1.0, 2.0])
+    assert "'time' holds dates" in refusal(path=path).message
+    np.savez(path, q=[1.0, 2.0], t=[0.0, 1.0, 2.0], y=np.ones((2, 3)))
+    assert "dataset.axes={y: [trajectory, time]}" in refusal(path=path, required=["y"], covariates=["q"]).fix
