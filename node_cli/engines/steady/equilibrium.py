@@ -14,10 +14,32 @@ from node_cli.ode.rules import BACKWARD_ROUNDINGS
 
 Flags = NDArray[np.bool_]
 _LEAST_RESPONSE = 1e-3
+_COMPARABLE = 1e-4  # Of the largest weighted entry. Among those above it, the pivot is the most accurate.
 
 
 def matvec(matrices: Floats, vectors: Floats) -> Floats:
     return np.asarray(matrices @ vectors[..., None])[..., 0]
+
+
+def _echelon(rows: Floats, weights: Floats, rounding: float) -> tuple[Floats, Floats]:
+    """Gaussian elimination, with a 1 at each row's pivot. Rows of zeros stay.
+
+    The columns will be multiplied by their weights. One that then dwarfs the others is cleared first, or
+    every row would be lost in it. That happens to a product of a reaction that has all but stopped.
+    """
+    rows, pivots, each = rows.copy(), np.zeros_like(rows), np.arange(len(rows))
+    left = rows.any(2, keepdims=True)
+    for _ in range(left.sum(1).max()):
+        rows[np.abs(rows) <= rounding] = 0
+        sizes = np.abs(rows) * left
+        weighted = sizes * weights[:, None]
+        sizes *= weighted >= _COMPARABLE * weighted.max((1, 2), keepdims=True)
+        row, column = np.divmod(sizes.reshape(len(rows), -1).argmax(1), rows.shape[2])
+        found = sizes[each, row, column] > 0
+        pivots[each[found], row[found], column[found]], left[each[found], row[found]] = 1, False
+        pivot = rows[each, row] / np.where(found, rows[each, row, column], np.inf)[:, None]
+        rows -= left * rows[each, :, column][..., None] * pivot[:, None]
+    return rows, pivots
 
 
 @dataclass(frozen=True)
@@ -96,28 +118,36 @@ class Linearised:
         return self._svd[0] / self._slope_units[:, None]
 
     @cached_property
+    def _totals(self) -> tuple[Floats, Floats]:
+        """The left null vectors in echelon form, and a 1 in each at the slope that the others then imply."""
+        rows = self._svd[0] * self._null[..., None]
+        return _echelon(rows, self.units / self._slope_units, self.rounding)
+
+    @cached_property
     def kept(self) -> Floats:
         """P, which projects a change of the state onto the part of it that the flow keeps for ever."""
         if not self.conserves.any():
             return np.zeros_like(self.jacobian)
         null, identity = self._null[..., None], np.eye(self.slope.shape[1])
-        left, right = self._modes * self.units[:, None] * null, self._svd[2] * null.swapaxes(1, 2)
-        # Rates may differ widely between the conserved quantities, and an orthonormal basis forgets that.
-        order = np.argsort(~self._null, axis=1, kind="stable")[..., None]
-        left = np.linalg.qr(np.take_along_axis(left, order, 1).swapaxes(1, 2))[0].swapaxes(1, 2)
-        left = np.take_along_axis(left, np.argsort(order, axis=1), 1) * null
-        overlap = np.linalg.pinv(left @ right + identity * ~null, rcond=self.rounding)
+        left = self._totals[0] * (self.units / self._slope_units)[:, None]
+        left /= np.where(null, np.abs(left).max(2, keepdims=True), 1)
+        right = self._svd[2] * null.swapaxes(1, 2)
+        overlap = np.linalg.pinv(np.nan_to_num(left @ right) + identity * ~null, rcond=self.rounding)
         return np.asarray(right @ overlap @ left * self.units[..., None] / self.units[:, None])
 
     @cached_property
     def inverse(self) -> Floats:
         """G, the group inverse: J's inverse on the modes that are not conserved, and zero on the others."""
-        _, values, right = self._svd
-        reciprocals = 1 / np.where(self._null, np.inf, values)
-        pseudo = self.units[..., None] * right * reciprocals[:, None] @ self._modes
+        modes, values, right = self._svd
+        pseudo = self.units[..., None] * right / np.where(self._null, np.inf, values)[:, None] @ modes
         if not self.conserves.any():
-            return np.asarray(pseudo)
-        moving = np.eye(values.shape[1]) - self.kept
+            return np.asarray(pseudo / self._slope_units[:, None])
+        # It does not read the implied slopes. One may have a tiny unit, which would magnify P's rounding.
+        (totals, pivots), identity = self._totals, np.eye(values.shape[1])
+        square = totals @ pivots.swapaxes(1, 2) + identity * ~pivots.any(2, keepdims=True)
+        implied = identity - pivots.swapaxes(1, 2) @ np.linalg.solve(square, totals)
+        pseudo = pseudo @ implied * ~pivots.any(1, keepdims=True) / self._slope_units[:, None]
+        moving = identity - self.kept
         return np.asarray(moving @ pseudo @ moving)
 
     @cached_property
