@@ -73,7 +73,7 @@ def test_a_final_size_depends_on_the_whole_way_there(engine):
         return brentq(lambda S: np.exp(-b / g * (1 + I0 - S)) - S, 0, g / b, xtol=1e-15)
 
     p, h = rig.weights.numpy(), 1e-6 * np.eye(3)
-    y, derivative = rest_of(rig, engine)
+    y, derivative = rest_of(rig, engine, rtol=1e-8, atol=1e-10)
     assert y.tolist() == pytest.approx([final(*p), 0], rel=1e-6, abs=1e-20)
     assert_close(derivative[0], [(final(*(p + d)) - final(*(p - d))) / 2e-6 for d in h], 1e-5)
 

@@ -150,7 +150,11 @@ class _Esdirk:
         return slope, converged
 
     def with_derivative(self, theta: float, base: Tensor, slope: Tensor) -> Tensor:
-        """The same value, with the derivative that the implicit function theorem gives it."""
-        state = base + self.h_gamma * slope
+        """The same value, with the derivative that the implicit function theorem gives it.
+
+        That by the base needs no product with J, whose rounding would grow in the explicit first stage.
+        """
+        state = base.detach() + self.h_gamma * slope
         rate = self.rate(theta, state)
-        return slope + self.factorise_stage(theta, state).solve(rate - rate.detach())
+        shift = (base - base.detach()) / torch.where(self.h_gamma == 0, 1, self.h_gamma.detach())
+        return slope + (self.factorise_stage(theta, state).solve(rate - rate.detach() + shift) - shift)

@@ -14,6 +14,7 @@ from node_cli.ode.rules import BACKWARD_ROUNDINGS
 
 Flags = NDArray[np.bool_]
 _LEAST_RESPONSE = 1e-3
+_VANISHED = 1e-100  # A slope's unit below this is none, so that dividing by it cannot overflow.
 _COMPARABLE = 1e-4  # Of the largest weighted entry. Among those above it, the pivot is the most accurate.
 
 
@@ -89,7 +90,7 @@ class Linearised:
     def _slope_units(self) -> Floats:
         units = matvec(np.abs(self.jacobian), self.units)
         constant = np.maximum(self.terms, np.abs(self.slope))
-        return np.where(units > 0, units, np.where(constant > 0, constant, 1))
+        return np.where(units > _VANISHED, units, np.where(constant > _VANISHED, constant, 1))
 
     @cached_property
     def _svd(self) -> tuple[Floats, Floats, Floats]:

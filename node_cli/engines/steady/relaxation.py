@@ -21,6 +21,7 @@ from node_cli.tensors import to_host
 
 _MOST_ROUNDS, _MOST_DRIFTS, _LEAST_STEPS = 60, 15, 8
 _NEAR = 30  # Tolerances from the rest, within which Newton's method takes over.
+_HOVERING = 1000  # Likewise if a round came no nearer, as explicit steps keep a weak damping's last ripple.
 _NEWTON_STEPS = 5
 _DECAYS = 30  # A round lasts this many times the slowest mode's time,
 _FIRST_REACH, _LEAST_GROWTH, _MOST_GROWTH = (
@@ -182,6 +183,7 @@ class _Search:
         self.drifting = np.zeros(count, np.int64)  # How many modes have no rate, if one of those moves.
         self.drifts = np.zeros(count, np.int64)  # For how many rounds one has.
         self.still = np.zeros((count, self.named), bool)  # The states that have not moved at all.
+        self.distance = np.full(count, np.inf)  # After the round before.
         self.unrest = dict(start.unrest)
         self.history: list[tuple[Floats, Floats]] = []  # Each round's states and durations.
         self.rests: list[tuple[_Look, Flags]] = []
@@ -280,8 +282,9 @@ class _Search:
         self.fail(rows[doubtful & ~drifts & (self.drifting[rows] == linear.nullity)], Unrest.DRIFTS)
         self.drifting[rows], self.drifts[rows] = linear.nullity * drifts, (self.drifts[rows] + 1) * drifts
         self.fail(self.moving & (self.drifts > _MOST_DRIFTS), Unrest.DRIFTS)
-        near = self.moving[rows] & look.finite & (linear.distance <= _NEAR * rtol) & (quiet | ~doubtful)
-        self.unstable[rows] = False
+        reach = rtol * np.where(linear.distance > self.distance[rows] / 2, _HOVERING, _NEAR)
+        near = self.moving[rows] & look.finite & (linear.distance <= reach) & (quiet | ~doubtful)
+        self.unstable[rows], self.distance[rows] = False, linear.distance
         if not near.any():
             return
         y, root = self.newton(look, near)

@@ -80,9 +80,12 @@ static void stage_vjp(Workspace *w, StepVjp *v, count_t i) {
     const Tableau *tableau = tableau_of(w, v->e);
     real *grad_slope = w->grad_slopes + i * w->stride;
     if (all_zero(grad_slope, w->model.states)) return;
-    if (tableau->implicit && i) solve_at_stage(w, v->e, i, true, grad_slope);
+    const real h_gamma = tableau->implicit && i ? h_gamma_of(w, v->e) : 0;
+    if (h_gamma != 0) copy(w->base, grad_slope, w->model.states), solve_at_stage(w, v->e, i, true, grad_slope);
     clear_padded(w->grad_stage, w->model.states);
     const real grad_time = evaluate_vjp(w, FIELD, saved_of(w, v->e, i), grad_slope, w->grad_stage, true).t;
+    /* The same J' mu, from the stage's equation. The product's rounding would grow in the explicit first stage. */
+    if (h_gamma != 0) EACH(j, w->model.states) w->grad_stage[j] = (grad_slope[j] - w->base[j]) / h_gamma;
     combine_vjp(w, v, tableau->a + i * tableau->stages, i + tableau->implicit, w->grad_stage);
     if (!v->ends_move) return;
     /* df/dt may be infinite at an end, as for sqrt(t), and zero times that would be NaN. */
