@@ -1,8 +1,14 @@
+import gc
 from pathlib import Path
 
 import pytest
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+def pytest_collection_finish():
+    """Each full collection of garbage would otherwise walk all of torch, pandas and the tests."""
+    gc.freeze()
 
 
 @pytest.fixture

@@ -9,3 +9,9 @@ def sampled(cases, every):
         pytest.param(case, marks=[pytest.mark.exhaustive] * bool(number % every))
         for number, case in enumerate(cases)
     ]
+
+
+def all_but(cases, *slow):
+    """Only the cases that are named are exhaustive."""
+    assert set(slow) <= set(cases)
+    return [pytest.param(case, marks=[pytest.mark.exhaustive] * (case in slow)) for case in cases]

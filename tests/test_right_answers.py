@@ -43,6 +43,7 @@ def test_spiral(tmp_path, dtype):
     assert run.result.metrics["train"]["sse"] <= 1e-4
 
 
+@pytest.mark.exhaustive
 def test_waveform(tmp_path):
     run = train(tmp_path, None, "+experiment=orbit_waveform", "train.steps=30")
     np.testing.assert_allclose(run.table("data")["h"][:3], [-0.02435407, -0.02355838, -0.02276269], atol=1e-8)

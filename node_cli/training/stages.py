@@ -70,7 +70,8 @@ class Stage:
         """The share of the loss that a step must gain. One residual's square is the unit of what matters."""
         if task.workload.way == Way.EXACT:
             if task.residual_variance and not (self.warm_up or self.penalty):
-                return 2e-5 / task.terms  # Scoring converges only by a steady factor.
+                # Scoring converges only by a steady factor, which is the nearer to 1 the more is trained.
+                return min(1e-8 * len(task.space) ** 3, 2e-5) / task.terms
             return 1e-4 if self.warm_up else 0.01 / task.residuals if self.penalty else 1e-12
         # Such steps are dear, and come nearer to the minimum only by a steady factor.
         return 1e-3 if self.warm_up else (0.01 if task.space.named.all() else 0.25) / task.residuals

@@ -7,6 +7,7 @@ import pytest
 from node_cli.checks.render import render
 from node_cli.cli import check
 from tests.checks.jobs import BROKEN, source
+from tests.sampling import all_but
 
 EXPECTED = {
     "blow_up": (1, [("solver-failed", None)]),
@@ -19,9 +20,10 @@ EXPECTED = {
     "wrong_backward": (1, [("wrong-gradient", "return gradient * x**2")]),
     "zero_speed": (1, [("non-finite", "speed: sqrt(2*energy)")]),
 }
+SLOW = [BROKEN / f"{name}.yaml" for name in ("cpu_tensor", "float64_on_mps", "host_sync")]
 
 
-@pytest.mark.parametrize("file", sorted(BROKEN.glob("*.yaml")), ids=lambda file: file.stem)
+@pytest.mark.parametrize("file", all_but(sorted(BROKEN.glob("*.yaml")), *SLOW), ids=lambda file: file.stem)
 def test_a_broken_example_shows_its_fault_briefly_at_its_line(bench, file, capsys):
     command, overrides = re.search(rf"node-(\w+) examples/broken/{file.name}(.*)", file.read_text()).groups()
     outcome = getattr(bench, command)(file, *overrides.split(), "solver.rtol=1e-3")

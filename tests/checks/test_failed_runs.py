@@ -166,6 +166,7 @@ def test_fixed_steps_that_are_unstable_are_told_from_a_blow_up(bench):
 
 
 @pytest.mark.parametrize("steps", sampled([20, 0], 2))
+@pytest.mark.exhaustive
 def test_the_orbit_at_step_25_is_too_coarse_and_at_the_advised_step_or_5_is_not(bench, steps):
     finding = bench.train(None, *ORBIT, "solver.step=25", f"train.steps={steps}").one("coarse-step")
     for step in (re.search(r"solver\.step=[\d.]+", finding.fix)[0], "solver.step=5"):
@@ -191,6 +192,7 @@ def test_an_error_that_is_lost_in_the_noise_is_not_coarse(bench, noise, codes):
         assert float(re.search(r"about (\S+),", finding.message)[1]) == pytest.approx(exact, rel=0.1)
 
 
+@pytest.mark.exhaustive
 def test_the_rounding_of_float32_is_not_taken_for_a_coarse_step_and_hides_none(bench):
     t = np.linspace(0, 2, 5)
     for start, codes in ((1e6, []), (1, ["coarse-step"])):

@@ -3,6 +3,7 @@ import pytest
 
 from node_cli.engines.eager.continuous import ContinuousTape
 from tests.checks.jobs import QUICK, source
+from tests.sampling import all_but
 
 SECOND = "self.c = nn.Parameter(torch.tensor(0.2))"
 SINE = """
@@ -118,6 +119,7 @@ def test_a_detached_state_is_blamed_and_a_logged_copy_is_not(bench):
     assert source(outcome.one("wrong-gradient")) == "rate = self.k * y.detach()"
 
 
+@pytest.mark.exhaustive
 def test_a_parameter_that_acts_only_late_is_still_compared(bench):
     forward = "return -self.k * y + torch.where(t > 1.9, Sine.apply(self.c), 0)"
     file = bench.module(forward, SECOND, SINE.format(factor=2))
@@ -142,7 +144,7 @@ HARD = {
 }
 
 
-@pytest.mark.parametrize("case", HARD)
+@pytest.mark.parametrize("case", all_but(HARD, "kinks"))
 def test_a_right_gradient_raises_no_alarm(bench, case):
     equations, events, overrides = HARD[case]
     file = bench.equations(
@@ -174,6 +176,7 @@ def test_a_sensitivity_whose_error_does_not_shrink_with_the_step_is_wrong(bench,
     assert bench.check(file, *QUICK, *finding.fix.rstrip(".").split()[1:]).status == 0
 
 
+@pytest.mark.exhaustive
 def test_a_drifting_adjoint_is_reported_and_the_advised_sensitivity_is_right(bench):
     data = {"t": [0, 2], "y": [0, np.cos(2)]}
     file = bench.equations(

@@ -72,6 +72,7 @@ def test_auto_finds_a_pulse_in_a_python_module(term, engine, tmp_path):
     )
 
 
+@pytest.mark.exhaustive
 def test_a_pulse_behind_python_control_flow_is_reported(tmp_path):
     run = box(tmp_path, "(self.a if 21.7 < t < 21.9 else 0)", "solver=bosh3", "train.steps=0")
     assert run.result.engine == "torch" and "inaccurate-solve" in run.codes

@@ -35,6 +35,7 @@ def test_one_pass_finds_a_mismatch_and_a_nan(bench):
     assert bench.check(file, *QUICK, "device=cuda").codes == ["device-mismatch", "non-finite"]
 
 
+@pytest.mark.exhaustive
 def test_a_fault_in_a_late_branch_or_an_event_that_has_not_fired_is_found(bench):
     init = TWO + "\nself.events = {'never': {'when': lambda t, y: y + 9, 'set': lambda t, y: y + self.shift}}"
     file = bench.module("return -self.k * y * (self.scale if t > 1.9 else 1)", init)

@@ -83,6 +83,7 @@ def test_a_name_that_the_tracer_lacks_falls_back_to_the_torch_engine(bench, rena
     assert "which the tracer needs" in outcome.one("engine-fallback").message
 
 
+@pytest.mark.exhaustive
 def test_a_run_of_equations_needs_neither_the_rehearsal_nor_the_dispatch_mode_class(bench, tmp_path):
     """The loss is an objective: a fit is judged through torch.func, which needs the deleted names itself."""
     file = bench.equations(states={"y": 1}, parameters={"k": {"init": 0.7}}, equations={"y": "-k*y"})

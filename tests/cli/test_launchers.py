@@ -102,6 +102,7 @@ def test_joblib_trains_with_a_share_of_the_cores_and_a_failed_row(start, summary
     assert 1 <= read_config(rows[0]["folder"]).threads <= max(1, os.cpu_count() // 2)
 
 
+@pytest.mark.exhaustive
 def test_a_worker_that_dies_fails_only_its_own_job(start, summary):
     pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
     assert start(*JOBLIB, "seed=1,13,2,3", scripted=True).wait(120) == 1

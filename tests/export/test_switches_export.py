@@ -45,6 +45,7 @@ def test_node_predict(run):
     assert node_cli.load(run).predict(initial={"v": -2}).table["v"][1] == pytest.approx(-2 + 0.9 * 1.5)
 
 
+@pytest.mark.exhaustive
 def test_torch(run, tmp_path):
     script = exported(run, "torch", tmp_path / "out") / "node_model.py"
     assert_expected(read_table(subprocess.check_output([sys.executable, script], text=True)))

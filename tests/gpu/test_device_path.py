@@ -15,7 +15,7 @@ from node_cli.runner.build.devices import choose_placement, is_present, torch_se
 from node_cli.runner.check import run as check
 from node_cli.training.backend import Ranks
 from tests.checks.jobs import Bench
-from tests.sampling import sampled
+from tests.sampling import all_but
 
 CONF = Path(node_cli.__file__).resolve().parents[1] / "conf"
 SMALLER = {
@@ -95,8 +95,11 @@ def small(bench, events=None):
     ), "dataset.inputs=[u]"
 
 
+QUICK = {"ball", "classifier", "image", "orbit", "pendulum"}
+
+
 @long_list
-@pytest.mark.parametrize("name", sampled(options("experiment"), 2))
+@pytest.mark.parametrize("name", all_but(options("experiment"), *set(options("experiment")) - QUICK))
 def test_each_experiment_takes_a_step(bench, target, name, monkeypatch):
     monkeypatch.setattr(check, "_examine_somewhere", lambda *arguments: None)  # That part is on the CPU.
     outcome = bench.check(None, f"+experiment={name}", *SMALLER.get(name, LOOSE), *keys(target))

@@ -166,7 +166,8 @@ def test_the_gradient_follows_the_times_of_watched_and_chained_events(tmp_path):
         parameters=f"{PARAMETERS.splitlines()[1]}\nperiod|lin|1|3|2|1",
     )
     y, slope = math.exp(-3) + math.exp(-1) + 4, math.exp(-3) + 2 * math.exp(-1) + 2
-    assert run_at_start(path).result.parameters["period"]["gradient"] == pytest.approx(y * slope, rel=1e-5)
+    found = run_at_start(path, "solver.rtol=1e-9").result.parameters["period"]
+    assert found["gradient"] == pytest.approx(y * slope, rel=1e-5)
 
 
 def small(folder, parameters, model=None, formula="A"):

@@ -235,7 +235,12 @@ def test_an_array_is_started_and_observed_by_its_stem(tmp_path):
         ("", "def penalty(self, t, y): return y", "integral(NAME)"),
         ("", "def penalty(self): return self.w.expand(2)", "Return one number"),
         ("", "def penalty(self): return self.w.item()", "no gradient"),
-        ("", "def penalty(self): return torch.tensor([self.w**2]).sum()", "by w is not that of its value"),
+        pytest.param(
+            "",
+            "def penalty(self): return torch.tensor([self.w**2]).sum()",
+            "by w is not that of its value",
+            marks=pytest.mark.exhaustive,
+        ),
         ("", "def observe(self, t, y): return {'x': y[:, 1] / y[:, 1].mean()}", "other rows are beside it"),
     ],
 )

@@ -86,6 +86,7 @@ def test_the_plane_is_in_the_datasets_own_names(view_of, monkeypatch):
     assert drawn["model"] == pytest.approx(3 * np.exp(2j * curves.smooth.t))
 
 
+@pytest.mark.exhaustive
 def test_a_network_is_drawn_over_the_arguments_that_it_was_given(view_of):
     networks = {"f": {"inputs": ["t"], "hidden": [2]}}
     model = {**DECAY, "networks": networks, "equations": {"y": "f(10 + t)[0] - k*y"}}
