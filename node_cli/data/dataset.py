@@ -99,6 +99,7 @@ class Units:
     time: str = ""
     columns: dict[str, str] = field(default_factory=dict)
     elapsed: bool = False  # Its times are durations such as 26:00:00, so 0:30:00 in other data is one too.
+    recorded: bool = True  # False in a run folder that was written without them.
 
 
 @dataclass(frozen=True)

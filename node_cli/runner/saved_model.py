@@ -103,5 +103,5 @@ def _dataset(header: dict[str, Any], arrays: dict[str, Any]) -> Dataset:
     shape = header["image_shape"] and tuple(header["image_shape"])
     files = {text: arrays[f"array_{i}"] for i, text in enumerate(header.get("arrays", []))}
     inputs, covariates = tuple(header["inputs"]), tuple(header["covariates"])
-    units = Units(**header.get("units", {}))
+    units = Units(**header.get("units", {"recorded": False}))
     return Dataset(trajectories, inputs, header["hold"], covariates, (), shape, arrays=files, units=units)

@@ -1,5 +1,6 @@
 """New data for a trained model: read as the run's own table was, for the columns that a simulation needs."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -35,6 +36,10 @@ def read_new_data(
     `own_file` says that node-train wrote the file itself, as plain CSV.
     """
     needed = needed_columns(config, trained, model, changes)
+    if not trained.units.recorded and isinstance(config.dataset, TableConfig):
+        with suppress(DiagnosticError):  # The training files say, if they are still there.
+            units = load_table(replace(config.dataset, test=None), needed).units
+            trained = replace(trained, units=replace(units, elapsed=False))
     table = _settings(paths, config, trained, needed.required)
     starts_itself = model.dynamics and not (model.layout.initial or model.layout.firsts or changes.initial)
     if isinstance(config.dataset, SimulatedConfig) and starts_itself:

@@ -188,7 +188,7 @@ def scored_targets(config: LossConfig, timeline: Timeline, split: int, window: f
 
             fix += f" Columns: {listed_headers(unused)}"
         if doubt := timeline.dataset.layout_doubt:
-            fix = f"{doubt} {fix}"
+            fix = f"{doubt} Otherwise: {fix}"
         message = (
             f"No state ({summarised(model.states)}) has the name of a column, so there is nothing to fit."
         )
