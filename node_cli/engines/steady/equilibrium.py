@@ -29,7 +29,7 @@ def _echelon(rows: Floats, weights: Floats, rounding: float) -> tuple[Floats, Fl
     every row would be lost in it. That happens to a product of a reaction that has all but stopped.
     """
     rows, pivots, each = rows.copy(), np.zeros_like(rows), np.arange(len(rows))
-    left = rows.any(2, keepdims=True)
+    left = np.asarray(rows.any(2, keepdims=True))
     for _ in range(left.sum(1).max()):
         rows[np.abs(rows) <= rounding] = 0
         sizes = np.abs(rows) * left
