@@ -64,6 +64,7 @@ def test_orbit_learns(tmp_path):
     assert loss_reduction(tmp_path, "orbit", 24, "dataset.until=4250", "dataset.samples=171") > 1e7
 
 
+@pytest.mark.exhaustive
 def test_kicks_learns(tmp_path):
     smaller = "dataset.count=4", "dataset.until=32", "dataset.samples=3"
     assert loss_reduction(tmp_path, "kicks", 60, *smaller) > 50

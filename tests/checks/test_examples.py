@@ -20,7 +20,10 @@ EXPECTED = {
     "wrong_backward": (1, [("wrong-gradient", "return gradient * x**2")]),
     "zero_speed": (1, [("non-finite", "speed: sqrt(2*energy)")]),
 }
-SLOW = [BROKEN / f"{name}.yaml" for name in ("cpu_tensor", "float64_on_mps", "host_sync")]
+SLOW = [
+    BROKEN / f"{name}.yaml"
+    for name in ("cpu_tensor", "detached", "float64_on_mps", "host_sync", "wrong_backward")
+]
 
 
 @pytest.mark.parametrize("file", all_but(sorted(BROKEN.glob("*.yaml")), *SLOW), ids=lambda file: file.stem)

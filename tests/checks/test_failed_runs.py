@@ -71,6 +71,7 @@ def test_a_model_with_no_solver_has_its_nan_traced_too(bench):
 
 
 @pytest.mark.parametrize("overrides", [(), ("solver=rk4", "solver.step=0.01"), ("dtype=float32",)])
+@pytest.mark.exhaustive
 def test_a_blow_up_stays_a_failed_solve_near_its_time(bench, overrides):
     file = bench.equations(states={"y": 1}, parameters=K, equations={"y": "k*y^2"})
     outcome = bench.train(file, *START, *overrides)
@@ -117,6 +118,7 @@ def test_van_der_pol_is_found_stiff_and_the_advised_solver_works(bench):
     ("override", "advice"),
     [("sensitivity=adjoint", "sensitivity=interpolating"), ("engine=torchdiffeq", "engine=auto")],
 )
+@pytest.mark.exhaustive
 def test_the_advice_on_stiffness_also_replaces_what_cannot_go_with_it(bench, override, advice):
     job = (BROKEN / "van_der_pol.yaml", "dataset.until=1", "solver.max_steps=100", "solver.rtol=0.01")
     job += ("solver.atol=1e-4", override)
@@ -173,6 +175,7 @@ def test_the_orbit_at_step_25_is_too_coarse_and_at_the_advised_step_or_5_is_not(
         assert bench.train(None, *ORBIT, step, f"train.steps={steps}").codes == []
 
 
+@pytest.mark.exhaustive
 def test_node_check_sees_a_coarse_step(bench):
     assert bench.check(
         None, *ORBIT, "solver.step=25", "optimizer=adam", "model.networks.correction.hidden=[]"

@@ -155,6 +155,7 @@ def test_chaos_that_is_fitted_on_segments_is_no_inaccuracy(tmp_path):
     assert node_cli.load(run.result.folder).method.rtol == 1e-7
 
 
+@pytest.mark.exhaustive
 def test_what_was_tightened_lasts(tmp_path):
     whole, part = gaussian(tmp_path, "train.steps=4"), gaussian(tmp_path, "train.steps=2")
     resumed = node_cli.train(None, [f"resume={part.result.folder}", "train.steps=4"])

@@ -87,6 +87,7 @@ def test_where_the_device_is_present_the_step_is_taken_outside_the_rehearsal_too
         ),
     ],
 )
+@pytest.mark.exhaustive
 def test_the_advised_form_clears_the_finding(bench, code, wrong, advised, right):
     assert advised in bench.check(bench.module(f"{DECAY} * {wrong}"), *FINE, "device=mps").one(code).fix
     assert bench.check(bench.module(f"{DECAY} * {right}"), *FINE, "device=mps").codes == []
@@ -191,6 +192,7 @@ def test_a_small_model_is_advised_to_use_the_cpu_and_a_large_batch_is_not(bench)
     )
 
 
+@pytest.mark.exhaustive
 def test_a_model_that_cannot_be_compiled_says_why_and_the_advised_form_compiles(bench):
     outcome = bench.train(bench.module("if t > 1:\n    return -y\n" + DECAY), "train.steps=0")
     assert source(outcome.one("engine-fallback")) == "if t > 1:"

@@ -127,6 +127,7 @@ def test_a_preempted_job_saves_is_requeued_and_ends_as_an_unbroken_run(start, su
 
 
 @pytest.mark.parametrize(("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)])
+@pytest.mark.exhaustive
 def test_a_signal_lets_workers_save_and_starts_no_more(start, summary, cwd, send, number):
     pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
     sweep = start(*JOBLIB, "seed=100,101,102", scripted=True)

@@ -77,6 +77,7 @@ def test_the_c_builds_without_warnings(command, bits, tmp_path):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 instruction sets")
 @pytest.mark.parametrize("level", ["x86-64", pytest.param("x86-64-v3", marks=slow)])
+@pytest.mark.exhaustive
 def test_kernels_are_right_with_narrower_vectors(level, monkeypatch):
     require("gcc")
     if level == "x86-64-v3" and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):

@@ -80,12 +80,19 @@ def test_a_likelihoods_profile_is_the_ratio_tests_interval(tmp_path, scale):
     )
 
 
-def test_an_estimated_sd_gives_the_intervals_of_least_squares(tmp_path, run):
+def test_an_estimated_sd_has_the_degrees_of_freedom_of_least_squares(tmp_path, run):
     fitted = fit(tmp_path, {"t": T, "y": Y}, DECAY, "loss=likelihood")
-    errors = [fitted.result.parameters[name]["stderr"] for name in "ka"]
-    assert errors == pytest.approx(np.sqrt(curve_fit(curve, T, Y, [0.5, 1])[1].diagonal()), rel=2e-3)
+    errors, (k, a) = [fitted.result.parameters[name]["stderr"] for name in "ka"], curve_fit(curve, T, Y)[0]
+    shape, left = np.exp(-k * T), curve(T, k, a) - Y
+    slopes = np.array([-a * T * shape, shape])
+    bends = (
+        np.array([[a * T**2 * shape, -T * shape], [-T * shape, 0 * T]]) @ left
+    )  # Gauss-Newton lacks these.
+    covariance = left @ left / 10 * np.linalg.inv(slopes @ slopes.T + bends)
+    assert errors == pytest.approx(np.sqrt(covariance.diagonal()), rel=2e-3)
     both = node_cli.load(fitted.result.folder), node_cli.load(run)
-    np.testing.assert_allclose(*(each.simulate(bands=0.95)[["y_low", "y_high"]] for each in both), atol=1e-3)
+    reach = stats.t.ppf(0.975, 10) * np.sqrt((slopes * (covariance @ slopes)).sum(0))
+    np.testing.assert_allclose(both[0].simulate(bands=0.95)["y_high"], curve(T, k, a) + reach, atol=1e-3)
     ours, plain = (each.profile("k").parameters["k"] for each in both)
     assert [ours.low, ours.high] == pytest.approx([plain.low, plain.high], rel=2e-3)
 

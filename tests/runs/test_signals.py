@@ -148,6 +148,7 @@ main(sys.argv[4:])
 """
 
 
+@pytest.mark.exhaustive
 def test_kill_9_before_the_first_checkpoint_inside_one_and_in_the_report_loses_nothing(
     spring, train, resume, tmp_path
 ):

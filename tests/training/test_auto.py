@@ -37,6 +37,7 @@ def test_guesses_that_are_off_by_orders_of_magnitude(tmp_path, b, g):
 
 
 @pytest.mark.parametrize("guess", [0.7, 1.9, 9.0])
+@pytest.mark.exhaustive
 def test_a_frequency_that_is_seen_only_through_an_observable(tmp_path, guess):
     t = np.linspace(0, 40, 240)
     signal = noisy(2 * np.cos(4.2 * t), 0.1)
@@ -155,6 +156,7 @@ def fit_lorenz(folder, noise, *overrides, y="x*(r - z) - y", **dataset):
     return fit(folder, {"t": t, **dict(zip("xyz", data, strict=True))}, model, *overrides, **dataset)
 
 
+@pytest.mark.exhaustive
 def test_short_segments_do_not_hide_wrong_equations_for_chaos(tmp_path):
     run = fit_lorenz(tmp_path, 0.1, y="x*(r - z) - 2.5*y")
     assert "poor-fit" in [finding["code"] for finding in run.warnings]

@@ -116,6 +116,7 @@ def test_a_held_out_trajectory_takes_the_training_mean(tmp_path):
     assert run.result.validation_loss <= run.table("loss")["validation_loss"].min()
 
 
+@pytest.mark.exhaustive
 def test_hidden_states_let_a_black_box_fit_an_oscillation(tmp_path):
     t = np.linspace(0, 12, 61)
     errors = [

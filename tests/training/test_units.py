@@ -89,6 +89,7 @@ def test_any_units_give_the_same_fit(name, seed, tmp_path):
 
 
 @pytest.mark.parametrize("engine", ["torch", "torchdiffeq"])
+@pytest.mark.exhaustive
 def test_the_other_engines_solve_alike_in_any_units(engine, tmp_path):
     data, _ = measurements("chain", np.random.default_rng(0))
     overrides = (f"engine={engine}", "train.steps=0", "solver=dopri5", "solver.rtol=1e-5", "loss=mae")
@@ -125,6 +126,7 @@ def test_events_are_found_in_any_units(metre, second, tmp_path):
     )
 
 
+@pytest.mark.exhaustive
 def test_node_check_finds_nothing_in_extreme_units(tmp_path):
     bouncing(tmp_path, 1e-12, 1e9, "train.steps=0")
     assert check([str(tmp_path / "model.yaml"), f"hydra.run.dir={tmp_path / 'check'}"]) == 0
