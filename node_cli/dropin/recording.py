@@ -56,6 +56,7 @@ class Recording(TorchFunctionMode):
         self.captured: list[Captured] = []
         self.static: list[tuple[Call, Sequence[Any], Any]] = []  # Each call, its arguments and its result.
         self.arguments: tuple[Any, ...] = ()
+        self.results: list[Tensor] = []
         self.refusal: Unsupported | None = None
         self.dynamic: list[Tensor] = []  # Kept alive, so that their ids stay their own.
         self._numbers: dict[int, int] = {}  # Of the dynamic tensors, by id.
@@ -70,7 +71,8 @@ class Recording(TorchFunctionMode):
             raise self.refusal
         described = self._describe(results, False)
         self.signature.append(described[0])
-        return list(described[1])
+        self.results = list(described[1])
+        return self.results
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None

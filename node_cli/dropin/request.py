@@ -14,6 +14,7 @@ from torch import Tensor
 
 from node_cli.compiler.unsupported import Unsupported
 from node_cli.dropin.layout import Layout
+from node_cli.dropin.resting import rests
 from node_cli.engines.native.engine import runs_on
 from node_cli.ode.method import Method, Sensitivity
 from node_cli.torch_compat import MissingTorchName, internals, require
@@ -57,7 +58,8 @@ class Request:
     def fixed_method(self) -> Method:
         return _method(name=FIXED[self.name], sensitivity=self.sensitivity, three_eighths=True)
 
-    def method(self, layout: Layout) -> Method:
+    def method(self, layout: Layout, slopes: Sequence[Tensor]) -> Method:
+        """`slopes` are those at the start."""
         if self.name in FIXED:
             return self.fixed_method()
         # torchdiffeq holds each part of a tuple to the tolerance. A norm over all of them needs this margin.
@@ -72,7 +74,12 @@ class Request:
             sizes=atols if len(atols) > 1 else (),
             max_step=float(self.options.get("max_step", math.inf)),
             max_steps=None if steps is None else int(steps) * max(1, len(self.times) - 1),
+            perturbs=self._may_rest(slopes, max(atols) / (min(rtols) or 1)),
         )
+
+    def _may_rest(self, slopes: Sequence[Tensor], least_size: float) -> bool:
+        span, pairs = abs(self.times[-1] - self.times[0]), zip(self.parts, slopes, strict=False)
+        return torch.is_grad_enabled() and any(rests(y, slope, span, least_size) for y, slope in pairs)
 
     def _by_state(self, tolerance: Any, layout: Layout) -> tuple[float, ...]:
         """One for all, or one for each of a row's states."""

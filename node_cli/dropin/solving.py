@@ -24,7 +24,7 @@ class Solving:
         self.request, self.prepared, self.reference = request, prepared, reference
         layout, like = prepared.program.layout, request.parts[0]
         self.method, self.inputs = (
-            request.method(layout),
+            request.method(layout, prepared.recorded.recording.results),
             layout.inputs(prepared.recorded.recording.captured, like),
         )
         self.unused: list[Tensor] = []

@@ -44,6 +44,7 @@ class Method:
     # Whether a plain solve takes the steps of a differentiated one, so that their values can be compared.
     # None leaves that to the caller, and counts as False.
     as_differentiated: bool | None = None
+    perturbs: bool = True  # Whether a differentiated solve controls its derivative's error too.
     three_eighths: bool = False  # Whether rk4 is the 3/8 rule, as in torchdiffeq.
     time_scale: float = 1.0  # The unit of time in the rule for the first step.
     # Of the leading states; the error in any others is not controlled. By default every state's is 1.

@@ -75,6 +75,12 @@ def test_a_pendulum_at_rest_has_the_gradient_of_its_linearisation(angles):
     assert torch.autograd.grad(found[-1, 0, 0], torque)[0] == pytest.approx(1 - math.cos(20), rel=1e-4)
 
 
+def test_a_fast_state_at_rest_beside_a_moving_one_has_its_gradient():
+    drive, y0 = torch.zeros(()).double().requires_grad_(), torch.tensor([0.0, 1]).double()
+    found = native(lambda t, y: torch.stack([drive - 1000 * y[0], -0.1 * y[1]]), y0, 10 * T)
+    assert torch.autograd.grad(found[-1].sum(), drive)[0] == pytest.approx(1e-3, rel=1e-4)
+
+
 def test_a_row_at_rest_meets_the_pulse_that_the_others_meet():
     y0, t = torch.tensor([[1.0], [0], [2]]).double(), 6 * T[[0, 3]]
     found = native(lambda t, y: (t > 5) * (t < 5.9) * 1.0 - y, y0, t)

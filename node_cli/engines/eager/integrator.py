@@ -85,7 +85,8 @@ class Integrator:
         switches = self.controller is not None and stepper.tableaus[1] is not None
         self.stiffness = Stiffness(count, stiff_step_cost(evaluator.states)) if switches else None
         self.perturbation = None
-        if self.controller is not None and (options.differentiated or method.as_differentiated):
+        differentiated = options.differentiated or method.as_differentiated
+        if self.controller is not None and differentiated and method.perturbs:
             rtol = evaluator.precision.perturbation_rtol(method.rtol, method.atol)
             self.perturbation = Perturbation(count, method.atols(evaluator.states), rtol)
         self.tstops, self.span = schedule.tstops(method.adaptive), schedule.end - schedule.start

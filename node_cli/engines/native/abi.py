@@ -58,7 +58,7 @@ class Tableau(Closed):
 class StepControl(Closed):
     __slots__ = ()
     _fields_ = fields(
-        counts="adaptive max_steps as_differentiated controlled",
+        counts="adaptive max_steps as_differentiated perturbs controlled",
         numbers="rtol max_step time_scale",
         pointers="atol",
     )

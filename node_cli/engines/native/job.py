@@ -122,6 +122,7 @@ class Job:
             **description.control_fields(method),
             max_steps=method.budget(problem.schedule),
             as_differentiated=bool(method.as_differentiated),
+            perturbs=method.perturbs,
             controlled=len(atol),
             rtol=method.rtol,
             max_step=method.longest_step,

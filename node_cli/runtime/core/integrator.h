@@ -245,7 +245,7 @@ static bool control_step(Workspace *w, const TapeEntry *e, bool converged) {
         return s->running;
     }
     const double own = error_norm(w, e, converged);
-    const bool perturbs = w->differentiated && own <= 1 && perturbation_is_due(w, e);
+    const bool perturbs = w->differentiated && w->method.control.perturbs && own <= 1 && perturbation_is_due(w, e);
     const double span = span_of(&w->trajectory);
     const double error = perturbs ? larger(own, perturbation_error(w, e, own, shortest_step(e->t, span))) : own;
     const bool accepted = accept_step(&s->controller, tableau_of(w, e)->error_order, e->t_next - e->t, error);

@@ -52,6 +52,7 @@ typedef struct {
     KNOWN(adaptive);
     count_t max_steps;
     count_t as_differentiated; /* whether a plain solve takes the steps of a differentiated one */
+    count_t perturbs;          /* whether those are controlled for the derivative too */
     count_t controlled; /* how many of the leading states have an atol, and count in the error */
     double rtol;
     double max_step;   /* with fixed steps, the longest step of the grid */
