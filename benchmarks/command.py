@@ -24,11 +24,11 @@ class Run:
 
 
 def node_train(arguments: Sequence[str], cache: str, checkout: Path = HERE, echo: bool = False) -> Run:
-    """Of the source in `checkout`, with its compiled code kept under `cache`."""
+    """Run in `checkout`, so with its source and its `conf/`. Compiled code is kept under `cache`."""
     variables = os.environ | {"XDG_CACHE_HOME": cache, "PYTHONPATH": str(checkout)}
     command, began = [sys.executable, "-P", "-c", _MAIN, *arguments], time.perf_counter()
     times, first_step = [0.0], math.nan
-    with subprocess.Popen(command, stdout=subprocess.PIPE, env=variables, text=True) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=variables, cwd=checkout, text=True) as process:
         for line in process.stdout or ():
             times.append(time.perf_counter() - began)
             if math.isnan(first_step) and re.search(r": step \d+  loss", line):
