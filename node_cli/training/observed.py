@@ -14,7 +14,7 @@ from node_cli.tensors import to_host
 from node_cli.training.cost import FEW_STATES
 from node_cli.training.linearisation import Linearisation
 from node_cli.training.tasks.task import Task
-from node_cli.training.uncertainty import RIDGE, Uncertainty, prior_spreads
+from node_cli.training.uncertainty import FIRMER, RIDGE, Uncertainty, prior_spreads
 
 _MOST_VARIABLES = 50  # Each takes two gradients.
 _STEP = 0.02  # In standard errors.
@@ -44,7 +44,7 @@ def observed_covariance(task: Task, x: Tensor, equations: Linearisation) -> Floa
 
 def _axes(task: Task, x: Tensor, equations: Linearisation) -> Floats | None:
     """Columns along which the Gauss-Newton curvature is the identity. None if some direction has none."""
-    spreads = [prior_spreads(task, x, equations, ridge) for ridge in (RIDGE, 100 * RIDGE)]
+    spreads = [prior_spreads(task, x, equations, ridge) for ridge in (RIDGE, FIRMER)]
     if not len(free := np.flatnonzero(to_host(spreads[0]))):
         return None
     chosen = torch.from_numpy(free).to(spreads[0].device)

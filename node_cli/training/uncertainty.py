@@ -17,6 +17,7 @@ from node_cli.training.timeline import Flags
 
 # A little ridge, on a unit diagonal, turns a direction that the data cannot see into a huge, finite variance.
 RIDGE, _MOST_INFLATION = 1e-12, 1e8
+FIRMER = 100 * RIDGE  # A variance that this cuts tenfold is held by the ridge alone, and so is infinite.
 _MOST_CORRELATED = 60
 ROUGHEST = 1e-3  # The error of a Jacobian that standard errors are still taken from.
 
@@ -98,7 +99,7 @@ def uncertainty(task: Task, x: Tensor, equations: Linearisation) -> Uncertainty:
     variances = to_host(equations.variances(wide))
     inseparable = variances * diagonal > _MOST_INFLATION
     if inseparable[list(listed.values())].any():  # The ridge on those may be all that holds another one.
-        firmer = to_host(equations.variances(prior_spreads(task, x, equations, 100 * RIDGE)))
+        firmer = to_host(equations.variances(prior_spreads(task, x, equations, FIRMER)))
         inseparable |= variances > 10 * firmer
     # Errors in the columns make them look independent, so a variance that they could explain is not given.
     blurred = variances * diagonal * (10 * equations.error) ** 2 > 1

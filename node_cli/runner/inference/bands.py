@@ -24,9 +24,8 @@ from node_cli.tensors import to_host
 from node_cli.training.backend import Backend
 from node_cli.training.estimate import Estimate, no_intervals
 from node_cli.training.simulation import Simulation, as_solved, row_points
-from node_cli.training.uncertainty import RIDGE, ROUGHEST, on_bounds
+from node_cli.training.uncertainty import FIRMER, RIDGE, ROUGHEST, on_bounds
 
-_FIRMER = 100 * RIDGE  # A variance that this cuts tenfold is held by the ridge alone, and so is infinite.
 _ROUGH = 0.5  # A standard error, as a share of the value.
 
 
@@ -37,7 +36,7 @@ class Bands:
             raise no_intervals(message, "Train a sweep of seeds, and give its folder.")
         self.fit, self.variables, self.x = fit, fit.task.variables, to_host(fit.x)
         self.reach, everything = fit.reach(level), np.arange(self.variables.size)
-        self.loose, self.firm = (fit.covariances(everything, ridge) for ridge in (RIDGE, _FIRMER))
+        self.loose, self.firm = (fit.covariances(everything, ridge) for ridge in (RIDGE, FIRMER))
         self.given = [place for name, place in self.variables.listed.items() if name in changes.values]
         self.notes: dict[str, None] = {}
         self.rough = self._roughly_known()
@@ -123,7 +122,7 @@ class Bands:
             self.notes["Parameters that are on a bound are taken as exact, so the bands are too narrow."] = (
                 None
             )
-        felt = places[(slopes != 0).reshape(-1, len(places)).any(0)]
+        felt = places[slopes.any(tuple(range(slopes.ndim - 1)))]
         if rough := [name for name, place in self.rough.items() if place in felt]:
             self.notes[_NOT_LINEAR.format(", ".join(rough[:3]))] = None
         return np.where(unknown | (loose > 10 * np.abs(firm)), np.inf, np.sqrt(np.abs(firm)))
