@@ -13,7 +13,8 @@ from benchmarks.textbook.reference import observed
 from benchmarks.textbook.system import HALVES, evaluate, systems
 from node_cli.expressions.evaluate import evaluate as evaluate_program
 from node_cli.expressions.parser import parse
-from node_cli.expressions.program import Program, Scope
+from node_cli.expressions.program import Program
+from node_cli.expressions.scope import Scope
 
 
 def node_train_values(texts, defines, values):

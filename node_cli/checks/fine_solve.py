@@ -18,7 +18,7 @@ from node_cli.models.formulas import Formulas
 from node_cli.models.paths import PathExpressions
 from node_cli.models.user_function import UserFunction
 from node_cli.ode.accuracy import Refinement
-from node_cli.ode.method import Method
+from node_cli.ode.method import Method, Perturbs
 from node_cli.ode.system import Point, Trigger
 from node_cli.tensors import to_host
 from node_cli.training.backend import Ranks
@@ -136,7 +136,7 @@ class FineSolve:
             yield replace(method, step=min(method.fixed_step / 2, self.span / count), max_steps=None)
             return
         longest = min(method.max_step / 4, self.span / count)
-        short = replace(method, max_step=longest, max_steps=budget, as_differentiated=False)
+        short = replace(method, max_step=longest, max_steps=budget, perturbs=Perturbs.DERIVATIVES)
         yield short.refined(self.tighter(method))
         yield short  # Sliding along a jump, for one, takes a step for each unit of tolerance.
 
@@ -175,7 +175,9 @@ class FineSolve:
         Steps may hit a pulse by luck, so `auto` must pass on other grids too.
         """
         plain = (
-            replace(method, as_differentiated=False) if self.split == TRAIN and method.adaptive else method
+            replace(method, perturbs=Perturbs.DERIVATIVES)
+            if self.split == TRAIN and method.adaptive
+            else method
         )
         cheap = self.compiled or self.span / method.max_step < _FEWEST_FOR_PULSES / 10
         lucky = method.automatic and self.reads_time and cheap

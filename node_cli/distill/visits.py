@@ -17,7 +17,8 @@ from node_cli.distill.subsets import Regression
 from node_cli.engines.eager.engine import TorchEngine
 from node_cli.expressions import trees
 from node_cli.expressions.evaluate import evaluate
-from node_cli.expressions.program import Program, Scope
+from node_cli.expressions.program import Program
+from node_cli.expressions.scope import Scope
 from node_cli.models.formulas import Formulas
 from node_cli.models.model import Model
 from node_cli.ode.system import Point

@@ -16,7 +16,7 @@ from node_cli.compiler.unsupported import Unsupported
 from node_cli.dropin.layout import Layout
 from node_cli.dropin.resting import rests
 from node_cli.engines.native.engine import runs_on
-from node_cli.ode.method import Method, Sensitivity
+from node_cli.ode.method import Method, Perturbs, Sensitivity
 from node_cli.torch_compat import MissingTorchName, internals, require
 
 State = Tensor | tuple[Tensor, ...]
@@ -66,6 +66,7 @@ class Request:
         margin = math.sqrt(min(layout.state_widths) / sum(layout.state_widths))
         rtols, atols = (self._by_state(tolerance, layout) for tolerance in (self.rtol, self.atol))
         steps = self.options.get("max_num_steps")  # From one time to the next.
+        may_rest = self._may_rest(slopes, max(atols) / (min(rtols) or 1))
         return _method(
             name=self.name,
             sensitivity=self.sensitivity,
@@ -74,7 +75,7 @@ class Request:
             sizes=atols if len(atols) > 1 else (),
             max_step=float(self.options.get("max_step", math.inf)),
             max_steps=None if steps is None else int(steps) * max(1, len(self.times) - 1),
-            perturbs=self._may_rest(slopes, max(atols) / (min(rtols) or 1)),
+            perturbs=Perturbs.DERIVATIVES if may_rest else Perturbs.NEVER,
         )
 
     def _may_rest(self, slopes: Sequence[Tensor], least_size: float) -> bool:

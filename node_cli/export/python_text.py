@@ -9,8 +9,9 @@ from itertools import accumulate, groupby
 
 from node_cli.data.elements import LARGE
 from node_cli.export.name_runs import runs
+from node_cli.expressions.builder import Instruction
 from node_cli.expressions.operations import ARRAY_OPERATIONS, OPERATIONS
-from node_cli.expressions.program import Instruction, Program
+from node_cli.expressions.program import Program
 from node_cli.expressions.shapes import Table
 
 _RESERVED = {

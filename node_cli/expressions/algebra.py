@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any, TypeAlias
 
+from node_cli.expressions.builder import Builder, Instruction
 from node_cli.expressions.operations import ARRAY_OPERATIONS, OPERATIONS
-from node_cli.expressions.program import Builder, Instruction, Keyed, Program, Scope
+from node_cli.expressions.program import Program
+from node_cli.expressions.scope import Keyed, Scope
 from node_cli.expressions.shapes import Shape
 from node_cli.expressions.trampoline import Call, run_trampoline
 

@@ -15,7 +15,7 @@ from node_cli.expressions.operations import Form
 from node_cli.expressions.shapes import Shape, Table, check_shape, described
 
 if TYPE_CHECKING:
-    from node_cli.expressions.program import Builder
+    from node_cli.expressions.builder import Builder
 
 EDGES = ("periodic", "reflect", "symmetric")
 # Each function's arguments, for messages, and how many it may have.

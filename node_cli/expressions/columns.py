@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from node_cli.expressions import evaluate as tensors
 from node_cli.expressions.parser import Node, parse
-from node_cli.expressions.program import Program, Scope
+from node_cli.expressions.program import Program
+from node_cli.expressions.scope import Scope
 
 
 def names_in(text: object, key: str) -> list[str]:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from node_cli.expressions.array_operations import aligned, features, flattened
+from node_cli.expressions.builder import Instruction
 from node_cli.expressions.operations import ARRAY_OPERATIONS, OPERATIONS, Value
-from node_cli.expressions.program import Instruction, Program
+from node_cli.expressions.program import Program
 from node_cli.expressions.shapes import Table
 from node_cli.ode import site
 

@@ -11,7 +11,8 @@ from node_cli.data.dataset import Dataset
 from node_cli.diagnostic import bad_config, suggest
 from node_cli.expressions.operations import COMPARES
 from node_cli.expressions.parser import Node, parse
-from node_cli.expressions.program import Keyed, Program, leaf_of_first
+from node_cli.expressions.program import Program
+from node_cli.expressions.scope import Keyed, leaf_of_first
 from node_cli.models.calibration import calibrate_networks
 from node_cli.models.config import EquationsConfig, EventConfig, ParameterConfig
 from node_cli.models.formulas import Formulas, Learned, SymbolTable, initial_leaf

@@ -14,8 +14,9 @@ from node_cli.expressions.algebra import Graph, Term
 from node_cli.expressions.evaluate import as_tensor, evaluate
 from node_cli.expressions.identities import standard_form
 from node_cli.expressions.parser import Node
-from node_cli.expressions.program import Keyed, Program, Scope, Signature
+from node_cli.expressions.program import Program
 from node_cli.expressions.roots import Flow, with_roots_at_zero
+from node_cli.expressions.scope import Keyed, Scope, Signature
 from node_cli.expressions.shapes import Shape, Table
 from node_cli.models.layout import Layout
 from node_cli.models.network import Network

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from node_cli.data.elements import find_arrays
 from node_cli.expressions.arrays import EDGES
-from node_cli.expressions.program import Keyed
+from node_cli.expressions.scope import Keyed
 from node_cli.expressions.shapes import Shape
 from node_cli.models.formulas import Formulas, Learned, SymbolTable
 from node_cli.models.model import Model

@@ -15,7 +15,8 @@ from node_cli.diagnostic import bad_config
 from node_cli.expressions.algebra import Graph
 from node_cli.expressions.evaluate import evaluate
 from node_cli.expressions.parser import Node
-from node_cli.expressions.program import Keyed, Program, Scope
+from node_cli.expressions.program import Program
+from node_cli.expressions.scope import Keyed, Scope
 from node_cli.expressions.shapes import Shape, Table
 from node_cli.models.formulas import SymbolTable
 from node_cli.models.observation import Observation

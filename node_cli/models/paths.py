@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from node_cli.diagnostic import bad_config
 from node_cli.expressions.arrays import EDGES
 from node_cli.expressions.parser import Node, parse
-from node_cli.expressions.program import Keyed, Program
+from node_cli.expressions.program import Program
+from node_cli.expressions.scope import Keyed
 from node_cli.expressions.switches import JUMPS
 from node_cli.models.formulas import Formulas
 from node_cli.models.model import Model

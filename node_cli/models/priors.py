@@ -9,7 +9,8 @@ import torch
 from node_cli.diagnostic import bad_config, suggest
 from node_cli.expressions.evaluate import evaluate
 from node_cli.expressions.parser import parse
-from node_cli.expressions.program import Program, Scope
+from node_cli.expressions.program import Program
+from node_cli.expressions.scope import Scope
 from node_cli.models.config import ParameterConfig
 
 _NAMES = ("normal", "lognormal", "laplace", "loglaplace", "uniform")

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from node_cli.diagnostic import bad_config, suggest
 from node_cli.expressions.parser import Node
-from node_cli.expressions.program import Keyed, Program, Signature
+from node_cli.expressions.program import Program
+from node_cli.expressions.scope import Keyed, Signature
 from node_cli.models.config import EquationsConfig
 from node_cli.models.formulas import Formulas, SymbolTable
 from node_cli.models.model import Dynamics

@@ -6,7 +6,8 @@ from functools import cached_property
 from node_cli.data.dataset import Wanted
 from node_cli.expressions.arrays import EDGES
 from node_cli.expressions.parser import Node, parse
-from node_cli.expressions.program import Keyed, Program, Scope, Signature, leaf_of_first
+from node_cli.expressions.program import Program
+from node_cli.expressions.scope import Keyed, Scope, Signature, leaf_of_first
 from node_cli.expressions.shapes import Shape, element_names
 from node_cli.models.config import EquationsConfig, ParameterConfig
 from node_cli.models.names import check_equations, declared, first_columns, row_names

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 
 import numpy as np
 import torch
@@ -31,6 +31,18 @@ class Sensitivity(StrEnum):
     INTERPOLATING = "interpolating"
 
 
+class Perturbs(Enum):
+    """Which adaptive solves carry the perturbation that holds a derivative to the tolerance."""
+
+    NEVER = auto()
+    DERIVATIVES = auto()  # Those that are differentiated.
+    TRAINING = auto()  # Those, and a training task's plain solves: it makes this ALWAYS.
+    ALWAYS = auto()  # So that a plain solve's values can be compared with a differentiated one's.
+
+    def applies(self, differentiated: bool) -> bool:
+        return self is Perturbs.ALWAYS or (differentiated and self is not Perturbs.NEVER)
+
+
 @dataclass(frozen=True)
 class Method:
     name: str = "dopri5"
@@ -41,10 +53,7 @@ class Method:
     max_step: float = math.inf
     max_steps: int | None = None
     force_fixed: bool = False  # Run an adaptive tableau on the fixed grid, to measure its order.
-    # Whether a plain solve takes the steps of a differentiated one, so that their values can be compared.
-    # None leaves that to the caller, and counts as False.
-    as_differentiated: bool | None = None
-    perturbs: bool = True  # Whether a differentiated solve controls its derivative's error too.
+    perturbs: Perturbs = Perturbs.TRAINING
     three_eighths: bool = False  # Whether rk4 is the 3/8 rule, as in torchdiffeq.
     time_scale: float = 1.0  # The unit of time in the rule for the first step.
     # Of the leading states; the error in any others is not controlled. By default every state's is 1.

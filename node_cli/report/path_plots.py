@@ -14,7 +14,8 @@ from node_cli.data.dataset import SPLITS, Floats
 from node_cli.diagnostic import bad_config
 from node_cli.expressions.evaluate import evaluate
 from node_cli.expressions.parser import parse
-from node_cli.expressions.program import Program, Scope
+from node_cli.expressions.program import Program
+from node_cli.expressions.scope import Scope
 from node_cli.report import artists
 from node_cli.report.canvas import COLOURS, INK, Canvas, Plot
 from node_cli.report.curves import Curves, Samples

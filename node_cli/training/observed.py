@@ -14,7 +14,7 @@ from node_cli.tensors import to_host
 from node_cli.training.cost import FEW_STATES
 from node_cli.training.linearisation import Linearisation
 from node_cli.training.tasks.task import Task
-from node_cli.training.uncertainty import FIRMER, RIDGE, Uncertainty, prior_spreads
+from node_cli.training.uncertainty import FIRMER, RIDGE, Uncertainty, correlation_table, prior_spreads
 
 _MOST_VARIABLES = 50  # Each takes two gradients.
 _STEP = 0.02  # In standard errors.
@@ -75,9 +75,6 @@ def as_observed(task: Task, x: Tensor, equations: Linearisation, errors: Uncerta
     listed, sizes = task.variables.listed, np.sqrt(covariance.diagonal())
     names = list(errors.correlations or ())
     places: Ints = np.array([listed[name] for name in names], np.int64)
-    rows = np.clip(covariance[np.ix_(places, places)] / np.outer(sizes[places], sizes[places]), -1, 1)
-    correlations = {
-        name: dict(zip(names, row, strict=True)) for name, row in zip(names, rows.tolist(), strict=True)
-    }
+    correlations = correlation_table(names, covariance[np.ix_(places, places)])
     stderr = {name: math.sqrt(errors.absorbed) * float(sizes[listed[name]]) for name in errors.stderr}
     return replace(errors, stderr=stderr, correlations=correlations or None)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from node_cli.data.dataset import Floats
@@ -17,7 +18,7 @@ from node_cli.training.timeline import Flags
 
 # A little ridge, on a unit diagonal, turns a direction that the data cannot see into a huge, finite variance.
 RIDGE, _MOST_INFLATION = 1e-12, 1e8
-FIRMER = 100 * RIDGE  # A variance that this cuts tenfold is held by the ridge alone, and so is infinite.
+FIRMER = 100 * RIDGE
 _MOST_CORRELATED = 60
 ROUGHEST = 1e-3  # The error of a Jacobian that standard errors are still taken from.
 
@@ -57,6 +58,11 @@ def prior_spreads(task: Task, x: Tensor, equations: Linearisation, least: float 
     free = ~on_bounds(task, x) & (diagonal + ridge > 0)
     spreads = free / np.sqrt(np.where(free, ridge + least * diagonal, 1))
     return torch.from_numpy(spreads).to(equations.diagonal.device)
+
+
+def held_by_ridge(variances: Floats, firmer: Floats) -> NDArray[np.bool_]:
+    """A variance that the FIRMER ridge cuts tenfold is held by the ridge alone, and so is infinite."""
+    return variances > 10 * np.abs(firmer)
 
 
 def residual_variance(
@@ -100,7 +106,7 @@ def uncertainty(task: Task, x: Tensor, equations: Linearisation) -> Uncertainty:
     inseparable = variances * diagonal > _MOST_INFLATION
     if inseparable[list(listed.values())].any():  # The ridge on those may be all that holds another one.
         firmer = to_host(equations.variances(prior_spreads(task, x, equations, FIRMER)))
-        inseparable |= variances > 10 * firmer
+        inseparable |= held_by_ridge(variances, firmer)
     # Errors in the columns make them look independent, so a variance that they could explain is not given.
     blurred = variances * diagonal * (10 * equations.error) ** 2 > 1
     variance, freedom = residual_variance(task, equations, wide, variances)
@@ -139,9 +145,11 @@ def _correlations(
         listed = {name: i for name, i in listed.items() if i < shared}
     if not 0 < len(listed) <= _MOST_CORRELATED:
         return None
-    covariance = to_host(
-        equations.covariances(inverse_root, torch.tensor(list(listed.values())).to(inverse_root.device))
-    )
+    places = torch.tensor(list(listed.values())).to(inverse_root.device)
+    return correlation_table(list(listed), to_host(equations.covariances(inverse_root, places)))
+
+
+def correlation_table(names: list[str], covariance: Floats) -> dict[str, dict[str, float]]:
     spread = np.sqrt(covariance.diagonal())
     rows = np.clip(covariance / np.outer(spread, spread), -1, 1).tolist()
-    return {name: dict(zip(listed, row, strict=True)) for name, row in zip(listed, rows, strict=True)}
+    return {name: dict(zip(names, row, strict=True)) for name, row in zip(names, rows, strict=True)}

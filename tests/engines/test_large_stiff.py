@@ -6,7 +6,7 @@ import torch
 from scipy.integrate import solve_ivp
 
 from node_cli.diagnostic import DiagnosticError
-from node_cli.ode.method import Method
+from node_cli.ode.method import Method, Perturbs
 from node_cli.runtime.stage_matrix import plan_stages
 from tests.engines.rig import DISCRETE, assert_close, central_differences, whole_gradient
 from tests.engines.stiff_fields import FIELDS, TIMES, bend, named, rig_of, ring, starts, with_known_start
@@ -82,7 +82,7 @@ def test_checkpoints_give_the_same_bits_and_forward_the_same_gradient(name, solv
     rig, method = named(name), STIFF | {"name": solver}
     whole, pieces, forward = (rig.gradient("native", each, rig.cotangent(), **method) for each in DISCRETE)
     assert whole.counts[0, 1] > 40 and torch.equal(whole.grad_weights, pieces.grad_weights)
-    assert torch.equal(whole.outputs, rig.solve("native", as_differentiated=True, **method).outputs)
+    assert torch.equal(whole.outputs, rig.solve("native", perturbs=Perturbs.ALWAYS, **method).outputs)
     assert_close(forward.grad_weights, whole.grad_weights, 1e-10)
 
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 from scipy.linalg import expm
 
+from node_cli.ode.method import Perturbs
 from tests.engines.rig import DISCRETE, Rig, assert_close, trained
 from tests.sampling import sampled
 
@@ -83,7 +84,7 @@ def test_a_solve_with_no_derivative_takes_no_more_steps_for_it(spring):
 @pytest.mark.parametrize("name", ["auto", "stiff"])
 def test_a_trial_can_take_the_steps_of_the_derivative(spring, engine, name):
     weights, _ = with_values(spring, r=0.01)
-    solver = spring.solver(engine, name=name, rtol=1e-4, as_differentiated=True)
+    solver = spring.solver(engine, name=name, rtol=1e-4, perturbs=Perturbs.ALWAYS)
     plain, recorded = solver.solve(weights, spring.parameters), solver.record(weights, spring.parameters)
     assert torch.equal(plain.outputs, recorded.outputs.detach()) and plain.counts[0, 1] > 12
 

@@ -15,8 +15,9 @@ from node_cli.diagnostic import DiagnosticError
 from node_cli.expressions.algebra import Graph
 from node_cli.expressions.evaluate import evaluate
 from node_cli.expressions.parser import Node, parse
-from node_cli.expressions.program import Program, Scope
+from node_cli.expressions.program import Program
 from node_cli.expressions.rates import rate
+from node_cli.expressions.scope import Scope
 from node_cli.expressions.shapes import Table
 from tests.compiler.harness import assert_matches_autograd, compile_checked, function_of
 from tests.expressions.array_texts import SHAPES, Texts, in_numpy, in_ours, name_of

@@ -11,7 +11,8 @@ from node_cli.diagnostic import DiagnosticError
 from node_cli.expressions.columns import evaluate as on_columns
 from node_cli.expressions.evaluate import evaluate
 from node_cli.expressions.parser import MAX_DEPTH, MAX_NESTING, parse
-from node_cli.expressions.program import Program, Scope, Signature
+from node_cli.expressions.program import Program
+from node_cli.expressions.scope import Scope, Signature
 from tests.engines.rig import Rig, both_engines, central_differences, trained
 
 VALUES = {"x": 0.7, "χ": -1.3, "e": 2.0}

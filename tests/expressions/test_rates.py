@@ -7,8 +7,8 @@ from node_cli.expressions.algebra import Graph
 from node_cli.expressions.evaluate import evaluate
 from node_cli.expressions.operations import ARITY
 from node_cli.expressions.parser import parse
-from node_cli.expressions.program import Scope
 from node_cli.expressions.rates import rate
+from node_cli.expressions.scope import Scope
 
 CALLS = [f"{name}({', '.join(['x*y', 'y', 'x'][: count or 2])})" for name, count in ARITY.items()]
 OPERATORS = ["x + y", "x - y", "-x/y", "x^y", "2^x*y^3", "(x > 0.5)*y", "where(x < 0.5, x*y, 1/y)"]

@@ -85,8 +85,7 @@ class Integrator:
         switches = self.controller is not None and stepper.tableaus[1] is not None
         self.stiffness = Stiffness(count, stiff_step_cost(evaluator.states)) if switches else None
         self.perturbation = None
-        differentiated = options.differentiated or method.as_differentiated
-        if self.controller is not None and differentiated and method.perturbs:
+        if self.controller is not None and method.perturbs.applies(options.differentiated):
             rtol = evaluator.precision.perturbation_rtol(method.rtol, method.atol)
             self.perturbation = Perturbation(count, method.atols(evaluator.states), rtol)
         self.tstops, self.span = schedule.tstops(method.adaptive), schedule.end - schedule.start

@@ -121,8 +121,8 @@ class Job:
         control = abi.StepControl(
             **description.control_fields(method),
             max_steps=method.budget(problem.schedule),
-            as_differentiated=bool(method.as_differentiated),
-            perturbs=method.perturbs,
+            as_differentiated=method.perturbs.applies(differentiated=False),
+            perturbs=method.perturbs.applies(differentiated=True),
             controlled=len(atol),
             rtol=method.rtol,
             max_step=method.longest_step,

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from node_cli.engines.steady.equilibrium import Flags, Linearised, matvec
 from node_cli.engines.steady.modules import DURATION, SINCE, TIME, Extension, Held, State, Timed
-from node_cli.ode.method import DEFAULT_TOLERANCES, Method, Sensitivity
+from node_cli.ode.method import DEFAULT_TOLERANCES, Method, Perturbs, Sensitivity
 from node_cli.ode.problem import SAMPLE, Floats, Ints, Problem, Schedule
 from node_cli.ode.rules import PRECISIONS
 from node_cli.ode.solution import Solution, Status, Unrest
@@ -75,7 +75,7 @@ class Relaxation:
             name="stiff" if method.name == "stiff" else "auto",
             sensitivity=Sensitivity.BACKPROP,
             force_fixed=False,
-            as_differentiated=False,
+            perturbs=Perturbs.DERIVATIVES,
             max_step=np.inf,
             time_scale=1.0,
         )

@@ -24,7 +24,7 @@ from node_cli.tensors import to_host
 from node_cli.training.backend import Backend
 from node_cli.training.estimate import Estimate, no_intervals
 from node_cli.training.simulation import Simulation, as_solved, row_points
-from node_cli.training.uncertainty import FIRMER, RIDGE, ROUGHEST, on_bounds
+from node_cli.training.uncertainty import FIRMER, RIDGE, ROUGHEST, held_by_ridge, on_bounds
 
 _ROUGH = 0.5  # A standard error, as a share of the value.
 
@@ -47,7 +47,8 @@ class Bands:
         """Parameters that may be anywhere, or positive ones that may be off by a large factor."""
         space, loose, firm = self.fit.task.space, self.loose.diagonal(), np.abs(self.firm.diagonal())
         positive = (space.low >= 0) | np.isin(np.arange(len(space.low)), space.logarithmic)
-        rough = (loose > 10 * firm) | (positive[: len(firm)] & (firm > (_ROUGH * self.x[: len(firm)]) ** 2))
+        wide = firm > (_ROUGH * self.x[: len(firm)]) ** 2
+        rough = held_by_ridge(loose, firm) | (positive[: len(firm)] & wide)
         return {name: place for name, place in self.variables.listed.items() if rough[place]}
 
     def added_to(
@@ -125,7 +126,7 @@ class Bands:
         felt = places[slopes.any(tuple(range(slopes.ndim - 1)))]
         if rough := [name for name, place in self.rough.items() if place in felt]:
             self.notes[_NOT_LINEAR.format(", ".join(rough[:3]))] = None
-        return np.where(unknown | (loose > 10 * np.abs(firm)), np.inf, np.sqrt(np.abs(firm)))
+        return np.where(unknown | held_by_ridge(loose, firm), np.inf, np.sqrt(np.abs(firm)))
 
 
 _NOT_LINEAR = (

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 
 from node_cli.diagnostic import bad_config, suggest
 from node_cli.expressions.parser import parse
-from node_cli.expressions.program import Keyed
+from node_cli.expressions.scope import Keyed
 from node_cli.models.model import Model
 from node_cli.training.config import NoiseConfig
 from node_cli.training.likelihood.distributions import DISTRIBUTIONS, Distribution

@@ -9,7 +9,8 @@ import torch
 from node_cli.data.dataset import Floats, censoring_column
 from node_cli.diagnostic import DiagnosticError, bad_data
 from node_cli.expressions.evaluate import evaluate
-from node_cli.expressions.program import Keyed, Program, Scope
+from node_cli.expressions.program import Program
+from node_cli.expressions.scope import Keyed, Scope
 from node_cli.models.formulas import Formulas
 from node_cli.training.config import NoiseConfig
 from node_cli.training.likelihood.entries import LIMITS, Entry, entries_of

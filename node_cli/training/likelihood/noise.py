@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from node_cli.data.dataset import TRAIN, Dataset, Floats
 from node_cli.diagnostic import bad_config
 from node_cli.expressions.parser import NAME, Node, parse
-from node_cli.expressions.program import Keyed
+from node_cli.expressions.scope import Keyed
 from node_cli.expressions.shapes import Shape, element_names
 from node_cli.models.formulas import Formulas, Learned, SymbolTable
 from node_cli.models.model import NOISE_TENSOR, Model, Scalar

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from node_cli.data.dataset import Floats
 from node_cli.ode.jacobian_cost import columns_pay
+from node_cli.ode.method import Perturbs
 from node_cli.ode.problem import SAMPLE, Ints, Problem, Schedule
 from node_cli.ode.solution import Solution
 from node_cli.ode.solver import Solver
@@ -70,9 +71,9 @@ class SolvingTask(Task):
         training: bool,
     ) -> None:
         """`terms` has each trajectory's number. Only training is penalised, and shared among ranks."""
-        if training and backend.method.as_differentiated is None:
+        if training and backend.method.perturbs is Perturbs.TRAINING:
             # An optimiser compares its trials with the loss that came with a derivative.
-            backend = replace(backend, method=replace(backend.method, as_differentiated=True))
+            backend = replace(backend, method=replace(backend.method, perturbs=Perturbs.ALWAYS))
         super().__init__(variables, backend, space, training)
         self.units, self.terms_of, self.terms = len(trajectories.schedule), terms, int(terms.sum())
         self.on_all_ranks = trajectories
