@@ -60,6 +60,9 @@ def read_document(folder: Path) -> Document:
     document = yaml_text.read(path)
     if isinstance(train := document.data.get("train"), dict):
         train.setdefault("estimate_start", False)  # A run from before that key took first samples as exact.
+    dataset = document.data.get("dataset")
+    if isinstance(dataset, dict) and dataset.get("kind") == "table" and "block" not in dataset:
+        dataset["from_first_row"] = True  # A run from before `block` read all of h:mm:ss as times of day.
     return document
 
 

@@ -17,7 +17,7 @@ ARRAY_FILE = re.compile(r"(?P<path>.+?\.(?i:npy|npz|mat|h5|hdf5?|nc))(?::(?P<nam
 class TableConfig:
     kind: str = "table"
     path: str | list[str] | None = None
-    time: Column | None = None
+    time: Column | list[Column] | None = None  # A list has its parts, such as Year and Month.
     dt: float | None = None
     start: float | None = None
     trajectory: Column | None = None
@@ -42,12 +42,17 @@ class TableConfig:
     decimal: str | None = None  # point or comma.
     day_first: bool | None = None
     clock: str | None = None  # What 12:30 is: hours, minutes, elapsed or of_day.
+    from_first_row: bool = field(default=False, metadata={"omit_default": True})  # Even durations as 0:30:00.
     encoding: str | None = None
     # For a file of arrays: time, trajectory or any other word for each axis; or such a list for each array.
     axes: list[str] | dict[str, list[str]] | None = None
     sheet: str | int | None = None  # A name, or a position from 0.
     header: int | None = None  # The header's line in the file, from 1; 0 where there is none.
     missing: list[Any] = field(default_factory=list)  # More words or numbers that mean "no value".
+
+    @property
+    def time_columns(self) -> list[Column]:
+        return self.time if isinstance(self.time, list) else [] if self.time is None else [self.time]
 
 
 @dataclass

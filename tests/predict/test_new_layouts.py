@@ -35,6 +35,10 @@ LAYOUTS = {
         {"a.csv": "date,y\n" + "".join(f"2022-05-0{t + 1},{y}\n" for t, y in zip(T, Y, strict=True))},
         {"time_unit": "day"},
     ),
+    "parts": (
+        {"a.csv": "day,hour,y\n" + "".join(f"0,{row}\n" for row in ROWS.split())},
+        {"time": ["day", "hour"], "time_unit": "hour"},
+    ),
     "flags": ({"a.csv": "t,y,flag\n0,99,bad\n" + ROWS}, {"ignore": {"y": 'flag == "bad"'}}),
 }
 
@@ -55,7 +59,7 @@ def test_new_data_is_read_as_the_runs_own_was(tmp_path, layout):
         assert table.trajectory.tolist() == own.trajectory.astype(str).tolist()
         assert table[["t", "y"]].to_numpy() == pytest.approx(own[["t", "y"]].to_numpy(), rel=1e-5)
     first = dict.fromkeys(["y", "A1", "value"], (1, None))
-    frame = pd.DataFrame({"t": [0, 2], "Rat": "r1", "flag": "ok", **first})
+    frame = pd.DataFrame({"t": [0, 2], "Rat": "r1", "day": 0, "hour": [0, 2], "flag": "ok", **first})
     assert trained.simulate(frame).y[1] == pytest.approx(np.exp(-1), rel=1e-4)
 
 
@@ -83,3 +87,15 @@ def test_dates_fit_in_their_unit_and_a_poor_fit_without_it_names_the_key(tmp_pat
     assert_least_squares(run, lambda t, k: 3 * np.exp(-k * t) + np.exp(-0.05 * t), days, y, k=0.2)
     slow = decay(0.1, 4, min=0.01)
     assert any("dataset.time_unit=day" in each["fix"] for each in fit(tmp_path, columns, slow).warnings)
+
+
+def test_a_run_from_before_durations_kept_their_origin_resumes_and_predicts_as_it_was_trained(tmp_path):
+    columns = {"Elapsed": [f"{hour}:00:00" for hour in range(1, 9)], "y": np.exp(-0.5 * np.arange(8))}
+    old = fit(tmp_path, columns, decay(k=1e-4), "train.steps=1", time="Elapsed", from_first_row=True)
+    stored = Path(old.result.folder, ".hydra", "config.yaml")
+    config = yaml.safe_load(stored.read_bytes())
+    del config["dataset"]["block"], config["dataset"]["from_first_row"]
+    stored.write_text(yaml.safe_dump(config, sort_keys=False))
+    result = node_cli.train(None, [f"resume={old.result.folder}", "train.steps=50"])
+    assert result.parameters["k"]["value"] == pytest.approx(0.5 / 3600, rel=1e-4)
+    assert node_cli.load(result.folder).simulate(tmp_path / "data.csv").t[0] == 0

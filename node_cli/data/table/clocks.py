@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from node_cli.data.reading import quoted
 from node_cli.data.table.days import DAY, changes, day_column, runs_one_way
+from node_cli.data.table.lost_parts import lost_parts
 from node_cli.data.table.record import Record
 from node_cli.data.table.times import DURATIONS, NUMBERED_DAYS
 from node_cli.diagnostic import Code, Diagnostic, Severity
@@ -13,6 +14,7 @@ def ambiguous_times(records: Sequence[Record], key: str) -> Iterator[Diagnostic]
     beside_durations = any(each.times and each.times.kind == DURATIONS for each in records)
     for record in records:
         yield from _lost_days(record, key)
+        yield from lost_parts(record, key)
         yield from _lost_origin(record, key, beside_durations)
 
 
@@ -39,7 +41,7 @@ def _lost_origin(record: Record, key: str, beside_durations: bool) -> Iterator[D
 
 def _lost_days(record: Record, key: str) -> Iterator[Diagnostic]:
     raw, times, clock = record.raw, record.times, record.roles.time
-    if times is None or clock is None:
+    if times is None or clock is None or record.roles.time_parts:
         return
     has_days = times.kind == NUMBERED_DAYS
     if (

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from node_cli.diagnostic import DiagnosticError
 
 Refusal = Callable[[str, str, str], DiagnosticError]  # From the date at fault, its problem and the fix.
-_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _YEAR_LAST = re.compile(r"(\d{1,2})([-/.])(\d{1,2})[-/.](\d{4}|\d\d)")
 
 
@@ -60,7 +60,7 @@ def _day(date: str, day_first: bool) -> int | None:
 def _fields(date: str, day_first: bool) -> tuple[str, int, int] | None:
     """The year as it is written, the month and the day."""
     numbers = re.findall(r"\d+", date)
-    named = [word[:3] for word in re.findall(r"[a-z]+", date.lower()) if word[:3] in _MONTHS]
+    named = [word[:3] for word in re.findall(r"[a-z]+", date.lower()) if word[:3] in MONTHS]
     if len(numbers[0]) == 4:
         year, *rest = numbers
     elif len(numbers[-1]) in (2, 4):
@@ -68,5 +68,5 @@ def _fields(date: str, day_first: bool) -> tuple[str, int, int] | None:
         rest = rest[::-1] if day_first else rest
     else:
         return None
-    month, day, *_ = [*(_MONTHS.index(name) + 1 for name in named), *map(int, rest), 1]
+    month, day, *_ = [*(MONTHS.index(name) + 1 for name in named), *map(int, rest), 1]
     return year, month, day

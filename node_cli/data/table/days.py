@@ -10,7 +10,7 @@ from node_cli.data.table.names import fold, without_unit
 from node_cli.data.table.raw import Indices, RawTable
 
 DAY = 86400
-_OF_DAYS = re.compile(
+OF_DAYS = re.compile(
     r"(?:study|exp(?:eriment)?|trial|julian|week|sampl(?:e|ing))?days?(?:no\.?|nr\.?|num(?:ber)?|#|ofyear)?"
     r"|doy|(?:versuchs)?tag|jour|d[ií]a"
 )
@@ -18,7 +18,7 @@ _DAY_NUMBER = re.compile(r"(?:day|tag|d)? ?([+-]?[0-9]{1,6})(?:[.,]0*)?", re.IGN
 
 
 def day_column(raw: RawTable, clock: int) -> int | None:
-    return next((c for c, title in enumerate(_titles(raw)) if c != clock and _OF_DAYS.fullmatch(title)), None)
+    return next((c for c, title in enumerate(_titles(raw)) if c != clock and OF_DAYS.fullmatch(title)), None)
 
 
 def count_days(raw: RawTable, column: int) -> Floats | None:
@@ -51,7 +51,12 @@ def _titles(raw: RawTable) -> list[str]:
 
 
 def _whole_numbers(cells: list[str]) -> Floats:
-    """A number that is written only once, as in merged cells, holds for the empty cells below it."""
     known = {cell: float(match[1]) for cell in set(cells) if (match := _DAY_NUMBER.fullmatch(cell))}
-    values = pd.Series([known.get(cell, np.nan) for cell in cells])
-    return np.asarray(values.ffill() if sum(map(bool, cells)) == len(known) else values, np.float64)
+    values = np.array([known.get(cell, np.nan) for cell in cells])
+    return filled_down(values) if sum(map(bool, cells)) == len(known) else values
+
+
+def filled_down(values: Floats) -> Floats:
+    """A value that is written only where it changes, as in merged cells, holds for the empty cells below."""
+    written = values[~np.isnan(values)]
+    return values if (written[1:] == written[:-1]).any() else pd.Series(values).ffill().to_numpy(np.float64)

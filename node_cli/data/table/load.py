@@ -210,8 +210,8 @@ def _conditions(config: TableConfig, key: str) -> dict[Column, RowCondition]:
 
 
 def _expected_names(config: TableConfig, wanted: Wanted) -> frozenset[str]:
-    named = [config.time, config.trajectory, *config.columns.values(), *config.inputs, *config.covariates]
-    named += (config.long or {}).values()
+    named = [*config.time_columns, config.trajectory, *config.columns.values(), *config.inputs]
+    named += [*config.covariates, *(config.long or {}).values()]
     return frozenset(
         fold(name) for name in (*named, *wanted.required, *wanted.optional) if isinstance(name, str)
     )

@@ -16,6 +16,7 @@ from node_cli.data.table.raw import Indices, RawTable, counted, listed, listed_h
 from node_cli.data.table.roles import Request, assign_roles
 from node_cli.data.table.series import Series
 from node_cli.data.table.settings import DECIMAL_MARKS
+from node_cli.data.table.time_parts import read_parts
 from node_cli.data.table.times import Instant, Times, read_times, with_days
 from node_cli.diagnostic import bad_config, suggest
 
@@ -53,7 +54,9 @@ class Record:
         self.roles = roles = assign_roles(self.numbers, self.request)
         self.times: Times | None = None
         dates = None
-        if roles.time is not None:
+        if roles.time_parts:
+            self.times = read_parts(self.numbers, roles.time_parts, config)
+        elif roles.time is not None:
             self.times, dates = read_times(self.numbers, roles.time, config)
         self._check_levels()
         if self.long:
@@ -62,11 +65,11 @@ class Record:
             raise too_large(self.raw.file, f"{MAX_CELLS:,} cells")
         self.parsed = {name: self._parsed(name, column) for name, column in roles.columns.items()}
         self.groups = group_rows(self.raw, roles.trajectory, self._timed_rows())
-        if self.times is not None and roles.time is not None and dates is None:
+        if self.times is not None and roles.time is not None and dates is None and not roles.time_parts:
             self.times, dates = with_days(
                 self.times, self.numbers, roles.time, [*self.groups.values()], config
             )
-        used = {roles.time, roles.trajectory, self.raw.ids, dates, *roles.columns.values()}
+        used = {*roles.axes, self.raw.ids, dates, *roles.columns.values()}
         used |= {*roles.texts.values(), *((self.long.name, self.long.value) if self.long else ())}
         self.unused = [column for column in self.raw.present() if column not in used]
 
@@ -191,7 +194,9 @@ class Record:
 
     def _role_notes(self) -> list[str]:
         raw, roles, dt = self.raw, self.roles, self.config.dt
-        time = f"rows are {dt} apart" if roles.time is None else f"time is {quoted(raw.shown(roles.time))}"
+        clocks = [*roles.time_parts.values()] or [roles.time or 0]
+        time = f"time is {' and '.join(quoted(raw.shown(column)) for column in clocks)}"
+        time = f"rows are {dt} apart" if roles.time is None else time
         ids = "" if roles.trajectory is None else f", trajectories by {quoted(raw.shown(roles.trajectory))}"
         notes = [time + ids]
         titles = {name: raw.shown(column) for name, column in roles.columns.items()}

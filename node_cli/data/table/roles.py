@@ -16,6 +16,8 @@ from node_cli.data.table.headers import Headers
 from node_cli.data.table.names import CALENDAR_WORD, PLAINEST, fold, time_rank, without_unit
 from node_cli.data.table.numbers import NumberReader
 from node_cli.data.table.raw import listed
+from node_cli.data.table.split_times import likely_parts, setting
+from node_cli.data.table.time_parts import Parts, listed_parts
 from node_cli.data.table.times import holds_stamps
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config
 
@@ -50,6 +52,11 @@ class Roles:
     covariates: tuple[str, ...] = ()
     ignore: dict[str, Column] = field(default_factory=dict)  # Name -> its key under `ignore`.
     texts: dict[str, int] = field(default_factory=dict)  # The columns that its conditions compare with text.
+    time_parts: Parts = field(default_factory=dict)  # If `time` lists several; `time` is then the shortest.
+
+    @property
+    def axes(self) -> set[int | None]:
+        return {self.time, self.trajectory, *self.time_parts.values()}
 
 
 def assign_roles(numbers: NumberReader, request: Request) -> Roles:
@@ -58,27 +65,31 @@ def assign_roles(numbers: NumberReader, request: Request) -> Roles:
     reserved = {*headers.match(list(request.reserved)).values(), *numbers.raw.spare}
     headers.rename(config.columns, f"{request.key}.columns")
     required = _required(request)
-    headers.name_elements(wanted.arrays, {*required, *wanted.optional, config.time, config.trajectory})
+    axes = dict.fromkeys(config.time_columns, "time")
+    axes |= {} if config.trajectory is None else {config.trajectory: "trajectory"}
+    headers.name_elements(wanted.arrays, {*required, *wanted.optional, *axes})
     # Match all names in one call, so that a loose match cannot take a column that another name has exactly.
-    axes = [axis for axis in (config.time, config.trajectory) if axis is not None]
     guessed = _guess_time(headers, numbers, request, [*required, *wanted.optional])
     optional = [name for name in wanted.optional if name not in required]
     found = headers.match(
         [*axes, *required, *optional], barred=frozenset([] if guessed is None else [guessed])
     )
     found |= headers.positions([reference for reference in (*axes, *required) if reference not in found])
-    for axis, key in ((config.time, "time"), (config.trajectory, "trajectory")):
-        if axis is not None and axis not in found:
+    for axis, key in axes.items():
+        if axis not in found:
             found[axis] = headers.find(axis, f"{request.key}.{key}")
     for reference, key in required.items():
         if reference not in found:
             raise _absent(headers, reference, key, request, found, guessed)
-    time = guessed if config.time is None else found[config.time]
-    roles = Roles(time, numbers.raw.ids if config.trajectory is None else found[config.trajectory])
+    clocks = {each: found[each] for each in config.time_columns}
+    parts = listed_parts(numbers, clocks, request.key) if isinstance(config.time, list) else {}
+    time = [guessed, *clocks.values(), *parts.values()][-1]
+    ids = numbers.raw.ids if config.trajectory is None else found[config.trajectory]
+    roles = Roles(time, ids, time_parts=parts)
     named = [name for name in wanted.required if name in found]
     named += [name for each in request.conditions.values() for name in each.numbers]
     roles.texts = {name: found[name] for each in request.conditions.values() for name in each.texts}
-    named += [name for name in optional if name in found and found[name] not in (time, roles.trajectory)]
+    named += [name for name in optional if name in found and found[name] not in roles.axes]
     roles.columns = {name: found[name] for name in named}
     _add_listed(roles, headers, found, request)
     if wanted.everything:
@@ -182,7 +193,7 @@ def _default_names(headers: Headers) -> list[str]:
 
 
 def _add_numeric(roles: Roles, headers: Headers, numbers: NumberReader, reserved: set[int]) -> None:
-    used = {roles.time, roles.trajectory, numbers.raw.ids, *roles.columns.values()}
+    used = {*roles.axes, numbers.raw.ids, *roles.columns.values()}
     for column, name in enumerate(_default_names(headers)):
         if column in used or name in roles.columns:
             continue
@@ -232,11 +243,11 @@ def _guess_time(
         if raw.no_header and len(columns) == 2 and columns[0] + 1 == columns[1]:
             columns = columns[1:] if ":" not in raw.texts[columns[0]] else columns  # A date, then its time.
     if len(columns) != 1:
-        raise _no_time(headers, columns, request.key)
+        raise _no_time(headers, numbers, columns, request.key)
     return columns[0]
 
 
-def _no_time(headers: Headers, candidates: list[int], key: str) -> DiagnosticError:
+def _no_time(headers: Headers, numbers: NumberReader, candidates: list[int], key: str) -> DiagnosticError:
     raw = headers.raw
     titles = listed([quoted(raw.title(column)) for column in candidates or raw.present()])
     message = (
@@ -245,4 +256,6 @@ def _no_time(headers: Headers, candidates: list[int], key: str) -> DiagnosticErr
     fix = f"Set {key}.time to its name or its position from 0, or {key}.dt to the time between rows."
     if not candidates:
         fix += f" {headers.by_position('x')}" if raw.no_header else f" The columns are {titles}."
+    if len(parts := likely_parts(numbers, raw.present())) > 1:
+        fix = f"If the time is in several parts, set {setting(raw, parts, key)}. Otherwise: {fix}"
     return DiagnosticError(Diagnostic(Code.BAD_DATA, message, fix, file=raw.file, key=f"{key}.time"))

@@ -63,7 +63,10 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
         lambda v: isinstance(v, str) or _is_list_of(v, lambda p: isinstance(p, str)),
         "a file or a list",
     ),
-    "time": (_is_column, _COLUMN),
+    "time": (
+        lambda v: _is_column(v) or (_is_list_of(v, _is_column) and len(set(v)) == len(v) > 0),
+        f"{_COLUMN}; or a list of different ones, such as [Year, Month]",
+    ),
     "dt": (lambda v: _is_finite(v) and v > 0, "a positive number"),
     "start": (_is_finite, "a number; timestamps count from the first row, in dataset.time_unit"),
     "trajectory": (_is_column, _COLUMN),
@@ -93,6 +96,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "decimal": (lambda v: str(v) in DECIMAL_MARKS, "point or comma"),
     "day_first": (lambda v: isinstance(v, bool), "true or false"),
     "clock": (lambda v: v in ("hours", "minutes", "elapsed", "of_day"), "hours, minutes, elapsed or of_day"),
+    "from_first_row": (lambda v: isinstance(v, bool), "true or false"),
     "encoding": (_is_encoding, "an encoding's name, such as utf-8, cp1252 or shift_jis"),
     "sheet": (_is_column, "a sheet's name, or its position from 0"),
     "axes": (
@@ -112,6 +116,8 @@ def check_settings(config: TableConfig, key: str) -> None:
             raise bad_config(f"{key}.{name}", f"{value!r} is not a valid `{name}`.", f"Give {form}.")
     if config.time is not None and config.dt is not None:
         raise bad_config(f"{key}.dt", "Both `time` and `dt` are set.", "Keep the one that gives the times.")
+    if config.transpose and len(config.time_columns) > 1:
+        raise bad_config(f"{key}.time", "A transposed table has one row of times.", "Give its label alone.")
     if config.long is not None and config.dt is not None:
         raise bad_config(f"{key}.dt", "A long table needs a column of times.", f"Name it with {key}.time.")
 
@@ -160,6 +166,7 @@ def reading_of(config: TableConfig, asked: Reading) -> Reading:
     separator = _SEPARATOR_NAMES.get(config.separator or "", config.separator)
     decimal = DECIMAL_MARKS.get(config.decimal or "")
     missing = frozenset(str(word).strip().lower() for word in config.missing)
+    time = next(iter(config.time_columns), None)
     by_array = config.axes.items() if isinstance(config.axes, dict) else [(None, config.axes or [])]
     return Reading(
         separator,
@@ -175,7 +182,7 @@ def reading_of(config: TableConfig, asked: Reading) -> Reading:
         config.columns.get(str(config.trajectory), config.trajectory),
         config.rows is not None,
         axes=tuple((name, tuple(words)) for name, words in by_array if words),
-        time=config.columns.get(str(config.time or "t"), config.time),
+        time=config.columns.get(str(time or "t"), time),
         has_dt=config.dt is not None,
         renamed=tuple((str(header), name) for name, header in config.columns.items()),
         everything=asked.everything,

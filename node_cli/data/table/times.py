@@ -75,9 +75,9 @@ def read_times(numbers: NumberReader, column: int, config: TableConfig) -> tuple
     """The times, and the column of dates that went with them if they are times of day."""
     raw, notes = numbers.raw, numbers.notes
     if column in raw.durations:
-        notes.append(f"durations are counted in {_unit(config)[0]}")
+        notes.append(f"durations are counted in {unit_of(config)[0]}")
         return Times(
-            numbers.parse(column, placeholders=False).values / _unit(config)[1], kind=DURATIONS
+            numbers.parse(column, placeholders=False).values / unit_of(config)[1], kind=DURATIONS
         ), None
     if _holds(numbers, column, is_duration, zeros=True):
         return _from_durations(numbers, column, config), None
@@ -88,7 +88,7 @@ def read_times(numbers: NumberReader, column: int, config: TableConfig) -> tuple
         times = _from_numbers(parsed.values, numbers, column, config)
         if config.time_unit is not None and times.kind == PLAIN_NUMBERS:
             _refuse_other_unit(raw, column, config)
-            notes.append(f"the times are plain numbers, so they are taken to be {_unit(config)[0]} already")
+            notes.append(f"the times are plain numbers, so they are taken to be {unit_of(config)[0]} already")
         if not at_rest.any():
             return times, None
         if times.nanoseconds is not None:
@@ -102,6 +102,17 @@ def read_times(numbers: NumberReader, column: int, config: TableConfig) -> tuple
         cells = [f"{day} {cell}".strip() if cell else "" for day, cell in zip(days, cells, strict=True)]
         notes.append(f"dates are taken from column {quoted(raw.title(dates))}")
     return _Stamps(numbers, column, config).read(cells), dates
+
+
+def read_stamps(numbers: NumberReader, column: int, config: TableConfig) -> Times:
+    """One column's dates or times of day, as a part of a longer time."""
+    quiet = NumberReader(numbers.raw, numbers.whole, numbers.decimal, config.missing, [])
+    if holds_stamps(numbers, column):
+        times = _Stamps(quiet, column, config).read(plain_stamps(numbers.raw.texts[column]).split("\n"))
+    elif (times := read_times(quiet, column, config)[0]).nanoseconds is None:
+        raise numbers.raw.bad_cell(0, column, "which is not a date", "Write it as 2024-01-31.")
+    numbers.notes += [note for note in quiet.notes if note.startswith("dates are read")]
+    return times
 
 
 def with_days(
@@ -126,7 +137,7 @@ def with_days(
 
 
 def _refuse_other_unit(raw: RawTable, column: int, config: TableConfig) -> None:
-    name, size = _unit(config)
+    name, size = unit_of(config)
     if other := [unit for unit in raw.time_units(column) if seconds_of(f"1 {unit}") not in (None, size)]:
         message = (
             f"Column {quoted(raw.title(column))} has plain numbers in {quoted(other[0])}, "
@@ -155,7 +166,7 @@ def _holds(numbers: NumberReader, column: int, is_such: Callable[[str], bool], z
     return 2 * sum(map(is_such, sample)) > len(sample)
 
 
-def _unit(config: TableConfig) -> tuple[str, int]:
+def unit_of(config: TableConfig) -> tuple[str, int]:
     """Its name in the plural, and its length in seconds."""
     name = (config.time_unit or "second").removesuffix("s")
     return f"{name}s", SECONDS[name]
@@ -163,7 +174,7 @@ def _unit(config: TableConfig) -> tuple[str, int]:
 
 def _from_durations(numbers: NumberReader, column: int, config: TableConfig) -> Times:
     """They keep their origin, as plain numbers do."""
-    raw, (name, unit) = numbers.raw, _unit(config)
+    raw, (name, unit) = numbers.raw, unit_of(config)
     text = plain(raw.texts[column])
     grouped = {".": r"[1-9]\d{0,2},\d{3}", ",": r"[1-9]\d{0,2}\.\d{3}"}[numbers.decimal or "."]
     doubts = (
@@ -206,7 +217,7 @@ def _from_numbers(values: Floats, numbers: NumberReader, column: int, config: Ta
         return _Stamps(numbers, column, config).read(cells)
     if len(known) and _SERIAL_DAYS[0] <= known.min() and known.max() < _SERIAL_DAYS[1]:
         if dated:
-            name, unit = _unit(config)
+            name, unit = unit_of(config)
             numbers.notes.append(f"spreadsheet day numbers become {name} since each trajectory's first row")
             seconds, milliseconds = np.divmod(np.round(values * DAY * 1000), 1000)
             return Times(seconds, milliseconds * 1e6, kind="spreadsheet day numbers", unit=unit)
@@ -233,11 +244,12 @@ class _Stamps:
         self._refuse_mixed_forms()
         self._settle_short_times()
         values = self._days([*dates][1:], cells)[np.array(codes)] * DAY + np.array(seconds)
-        name, unit = _unit(self.config)
+        name, unit = unit_of(self.config)
         other = " (dataset.time_unit sets another unit)" * (self.config.time_unit is None)
         of_day = len(dates) == 1 and self.config.clock != "minutes" and not (values >= DAY).any()
         dated, zone = next(iter(self.forms), (False, ""))
-        is_bare = not (dated or zone or self.has_halves or self.config.clock == "of_day")
+        counts_from_first = self.config.clock == "of_day" or self.config.from_first_row
+        is_bare = not (dated or zone or self.has_halves or counts_from_first)
         header = self.raw.shown(self.column)
         is_typed = not self.raw.elapsed.isdisjoint(cells) or self.config.clock == "elapsed"
         if is_bare and (is_typed or not of_day or _ELAPSED_HEADER.search(header)):

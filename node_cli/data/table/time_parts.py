@@ -1,0 +1,219 @@
+"""A time that is spread over several columns, such as `Year`, `Month` and `Day`."""
+
+import datetime
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from itertools import pairwise
+
+import numpy as np
+
+from node_cli.data.config import Column, TableConfig
+from node_cli.data.dataset import Floats
+from node_cli.data.reading import quoted
+from node_cli.data.table.cells import STAMP, plain_stamps
+from node_cli.data.table.dates import MONTHS
+from node_cli.data.table.days import DAY, OF_DAYS, filled_down
+from node_cli.data.table.durations import SECONDS
+from node_cli.data.table.names import fold, time_unit_of, without_unit
+from node_cli.data.table.numbers import Mask, NumberReader
+from node_cli.data.table.times import DURATIONS, Times, holds_stamps, read_stamps, unit_of
+from node_cli.diagnostic import bad_config
+
+Parts = Mapping[str, int]  # Each part's column, the longest part first.
+_TITLES = {
+    "year": r"years?|yrs?|yyyy|jahr",
+    "quarter": r"quarters?|qtr|quartal",
+    "month": r"months?|mo|mon|monat",
+    "week": r"(?:iso|epi|mmwr)?weeks?|wk|woche|kw",
+    "date": r"date|datum|fecha",
+    "day": rf"{OF_DAYS.pattern}|dy|dd",
+    "clock": r"clock",
+    "hhmm": r"hhmm|hourminute",
+    "hour": r"hours?(?:ofday)?|hrs?|hh|stunde",
+    "minute": r"minutes?|mins?",
+    "second": r"seconds?|secs?",
+}
+_OF_A_DAY = {"clock": DAY, "hhmm": 2400, "hour": 24}
+# For each part, those that may come next, the likeliest first, and the largest value that each can then have.
+FINER: dict[str, dict[str, int]] = {
+    "year": {"month": 12, "day": 366, "week": 53, "quarter": 4},
+    "month": {"day": 31},
+    "week": {"day": 7},
+    "date": _OF_A_DAY,
+    "day": _OF_A_DAY,
+    "hour": {"minute": 60},
+    "hhmm": {"second": 60},
+    "minute": {"second": 60},
+}
+_KINDS = {"year": "timestamps", "date": "timestamps", "hhmm": "clock times"}  # By the longest part.
+_INCOMPLETE = "so this row's time is incomplete", "Fill it in."
+_SYMBOLS = {"d": "day", "h": "hour", "s": "second"}
+
+
+def part_of(numbers: NumberReader, column: int, name: str = "") -> str | None:
+    """What the column counts, by its cells, the name that it was given, or its header."""
+    if holds_stamps(numbers, column):
+        cells = plain_stamps(numbers.raw.texts[column][:20000]).split("\n")
+        stamps = [*filter(None, map(STAMP.fullmatch, filter(None, cells)))]
+        if not any(each["date"] for each in stamps):
+            return "clock"
+        return None if any(int(each["hour"] or 0) or int(each["minute"] or 0) for each in stamps) else "date"
+    header = numbers.raw.headers[column]
+    words = (fold(name), fold(without_unit(header)), _SYMBOLS.get(unit := time_unit_of(header), unit))
+    named = (part for word in words for part, title in _TITLES.items() if re.fullmatch(title, word))
+    return next((part for part in named if part != "clock"), None)
+
+
+def listed_parts(numbers: NumberReader, columns: Mapping[Column, int], key: str) -> Parts:
+    """Of the columns that `time` lists. Empty if one column can be read as it stands."""
+    named = [(part_of(numbers, column, str(name)), column) for name, column in columns.items()]
+    if len(named) < 2 and "hhmm" not in dict(named):
+        return {}
+    for title in (numbers.raw.title(column) for part, column in named if part is None):
+        message = f"Nothing shows which part of the time {quoted(title)} is."
+        names = ", ".join(part for part in _TITLES if part != "clock")
+        fix = f"Name it under {key}.columns, as in {{hour: {title}}}, and list that name: one of {names}."
+        raise bad_config(f"{key}.time", message, fix)
+    order = [*_TITLES]
+    parts = sorted(((str(part), column) for part, column in named), key=lambda pair: order.index(pair[0]))
+    for (longer, _), (shorter, _) in pairwise(parts):
+        if shorter not in FINER.get(longer, ()):
+            message = f"The parts {longer} and {shorter} do not make a time."
+            fix = "List each part once and leave none out between them, as in [Year, Month, Day, Hour]."
+            raise bad_config(f"{key}.time", message, fix)
+    if parts[0][0] == "month":
+        raise bad_config(f"{key}.time", "A month's length depends on its year.", "List the year too.")
+    return dict(parts)
+
+
+def values_of(numbers: NumberReader, part: str, column: int) -> Floats:
+    """NaN where a cell is no number, month's name or quarter such as Q3."""
+    values = numbers.parse(column, placeholders=False).values
+    if part in ("month", "quarter") and np.isnan(values).any():
+        words = [*MONTHS] if part == "month" else ["q1", "q2", "q3", "q4"]
+        cells = [cell.lower()[:3] for cell in numbers.raw.cells(column)]
+        values = np.array(
+            [words.index(c) + 1 if c in words else x for c, x in zip(cells, values, strict=True)]
+        )
+    return values
+
+
+def is_hhmm(values: Floats) -> Mask:
+    """An empty cell passes."""
+    return ~((values < 0) | (values > 2400) | (values % 100 >= 60) | (values % 1 > 0))
+
+
+def read_parts(numbers: NumberReader, parts: Parts, config: TableConfig) -> Times:
+    """With a year or a date they are timestamps. Counts of days or hours keep their origin."""
+    reader, (name, unit), longest = _Reader(numbers, parts, config), unit_of(config), next(iter(parts))
+    seconds, kind = reader.seconds(), _KINDS.get(longest, DURATIONS)
+    origin = " since each trajectory's first row" * (kind != DURATIONS)
+    other = " (dataset.time_unit sets another unit)" * (config.time_unit is None)
+    numbers.notes.append(f"the parts of the time become {name}{origin}{other}")
+    if kind == DURATIONS:
+        return Times((seconds + reader.fraction) / unit, kind=kind)
+    return Times(seconds, np.round(reader.fraction * 1e9), longest == "hhmm", kind, unit)
+
+
+class _Reader:
+    def __init__(self, numbers: NumberReader, parts: Parts, config: TableConfig) -> None:
+        self.numbers, self.parts, self.config = numbers, parts, config
+        self.fraction = np.zeros(len(numbers.raw))  # Of a second, which a date's seconds have no room for.
+        written = {part: self._read(part) for part in parts}
+        *longer, last = parts
+        timed = ~np.isnan(written[last])
+        self.values = written | {p: np.where(timed, filled_down(written[p]), written[p]) for p in longer}
+        self.filled = {part: timed & np.isnan(written[part]) for part in longer}
+        blank = np.isnan([*self.values.values()])
+        for part, gaps in zip(parts, blank, strict=True):
+            self._refuse(part, gaps & ~blank.all(0), *_INCOMPLETE)
+        for whole, part in pairwise(parts):
+            most, values = FINER[whole][part], self.values[part]
+            fix = "Correct it. If one column holds the whole time, give it alone as dataset.time."
+            self._refuse(part, (values < 0) | (values > most), f"which no {whole} has", fix)
+            self._refuse(whole, self.values[whole] % 1 > 0, "which is not a whole number", fix)
+
+    def _read(self, part: str) -> Floats:
+        column, numbers = self.parts[part], self.numbers
+        if part in ("date", "clock"):
+            times = read_stamps(numbers, column, self.config)
+            self.fraction += 0.0 if times.nanoseconds is None else times.nanoseconds / 1e9
+            return times.values
+        values = values_of(numbers, part, column)
+        filled = np.array([cell.lower() not in numbers.gaps for cell in numbers.raw.cells(column)])
+        self._refuse(part, np.isnan(values) & filled, f"which is no {part}", "Correct it.")
+        return values
+
+    def _refuse(self, part: str, rows: Mask, problem: str, fix: str) -> None:
+        if rows.any():
+            raise self.numbers.raw.bad_cell(int(rows.argmax()), self.parts[part], problem, fix)
+
+    def seconds(self) -> Floats:
+        """Whole ones. What is left over goes to `fraction`."""
+        values, zero = dict(self.values), np.zeros(len(self.fraction))
+        whole = DAY * self._days(values) if "year" in values else values.pop("date", zero)
+        if (hhmm := values.pop("hhmm", None)) is not None:
+            self._refuse("hhmm", ~is_hhmm(hhmm), "which is no time such as 0830", "Correct it.")
+            values["hour"], values["minute"] = np.divmod(hhmm, 100)
+        rest = sum((each * SECONDS.get(part, 1) for part, each in values.items()), zero)
+        self.fraction += np.nan_to_num(rest % 1)
+        seconds = np.asarray(whole + rest // 1)
+        for part, filled in self.filled.items():  # Under a merged cell, the time goes on.
+            self._refuse(part, filled & (np.diff(seconds, prepend=np.nan) < 0), *_INCOMPLETE)
+        return seconds
+
+    def _days(self, values: dict[str, Floats]) -> Floats:
+        """The first day of the period that the calendar's parts give, which it takes out of `values`."""
+        years = values.pop("year")
+        self._refuse("year", (years < 100) | (years > 9998), "which is no year in full", "Write it as 2024.")
+        part = next(each for each in ("quarter", "month", "week", "day") if each in values)
+        periods = values.pop(part) if part != "day" else years * 0 + 1
+        self._refuse(part, periods % 1 > 0, "which is not a whole number", "Correct it.")
+        if part == "week":
+            if "day" in values:
+                self._refuse("day", ~np.isnan(years), "but weeks begin on different days", "Give dates.")
+            return self._weeks(years, periods)
+        months = 3 * periods - 2 if part == "quarter" else periods
+        firsts = _each(lambda year, month: datetime.date(year, month, 1).toordinal(), years, months)
+        self._refuse(part, np.isnan(firsts) & ~np.isnan(years), f"which is no {part}", "Count from 1.")
+        if (days := values.pop("day", None)) is None:
+            return firsts
+        ends = months if part == "month" else 12 * months
+        nexts = _each(lambda y, m: datetime.date(y + m // 12, m % 12 + 1, 1).toordinal(), years, ends)
+        self._refuse("day", (days < 1) | (firsts + days - 1 >= nexts), "which is no date", "Correct it.")
+        values["day"] = days - 1
+        return firsts
+
+    def _weeks(self, years: Floats, weeks: Floats) -> Floats:
+        """ISO's weeks and those of American epidemiology give a 53rd to different years."""
+        known, both = ~np.isnan(years), [_each(way, years, weeks) for way in (_iso_week, _mmwr_week)]
+        valid = [days for days in both if not np.isnan(days[known]).any()]
+        if not valid:
+            self._refuse("week", np.isnan(both[0]) & known, "which that year does not have", "Give dates.")
+        shift = valid[0] - valid[-1]
+        problem = "and ISO's weeks and MMWR's differ on whether a week 53 is missing beside it"
+        self._refuse("week", known & (shift != shift[known.argmax()]), problem, "Give each week's date.")
+        return valid[0]
+
+
+def _each(day_of: Callable[[int, int], int], years: Floats, periods: Floats) -> Floats:
+    """NaN where there is no such day."""
+    pairs, places = np.unique(np.nan_to_num([years, periods]).astype(np.int64), axis=1, return_inverse=True)
+    days = np.full(pairs.shape[1], np.nan)
+    for i, (year, period) in enumerate(pairs.T.tolist()):
+        with suppress(ValueError):
+            days[i] = day_of(year, period)
+    return days[places.ravel()]
+
+
+def _iso_week(year: int, week: int) -> int:
+    return datetime.date.fromisocalendar(year, week, 1).toordinal()
+
+
+def _mmwr_week(year: int, week: int) -> int:
+    """They begin on Sunday, and the first holds the 4th of January."""
+    first, following = (datetime.date(each, 1, 4).toordinal() // 7 * 7 for each in (year, year + 1))
+    if not first <= (day := first + 7 * (week - 1)) < following:
+        raise ValueError(week)
+    return day

@@ -1,0 +1,123 @@
+"""A time in several columns is read as one when they are listed, and is never read in part in silence."""
+
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from node_cli.data.config import TableConfig
+from node_cli.data.dataset import Wanted
+from node_cli.data.table.load import load_table
+from node_cli.diagnostic import DiagnosticError
+
+
+def table(header, *rows):
+    return f"{header},y\n" + "".join(f"{row},{number}.5\n" for number, row in enumerate(rows))
+
+
+def advised(fix):
+    """The keys that a message gives."""
+    keys = {"time": re.search(r"dataset\.time=\[(.*?)\]", fix)[1].split(",")}
+    return keys | {"columns": dict(re.findall(r"dataset\.columns\.(\w+)=(\w+)", fix))}
+
+
+QUARTER_HOURS = [f"{hour:02}{minute:02}" for hour in (22, 23, 0, 1, 2) for minute in (0, 15, 30, 45)]
+DAYS = {
+    "days and hours": (table("Day,Hour", "1,0", "1,6", "2,0", "2,18"), [1, 1.25, 2, 2.75]),
+    "merged days": (table("Day,Hour", "1,0", ",6", "2,0", ",18"), [1, 1.25, 2, 2.75]),
+    "hours called time": (table("Day,Time", "0,6", "0,18", "1,6", "1,12"), [0.25, 0.75, 1.25, 1.5]),
+    "a logger's": (table("Year,DOY,Time", "2023,365,600", "2023,365,2400", "2024,1,1200"), [0, 0.75, 1.25]),
+    "dates and hours": (table("Date,Hour", "2024-02-28,6", "2024-02-28,12", "2024-03-01,6"), [0, 0.25, 2]),
+    "months": (table("Year,Month", "2023,12", "2024,1", "2024,3"), [0, 31, 91]),
+    "named months": (table("Month,Year", "Dec,2023", "January,2024", "MAR,2024"), [0, 31, 91]),
+    "quarters": (table("Year,Quarter", "2023,Q4", "2024,Q1", "2024,Q2"), [0, 92, 183]),
+    "days of the year": (table("Year,DOY", "2024,365", "2024,366", "2025,1"), [0, 1, 2]),
+    "ISO weeks": (table("Year,Week", "2015,52", "2015,53", "2016,1"), [0, 7, 14]),
+    "MMWR weeks": (table("Year,Week", "2014,52", "2014,53", "2015,1"), [0, 7, 14]),
+    "weather": (table("YR,MO,DY,HR", "2024,2,28,12", "2024,2,29,0", "2024,3,1,6"), [0, 0.5, 1.75]),
+    "a stopwatch": (table("min,sec", "0,0", "0,43.2", "1,26.4", "1,4.8"), [0, 0.0005, 0.00075, 0.001]),
+    "0830, past midnight": (table("Time", *QUARTER_HOURS), np.arange(20) / 96),
+}
+
+
+@pytest.mark.parametrize("form", DAYS)
+def test_the_message_gives_the_keys_that_read_it(load, form):
+    text, days = DAYS[form]
+    try:
+        (fix,) = [each.fix for each in load(text, required=["y"]).findings if each.severity == "warning"]
+    except DiagnosticError as error:
+        fix = error.diagnostic.fix
+    dataset = load(text, required=["y"], time_unit="day", **advised(fix))
+    assert dataset.trajectories[0].t == pytest.approx(days, abs=1e-12)
+    assert (dataset.findings, dataset.unused_columns) == ((), ())
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_instants_agree_with_pandas(load, seed):
+    seconds = np.sort(np.random.default_rng(seed).integers(-2e9, 2e9, 200))
+    stamps = pd.to_datetime(seconds, unit="s")
+    forms = {"Year,Month,Day,Hour,Minute,Second": "%Y,%m,%d,%H,%M,%S", "Year,DOY,Time": "%Y,%j,%X"}
+    for header, form in forms.items():
+        dataset = load(table(header, *stamps.strftime(form)), required=["y"], time=header.split(",")[::-1])
+        assert dataset.trajectories[0].t.tolist() == (seconds - seconds[0]).tolist()
+
+
+WHOLE = {
+    "a label of the day": table("Day,Time", "1,0", "1,12", "1,24", "2,24", "2,36", "3,60"),
+    "hours in all": table("Day,Time (h)", "1,0", "1,12", "2,30", "3,60"),
+    "a date's own parts": table("Date,Year,Month,Day", "2023-12-31,2023,12,31", "2024-01-01,2024,1,1"),
+    "a timestamp's hour": table("Timestamp,Hour", "2024-01-01 06:00,6", "2024-01-02 05:00,5"),
+    "years with fractions": table("Year,Quarter", "2023.75,4", "2024,1", "2024.25,2"),
+    "one hour each day": table("Date,Hour", "2024-01-01,9", "2024-01-02,9"),
+    "minutes on several days": table("Day,Time (min)", "1,0", "1,5", "2,1", "2,6"),
+    "round numbers": table("Time", *range(0, 2000, 50)),
+    "tens": table("Time", *range(0, 2000, 10)),
+}
+
+
+@pytest.mark.parametrize("form", WHOLE)
+def test_a_whole_time_gets_no_warning(load, form):
+    assert not [each for each in load(WHOLE[form], required=["y"]).findings if each.severity == "warning"]
+
+
+REFUSED = {
+    "'30', which no day has": (table("Day,Hour", "1,6", "2,30"), 3),
+    "'29', which is no date": (table("Year,Month,Day", "2023,2,28", "2023,2,29"), 3),
+    "'366', which is no date": (table("Year,DOY", "2023,365", "2023,366"), 3),
+    "'0', which is no month": (table("Year,Month", "2023,0", "2023,1"), 2),
+    "'Mai', which is no month": (table("Year,Month", "2023,Apr", "2023,Mai"), 3),
+    "no year in full": (table("Year,Month", "23,1", "23,2"), 2),
+    "not a whole number": (table("Day,Hour", "1,0", "1.25,6"), 3),
+    "'Hour' is empty": (table("Day,Hour", "1,0", "2,"), 3),
+    "'Day' is empty": (table("Day,Hour", "1,12", ",6", "3,6"), 3),
+    "a week 53 is missing": (table("Year,Week", "2015,52", "2016,1"), 3),
+    "that year does not have": (table("Year,Week", "2017,52", "2017,53"), 3),
+    "no time such as 0830": (table("Day,HHMM", "1,830", "1,875"), 3),
+}
+
+
+@pytest.mark.parametrize("words", REFUSED)
+def test_a_cell_that_is_no_such_part_is_named(load, words):
+    text, line = REFUSED[words]
+    with pytest.raises(DiagnosticError, match=words) as error:
+        load(text, required=["y"], time=text.split(",y")[0].split(","))
+    assert error.value.diagnostic.line == line
+
+
+@pytest.mark.parametrize(
+    ("header", "words"),
+    [("Year,Hour", "do not make a time"), ("Month,Day", "List the year"), ("Day,When", "dataset.columns")],
+)
+def test_a_list_that_is_no_time_is_refused(load, header, words):
+    with pytest.raises(DiagnosticError, match=words):
+        load(table(header, "1,1", "1,2"), required=["y"], time=header.split(","))
+
+
+def test_parts_are_no_states_of_a_black_box_and_may_be_arrays(tmp_path):
+    np.savez(tmp_path / "a.npz", day=[0, 0, 1], hour=[0, 12, 6], y=[3.0, 2.0, 1.0])
+    (tmp_path / "a.csv").write_text(table("day,hour", "0,0", "0,12", "1,6"))
+    for name in ("a.npz", "a.csv"):
+        config = TableConfig(path=str(tmp_path / name), time=["day", "hour"], time_unit="hour")
+        dataset = load_table(config, Wanted({}, everything=True))
+        assert (dataset.trajectories[0].t.tolist(), list(dataset.columns)) == ([0, 12, 30], ["y"])
