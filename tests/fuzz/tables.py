@@ -5,6 +5,7 @@ import datetime
 import gzip
 import io
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 
 import h5py
@@ -119,7 +120,15 @@ def joined(random, names, runs, time):
     return Saved(grids, others={"join": True})
 
 
-LAYOUTS = [plain, two_row_header, long, transposed, stacked, stepped, joined]
+def time_in_parts(random, names, runs, _):
+    forms = {"Date,Hour,Minute,Second": "%F,%H,%M,%S", "Year,DOY,HHMM,sec": "%Y,%j,%H%M,%S"}
+    header, form = random.choice([*forms.items(), ("Year,Month,Day,hr,min,sec", "%Y,%b,%d,%H,%M,%S")])
+    stamps = [(EPOCH + datetime.timedelta(seconds=t)).strftime(form) for t, _ in runs[0]]
+    rows = [[*stamp.split(","), *values] for stamp, (_, values) in zip(stamps, runs[0], strict=True)]
+    return Saved([[[*header.split(","), *names], *rows]], keys={"time": header.split(",")})
+
+
+LAYOUTS = [plain, two_row_header, time_in_parts, long, transposed, stacked, stepped, joined]
 
 
 def measurements(random):
@@ -253,7 +262,9 @@ def case(random, folder):
         return f"{kind}: read"
     if kind == "without its key" and (dataset.findings or not dataset.measured):
         return f"{kind}: read with a finding, or with nothing to fit"
-    found = cells_of(dataset)
+    found, counts = cells_of(dataset), Counter(name for run in right for _, name, _ in run)
+    if kind == "with a bad cell" and asked.everything and 1 in map(counts.get, dataset.unused_columns):
+        return f"{kind}: read without the column, which has no number left"
     if asked.everything:  # It may name a column after either row of its header.
         found, right = (sorted(sorted((t, x) for t, _, x in run) for run in each) for each in (found, right))
     assert found == right, (
