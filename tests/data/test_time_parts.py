@@ -36,7 +36,28 @@ DAYS = {
     "ISO weeks": (table("Year,Week", "2015,52", "2015,53", "2016,1"), [0, 7, 14]),
     "MMWR weeks": (table("Year,Week", "2014,52", "2014,53", "2015,1"), [0, 7, 14]),
     "weather": (table("YR,MO,DY,HR", "2024,2,28,12", "2024,2,29,0", "2024,3,1,6"), [0, 0.5, 1.75]),
-    "a stopwatch": (table("min,sec", "0,0", "0,43.2", "1,26.4", "1,4.8"), [0, 0.0005, 0.00075, 0.001]),
+    "a stopwatch": (table("min,sec", "0,0", "0,43.2", "1,4.8", "1,26.4"), [0, 0.0005, 0.00075, 0.001]),
+    "a buoy's": (table("YY,MM,DD,hh,mm", "2023,12,31,22,48", "2024,01,01,01,12"), [0, 0.1]),
+    "a night": (
+        table("Date,Time", "2023-01-01,2100", "2023-01-02,0000", "2023-01-02,0300"),
+        [0, 0.125, 0.25],
+    ),
+    "a numbered night": (table("DOY,Hour", "001,18", "002,0", "002,6"), [1.75, 2, 2.25]),
+    "a date that is a day": (table("Year,Month,Date", "2023,01,31", "2023,02,01"), [0, 1]),
+    "hours in hundreds": (
+        table("Date,Hour", "2023-01-01,0", "2023-01-01,600", "2023-01-01,1200"),
+        [0, 0.25, 0.5],
+    ),
+    "milliseconds": (
+        table("Date,Time,ms", "2023-01-01,10:00:00,0", "2023-01-01,10:00:00,864", "2023-01-01,10:00:01,728"),
+        [0, 1e-5, 2e-5],
+    ),
+    "days that happen to rise": (table("Year,Month,Date", "2023,1,1", "2023,2,5", "2023,3,9"), [0, 35, 67]),
+    "units under a header": ("Time,,y\nh,min,\n0,0,1\n0,36,2\n1,12,3\n", [0, 0.025, 0.05]),
+    "nanoseconds": (table("secs,nsecs", "0,0", "0,864000000"), [0, 1e-5]),
+    "packed months": (table("Month", 202311, 202312, 202401), [0, 30, 61]),
+    "packed weeks": (table("Week", 202251, 202252, 202301), [0, 7, 14]),
+    "half hours": (table("Time", 830, 900, 930, 1000), np.arange(4) / 48),
     "0830, past midnight": (table("Time", *QUARTER_HOURS), np.arange(20) / 96),
 }
 
@@ -64,13 +85,17 @@ def test_random_instants_agree_with_pandas(load, seed):
 
 
 WHOLE = {
-    "a label of the day": table("Day,Time", "1,0", "1,12", "1,24", "2,24", "2,36", "3,60"),
+    "a label of the day": table("Day,Time", "1,0", "1,12", "1,16", "2,16", "2,24"),
     "hours in all": table("Day,Time (h)", "1,0", "1,12", "2,30", "3,60"),
     "a date's own parts": table("Date,Year,Month,Day", "2023-12-31,2023,12,31", "2024-01-01,2024,1,1"),
     "a timestamp's hour": table("Timestamp,Hour", "2024-01-01 06:00,6", "2024-01-02 05:00,5"),
     "years with fractions": table("Year,Quarter", "2023.75,4", "2024,1", "2024.25,2"),
     "one hour each day": table("Date,Hour", "2024-01-01,9", "2024-01-02,9"),
-    "minutes on several days": table("Day,Time (min)", "1,0", "1,5", "2,1", "2,6"),
+    "minutes on several days": table("Day,Time (min)", "1,0", "1,5", "2,0", "2,5"),
+    "hours through the days": table("Day,Time", "1,0", "1,24", "2,24", "2,36", "3,60"),
+    "replicates of a day": table("Hour", 0, 8, 16, 0, 8, 16),
+    "a sample added last": table("Day", 1, 7, 14, 28, 21),
+    "newest first": table("Month", *range(12, 0, -1)),
     "round numbers": table("Time", *range(0, 2000, 50)),
     "tens": table("Time", *range(0, 2000, 10)),
 }
@@ -79,6 +104,49 @@ WHOLE = {
 @pytest.mark.parametrize("form", WHOLE)
 def test_a_whole_time_gets_no_warning(load, form):
     assert not [each for each in load(WHOLE[form], required=["y"]).findings if each.severity == "warning"]
+
+
+DOUBTFUL = {
+    "a season's weeks": (table("Week", 51, 52, 1, 2), None),
+    "a water year's months": (table("Month", 11, 12, 1), None),
+    "midnight": (table("Hour,Minute", "23,50", "0,0", "0,10"), ["Hour", "Minute"]),
+    "a month's end": (table("Day,Hour", "30,8", "31,8", "1,8"), ["Day", "Hour"]),
+    "a week of the next year": (
+        table("Year,Week", "2024,51", "2024,52", "2024,1", "2025,2"),
+        ["Year", "Week"],
+    ),
+    "weeks of a month": (table("Year,Month,Week", "2024,1,1", "2024,1,2", "2024,2,1"), ["Year", "Month"]),
+    "a packed date": (table("Date,Time", "230101,220000", "230101,230000", "230102,0", "230102,10000"), None),
+    "a late date": (table("Date,Time", "2023-01-01,22:00", "2023-01-01,23:00", "2023-01-01,0:00"), None),
+    "periods": (table("Year,Period", "2023,M11", "2023,M12", "2024,M01"), None),
+}
+
+
+@pytest.mark.parametrize("form", DOUBTFUL)
+def test_a_time_that_lacks_a_part_is_warned_of(load, form):
+    text, time = DOUBTFUL[form]
+    first = load(text, required=["y"], time=time).findings[0]
+    assert (first.code, first.severity) == ("ambiguous-time", "warning")
+
+
+@pytest.mark.parametrize(
+    ("text", "time", "hours"),
+    [
+        (table("Date,Time,AM/PM", "2023-01-01,11:00,AM", "2023-01-01,01:00,PM"), None, [0, 2]),
+        (table("Day,Hour,AM/PM", "0,12,AM", "0,12,PM", "0,1,PM"), ["Day", "Hour"], [0, 12, 13]),
+        (table("Elapsed,Session", "1:00,PM", "2:00,PM"), None, [1, 2]),
+        (table("Year,Month,Date,Time", "2023,1,31,11:00", "2023,2,1,12:00"), None, [0, 25]),
+    ],
+)
+def test_columns_beside_a_clock_are_read_with_it(load, text, time, hours):
+    assert load(text, required=["y"], time=time, time_unit="hour").trajectories[0].t.tolist() == hours
+
+
+def test_a_blank_day_is_not_taken_from_the_subject_before(load):
+    text = table("ID,Day,Hour", "A,1,8", "A,2,8", "A,,16", "B,,20", "B,3,8")
+    with pytest.raises(DiagnosticError, match="'Day' is empty") as error:
+        load(text, required=["y"], time=["Day", "Hour"], trajectory="ID")
+    assert error.value.diagnostic.line == 5
 
 
 REFUSED = {

@@ -1,9 +1,10 @@
-"""A column that numbers the days, beside times of day."""
+"""Columns beside times of day: one that numbers the days, or one of AM and PM."""
 
 import re
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from node_cli.data.dataset import Floats
 from node_cli.data.table.names import fold, without_unit
@@ -14,11 +15,22 @@ OF_DAYS = re.compile(
     r"(?:study|exp(?:eriment)?|trial|julian|week|sampl(?:e|ing))?days?(?:no\.?|nr\.?|num(?:ber)?|#|ofyear)?"
     r"|doy|(?:versuchs)?tag|jour|d[ií]a"
 )
+_OF_HALVES = re.compile(r"|a\.?m\.?(?:/|or|-)?p\.?m\.?|meridiem|period|half")
 _DAY_NUMBER = re.compile(r"(?:day|tag|d)? ?([+-]?[0-9]{1,6})(?:[.,]0*)?", re.IGNORECASE)
 
 
 def day_column(raw: RawTable, clock: int) -> int | None:
-    return next((c for c, title in enumerate(_titles(raw)) if c != clock and OF_DAYS.fullmatch(title)), None)
+    titles = _titles(raw)
+    named = (c for c, title in enumerate(titles) if c != clock and OF_DAYS.fullmatch(title))
+    return next(named, titles.index("date") if {"date", "month"} <= set(titles) else None)
+
+
+def afternoons(raw: RawTable, clock: int) -> NDArray[np.bool_] | None:
+    """Which rows say PM, if the column after the clock is one of AM and PM."""
+    if raw.numbers is not None or not _OF_HALVES.fullmatch(fold([*raw.headers, "none"][clock + 1])):
+        return None
+    cells = np.char.replace(np.char.lower(raw.cells(clock + 1)), ".", "")
+    return cells == "pm" if np.isin(cells, ["am", "pm"]).all() else None
 
 
 def count_days(raw: RawTable, column: int) -> Floats | None:
@@ -59,4 +71,4 @@ def _whole_numbers(cells: list[str]) -> Floats:
 def filled_down(values: Floats) -> Floats:
     """A value that is written only where it changes, as in merged cells, holds for the empty cells below."""
     written = values[~np.isnan(values)]
-    return values if (written[1:] == written[:-1]).any() else pd.Series(values).ffill().to_numpy(np.float64)
+    return values if (written[1:] == written[:-1]).any() else np.asarray(pd.Series(values).ffill())

@@ -138,7 +138,8 @@ def _record(raw: RawTable, request: Request, tables: list[RawTable]) -> Record:
             raise
         name = fault.cause.name
         if request.config.transpose and (name == VALUE or fault.key == f"{request.key}.trajectory"):
-            fix = f"{rows_as_runs(request.key)} Otherwise: {fault.fix}"
+            needs_times = "Rows can be trajectories only under a row of times, with no dt."
+            fix = f"{needs_times if request.config.dt else rows_as_runs(request.key)} Otherwise: {fault.fix}"
             raise DiagnosticError(replace(fault, fix=fix)) from None
         if holder := next((each for each in tables if fold(name) in map(fold, each.headers)), None):
             fix = (

@@ -8,6 +8,7 @@ import numpy as np
 from node_cli.data.dataset import Floats, censoring_column
 from node_cli.data.elements import families
 from node_cli.data.reading import MAX_CELLS, quoted, too_large
+from node_cli.data.table.from_parts import read_parts
 from node_cli.data.table.ids import group_rows
 from node_cli.data.table.levels import read_levels
 from node_cli.data.table.long import Long
@@ -16,7 +17,6 @@ from node_cli.data.table.raw import Indices, RawTable, counted, listed, listed_h
 from node_cli.data.table.roles import Request, assign_roles
 from node_cli.data.table.series import Series
 from node_cli.data.table.settings import DECIMAL_MARKS
-from node_cli.data.table.time_parts import read_parts
 from node_cli.data.table.times import Instant, Times, read_times, with_days
 from node_cli.diagnostic import bad_config, suggest
 
@@ -55,7 +55,7 @@ class Record:
         self.times: Times | None = None
         dates = None
         if roles.time_parts:
-            self.times = read_parts(self.numbers, roles.time_parts, config)
+            self.times = read_parts(self.numbers, roles.time_parts, config, roles.trajectory)
         elif roles.time is not None:
             self.times, dates = read_times(self.numbers, roles.time, config)
         self._check_levels()
@@ -69,6 +69,7 @@ class Record:
             self.times, dates = with_days(
                 self.times, self.numbers, roles.time, [*self.groups.values()], config
             )
+        self.dates = dates  # The column that gives the times their days, unless `time` lists it.
         used = {*roles.axes, self.raw.ids, dates, *roles.columns.values()}
         used |= {*roles.texts.values(), *((self.long.name, self.long.value) if self.long else ())}
         self.unused = [column for column in self.raw.present() if column not in used]

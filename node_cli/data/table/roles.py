@@ -15,9 +15,8 @@ from node_cli.data.reading import quoted
 from node_cli.data.table.headers import Headers
 from node_cli.data.table.names import CALENDAR_WORD, PLAINEST, fold, time_rank, without_unit
 from node_cli.data.table.numbers import NumberReader
+from node_cli.data.table.parts import Parts, likely_parts, listed_parts, setting
 from node_cli.data.table.raw import listed
-from node_cli.data.table.split_times import likely_parts, setting
-from node_cli.data.table.time_parts import Parts, listed_parts
 from node_cli.data.table.times import holds_stamps
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config
 

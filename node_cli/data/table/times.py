@@ -13,7 +13,7 @@ from node_cli.data.dataset import Floats
 from node_cli.data.reading import quoted
 from node_cli.data.table.cells import INFINITY_WORDS, STAMP, is_stamp, plain, plain_stamps
 from node_cli.data.table.dates import day_numbers
-from node_cli.data.table.days import DAY, changes, count_days, day_column, runs_one_way
+from node_cli.data.table.days import DAY, afternoons, changes, count_days, day_column, runs_one_way
 from node_cli.data.table.durations import SECONDS, is_duration, seconds_of, unsure_minutes
 from node_cli.data.table.numbers import Mask, NumberReader
 from node_cli.data.table.raw import Indices, RawTable
@@ -95,7 +95,7 @@ def read_times(numbers: NumberReader, column: int, config: TableConfig) -> tuple
             raise raw.bad_cell(int(at_rest.argmax()), column, "which is not a date", "Give times as numbers.")
         notes.append("rows whose time is inf measure the steady state")
         return Times(np.where(at_rest, np.inf, times.values)), None
-    cells = plain_stamps(raw.texts[column]).split("\n")
+    cells = _stamp_cells(numbers, column)
     dates = _date_column(numbers, column)
     if dates is not None:
         days = (re.sub(r"[T ]00:00:00$", "", day) for day in raw.cells(dates))  # As Excel has them.
@@ -104,14 +104,23 @@ def read_times(numbers: NumberReader, column: int, config: TableConfig) -> tuple
     return _Stamps(numbers, column, config).read(cells), dates
 
 
-def read_stamps(numbers: NumberReader, column: int, config: TableConfig) -> Times:
+def _stamp_cells(numbers: NumberReader, column: int) -> list[str]:
+    cells = plain_stamps(numbers.raw.texts[column]).split("\n")
+    if (halves := afternoons(numbers.raw, column)) is None:
+        return cells
+    numbers.notes.append(f"AM and PM are taken from column {quoted(numbers.raw.title(column + 1))}")
+    pairs = zip(cells, halves.tolist(), strict=True)
+    return [f"{cell} {'PM' if late else 'AM'}" if cell[-1:].isdigit() else cell for cell, late in pairs]
+
+
+def read_stamps(numbers: NumberReader, column: int, config: TableConfig, noted: bool = True) -> Times:
     """One column's dates or times of day, as a part of a longer time."""
     quiet = NumberReader(numbers.raw, numbers.whole, numbers.decimal, config.missing, [])
     if holds_stamps(numbers, column):
-        times = _Stamps(quiet, column, config).read(plain_stamps(numbers.raw.texts[column]).split("\n"))
+        times = _Stamps(quiet, column, config).read(_stamp_cells(numbers, column))
     elif (times := read_times(quiet, column, config)[0]).nanoseconds is None:
         raise numbers.raw.bad_cell(0, column, "which is not a date", "Write it as 2024-01-31.")
-    numbers.notes += [note for note in quiet.notes if note.startswith("dates are read")]
+    numbers.notes += [note for note in quiet.notes if noted and note.startswith("dates are read")]
     return times
 
 
@@ -291,7 +300,8 @@ class _Stamps:
         if len(self.forms) > 1:
             first, second, *_ = self.forms.values()
             problem = f"which differs from line {self.raw.lines[first]} in having a date or in its time zone"
-            fix = "Give every row a date or none, and an offset such as +01:00 or none."
+            fix = "Give every row a date or none, and an offset such as +01:00 or none. "
+            fix += "If a column has each date only once, list it with the clock: 'dataset.time=[Date,Time]'."
             raise self.raw.bad_cell(second, self.column, problem, fix)
 
     def _settle_short_times(self) -> None:

@@ -43,7 +43,9 @@ def times_across(rows: list[Row], reading: Reading) -> Row | None:
     found = _labelled_time(full, reading) or next(iter(full), None)
     if found is None or found is rows[-1] or not rises(found):
         return None
-    below = rows[rows.index(found) + 1]
+    above, below = rows[max(rows.index(found) - 1, 0)], rows[rows.index(found) + 1]
+    if not above.values and len(above.filled) >= found.width and not _time_label(found, reading):
+        return None  # It is the first row under a header, and rises by chance.
     is_labelled = Kind.TEXT in below.kinds[: _first_value(found)] or any(map(is_title, _labels(found)))
     return found if is_labelled else None
 

@@ -1,112 +1,27 @@
 """A time that is spread over several columns, such as `Year`, `Month` and `Day`."""
 
 import datetime
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import pairwise
 
 import numpy as np
 
-from node_cli.data.config import Column, TableConfig
+from node_cli.data.config import TableConfig
 from node_cli.data.dataset import Floats
-from node_cli.data.reading import quoted
-from node_cli.data.table.cells import STAMP, plain_stamps
-from node_cli.data.table.dates import MONTHS
-from node_cli.data.table.days import DAY, OF_DAYS, filled_down
+from node_cli.data.table.days import DAY, afternoons, filled_down
 from node_cli.data.table.durations import SECONDS
-from node_cli.data.table.names import fold, time_unit_of, without_unit
 from node_cli.data.table.numbers import Mask, NumberReader
-from node_cli.data.table.times import DURATIONS, Times, holds_stamps, read_stamps, unit_of
-from node_cli.diagnostic import bad_config
+from node_cli.data.table.parts import FINER, OF_A_SECOND, Parts, is_hhmm, values_of
+from node_cli.data.table.times import DURATIONS, Times, read_stamps, unit_of
 
-Parts = Mapping[str, int]  # Each part's column, the longest part first.
-_TITLES = {
-    "year": r"years?|yrs?|yyyy|jahr",
-    "quarter": r"quarters?|qtr|quartal",
-    "month": r"months?|mo|mon|monat",
-    "week": r"(?:iso|epi|mmwr)?weeks?|wk|woche|kw",
-    "date": r"date|datum|fecha",
-    "day": rf"{OF_DAYS.pattern}|dy|dd",
-    "clock": r"clock",
-    "hhmm": r"hhmm|hourminute",
-    "hour": r"hours?(?:ofday)?|hrs?|hh|stunde",
-    "minute": r"minutes?|mins?",
-    "second": r"seconds?|secs?",
-}
-_OF_A_DAY = {"clock": DAY, "hhmm": 2400, "hour": 24}
-# For each part, those that may come next, the likeliest first, and the largest value that each can then have.
-FINER: dict[str, dict[str, int]] = {
-    "year": {"month": 12, "day": 366, "week": 53, "quarter": 4},
-    "month": {"day": 31},
-    "week": {"day": 7},
-    "date": _OF_A_DAY,
-    "day": _OF_A_DAY,
-    "hour": {"minute": 60},
-    "hhmm": {"second": 60},
-    "minute": {"second": 60},
-}
 _KINDS = {"year": "timestamps", "date": "timestamps", "hhmm": "clock times"}  # By the longest part.
 _INCOMPLETE = "so this row's time is incomplete", "Fill it in."
-_SYMBOLS = {"d": "day", "h": "hour", "s": "second"}
 
 
-def part_of(numbers: NumberReader, column: int, name: str = "") -> str | None:
-    """What the column counts, by its cells, the name that it was given, or its header."""
-    if holds_stamps(numbers, column):
-        cells = plain_stamps(numbers.raw.texts[column][:20000]).split("\n")
-        stamps = [*filter(None, map(STAMP.fullmatch, filter(None, cells)))]
-        if not any(each["date"] for each in stamps):
-            return "clock"
-        return None if any(int(each["hour"] or 0) or int(each["minute"] or 0) for each in stamps) else "date"
-    header = numbers.raw.headers[column]
-    words = (fold(name), fold(without_unit(header)), _SYMBOLS.get(unit := time_unit_of(header), unit))
-    named = (part for word in words for part, title in _TITLES.items() if re.fullmatch(title, word))
-    return next((part for part in named if part != "clock"), None)
-
-
-def listed_parts(numbers: NumberReader, columns: Mapping[Column, int], key: str) -> Parts:
-    """Of the columns that `time` lists. Empty if one column can be read as it stands."""
-    named = [(part_of(numbers, column, str(name)), column) for name, column in columns.items()]
-    if len(named) < 2 and "hhmm" not in dict(named):
-        return {}
-    for title in (numbers.raw.title(column) for part, column in named if part is None):
-        message = f"Nothing shows which part of the time {quoted(title)} is."
-        names = ", ".join(part for part in _TITLES if part != "clock")
-        fix = f"Name it under {key}.columns, as in {{hour: {title}}}, and list that name: one of {names}."
-        raise bad_config(f"{key}.time", message, fix)
-    order = [*_TITLES]
-    parts = sorted(((str(part), column) for part, column in named), key=lambda pair: order.index(pair[0]))
-    for (longer, _), (shorter, _) in pairwise(parts):
-        if shorter not in FINER.get(longer, ()):
-            message = f"The parts {longer} and {shorter} do not make a time."
-            fix = "List each part once and leave none out between them, as in [Year, Month, Day, Hour]."
-            raise bad_config(f"{key}.time", message, fix)
-    if parts[0][0] == "month":
-        raise bad_config(f"{key}.time", "A month's length depends on its year.", "List the year too.")
-    return dict(parts)
-
-
-def values_of(numbers: NumberReader, part: str, column: int) -> Floats:
-    """NaN where a cell is no number, month's name or quarter such as Q3."""
-    values = numbers.parse(column, placeholders=False).values
-    if part in ("month", "quarter") and np.isnan(values).any():
-        words = [*MONTHS] if part == "month" else ["q1", "q2", "q3", "q4"]
-        cells = [cell.lower()[:3] for cell in numbers.raw.cells(column)]
-        values = np.array(
-            [words.index(c) + 1 if c in words else x for c, x in zip(cells, values, strict=True)]
-        )
-    return values
-
-
-def is_hhmm(values: Floats) -> Mask:
-    """An empty cell passes."""
-    return ~((values < 0) | (values > 2400) | (values % 100 >= 60) | (values % 1 > 0))
-
-
-def read_parts(numbers: NumberReader, parts: Parts, config: TableConfig) -> Times:
+def read_parts(numbers: NumberReader, parts: Parts, config: TableConfig, ids: int | None) -> Times:
     """With a year or a date they are timestamps. Counts of days or hours keep their origin."""
-    reader, (name, unit), longest = _Reader(numbers, parts, config), unit_of(config), next(iter(parts))
+    reader, (name, unit), longest = _Reader(numbers, parts, config, ids), unit_of(config), next(iter(parts))
     seconds, kind = reader.seconds(), _KINDS.get(longest, DURATIONS)
     origin = " since each trajectory's first row" * (kind != DURATIONS)
     other = " (dataset.time_unit sets another unit)" * (config.time_unit is None)
@@ -117,12 +32,15 @@ def read_parts(numbers: NumberReader, parts: Parts, config: TableConfig) -> Time
 
 
 class _Reader:
-    def __init__(self, numbers: NumberReader, parts: Parts, config: TableConfig) -> None:
+    def __init__(self, numbers: NumberReader, parts: Parts, config: TableConfig, ids: int | None) -> None:
         self.numbers, self.parts, self.config = numbers, parts, config
         self.fraction = np.zeros(len(numbers.raw))  # Of a second, which a date's seconds have no room for.
         written = {part: self._read(part) for part in parts}
         *longer, last = parts
         timed = ~np.isnan(written[last])
+        if ids is not None:  # A trajectory does not begin on the day that the one before it ended on.
+            cells = np.array(["", *numbers.raw.cells(ids)])
+            timed &= cells[1:] == cells[:-1]
         self.values = written | {p: np.where(timed, filled_down(written[p]), written[p]) for p in longer}
         self.filled = {part: timed & np.isnan(written[part]) for part in longer}
         blank = np.isnan([*self.values.values()])
@@ -143,6 +61,8 @@ class _Reader:
         values = values_of(numbers, part, column)
         filled = np.array([cell.lower() not in numbers.gaps for cell in numbers.raw.cells(column)])
         self._refuse(part, np.isnan(values) & filled, f"which is no {part}", "Correct it.")
+        if part == "hour" and (halves := afternoons(numbers.raw, max(self.parts.values()))) is not None:
+            return values % 12 + 12 * halves
         return values
 
     def _refuse(self, part: str, rows: Mask, problem: str, fix: str) -> None:
@@ -156,6 +76,8 @@ class _Reader:
         if (hhmm := values.pop("hhmm", None)) is not None:
             self._refuse("hhmm", ~is_hhmm(hhmm), "which is no time such as 0830", "Correct it.")
             values["hour"], values["minute"] = np.divmod(hhmm, 100)
+        for part in OF_A_SECOND.keys() & values.keys():
+            self.fraction += np.nan_to_num(values.pop(part)) / OF_A_SECOND[part]
         rest = sum((each * SECONDS.get(part, 1) for part, each in values.items()), zero)
         self.fraction += np.nan_to_num(rest % 1)
         seconds = np.asarray(whole + rest // 1)
