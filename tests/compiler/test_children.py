@@ -12,7 +12,9 @@ from node_cli.compiler import toolchain
 from node_cli.compiler.children import LIMIT_VARIABLE, ToolchainError
 
 BUILD = """
+import signal
 from node_cli.compiler import children, toolchain
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
 with children.compiler_threads() as pool:
     pool.submit(toolchain.build, "int x;", 64).result()
 """

@@ -99,10 +99,12 @@ def exact(kind):
     return outputs(x), central_differences(lambda x: (outputs(x) * cotangent).sum(), x, 1e-4)
 
 
-def on_its_own_steps(rig, engine, method):
+def on_its_own_steps(rig, engine, sensitivity, method):
     solver = rig.solver(engine, **method)
     if method["name"] in ADAPTIVE:
-        solver = rig.solver("torch", **method).on_recorded_grid(rig.weights, rig.parameters)
+        # A continuous adjoint takes a plain solve's steps, and the others those that suit the derivative.
+        solver = rig.solver("torch", sensitivity=sensitivity, **method)
+        solver = solver.on_recorded_grid(rig.weights, rig.parameters)
     elif engine == "torch":
         solver = rig.solver("native", **method)  # The same grid, and far quicker.
 
@@ -119,7 +121,7 @@ def relative_error(solver, sensitivity, kind, engine):
     rig = rig_of(kind, span)
     method = {"name": solver, "rtol": tolerance, "atol": tolerance, "step": span / steps}
     converged = solver in ADAPTIVE and kind != "every_step"
-    outputs, wanted = exact(kind) if converged else on_its_own_steps(rig, engine, method)
+    outputs, wanted = exact(kind) if converged else on_its_own_steps(rig, engine, sensitivity, method)
     solution = rig.gradient(engine, sensitivity, rig.cotangent(), **method)
     assert rig.statuses(solution) == ["event" if kind == "stop" else "reached_end"] * 2
     assert not solution.findings
