@@ -58,6 +58,7 @@ class _Clock:
         self.t = np.full(len(self.raw), np.nan)
         for rows in self.groups:
             self.t[rows] = record.times.of(rows, [])
+        self.t[np.isinf(self.t)] = np.nan  # Rows at rest.
         self.of_day = record.times.values % DAY if record.times.nanoseconds is not None else self.t * np.nan
         self.is_plain = record.times.kind == PLAIN_NUMBERS
         self.own: Parts = record.roles.time_parts or own_parts(self.numbers, self.column)
