@@ -77,7 +77,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engines", nargs="+", choices=SENSITIVITIES, default=list(SENSITIVITIES))
     parser.add_argument("--sensitivities", nargs="+", choices=SENSITIVITIES["torch"])
-    parser.add_argument("--steps", nargs="+", type=int, default=[1_000, 100_000])
+    parser.add_argument("--steps", nargs="+", type=int, default=[1_000, 20_000])
     parser.add_argument("--solver", choices=("euler", "midpoint", "rk4"), default="euler")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()

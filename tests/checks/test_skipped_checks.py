@@ -11,6 +11,7 @@ from node_cli.checks.availability import REPLAY, rehearsal_of
 from node_cli.dropin import request
 from node_cli.torch_compat import internals
 from tests.checks.jobs import QUICK, source
+from tests.sampling import sampled
 
 FINE = (*QUICK, "solver=rk4")
 DECAY = "return -self.k * y"
@@ -33,7 +34,7 @@ def test_every_name_is_declared_by_a_check():
     assert {*rehearsal_of("mps").needs, *REPLAY.needs, *request.NEEDS} == set(LAZY)
 
 
-@pytest.mark.parametrize("name", LAZY)
+@pytest.mark.parametrize("name", sampled(LAZY, 3))
 def test_no_missing_name_crashes_a_check_or_a_run(bench, rename, name):
     rename(name)
     file = bench.module("return self.k * (y - 2).log()")

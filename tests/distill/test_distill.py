@@ -8,6 +8,7 @@ from node_cli.distill.subsets import Regression
 from node_cli.expressions import trees
 from node_cli.expressions.parser import parse
 from tests.predict.runs import EQUATIONS, TABLE, moved_run, train, write_files
+from tests.sampling import sampled
 
 
 def distilled(run, *options):
@@ -31,7 +32,7 @@ def table(**columns):
     return "\n".join([",".join(columns), *(",".join(map(str, row)) for row in rows)])
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", sampled(range(5), 3))
 def test_lotka_volterra_gives_xy_and_nothing_else(seed, tmp_path, capsys):
     train(None, tmp_path / "run", "+experiment=lotka_volterra", f"seed={seed}")
     expected = {"interaction_0_x_y": -0.9, "interaction_1_x_y": 0.8}

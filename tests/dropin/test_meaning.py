@@ -39,7 +39,7 @@ def problem(seed):
     return (slope, y, by, t) if kind == "tensor" else (slopes, (y, other), by, t), dtype, pick
 
 
-@pytest.mark.parametrize("seed", sampled(range(60), 3))
+@pytest.mark.parametrize("seed", sampled(range(60), 5))
 def test_any_problem_agrees_to_rounding_on_fixed_steps_and_to_the_tolerance_on_adaptive_ones(seed):
     arguments, dtype, pick = problem(seed)
     single = dtype == torch.float32

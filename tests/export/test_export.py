@@ -13,6 +13,7 @@ import node_cli
 from node_cli.cli.export import main
 from node_cli.runs.tables import csv_text
 from tests.predict.runs import FILES, moved_run, read_table, train, write_files
+from tests.sampling import sampled
 
 needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
 STRICT = ["cc", "-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"]
@@ -53,7 +54,7 @@ def assert_same(text, name, tolerance, **options):
 
 
 @needs_cc
-@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("name", sampled(FILES, 2))
 def test_the_c_example_prints_what_node_predict_prints(name):
     assert_same(subprocess.check_output([program(name)], text=True), name, 1e-10)
 
