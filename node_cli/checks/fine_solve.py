@@ -67,6 +67,11 @@ def applies(tasks: Tasks) -> bool:
     return model.dynamics is not None and not model.system.triggered_by(Trigger.EVERY_STEP)
 
 
+def tightest(method: Method, dtype: torch.dtype) -> Refinement:
+    """By the fine solve's factor, or as far as rounding allows."""
+    return Refinement(float(np.clip((method.rtol + method.atol) / _FINEST_RTOL[dtype], 1, _TIGHTENING)))
+
+
 def reads_time(tasks: Tasks) -> bool:
     """Whether the field does."""
     field = tasks.variables.model.system.field
@@ -137,14 +142,8 @@ class FineSolve:
             return
         longest = min(method.max_step / 4, self.span / count)
         short = replace(method, max_step=longest, max_steps=budget, perturbs=Perturbs.DERIVATIVES)
-        yield short.refined(self.tighter(method))
+        yield short.refined(tightest(method, self.dtype))
         yield short  # Sliding along a jump, for one, takes a step for each unit of tolerance.
-
-    def tighter(self, method: Method) -> Refinement:
-        """As far as rounding allows."""
-        return Refinement(
-            float(np.clip((method.rtol + method.atol) / _FINEST_RTOL[self.dtype], 1, _TIGHTENING))
-        )
 
     def step_count(self, steps: int) -> float:
         """Over the longest trajectory."""

@@ -1,6 +1,6 @@
 """Looks for a cheap way to solve that agrees with a much finer one."""
 
-from node_cli.checks.fine_solve import FineSolve
+from node_cli.checks.fine_solve import FineSolve, tightest
 from node_cli.ode.accuracy import Refinement
 from node_cli.ode.method import Method
 
@@ -28,7 +28,7 @@ def _cure(check: FineSolve, method: Method, fine: Method) -> Refinement | None:
         refined = method.refined(refinement)
         return check.residuals(refined) is not None and check.beside(refined, fine) is None
 
-    tighter = check.tighter(method)
+    tighter = tightest(method, check.dtype)
     if tighter.tightening > 1 and passes(tighter):
         return tighter
     # From short steps to long ones, so that one that hits a pulse by luck does not end the search.

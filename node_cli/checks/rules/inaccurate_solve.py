@@ -74,6 +74,10 @@ def _fix(method: Method, fine: Method, cure: Refinement | None) -> str:
             "No finer solve settled. If the system is chaotic, fit short stretches with train.segment; "
             f"else set solver.max_step below {fine.max_step:.2g}, or use dtype=float64."
         )
+    return advice(method, cure)
+
+
+def advice(method: Method, cure: Refinement) -> str:
     return f"Use {settings_of(method, cure)}" + (
         "." if method.automatic else ", or solver=auto, which adapts."
     )

@@ -7,21 +7,28 @@ from torch import Tensor
 from node_cli.checks.fine_solve import applies, reads_time
 from node_cli.checks.probing import preserved, with_method
 from node_cli.checks.rules.inaccurate_solve import examine
+from node_cli.checks.rules.rough_derivative import rough_derivative
 from node_cli.diagnostic import Diagnostic
 from node_cli.phases import phase
 from node_cli.runner.build.assembly import Setup
 from node_cli.runner.session import Session
 from node_cli.training.loop import Trainer
+from node_cli.training.review import Review
 from node_cli.training.simulation import simulate
 from node_cli.training.tasks.task import Task
 
 
 def refine(
-    session: Session, setup: Setup, task: Task, x: Tensor, may_tighten: bool = True
+    session: Session, setup: Setup, task: Task, x: Tensor, may_tighten: bool = True, end: Review | None = None
 ) -> tuple[Setup, Diagnostic | None]:
-    """A new setup if solver=auto has had to tighten; else the same one, with any finding."""
+    """A new setup if solver=auto has had to tighten; else the same one, with any finding.
+
+    At the `end` of training, the standard errors are checked too.
+    """
     with preserved(setup.model, setup.backend.placement), phase("Comparing with a finer solve"):
         finding, cure = examine(setup.tasks, task, x) or (None, None)
+        if finding is None and end is not None:
+            finding, cure = rough_derivative(setup.tasks, end) or (None, None)
     if cure is None or not (may_tighten and setup.backend.method.automatic):
         return setup, finding
     session.save_now()  # Or a signal could save the new settings beside a stage that converged by the old.
@@ -30,9 +37,7 @@ def refine(
     setup = setup.retuned()
     method = setup.backend.method
     steps = f", in steps of at most {method.max_step:.3g}" * (method.max_step < float("inf"))
-    session.say(
-        f"A finer solve gave other predictions, so solver=auto goes on at rtol {method.rtol:.2g}{steps}."
-    )
+    session.say(f"A finer solve gave other results, so solver=auto goes on at rtol {method.rtol:.2g}{steps}.")
     return setup, None
 
 

@@ -213,7 +213,7 @@ def _checked(
     if (changed := on_faithful_engine(session, setup, review.x)) is not setup:
         trainer.effects = _effects(changed)
     else:
-        changed, inaccuracy = refine(session, setup, review.task, review.x, may_tighten=rounds > 0)
+        changed, inaccuracy = refine(session, setup, review.task, review.x, rounds > 0, end=review)
         if changed is setup:
             return setup, review, inaccuracy
     saver.follow(changed)
