@@ -66,7 +66,13 @@ class _Cuts(TorchFunctionMode):
 
 def _inside_function(frame: FrameType) -> bool:
     """Whether this is the `forward` of an autograd.Function, where leaving the graph is no fault."""
-    return any(each.f_code.co_qualname == "Function.apply" for each in outward(frame))
+    kinds = _heirs(torch.autograd.Function)  # From torch 2.14, their `apply` leaves no frame to look for.
+    forwards = {getattr(inspect.unwrap(kind.forward), "__code__", None) for kind in kinds}
+    return any(each.f_code in forwards for each in outward(frame))
+
+
+def _heirs(kind: type[Any]) -> list[type[Any]]:
+    return [each for heir in kind.__subclasses__() for each in (heir, *_heirs(heir))]
 
 
 def _graph(tensors: Sequence[Tensor]) -> Iterator[Any]:
