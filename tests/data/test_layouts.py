@@ -406,3 +406,9 @@ def test_dosing_columns_that_go_unused_are_a_warning(load):
     assert "on ADDL, II, which" in found.message
     assert not load(text, ["DV", "AMT", "ADDL", "II"]).findings
     assert not load("t,I,II,rate\n0,1,2,60\n1,2,3,61\n", ["I"]).findings
+
+
+def test_a_table_with_no_sound_measurement_is_not_taken_for_a_title(load):
+    text = "t,y\n0,6\n1,5\n\nt,y\n0,12abc\n1,\n\nt,y\n0,4\n1,3\n"
+    with pytest.raises(DiagnosticError, match="12abc"):
+        load(text, required=["y"], block="all")

@@ -85,11 +85,18 @@ def _runs(rows: list[Row], least: int) -> list[range]:
             continue
         if follows and (row.values or Kind.TEXT not in row.kinds):
             runs[-1] = range(runs[-1].start, index + 1)
-        elif row.values >= least and not any(
-            _is_numbered_header(row, r) for r in rows[index + 1 : index + 2]
-        ):
+        elif _begins_run(rows, index, least, runs):
             runs.append(range(index, index + 1))
     return runs
+
+
+def _begins_run(rows: list[Row], index: int, least: int, runs: list[range]) -> bool:
+    """Under the first table's header, a time is enough: the cells beside it may be gaps, or misspelt."""
+    row = rows[index]
+    if row.values < least:
+        header = rows[runs[0].start - 1] if runs and runs[0].start else None
+        return bool(row.values and header and not header.values and rows[index - 1].filled == header.filled)
+    return not any(_is_numbered_header(row, below) for below in rows[index + 1 : index + 2])
 
 
 def _is_numbered_header(row: Row, data: Row) -> bool:
