@@ -123,7 +123,7 @@ class Arrays:
         step = self.builder.instructions[slot]
         if not step.shape:
             return self.whole(slot, "An index")
-        if step.op != "table" or (step.detail.values % 1 != 0).any():
+        if step.op != "table" or not _are_whole(step.detail.values):
             message = "An array of indices must be constant, and hold whole numbers."
             raise self.error(message, "To choose by a value, use where() or interp().")
         values: NDArray[Any] = step.detail.values
@@ -316,3 +316,7 @@ class Arrays:
 
 def _rising(values: NDArray[Any]) -> bool:
     return bool(np.isfinite(values).all() and (np.diff(values) > 0).all())
+
+
+def _are_whole(values: NDArray[Any]) -> bool:
+    return bool(np.isfinite(values).all() and (values % 1 == 0).all())

@@ -17,6 +17,7 @@ from node_cli.data.config import TableConfig
 from node_cli.data.dataset import Wanted
 from node_cli.data.table.load import load_table
 from node_cli.data.tabulate import to_frame
+from node_cli.diagnostic import DiagnosticError
 from tests.data.test_file_forms import workbook
 
 

@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -37,6 +38,7 @@ def main():
     options = parser.parse_args()
     target = importlib.import_module(f"tests.fuzz.{options.target}")
     faulthandler.enable()
+    warnings.simplefilter("error", RuntimeWarning)  # NumPy's would be printed among the findings.
     resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     signal.signal(signal.SIGPROF, hang)
     counts, end = Counter(), time.process_time() + options.seconds

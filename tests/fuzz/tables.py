@@ -260,7 +260,7 @@ def case(random, folder):
         return f"{kind}: refused"
     if kind == "damaged":
         return f"{kind}: read"
-    if kind == "without its key" and (dataset.findings or not dataset.measured):
+    if (kind == "without its key" and dataset.findings) or (kind != "intact" and not dataset.measured):
         return f"{kind}: read with a finding, or with nothing to fit"
     found, counts = cells_of(dataset), Counter(name for run in right for _, name, _ in run)
     if kind == "with a bad cell" and asked.everything and 1 in map(counts.get, dataset.unused_columns):
