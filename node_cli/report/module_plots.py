@@ -60,8 +60,8 @@ def _networks(
     networks, placement = dict(_networks_in(field.owner)), curves.view.backend.placement
     recorded = [each for each in _calls(curves, networks, points, features).items() if each[1]]
     for position, (name, calls) in enumerate(recorded[:_MOST_NETWORKS], start=1):
-        known, visited = (np.concatenate([call[i] for call in calls]) for i in (0, 1))
-        inputs = [_name_of(column, known, names) or f"input {i}" for i, column in enumerate(visited.T)]
+        visited = np.concatenate([call[1] for call in calls])
+        inputs = [_name_of(i, calls, names) or f"input {i}" for i in range(visited.shape[1])]
         outputs = [f"{name}[{i}]" for i in range(calls[0][2])]
         shown = Learned(networks[name], placement, inputs, outputs, visited)
         yield from drawn(shown, file_stem(f"network{position}", name), f"What the network '{name}' learned")
@@ -100,8 +100,10 @@ def _note(calls: Calls, known: Floats, network: nn.Module, args: Any, named: Any
     if args[0].shape[:-1] == result.shape[:-1]:
         with suppress(RuntimeError):  # Inside one of torch.func's transforms, a tensor has no numbers.
             inputs = to_host(args[0]).reshape(-1, args[0].shape[-1])
-            calls.append((np.tile(known, (len(inputs), 1)), inputs, result.shape[-1]))
+            calls.append((known, inputs.copy(), result.shape[-1]))
 
 
-def _name_of(column: Floats, known: Floats, names: list[str]) -> str | None:
-    return next((name for name, values in zip(names, known.T, strict=True) if (values == column).all()), None)
+def _name_of(column: int, calls: Calls, names: list[str]) -> str | None:
+    """The module's argument that this input was in every call."""
+    same = np.all([(inputs[:, column, None] == known).all(0) for known, inputs, _ in calls], 0)
+    return names[same.argmax()] if same.any() else None

@@ -1,15 +1,19 @@
 import json
+import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import node_cli
+from benchmarks.sizes import experiment
 from node_cli.data.elements import families
 from node_cli.expressions.shapes import element_names
 from node_cli.report import array_plots, digest
 from node_cli.report.canvas import Canvas, house_style
 from node_cli.report.curves import Curves
 from node_cli.report.images import Scale, paint_matrix, paint_over_time, time_bins
+from node_cli.report.module_plots import learned
 from tests.predict.array_runs import ARRAYS, TIMES, heat, wide
 from tests.predict.runs import write_files
 
@@ -121,3 +125,19 @@ def test_every_kind_of_array_model_gets_its_plots(name, expected, tmp_path):
     node_cli.train(write_files(tmp_path, ARRAYS[name]), [f"hydra.run.dir={tmp_path / 'run'}"])
     plots = {path.stem for path in (tmp_path / "run" / "plots").iterdir()}
     assert plots == {"fit", "observed", "residuals", "loss", *expected}
+
+
+@pytest.mark.exhaustive
+def test_drawing_a_modules_network_takes_no_memory_for_each_pair_of_points(tmp_path):
+    """A copy of all 400 states for each of their 120,000 inputs would be 385 MB."""
+    job, peaks = experiment(tmp_path, "module", 400, 0.01), []
+
+    def measured(curves):
+        tracemalloc.start()
+        yield from learned(curves)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+
+    with mock.patch("node_cli.report.module_plots.learned", measured):
+        node_cli.train(job, ["train.steps=0", f"hydra.run.dir={tmp_path / 'run'}"])
+    assert (tmp_path / "run/plots/network1-reaction.png").is_file() and peaks[0] < 1.5e8
