@@ -31,7 +31,7 @@ from node_cli.training.tasks.factory import Tasks
 from node_cli.training.tasks.task import Scope
 from node_cli.training.terms import integral_sizes, path_texts
 
-_TIGHTENING = 100
+TIGHTENING = 100
 _FINEST_RTOL = {torch.float64: 1e-13, torch.float32: 2e-6}
 _OF_SPREAD = {torch.float64: OF_SPREAD, torch.float32: 10 * OF_SPREAD}
 _OF_RESIDUAL = 0.02
@@ -69,7 +69,7 @@ def applies(tasks: Tasks) -> bool:
 
 def tightest(method: Method, dtype: torch.dtype) -> Refinement:
     """By the fine solve's factor, or as far as rounding allows."""
-    return Refinement(float(np.clip((method.rtol + method.atol) / _FINEST_RTOL[dtype], 1, _TIGHTENING)))
+    return Refinement(float(np.clip((method.rtol + method.atol) / _FINEST_RTOL[dtype], 1, TIGHTENING)))
 
 
 def reads_time(tasks: Tasks) -> bool:

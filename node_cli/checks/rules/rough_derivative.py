@@ -7,14 +7,16 @@ import math
 from dataclasses import replace
 
 import numpy as np
+import torch
 
-from node_cli.checks.fine_solve import applies, tightest
+from node_cli.checks.fine_solve import TIGHTENING, applies, tightest
 from node_cli.checks.groups import is_custom
 from node_cli.checks.probing import tasks_on
 from node_cli.checks.rules.inaccurate_solve import advice
 from node_cli.data.dataset import TRAIN, Floats
 from node_cli.diagnostic import Code, Diagnostic
 from node_cli.ode.accuracy import Refinement
+from node_cli.ode.method import Method
 from node_cli.tensors import to_host
 from node_cli.training.config import LOSSES_WITH_ERRORS
 from node_cli.training.cost import FEW_STATES, Way
@@ -52,12 +54,19 @@ def rough_derivative(tasks: Tasks, review: Review) -> tuple[Diagnostic, Refineme
         f"Solving again at rtol {other.rtol:.2g} changes the standard error of {name} by a factor of "
         f"{factor:.3g}. The derivatives rest on the solver's error, so the values may be off too."
     )
-    if cure.tightening < 100:
-        fix = "Use dtype=float64, with a solver.rtol of 1e-9 or so."
-    else:
-        fix = advice(method, cure)
+    fix = _advice(method, cure, tasks.backend.placement.dtype)
     finding = Diagnostic(Code.INACCURATE_SOLVE, message, fix, "warning", key="solver")
     return finding, cure if cure.tightening >= 2 else None
+
+
+def _advice(method: Method, cure: Refinement, dtype: torch.dtype) -> str:
+    if dtype != torch.float64 and cure.tightening < TIGHTENING:
+        return "Use dtype=float64, with a solver.rtol of 1e-9 or so."
+    if cure.tightening < 2:
+        return (
+            "Rounding allows no tighter tolerance. Try another solver, or fit a shorter stretch of the data."
+        )
+    return advice(method, cure)
 
 
 def _is_worth_checking(tasks: Tasks, review: Review) -> bool:
