@@ -143,7 +143,61 @@ def test_files_of_arrays_say_what_they_need(load, refusal, tmp_path):
     path = str(tmp_path / "a.npz")
     np.savez(path, time=np.array([30, 90], "timedelta64[m]"), y=[1.0, 2.0])
     assert load(path=path, time_unit="hour").trajectories[0].t.tolist() == [0.5, 1.5]
-    np.savez(path, time=np.array([30, 90], "datetime64[m]"), y=[1.0, 2.0])
-    assert "'time' holds dates" in refusal(path=path).message
+    np.savez(path, time=np.array([30, 90], "datetime64[ns]"), y=[1.0, 2.0])
+    assert "less than a microsecond apart" in refusal(path=path).message
     np.savez(path, q=[1.0, 2.0], t=[0.0, 1.0, 2.0], y=np.ones((2, 3)))
     assert "dataset.axes={y: [trajectory, time]}" in refusal(path=path, required=["y"], covariates=["q"]).fix
+
+
+@pytest.mark.parametrize(
+    ("unit", "stamps", "days"),
+    [
+        ("M", ["2023-12", "2024-01", "2024-03"], [0, 31, 91]),
+        ("D", ["1969-12-31", "1970-01-02"], [0, 2]),
+        ("ns", ["2024-01-01T10:00:00.1", "2024-01-01T10:00:00.100864"], [0, 1e-8]),
+    ],
+)
+def test_numpys_dates_are_timestamps(load, tmp_path, unit, stamps, days):
+    np.savez(tmp_path / "a.npz", t=np.array(stamps, f"datetime64[{unit}]"), y=np.ones(len(days)))
+    times = load(path=str(tmp_path / "a.npz"), time_unit="day").trajectories[0].t
+    assert times == pytest.approx(days, rel=1e-12)
+
+
+def test_dates_in_arrays_in_parts_and_in_text_lie_on_one_calendar(load, write, tmp_path):
+    np.savez(tmp_path / "a.npz", date=np.array(["2024-02-28", "2024-03-01"], "datetime64[D]"), x=[1.0, 2.0])
+    text = write("date,y\n2024-02-27,1\n2024-02-29,2\n", "b.csv")
+    joined = load(path=[str(tmp_path / "a.npz"), text], join=True, time_unit="day").trajectories[0]
+    assert joined.t.tolist() == [0, 1, 2, 3] and joined.columns["x"][[1, 3]].tolist() == [1, 2]
+
+
+def test_joined_files_in_different_zones_are_warned_of(load, write):
+    rows = {"x": "EST", "y": "UTC"}.items()
+    files = [write(f"Time,tz,{name}\n2024-01-01 10:00,{zone},1\n", f"{name}.csv") for name, zone in rows]
+    assert "'EST', 'UTC'" in load(path=files, join=True).findings[0].message
+
+
+@pytest.mark.parametrize("visits", ["Day -1,Day 0,Day 3,Week 2", "D-1,D0,D3,D14", "day_-1,0,Hour 72,wk2"])
+def test_numbered_days_are_durations(load, visits):
+    text = "Time,y\n" + "".join(f"{visit},1.5\n" for visit in visits.split(","))
+    assert load(text, time_unit="day").trajectories[0].t.tolist() == [-1, 0, 3, 14]
+
+
+@pytest.mark.parametrize("visits", ["Day 0,Day 3,Week 1", "0 d,3 d,1 wk", "D0,72 h,1 wk"])
+def test_visits_along_a_row_are_told_the_key(load, refusal, visits):
+    text = f"Cage,{visits}\n1,1,2,3\n2,4,5,6\n"
+    assert "dataset.transpose=true" in refusal(text).fix
+    last = load(text, transpose=True, trajectory="Cage", time_unit="day").trajectories[-1]
+    assert (last.id, last.t.tolist(), last.columns["value"].tolist()) == ("2", [0, 3, 7], [4, 5, 6])
+
+
+def test_with_dt_a_row_of_visits_is_a_title(load):
+    dataset = load("Cage,D0,D3\ny,1,2\n", required=["y"], transpose=True, dt=5)
+    assert dataset.trajectories[0].t.tolist() == [0, 5]
+
+
+def test_numbered_days_beside_a_time_are_headers(load):
+    assert list(load("Hour,Day 1,Day 2\n0,1,2\n1,2,3\n").columns) == ["Day 1", "Day 2"]
+
+
+def test_a_bad_cell_beside_the_first_visit_is_no_row_of_units(refusal):
+    assert refusal("Time,y\nDay 0,BLQ\nDay 1,2\nDay 2,3\nDay 3,3\n").line == 2

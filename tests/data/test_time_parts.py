@@ -35,6 +35,10 @@ DAYS = {
     "days of the year": (table("Year,DOY", "2024,365", "2024,366", "2025,1"), [0, 1, 2]),
     "ISO weeks": (table("Year,Week", "2015,52", "2015,53", "2016,1"), [0, 7, 14]),
     "MMWR weeks": (table("Year,Week", "2014,52", "2014,53", "2015,1"), [0, 7, 14]),
+    "ISO's week dates": (table("year,week,day", "2020,53,6", "2020,53,7", "2021,1,1"), [0, 1, 2]),
+    "weekdays from 0": (table("Year,Week,Day", "2023,10,0", "2023,10,6", "2024,30,0"), [0, 6, 504]),
+    "numbered in words": (table("Day,Hour", "Day 1,0", "Day 1,6", "Day 2,0"), [1, 1.25, 2]),
+    "weeks with a W": (table("Year,Week", "2022,W52", "2023,W01", "2023,W03"), [0, 7, 21]),
     "weather": (table("YR,MO,DY,HR", "2024,2,28,12", "2024,2,29,0", "2024,3,1,6"), [0, 0.5, 1.75]),
     "a stopwatch": (table("min,sec", "0,0", "0,43.2", "1,4.8", "1,26.4"), [0, 0.0005, 0.00075, 0.001]),
     "a buoy's": (table("YY,MM,DD,hh,mm", "2023,12,31,22,48", "2024,01,01,01,12"), [0, 0.1]),
@@ -97,6 +101,10 @@ WHOLE = {
     "a sample added last": table("Day", 1, 7, 14, 28, 21),
     "newest first": table("Month", *range(12, 0, -1)),
     "round numbers": table("Time", *range(0, 2000, 50)),
+    "one zone": table("datetime,tz_cd", "2024-03-10 01:30,EST", "2024-03-10 03:00,EST"),
+    "UTC beside zones": table("Time (UTC),tz", "2024-03-10 06:30,EST", "2024-03-10 07:00,EDT"),
+    "offsets beside zones": table("Time,tz", "2024-03-10 01:30-05:00,EST", "2024-03-10 03:00-04:00,EDT"),
+    "curves of several ages": table("Time,1 d", "0,1", "1,2", "2,3"),
     "tens": table("Time", *range(0, 2000, 10)),
 }
 
@@ -118,6 +126,11 @@ DOUBTFUL = {
     "weeks of a month": (table("Year,Month,Week", "2024,1,1", "2024,1,2", "2024,2,1"), ["Year", "Month"]),
     "a packed date": (table("Date,Time", "230101,220000", "230101,230000", "230102,0", "230102,10000"), None),
     "a late date": (table("Date,Time", "2023-01-01,22:00", "2023-01-01,23:00", "2023-01-01,0:00"), None),
+    "Sunday first, in ISO's weeks": (
+        table("Year,Week,Day", "2024,1,6", "2024,1,7", "2024,1,1", "2024,2,2"),
+        ["Year", "Week", "Day"],
+    ),
+    "summer time": (table("datetime,tz_cd", "2024-03-10 01:30,EST", "2024-03-10 03:00,EDT"), None),
     "periods": (table("Year,Period", "2023,M11", "2023,M12", "2024,M01"), None),
 }
 

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from node_cli.data.dataset import Floats
 from node_cli.data.table.names import fold, without_unit
+from node_cli.data.table.periods import calendar_days
 from node_cli.data.table.raw import Indices, RawTable
 
 DAY = 86400
@@ -38,9 +39,8 @@ def count_days(raw: RawTable, column: int) -> Floats | None:
     days, titles = _whole_numbers(raw.cells(column)), _titles(raw)
     longer = {unit: raw.cells(titles.index(unit)) for unit in ("year", "month", "week") if unit in titles}
     if {"year", "month"} <= set(longer):
-        parts = {unit: _whole_numbers(longer[unit]) for unit in ("year", "month")}
-        dates = pd.to_datetime(pd.DataFrame(parts | {"day": days}), errors="coerce")
-        days = np.asarray((dates - pd.Timestamp(1970, 1, 1)).dt.days, np.float64)
+        years, months = (_whole_numbers(longer[unit]) for unit in ("year", "month"))
+        days = calendar_days(years + 2000 * (years < 100), months, days)
     elif any(len(set(cells)) > 1 for cells in longer.values()):
         return None
     return None if np.isnan(days).any() else days

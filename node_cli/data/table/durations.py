@@ -1,4 +1,4 @@
-"""Times written with their units, such as `1h 30m`, `2 days 06:00:00` or `PT90S`."""
+"""Times written with their units, such as `1h 30m`, `2 days 06:00:00`, `PT90S` or `Day 3`."""
 
 import re
 from fractions import Fraction
@@ -30,6 +30,9 @@ _CLOCK = r"(?:\+?([0-9]{1,2}):([0-5][0-9]):([0-5][0-9](?:\.[0-9]{1,9})?))?"
 _WRITTEN = re.compile(rf"(-?)(?=[0-9][0-9.,]* ?[a-zµμ]){_PARTS}{_CLOCK}", re.IGNORECASE)
 _ISO_DATE, _ISO_TIME = ("".join(rf"(?:({_AMOUNT}){unit})?" for unit in units) for units in ("YMWD", "HMS"))
 _ISO = re.compile(rf"(-?)P(?=T?[0-9]){_ISO_DATE}(?:T(?=[0-9]){_ISO_TIME})?")
+_NUMBERED = re.compile(
+    rf"(years?|months?|w|wk|weeks?|d|days?|h|hr|hours?|min|minutes?)[ _]?([+-]?)({_AMOUNT})", re.IGNORECASE
+)
 _BARE_M = re.compile(r"[0-9] ?m\b", re.IGNORECASE)
 _LONE_M = re.compile(rf"^{_AMOUNT} ?m$", re.IGNORECASE | re.MULTILINE)
 _M_BESIDE = re.compile(r"[0-9] ?h ?[0-9.]+ ?m\b|[0-9] ?m ?[0-9.]+ ?s", re.IGNORECASE)
@@ -41,10 +44,21 @@ def is_duration(cell: str) -> bool:
     return bool(_WRITTEN.fullmatch(cell) or _ISO.fullmatch(cell))
 
 
+def is_numbered(cell: str) -> bool:
+    """As `Day 3` or `D3`. It may as well be a title or a well, so it is a time only where one is expected."""
+    return _NUMBERED.fullmatch(cell) is not None
+
+
+def is_time_span(cell: str) -> bool:
+    return is_duration(cell) or is_numbered(cell)
+
+
 def seconds_of(cell: str) -> Fraction | None:
     """Exact, so that `0.1 h` and `6 min` are one time. Zero needs no unit."""
     if re.fullmatch(r"0+(?:[.,]0+)?", cell):
         return Fraction(0)
+    if numbered := _NUMBERED.fullmatch(cell):
+        cell = f"{numbered[2].strip('+')}{numbered[3]} {numbered[1]}"
     if (match := _WRITTEN.fullmatch(cell) or _ISO.fullmatch(cell)) is None:
         return None
     sign, *amounts = match.groups("0")

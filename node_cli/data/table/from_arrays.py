@@ -49,7 +49,7 @@ class _Tabulator:
         self.arrays = {
             name if last[name := each.name.rpartition("/")[2]] == 1 else each.name: each for each in stored
         }
-        self.durations = self._read_clock()
+        self.typed_clock = self._read_clock()
         self.axes = self._stated_axes()
         self.asked = {_ELEMENT.sub("", name) for name in reading.expected}
         self.asked |= {name.rstrip("0123456789") for name in reading.expected if name.endswith("0")}
@@ -76,22 +76,34 @@ class _Tabulator:
             notes.append(f"not read: {contents(left)}")
         owners = [name for name, block in zip(placed, blocks, strict=False) for _ in range(len(block))]
         units = {column: unit for column, name in enumerate(owners) if (unit := self.arrays[name].unit)}
-        durations = frozenset(column for column, name in enumerate(owners) if name == self.durations)
+        durations, instants = (
+            frozenset(column for column, name in enumerate(owners) if (name, content) == self.typed_clock)
+            for content in ("durations", "dates")
+        )
         raw = RawTable(self.file, headers, NumberTexts(values), lines, notes, decimal=".", ids=ids)
-        return replace(raw, units=units, durations=durations)
+        return replace(raw, units=units, durations=durations, instants=instants)
 
-    def _read_clock(self) -> str | None:
-        """If the times are NumPy's durations, turns them into seconds and gives their name."""
+    def _read_clock(self) -> tuple[str, str] | None:
+        """If the times are NumPy's durations or dates, makes them seconds. Gives their name and content."""
         numeric = {name: each for name, each in self.arrays.items() if each.shape and not each.content}
         clock = self._time_vector(numeric) or self._time_vector(self.arrays)
         if clock is None or not clock.content:
             return None
-        if clock.content != "durations":
+        if clock.content not in ("durations", "dates"):
             message, fix = f"{quoted(clock.name)} holds {clock.content}.", "Save the times as numbers."
             raise self._refusal(message, f"{fix} Or set dataset.time or dataset.dt.", "dataset.time")
         name = next(name for name, each in self.arrays.items() if each is clock)
-        self.arrays[name] = Stored(clock.name, clock.shape, lambda: clock.load() / np.timedelta64(1, "s"))
-        return name
+        self.arrays[name] = Stored(clock.name, clock.shape, lambda: self._seconds(clock))
+        return name, clock.content
+
+    def _seconds(self, clock: Stored) -> Floats:
+        values = clock.load()
+        if clock.content == "dates":  # Seconds since 1970 have room for microseconds.
+            written, values = values, values.astype("datetime64[us]") - np.datetime64(0, "us")
+            if len(np.unique(values)) < len(np.unique(written)):
+                message = f"{quoted(clock.name)} has dates that are less than a microsecond apart."
+                raise self._refusal(message, "Subtract the first, and save the durations.", "dataset.time")
+        return np.asarray(values / np.timedelta64(1, "s"))
 
     def _stated_axes(self) -> dict[str, _Axes]:
         """A list under `axes` is for every array with that many axes, and a mapping names each array."""

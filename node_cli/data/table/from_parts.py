@@ -1,8 +1,5 @@
 """A time that is spread over several columns, such as `Year`, `Month` and `Day`."""
 
-import datetime
-from collections.abc import Callable
-from contextlib import suppress
 from itertools import pairwise
 
 import numpy as np
@@ -11,9 +8,11 @@ from node_cli.data.config import TableConfig
 from node_cli.data.dataset import Floats
 from node_cli.data.table.days import DAY, afternoons, filled_down
 from node_cli.data.table.durations import SECONDS
+from node_cli.data.table.ids import id_cells
 from node_cli.data.table.numbers import Mask, NumberReader
 from node_cli.data.table.parts import FINER, OF_A_SECOND, Parts, is_hhmm, values_of
-from node_cli.data.table.times import DURATIONS, Times, read_stamps, unit_of
+from node_cli.data.table.periods import calendar_days, month_starts, week_starts
+from node_cli.data.table.times import DURATIONS, Times, counted_in, read_stamps, unit_of
 
 _KINDS = {"year": "timestamps", "date": "timestamps", "hhmm": "clock times"}  # By the longest part.
 _INCOMPLETE = "so this row's time is incomplete", "Fill it in."
@@ -21,11 +20,9 @@ _INCOMPLETE = "so this row's time is incomplete", "Fill it in."
 
 def read_parts(numbers: NumberReader, parts: Parts, config: TableConfig, ids: int | None) -> Times:
     """With a year or a date they are timestamps. Counts of days or hours keep their origin."""
-    reader, (name, unit), longest = _Reader(numbers, parts, config, ids), unit_of(config), next(iter(parts))
+    reader, unit, longest = _Reader(numbers, parts, config, ids), unit_of(config)[1], next(iter(parts))
     seconds, kind = reader.seconds(), _KINDS.get(longest, DURATIONS)
-    origin = " since each trajectory's first row" * (kind != DURATIONS)
-    other = " (dataset.time_unit sets another unit)" * (config.time_unit is None)
-    numbers.notes.append(f"the parts of the time become {name}{origin}{other}")
+    numbers.notes.append(f"the parts of the time become {counted_in(config, kind != DURATIONS)}")
     if kind == DURATIONS:
         return Times((seconds + reader.fraction) / unit, kind=kind)
     return Times(seconds, np.round(reader.fraction * 1e9), longest == "hhmm", kind, unit)
@@ -39,7 +36,7 @@ class _Reader:
         *longer, last = parts
         timed = ~np.isnan(written[last])
         if ids is not None:  # A trajectory does not begin on the day that the one before it ended on.
-            cells = np.array(["", *numbers.raw.cells(ids)])
+            cells = np.array(["", *id_cells(numbers.raw, ids)])
             timed &= cells[1:] == cells[:-1]
         self.values = written | {p: np.where(timed, filled_down(written[p]), written[p]) for p in longer}
         self.filled = {part: timed & np.isnan(written[part]) for part in longer}
@@ -93,23 +90,21 @@ class _Reader:
         periods = values.pop(part) if part != "day" else years * 0 + 1
         self._refuse(part, periods % 1 > 0, "which is not a whole number", "Correct it.")
         if part == "week":
-            if "day" in values:
-                self._refuse("day", ~np.isnan(years), "but weeks begin on different days", "Give dates.")
+            if "day" in values:  # A week's days count from 1, or from 0 as Python's do.
+                values["day"] = values["day"] - (not (values["day"] < 1).any())
             return self._weeks(years, periods)
         months = 3 * periods - 2 if part == "quarter" else periods
-        firsts = _each(lambda year, month: datetime.date(year, month, 1).toordinal(), years, months)
+        firsts = month_starts(years, months)
         self._refuse(part, np.isnan(firsts) & ~np.isnan(years), f"which is no {part}", "Count from 1.")
         if (days := values.pop("day", None)) is None:
             return firsts
-        ends = months if part == "month" else 12 * months
-        nexts = _each(lambda y, m: datetime.date(y + m // 12, m % 12 + 1, 1).toordinal(), years, ends)
-        self._refuse("day", (days < 1) | (firsts + days - 1 >= nexts), "which is no date", "Correct it.")
+        dates = calendar_days(years, months if part == "month" else None, days)
+        self._refuse("day", np.isnan(dates) & ~np.isnan(years), "which is no date", "Correct it.")
         values["day"] = days - 1
         return firsts
 
     def _weeks(self, years: Floats, weeks: Floats) -> Floats:
-        """ISO's weeks and those of American epidemiology give a 53rd to different years."""
-        known, both = ~np.isnan(years), [_each(way, years, weeks) for way in (_iso_week, _mmwr_week)]
+        known, both = ~np.isnan(years), week_starts(years, weeks)
         valid = [days for days in both if not np.isnan(days[known]).any()]
         if not valid:
             self._refuse("week", np.isnan(both[0]) & known, "which that year does not have", "Give dates.")
@@ -117,25 +112,3 @@ class _Reader:
         problem = "and ISO's weeks and MMWR's differ on whether a week 53 is missing beside it"
         self._refuse("week", known & (shift != shift[known.argmax()]), problem, "Give each week's date.")
         return valid[0]
-
-
-def _each(day_of: Callable[[int, int], int], years: Floats, periods: Floats) -> Floats:
-    """NaN where there is no such day."""
-    pairs, places = np.unique(np.nan_to_num([years, periods]).astype(np.int64), axis=1, return_inverse=True)
-    days = np.full(pairs.shape[1], np.nan)
-    for i, (year, period) in enumerate(pairs.T.tolist()):
-        with suppress(ValueError):
-            days[i] = day_of(year, period)
-    return days[places.ravel()]
-
-
-def _iso_week(year: int, week: int) -> int:
-    return datetime.date.fromisocalendar(year, week, 1).toordinal()
-
-
-def _mmwr_week(year: int, week: int) -> int:
-    """They begin on Sunday, and the first holds the 4th of January."""
-    first, following = (datetime.date(each, 1, 4).toordinal() // 7 * 7 for each in (year, year + 1))
-    if not first <= (day := first + 7 * (week - 1)) < following:
-        raise ValueError(week)
-    return day

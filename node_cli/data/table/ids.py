@@ -9,27 +9,52 @@ import numpy as np
 import pandas as pd
 
 from node_cli.data.compressed import inner_path
-from node_cli.data.dataset import Trajectory
+from node_cli.data.dataset import Floats, Trajectory
+from node_cli.data.reading import quoted
 from node_cli.data.table.files import natural_order
+from node_cli.data.table.numbers import Mask
 from node_cli.data.table.raw import Indices, RawTable
 
 ONLY_ID = "0"
 _NUMBER = re.compile(r"[+-]?\d{1,15}(?:[.,]\d+)?(?:[eE][+-]\d{1,3})?", re.ASCII)
 
 
-def group_rows(raw: RawTable, column: int | None, rows: Indices) -> dict[str, Indices]:
+def id_cells(raw: RawTable, column: int) -> list[str]:
+    """If each id is written once, as in merged cells, it holds for the empty cells right under it."""
+    cells = raw.cells(column)
+    written = [*filter(None, cells)]
+    if len(written) < len(cells) and len(set(written)) == len(written):
+        for row in (np.flatnonzero(np.diff(raw.lines) <= 1) + 1).tolist():
+            cells[row] = cells[row] or cells[row - 1]
+    return cells
+
+
+def group_rows(
+    raw: RawTable, column: int | None, rows: Indices, times: Floats | None, notes: list[str]
+) -> dict[str, Indices]:
     """The given rows by id, each group in file order."""
     if column is None:
         return {ONLY_ID: rows}
-    cells = np.array(raw.cells(column), dtype=object)[rows]
-    if len(blank := np.flatnonzero(cells == "")):
+    cells = np.array(id_cells(raw, column), dtype=object)[rows]
+    lost = cells == ""
+    if (filled := cells != np.array(raw.cells(column), dtype=object)[rows]).any():
+        notes.append(f"an empty cell of {quoted(raw.title(column))} has the id above it")
+        if times is not None:  # Where the time begins again, the next id may have been left out.
+            lost |= filled & _turns_back(times[rows], filled)
+    if lost.any():
         fix = "Give every row its trajectory's id."
-        raise raw.bad_cell(int(rows[blank[0]]), column, "so this row belongs to no trajectory", fix)
+        raise raw.bad_cell(int(rows[lost.argmax()]), column, "so this row belongs to no trajectory", fix)
     codes, written = pd.factorize(cells)
     merged, ids = pd.factorize(np.array(plain_ids(list(written)), dtype=object))
     codes = merged[codes]
     parts = np.split(rows[np.argsort(codes, kind="stable")], np.cumsum(np.bincount(codes))[:-1])
     return dict(zip(ids, parts, strict=True))
+
+
+def _turns_back(times: Floats, among: Mask) -> Mask:
+    """The rows that step against most of those that are marked."""
+    rises, falls = (np.append(False, order(times[1:], times[:-1])) for order in (np.greater, np.less))
+    return falls if falls[among].sum() <= rises[among].sum() else rises
 
 
 def name_by_table(groups: dict[str, list[Trajectory]], has_ids: bool) -> list[Trajectory]:

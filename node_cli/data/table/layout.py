@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from node_cli.data.reading import quoted
 from node_cli.data.table.cells import MISSING_WORDS, Kind, kind_of
-from node_cli.data.table.durations import is_duration
+from node_cli.data.table.durations import is_time_span
 from node_cli.data.table.names import (
     CALENDAR_WORD,
     PLAINEST,
@@ -142,7 +142,7 @@ def _weight(group: list[tuple[Row, list[int]]]) -> float:
 
 
 def _is_elapsed(row: Row, column: int) -> bool:
-    return any(cell.strip() == "0" or is_duration(cell.strip()) for cell in row.cells[column : column + 1])
+    return any(cell.strip() == "0" or is_time_span(cell.strip()) for cell in row.cells[column : column + 1])
 
 
 def find_layout(head: list[Row], tail: list[Row], shape: Shape, reading: Reading, file: str) -> Layout:

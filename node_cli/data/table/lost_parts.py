@@ -11,6 +11,7 @@ from node_cli.data.reading import quoted
 from node_cli.data.table.days import DAY
 from node_cli.data.table.names import fold
 from node_cli.data.table.parts import (
+    MOST_COLUMNS,
     ORDER,
     Parts,
     glance_at,
@@ -38,7 +39,6 @@ _CYCLES = {
     "second": (60,),
 }
 _OF_PERIODS = re.compile(r"period|season|(?:water|fiscal|academic)year")
-_MOST_COLUMNS = 40
 Doubt = tuple[str, str]  # A message and its fix.
 
 
@@ -55,10 +55,7 @@ class _Clock:
         assert record.times is not None and record.roles.time is not None
         self.record, self.raw, self.numbers, self.key = record, record.raw, record.numbers, key
         self.column, self.groups = record.roles.time, [*record.groups.values()]
-        self.t = np.full(len(self.raw), np.nan)
-        for rows in self.groups:
-            self.t[rows] = record.times.of(rows, [])
-        self.t[np.isinf(self.t)] = np.nan  # Rows at rest.
+        self.t = np.where(np.isinf(record.t), np.nan, record.t)  # Without rows at rest.
         self.of_day = record.times.values % DAY if record.times.nanoseconds is not None else self.t * np.nan
         self.is_plain = record.times.kind == PLAIN_NUMBERS
         self.own: Parts = record.roles.time_parts or own_parts(self.numbers, self.column)
@@ -68,7 +65,7 @@ class _Clock:
             self.unnamed = "hour" if is_hour else "hhmm" if is_hhmm(self.t).all() else None
             self.own = {self.unnamed: self.column} if self.unnamed else {}
         states = [record.roles.columns[name] for name in record.measured if record.request.wanted.everything]
-        self.others = sorted({*record.unused, *states})[:_MOST_COLUMNS]
+        self.others = sorted({*record.unused, *states})[:MOST_COLUMNS]
         self.otherwise = f"If it tells runs apart, set {key}.trajectory; if it does not matter, rename it."
 
     def leaves_out(self, columns: list[int]) -> str:
@@ -135,8 +132,9 @@ class _Clock:
         """Rows that seem out of order, since a part has come to its end and begun again."""
         for part in (part for part in self.own if part in _CYCLES):
             values = self.of_day if part == "clock" else glance_at(self.numbers, part, self.own[part])
+            cycles = (7,) if part == "day" and "week" in self.own else _CYCLES[part]
             for rows in self.groups:
-                if (row := _first_wrap(self.t[rows], values[rows], _CYCLES[part], rows)) is not None:
+                if (row := _first_wrap(self.t[rows], values[rows], cycles, rows)) is not None:
                     title, line = quoted(self.raw.shown(self.own[part])), self.raw.lines[row]
                     message = f"{title} seems to begin again on line {line}, but the rows are sorted by it."
                     fix = (
@@ -156,7 +154,7 @@ class _Clock:
         falls = [(a, b) for rows in self.groups for a, b in _falls_below_the_first(self.t, rows)]
         if not (repeats or falls):
             return None
-        for column in self.record.unused[:_MOST_COLUMNS]:
+        for column in self.record.unused[:MOST_COLUMNS]:
             part = part_of(self.numbers, column)
             if not (part or _OF_PERIODS.fullmatch(fold(self.raw.headers[column]))):
                 continue

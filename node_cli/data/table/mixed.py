@@ -8,6 +8,7 @@ import pandas as pd
 
 from node_cli.data.reading import quoted
 from node_cli.data.table.cells import is_number
+from node_cli.data.table.ids import id_cells
 from node_cli.data.table.long import OF_VALUES, long_setting
 from node_cli.data.table.names import fold, repeats_time, time_rank
 from node_cli.data.table.raw import Indices, Row, listed
@@ -90,7 +91,7 @@ def _pooled(record: Record, key: str) -> Iterator[Diagnostic]:
         is_id = bool(_OF_SUBJECTS.fullmatch(fold(raw.headers[column])))
         if not (is_id or (is_driven and not record.long and (t[1:] < t[:-1]).any())):
             continue
-        labels = np.array(raw.cells(column), object)[rows]
+        labels = np.array(id_cells(raw, column), object)[rows]
         spans = pd.Series(t).groupby(labels).agg(["min", "max"]).drop("", errors="ignore").sort_values("min")
         spans = spans[spans["min"] < spans["max"]]  # A sample's id has one time.
         overlap = (spans["min"].to_numpy()[1:] < spans["max"].to_numpy()[:-1]).any()
@@ -187,7 +188,7 @@ def _restarts(record: Record, key: str) -> Iterator[Diagnostic]:
     if record.times is None or record.roles.trajectory is not None or record.long or record.raw.cell_lines:
         return
     (rows,) = record.groups.values()
-    t, lines = record.times.of(rows, []), record.raw.lines[rows]
+    t, lines = record.t[rows], record.raw.lines[rows]
     falls = np.flatnonzero(t[1:] < t[:-1])
     if 0 < 2 * len(falls) < len(t) - 1 and (np.diff(lines)[falls] > 1).all() and (t[falls + 1] == t[0]).all():
         message = f"The time begins again after a break; the {len(falls) + 1} parts count as replicates."

@@ -1,5 +1,6 @@
 """Columns of text as numbers, under the decimal mark that the file's cells show."""
 
+import copy
 import math
 import re
 from collections.abc import Sequence
@@ -67,6 +68,21 @@ class NumberReader:
         self.decimal = decimal or raw.decimal
         self.gaps = MISSING_WORDS | {str(word).strip().lower() for word in missing}
         self.placeholders = [_number(str(word)) for word in missing]
+        self._glances: dict[int, Floats] = {}
+
+    def quiet(self) -> "NumberReader":
+        """The same, with notes of its own."""
+        other = copy.copy(self)
+        other.notes = []
+        return other
+
+    def glance(self, column: int) -> Floats:
+        """The numbers of a column that may not be in use. It notes and refuses nothing."""
+        if column not in self._glances:
+            reader = self.quiet()
+            reader.decimal = self.decimal or evident_mark(plain(self.raw.texts[column])) or "."
+            self._glances[column] = reader.parse(column, placeholders=False).values
+        return self._glances[column]
 
     def is_numeric(self, column: int) -> bool:
         """Whether it is mostly numbers, so that one bad cell is reported and does not drop its column."""

@@ -12,6 +12,7 @@ from node_cli.data.reading import quoted
 from node_cli.data.table.cells import STAMP, plain_stamps
 from node_cli.data.table.dates import MONTHS
 from node_cli.data.table.days import DAY, OF_DAYS
+from node_cli.data.table.durations import SECONDS, is_duration, is_numbered, seconds_of
 from node_cli.data.table.names import fold, without_unit
 from node_cli.data.table.numbers import Mask, NumberReader
 from node_cli.data.table.raw import RawTable
@@ -51,8 +52,9 @@ FINER: dict[str, dict[str, int]] = {
     "minute": {"second": 60},
     "second": OF_A_SECOND,
 }
+_NAMES = {"month": MONTHS, "quarter": ("q1", "q2", "q3", "q4")}
 _SYMBOLS = {"d": "day", "s": "second"}
-_MOST_COLUMNS = 40  # A time's parts stand near the front.
+MOST_COLUMNS = 40  # A time's parts stand near the front.
 
 
 def part_of(numbers: NumberReader, column: int, name: str = "") -> str | None:
@@ -65,7 +67,7 @@ def part_of(numbers: NumberReader, column: int, name: str = "") -> str | None:
         return None if any(int(each["hour"] or 0) or int(each["minute"] or 0) for each in stamps) else "date"
     part = _by_title(numbers.raw, column, name)
     if part in ("date", "hour"):
-        values = _quiet(numbers).parse(column).values
+        values = numbers.glance(column)
         if part == "date" and _is_within(values, 31):
             return "day"
         if part == "hour" and is_hhmm(values).all() and (values >= 100).mean() > 0.5:
@@ -75,7 +77,7 @@ def part_of(numbers: NumberReader, column: int, name: str = "") -> str | None:
 
 def _by_title(raw: RawTable, column: int, name: str) -> str | None:
     header, aliases = raw.headers[column], (alias for alias, other in raw.aliases if other == column)
-    unit = next(iter(raw.time_units(column)), "")
+    unit = "" if is_duration(header) else next(iter(raw.time_units(column)), "")
     for word in map(fold, (name, *aliases, without_unit(header), _SYMBOLS.get(unit, unit))):
         if word == "mm" and column and _by_title(raw, column - 1, "") == "hour":
             return "minute"
@@ -84,15 +86,10 @@ def _by_title(raw: RawTable, column: int, name: str) -> str | None:
     return None
 
 
-def _quiet(numbers: NumberReader) -> NumberReader:
-    """For a look at a column that may not be in use: it notes and refuses nothing."""
-    return NumberReader(numbers.raw, numbers.whole, numbers.decimal or ".", (), [])
-
-
 def own_parts(numbers: NumberReader, column: int, name: str = "") -> Parts:
     """A column has one part or none, or two as in 202401."""
     part = part_of(numbers, column, name)
-    if part in ("month", "week") and _is_packed(_quiet(numbers).parse(column).values):
+    if part in ("month", "week") and _is_packed(numbers.glance(column)):
         return {"year": column, part: column}
     return {part: column} if part else {}
 
@@ -123,20 +120,29 @@ def listed_parts(numbers: NumberReader, columns: Mapping[Column, int], key: str)
 
 
 def values_of(numbers: NumberReader, part: str, column: int) -> Floats:
-    """NaN where a cell is no number, month's name or quarter such as Q3."""
-    values = numbers.parse(column, placeholders=False).values
-    if part in ("year", "month", "week") and _is_packed(values):
-        return values // 100 if part == "year" else values % 100
-    if part in ("month", "quarter") and np.isnan(values).any():
-        words = MONTHS if part == "month" else ("q1", "q2", "q3", "q4")
-        named = {word: number for number, word in enumerate(words, 1)}
-        pairs = zip(numbers.raw.cells(column), values, strict=True)
-        return np.array([named.get(cell.lower()[:3], value) for cell, value in pairs])
-    return values
+    """NaN where a cell is no number, and no name such as `March`, `Q3` or `Day 3`."""
+    return _counts(numbers.parse(column, placeholders=False).values, numbers.raw, part, column)
 
 
 def glance_at(numbers: NumberReader, part: str, column: int) -> Floats:
-    return values_of(_quiet(numbers), part, column)
+    return _counts(numbers.glance(column), numbers.raw, part, column)
+
+
+def _counts(values: Floats, raw: RawTable, part: str, column: int) -> Floats:
+    if part in ("year", "month", "week") and _is_packed(values):
+        return values // 100 if part == "year" else values % 100
+    if not np.isnan(values).any():
+        return values
+    cells = raw.cells(column)
+    named = {cell: _named_count(part, cell) for cell in set(cells)}
+    return np.where(np.isnan(values), [named[cell] for cell in cells], values)
+
+
+def _named_count(part: str, cell: str) -> float:
+    if part in SECONDS and is_numbered(cell) and (seconds := seconds_of(cell)) is not None:
+        return float(seconds / SECONDS[part])
+    words, word = _NAMES.get(part, ()), cell.lower()[:3]
+    return words.index(word) + 1 if word in words else np.nan
 
 
 def is_hhmm(values: Floats) -> Mask:
@@ -147,7 +153,7 @@ def is_hhmm(values: Floats) -> Mask:
 def likely_parts(numbers: NumberReader, columns: Iterable[int], known: Parts | None = None) -> Parts:
     """The longest chain of parts among these columns that has all the `known` ones."""
     found: dict[str, int] = {}
-    for column in [*columns][:_MOST_COLUMNS]:
+    for column in [*columns][:MOST_COLUMNS]:
         found = {**own_parts(numbers, column), **found}
     found |= known or {}
     chains = (chain for part in found if part != "month" for chain in _chains(numbers, [part], found))

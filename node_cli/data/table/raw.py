@@ -143,6 +143,7 @@ class RawTable:
     aliases: Sequence[tuple[str, int]] = ()  # Further names of columns, as from a header's second row.
     spare: frozenset[int] = frozenset()  # Columns that are no measurements, even if they are numbers.
     durations: frozenset[int] = frozenset()  # Columns whose type says that their numbers are seconds.
+    instants: frozenset[int] = frozenset()  # Likewise, with seconds since 1970.
     cell_lines: Mapping[int, Indices] = field(default_factory=dict)  # Where they are not their row's.
     units: Mapping[int, str] = field(default_factory=dict)  # From a row of units, or an array's attribute.
     elapsed: frozenset[str] = frozenset()  # Cells such as 0:30:00 that a workbook formats as durations.

@@ -64,11 +64,13 @@ class Record:
         if len(self.raw) * len(roles.columns) > MAX_CELLS:
             raise too_large(self.raw.file, f"{MAX_CELLS:,} cells")
         self.parsed = {name: self._parsed(name, column) for name, column in roles.columns.items()}
-        self.groups = group_rows(self.raw, roles.trajectory, self._timed_rows())
+        clock = None if self.times is None else self.times.values
+        self.groups = group_rows(self.raw, roles.trajectory, self._timed_rows(), clock, self.notes)
         if self.times is not None and roles.time is not None and dates is None and not roles.time_parts:
             self.times, dates = with_days(
                 self.times, self.numbers, roles.time, [*self.groups.values()], config
             )
+        self.t = np.full(len(self.raw), np.nan)  # Each row's time, once `series` has counted them.
         self.dates = dates  # The column that gives the times their days, unless `time` lists it.
         used = {*roles.axes, self.raw.ids, dates, *roles.columns.values()}
         used |= {*roles.texts.values(), *((self.long.name, self.long.value) if self.long else ())}
@@ -89,7 +91,7 @@ class Record:
 
     def series(self, origins: Mapping[str, Instant] | None = None) -> list[Series]:
         """In order of time. Timestamps count from each trajectory's origin, by default its first."""
-        t = np.full(len(self.raw), np.nan)
+        t = self.t
         for name, rows in self.groups.items():
             if self.times is None:
                 t[rows] = np.arange(len(rows)) * (self.config.dt or 0)

@@ -1,5 +1,6 @@
 """The time column: plain numbers, or timestamps, clock times and durations in `dataset.time_unit`."""
 
+import datetime
 import re
 from array import array
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from node_cli.data.reading import quoted
 from node_cli.data.table.cells import INFINITY_WORDS, STAMP, is_stamp, plain, plain_stamps
 from node_cli.data.table.dates import day_numbers
 from node_cli.data.table.days import DAY, afternoons, changes, count_days, day_column, runs_one_way
-from node_cli.data.table.durations import SECONDS, is_duration, seconds_of, unsure_minutes
+from node_cli.data.table.durations import SECONDS, is_time_span, seconds_of, unsure_minutes
 from node_cli.data.table.numbers import Mask, NumberReader
 from node_cli.data.table.raw import Indices, RawTable
 from node_cli.diagnostic import DiagnosticError, bad_config
@@ -24,6 +25,7 @@ _ELAPSED_HEADER = re.compile(
     r"elapsed|duration|dauer|laufzeit|(?<![a-z])(?:since|after)(?![a-z])", re.IGNORECASE
 )
 _CLOCK_HEADER = re.compile(r"clock|uhrzeit|of[ _]?day|stamp|utc|local", re.IGNORECASE)
+_EPOCH = datetime.date(1970, 1, 1).toordinal() * DAY
 _SERIAL_DAYS = (25569, 73051)  # A spreadsheet's day numbers for 1970 and 2100.
 
 
@@ -74,12 +76,9 @@ def _earliest(seconds: Floats, nanoseconds: Floats) -> Instant:
 def read_times(numbers: NumberReader, column: int, config: TableConfig) -> tuple[Times, int | None]:
     """The times, and the column of dates that went with them if they are times of day."""
     raw, notes = numbers.raw, numbers.notes
-    if column in raw.durations:
-        notes.append(f"durations are counted in {unit_of(config)[0]}")
-        return Times(
-            numbers.parse(column, placeholders=False).values / unit_of(config)[1], kind=DURATIONS
-        ), None
-    if _holds(numbers, column, is_duration, zeros=True):
+    if column in raw.durations | raw.instants:
+        return _from_seconds(numbers, column, config), None
+    if _holds(numbers, column, is_time_span, zeros=True):
         return _from_durations(numbers, column, config), None
     if not holds_stamps(numbers, column):
         parsed = numbers.parse(column, placeholders=False)
@@ -115,7 +114,7 @@ def _stamp_cells(numbers: NumberReader, column: int) -> list[str]:
 
 def read_stamps(numbers: NumberReader, column: int, config: TableConfig, noted: bool = True) -> Times:
     """One column's dates or times of day, as a part of a longer time."""
-    quiet = NumberReader(numbers.raw, numbers.whole, numbers.decimal, config.missing, [])
+    quiet = numbers.quiet()
     if holds_stamps(numbers, column):
         times = _Stamps(quiet, column, config).read(_stamp_cells(numbers, column))
     elif (times := read_times(quiet, column, config)[0]).nanoseconds is None:
@@ -181,9 +180,25 @@ def unit_of(config: TableConfig) -> tuple[str, int]:
     return f"{name}s", SECONDS[name]
 
 
+def counted_in(config: TableConfig, from_first_row: bool = False) -> str:
+    """For a note."""
+    origin = " since each trajectory's first row" * from_first_row
+    return unit_of(config)[0] + origin + " (dataset.time_unit sets another unit)" * (config.time_unit is None)
+
+
+def _from_seconds(numbers: NumberReader, column: int, config: TableConfig) -> Times:
+    """Of a column whose type is durations or dates."""
+    values, unit = numbers.parse(column, placeholders=False).values, unit_of(config)[1]
+    if column in numbers.raw.durations:
+        numbers.notes.append(f"durations are counted in {counted_in(config)}")
+        return Times(values / unit, kind=DURATIONS)
+    numbers.notes.append(f"timestamps become {counted_in(config, from_first_row=True)}")
+    return Times(values // 1 + _EPOCH, np.round(values % 1 * 1e6) * 1e3, kind="timestamps", unit=unit)
+
+
 def _from_durations(numbers: NumberReader, column: int, config: TableConfig) -> Times:
     """They keep their origin, as plain numbers do."""
-    raw, (name, unit) = numbers.raw, unit_of(config)
+    raw, unit = numbers.raw, unit_of(config)[1]
     text = plain(raw.texts[column])
     grouped = {".": r"[1-9]\d{0,2},\d{3}", ",": r"[1-9]\d{0,2}\.\d{3}"}[numbers.decimal or "."]
     doubts = (
@@ -199,7 +214,7 @@ def _from_durations(numbers: NumberReader, column: int, config: TableConfig) -> 
             fix = "Correct it; a full form is 2d 1h 30min 5.5s."
             raise raw.bad_cell(cells.index(cell), column, "which is not a duration with its unit", fix)
         values[cell] = np.nan if seconds is None else float(seconds / unit)
-    numbers.notes.append(f"durations are counted in {name}")
+    numbers.notes.append(f"durations are counted in {counted_in(config)}")
     return Times(np.array([values[cell] for cell in cells]), kind=DURATIONS)
 
 
@@ -253,8 +268,7 @@ class _Stamps:
         self._refuse_mixed_forms()
         self._settle_short_times()
         values = self._days([*dates][1:], cells)[np.array(codes)] * DAY + np.array(seconds)
-        name, unit = unit_of(self.config)
-        other = " (dataset.time_unit sets another unit)" * (self.config.time_unit is None)
+        unit = unit_of(self.config)[1]
         of_day = len(dates) == 1 and self.config.clock != "minutes" and not (values >= DAY).any()
         dated, zone = next(iter(self.forms), (False, ""))
         counts_from_first = self.config.clock == "of_day" or self.config.from_first_row
@@ -262,9 +276,9 @@ class _Stamps:
         header = self.raw.shown(self.column)
         is_typed = not self.raw.elapsed.isdisjoint(cells) or self.config.clock == "elapsed"
         if is_bare and (is_typed or not of_day or _ELAPSED_HEADER.search(header)):
-            self.numbers.notes.append(f"durations are counted in {name}{other}")
+            self.numbers.notes.append(f"durations are counted in {counted_in(self.config)}")
             return Times(values, np.array(nanoseconds), of_day and not is_typed, DURATIONS, unit)
-        self.numbers.notes.append(f"timestamps become {name} since each trajectory's first row{other}")
+        self.numbers.notes.append(f"timestamps become {counted_in(self.config, from_first_row=True)}")
         kind = ("timestamps" if dated else "clock times") + {"": "", "offset": " with a zone"}.get(
             zone, f" in {zone}"
         )

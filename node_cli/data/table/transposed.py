@@ -2,12 +2,14 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
 
 from node_cli.data.reading import MAX_CELLS, quoted, too_large
 from node_cli.data.table.cells import Kind, is_number, kind_of
+from node_cli.data.table.durations import is_time_span
 from node_cli.data.table.layout import SUMMARY
 from node_cli.data.table.names import UNIT_WORD, fold, tidy, time_rank, unit_in, without_unit
 from node_cli.data.table.raw import RawTable, Reading, Row, listed, on_lines
@@ -17,19 +19,35 @@ TIME, VALUE = "time", "value"  # The names of the columns that the file does not
 _NO_TITLE = re.compile(r"^#|\b[0-9]")
 _OF_CONDITIONS = re.compile(r"temp(?:\.|eratur|erature)?|t°.*|cycle(?:nr|no)?\.?")
 _OF_LABELS = re.compile(
-    r"(?:(?:well|sample|subject|patient|series|variable|country|region|gene)s?|id|name|label)"
+    r"(?:(?:well|sample|subject|patient|animal|series|variable|country|region|gene)s?|mouse|id|name|label)"
     r"(?:[-./]?(?:id|name|label|code|no\.?|number|#|region))?"
 )
 
 
 def transposed(rows: list[Row], reading: Reading, file: str) -> RawTable:
     """`rows` are all that are not blank."""
-    table = _Across.of([row for row in rows if not row.comment], reading, file)
+    table = _Across.of(_to_read(rows, reading), reading, file)
     titles = [fold(title) for title in table.titles]
     by_row = reading.trajectory is not None and fold(str(reading.trajectory)) in titles
     return (
         table.as_trajectories() if by_row or table.has_labels_at(reading.trajectory) else table.as_columns()
     )
+
+
+class _Visits(Row):
+    """A row such as `Mouse,Day 0,Day 3`, which over a table that runs downward would be a header."""
+
+    @cached_property
+    def are_values(self) -> list[bool]:
+        return [is_time_span(cell.strip()) for cell in self.cells]
+
+
+def _to_read(rows: list[Row], reading: Reading) -> list[Row]:
+    def lists_visits(row: Row) -> bool:
+        return not (reading.has_dt or Kind.VALUE in row.kinds) and sum(map(is_time_span, row.filled)) > 1
+
+    kept = (row for row in rows if not row.comment)
+    return [_Visits(row.line, row.cells, breaks=row.breaks) if lists_visits(row) else row for row in kept]
 
 
 def rows_as_runs(key: str) -> str:
@@ -38,7 +56,7 @@ def rows_as_runs(key: str) -> str:
 
 def times_across(rows: list[Row], reading: Reading) -> Row | None:
     """The row that would be taken for the times, if it plainly is."""
-    rows = [row for row in rows if not row.comment]
+    rows = _to_read(rows, reading)
     full = [row for row in rows if row.values > 2]
     found = _labelled_time(full, reading) or next(iter(full), None)
     if found is None or found is rows[-1] or not rises(found):
@@ -47,7 +65,7 @@ def times_across(rows: list[Row], reading: Reading) -> Row | None:
     if not above.values and len(above.filled) >= found.width and not _time_label(found, reading):
         return None  # It is the first row under a header, and rises by chance.
     is_labelled = Kind.TEXT in below.kinds[: _first_value(found)] or any(map(is_title, _labels(found)))
-    return found if is_labelled else None
+    return found if is_labelled or not any(map(is_number, found.filled)) else None
 
 
 def is_title(label: str) -> bool:
