@@ -44,9 +44,8 @@ _OTHER_GRIDS = (1.13, 1.29, 1.41)  # Shorter steps by these factors, which only 
 
 @dataclass(frozen=True)
 class Residuals:
-    columns: list[
-        Floats
-    ]  # Weighted, as the loss has them. An array is one. An objective is one column with one value.
+    # Weighted, as the loss has them. An array is one. An objective is one column with one value.
+    columns: list[Floats]
     steps: int
     rounding: float  # The share of a value that it may have cost: up to half an epsilon a step.
 
@@ -93,12 +92,8 @@ class FineSolve:
     """Evaluates on this rank alone. It may leave the model's values and the random generators changed."""
 
     def __init__(self, tasks: Tasks, split: int, scope: Scope, x: Tensor) -> None:
-        squares = tasks.loss.name in (
-            "mse",
-            "log",
-            "likelihood",
-            "objective",
-        )  # Others give no plain residuals.
+        # Only these losses give plain residuals.
+        squares = tasks.loss.name in ("mse", "log", "likelihood", "objective")
         loss = tasks.loss if squares else replace(tasks.loss, name="mse")
         self.tasks = Tasks(tasks.variables, tasks.dataset, replace(tasks.backend, ranks=Ranks()), loss)
         self.split, self.scope, self.x, self.dtype = split, scope, x, tasks.backend.placement.dtype

@@ -51,9 +51,8 @@ class Trace:
     output: Slots
     grad_inputs: list[Slots]  # Flat; zero where there is no gradient.
     grad_weights: Slots
-    captured: list[
-        Tensor
-    ]  # The other tensors that it read. Those of integers or truth values became literals.
+    # The other tensors that it read. Those of integers or truth values became literals.
+    captured: list[Tensor]
     dtype: torch.dtype
     shared: list[bool]  # Which inputs are 0-dim.
 

@@ -7,9 +7,8 @@ from typing import Any, NewType
 from node_cli.target import TargetConfig
 
 Column = str | int  # A header, or a position from 0.
-ArrayValue = NewType(
-    "ArrayValue", object
-)  # A list of numbers or of such lists, or text that fits ARRAY_FILE.
+# A list of numbers or of such lists, or text that fits ARRAY_FILE.
+ArrayValue = NewType("ArrayValue", object)
 ARRAY_FILE = re.compile(r"(?P<path>.+?\.(?i:npy|npz|mat|h5|hdf5?|nc))(?::(?P<name>.+))?")
 
 

@@ -17,11 +17,8 @@ from node_cli.models.config import EquationsConfig, ParameterConfig
 from node_cli.models.names import declared
 from node_cli.models.values import is_file
 
-_DEFAULT_DEGREE, _DEFAULT_MOST_TERMS, _MOST_TERMS = (
-    3,
-    40,
-    150,
-)  # Terms for each output. The hard limit keeps their sum within the parser's MAX_DEPTH.
+# Terms for each output. The hard limit keeps their sum within the parser's MAX_DEPTH.
+_DEFAULT_DEGREE, _DEFAULT_MOST_TERMS, _MOST_TERMS = 3, 40, 150
 Output = tuple[str, int]  # A network, and one of its outputs.
 
 

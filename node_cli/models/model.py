@@ -83,9 +83,8 @@ class Model:
     observation: Observation
     dynamics: Dynamics | None  # None where there is nothing to solve.
     scalars: list[Scalar] = field(default_factory=list)
-    trajectory_parameters: list[Scalar] = field(
-        default_factory=list
-    )  # Per trajectory, in the layout's order.
+    # Per trajectory, in the layout's order.
+    trajectory_parameters: list[Scalar] = field(default_factory=list)
     networks: dict[str, Network] = field(default_factory=dict)
     # Sets the networks' scales from typical points and, where there are data, each state's typical rate.
     calibrate: Callable[[Point, Tensor | None], None] = lambda points, rates: None

@@ -144,9 +144,8 @@ def _sparse_plans(states: int, work: float, field: Trace, rank: int) -> Iterator
     pattern = jacobian_pattern(field, _STATE)
     if pattern is None or pattern.nnz > min(states**2, MOST_FACTOR_ENTRIES) / 2:
         return
-    probes = probes_of(
-        pattern, may_difference=not rank
-    )  # A difference would not leave the low-rank term out.
+    # A difference would not leave the low-rank term out.
+    probes = probes_of(pattern, may_difference=not rank)
     if elimination := eliminate(pattern, MOST_FACTOR_ENTRIES):
         yield StagePlan(states, work, probes, elimination, field if rank else None, rank)
     if not rank and states**2 <= MOST_FACTOR_ENTRIES:

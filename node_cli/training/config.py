@@ -37,9 +37,8 @@ class LossConfig:
     delta: float = 1.0  # Where huber turns from square to linear, in scaled units.
     noise: dict[str, NoiseConfig] = field(default_factory=dict, metadata={"omit_default": True})
     minimize: Any = None
-    add: list[Any] = field(
-        default_factory=list
-    )  # Further terms: of the parameters, final(...) and integral(...).
+    # Further terms: of the parameters, final(...) and integral(...).
+    add: list[Any] = field(default_factory=list)
 
 
 @dataclass

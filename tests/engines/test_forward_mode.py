@@ -67,9 +67,8 @@ def test_through_large_stiff_steps(name, monkeypatch):
 @slow
 @pytest.mark.parametrize("name", ["operations", *list(test_grids.CASES)[::9]])
 def test_the_jvp_of_each_operation_passes_the_dot_product_test(name):
-    cases = [
-        f for key, f in (POINTWISE | STRUCTURAL).items() if key != "hardsigmoid"
-    ]  # Torch has none for it.
+    # Torch has no forward derivative for hardsigmoid.
+    cases = [f for key, f in (POINTWISE | STRUCTURAL).items() if key != "hardsigmoid"]
     together = function_of(lambda t, y: torch.cat([f(y * t).flatten(1) for f in cases], 1), 18)
     function = together if name == "operations" else test_grids.case(name, 18)
     verify_tangent(function, list, *build_kernels([trace(function), trace_tangent(function, list)]))

@@ -38,9 +38,8 @@ def test_it_reproduces_a_plain_call_of_the_library():
         wanted = torchdiffeq.odeint(module, y, torch.tensor(TIMES), method=name, options=options)
         found = rig.solve("torchdiffeq", name=name, step=0.125).outputs[:, :2]
         assert_close(found[:-1], wanted.detach()[:-1, 0], 1e-13)
-        assert_close(
-            found[-1], wanted.detach()[-1, 0], 1e-6
-        )  # It lands on the end, and the library passes it.
+        # It lands on the end, and the library passes it.
+        assert_close(found[-1], wanted.detach()[-1, 0], 1e-6)
 
 
 def test_fixed_steps_land_on_uneven_samples():

@@ -85,9 +85,8 @@ def test_an_estimated_sd_has_the_degrees_of_freedom_of_least_squares(tmp_path, r
     errors, (k, a) = [fitted.result.parameters[name]["stderr"] for name in "ka"], curve_fit(curve, T, Y)[0]
     shape, left = np.exp(-k * T), curve(T, k, a) - Y
     slopes = np.array([-a * T * shape, shape])
-    bends = (
-        np.array([[a * T**2 * shape, -T * shape], [-T * shape, 0 * T]]) @ left
-    )  # Gauss-Newton lacks these.
+    # The second derivatives, which Gauss-Newton leaves out.
+    bends = np.array([[a * T**2 * shape, -T * shape], [-T * shape, 0 * T]]) @ left
     covariance = left @ left / 10 * np.linalg.inv(slopes @ slopes.T + bends)
     assert errors == pytest.approx(np.sqrt(covariance.diagonal()), rel=2e-3)
     both = node_cli.load(fitted.result.folder), node_cli.load(run)

@@ -49,9 +49,8 @@ _RUN_TOGETHER = re.compile(
     re.MULTILINE | re.ASCII,
 )
 _NUMBER = re.compile(r"[+-]?(?:(?:\d{1,3}(?:[,. ']\d{3})+|\d+)(?:[.,]\d*)?|[.,]\d+)(?:[eEdD][+-]?\d+)?")
-CENSORED = re.compile(
-    r"^(<=?|>=?|≤|≥) *(?=[+-]?[.,]?\d)", re.MULTILINE
-)  # The sign before a limit, as in <0.5.
+# The sign before a limit, as in <0.5.
+CENSORED = re.compile(r"^(<=?|>=?|≤|≥) *(?=[+-]?[.,]?\d)", re.MULTILINE)
 
 
 class Kind(Enum):

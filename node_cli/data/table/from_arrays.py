@@ -16,10 +16,8 @@ from node_cli.data.table.raw import NumberTexts, RawTable, Reading, listed
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, suggest
 from node_cli.expressions.shapes import element_names
 
-TIME, TRAJECTORY = (
-    "time",
-    "trajectory",
-)  # What `dataset.axes` calls them. Any other word is an element's axis.
+# What `dataset.axes` calls them. Any other word is an element's axis.
+TIME, TRAJECTORY = "time", "trajectory"
 _KEY = "dataset.axes"
 _ELEMENT = re.compile(r"\[[0-9,]+\]$")
 

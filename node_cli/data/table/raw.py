@@ -41,9 +41,7 @@ class Reading:
     trajectory: str | int | None = None  # In a transposed table, it may title a column of labels.
     has_rows: bool = False
     # The rest is for a file of arrays, whose rows and columns depend on what is asked of it.
-    axes: tuple[
-        tuple[str | None, tuple[str, ...]], ...
-    ] = ()  # An array's name, or None for any, and its axes.
+    axes: tuple[tuple[str | None, tuple[str, ...]], ...] = ()  # By an array's name, or None for any.
     time: str | int | None = None
     has_dt: bool = False
     renamed: tuple[tuple[str, str], ...] = ()  # A name in the file, and the model's name for it.

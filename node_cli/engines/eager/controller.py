@@ -105,9 +105,8 @@ def initial_step_size(
     unit = method.time_scale
 
     def norm(values: Tensor) -> Floats:
-        scaled = to_host(values[:, : tolerance.shape[1]]) / to_host(
-            tolerance
-        )  # Squares may overflow float32.
+        # Squares may overflow float32.
+        scaled = to_host(values[:, : tolerance.shape[1]]) / to_host(tolerance)
         return np.asarray(np.sqrt(np.square(scaled).mean(1)))
 
     with np.errstate(all="ignore"):

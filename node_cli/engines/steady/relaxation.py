@@ -23,12 +23,8 @@ _MOST_ROUNDS, _MOST_DRIFTS, _LEAST_STEPS = 60, 15, 8
 _NEAR = 30  # Tolerances from the rest, within which Newton's method takes over.
 _HOVERING = 1000  # Likewise if a round came no nearer, as explicit steps keep a weak damping's last ripple.
 _NEWTON_STEPS = 5
-_DECAYS = 30  # A round lasts this many times the slowest mode's time,
-_FIRST_REACH, _LEAST_GROWTH, _MOST_GROWTH = (
-    1e6,
-    3,
-    1e3,
-)  # within limits by the fastest and by the time so far.
+_DECAYS = 30  # A round lasts this many times the slowest mode's time.
+_FIRST_REACH, _LEAST_GROWTH, _MOST_GROWTH = 1e6, 3, 1e3  # Its limits, by the fastest mode and time so far.
 _DOUBTFUL_DRIFT = 1e-3  # Of a state's size: what a slope that passes for rounding could have added by now.
 _LATER = np.append(0, 10 ** np.arange(-9, 15, 1 / 8))  # In spans of the data.
 

@@ -110,9 +110,8 @@ class _Grid:
         whole = self.with_rows(np.union1d(samples, tstops[(tstops > self.data.begin) & (tstops < end)]))
         sampled = np.isin(whole.t, samples)
         if sampling.times is not None or sampling.step is not None:
-            sampled &= (
-                np.diff(whole.t, append=np.inf) > 0
-            )  # Of rows at one time, keep the last: it follows all doses.
+            # Of rows at one time, keep the last: it follows all doses.
+            sampled &= np.diff(whole.t, append=np.inf) > 0
         return whole, sampled
 
     def end(self, sampling: Sampling) -> float:

@@ -85,10 +85,8 @@ class Adam(FirstOrder):
         self.missed: Tensor | None = None  # For each variable, the steps in which it was idle.
         units = 10 ** np.trunc(np.log10(task.space.scale))
         self.units = None if (units == 1).all() else task.backend.placement.tensor(units)
-        self.decay, self.epsilon = (
-            x.new_tensor(_BETAS[1]),
-            x.new_tensor(_EPSILON),
-        )  # Python scalars cost more.
+        # Python scalars cost more.
+        self.decay, self.epsilon = x.new_tensor(_BETAS[1]), x.new_tensor(_EPSILON)
 
     def update(self, x: Tensor, gradient: Tensor, retreated: bool, idle: Tensor | None) -> Tensor:
         if self.units is not None:
