@@ -201,3 +201,8 @@ def test_numbered_days_beside_a_time_are_headers(load):
 
 def test_a_bad_cell_beside_the_first_visit_is_no_row_of_units(refusal):
     assert refusal("Time,y\nDay 0,BLQ\nDay 1,2\nDay 2,3\nDay 3,3\n").line == 2
+
+
+def test_the_space_in_a_visit_is_no_separator(load):
+    text = "id\tvisit\ty\na\tDay 0\t1.5\na\tDay 3\t2.5\n"
+    assert load(text, time="visit", trajectory="id", time_unit="day").trajectories[0].t.tolist() == [0, 3]

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from node_cli.data.table.cells import NUMERIC_DATE, Kind, kind_of
-from node_cli.data.table.durations import is_duration
+from node_cli.data.table.durations import is_time_span
 
 SPACE = " "  # Any run of spaces and tabs.
 SEPARATORS = {"tab": "\t", "semicolon": ";", "pipe": "|", "comma": ",", "space": SPACE}
@@ -82,5 +82,5 @@ def _score(cells: list[str]) -> float:
     kinds = [kind_of(cell) for cell in cells]
     text = [cell.strip() for cell, kind in zip(cells, kinds, strict=True) if kind is Kind.TEXT]
     miscut = any(len(cell) < 200 and _NUMBERS_RUN_TOGETHER.fullmatch(cell) for cell in text)
-    values = kinds.count(Kind.VALUE) + any(map(is_duration, text))
+    values = kinds.count(Kind.VALUE) + any(map(is_time_span, text))
     return (0.0, 0.1, 1.0)[min(values, 2)] * (0.05 if miscut else 1.0)
