@@ -413,3 +413,8 @@ def test_a_table_with_no_sound_measurement_is_not_taken_for_a_title(load):
     text = "t,y\n0,6\n1,5\n\nt,y\n0,12abc\n1,\n\nt,y\n0,4\n1,3\n"
     with pytest.raises(DiagnosticError, match="12abc"):
         load(text, required=["y"], block="all")
+
+
+def test_a_last_row_with_no_sound_value_is_not_taken_for_a_remark(refusal):
+    text = "Well,0,5,10\nA1,1,2,3\nA2,#REF!,NA,NA\nMeasured by,Kim\n"
+    assert refusal(text, transpose=True, trajectory="Well").line == 3

@@ -90,6 +90,11 @@ def long(random, names, runs, time):
     return Saved([[["id", "time", "name", "value"], *rows]], len(runs), keys, {"trajectory": "id"})
 
 
+def merged_ids(random, names, runs, time):
+    rows = [[f"s{i}" * (t == 0), time(t), *values] for i, run in enumerate(runs) for t, values in run]
+    return Saved([[["id", "time", *names], *rows]], len(runs), others={"trajectory": "id"})
+
+
 def transposed(random, names, runs, time):
     grid = [list(row) for row in zip(*plain(random, names, runs, time).grids[0], strict=True)]
     grid[0][0] = random.choice(["time", "Time (s)", "", "Well"])
@@ -128,7 +133,7 @@ def time_in_parts(random, names, runs, _):
     return Saved([[[*header.split(","), *names], *rows]], keys={"time": header.split(",")})
 
 
-LAYOUTS = [plain, two_row_header, time_in_parts, long, transposed, stacked, stepped, joined]
+LAYOUTS = [plain, two_row_header, time_in_parts, long, merged_ids, transposed, stacked, stepped, joined]
 
 
 def measurements(random):

@@ -306,9 +306,15 @@ def _around(every: list[Row], anchor: Row) -> list[Row]:
             break
         first -= 1
     last = max(index for index, row in enumerate(every) if row.values > 1)
-    while last + 1 < end and every[last + 1].line == every[last].line + 1 and every[last + 1].values:
+    while last + 1 < end and every[last + 1].line == every[last].line + 1 and _is_series(every[last + 1]):
         last += 1
     return every[first : last + 1]
+
+
+def _is_series(row: Row) -> bool:
+    """Even one whose few values are misspelt, which is then refused and not taken for a remark."""
+    cells = row.filled[1:]
+    return bool(row.values) or any(kind_of(x) is Kind.GAP or re.fullmatch(r"[#0-9]\S*", x) for x in cells)
 
 
 def _span(clock: Row | None, rows: list[Row], reading: Reading) -> range:
