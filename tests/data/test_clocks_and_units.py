@@ -158,7 +158,7 @@ def test_files_of_arrays_say_what_they_need(load, refusal, tmp_path):
     ],
 )
 def test_numpys_dates_are_timestamps(load, tmp_path, unit, stamps, days):
-    np.savez(tmp_path / "a.npz", t=np.array(stamps, f"datetime64[{unit}]"), y=np.ones(len(days)))
+    np.savez(tmp_path / "a.npz", stamp=np.array(stamps, f"datetime64[{unit}]"), y=np.ones(len(days)))
     times = load(path=str(tmp_path / "a.npz"), time_unit="day").trajectories[0].t
     assert times == pytest.approx(days, rel=1e-12)
 
@@ -174,6 +174,51 @@ def test_joined_files_in_different_zones_are_warned_of(load, write):
     rows = {"x": "EST", "y": "UTC"}.items()
     files = [write(f"Time,tz,{name}\n2024-01-01 10:00,{zone},1\n", f"{name}.csv") for name, zone in rows]
     assert "'EST', 'UTC'" in load(path=files, join=True).findings[0].message
+
+
+@pytest.mark.parametrize(("other", "warns"), [("UTC", True), ("GMT-04:00", True), ("UTC-5", False)])
+def test_a_header_may_give_the_zone(load, write, other, warns):
+    zones = {"x": "GMT-05:00", "y": other}.items()
+    files = [write(f"Time ({zone}),{name}\n2024-01-01 10:00,1\n", f"{name}.csv") for name, zone in zones]
+    assert bool(load(path=files, join=True).findings) == warns
+
+
+@pytest.mark.parametrize("visits", ["Day-0,Day-3", "D-1,D-3,D7", "D-3,D-1"])
+def test_a_dash_that_may_be_a_hyphen_is_refused(refusal, visits):
+    text = "Time,y\n" + "".join(f"{visit},1.5\n" for visit in visits.split(","))
+    assert "a hyphen or a minus" in refusal(text).message
+
+
+ALONG_A_ROW = {
+    "id,Baseline,D3,D7,D14": "'Baseline' have no time",
+    "id,Pre-dose,1,2,4": "'Pre-dose' have no time",
+    "id,D0,D7,M1,EOT": "'M1', 'EOT' have no time",
+    "id,D0,D3,D3.1,D7": "'D3.1' is read as a later time",
+    ",Volume,,Weight,\nid,D0,D3,D0,D3": "under 'Volume', 'Weight' are fitted as replicates",
+    ",V,W,V,W\nid,D0,D0,D3,D3": "under 'V', 'W' are fitted as replicates",
+    "id,D0,D3,D0,D3": "the columns are fitted as replicates",
+    ",Rep 1,,Rep 2,\nid,D0,D3,D0,D3": "",
+    "id,D0,D0,D3,D3": "",
+    "id,Dose,D0,D3,Total": "",
+    "id,0,6h,D1,W1": "",
+}
+
+
+@pytest.mark.parametrize("top", ALONG_A_ROW)
+def test_visits_that_are_left_out_or_pooled_are_pointed_out(load, top):
+    findings = load(f"{top}\nA,4,3,2,1\nB,5,4,3,2\n", transpose=True, trajectory="id").findings
+    assert [ALONG_A_ROW[top] in each.message for each in findings] == [True] * bool(ALONG_A_ROW[top])
+
+
+def test_a_baseline_may_be_a_covariate(load):
+    keys = {"transpose": True, "trajectory": "id", "covariates": ["Baseline"]}
+    assert not load("id,Baseline,D3,D7\nA,4,3,2\n", **keys).findings
+
+
+@pytest.mark.parametrize(("name", "warns"), [("Mean", True), ("Group mean", True), ("Max", False)])
+def test_a_summary_among_the_trajectories_is_warned_of(load, name, warns):
+    findings = load(f"id,t,y\nA,0,1\nA,1,2\n{name},0,1\n{name},1,2\n", trajectory="id").findings
+    assert [(each.code, each.line) for each in findings] == [("mixed-series", 4)] * warns
 
 
 @pytest.mark.parametrize("visits", ["Day -1,Day 0,Day 3,Week 2", "D-1,D0,D3,D14", "day_-1,0,Hour 72,wk2"])

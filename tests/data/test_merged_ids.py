@@ -1,5 +1,6 @@
 """An id that is written once, as in merged cells, holds below; any other empty id is refused."""
 
+import openpyxl
 import pandas as pd
 import pytest
 
@@ -34,6 +35,7 @@ def test_merged_ids_that_go_unused_are_pointed_out(load):
 REFUSED = {
     "the next id is left out": ("A,0,1\n,1,2\n,2,3\n,0,4\n,1,5\n", 5),
     "a short run's id is left out": ("A,0,1\n,1,2\n,0,4\n", 4),
+    "the next id is left out, among dates": ("A,0,1\n,7,2\n,30,3\n,37,4\nC,60,5\n,67,6\n", 4),
     "ids take turns": ("A,0,1\nB,0,2\n,0,3\nA,1,4\nB,1,5\n", 4),
     "ids are on every other row": ("A,0,1\nA,1,2\n,2,3\nB,3,4\n", 4),
     "ids stand in the middle": (",0,1\nA,1,2\n,2,3\n", 2),
@@ -46,3 +48,34 @@ def test_any_other_empty_id_is_refused(refusal, fault):
     rows, line = REFUSED[fault]
     found = refusal(f"id,t,y\n{rows}", trajectory="id")
     assert "belongs to no trajectory" in found.message and found.line == line
+
+
+def workbook(path, rows, *ranges):
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    for each in ranges:
+        book.active.merge_cells(each)
+    book.save(path)
+    return str(path)
+
+
+def test_a_workbooks_merged_cells_say_how_far_an_id_holds(load, refusal, tmp_path):
+    rows = [["id", "t", "y"], ["A", 3, 1], [None, 1, 2], [None, 5, 3], [None, 6, 4]]
+    whole = workbook(tmp_path / "a.xlsx", rows, "A2:A5")
+    assert read(load(path=whole, trajectory="id")) == {"A": ([1, 3, 5, 6], [2, 1, 3, 4])}
+    assert refusal(path=workbook(tmp_path / "b.xlsx", rows, "A2:A3", "A4:A5"), trajectory="id").line == 4
+
+
+def test_a_merged_name_holds_below_but_a_merged_dose_is_given_once(load, tmp_path):
+    rows = [["name", "t", "dose", "value"], ["y", 0, 5, 1], [None, 1, None, 2]]
+    path = workbook(tmp_path / "a.xlsx", rows, "A2:A3", "C2:C3")
+    dataset = load(path=path, required=["y", "dose"], long={"name": "name", "value": "value"})
+    assert read(dataset) == {"0": ([0, 1], [1, 2])}
+    assert pd.Series(dataset.trajectories[0].columns["dose"]).sum() == 5
+
+
+def test_rows_under_a_merged_id_are_replicates_where_time_runs_along_them(load, tmp_path):
+    path = workbook(tmp_path / "a.xlsx", [["id", "D0", "D3"], ["A", 1, 2], [None, 3, 4]], "A2:A3")
+    (only,) = load(path=path, transpose=True, trajectory="id", time_unit="day").trajectories
+    assert (only.t.tolist(), only.columns["value"].tolist()) == ([0, 0, 3, 3], [1, 3, 2, 4])

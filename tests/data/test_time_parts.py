@@ -39,6 +39,7 @@ DAYS = {
     "weekdays from 0": (table("Year,Week,Day", "2023,10,0", "2023,10,6", "2024,30,0"), [0, 6, 504]),
     "numbered in words": (table("Day,Hour", "Day 1,0", "Day 1,6", "Day 2,0"), [1, 1.25, 2]),
     "weeks with a W": (table("Year,Week", "2022,W52", "2023,W01", "2023,W03"), [0, 7, 21]),
+    "visits and hours": (table("Visit,Time", "D1,0", "D1,6", "D3,0", "D3,6"), [1, 1.25, 3, 3.25]),
     "weather": (table("YR,MO,DY,HR", "2024,2,28,12", "2024,2,29,0", "2024,3,1,6"), [0, 0.5, 1.75]),
     "a stopwatch": (table("min,sec", "0,0", "0,43.2", "1,4.8", "1,26.4"), [0, 0.0005, 0.00075, 0.001]),
     "a buoy's": (table("YY,MM,DD,hh,mm", "2023,12,31,22,48", "2024,01,01,01,12"), [0, 0.1]),
@@ -105,6 +106,11 @@ WHOLE = {
     "UTC beside zones": table("Time (UTC),tz", "2024-03-10 06:30,EST", "2024-03-10 07:00,EDT"),
     "offsets beside zones": table("Time,tz", "2024-03-10 01:30-05:00,EST", "2024-03-10 03:00-04:00,EDT"),
     "curves of several ages": table("Time,1 d", "0,1", "1,2", "2,3"),
+    "visits that name the times": table("Visit,Time", "Day 1,0", "Day 4,3", "Day 8,7"),
+    "weeks that name the times": table("Visit,Time", "Week 0,0", "Week 2,2", "Week 4,4"),
+    "wells": table("Well,Time", "D1,0", "D2,1", "D3,5"),
+    "a zone of a field": table("Date,Zone", "2024-01-01,north", "2024-01-02,south"),
+    "a place in winter": table("Time,tz", "2024-03-01 00:00,Europe/Berlin", "2024-03-31 01:00,Europe/Berlin"),
     "tens": table("Time", *range(0, 2000, 10)),
 }
 
@@ -131,6 +137,8 @@ DOUBTFUL = {
         ["Year", "Week", "Day"],
     ),
     "summer time": (table("datetime,tz_cd", "2024-03-10 01:30,EST", "2024-03-10 03:00,EDT"), None),
+    "offsets": (table("Time,offset", "2024-03-31 01:00,+01:00", "2024-03-31 03:00,+02:00"), None),
+    "a place": (table("Time,tz", "2024-03-31 01:00,Europe/Berlin", "2024-03-31 03:00,Europe/Berlin"), None),
     "periods": (table("Year,Period", "2023,M11", "2023,M12", "2024,M01"), None),
 }
 
@@ -147,12 +155,43 @@ def test_a_time_that_lacks_a_part_is_warned_of(load, form):
     [
         (table("Date,Time,AM/PM", "2023-01-01,11:00,AM", "2023-01-01,01:00,PM"), None, [0, 2]),
         (table("Day,Hour,AM/PM", "0,12,AM", "0,12,PM", "0,1,PM"), ["Day", "Hour"], [0, 12, 13]),
+        (table("Visit,Time", "Day 1,08:00", "Day 1,20:00", "Day 3,08:00"), None, [0, 12, 48]),
         (table("Elapsed,Session", "1:00,PM", "2:00,PM"), None, [1, 2]),
         (table("Year,Month,Date,Time", "2023,1,31,11:00", "2023,2,1,12:00"), None, [0, 25]),
     ],
 )
 def test_columns_beside_a_clock_are_read_with_it(load, text, time, hours):
     assert load(text, required=["y"], time=time, time_unit="hour").trajectories[0].t.tolist() == hours
+
+
+def test_columns_that_are_read_with_a_clock_are_not_called_unused(load):
+    text = table("Year,Month,Day,Time,AM/PM,note", "2023,1,31,11:00,AM,a", "2023,2,1,01:00,PM,b")
+    assert load(text, required=["y"]).unused_columns == ("note",)
+
+
+@pytest.mark.parametrize(
+    ("header", "form", "step"),
+    [("Period", "%G-W%V", 7), ("t", "%GW%V", 7), ("year_week", "%G-%V", 7), ("Date", "%G-W%V-%u", 3)],
+)
+def test_week_dates_need_no_key(load, header, form, step):
+    days = np.arange(0, 40, step)
+    cells = (pd.Timestamp("2020-12-14") + pd.to_timedelta(days, "D")).strftime(form)
+    assert load(table(header, *cells), time_unit="day").trajectories[0].t.tolist() == days.tolist()
+
+
+def test_only_a_name_tells_weeks_from_months(load, refusal):
+    text, keys = table("Period", "2021-01", "2021-02"), {"time_unit": "day"}
+    assert load(text, **keys).trajectories[0].t.tolist() == [0, 31]
+    assert load(text, columns={"week": "Period"}, **keys).trajectories[0].t.tolist() == [0, 7]
+    assert "years and weeks" in refusal(table("Period", "2021-12", "2021-13")).fix
+
+
+def test_joined_files_may_have_their_times_in_different_columns(load, refusal, write):
+    hours = write("Year,Month,Day,Hour,u\n2024,1,31,0,5\n2024,1,31,2,6\n", "a.csv")
+    files = [hours, write("Timestamp,y\n2024-01-31 00:30,1\n", "b.csv")]
+    keys = {"path": files, "join": True, "time_unit": "hour"}
+    assert load(time=advised(refusal(**keys).fix)["time"], **keys).trajectories[0].t.tolist() == [0, 0.5, 2]
+    assert "'Hours'" in refusal(time=["Year", "Month", "Day", "Hours"], **keys).message
 
 
 def test_a_blank_day_is_not_taken_from_the_subject_before(load):

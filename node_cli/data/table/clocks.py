@@ -1,58 +1,23 @@
-"""Findings on times such as 08:30, whose day, zone or origin may be lost."""
+"""Findings on times such as 08:30, whose day or origin may be lost."""
 
-import re
 from collections.abc import Iterator, Sequence
 
 from node_cli.data.reading import quoted
 from node_cli.data.table.days import DAY, changes, day_column, runs_one_way
 from node_cli.data.table.lost_parts import lost_parts
-from node_cli.data.table.names import fold, without_unit
-from node_cli.data.table.raw import listed
 from node_cli.data.table.record import Record
 from node_cli.data.table.times import DURATIONS, NUMBERED_DAYS
+from node_cli.data.table.zones import lost_zones
 from node_cli.diagnostic import Code, Diagnostic, Severity
-
-_OF_ZONES = re.compile(r"(?:tz|timezone|zeitzone)(?:cd|code|name|offset)?|(?:utc|gmt)offset|(?:is)?dst")
-_IN_UTC = re.compile(r"utc|gmt", re.IGNORECASE)
 
 
 def ambiguous_times(records: Sequence[Record], key: str) -> Iterator[Diagnostic]:
     beside_durations = any(each.times and each.times.kind == DURATIONS for each in records)
-    yield from _lost_zones(records)
+    yield from lost_zones(records)
     for record in records:
         yield from _lost_days(record, key)
         yield from lost_parts(record, key)
         yield from _lost_origin(record, key, beside_durations)
-
-
-def _lost_zones(records: Sequence[Record]) -> Iterator[Diagnostic]:
-    """A column of time zones that changes within a trajectory, as from EST to EDT."""
-    zones: dict[tuple[int, str, str], dict[str, None]] = {}  # By table, trajectory and header.
-    for number, record in enumerate(records):
-        raw, table = record.raw, 0 if record.config.join else number
-        for column in _zone_columns(record):
-            cells, title = raw.cells(column), raw.headers[column]
-            for name, rows in record.groups.items():
-                seen = zones.setdefault((table, name, fold(title)), {})
-                seen |= dict.fromkeys(filter(None, (cells[row] for row in rows.tolist())))
-                if len(seen) > 1:
-                    message = (
-                        f"The times leave out {quoted(title)}, which has {listed([*map(quoted, seen)], 3)}."
-                    )
-                    fix = "Write each time with its offset, as in 2024-03-10 03:00-04:00. If they are in one "
-                    fix += "zone already, remove the column."
-                    yield Diagnostic(Code.AMBIGUOUS_TIME, message, fix, "warning", file=raw.file)
-                    return
-
-
-def _zone_columns(record: Record) -> list[int]:
-    """The unused ones, unless the times say which zone they are in."""
-    raw, times, clock = record.raw, record.times, record.roles.time
-    if times is None or clock is None or times.kind not in ("timestamps", "clock times", NUMBERED_DAYS):
-        return []
-    if _IN_UTC.search(raw.headers[clock]):
-        return []
-    return [c for c in record.unused if _OF_ZONES.fullmatch(fold(without_unit(raw.headers[c])))]
 
 
 def _lost_origin(record: Record, key: str, beside_durations: bool) -> Iterator[Diagnostic]:

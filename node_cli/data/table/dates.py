@@ -22,7 +22,10 @@ def day_numbers(dates: list[str], day_first: bool | None, refuse: Refusal) -> tu
     for date in dates:
         if (day := _day(date, bool(day_first))) is None:
             problem = f"which is not a date when read {order}" if order else "which is not a date"
-            raise refuse(date, problem, "Correct the cell, or set dataset.day_first to true or false.")
+            fix = "Correct the cell, or set dataset.day_first to true or false."
+            if re.fullmatch(r"\d{4}-\d\d", date):
+                fix = "Correct the cell. If these are years and weeks, give the column the header `week`."
+            raise refuse(date, problem, fix)
         days.append(day)
     return days, order
 

@@ -1,17 +1,20 @@
 """Columns beside times of day: one that numbers the days, or one of AM and PM."""
 
 import re
+from itertools import chain
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from node_cli.data.dataset import Floats
+from node_cli.data.table.durations import is_numbered
 from node_cli.data.table.names import fold, without_unit
 from node_cli.data.table.periods import calendar_days
 from node_cli.data.table.raw import Indices, RawTable
 
 DAY = 86400
+MOST_COLUMNS = 40  # A time's parts stand near the front.
 OF_DAYS = re.compile(
     r"(?:study|exp(?:eriment)?|trial|julian|week|sampl(?:e|ing))?days?(?:no\.?|nr\.?|num(?:ber)?|#|ofyear)?"
     r"|doy|(?:versuchs)?tag|jour|d[ií]a"
@@ -23,7 +26,25 @@ _DAY_NUMBER = re.compile(r"(?:day|tag|d)? ?([+-]?[0-9]{1,6})(?:[.,]0*)?", re.IGN
 def day_column(raw: RawTable, clock: int) -> int | None:
     titles = _titles(raw)
     named = (c for c, title in enumerate(titles) if c != clock and OF_DAYS.fullmatch(title))
-    return next(named, titles.index("date") if {"date", "month"} <= set(titles) else None)
+    visits = (c for c in range(len(titles))[:MOST_COLUMNS] if holds_visits(raw, c))
+    dates = [titles.index("date")] if {"date", "month"} <= set(titles) else []
+    return next(chain(named, dates, visits), None)
+
+
+def holds_visits(raw: RawTable, column: int) -> bool:
+    """Cells such as `Day 3`. Under any other header than `Visit`, `D3` may be a well."""
+    cells = [] if raw.numbers is not None else [*filter(None, raw.texts[column][:2000].split("\n"))]
+    is_titled = fold(raw.headers[column]) in ("visit", "timepoint")
+    visits = (cell for cell in cells if is_numbered(cell) and (is_titled or cell[:2].isalpha()))
+    return 2 * sum(cell[0] in "dDwW" for cell in visits) > len(cells)
+
+
+def helper_columns(raw: RawTable, clock: int, has_days: bool) -> set[int]:
+    """Those that are read with the times, though no key names them."""
+    titles = _titles(raw)
+    dated = has_days and {"year", "month"} <= set(titles)
+    halves = {clock + 1} if afternoons(raw, clock) is not None else set()
+    return halves | {titles.index(unit) for unit in ("year", "month") if dated}
 
 
 def afternoons(raw: RawTable, clock: int) -> NDArray[np.bool_] | None:

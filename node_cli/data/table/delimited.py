@@ -8,12 +8,13 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count, islice
+from types import MappingProxyType
 
 from node_cli.data.reading import MAX_CELLS, too_large
 from node_cli.data.table.cells import SPREADSHEET_ERROR, is_number
 from node_cli.data.table.files import decode
 from node_cli.data.table.layout import HEAD_ROWS, TAIL_ROWS, Layout, Shape, find_layout, find_shape
-from node_cli.data.table.raw import RawTable, Reading, Row, on_lines
+from node_cli.data.table.raw import Merged, RawTable, Reading, Row, on_lines
 from node_cli.data.table.rows import gather
 from node_cli.data.table.separators import (
     SEPARATORS,
@@ -40,6 +41,7 @@ class TextSheet:
 
     decimal: str | None = None
     elapsed: frozenset[str] = frozenset()
+    merged: Merged = MappingProxyType({})
 
     def __init__(self, content: bytes, reading: Reading, file: str) -> None:
         text, self.notes = decode(content, reading.encoding, file)

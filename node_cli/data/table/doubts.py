@@ -37,7 +37,7 @@ def doubts(records: Sequence[Record], key: str) -> tuple[Diagnostic, ...]:
     found = [*_similar(ids, "ids", "trajectories", file), *_similar(names, "names", "columns", file)]
     found += [*_unjoined(records, key), *ambiguous_times(records, key)]
     for record in records:
-        found += [*_unused_dosing(record, key), *mixed_series(record, key)]
+        found += [*record.raw.findings, *_unused_dosing(record, key), *mixed_series(record, key)]
     kinds: dict[str, Diagnostic] = {}
     for each in sorted(found, key=lambda each: each.severity != "warning"):
         kinds.setdefault(each.code, each)

@@ -33,6 +33,7 @@ _ISO = re.compile(rf"(-?)P(?=T?[0-9]){_ISO_DATE}(?:T(?=[0-9]){_ISO_TIME})?")
 _NUMBERED = re.compile(
     rf"(years?|months?|w|wk|weeks?|d|days?|h|hr|hours?|min|minutes?)[ _]?([+-]?)({_AMOUNT})", re.IGNORECASE
 )
+_DASHED = re.compile(rf"^[a-z]+-{_AMOUNT}$", re.IGNORECASE | re.MULTILINE)
 _BARE_M = re.compile(r"[0-9] ?m\b", re.IGNORECASE)
 _LONE_M = re.compile(rf"^{_AMOUNT} ?m$", re.IGNORECASE | re.MULTILINE)
 _M_BESIDE = re.compile(r"[0-9] ?h ?[0-9.]+ ?m\b|[0-9] ?m ?[0-9.]+ ?s", re.IGNORECASE)
@@ -66,6 +67,17 @@ def seconds_of(cell: str) -> Fraction | None:
     parts = [Fraction(each.replace(",", ".")) * size for each, size in zip(amounts, sizes, strict=False)]
     units, clock = sum(parts[: len(_UNITS)], Fraction(0)), sum(parts[len(_UNITS) :])
     return (-units if sign else units) + clock  # As Python writes it, `-1 day, 23:00:00` is an hour before.
+
+
+def unsure_dash(text: str) -> re.Match[str] | None:
+    """`Day-3` is three days before only if such cells rise to zero, and others have no dash."""
+    dashed = {match[0]: match for match in reversed([*_DASHED.finditer(text)])}
+    if not dashed:
+        return None
+    matches = sorted(dashed.values(), key=re.Match.start)
+    days = [seconds_of(match[0]) or 0 for match in matches]
+    has_others = any(is_numbered(cell) and cell not in dashed for cell in set(text.split("\n")))
+    return None if has_others and days == sorted(days) and days[-1] < 0 else matches[0]
 
 
 def unsure_minutes(text: str) -> re.Match[str] | None:

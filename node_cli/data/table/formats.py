@@ -7,6 +7,7 @@ import re
 import zipfile
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -20,9 +21,11 @@ from node_cli.data.table.from_arrays import read_array_table
 from node_cli.data.table.layout import HEAD_ROWS, TAIL_ROWS, find_layout, find_shape
 from node_cli.data.table.names import fold, tidy
 from node_cli.data.table.numbers import evident_mark
-from node_cli.data.table.raw import RawTable, Reading, Row, Sheet, listed
+from node_cli.data.table.raw import Merged, RawTable, Reading, Row, Sheet, listed
 from node_cli.data.table.rows import gather
 from node_cli.diagnostic import bad_config, bad_data, suggest
+
+_MERGE = re.compile(rb'mergeCell ref="([A-Z]{1,3})([0-9]{1,7}):[A-Z]{1,3}([0-9]{1,7})"')
 
 
 def open_sheet(file: str, reading: Reading) -> Sheet | RawTable:
@@ -49,6 +52,7 @@ class _Worksheet:
             with pd.ExcelFile(io.BytesIO(content), engine="openpyxl") as book:
                 name = _sheet_name(book, reading.sheet, file)
                 cells = _worksheet(book, name)
+                self.merged = _merged(content, book.book[name], len(cells))
         # Numbers are written out with the mark that the cells typed as text use, so that both read alike.
         typed = "\n".join(cell.strip() for row in cells for cell in row if isinstance(cell, str))
         mark = reading.decimal or evident_mark(typed) or (None if re.search(r"\d,\d{3}", typed) else ".")
@@ -82,6 +86,17 @@ class _Worksheet:
 def _worksheet(book: pd.ExcelFile, name: str, rows: int | None = None) -> list[list[Any]]:
     frame = pd.read_excel(book, sheet_name=name, header=None, dtype=object, na_filter=False, nrows=rows)
     return list(frame.to_numpy().tolist())
+
+
+def _merged(content: bytes, sheet: Any, rows: int) -> Merged:
+    """openpyxl lists them only if it loads every cell of the book, even the empty ones of a merged range."""
+    text = zipfile.ZipFile(io.BytesIO(content)).read(sheet._worksheet_path)
+    merged: dict[int, set[int]] = {}
+    for letters, first, last in _MERGE.findall(text):
+        column = reduce(lambda number, letter: 26 * number + letter - ord("A") + 1, letters, 0) - 1
+        if lines := range(int(first) + 1, min(int(last), rows) + 1):
+            merged.setdefault(column, set()).update(lines)
+    return merged
 
 
 def _sheet_name(book: pd.ExcelFile, wanted: str | int | None, file: str) -> str:

@@ -47,6 +47,7 @@ class _Tabulator:
         self.arrays = {
             name if last[name := each.name.rpartition("/")[2]] == 1 else each.name: each for each in stored
         }
+        self.dates = [name for name, each in self.arrays.items() if each.content == "dates" and each.shape]
         self.typed_clock = self._read_clock()
         self.axes = self._stated_axes()
         self.asked = {_ELEMENT.sub("", name) for name in reading.expected}
@@ -164,6 +165,7 @@ class _Tabulator:
             alike = [each for name, each in numeric.items() if fold(name) == fold(str(self.reading.time))]
             return numeric.get(str(self.reading.time), alike[0] if alike else None)
         ranks = {name: rank for name in numeric if (rank := time_rank(name)) is not None}
+        ranks = ranks or {name: 0 for name in self.dates if name in numeric and len(self.dates) == 1}
         return numeric[min(ranks, key=ranks.__getitem__)] if ranks and not self.reading.has_dt else None
 
     def _is_asked(self, name: str) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from node_cli.data.compressed import inner_path
 from node_cli.data.dataset import Floats, Trajectory
@@ -20,7 +21,9 @@ _NUMBER = re.compile(r"[+-]?\d{1,15}(?:[.,]\d+)?(?:[eE][+-]\d{1,3})?", re.ASCII)
 
 
 def id_cells(raw: RawTable, column: int) -> list[str]:
-    """If each id is written once, as in merged cells, it holds for the empty cells right under it."""
+    """If each id is written once, it holds for the empty cells right under it, as if they were merged."""
+    if column in raw.merged:
+        return raw.labels(column)
     cells = raw.cells(column)
     written = [*filter(None, cells)]
     if len(written) < len(cells) and len(set(written)) == len(written):
@@ -39,8 +42,8 @@ def group_rows(
     lost = cells == ""
     if (filled := cells != np.array(raw.cells(column), dtype=object)[rows]).any():
         notes.append(f"an empty cell of {quoted(raw.title(column))} has the id above it")
-        if times is not None:  # Where the time begins again, the next id may have been left out.
-            lost |= filled & _turns_back(times[rows], filled)
+        if times is not None and column not in raw.merged:  # The next id may have been left out.
+            lost |= filled & (_turns_back(times[rows], filled) | _leaps(times[rows], cells))
     if lost.any():
         fix = "Give every row its trajectory's id."
         raise raw.bad_cell(int(rows[lost.argmax()]), column, "so this row belongs to no trajectory", fix)
@@ -55,6 +58,14 @@ def _turns_back(times: Floats, among: Mask) -> Mask:
     """The rows that step against most of those that are marked."""
     rises, falls = (np.append(False, order(times[1:], times[:-1])) for order in (np.greater, np.less))
     return falls if falls[among].sum() <= rises[among].sum() else rises
+
+
+def _leaps(times: Floats, ids: NDArray[np.object_]) -> Mask:
+    """Steps that are longer than every other trajectory, as between the dates of two subjects."""
+    by_id = pd.Series(np.where(np.isinf(times), np.nan, times)).groupby(ids)
+    steps, spans = by_id.diff().abs().to_numpy(), by_id.max() - by_id.min()
+    second, start_apart = spans.nlargest(2).iloc[-1], by_id.first().nunique() > 1
+    return np.asarray((steps > second) & (second > 0) & start_apart)
 
 
 def name_by_table(groups: dict[str, list[Trajectory]], has_ids: bool) -> list[Trajectory]:

@@ -68,8 +68,11 @@ def _narrowed(request: Request, raw: RawTable, label: str, labels: list[str]) ->
     def has(name: Column) -> bool:
         return fold(str(name)) not in elsewhere and headers.has(name)
 
+    clocks = [each for each in config.time_columns if isinstance(each, int) or has(each)]
+    has_time = clocks == config.time_columns
     own = replace(
         config,
+        time=config.time if has_time else clocks if len(clocks) > 1 else None,  # Else it has one of its own.
         columns=columns,
         inputs=[*filter(has, config.inputs)],
         covariates=[*filter(has, config.covariates)],
@@ -92,6 +95,8 @@ def _check_names(records: list[Record], request: Request) -> None:
     for part in ("inputs", "covariates", "ignore"):
         needed |= {str(name): f"{key}.{part}" for name in getattr(config, part) if name not in found}
     needed |= {name: at for name, at in request.wanted.required.items() if name not in found}
+    timed = {name for record in records for name in record.config.time_columns}
+    needed |= {str(name): f"{key}.time" for name in config.time_columns if name not in timed}
     for name, at in needed.items():
         header = str(config.columns.get(name, name))
         message = f"None of the joined tables has a column {quoted(header)}."

@@ -80,7 +80,7 @@ class Long:
 
 
 def _names(raw: RawTable, column: int) -> list[str]:
-    cells = raw.cells(column)
+    cells = raw.labels(column)
     written = [cell for cell in dict.fromkeys(cells) if cell not in ("", ".", "NA", "NaN", "nan")]
     names = dict(zip(written, map(tidy, plain_ids(written)), strict=True))
     return [names.get(cell, "") for cell in cells]

@@ -8,10 +8,9 @@ import pandas as pd
 
 from node_cli.data.dataset import Floats
 from node_cli.data.reading import quoted
-from node_cli.data.table.days import DAY
+from node_cli.data.table.days import DAY, MOST_COLUMNS
 from node_cli.data.table.names import fold
 from node_cli.data.table.parts import (
-    MOST_COLUMNS,
     ORDER,
     Parts,
     glance_at,
@@ -39,6 +38,7 @@ _CYCLES = {
     "second": (60,),
 }
 _OF_PERIODS = re.compile(r"period|season|(?:water|fiscal|academic)year")
+_SAME_DAYS = ((1, 0), (1, 1), (7, 0))  # Times that say the same as the days: their unit, and the first day.
 Doubt = tuple[str, str]  # A message and its fix.
 
 
@@ -110,6 +110,8 @@ class _Clock:
                 values = read_stamps(self.numbers, column, self.record.config, noted=False).values
             except DiagnosticError:
                 return not self.varies(column)
+        if part == "day" and any(np.allclose(size * self.t, values - first) for size, first in _SAME_DAYS):
+            return True
         spans = (pd.Series(self.t[rows]).groupby(values[rows]).agg(["min", "max"]) for rows in self.groups)
         return all(len(x) < 2 or (len(x) == 2 and x["max"].iloc[0] <= x["min"].iloc[1]) for x in spans)
 

@@ -14,6 +14,7 @@ from node_cli.data.table.names import fold, repeats_time, time_rank
 from node_cli.data.table.raw import Indices, Row, listed
 from node_cli.data.table.record import Record
 from node_cli.data.table.transposed import is_title, rises, rows_as_runs
+from node_cli.data.table.visits import OF_REPLICATES
 from node_cli.diagnostic import Code, Diagnostic
 
 _OF_NAMES = re.compile(r"name|var(?:iable)?|analyte|species|compound|observable(?:id)?|dvid|ytype|cmt")
@@ -25,13 +26,16 @@ _OF_UNITS = re.compile(rf"(?:{OF_VALUES.pattern})?(?:units?|uom|einheit)")
 _OF_SUBJECTS = re.compile(
     r"#?id|(?:u?subj(?:ect)?|patient|participant|individual|animal|mouse|rat|run|trajectory)(?:id|no|nr)?"
 )
-_OF_REPLICATES = re.compile(r"(?:tech(?:nical)?|bio(?:logical)?)?rep(?:l|licate|eat|etition)?(?:id|no)?")
+_SUMMARY_ID = re.compile(  # Not Max or SD, which may be a name and a state.
+    r"(?:.*\W)?(?:(?:sub)?total|mean|average|avg|median|mittelwert|sem|st(?:d|d?\.? ?dev))(?:\W.*)?",
+    re.IGNORECASE,
+)
 _MOST_COLUMNS, _MOST_ROWS = 20, 20_000  # Enough to see a pattern in.
 
 
 def mixed_series(record: Record, key: str) -> Iterator[Diagnostic]:
     if record.raw.numbers is None and record.measured:
-        for check in (_across, _own_times, _pooled, _labelled_rows, _restarts):
+        for check in (_across, _own_times, _pooled, _labelled_rows, _restarts, _summaries):
             yield from check(record, key)
 
 
@@ -145,7 +149,7 @@ def _labelled_rows(record: Record, key: str) -> Iterator[Diagnostic]:
         title = fold(raw.headers[column])
         is_unit, is_name = bool(_OF_UNITS.fullmatch(title)), bool(_OF_NAMES.fullmatch(title))
         is_name |= bool(_MAYBE_OF_NAMES.fullmatch(title)) and (recur or is_generic)
-        if not (is_unit or is_name or recur) or _OF_REPLICATES.fullmatch(title):
+        if not (is_unit or is_name or recur) or OF_REPLICATES.fullmatch(title):
             continue
         cells = raw.cells(column)
         labelled = moments.assign(label=[cells[row] for row in rows.tolist()])
@@ -194,3 +198,12 @@ def _restarts(record: Record, key: str) -> Iterator[Diagnostic]:
         message = f"The time begins again after a break; the {len(falls) + 1} parts count as replicates."
         fix = f"If they are separate runs, set {key}.block=all; {key}.block=0 takes the first alone."
         yield _found(record, message, fix, sure=False, line=int(lines[falls[0] + 1]))
+
+
+def _summaries(record: Record, key: str) -> Iterator[Diagnostic]:
+    """Rows such as a group's mean, among the trajectories that they sum up."""
+    ids = [name for name in record.groups if _SUMMARY_ID.fullmatch(name)]
+    if 0 < len(ids) < len(record.groups):
+        message = f"The rows of {listed([*map(quoted, ids)], 3)} are fitted as runs of their own."
+        fix = "If they sum up the others, remove them. If not, give them another id."
+        yield _found(record, message, fix, line=int(record.raw.lines[record.groups[ids[0]][0]]))

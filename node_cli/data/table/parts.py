@@ -11,7 +11,7 @@ from node_cli.data.dataset import Floats
 from node_cli.data.reading import quoted
 from node_cli.data.table.cells import STAMP, plain_stamps
 from node_cli.data.table.dates import MONTHS
-from node_cli.data.table.days import DAY, OF_DAYS
+from node_cli.data.table.days import DAY, MOST_COLUMNS, OF_DAYS, holds_visits
 from node_cli.data.table.durations import SECONDS, is_duration, is_numbered, seconds_of
 from node_cli.data.table.names import fold, without_unit
 from node_cli.data.table.numbers import Mask, NumberReader
@@ -53,8 +53,12 @@ FINER: dict[str, dict[str, int]] = {
     "second": OF_A_SECOND,
 }
 _NAMES = {"month": MONTHS, "quarter": ("q1", "q2", "q3", "q4")}
+_WEEK_DATE = re.compile(
+    r"(?P<year>[0-9]{4})(?:[-/ ]?(?P<mark>W)|[-/])(?P<week>[0-9]{1,2})(?(mark)(?:-?(?P<day>[1-7]))?)",
+    re.IGNORECASE,
+)
+_OF_WEEKS = re.compile(r"week|woche|semaine|wk|^kw$")
 _SYMBOLS = {"d": "day", "s": "second"}
-MOST_COLUMNS = 40  # A time's parts stand near the front.
 
 
 def part_of(numbers: NumberReader, column: int, name: str = "") -> str | None:
@@ -65,7 +69,7 @@ def part_of(numbers: NumberReader, column: int, name: str = "") -> str | None:
         if not any(each["date"] for each in stamps):
             return "clock"
         return None if any(int(each["hour"] or 0) or int(each["minute"] or 0) for each in stamps) else "date"
-    part = _by_title(numbers.raw, column, name)
+    part = _by_title(numbers.raw, column, name) or ("day" if holds_visits(numbers.raw, column) else None)
     if part in ("date", "hour"):
         values = numbers.glance(column)
         if part == "date" and _is_within(values, 31):
@@ -87,11 +91,24 @@ def _by_title(raw: RawTable, column: int, name: str) -> str | None:
 
 
 def own_parts(numbers: NumberReader, column: int, name: str = "") -> Parts:
-    """A column has one part or none, or two as in 202401."""
+    """A column has one part or none, or several as in 202401."""
+    if weeks := week_date_parts(numbers.raw, column, name):
+        return weeks
     part = part_of(numbers, column, name)
     if part in ("month", "week") and _is_packed(numbers.glance(column)):
         return {"year": column, part: column}
     return {part: column} if part else {}
+
+
+def week_date_parts(raw: RawTable, column: int, name: str = "") -> Parts:
+    """Of cells such as 2024-W05-3. With no W, only the header tells a week from a month."""
+    cells = [] if raw.numbers is not None else [*filter(None, raw.texts[column][:2000].split("\n"))]
+    dates = [*filter(None, map(_WEEK_DATE.fullmatch, cells))]
+    if 2 * len(dates) <= len(cells):
+        return {}
+    if not (dates[0]["mark"] or any(_OF_WEEKS.search(fold(each)) for each in (name, raw.headers[column]))):
+        return {}
+    return {part: column for part in ("year", "week", "day") if dates[0][part]}
 
 
 def _is_packed(values: Floats) -> bool:
@@ -104,7 +121,10 @@ def listed_parts(numbers: NumberReader, columns: Mapping[Column, int], key: str)
     parts = sorted((p for each in found.values() for p in each.items()), key=lambda p: ORDER.index(p[0]))
     if len(found) < 2 and len(parts) < 2 and "hhmm" not in dict(parts):
         return {}
-    for title in (numbers.raw.title(column) for column, each in found.items() if not each):
+    for column in (column for column, each in found.items() if not each):
+        title = numbers.raw.title(column)
+        if holds_stamps(numbers, column):
+            raise bad_config(f"{key}.time", f"{quoted(title)} has both dates and times.", "Give it alone.")
         message = f"Nothing shows which part of the time {quoted(title)} is."
         names = ", ".join(part for part in _TITLES if part != "clock")
         fix = f"Name it with {key}.columns.PART={title}, and list that name. PART is one of {names}."
@@ -139,6 +159,8 @@ def _counts(values: Floats, raw: RawTable, part: str, column: int) -> Floats:
 
 
 def _named_count(part: str, cell: str) -> float:
+    if date := _WEEK_DATE.fullmatch(cell):
+        return float(date.groupdict().get(part) or np.nan)
     if part in SECONDS and is_numbered(cell) and (seconds := seconds_of(cell)) is not None:
         return float(seconds / SECONDS[part])
     words, word = _NAMES.get(part, ()), cell.lower()[:3]

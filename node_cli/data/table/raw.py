@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Protocol, overload
@@ -18,9 +18,10 @@ from node_cli.data.reading import quoted
 from node_cli.data.table.cells import MISSING_WORDS, Kind, kind_of
 from node_cli.data.table.durations import is_duration
 from node_cli.data.table.names import fold, time_unit_of, without_unit
-from node_cli.diagnostic import DiagnosticError, bad_data
+from node_cli.diagnostic import Diagnostic, DiagnosticError, bad_data
 
 Indices = NDArray[np.int64]
+Merged = Mapping[int, Collection[int]]  # By column, the lines where a workbook merges it with the cell above.
 _OF_UNITS = re.compile(r"(.*?)[-.]?(?:units?|uom|einheit)|units?(?:of)?(.+)")
 
 
@@ -95,6 +96,9 @@ class Sheet(Protocol):
     def elapsed(self) -> frozenset[str]: ...
 
     @property
+    def merged(self) -> Merged: ...
+
+    @property
     def separator(self) -> str | None: ...
 
     @property
@@ -145,6 +149,8 @@ class RawTable:
     cell_lines: Mapping[int, Indices] = field(default_factory=dict)  # Where they are not their row's.
     units: Mapping[int, str] = field(default_factory=dict)  # From a row of units, or an array's attribute.
     elapsed: frozenset[str] = frozenset()  # Cells such as 0:30:00 that a workbook formats as durations.
+    merged: Merged = field(default_factory=dict)
+    findings: Sequence[Diagnostic] = ()  # On what was left out or pooled in making the table.
 
     @property
     def numbers(self) -> Floats | None:
@@ -156,6 +162,14 @@ class RawTable:
 
     def cells(self, column: int) -> list[str]:
         return self.texts[column].split("\n")
+
+    def labels(self, column: int) -> list[str]:
+        """As a workbook shows them. `cells` has a merged value once, or a dose would count twice."""
+        cells, merged = self.cells(column), self.merged.get(column, ())
+        for row, line in enumerate(self.lines.tolist() if merged else ()):
+            if row and line in merged:
+                cells[row] = cells[row - 1]
+        return cells
 
     def title(self, column: int) -> str:
         return self.headers[column] or f"column_{column}"
@@ -205,7 +219,9 @@ class RawTable:
         aliases = [(name, columns.index(column)) for name, column in self.aliases if column in columns]
         count = max(text.rstrip("\n").count("\n") + 1 for text in texts)
         units = {new: self.units[old] for new, old in enumerate(columns) if old in self.units}
-        return replace(self, headers=headers, texts=texts, aliases=aliases, units=units).cut(0, count)
+        merged = {new: self.merged[old] for new, old in enumerate(columns) if old in self.merged}
+        table = replace(self, headers=headers, texts=texts, aliases=aliases, units=units, merged=merged)
+        return table.cut(0, count)
 
     def bad_cell(self, row: int, column: int, problem: str, fix: str) -> DiagnosticError:
         """`problem` continues the sentence "Column 'x' has '12a', ..."."""

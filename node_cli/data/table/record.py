@@ -8,6 +8,7 @@ import numpy as np
 from node_cli.data.dataset import Floats, censoring_column
 from node_cli.data.elements import families
 from node_cli.data.reading import MAX_CELLS, quoted, too_large
+from node_cli.data.table.days import helper_columns
 from node_cli.data.table.from_parts import read_parts
 from node_cli.data.table.ids import group_rows
 from node_cli.data.table.levels import read_levels
@@ -17,7 +18,7 @@ from node_cli.data.table.raw import Indices, RawTable, counted, listed, listed_h
 from node_cli.data.table.roles import Request, assign_roles
 from node_cli.data.table.series import Series
 from node_cli.data.table.settings import DECIMAL_MARKS
-from node_cli.data.table.times import Instant, Times, read_times, with_days
+from node_cli.data.table.times import NUMBERED_DAYS, PLAIN_NUMBERS, Instant, Times, read_times, with_days
 from node_cli.diagnostic import bad_config, suggest
 
 
@@ -87,7 +88,10 @@ class Record:
 
     @property
     def unused_columns(self) -> tuple[str, ...]:
-        return tuple(map(self.raw.shown, self.unused))
+        clock = max([*self.roles.time_parts.values(), self.roles.time or 0])
+        kind = PLAIN_NUMBERS if self.times is None else self.times.kind
+        helpers = set() if kind == PLAIN_NUMBERS else helper_columns(self.raw, clock, kind == NUMBERED_DAYS)
+        return tuple(self.raw.shown(column) for column in self.unused if column not in helpers)
 
     def series(self, origins: Mapping[str, Instant] | None = None) -> list[Series]:
         """In order of time. Timestamps count from each trajectory's origin, by default its first."""
@@ -197,7 +201,7 @@ class Record:
 
     def _role_notes(self) -> list[str]:
         raw, roles, dt = self.raw, self.roles, self.config.dt
-        clocks = [*roles.time_parts.values()] or [roles.time or 0]
+        clocks = [*dict.fromkeys(roles.time_parts.values())] or [roles.time or 0]
         time = f"time is {' and '.join(quoted(raw.shown(column)) for column in clocks)}"
         time = f"rows are {dt} apart" if roles.time is None else time
         ids = "" if roles.trajectory is None else f", trajectories by {quoted(raw.shown(roles.trajectory))}"
@@ -207,6 +211,6 @@ class Record:
         ends = [dict.fromkeys([names[0], names[-1]]) for names in renamed]
         if aliases := [f"{' to '.join(e)} from {' to '.join(quoted(titles[n]) for n in e)}" for e in ends]:
             notes.append(f"reading {listed(aliases)}")
-        if self.unused:
-            notes.append(f"not used: {listed_headers(self.unused_columns)}")
+        if unused := self.unused_columns:
+            notes.append(f"not used: {listed_headers(unused)}")
         return notes

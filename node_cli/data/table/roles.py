@@ -15,7 +15,7 @@ from node_cli.data.reading import quoted
 from node_cli.data.table.headers import Headers
 from node_cli.data.table.names import CALENDAR_WORD, PLAINEST, fold, time_rank, without_unit
 from node_cli.data.table.numbers import NumberReader
-from node_cli.data.table.parts import Parts, likely_parts, listed_parts, setting
+from node_cli.data.table.parts import Parts, likely_parts, listed_parts, setting, week_date_parts
 from node_cli.data.table.raw import listed
 from node_cli.data.table.times import holds_stamps
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config
@@ -83,6 +83,9 @@ def assign_roles(numbers: NumberReader, request: Request) -> Roles:
     clocks = {each: found[each] for each in config.time_columns}
     parts = listed_parts(numbers, clocks, request.key) if isinstance(config.time, list) else {}
     time = [guessed, *clocks.values(), *parts.values()][-1]
+    if time is not None and not parts:
+        name = next((name for name, column in headers.names if column == time), "")
+        parts = week_date_parts(numbers.raw, time, name)
     ids = numbers.raw.ids if config.trajectory is None else found[config.trajectory]
     roles = Roles(time, ids, time_parts=parts)
     named = [name for name in wanted.required if name in found]
@@ -238,12 +241,17 @@ def _guess_time(
     if ranks:
         columns = ranks[min(ranks)]
     else:
-        columns = [column for column in range(len(raw.headers)) if holds_stamps(numbers, column)]
+        columns = [column for column in range(len(raw.headers)) if _holds_instants(numbers, column)]
         if raw.no_header and len(columns) == 2 and columns[0] + 1 == columns[1]:
             columns = columns[1:] if ":" not in raw.texts[columns[0]] else columns  # A date, then its time.
     if len(columns) != 1:
         raise _no_time(headers, numbers, columns, request.key)
     return columns[0]
+
+
+def _holds_instants(numbers: NumberReader, column: int) -> bool:
+    raw = numbers.raw
+    return column in raw.instants or holds_stamps(numbers, column) or bool(week_date_parts(raw, column))
 
 
 def _no_time(headers: Headers, numbers: NumberReader, candidates: list[int], key: str) -> DiagnosticError:

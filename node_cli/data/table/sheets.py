@@ -34,8 +34,9 @@ def read_tables(file: str, reading: Reading) -> tuple[RawTable, ...]:
 
 def _table(sheet: Sheet, lines: list[int] | None, reading: Reading) -> RawTable:
     if not reading.transpose:
-        return replace(sheet.table(lines), elapsed=sheet.elapsed)
-    raw = transposed(list(sheet.rows(lines)), replace(reading, separator=sheet.separator), sheet.file)
+        return replace(sheet.table(lines), elapsed=sheet.elapsed, merged=sheet.merged)
+    rows, reading = list(sheet.rows(lines)), replace(reading, separator=sheet.separator)
+    raw = transposed(rows, reading, sheet.file, sheet.merged)
     notes = [*raw.notes, *sheet.notes]
     return replace(raw, separator=sheet.separator, decimal=sheet.decimal, notes=notes, elapsed=sheet.elapsed)
 

@@ -15,7 +15,7 @@ from node_cli.data.reading import quoted
 from node_cli.data.table.cells import INFINITY_WORDS, STAMP, is_stamp, plain, plain_stamps
 from node_cli.data.table.dates import day_numbers
 from node_cli.data.table.days import DAY, afternoons, changes, count_days, day_column, runs_one_way
-from node_cli.data.table.durations import SECONDS, is_time_span, seconds_of, unsure_minutes
+from node_cli.data.table.durations import SECONDS, is_time_span, seconds_of, unsure_dash, unsure_minutes
 from node_cli.data.table.numbers import Mask, NumberReader
 from node_cli.data.table.raw import Indices, RawTable
 from node_cli.diagnostic import DiagnosticError, bad_config
@@ -203,6 +203,7 @@ def _from_durations(numbers: NumberReader, column: int, config: TableConfig) -> 
     grouped = {".": r"[1-9]\d{0,2},\d{3}", ",": r"[1-9]\d{0,2}\.\d{3}"}[numbers.decimal or "."]
     doubts = (
         (unsure_minutes(text), "whose m may be minutes or months", "Write min or months."),
+        (unsure_dash(text), "whose dash may be a hyphen or a minus", "Write Day 3 or Day -3."),
         (re.search(rf"(?<![\d:]){grouped}(?!\d)", text), "which may be thousands", "Set dataset.decimal."),
     )
     for doubt, problem, fix in doubts:

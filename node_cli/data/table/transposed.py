@@ -1,7 +1,7 @@
 """`dataset.transpose`: tables whose time runs along a row."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 
@@ -12,7 +12,8 @@ from node_cli.data.table.cells import Kind, is_number, kind_of
 from node_cli.data.table.durations import is_time_span
 from node_cli.data.table.layout import SUMMARY
 from node_cli.data.table.names import UNIT_WORD, fold, tidy, time_rank, unit_in, without_unit
-from node_cli.data.table.raw import RawTable, Reading, Row, listed, on_lines
+from node_cli.data.table.raw import Merged, RawTable, Reading, Row, listed, on_lines
+from node_cli.data.table.visits import repeated_times, untimed_visits
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config, bad_data
 
 TIME, VALUE = "time", "value"  # The names of the columns that the file does not name.
@@ -24,14 +25,23 @@ _OF_LABELS = re.compile(
 )
 
 
-def transposed(rows: list[Row], reading: Reading, file: str) -> RawTable:
+def transposed(rows: list[Row], reading: Reading, file: str, merged: Merged) -> RawTable:
     """`rows` are all that are not blank."""
     table = _Across.of(_to_read(rows, reading), reading, file)
     titles = [fold(title) for title in table.titles]
     by_row = reading.trajectory is not None and fold(str(reading.trajectory)) in titles
-    return (
-        table.as_trajectories() if by_row or table.has_labels_at(reading.trajectory) else table.as_columns()
-    )
+    by_row = by_row or table.has_labels_at(reading.trajectory)
+    if by_row:
+        of_labels = {column: lines for column, lines in merged.items() if column < len(titles)}
+        raw = replace(table.as_trajectories(), merged=of_labels)
+    else:
+        raw = table.as_columns()
+    if table.clock is None:
+        return raw
+    findings = [*untimed_visits(table.clock, table.rows, table.span, reading, file)]
+    if reading.trajectory is None or by_row:  # Otherwise a row of ids tells equal times apart.
+        findings += repeated_times(table.clock, rows, table.span, file)
+    return replace(raw, findings=findings)
 
 
 class _Visits(Row):
@@ -39,12 +49,15 @@ class _Visits(Row):
 
     @cached_property
     def are_values(self) -> list[bool]:
-        return [is_time_span(cell.strip()) for cell in self.cells]
+        return [cell == "0" or is_time_span(cell) for cell in map(str.strip, self.cells)]
 
 
 def _to_read(rows: list[Row], reading: Reading) -> list[Row]:
     def lists_visits(row: Row) -> bool:
-        return not (reading.has_dt or Kind.VALUE in row.kinds) and sum(map(is_time_span, row.filled)) > 1
+        numbers = [
+            cell.strip() for cell, kind in zip(row.cells, row.kinds, strict=True) if kind is Kind.VALUE
+        ]
+        return not reading.has_dt and numbers in ([], ["0"]) and sum(map(is_time_span, row.filled)) > 1
 
     kept = (row for row in rows if not row.comment)
     return [_Visits(row.line, row.cells, breaks=row.breaks) if lists_visits(row) else row for row in kept]
