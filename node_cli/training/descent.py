@@ -27,6 +27,7 @@ from node_cli.training.tasks.factory import Tasks
 from node_cli.training.tasks.task import Evaluation, Scope, Task
 
 _FIRST_ORDER_VALIDATION_GAP, _PATIENCE = 10, 30
+_FALLING = 0.7  # The share of pairs whose later loss is lower. By Mann-Whitney's test, 3% pass by chance.
 _LATELY = 3  # Steps.
 
 
@@ -98,7 +99,15 @@ class Descent:
     def has_settled(self) -> bool:
         """Whether this stage would end here however many steps it had."""
         at = self.at
-        return self.optimizer.converged or at.abandoned or (at.stale > 0 and at.stale >= self.patience())
+        is_stale = at.stale > 0 and at.stale >= self.patience() and not self.still_falls()
+        return self.optimizer.converged or at.abandoned or is_stale
+
+    def still_falls(self) -> bool:
+        """On minibatches one lucky point can stay the best for long, while the trend goes on down."""
+        if self.config.patience or not self.stage.first_order or len(self.at.recent) < _PATIENCE:
+            return False
+        earlier, later = np.array_split(np.array(self.at.recent), 2)
+        return bool(np.less.outer(later, earlier).mean() > _FALLING)
 
     def patience(self) -> float:
         """By default, steps of Adam or SGD that the user asked for are all taken."""
@@ -167,6 +176,7 @@ class Descent:
 
     def note_validation(self, loss: float, values: Tensor) -> None:
         at = self.at
+        at.recent = (*at.recent, loss)[-_PATIENCE:]
         if loss < at.start_best:
             at.stale, at.start_best = 0, loss
         elif at.start_best < math.inf:  # Until the held-out data can be solved at all, nothing is overfitted.

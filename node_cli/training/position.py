@@ -31,6 +31,7 @@ class Position:
     start_solver_steps: int = 0
     stage_solver_steps: int = 0
     stale: int = 0  # Validations since this start's best.
+    recent: tuple[float, ...] = ()  # The last validation losses.
     start_best: float = math.inf
     best: float = math.inf  # The validation loss of the best point, or else the best finished start's loss.
     best_start: int = 0

@@ -108,6 +108,17 @@ def test_early_stopping_reports_the_best_validated_point():
     assert (len(rows), x) == (51, pytest.approx(0.3))
 
 
+@pytest.mark.parametrize(("trend", "steps", "end"), [(-1, 2000, 19.9), (0, 311, 0.1), (1, 311, 0.1)])
+def test_a_lucky_validation_does_not_end_a_stage_that_is_still_gaining(trend, steps, end):
+    def held_out(x):
+        return -10 if abs(x - 0.1) < 0.01 else trend * x + np.sin(1e3 * x) / 100
+
+    loop = trainer(lambda x: -x, [Stage("sgd", 2000, lr=0.01)], held_out=held_out)
+    loop.automatic = True
+    rows, x = finish(loop)
+    assert (len(rows), x) == (steps, pytest.approx(end, abs=0.11 * (trend < 0) + 1e-6))
+
+
 def test_steps_that_were_asked_for_are_all_taken_unless_patience_is_set():
     rows, x = finish(trainer(lambda x: -x, [Stage("sgd", 5)], held_out=lambda x: abs(x - 0.3), steps=400))
     assert (len(rows), x) == (400, pytest.approx(0.3))
