@@ -19,7 +19,7 @@ class TableConfig:
     time: Column | list[Column] | None = None  # A list has its parts, such as Year and Month.
     dt: float | None = None
     start: float | None = None
-    trajectory: Column | None = None
+    trajectory: Column | list[Column] | None = None  # A list has the id's parts, such as Group and Mouse.
     columns: dict[str, Column] = field(default_factory=dict)
     long: dict[str, Column] | None = field(default=None, metadata={"omit_default": True})  # name and value.
     transpose: bool = field(default=False, metadata={"omit_default": True})
@@ -51,7 +51,15 @@ class TableConfig:
 
     @property
     def time_columns(self) -> list[Column]:
-        return self.time if isinstance(self.time, list) else [] if self.time is None else [self.time]
+        return _as_list(self.time)
+
+    @property
+    def id_columns(self) -> list[Column]:
+        return _as_list(self.trajectory)
+
+
+def _as_list(columns: Column | list[Column] | None) -> list[Column]:
+    return columns if isinstance(columns, list) else [] if columns is None else [columns]
 
 
 @dataclass

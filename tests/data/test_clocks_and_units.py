@@ -251,3 +251,25 @@ def test_a_bad_cell_beside_the_first_visit_is_no_row_of_units(refusal):
 def test_the_space_in_a_visit_is_no_separator(load):
     text = "id\tvisit\ty\na\tDay 0\t1.5\na\tDay 3\t2.5\n"
     assert load(text, time="visit", trajectory="id", time_unit="day").trajectories[0].t.tolist() == [0, 3]
+
+
+@pytest.mark.parametrize(
+    "header",
+    ["t,y,,", "t,y,y.1,y.2", "t,y,...3,...4", "t,y,Unnamed: 2,Unnamed: 3", "t,y,,\n,Rep 1,Rep 2,Rep 3"],
+)
+def test_replicates_under_one_title_are_not_left_out_in_silence(load, header):
+    text = f"{header}\n0,10,11,9\n1,5,6,4\n"
+    (finding,) = load(text, required=["y"]).findings
+    assert finding.severity == "warning" and "{y_2: 2, y_3: 3}" in finding.fix
+    dataset = load(text, required=["y", "y_2", "y_3"], columns={"y_2": 2, "y_3": 3})
+    assert dataset.stacked("y_3").tolist() == [9, 4] and not dataset.findings
+
+
+@pytest.mark.parametrize("text", ["t,y,\n0,10,0.5\n1,5,0.4\n", "t,y,z\n0,10,11\n1,5,6\n"])
+def test_a_spread_or_another_quantity_is_no_replicate(load, text):
+    assert not load(text, required=["y"]).findings
+
+
+def test_headers_that_are_no_times_are_quoted(refusal):
+    found = refusal("Mouse,T0,T15\nA,1,2\nB,3,4\n", transpose=True, trajectory="Mouse")
+    assert "'T0', 'T15' cannot be read as times" in found.message

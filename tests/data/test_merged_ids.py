@@ -79,3 +79,44 @@ def test_rows_under_a_merged_id_are_replicates_where_time_runs_along_them(load, 
     path = workbook(tmp_path / "a.xlsx", [["id", "D0", "D3"], ["A", 1, 2], [None, 3, 4]], "A2:A3")
     (only,) = load(path=path, transpose=True, trajectory="id", time_unit="day").trajectories
     assert (only.t.tolist(), only.columns["value"].tolist()) == ([0, 0, 3, 3], [1, 3, 2, 4])
+
+
+def test_a_merged_time_or_covariate_holds_for_its_rows(load, tmp_path):
+    rows = [
+        ["t", "id", "dose", "y"],
+        [0, "A", 5, 1],
+        [None, "B", None, 2],
+        [1, "A", 5, 3],
+        [None, "B", None, 4],
+    ]
+    path = workbook(tmp_path / "a.xlsx", rows, "A2:A3", "A4:A5", "C2:C3", "C4:C5")
+    dataset = load(path=path, trajectory="id", covariates=["dose"])
+    assert read(dataset) == {"A": ([0, 1], [1, 3]), "B": ([0, 1], [2, 4])}
+    assert dataset.stacked("dose").tolist() == [5] * 4
+
+
+GROUPS = {
+    "downward": ("Group,Rat,t,value\nA,1,0,1\n,1,3,2\n,2,0,3\n,2,3,4\nB,1,0,5\n,1,3,6\n", False),
+    "across": ("Group,Rat,0,3\nA,1,1,2\n,2,3,4\nB,1,5,6\n", True),
+    "under two rows": ("Group,Rat,Size (mm),\n,,0,3\nA,1,1,2\n,2,3,4\nB,1,5,6\n", True),
+    "under dates": (",Date,2024-03-04,2024-03-07\nGroup,Rat,D0,D3\nA,1,1,2\n,2,3,4\nB,1,5,6\n", True),
+}
+
+
+@pytest.mark.parametrize("form", GROUPS)
+def test_ids_that_begin_again_in_each_group_are_told_the_key(load, form):
+    text, transpose = GROUPS[form]
+    text += ",2,7,8\n" if transpose else ",2,0,7\n,2,3,8\n"
+    keys = {"required": ["value"], "transpose": transpose, "time_unit": "day"}
+    (finding,) = load(text, trajectory="Rat", **keys).findings
+    assert finding.severity == "warning" and "'dataset.trajectory=[Group,Rat]'" in finding.fix
+    dataset = load(text, trajectory=["Group", "Rat"], **keys)
+    assert [each.id for each in dataset.trajectories] == ["A/1", "A/2", "B/1", "B/2"]
+    assert dataset.stacked("value").tolist() == [*range(1, 9)] and not dataset.findings
+    assert dataset.trajectories[-1].t.tolist() == [0, 3]
+
+
+@pytest.mark.parametrize("group", ["Vehicle", "Saline (mL)"])
+def test_a_row_with_a_group_and_an_id_is_no_condition_that_all_share(load, group):
+    dataset = load(f"Group,Mouse,0,3\n{group},M1,1,2\n,M2,3,4\n", transpose=True, trajectory="Mouse")
+    assert [each.id for each in dataset.trajectories] == ["M1", "M2"]

@@ -39,6 +39,10 @@ LAYOUTS = {
         {"a.csv": "day,hour,y\n" + "".join(f"0,{row}\n" for row in ROWS.split())},
         {"time": ["day", "hour"], "time_unit": "hour"},
     ),
+    "groups": (
+        {"a.csv": "t,y,flag,Rat\n" + "".join(f"{row},ok,r1\n" for row in ROWS.split())},
+        {"trajectory": ["flag", "Rat"]},
+    ),
     "flags": ({"a.csv": "t,y,flag\n0,99,bad\n" + ROWS}, {"ignore": {"y": 'flag == "bad"'}}),
 }
 

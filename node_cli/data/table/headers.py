@@ -140,6 +140,7 @@ class Headers:
             if len(set(columns)) > 1:
                 choices = listed([f"{quoted(self.raw.title(column))} at {column}" for column in columns])
                 fix = f"Give its position, as in dataset.columns={{{reference}: {columns[0]}}}."
+                fix += " To fit replicates, give each a name so, and list them all under model.observe."
                 raise bad_data(
                     f"{quoted(str(reference))} fits several columns: {choices}.", fix, self.raw.file
                 )

@@ -16,6 +16,7 @@ from node_cli.data.table.files import natural_order
 from node_cli.data.table.numbers import Mask
 from node_cli.data.table.raw import Indices, RawTable
 
+Ids = NDArray[np.object_]
 ONLY_ID = "0"
 _NUMBER = re.compile(r"[+-]?\d{1,15}(?:[.,]\d+)?(?:[eE][+-]\d{1,3})?", re.ASCII)
 
@@ -25,19 +26,32 @@ def id_cells(raw: RawTable, column: int) -> list[str]:
     if column in raw.merged:
         return raw.labels(column)
     cells = raw.cells(column)
-    written = [*filter(None, cells)]
-    if len(written) < len(cells) and len(set(written)) == len(written):
+    if "" not in cells:
+        return cells
+    # Where time runs along the rows, a row's label recurs at each of its times.
+    places = range(len(raw)) if column in raw.cell_lines else raw.lines.tolist()
+    written = {place: cell for place, cell in zip(places, cells, strict=True) if cell}
+    if len(set(written.values())) == len(written):
         for row in (np.flatnonzero(np.diff(raw.lines) <= 1) + 1).tolist():
             cells[row] = cells[row] or cells[row - 1]
     return cells
 
 
 def group_rows(
-    raw: RawTable, column: int | None, rows: Indices, times: Floats | None, notes: list[str]
+    raw: RawTable, columns: list[int], rows: Indices, times: Floats | None, notes: list[str]
 ) -> dict[str, Indices]:
-    """The given rows by id, each group in file order."""
-    if column is None:
+    """The given rows by id, each in file order. The parts of an id are joined as in `Drug/1`."""
+    if not columns:
         return {ONLY_ID: rows}
+    names = _ids(raw, columns[-1], rows, times, notes)
+    for column in reversed(columns[:-1]):
+        names = _ids(raw, column, rows, None, notes) + "/" + names
+    codes, ids = pd.factorize(names)
+    parts = np.split(rows[np.argsort(codes, kind="stable")], np.cumsum(np.bincount(codes))[:-1])
+    return dict(zip(ids, parts, strict=True))
+
+
+def _ids(raw: RawTable, column: int, rows: Indices, times: Floats | None, notes: list[str]) -> Ids:
     cells = np.array(id_cells(raw, column), dtype=object)[rows]
     lost = cells == ""
     if (filled := cells != np.array(raw.cells(column), dtype=object)[rows]).any():
@@ -48,10 +62,7 @@ def group_rows(
         fix = "Give every row its trajectory's id."
         raise raw.bad_cell(int(rows[lost.argmax()]), column, "so this row belongs to no trajectory", fix)
     codes, written = pd.factorize(cells)
-    merged, ids = pd.factorize(np.array(plain_ids(list(written)), dtype=object))
-    codes = merged[codes]
-    parts = np.split(rows[np.argsort(codes, kind="stable")], np.cumsum(np.bincount(codes))[:-1])
-    return dict(zip(ids, parts, strict=True))
+    return np.asarray(np.array(plain_ids(list(written)), dtype=object)[codes])
 
 
 def _turns_back(times: Floats, among: Mask) -> Mask:
@@ -60,7 +71,7 @@ def _turns_back(times: Floats, among: Mask) -> Mask:
     return falls if falls[among].sum() <= rises[among].sum() else rises
 
 
-def _leaps(times: Floats, ids: NDArray[np.object_]) -> Mask:
+def _leaps(times: Floats, ids: Ids) -> Mask:
     """Steps that are longer than every other trajectory, as between the dates of two subjects."""
     by_id = pd.Series(np.where(np.isinf(times), np.nan, times)).groupby(ids)
     steps, spans = by_id.diff().abs().to_numpy(), by_id.max() - by_id.min()

@@ -211,7 +211,7 @@ def _conditions(config: TableConfig, key: str) -> dict[Column, RowCondition]:
 
 
 def _expected_names(config: TableConfig, wanted: Wanted) -> frozenset[str]:
-    named = [*config.time_columns, config.trajectory, *config.columns.values(), *config.inputs]
+    named = [*config.time_columns, *config.id_columns, *config.columns.values(), *config.inputs]
     named += [*config.covariates, *(config.long or {}).values()]
     return frozenset(
         fold(name) for name in (*named, *wanted.required, *wanted.optional) if isinstance(name, str)

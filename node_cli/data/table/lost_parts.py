@@ -139,8 +139,10 @@ class _Clock:
                 if (row := _first_wrap(self.t[rows], values[rows], cycles, rows)) is not None:
                     title, line = quoted(self.raw.shown(self.own[part])), self.raw.lines[row]
                     message = f"{title} seems to begin again on line {line}, but the rows are sorted by it."
+                    longer = f"add a longer part to {self.key}.time"
+                    longer = "give those rows the year that has begun" if "year" in self.own else longer
                     fix = (
-                        f"If the time goes on there, give dates, or add a longer part to {self.key}.time. "
+                        f"If the time goes on there, give dates, or {longer}. "
                         f"If not, sort the rows, or set {self.key}.trajectory."
                     )
                     return message, fix

@@ -2,19 +2,21 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
+from itertools import takewhile
 
 import numpy as np
 import pandas as pd
 
+from node_cli.data.dataset import Floats
 from node_cli.data.reading import quoted
 from node_cli.data.table.cells import is_number
 from node_cli.data.table.ids import id_cells
 from node_cli.data.table.long import OF_VALUES, long_setting
-from node_cli.data.table.names import fold, repeats_time, time_rank
-from node_cli.data.table.raw import Indices, Row, listed
+from node_cli.data.table.names import fold, is_replicate, repeats_time, time_rank
+from node_cli.data.table.raw import Indices, RawTable, Row, listed
 from node_cli.data.table.record import Record
 from node_cli.data.table.transposed import is_title, rises, rows_as_runs
-from node_cli.data.table.visits import OF_REPLICATES
 from node_cli.diagnostic import Code, Diagnostic
 
 _OF_NAMES = re.compile(r"name|var(?:iable)?|analyte|species|compound|observable(?:id)?|dvid|ytype|cmt")
@@ -26,6 +28,7 @@ _OF_UNITS = re.compile(rf"(?:{OF_VALUES.pattern})?(?:units?|uom|einheit)")
 _OF_SUBJECTS = re.compile(
     r"#?id|(?:u?subj(?:ect)?|patient|participant|individual|animal|mouse|rat|run|trajectory)(?:id|no|nr)?"
 )
+_OF_GROUPS = re.compile(r"(?:treatment|dose)?(?:group|arm|cohort)|treatment|cage|genotype|strain|gruppe")
 _SUMMARY_ID = re.compile(  # Not Max or SD, which may be a name and a state.
     r"(?:.*\W)?(?:(?:sub)?total|mean|average|avg|median|mittelwert|sem|st(?:d|d?\.? ?dev))(?:\W.*)?",
     re.IGNORECASE,
@@ -35,13 +38,25 @@ _MOST_COLUMNS, _MOST_ROWS = 20, 20_000  # Enough to see a pattern in.
 
 def mixed_series(record: Record, key: str) -> Iterator[Diagnostic]:
     if record.raw.numbers is None and record.measured:
-        for check in (_across, _own_times, _pooled, _labelled_rows, _restarts, _summaries):
+        for check in (
+            _across,
+            _own_times,
+            _pooled,
+            _labelled_rows,
+            _restarts,
+            _summaries,
+            _replicate_columns,
+        ):
             yield from check(record, key)
 
 
 def _found(record: Record, message: str, fix: str, sure: bool = True, line: int | None = None) -> Diagnostic:
     file = record.raw.file
     return Diagnostic(Code.MIXED_SERIES, message, fix, "warning" if sure else "advice", file=file, line=line)
+
+
+def _as_key(raw: RawTable, column: int) -> str:
+    return raw.headers[column] if raw.headers[column].isidentifier() else str(column)
 
 
 def _across(record: Record, key: str) -> Iterator[Diagnostic]:
@@ -107,8 +122,7 @@ def _pooled(record: Record, key: str) -> Iterator[Diagnostic]:
             message = (
                 f"The rows of {which} are one trajectory" + ", with the doses and inputs of all" * is_driven
             )
-            title = raw.headers[column] if raw.headers[column].isidentifier() else column
-            fix = f"If they are separate runs, set {key}.trajectory={title}."
+            fix = f"If they are separate runs, set {key}.trajectory={_as_key(raw, column)}."
             fix += " For replicates, name it 'replicate'." * (not is_driven)
             yield _found(record, f"{message}.", fix, sure=is_driven)
 
@@ -149,9 +163,9 @@ def _labelled_rows(record: Record, key: str) -> Iterator[Diagnostic]:
         title = fold(raw.headers[column])
         is_unit, is_name = bool(_OF_UNITS.fullmatch(title)), bool(_OF_NAMES.fullmatch(title))
         is_name |= bool(_MAYBE_OF_NAMES.fullmatch(title)) and (recur or is_generic)
-        if not (is_unit or is_name or recur) or OF_REPLICATES.fullmatch(title):
+        if not (is_unit or is_name or recur) or is_replicate(title):
             continue
-        cells = raw.cells(column)
+        cells = id_cells(raw, column)
         labelled = moments.assign(label=[cells[row] for row in rows.tolist()])
         if not (names := _several(labelled[~labelled.label.isin(["", "."])])):
             continue
@@ -162,10 +176,13 @@ def _labelled_rows(record: Record, key: str) -> Iterator[Diagnostic]:
         elif 2 * labelled.label.nunique() <= len(rows) and (
             is_name or (recur and not labelled.duplicated().any())
         ):
-            fix = f"If they are separate runs, set {key}.trajectory. For replicates, name it 'replicate'."
-            if not record.long:
+            ids = ",".join(_as_key(raw, each) for each in (column, *record.roles.ids))
+            setting = f"'{key}.trajectory=[{ids}]'" if record.roles.ids else f"{key}.trajectory={ids}"
+            fix = f"If they are separate runs, set {setting}. For replicates, name it 'replicate'."
+            is_group = bool(record.roles.ids and _OF_GROUPS.fullmatch(title))
+            if not (record.long or is_group):
                 fix = f"If they measure different things, set {long_setting(raw, column, key)}. {fix}"
-            yield _found(record, message, fix, sure=is_name)
+            yield _found(record, message, fix, sure=is_name or is_group)
 
 
 def _measurements(record: Record) -> tuple[Indices, Indices]:
@@ -207,3 +224,31 @@ def _summaries(record: Record, key: str) -> Iterator[Diagnostic]:
         message = f"The rows of {listed([*map(quoted, ids)], 3)} are fitted as runs of their own."
         fix = "If they sum up the others, remove them. If not, give them another id."
         yield _found(record, message, fix, line=int(record.raw.lines[record.groups[ids[0]][0]]))
+
+
+def _replicate_columns(record: Record, key: str) -> Iterator[Diagnostic]:
+    """Unused columns with much the same values, under a title that is spread over them, as GraphPad's are."""
+    raw, unused = record.raw, set(record.unused)
+    for name in record.measured[:_MOST_COLUMNS]:
+        column, values = record.roles.columns[name], record.parsed[name].values
+        following = takewhile(unused.__contains__, range(column + 1, column + _MOST_COLUMNS))
+        beside = takewhile(partial(_shares_title, raw, column), following)
+        if others := [c for c in beside if _are_alike(values, record.numbers.glance(c))]:
+            message = f"{quoted(raw.shown(column))} seems to head {len(others) + 1} columns of replicates"
+            names = ", ".join(f"{name}_{number}: {c}" for number, c in enumerate(others, 2))
+            fix = f"To fit them, add {{{names}}} to {key}.columns, and list those names under model.observe "
+            fix += f"as {quoted(name)} is. If they are something else, give them headers of their own."
+            yield _found(record, f"{message}, but only the first is fitted.", fix)
+
+
+def _shares_title(raw: RawTable, first: int, column: int) -> bool:
+    """It has none, one that pandas or R made up, or one such as `Rep 2`."""
+    title, copy = raw.headers[column], rf"(?:{re.escape(raw.headers[first])})?(?:\.+[0-9]+)?|Unnamed: [0-9]+"
+    return not raw.no_header and bool(re.fullmatch(copy, title) or is_replicate(title))
+
+
+def _are_alike(values: Floats, others: Floats) -> bool:
+    """A column of standard deviations is not."""
+    both = np.isfinite(values) & np.isfinite(others)
+    with np.errstate(over="ignore"):
+        return bool(np.abs(values[both] - others[both]).sum() < np.abs(values[both]).sum() / 2)

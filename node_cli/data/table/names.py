@@ -8,7 +8,7 @@ _TIME_UNIT = (
     r"|h|hrs?|hours?|d|days?|weeks?|yrs?|years?"
 )
 _SIMPLE_UNIT = (
-    rf"(?:{_TIME_UNIT}|[pnµμumcdhkMG]?(?:m|g|l|L|V|A|W|J|N|K|M|Pa|Hz|mol|bar|rad|Ω|[Oo]hm)"
+    rf"(?:{_TIME_UNIT}|[pnµμumcdhkMG]?(?:m|g|l|L|V|A|W|J|N|K|M|Pa|Hz|Bq|Ci|Gy|Sv|mol|bar|rad|Ω|[Oo]hm)"
     r"|°[CF]?|deg ?[CF]?|C|F|%|1|-+|a\.?u\.?|pp[mb]|rpm|psi|dB"
     r"|[Cc]ounts?|[Vv]olts?|[Ss]econds?|degrees?|met(?:er|re)s?)(?:\^?-?\d|[²³])?"
 )
@@ -27,6 +27,7 @@ _TIME_NAMES = (
     re.compile(r"(?:second|sec|minute|hour|day|week|month|year)s?|jahr", re.IGNORECASE),
     re.compile(rf"T(?:[ _.]+(?i:{_TIME_UNIT}))?"),
 )
+_REPLICATE = re.compile(r"(?:tech(?:nical)?|bio(?:logical)?)?rep(?:l|licate|eat|etition)?(?:id|no)?[0-9.#]*")
 PLAINEST, CALENDAR_WORD, UNIT_WORD, CAPITAL_T = range(4)
 
 
@@ -45,6 +46,10 @@ def without_unit(header: str) -> str:
 
 def is_unit(cell: str) -> bool:
     return _UNIT_CELL.fullmatch(cell) is not None
+
+
+def is_replicate(header: str) -> bool:
+    return _REPLICATE.fullmatch(fold(header)) is not None
 
 
 def repeats_time(first: str, other: str) -> bool:

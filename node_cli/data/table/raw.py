@@ -171,6 +171,12 @@ class RawTable:
                 cells[row] = cells[row - 1]
         return cells
 
+    def unmerged(self, columns: Collection[int]) -> RawTable:
+        """With the `labels` of these columns as their cells."""
+        chosen = self.merged.keys() & set(columns)
+        texts = ["\n".join(self.labels(c)) if c in chosen else text for c, text in enumerate(self.texts)]
+        return replace(self, texts=texts)
+
     def title(self, column: int) -> str:
         return self.headers[column] or f"column_{column}"
 

@@ -53,6 +53,10 @@ class Record:
         mark = DECIMAL_MARKS.get(config.decimal or "")
         self.numbers = NumberReader(self.raw, whole, mark, config.missing, self.notes)
         self.roles = roles = assign_roles(self.numbers, self.request)
+        if self.raw.merged:  # A merged time or covariate holds for each of its rows.
+            shared = [*roles.clocks, *(roles.columns[name] for name in roles.covariates)]
+            self.raw = self.raw.unmerged(shared)
+            self.numbers = NumberReader(self.raw, whole, mark, config.missing, self.notes)
         self.times: Times | None = None
         dates = None
         if roles.time_parts:
@@ -66,7 +70,7 @@ class Record:
             raise too_large(self.raw.file, f"{MAX_CELLS:,} cells")
         self.parsed = {name: self._parsed(name, column) for name, column in roles.columns.items()}
         clock = None if self.times is None else self.times.values
-        self.groups = group_rows(self.raw, roles.trajectory, self._timed_rows(), clock, self.notes)
+        self.groups = group_rows(self.raw, roles.ids, self._timed_rows(), clock, self.notes)
         if self.times is not None and roles.time is not None and dates is None and not roles.time_parts:
             self.times, dates = with_days(
                 self.times, self.numbers, roles.time, [*self.groups.values()], config
@@ -88,7 +92,7 @@ class Record:
 
     @property
     def unused_columns(self) -> tuple[str, ...]:
-        clock = max([*self.roles.time_parts.values(), self.roles.time or 0])
+        clock = max(self.roles.clocks, default=0)
         kind = PLAIN_NUMBERS if self.times is None else self.times.kind
         helpers = set() if kind == PLAIN_NUMBERS else helper_columns(self.raw, clock, kind == NUMBERED_DAYS)
         return tuple(self.raw.shown(column) for column in self.unused if column not in helpers)
@@ -201,11 +205,10 @@ class Record:
 
     def _role_notes(self) -> list[str]:
         raw, roles, dt = self.raw, self.roles, self.config.dt
-        clocks = [*dict.fromkeys(roles.time_parts.values())] or [roles.time or 0]
-        time = f"time is {' and '.join(quoted(raw.shown(column)) for column in clocks)}"
-        time = f"rows are {dt} apart" if roles.time is None else time
-        ids = "" if roles.trajectory is None else f", trajectories by {quoted(raw.shown(roles.trajectory))}"
-        notes = [time + ids]
+        time, ids = (" and ".join(quoted(raw.shown(c)) for c in each) for each in (roles.clocks, roles.ids))
+        notes = [
+            (f"time is {time}" if time else f"rows are {dt} apart") + f", trajectories by {ids}" * bool(ids)
+        ]
         titles = {name: raw.shown(column) for name, column in roles.columns.items()}
         renamed = families(name for name, title in titles.items() if name != title).values()
         ends = [dict.fromkeys([names[0], names[-1]]) for names in renamed]

@@ -52,10 +52,19 @@ class Roles:
     ignore: dict[str, Column] = field(default_factory=dict)  # Name -> its key under `ignore`.
     texts: dict[str, int] = field(default_factory=dict)  # The columns that its conditions compare with text.
     time_parts: Parts = field(default_factory=dict)  # If `time` lists several; `time` is then the shortest.
+    groups: tuple[int, ...] = ()  # If `trajectory` lists several, those before the last.
 
     @property
-    def axes(self) -> set[int | None]:
-        return {self.time, self.trajectory, *self.time_parts.values()}
+    def ids(self) -> list[int]:
+        return [] if self.trajectory is None else [*self.groups, self.trajectory]
+
+    @property
+    def clocks(self) -> list[int]:
+        return [] if self.time is None else [*dict.fromkeys(self.time_parts.values())] or [self.time]
+
+    @property
+    def axes(self) -> set[int]:
+        return {*self.clocks, *self.ids}
 
 
 def assign_roles(numbers: NumberReader, request: Request) -> Roles:
@@ -65,7 +74,7 @@ def assign_roles(numbers: NumberReader, request: Request) -> Roles:
     headers.rename(config.columns, f"{request.key}.columns")
     required = _required(request)
     axes = dict.fromkeys(config.time_columns, "time")
-    axes |= {} if config.trajectory is None else {config.trajectory: "trajectory"}
+    axes |= dict.fromkeys(config.id_columns, "trajectory")
     headers.name_elements(wanted.arrays, {*required, *wanted.optional, *axes})
     # Match all names in one call, so that a loose match cannot take a column that another name has exactly.
     guessed = _guess_time(headers, numbers, request, [*required, *wanted.optional])
@@ -86,8 +95,8 @@ def assign_roles(numbers: NumberReader, request: Request) -> Roles:
     if time is not None and not parts:
         name = next((name for name, column in headers.names if column == time), "")
         parts = week_date_parts(numbers.raw, time, name)
-    ids = numbers.raw.ids if config.trajectory is None else found[config.trajectory]
-    roles = Roles(time, ids, time_parts=parts)
+    ids = [found[each] for each in config.id_columns]
+    roles = Roles(time, ids[-1] if ids else numbers.raw.ids, time_parts=parts, groups=tuple(ids[:-1]))
     named = [name for name in wanted.required if name in found]
     named += [name for each in request.conditions.values() for name in each.numbers]
     roles.texts = {name: found[name] for each in request.conditions.values() for name in each.texts}
@@ -229,7 +238,7 @@ def _guess_time(
     if config.time is not None or config.dt is not None:
         return None
     # A state called T or a covariate called day is not the time.
-    claimed = {str(name) for name in (*others, config.trajectory)}
+    claimed = {str(name) for name in (*others, *config.id_columns)}
     ranks: dict[int, list[int]] = {}
     titled = any(time_rank(name) is not None for name, _ in headers.names)
     for name, column in headers.names if titled else raw.aliases:

@@ -32,6 +32,10 @@ def _is_list_of(value: Any, check: Callable[[Any], bool]) -> bool:
     return isinstance(value, list) and all(map(check, value))
 
 
+def _is_parts(value: Any) -> bool:
+    return _is_column(value) or (_is_list_of(value, _is_column) and len(set(value)) == len(value) > 0)
+
+
 def _is_range(value: Any) -> bool:
     if not _is_list_of(value, lambda end: end is None or _is_count(end)) or len(value) != 2:
         return False
@@ -63,13 +67,10 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
         lambda v: isinstance(v, str) or _is_list_of(v, lambda p: isinstance(p, str)),
         "a file or a list",
     ),
-    "time": (
-        lambda v: _is_column(v) or (_is_list_of(v, _is_column) and len(set(v)) == len(v) > 0),
-        f"{_COLUMN}; or a list of different ones, such as [Year, Month]",
-    ),
+    "time": (_is_parts, f"{_COLUMN}; or a list of different ones, such as [Year, Month]"),
     "dt": (lambda v: _is_finite(v) and v > 0, "a positive number"),
     "start": (_is_finite, "a number; timestamps count from the first row, in dataset.time_unit"),
-    "trajectory": (_is_column, _COLUMN),
+    "trajectory": (_is_parts, f"{_COLUMN}; or a list of different ones, such as [Group, Mouse]"),
     "columns": (lambda v: isinstance(v, dict) and all(map(_is_column, v.values())), "{name: header, ...}"),
     "long": (
         lambda v: isinstance(v, dict) and set(v) == {"name", "value"} and all(map(_is_column, v.values())),
@@ -166,7 +167,7 @@ def reading_of(config: TableConfig, asked: Reading) -> Reading:
     separator = _SEPARATOR_NAMES.get(config.separator or "", config.separator)
     decimal = DECIMAL_MARKS.get(config.decimal or "")
     missing = frozenset(str(word).strip().lower() for word in config.missing)
-    time = next(iter(config.time_columns), None)
+    time, ids = next(iter(config.time_columns), None), next(reversed(config.id_columns), None)
     by_array = config.axes.items() if isinstance(config.axes, dict) else [(None, config.axes or [])]
     return Reading(
         separator,
@@ -179,7 +180,7 @@ def reading_of(config: TableConfig, asked: Reading) -> Reading:
         config.transpose,
         config.block,
         frozenset(str(config.columns.get(str(name), name)) for name in (*config.inputs, *config.covariates)),
-        config.columns.get(str(config.trajectory), config.trajectory),
+        config.columns.get(str(ids), ids),
         config.rows is not None,
         axes=tuple((name, tuple(words)) for name, words in by_array if words),
         time=config.columns.get(str(time or "t"), time),

@@ -11,7 +11,7 @@ from node_cli.data.reading import MAX_CELLS, quoted, too_large
 from node_cli.data.table.cells import Kind, is_number, kind_of
 from node_cli.data.table.durations import is_time_span
 from node_cli.data.table.layout import SUMMARY
-from node_cli.data.table.names import UNIT_WORD, fold, tidy, time_rank, unit_in, without_unit
+from node_cli.data.table.names import CALENDAR_WORD, UNIT_WORD, fold, tidy, time_rank, unit_in, without_unit
 from node_cli.data.table.raw import Merged, RawTable, Reading, Row, listed, on_lines
 from node_cli.data.table.visits import repeated_times, untimed_visits
 from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config, bad_data
@@ -134,8 +134,10 @@ class _Across:
         if not full:
             message = "No row has two or more values, so the time cannot run along one."
             raise bad_data(message, "Remove dataset.transpose, or set dataset.separator.", file)
-        clock = None if reading.has_dt else _clock(full, reading, file)
+        clock = None if reading.has_dt else _clock(every, reading, file)
         rows = _around(every, clock or full[0])
+        if clock and (titled := _with_titles_above(clock, every, reading)):
+            clock, rows = titled, [titled if row is clock else row for row in rows]
         span = _span(clock, rows, reading)
         notes = ["time runs along the rows" if clock is None else f"time runs along line {clock.line}"]
         if outside := [row.line for row in every if not rows[0].line <= row.line <= rows[-1].line]:
@@ -185,10 +187,11 @@ class _Across:
     def conditions(self, rows: list[Row]) -> list[Row]:
         """Those of the first rows that hold for the whole plate, as `Temp. [°C]` over its wells does."""
         names = [_joined(self.labels(row)) for row in rows]
-        count = 0
+        labels = ([*filter(None, self.labels(row))] for row in rows)
+        count, has_unit = 0, [len(each) == 1 and bool(unit_in(each[0])) for each in labels]
         while count < len(rows) - 1 and (
             _OF_CONDITIONS.fullmatch(fold(without_unit(names[count])))
-            or (unit_in(names[count]) and not unit_in(names[-1]))
+            or (has_unit[count] and not has_unit[-1])
         ):
             count += 1
         return rows[:count]
@@ -263,8 +266,9 @@ class _Across:
         )
 
 
-def _clock(full: list[Row], reading: Reading, file: str) -> Row:
+def _clock(every: list[Row], reading: Reading, file: str) -> Row:
     """The row of times, among those with several values."""
+    full = [row for row in every if row.values > 1]
     if reading.header:
         found = next((row for row in full if row.line == reading.header), None)
     elif isinstance(reading.time, int):
@@ -272,15 +276,32 @@ def _clock(full: list[Row], reading: Reading, file: str) -> Row:
     else:
         found = _guessed_clock(full, reading)
     if found is None:
-        labels = listed([quoted(_joined(_labels(row))) for row in full if any(_labels(row))])
-        fix = (
-            "Set dataset.time to its label or its position from 0, or dataset.dt to the time between columns."
-        )
-        message = "No row is plainly the time." + f" The rows are {labels}." * bool(labels)
-        if reading.trajectory is not None and not any(_has_ids(row, reading) for row in full):
-            message += f" Nor does dataset.trajectory, {quoted(str(reading.trajectory))}, begin any row."
+        message, fix = _no_clock(every, full, reading)
         raise DiagnosticError(Diagnostic(Code.BAD_DATA, message, fix, file=file, key="dataset.time"))
     return found
+
+
+def _no_clock(every: list[Row], full: list[Row], reading: Reading) -> tuple[str, str]:
+    """A message and its fix."""
+    above = (row for row in every if row.next_line == full[0].line)
+    if len(visits := [quoted(x) for row in above for x in row.filled if re.search("[0-9]", x)]) > 1:
+        fix = "If they are, write them as numbers or as Day 3. If not, set dataset.time to the row of times."
+        return f"The headers {listed(visits, 3)} cannot be read as times.", fix
+    labels = listed([quoted(_joined(_labels(row))) for row in full if any(_labels(row))])
+    message = "No row is plainly the time." + f" The rows are {labels}." * bool(labels)
+    if reading.trajectory is not None and not any(_has_ids(row, reading) for row in every):
+        message += f" Nor does dataset.trajectory, {quoted(str(reading.trajectory))}, begin any row."
+    fix = "Set dataset.time to its label or its position from 0, or dataset.dt to the time between columns."
+    return message, fix
+
+
+def _with_titles_above(clock: Row, every: list[Row], reading: Reading) -> Row | None:
+    """In a header of two rows, the upper may have the titles of the labels, the id's among them."""
+    above = next((row for row in every if row.next_line == clock.line and not row.values), None)
+    if above is None or _has_ids(clock, reading) or not _has_ids(above, reading):
+        return None
+    titles = [own or other for own, other in zip(_labels(clock), above.cells, strict=False)]
+    return replace(clock, cells=[*titles, *clock.cells[len(titles) :]])
 
 
 def _guessed_clock(full: list[Row], reading: Reading) -> Row | None:
@@ -290,6 +311,9 @@ def _guessed_clock(full: list[Row], reading: Reading) -> Row | None:
     is_apart = heading and index > 0 and first.line > full[index - 1].line + 1  # From a preamble.
     labelled = _labelled_time(full[index:] if is_apart else full, reading)
     label = labelled and _time_label(labelled, reading)
+    under = next((row for row in full if labelled and row.line == labelled.next_line), None)
+    if label and label[0] == CALENDAR_WORD and isinstance(under, _Visits) and _has_ids(under, reading):
+        return under  # The dates only say when those visits were.
     if heading and labelled is not heading and label and label[0] >= UNIT_WORD:
         return None  # `T` may be a temperature, and `Day` a label.
     return labelled or heading

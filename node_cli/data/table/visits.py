@@ -6,7 +6,7 @@ from itertools import groupby
 
 from node_cli.data.reading import quoted
 from node_cli.data.table.durations import is_numbered
-from node_cli.data.table.names import fold, tidy, without_unit
+from node_cli.data.table.names import fold, is_replicate, tidy, without_unit
 from node_cli.data.table.raw import Reading, Row, listed
 from node_cli.diagnostic import Code, Diagnostic, Severity
 
@@ -15,7 +15,6 @@ _VISIT = re.compile(
     r"|initial|start|eo[ts]|end(?:of(?:treatment|study)|point)?|final|terminal|follow-?up"
     r"|(?:visit|v|[dhmtwy]|tp|fu|mo|wk)-?[0-9]+"
 )
-OF_REPLICATES = re.compile(r"(?:tech(?:nical)?|bio(?:logical)?)?rep(?:l|licate|eat|etition)?(?:id|no)?")
 
 
 def untimed_visits(
@@ -46,7 +45,7 @@ def repeated_times(clock: Row, every: list[Row], span: range, file: str) -> Iter
         return
     above = (cell for row in every if row.next_line == clock.line for cell in _within(row, span))
     groups = [*dict.fromkeys(cell for cell in above if cell)]
-    if groups and all(OF_REPLICATES.fullmatch(fold(each).rstrip("0123456789.#")) for each in groups):
+    if groups and all(map(is_replicate, groups)):
         return
     severity: Severity = "warning" if len(groups) > 1 else "advice"
     if len(groups) > 1 or len([*groupby(times)]) > len(set(times)):

@@ -162,9 +162,9 @@ def _read(table: TableConfig, needed: Wanted, trained: Dataset) -> Dataset:
         return _load(table, needed, trained)
     except DiagnosticError as error:
         key = error.diagnostic.key
-        if key not in ("dataset.trajectory", f"dataset.columns.{table.trajectory}"):
+        if key not in ("dataset.trajectory", *(f"dataset.columns.{name}" for name in table.id_columns)):
             raise
-        columns = {name: at for name, at in table.columns.items() if name != table.trajectory}
+        columns = {name: at for name, at in table.columns.items() if name not in table.id_columns}
         dataset = _load(replace(table, trajectory=None, columns=columns), needed, trained)
         if any(each.lines is not None and (np.diff(each.lines) < 0).any() for each in dataset.trajectories):
             raise
