@@ -121,7 +121,14 @@ def _plot_bands(options: argparse.Namespace, trained: TrainedModel, prediction: 
 
     data = None if options.data or options.initial or options.set else trained.dataset
     path = options.plot or options.run / "plots" / "bands.png"
-    plot = bands_plot(prediction.table, prediction.covariates, trained.observables, data, options.bands)
+    plot = bands_plot(
+        prediction.table,
+        prediction.covariates,
+        trained.observables,
+        data,
+        options.bands,
+        trained.dataset.units,
+    )
     write_bytes(path, plot.png)
     say(f"Drew the bands in {path}.{plot.caption}")
 

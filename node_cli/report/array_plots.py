@@ -189,7 +189,10 @@ def profiles(curves: Curves) -> Iterator[Plot]:
     records = [record_of(curves, field, curves.shown[0]).snapshots() for field in shown]
     canvas = Canvas(len(shown), 1, (9, 3.8 if len(shown) == 1 else 2.8))
     for field, record in zip(shown, records, strict=True):
-        axes = canvas.panel(f"element of {field.name}", field.name, record.title)
+        units = {curves.with_unit(name, field.name) for name in field.columns if name in curves.measured}
+        axes = canvas.panel(
+            f"element of {field.name}", units.pop() if len(units) == 1 else field.name, record.title
+        )
         x, lines = field.first + np.arange(field.shape[0], dtype=np.float64), {}
         for t, data, model, colour in zip(
             record.t, record.layers[_DATA], record.model, COLOURS, strict=False

@@ -1,7 +1,7 @@
 """Lines and dots for any number of rows. One artist holds many trajectories, since artists are slow."""
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -17,7 +17,7 @@ from node_cli.training.timeline import Flags
 
 _MOST_DOTS, _BINS, _MOST_PATH_POINTS = 10_000, 1500, 20_000
 _WASH = "#bcdcf0"
-_EVENT_STYLES = (("^", COLOURS[3]), ("D", COLOURS[4]), ("s", COLOURS[5]), ("v", GREY))
+EVENT_STYLES = (("^", COLOURS[3]), ("D", COLOURS[4]), ("s", COLOURS[5]), ("v", GREY))
 
 
 def dot_handle(colour: str, marker: str = "o") -> Line2D:
@@ -124,15 +124,27 @@ def trajectory_lines(
     if not curves.labels or (x is not samples.t and len(x) > _MOST_PATH_POINTS):
         model_lines(canvas, axes, samples, x, y, np.isin(samples.owner, curves.shown))
         return
-    held_out = samples.timeline.split > 0
-    for index, (name, colour) in enumerate(zip(curves.labels, TRAJECTORY_COLOURS, strict=False)):
-        own = np.flatnonzero(samples.owner == index)
-        own = own[envelope(y[own])] if x is samples.t else own
+    rows = [np.flatnonzero(samples.owner == index) for index in range(len(curves.labels))]
+    rows = [own[envelope(y[own])] for own in rows] if x is samples.t else rows
+    named_lines(canvas, axes, curves, (x, y, samples.timeline.split > 0), rows)
+
+
+def named_lines(
+    canvas: Canvas,
+    axes: Axes,
+    curves: Curves,
+    table: tuple[Floats, Floats, Flags],
+    rows: list[Ints],
+    **look: Any,
+) -> None:
+    """`table` has x, y and what is held out, which is dashed. `rows` has each trajectory's."""
+    x, y, held_out = table
+    for own, name, colour in zip(rows, curves.labels, TRAJECTORY_COLOURS, strict=False):
         trained, tail = own[~held_out[own]], own[held_out[own]]
-        axes.plot(x[trained], y[trained], color=colour)
+        axes.plot(x[trained], y[trained], color=colour, **look)
         if len(tail):
             tail = np.append(trained[-1:], tail)
-            axes.plot(x[tail], y[tail], color=colour, linestyle="--")
+            axes.plot(x[tail], y[tail], color=colour, linestyle="--", **look)
         canvas.legend[name] = Line2D([], [], color=colour)
     if held_out.any():
         canvas.legend["held out"] = Line2D([], [], color=GREY, linestyle="--")
@@ -141,14 +153,29 @@ def trajectory_lines(
 def time_panel(canvas: Canvas, curves: Curves, name: str, title: str = "") -> Axes:
     axes = canvas.panel(curves.time_name, name, title)
     if curves.log_time:
-        t = curves.timeline.clock[curves.timeline.clock > 0]
-        axes.set_xscale("log", nonpositive="mask")
-        axes.set_xlim(t.min() / 1.5, t.max() * 1.5)
+        log_axis(axes, "x", np.append(curves.timeline.clock, curves.timeline.origin))
     return axes
 
 
+def log_axis(axes: Axes, which: Literal["x", "y"], values: Floats) -> None:
+    """For these values, of which none is negative. Zero gets a short linear stretch, so that it is drawn."""
+    set_scale, set_limits = (
+        (axes.set_xscale, axes.set_xlim) if which == "x" else (axes.set_yscale, axes.set_ylim)
+    )
+    least, greatest = float(values[values > 0].min()), float(values.max())
+    decades = math.log10(greatest) - math.log10(least)
+    margin = 10 ** (0.04 * decades)
+    if values.min() > 0:
+        set_scale("log")
+        set_limits(least / margin, greatest * margin)
+    else:
+        level = 10.0 ** math.floor(math.log10(least))
+        set_scale("symlog", linthresh=level, linscale=max(0.5, 0.1 * decades))
+        set_limits(-0.4 * level, greatest * margin)
+
+
 def event_markers(canvas: Canvas, axes: Axes, curves: Curves, indices: Ints) -> None:
-    for (name, (owners, t)), (marker, colour) in zip(curves.events.items(), _EVENT_STYLES, strict=False):
+    for (name, (owners, t)), (marker, colour) in zip(curves.events.items(), EVENT_STYLES, strict=False):
         if len(times := t[np.isin(owners, indices)]):
             along = axes.get_xaxis_transform()
             style = {"marker": marker, "color": colour, "markersize": 5, "linestyle": "", "zorder": 3}

@@ -2,7 +2,7 @@
 "use strict";
 
 const INK = "#22262b", GREY = "#8a929c", SOFT = "#5b636d", WASH = "#bcdcf0", LIMIT = "#d55e00";
-const WIDTH = 240, HEIGHT = 160, LEFT = 44, RIGHT = 10, TOP = 8, BOTTOM = 20, REST = 22;
+const WIDTH = 240, HEIGHT = 160, LEFT = 44, RIGHT = 10, TOP = 8, BOTTOM = 20, REST = 22, ZERO = 20;
 const SKIPPED = 3, PAGE_SIZES = [12, 48, 192];
 
 function filled(node, attributes, children) {
@@ -29,7 +29,7 @@ function attachNumbers(columns, numbers) {
   const starts = (counts) => counts.reduce((sums, n) => (sums.push(sums.at(-1) + n), sums), [0]);
   for (const column of columns) {
     for (const [key, length] of Object.entries(column.lengths)) column[key] = numbers.subarray(next, (next += length));
-    column.lineStarts = starts(column.lineCounts);
+    column.lineStarts = column.lineCounts && starts(column.lineCounts);
     column.starts = column.counts && starts(column.counts);
   }
 }
@@ -84,17 +84,25 @@ function shown(value, digits = 12) {
 }
 
 // A model that diverges must not flatten the data.
-function verticalExtent({ line, data }, log) {
+function croppedExtent({ line, data }, log) {
   const own = extent(data.map((p) => p.y), log);
   const all = extent([...line.map((p) => p.y), ...data.flatMap((p) => [p.y, p.low, p.high])], log);
   const span = own ? own[1] - own[0] : 0;
   return span && all[1] - all[0] > (data.length > 5 ? 5 : 1000) * span ? [Math.max(all[0], own[0] - 2 * span), Math.min(all[1], own[1] + 2 * span)] : all;
 }
 
-function frame(x, y, rest) {
+// Nor must one that rises from zero, on a logarithmic axis.
+function verticalExtent(rows, log) {
+  const ends = croppedExtent(rows, log), [own, model] = [rows.data, rows.line].map((each) => extent(each.map((p) => p.y), log));
+  if (!log || !own) return ends;
+  const least = Math.min(own[0], model?.[1] ?? Infinity);
+  return [Math.max(ends[0], least - Math.max(0.3, 0.1 * (own[1] - own[0]))), ends[1]];
+}
+
+function frame(x, y, rest, zero) {
   const floor = HEIGHT - BOTTOM, text = (at, anchor, words) => svg("text", { ...at, "text-anchor": anchor }, words);
   const long = x.ticks.some((tick) => shown(tick).length > 6);
-  const across = x.ticks.filter((_, i) => !long || i % 2 === 0).map((tick) => [x.place(tick), shown(tick)]).concat(rest ? [[rest, "∞"]] : []);
+  const across = x.ticks.filter((_, i) => !long || i % 2 === 0).map((tick) => [x.place(tick), shown(tick)]).concat(rest ? [[rest, "∞"]] : [], zero ? [[zero, "0"]] : []);
   const marks = across.map(([at]) => `M${at} ${floor}v3`).join("") + y.ticks.map((tick) => `M${LEFT} ${y.place(tick)}h-3`).join("");
   const squeezed = (words) => (words.length > 6 ? { textLength: LEFT - 6, lengthAdjust: "spacingAndGlyphs" } : {});
   return [
@@ -122,6 +130,16 @@ function bars(index, data, across, y) {
   return svg("path", { d, stroke: index.barsOnData ? GREY : WASH, "stroke-width": index.barsOnData ? 1 : 5 });
 }
 
+function eventMarks(index, trajectory, across) {
+  return index.events.flatMap((event) =>
+    Array.from(event.t.subarray(event.starts[trajectory], event.starts[trajectory + 1]), (since) => {
+      const t = since + index.origins[trajectory], at = { x: across(t), y: HEIGHT - BOTTOM - 0.5, "text-anchor": "middle" };
+      const symbol = svg("text", at, event.symbol, svg("title", {}, `${event.name} at t = ${shown(t, 7)}`));
+      symbol.style.fill = event.colour;
+      return symbol;
+    }));
+}
+
 // A value with no logarithm has no `y`, and is a ring on the axis.
 function mark(p, x, y, radius, words) {
   const tip = svg("title", {}, words);
@@ -137,23 +155,25 @@ function panel(index, column, trajectory, logarithmic) {
   const line = whole.line.filter((p) => timed || p.t === Infinity), rows = { line, data };
   const logTime = index.logTime && times.some((t) => t > 0 && t < Infinity);
   const span = logTime ? (extent(data.map((p) => p.t), true) ?? extent(times, true)) : extent(times, false);
-  const x = axis(span, logTime, LEFT + 10 * logTime, WIDTH - RIGHT - 1.5 * REST * resting);
+  const zero = logTime && times.includes(0) ? LEFT + 5 : 0;
+  const x = axis(span, logTime, LEFT + (zero && ZERO), WIDTH - RIGHT - 1.5 * REST * resting);
   const log = logarithmic && verticalExtent(rows, true) !== null, y = axis(verticalExtent(rows, log), log, HEIGHT - BOTTOM, TOP);
   const rest = !resting ? 0 : timed ? WIDTH - RIGHT - REST / 2 : (LEFT + WIDTH) / 2;
-  // On a logarithmic axis, zero is put at the edge.
-  const across = (t) => (t === Infinity ? rest : logTime ? Math.max(x.place(t), LEFT + 4) : x.place(t));
+  // A logarithmic axis has a linear stretch from zero to its first time.
+  const first = zero && 10 ** span[0], nearZero = (t) => +(zero + ((x.place(first) - zero) * t) / first).toFixed(1);
+  const across = (t) => (t === Infinity ? rest : zero && t < first ? nearZero(t) : x.place(t));
   const radius = data.length > 300 ? 0.9 : data.length > 60 ? 1.5 : 2.4;
   const words = (p) => `t = ${shown(p.t, 7)}: ${["≤ ", "", "≥ "][p.side + 1]}${shown(p.y, column.base ? 10 : 6)}`;
   const [dots, curves] = [data.map((p) => mark(p, across(p.t), log && p.y <= 0 ? null : y.place(p.y), radius, words(p))), modelLines(index, line, across, y)];
   const box = { x: LEFT, y: 0, width: WIDTH - LEFT, height: HEIGHT - BOTTOM };
-  const inside = svg("svg", { ...box, viewBox: Object.values(box).join(" ") }, bars(index, data, across, y), ...(radius < 2 ? [...dots, ...curves] : [...curves, ...dots]));
+  const inside = svg("svg", { ...box, viewBox: Object.values(box).join(" ") }, bars(index, data, across, y), ...eventMarks(index, trajectory, across), ...(radius < 2 ? [...dots, ...curves] : [...curves, ...dots]));
   const name = index.ids.length > 1 ? [html("b", {}, index.ids[trajectory]), " "] : [];
   const failed = line.some((p) => Number.isNaN(p.y)) ? [" ", html("em", {}, "not solved")] : [];
-  const picture = svg("svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img" }, ...frame(timed ? x : { ticks: [] }, y, rest), inside);
+  const picture = svg("svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img" }, ...frame(timed ? x : { ticks: [] }, y, rest, timed && zero), inside);
   return html("figure", {}, html("figcaption", {}, ...name, column.name, ...failed), picture);
 }
 
-function legend(index) {
+function legend(index, logarithmic) {
   const entry = (symbol, colour, words) => {
     const key = html("i", {}, symbol);
     key.style.color = colour;
@@ -164,10 +184,12 @@ function legend(index) {
   const entries = [
     index.order && entry("●", INK, "data"),
     has("split", SKIPPED) && entry("●", GREY, "not scored"),
+    logarithmic && index.columns.some((each) => each.data?.some((y) => y + each.base <= 0)) && entry("○", INK, "zero or less, on the axis"),
     has("side", -1) && entry("▽", LIMIT, "below a limit"),
     has("side", 1) && entry("△", LIMIT, "above a limit"),
     ...splits.map((split) => entry("━", index.colours[split], splits.length > 1 ? `model, ${index.splitNames[split]}` : "model")),
     index.bars && entry(index.barsOnData ? "│" : "▮", index.barsOnData ? GREY : WASH, index.bars),
+    ...index.events.map((event) => entry(event.symbol, event.colour, `event ${event.name}`)),
     html("span", {}, `across: ${index.time}`),
   ];
   return html("p", { class: "legend" }, ...entries.filter(Boolean));
@@ -199,14 +221,15 @@ function chosenPanels(index, chosen) {
 
 async function start(root) {
   const index = JSON.parse(root.dataset.index);
-  attachNumbers(index.columns, await unpacked(root.dataset.numbers));
-  const form = controls(index), grid = html("div", { class: "panels" }), place = html("span", { role: "status" });
+  attachNumbers([...index.columns, ...index.events], await unpacked(root.dataset.numbers));
+  const form = controls(index), grid = html("div", { class: "panels" }), place = html("span", { role: "status" }), key = html("div", {});
   const [back, forth] = ["‹ Previous", "Next ›"].map((words) => html("button", { type: "button" }, words));
   let page = 0;
   function draw() {
     const chosen = Object.fromEntries(new FormData(form)), panels = chosenPanels(index, chosen);
     const first = page * chosen.size, visible = panels.slice(first, first + +chosen.size), count = (n) => n.toLocaleString("en");
     grid.replaceChildren(...visible.map(([column, i]) => panel(index, column, i, "log" in chosen)));
+    key.replaceChildren(legend(index, "log" in chosen));
     place.textContent = panels.length ? `${count(first + 1)}–${count(first + visible.length)} of ${count(panels.length)} panels` : "Nothing matches.";
     [back.disabled, forth.disabled] = [page === 0, first + visible.length >= panels.length];
   }
@@ -215,7 +238,7 @@ async function start(root) {
   back.addEventListener("click", () => (page--, draw()));
   forth.addEventListener("click", () => (page++, draw()));
   if (chosenPanels(index, {}).length <= 2 * PAGE_SIZES[0]) form.elements.size.value = PAGE_SIZES[1];
-  root.prepend(form, html("div", { class: "pager" }, back, forth, place), legend(index), grid);
+  root.prepend(form, html("div", { class: "pager" }, back, forth, place), key, grid);
   draw();
 }
 

@@ -6,11 +6,12 @@ browser.js reads them. A panel is one column of one trajectory, and its rows lie
 import base64
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from node_cli.checks.render import printable
 from node_cli.data.dataset import SPLITS, Floats
@@ -19,13 +20,14 @@ from node_cli.report import artists
 from node_cli.report.canvas import COLOURS
 from node_cli.report.curves import Curves, Samples
 from node_cli.report.markup import Html, tag
-from node_cli.report.noise import SIGMA_BARS
+from node_cli.report.noise import SIGMA_BARS, has_log_noise
 from node_cli.report.series_plots import fit_panels, omitted
 
 _MOST_POINTS, _FEWEST, _MOST = 120_000, 12, 2000  # In all, and for a panel; of data and model each.
 _MOST_PANELS, _MOST_HIDDEN, _PROBES = 30_000, 6, 4
 _MOST_SMOOTH = 300  # Trajectories, beyond which a denser solve would be much of the report's time.
 _SKIPPED = 3  # In place of a split.
+_SYMBOLS = {"^": "▲", "D": "◆", "s": "■", "v": "▼"}  # For matplotlib's markers.
 
 
 @dataclass(frozen=True)
@@ -46,17 +48,20 @@ def browser(curves: Curves) -> Html:
     most = int(np.clip(_MOST_POINTS // max(1, panels), _FEWEST, _MOST))
     arrays: list[Floats] = []
     columns = [_column(curves, samples, each, most, arrays) for each in series]
+    events = list(_events(curves, most, arrays))
     note = "A panel for each trajectory and column." + omitted(len(series), len(every), "columns")
     note += " An array has a few of its elements." * bool(curves.fields)
     note += " The model is joined straight between the data's times." * (samples is curves.rows)
     if max(np.diff(curves.timeline.offsets)) > most:
         note += f" A long record is thinned to about {most:,} points, keeping its extremes."
+    if any(np.bincount(owners).max() > most for owners, _ in curves.events.values()):
+        note += f" At most {most:,} firings of an event are marked in a panel."
     return tag(
         "div",
         tag("p", f"{note} data.csv and predictions.csv have every number.", kind="note"),
         tag("noscript", tag("p", "These panels need JavaScript.")),
         id="browser",
-        **{"data-index": json.dumps(_index(curves, columns)), "data-numbers": _packed(arrays)},
+        **{"data-index": json.dumps(_index(curves, columns, events)), "data-numbers": _packed(arrays)},
     )
 
 
@@ -119,8 +124,25 @@ def _column(curves: Curves, samples: Samples, series: Series, most: int, arrays:
         }
         if noise := curves.noise.get(series.name):
             parts |= {"low": noise.low[rows] - base, "high": noise.high[rows] - base}
+    name = series.name if series.data is None else curves.with_unit(series.name)
+    return {"name": printable(name), "base": base, "lengths": _stored(parts, arrays)}
+
+
+def _events(curves: Curves, most: int, arrays: list[Floats]) -> Iterator[Any]:
+    """Likewise, for the times at which each event fires."""
+    origin = curves.timeline.origin
+    for (name, (owners, t)), (marker, colour) in zip(
+        curves.events.items(), artists.EVENT_STYLES, strict=False
+    ):
+        rows = _thinned(np.argsort(owners, kind="stable"), owners, t, most)
+        parts = {"counts": np.bincount(owners[rows], minlength=len(origin)), "t": (t - origin[owners])[rows]}
+        look = {"symbol": _SYMBOLS[marker], "colour": colour}
+        yield {"name": printable(name), **look, "lengths": _stored(parts, arrays)}
+
+
+def _stored(parts: Mapping[str, NDArray[Any]], arrays: list[Floats]) -> dict[str, int]:
     arrays += [each.astype(np.float64) for each in parts.values()]
-    return {"name": printable(series.name), "base": base, "lengths": {k: len(x) for k, x in parts.items()}}
+    return {key: len(each) for key, each in parts.items()}
 
 
 def _base(values: Floats) -> float:
@@ -136,7 +158,7 @@ def _thinned(rows: Ints, owner: Ints, values: Floats, most: int) -> Ints:
     return np.concatenate([each[artists.envelope(values[each], most // 2, most)] for each in pieces])
 
 
-def _index(curves: Curves, columns: list[Any]) -> dict[str, Any]:
+def _index(curves: Curves, columns: list[Any], events: list[Any]) -> dict[str, Any]:
     timeline = curves.timeline
     return {
         "ids": [printable(each.id) for each in curves.dataset.trajectories],
@@ -144,6 +166,7 @@ def _index(curves: Curves, columns: list[Any]) -> dict[str, Any]:
         "splits": timeline.split[timeline.offsets[1:] - 1].tolist(),
         "order": np.argsort(-misfits(curves), kind="stable").tolist() if curves.measured else None,
         "columns": columns,
+        "events": events,
         "splitNames": SPLITS,
         "colours": COLOURS[: len(SPLITS)],
         "time": printable(curves.time_name),
@@ -154,15 +177,23 @@ def _index(curves: Curves, columns: list[Any]) -> dict[str, Any]:
 
 
 def misfits(curves: Curves) -> Floats:
-    """Each trajectory's mean square residual, over the noise or else the column's spread; inf if unsolved."""
+    """Each trajectory's mean square residual, as the loss takes it; inf if the model gives none."""
     timeline, sums, counts = curves.timeline, np.zeros(len(curves.timeline)), np.zeros(len(curves.timeline))
     for name, data in curves.measured.items():
-        scored = np.isfinite(data) & ~timeline.skipped & (curves.sides[name] == 0)
-        noise, gaps = curves.noise.get(name), data - curves.rows.observables[name]
-        squares = np.nan_to_num(noise.residuals if noise else gaps / (np.nanstd(data) or 1)) ** 2
-        sums += np.where(scored, np.where(np.isnan(gaps), np.inf, squares), 0)
+        scored, model = curves.scored(name), curves.rows.observables[name]
+        failed = ~(model > 0) & (data > 0) if has_log_noise(curves.view, name) else np.isnan(model)
+        squares = np.nan_to_num(curves.residuals(name) / _scale(curves, name)) ** 2
+        sums += np.where(scored & failed, np.inf, squares)
         counts += scored
     return np.asarray(np.bincount(timeline.owner, sums) / np.bincount(timeline.owner, counts).clip(min=1))
+
+
+def _scale(curves: Curves, name: str) -> float:
+    """What makes columns comparable. Residuals over their noise already are, and so are logarithms."""
+    if name in curves.noise or (curves.log_loss and curves.view.config.loss.scale in (None, "none")):
+        return 1.0
+    data = curves.measured[name]
+    return float(np.nanstd(np.log(data[data > 0]) if curves.log_loss else data)) or 1.0
 
 
 def _packed(arrays: list[Floats]) -> str:

@@ -16,7 +16,7 @@ from node_cli.ode.system import Trigger
 from node_cli.report.canvas import TRAJECTORY_COLOURS
 from node_cli.report.fields import Field, drawable, find_fields
 from node_cli.report.grids import Firings, grids
-from node_cli.report.labels import trajectory_labels
+from node_cli.report.labels import in_unit, trajectory_labels
 from node_cli.report.noise import NOISE_BARS, SIGMA_BARS, Noise, known_noise, limits
 from node_cli.report.view import View
 from node_cli.training.simulation import Simulation, simulate
@@ -94,6 +94,23 @@ class Curves:
         return known_noise(self.view)
 
     @property
+    def log_loss(self) -> bool:
+        return self.view.config.loss.name == "log"
+
+    def residuals(self, name: str) -> Floats:
+        """As the loss takes them, but for a column's scale. NaN where a cell is not scored or has none."""
+        data, model = self.measured[name], self.rows.observables[name]
+        if name in self.noise:
+            gaps = self.noise[name].residuals
+        else:
+            gaps = drawable(np.log(data) - np.log(model)) if self.log_loss else data - model
+        return np.where(self.scored(name), gaps, np.nan)
+
+    def scored(self, name: str) -> Flags:
+        """The rows in which a column has an exact value that counts."""
+        return np.asarray(np.isfinite(self.measured[name]) & ~self.timeline.skipped & (self.sides[name] == 0))
+
+    @property
     def in_time(self) -> bool:
         """Whether anything is measured but steady states."""
         return bool(self.timeline.time.any() or not self.timeline.at_rest.any())
@@ -142,8 +159,12 @@ class Curves:
     @cached_property
     def log_time(self) -> bool:
         """Whether the samples span decades, and most would crowd at the start of a linear axis."""
-        t = self.timeline.clock[self.timeline.clock > 0]
-        if len(t) < 4 or self.timeline.origin.min() < 0 or not self.measured:
+        clock = self.timeline.clock
+        if (
+            len(t := clock[clock > 0]) < 4
+            or min(self.timeline.origin.min(), clock.min()) < 0
+            or not self.measured
+        ):
             return False
         return bool(t.max() >= 1000 * t.min() and np.median(t) < 0.03 * t.max())
 
@@ -189,7 +210,16 @@ class Curves:
     def time_name(self) -> str:
         source = self.view.config.dataset
         column = source.time if isinstance(source, TableConfig) else None
-        return f"t ({column})" if isinstance(column, str) and column != "t" else "t"
+        return in_unit(
+            "t", self.dataset.units.time or (column if isinstance(column, str) and column != "t" else "")
+        )
+
+    def with_unit(self, column: str, words: str = "") -> str:
+        """The words, or else the column's name, with the unit that the data state for it."""
+        return in_unit(words or column, self.dataset.units.columns.get(column))
+
+    def state_name(self, name: str) -> str:
+        return self.with_unit(self._columns_of_states.get(name, ""), name)
 
     def state_data(self, name: str) -> Floats | None:
         """The measurements of a state that is observed directly, without those that are only limits."""

@@ -82,13 +82,12 @@ def time_bins(x: Floats, pixels: int) -> tuple[Floats, Ints, Flags]:
 
 def paint_over_time(canvas: Canvas, axes: Axes, t: Floats, values: Floats, scale: Scale) -> bool:
     """`values` has a row for each time. Returns whether any cells share a pixel."""
-    logarithmic = axes.get_xscale() == "log" and t[-1] > 0
-    t, values = (t[t > 0], values[t > 0]) if logarithmic else (t, values)
-    ends, along, far = time_bins(np.log(t) if logarithmic else t, int(axes.bbox.width))
+    stretch = axes.xaxis.get_transform()
+    ends, along, far = time_bins(stretch.transform(t), int(axes.bbox.width))
     across = _bins(values.shape[1], axes.bbox.height)
     pixels = np.where(far[:, None], np.nan, pooled(values, along, across, scale.signed))
     _paint(canvas, axes, pixels.T[::-1], scale)
-    axes.set_xlim(*(np.exp(ends) if logarithmic else ends))
+    axes.set_xlim(*stretch.inverted().transform(ends))
     if 2 < len(t) <= _MOST_MARKS and np.ptp(np.diff(t)) > 0.01 * np.ptp(t) / len(t):
         style = {"color": INK, "markeredgewidth": 0.8, "markersize": 4, "clip_on": False, "linestyle": ""}
         above = {"transform": axes.get_xaxis_transform(), "marker": 2}

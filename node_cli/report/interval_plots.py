@@ -10,10 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from node_cli.data.dataset import Dataset, Trajectory, censoring_column
+from node_cli.data.dataset import Dataset, Trajectory, Units, censoring_column
 from node_cli.report import artists
 from node_cli.report.canvas import COLOURS, GREY, INK, TRAJECTORY_COLOURS, Canvas, Plot, house_style
-from node_cli.report.labels import trajectory_labels
+from node_cli.report.labels import in_unit, trajectory_labels
 from node_cli.report.series_plots import omitted
 from node_cli.training.intervals import Interval, Profile
 
@@ -60,11 +60,13 @@ def bands_plot(
     observables: Sequence[str],
     data: Dataset | None,
     level: float,
+    units: Units | None = None,
 ) -> Plot:
     """A few trajectories share a column's panel, in a colour each. More have a panel each.
 
     The observables come first. The caption says what is left out.
     """
+    units = units or Units()
     finite = table[np.isfinite(table["t"])]
     paths = {
         str(name): rows for name, rows in (finite if len(finite) else table).groupby("trajectory", sort=False)
@@ -80,7 +82,11 @@ def bands_plot(
     with house_style():
         canvas = Canvas.for_series(count) if together else Canvas(count, min(len(groups), 4), (3, 2.4))
         for name, group in product(names, groups):
-            axes = canvas.panel("t", name, "" if together else labels[group[0]])
+            axes = canvas.panel(
+                in_unit("t", units.time),
+                in_unit(name, units.columns.get(name)),
+                "" if together else labels[group[0]],
+            )
             for each, colour in zip(group, TRAJECTORY_COLOURS, strict=False):
                 if name in observables and each in measured:
                     _data(canvas, axes, measured[each], paths[each], name, colour if len(group) > 1 else INK)
@@ -125,7 +131,8 @@ def _bands(axes: Axes, paths: list[pd.DataFrame], name: str, logarithmic: bool) 
     axes.autoscale_view()
     middles = np.concatenate([middle for _, middle, _, _ in bands])
     if logarithmic and middles.min() > 0 and middles.max() > 100 * middles.min():
-        axes.set(yscale="log", ylim=(middles.min() / 3, 3 * middles.max()))
+        drawn = np.concatenate([np.asarray(line.get_ydata(), float) for line in axes.lines])  # With the data.
+        axes.set(yscale="log", ylim=(np.nanmin(drawn) / 3, 3 * np.nanmax(drawn)))
     bottom, top = axes.get_ylim()
     for (t, _, low, high), colour in zip(bands, TRAJECTORY_COLOURS, strict=False):
         ends = np.maximum(low, bottom), np.minimum(high, top)

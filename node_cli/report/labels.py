@@ -1,5 +1,6 @@
 """Text for matplotlib that needs no mathtext and only glyphs that the fonts have."""
 
+import re
 from collections.abc import Mapping
 from functools import cache
 
@@ -28,14 +29,16 @@ def label(text: str, longest: int = 36) -> str:
     return text if len(text) <= longest else f"{text[: longest - 1 - tail]}…{text[-tail:]}"
 
 
+def in_unit(name: str, unit: str | None) -> str:
+    return f"{name} ({unit})" if unit and unit not in re.findall(r"[(\[](.*?)[)\]]", name) else name
+
+
 def trajectory_labels(covariates: Mapping[str, Mapping[str, float]]) -> list[str]:
     """By id. One that is only a number gets the covariates that vary, if there are one or two."""
-    if not all(name.isdigit() for name in covariates):
-        return list(covariates)
     every = list(covariates.values())
-    varied = [name for name in every[0] if any(each[name] != every[0][name] for each in every)]
-    if not 0 < len(varied) <= 2:
-        return [f"trajectory {name}" for name in covariates]
+    varied = [name for name in every[0] if any(each.get(name) != every[0][name] for each in every)]
+    if not (0 < len(varied) <= 2 and all(name.isdigit() for name in covariates)):
+        return [f"trajectory {name}" if name.isdigit() else name for name in covariates]
     values = (", ".join(f"{name} = {each[name]:.4g}" for name in varied) for each in every)
     return [f"{name}: {text}" for name, text in zip(covariates, values, strict=True)]
 

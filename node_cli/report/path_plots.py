@@ -32,7 +32,7 @@ def phase(curves: Curves) -> Iterator[Plot]:
     pairs, smooth = list(combinations(names, 2)), curves.smooth
     canvas = Canvas(len(pairs), 3, (5.4, 4.6) if len(pairs) == 1 else (3.5, 3.3))
     for x, y in pairs:
-        axes = canvas.panel(x, y)
+        axes = canvas.panel(curves.state_name(x), curves.state_name(y))
         data = curves.state_data(x), curves.state_data(y)
         _data(canvas, axes, curves, *data)
         _paths(canvas, axes, curves, smooth.states[x], smooth.states[y])

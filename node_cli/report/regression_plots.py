@@ -35,7 +35,10 @@ def regression(curves: Curves) -> Iterator[Plot]:
     )
     for name in names:
         for text, x in inputs.items():
-            axes, model = canvas.panel(text, name), curves.rows.observables[name]
+            axes, model = (
+                canvas.panel(curves.with_unit(text), curves.with_unit(name)),
+                curves.rows.observables[name],
+            )
             _data(canvas, axes, x, curves.measured[name], timeline.split)
             if alone:
                 order = np.argsort(x)

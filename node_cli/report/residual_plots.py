@@ -10,6 +10,7 @@ from node_cli.data.dataset import Floats
 from node_cli.report import artists
 from node_cli.report.canvas import COLOURS, GREY, Canvas, Plot
 from node_cli.report.curves import Curves
+from node_cli.report.digest import counted
 from node_cli.report.fields import Field
 from node_cli.report.labels import label
 from node_cli.report.noise import has_log_noise
@@ -47,7 +48,7 @@ def against_model(curves: Curves, pairs: dict[str, Pairs], apart: bool) -> Canva
         size = {1: (5.2, 4.4), 2: (4.4, 3.8)}.get(len(pairs), (3.0, 2.9))
         canvas = Canvas(len(pairs), 2 if len(pairs) == 4 else 3, size)
         for name, each in pairs.items():
-            axes = canvas.panel("predicted", "observed", name)
+            axes = canvas.panel("predicted", "observed", curves.with_unit(name))
             _by_split(canvas, axes, curves, each)
             _diagonal(canvas, axes, curves, {name: each})
         canvas.drop_repeated_labels()
@@ -113,33 +114,47 @@ def residuals(curves: Curves) -> Iterator[Plot]:
     for field in fields:
         _array_residuals(canvas, curves, field)
     for name in names:
-        model, noise = curves.rows.observables[name], curves.noise.get(name)
-        gaps = noise.residuals if noise else curves.measured[name] - model
-        gaps = np.where(timeline.skipped | (curves.sides[name] != 0), np.nan, gaps)
-        y = "residual / noise" if noise else "residual"
+        y, x = _kind(curves, name), timeline.t if timed else curves.rows.observables[name]
         axes = artists.time_panel(canvas, curves, y, name) if timed else canvas.panel("model", y, name)
-        for level in (0, -2, 2) if noise else (0,):
+        for level in (0, -2, 2) if name in curves.noise else (0,):
             axes.axhline(level, color=GREY, linewidth=0.7, zorder=1, linestyle=":" if level else "-")
-        artists.dots_by_split(canvas, axes, timeline.t if timed else model, gaps, timeline.split)
+        artists.dots_by_split(canvas, axes, x, curves.residuals(name), timeline.split)
     if not timeline.split.any():
         canvas.legend.clear()
     canvas.drop_repeated_labels()
-    yield canvas.finish("residuals", _caption(curves, names))
+    caption = _caption(curves, [*names, *(name for each in fields for name in _elements(curves, each))])
+    yield canvas.finish("residuals", caption + omitted(len(names), len(curves.columns), "columns"))
+
+
+def _kind(curves: Curves, name: str) -> str:
+    if name in curves.noise:
+        return "residual / noise"
+    return "log(data / model)" if curves.log_loss else curves.with_unit(name, "residual")
 
 
 def _caption(curves: Curves, names: list[str]) -> str:
     scaled = not curves.noise.keys().isdisjoint(names)
-    units = "over the noise's sd or scale where that is known" if scaled else "in the data's units"
-    caption = f"Data minus model, {units}. A pattern means that the model leaves something out."
+    caption = "The natural logarithm of data over model" if curves.log_loss else "Data minus model"
+    if scaled or not curves.log_loss:
+        caption += ", over the noise's sd or scale where that is known" if scaled else ", in the data's units"
+    caption += ". A pattern means that the model leaves something out."
     caption += " Censored values are left out." * any(curves.sides[name].any() for name in names)
-    return caption + omitted(len(names), len(curves.columns), "columns")
+    if lost := sum(int((curves.scored(name) & np.isnan(curves.residuals(name))).sum()) for name in names):
+        caption += f" Left out: {counted(lost, 'value')} with no finite residual."
+    return caption
+
+
+def _elements(curves: Curves, field: Field) -> list[str]:
+    return [name for name in field.columns if name in curves.measured]
 
 
 def _array_residuals(canvas: Canvas, curves: Curves, field: Field) -> None:
-    assert field.data is not None
-    timeline = curves.timeline
-    known = np.isfinite(field.data) & ~timeline.skipped[:, None] & (curves.sides_of(field) == 0)
-    squares = np.where(known, field.data - field.model(curves.rows.simulation), 0) ** 2
-    axes = artists.time_panel(canvas, curves, "RMS residual", field.name)
+    timeline, names = curves.timeline, _elements(curves, field)
+    gaps = np.column_stack([curves.residuals(name) for name in names])
+    kinds = {_kind(curves, name) for name in names}
+    axes = artists.time_panel(
+        canvas, curves, f"RMS {kinds.pop() if len(kinds) == 1 else 'residual'}", field.name
+    )
     axes.axhline(0, color=GREY, linewidth=0.7, zorder=1)
-    artists.dots_by_split(canvas, axes, timeline.t, np.sqrt(squares.sum(1) / known.sum(1)), timeline.split)
+    sizes = np.sqrt(np.nansum(gaps**2, 1) / np.isfinite(gaps).sum(1))
+    artists.dots_by_split(canvas, axes, timeline.t, sizes, timeline.split)

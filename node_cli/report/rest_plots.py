@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from node_cli.report import artists
 from node_cli.report.canvas import COLOURS, Canvas, Plot
 from node_cli.report.curves import Curves
 from node_cli.report.residual_plots import against_model, measured_pairs, observed
@@ -27,12 +28,12 @@ def steady_states(curves: Curves) -> Iterator[Plot]:
     order = np.flatnonzero(rows)[np.argsort(x[rows], kind="stable")]
     doses = x[order]
     for name in list(pairs)[:MOST_PANELS]:
-        axes = canvas.panel(condition, f"{name} at rest")
+        axes = canvas.panel(curves.with_unit(condition), curves.with_unit(name, f"{name} at rest"))
         measurements(canvas, axes, curves, name, x, order)
         model = curves.rows.observables[name][order]
         (canvas.legend["model"],) = axes.plot(doses, model, ".-", color=COLOURS[0], linewidth=1.2)
-        if doses[0] >= 0 and doses[-1] > _DECADES * (least := doses[doses > 0].min()):
-            axes.set_xscale("log") if doses[0] else axes.set_xscale("symlog", linthresh=least)
+        if doses[0] >= 0 and doses[-1] > _DECADES * doses[doses > 0].min():
+            artists.log_axis(axes, "x", doses)
     yield canvas.finish("steady", caption + omitted(MOST_PANELS, len(pairs), "columns"))
     if not curves.in_time:
         yield from observed(curves)

@@ -11,7 +11,7 @@ from matplotlib.lines import Line2D
 from node_cli.data.dataset import Floats
 from node_cli.ode.problem import Ints
 from node_cli.report import artists
-from node_cli.report.canvas import GREY, INK, TRAJECTORY_COLOURS, Canvas, Plot
+from node_cli.report.canvas import GREY, INK, Canvas, Plot
 from node_cli.report.curves import Curves
 from node_cli.report.fields import drawable
 
@@ -55,7 +55,7 @@ def fit(curves: Curves) -> Iterator[Plot]:
     names, indices = (set(each) for each in zip(*panels, strict=True))
     canvas = _fit_canvas(len(panels), len(names), len(indices), crowded)
     for name, index in panels:
-        axes = artists.time_panel(canvas, curves, name, _title(curves, index))
+        axes = artists.time_panel(canvas, curves, curves.with_unit(name), _title(curves, index))
         _data_and_model(canvas, axes, curves, name, index, (-np.inf, np.inf))
         artists.event_markers(canvas, axes, curves, np.array([index]))
         if crowded:
@@ -63,8 +63,9 @@ def fit(curves: Curves) -> Iterator[Plot]:
             first = max(0, (9 * len(t)) // 10 - _DETAIL)
             window = t[first], t[min(first + _DETAIL, len(t) - 1)]
             axes.axvspan(*window, color=GREY, alpha=0.35, linewidth=0.5, zorder=0)
-            axes = canvas.panel(curves.time_name, name, "close view")
+            axes = canvas.panel(curves.time_name, curves.with_unit(name), "close view")
             _data_and_model(canvas, axes, curves, name, index, window)
+            artists.event_markers(canvas, axes, curves, np.array([index]))
     canvas.drop_repeated_labels()
     caption = "The data, and the model simulated from the start of each trajectory."
     left_out = omitted(len(panels), sum(map(len, curves.timed.values())), "panels")
@@ -127,7 +128,7 @@ def unmeasured(curves: Curves) -> Iterator[Plot]:
         if len(indices) <= 3:
             artists.event_markers(canvas, axes, curves, indices)
     for name in inputs:
-        _input(canvas, artists.time_panel(canvas, curves, name), curves, name)
+        _input(canvas, artists.time_panel(canvas, curves, curves.with_unit(name)), curves, name)
     parts = ["the model's unmeasured states and observables"] * bool(names) + ["the inputs"] * bool(inputs)
     caption = f"Over time: {', and '.join(parts)}." + omitted(len(names), len(hidden), "of the model's")
     caption += omitted(len(indices), len(curves.dataset.trajectories), "trajectories")
@@ -141,11 +142,9 @@ def _input(canvas: Canvas, axes: Axes, curves: Curves, name: str) -> None:
     rows = rows[artists.envelope(values[rows])]
     style = "steps-post" if curves.dataset.hold == "previous" else "default"
     look: Any = {"linewidth": 0.9 if len(rows) < 2000 else 0.4, "drawstyle": style}
-    for index, (title, colour) in enumerate(zip(curves.labels, TRAJECTORY_COLOURS, strict=False)):
-        own = rows[timeline.owner[rows] == index]
-        axes.plot(timeline.t[own], values[own], color=colour, **look)
-        canvas.legend[title] = Line2D([], [], color=colour)
     if curves.labels:
+        each = [rows[timeline.owner[rows] == index] for index in range(len(curves.labels))]
+        artists.named_lines(canvas, axes, curves, (timeline.t, values, timeline.split > 0), each, **look)
         return
     path = (artists.with_gaps(each[rows], timeline.owner[rows]) for each in (timeline.t, values))
     axes.plot(*path, color=INK, alpha=0.7, **look)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.lines import Line2D
@@ -42,11 +43,20 @@ def _places(axis: Axis, most: int) -> list[float]:
     if axis.get_scale() == "log" and high > 6 * low:
         locator: Any = LogLocator(subs=(1,) if high > 100 * low else (1, 2, 5), numticks=most + 2)
     elif axis.get_scale() == "symlog":
-        locator = axis.get_major_locator()
-        locator.set_params(numticks=most + 2)
+        return _about_zero(axis, most)
     else:
         locator = MaxNLocator(most, steps=[1, 2, 5, 10], min_n_ticks=3)
     return [float(x) for x in locator.tick_values(low, high) if low <= x <= high]
+
+
+def _about_zero(axis: Axis, most: int) -> list[float]:
+    """Of a logarithmic axis with a linear stretch: zero, and the powers of ten that keep clear of it."""
+    locator: Any = axis.get_major_locator()
+    locator.set_params(numticks=most + 2)
+    (low, high), stretch = sorted(axis.get_view_interval()), axis.get_transform()
+    powers = np.array([x for x in locator.tick_values(low, high) if x and low <= x <= high])
+    clear = np.abs(stretch.transform(powers)) > 0.55 / most * np.ptp(stretch.transform(np.array([low, high])))
+    return sorted([*powers[clear].tolist(), *[0.0] * int(low <= 0 <= high)])
 
 
 def _along_x(axes: Axes, ticks: list[float], labels: list[str], offset: str) -> None:

@@ -130,7 +130,7 @@ def _scale(axes: Axes, losses: Floats, steps: int) -> None:
     known = losses[np.isfinite(losses)]
     positive = known[known > 0]
     if len(positive) and known.min() >= 0 and positive.max() > 5 * positive.min():
-        axes.set_yscale("log", nonpositive="mask")
+        artists.log_axis(axes, "y", known)
     elif len(positive) and known.min() < 0 and positive.max() > -20 * known.min():
         axes.set_yscale("symlog", linthresh=10 ** np.ceil(np.log10(-known.min())))
     if not len(known):

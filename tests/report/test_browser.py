@@ -23,7 +23,7 @@ def unpacked(html):
     index, numbers = (unescape(re.search(f'data-{key}="([^"]*)"', html)[1]) for key in ("index", "numbers"))
     planes = np.frombuffer(zlib.decompress(base64.b64decode(numbers)), np.uint8).reshape(4, -1)
     index, rest = json.loads(index), planes.T.copy().view("<f4").ravel()
-    for column in index["columns"]:
+    for column in (*index["columns"], *index["events"]):
         for key, length in column["lengths"].items():
             column[key], rest = rest[:length], rest[length:]
     assert not len(rest)
@@ -120,3 +120,38 @@ def test_the_controls_reach_every_trajectory(view_of, tmp_path):
     (copy := tmp_path / "read.html").write_text(re.sub("<meta http-equiv[^>]*>", "", page) + READER, "utf-8")
     seen = re.search("<title>(.*?)</title>", in_chromium(copy, tmp_path / "profile"))[1]
     assert json.loads(seen) == [ids, "s29", ["s2", *ids[:19:-1]]]
+
+
+def dosed(view_of, **more):
+    """Each subject has its dose at another time, from which the model rises from zero."""
+    rows = [(i, t, "", y) for i in range(13) for t, y in ((0, 0), (1e-3, ""), (2, 0.5), (3, 0.9))]
+    rows = sorted([*rows, *((i, 1 + i / 16, 1, "") for i in range(13))])
+    table = "id,t (h),amount,y (mg)\n" + "".join(",".join(map(str, row)) + "\n" for row in rows)
+    events = {"<dose>": {"rows": "amount", "set": {"z": "z + amount"}}}
+    model = {**DECAY, "states": {"y": 0, "z": 0}, "equations": {"y": "k*z", "z": "-k*z"}, "events": events}
+    return view_of("engine=torch", table=table, model=model, dataset=BY_ID, **more)
+
+
+def test_the_panels_have_events_and_units(view_of):
+    index = unpacked(browser.browser(Curves(dosed(view_of))))
+    (event,) = index["events"]
+    assert event["counts"].tolist() == [1] * 13 and event["t"].tolist() == [1 + i / 16 for i in range(13)]
+    assert (index["time"], index["columns"][0]["name"]) == ("t (h)", "y (mg)")
+
+
+LOG_SCALE = """<script>setTimeout(async () => {
+  while (!document.querySelector(".panels b")) await new Promise((done) => setTimeout(done, 50));
+  document.querySelector("form").elements.log.click();
+})</script>"""
+
+
+@pytest.mark.exhaustive
+def test_a_log_scale_follows_the_data_and_says_where_zero_is(view_of, tmp_path):
+    page = (dosed(view_of, report=True).folder / "report.html").read_text("utf-8")
+    (copy := tmp_path / "log.html").write_text(
+        re.sub("<meta http-equiv[^>]*>", "", page) + LOG_SCALE, "utf-8"
+    )
+    drawn = in_chromium(copy, tmp_path / "profile").partition('id="browser"')[2].partition("</section>")[0]
+    ticks = [float(each) for each in re.findall('text-anchor="end">([^<]*)<', drawn)]
+    assert 0.02 < min(ticks) < 0.5 and "zero or less" in drawn
+    assert drawn.count("<title>&lt;dose&gt; at t = 1") == 13
