@@ -20,7 +20,7 @@ from node_cli.cli.jobs import Runner
 from node_cli.cli.sweep_job import StopFile, Task
 from node_cli.cli.sweep_launcher import PreparedLoader, Supervisor, SweepStopped
 from node_cli.cli.sweep_space import SearchSpace, is_swept
-from node_cli.cli.sweep_summary import Row, print_summary
+from node_cli.cli.sweep_summary import print_summary
 from node_cli.config.compose import Plan, find_file, folder_setting, sort_overrides
 from node_cli.config.interpolation import escaped
 from node_cli.config.loader import make_callbacks
@@ -64,7 +64,7 @@ def run_sweep(arguments: Arguments, compose: Compose, runner: Runner) -> int:
         folders.release(folder)
         if not supervisor.rows:
             _remove(folder, is_new)
-    return _finish(supervisor.rows, folder, number)
+    return _finish(supervisor, number)
 
 
 def _master(loader: PreparedLoader, compose: Compose, fixed: list[str]) -> DictConfig:
@@ -105,7 +105,7 @@ def _sweep(supervisor: Supervisor, context: HydraContext, task: Task) -> None:
     if master.hydra.sweeper.get("storage"):
         from node_cli.cli.sweep_study import open_study
 
-        open_study(master.hydra.sweeper)
+        supervisor.earlier = open_study(master.hydra.sweeper, supervisor.space)
     try:
         sweeper: Any = Plugins.instance().instantiate_sweeper(
             config=master, hydra_context=context, task_function=task
@@ -152,9 +152,9 @@ def _remove(folder: Path, is_new: bool) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _finish(rows: list[Row], folder: Path, signal_number: int) -> int:
-    if rows:
-        print_summary(rows, folder)
+def _finish(supervisor: Supervisor, signal_number: int) -> int:
+    if rows := supervisor.rows:
+        print_summary(rows, supervisor.folder, supervisor.earlier)
     if signal_number:
         print("The sweep was stopped. `node-train resume=FOLDER` carries on any of its jobs.")
         return 128 + signal_number

@@ -12,7 +12,7 @@ from omegaconf import DictConfig
 
 from node_cli.cli.sweep_job import Progress, StopFile
 from node_cli.cli.sweep_space import SearchSpace
-from node_cli.cli.sweep_summary import Row, write_summary
+from node_cli.cli.sweep_summary import EarlierBest, Row, write_summary
 from node_cli.config import interpolation, stored
 from node_cli.config.compose import Plan, check_files, folder_setting, open_job
 from node_cli.config.hints import UnknownKeyError
@@ -52,6 +52,7 @@ class Supervisor:
     folder: Path
     stop: StopFile
     rows: list[Row] = field(default_factory=list)
+    earlier: EarlierBest | None = None
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> list[JobReturn]:
         rows = [self._row(initial_job_idx + index, each) for index, each in enumerate(job_overrides)]

@@ -32,6 +32,19 @@ class Row:
         return next((score for score in scores if score is not None), None)
 
 
+@dataclass(frozen=True)
+class EarlierBest:
+    """The best trial that a stored study had before this sweep."""
+
+    objective: float
+    overrides: str
+    maximised: bool
+
+    def beats(self, rows: Sequence[Row]) -> bool:
+        scores = (row.objective for row in rows if row.objective is not None)
+        return all(self.objective > score if self.maximised else self.objective < score for score in scores)
+
+
 def criterion(rows: Sequence[Row]) -> str:
     """The field to rank by: one that every completed job has, since two kinds of score do not compare."""
     done = [row.outcome for row in rows if row.objective is not None]
@@ -75,7 +88,7 @@ def write_summary(rows: Sequence[Row], folder: Path) -> None:
     write_csv(frame.astype({"rank": "Int64"}), folder / SUMMARY)
 
 
-def print_summary(rows: Sequence[Row], folder: Path) -> None:
+def print_summary(rows: Sequence[Row], folder: Path, earlier: EarlierBest | None) -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Column, Table
@@ -99,6 +112,8 @@ def print_summary(rows: Sequence[Row], folder: Path) -> None:
     for row in rows:
         for remark in _remarks(row.outcome):
             print(f"Job {row.number} {remark}")
+    if earlier and earlier.beats(rows):
+        print(f"An earlier trial of the study is better: {earlier.objective:.6g}, with {earlier.overrides}")
     print(f"Summary: {folder / SUMMARY}")
 
 

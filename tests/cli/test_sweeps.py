@@ -167,10 +167,15 @@ def test_a_study_in_a_database_is_carried_on(runner, cwd, capsys):
     stored = [*OPTUNA, "hydra.sweeper.storage=sqlite:///study.db", "hydra.sweeper.n_trials=2"]
     runner.script = lambda job: {"loss": float(len(runner.jobs))}
     assert main([*stored, "solver=rk4,heun"]) == 0
+    assert "earlier trial" not in capsys.readouterr().out
     assert main([*stored, "solver=rk4,heun", "hydra.sweep.dir=more"]) == 0
+    assert f"is better: 1, with solver={runner.jobs[0].config.solver.name}\n" in capsys.readouterr().out
     study = optuna.load_study("node-train", "sqlite:///study.db")
     assert [trial.value for trial in study.trials] == [1, 2, 3, 4]
     assert yaml.safe_load((cwd / "more/optimization_results.yaml").read_text())["best_value"] == 1
+    runner.script = lambda job: {"loss": 1.0}
+    assert main([*stored, "solver=rk4,heun", "hydra.sweep.dir=as-good"]) == 0
+    assert "earlier trial" not in capsys.readouterr().out
     assert main([*stored, "solver=rk4,euler", "hydra.sweep.dir=other"]) == 2
     assert "study_name" in capsys.readouterr().err
 
