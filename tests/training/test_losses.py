@@ -81,6 +81,6 @@ def test_parameters_that_appear_only_as_a_product_cannot_be_told_apart(tmp_path)
     }
     run = fit(tmp_path, {"t": T, "y": Y}, model)
     (finding,) = (finding for finding in run.findings if finding["code"] == "not-identifiable")
-    assert finding["message"].endswith("a, b.")
+    assert finding["message"].endswith("a, b.") and "network" not in finding["fix"]
     assert [each["stderr"] is None for each in run.result.parameters.values()] == [True, True, False]
     assert not fit(tmp_path, {"t": T, "y": Y}, model, "model.parameters.b=2").codes

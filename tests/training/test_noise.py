@@ -1,11 +1,14 @@
 """Noise of unequal size, noise that is correlated in space, and a misfit in one place."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 from scipy.ndimage import gaussian_filter
 from scipy.signal import lfilter
 
+from node_cli.runner.inference.reopened import caveats
 from node_cli.training.backend import Ranks
 from node_cli.training.least_squares import Jacobian, NormalEquations, dense_columns
 from node_cli.training.misfit import Errors
@@ -76,7 +79,25 @@ def test_an_arrays_uncertainty_is_taken_element_by_element(tmp_path, text):
     run = fit(tmp_path, table(c=data, sd=sigma) | {"one": 1 + 0 * T}, MODEL, f"loss.sigma.c={text}")
     fitted = np.exp(-run["k"] * T)[:, None] * SIZES
     assert run.result.loss == pytest.approx(np.mean(((fitted - data) / sigma) ** 2), rel=1e-4)
-    assert "unequal-noise" not in run.codes
+    assert not {"unequal-noise", "wrong-noise"} & run.codes
+
+
+@pytest.mark.parametrize(
+    ("loss", "sigma"), [("mse", "sd"), pytest.param("log", "0.05", marks=pytest.mark.exhaustive)]
+)
+def test_a_sigma_that_the_residuals_belie_is_advice_and_changes_no_error(tmp_path, loss, sigma):
+    data = {"t": T, "y": TRUTH[:, 0] * (1 + 0.05 * DRAWS[:, 0]), "sd": 0.05 * TRUTH[:, 0]}
+    right, *wrong = (
+        fit(tmp_path, data, decay(), f"loss={loss}", "optimizer=lm", f"loss.sigma.y={factor}*{sigma}")
+        for factor in (1, 0.1, 10)
+    )
+    assert not right.codes
+    for run, words in zip(wrong, ("are ", "are only "), strict=True):
+        (found,) = run.findings
+        assert (found["code"], found["severity"], found["key"]) == ("wrong-noise", "advice", "loss.sigma.y")
+        assert f"{words}{float(f'{run.result.loss**0.5:.2g}'):g} times" in found["message"]
+        assert stderr(run) == pytest.approx(stderr(right), rel=1e-4)
+        assert not caveats(Path(run.result.folder))
 
 
 def test_an_uncertainty_that_the_table_lacks_is_refused(tmp_path):

@@ -63,6 +63,8 @@ def caveats(folder: Path) -> list[str]:
     """The run's findings that its residuals are not the noise which its intervals take them for."""
     with suppress(OSError, ValueError, LookupError):
         findings = json.loads((folder / "diagnostics.json").read_bytes())["findings"]
+        # As advice, wrong-noise is of a noise that is too wide, or of a sigma whose size is not used.
+        findings = [f for f in findings if (f["code"], f["severity"]) != (Code.WRONG_NOISE, "advice")]
         codes = dict.fromkeys(each["code"] for each in findings if each["code"] in _ON_THE_NOISE)
         return [
             f"The run's finding {code} holds here too: the intervals may be too narrow." for code in codes

@@ -51,7 +51,7 @@ def judge(setup: Setup, trainer: Trainer, review: Review, errors: Uncertainty) -
     yield from list(_still_moving(setup, trainer, review, errors)) or _not_converged(setup, trainer, review)
     if errors.stderr:
         yield from filter(None, [missed_effect(review)])
-    yield from judge_noise(review, errors)
+    yield from judge_noise(review, errors, setup.config.loss)
     if errors.withheld and not unfinished:
         yield _not_checked(errors.withheld)
     yield from _on_bounds(review)
@@ -99,7 +99,9 @@ def _not_identifiable(review: Review, errors: Uncertainty, severity: Severity) -
     ]
     if names := list(dict.fromkeys([*errors.inseparable, *twins])):
         message = "Other trained values can make up for a change in these, so the data cannot fix them"
-        fix = "Make one a constant, fit their combination, measure another state, or penalise the network."
+        ways = ["Make one a constant", "fit their combination", "measure another state"]
+        ways += ["penalise the network"] * bool(review.task.variables.model.networks)
+        fix = f"{', '.join(ways[:-1])}, or {ways[-1]}."
         yield Diagnostic(
             Code.NOT_IDENTIFIABLE, f"{message}: {summarised(names)}.", fix, severity, key=_key(names[0])
         )

@@ -1,4 +1,4 @@
-"""wrong-noise: residuals that the likelihood's noise does not describe, so its standard errors are off."""
+"""wrong-noise: residuals that a likelihood's noise, or `loss.sigma`, does not describe."""
 
 import math
 from collections.abc import Iterator
@@ -8,8 +8,10 @@ import numpy as np
 
 from node_cli.data.dataset import Floats
 from node_cli.diagnostic import Code, Diagnostic, Severity
+from node_cli.training.config import LOSSES_WITH_ERRORS, LossConfig
 from node_cli.training.likelihood.entries import Entry
 from node_cli.training.misfit import Grade
+from node_cli.training.quantities import singles
 from node_cli.training.review import Review
 from node_cli.training.tasks.likelihood import LikelihoodFit
 from node_cli.training.uncertainty import Uncertainty, on_bounds
@@ -22,7 +24,44 @@ _UNDETERMINED = 10.0  # A standard error over its value, which is then as good a
 _OVERFITTED, _BADLY_OVERFITTED = 1.1, 1.25  # Factors on a standard error.
 
 
-def judge_noise(review: Review, errors: Uncertainty) -> Iterator[Diagnostic]:
+def judge_noise(review: Review, errors: Uncertainty, loss: LossConfig) -> Iterator[Diagnostic]:
+    if loss.name == "likelihood":
+        yield from _of_likelihood(review, errors)
+    elif loss.sigma and loss.name in LOSSES_WITH_ERRORS:
+        yield from _of_sigma(review, errors, loss)
+
+
+def _of_sigma(review: Review, errors: Uncertainty, loss: LossConfig) -> Iterator[Diagnostic]:
+    """Where the residuals have a pattern, the model is at fault and poor-fit says so."""
+    task, found = review.task, review.errors
+    if (
+        found is None
+        or found.inflation != 1
+        or review.exact
+        or review.grade >= Grade.IMPERFECT
+        or not review.near_minimum
+    ):
+        return
+    fitted = task.residuals - errors.freedom if errors.freedom else len(review.x)
+    quantities = {each.name: each for each in (*singles(found.names), *(found.quantities or ()))}
+    for name in loss.sigma:
+        cells = quantities[name].of(found.values)
+        if len(cells := cells[np.isfinite(cells)]):
+            left = 1 - fitted / len(cells)  # At worst, every trained value goes to fit this column.
+            if (factor := _wrong_factor(cells, left, _SIGNIFICANT / len(loss.sigma))) is not None:
+                yield _wrong_sigma(name, factor, bool(errors.stderr))
+
+
+def _wrong_sigma(name: str, factor: float, has_errors: bool) -> Diagnostic:
+    """Only advice, since a sigma may be meant as a weight."""
+    times = "only " * (factor < 1) + f"{float(f'{factor:.2g}'):g} times"
+    message = f"The residuals of {name} are {times} as large as its sigma. That acts as a relative weight"
+    message += ", so the standard errors use the observed scatter." if has_errors else "."
+    fix = "If it is the noise's sd, check its units and see plots/residuals.png. As a weight it may stay."
+    return Diagnostic(Code.WRONG_NOISE, message, fix, "advice", key=f"loss.sigma.{name}")
+
+
+def _of_likelihood(review: Review, errors: Uncertainty) -> Iterator[Diagnostic]:
     task = review.task
     if (
         not (isinstance(task, LikelihoodFit) and review.near_minimum)
@@ -73,39 +112,46 @@ def _on_bound(entry: Entry, key: str, value: float) -> Diagnostic:
     return Diagnostic(Code.AT_BOUND, message, fix, severity, key=entry.key)
 
 
-def _wrong_size(
-    entry: Entry, quantiles: Floats, left: float, level: float, estimated: bool
-) -> Diagnostic | None:
-    """A chi-square test of their squares, by Wilson and Hilferty's approximation."""
-    name, count, square = entry.quantity.name, len(quantiles), float(np.mean(quantiles**2))
+def _wrong_factor(quantiles: Floats, left: float, level: float) -> float | None:
+    """Their root mean square, if it is far from 1: by a chi-square test, in Wilson and Hilferty's form."""
+    count, square = len(quantiles), float(np.mean(quantiles**2))
 
     def deviate(ratio: float, degrees: float) -> float:
         return (math.cbrt(ratio) - 1 + 2 / (9 * degrees)) / math.sqrt(2 / (9 * degrees))
 
     critical, factor = -NormalDist().inv_cdf(level), math.sqrt(square)
+    large = factor > _TOO_LARGE and deviate(square, count) > critical
+    small = (
+        count * left >= 1
+        and square / left < _TOO_SMALL**2
+        and deviate(square / left, count * left) < -critical
+    )
+    return factor if large or small else None
+
+
+def _wrong_size(
+    entry: Entry, quantiles: Floats, left: float, level: float, estimated: bool
+) -> Diagnostic | None:
+    if (factor := _wrong_factor(quantiles, left, level)) is None:
+        return None
+    name = entry.quantity.name
     if entry.config.distribution == "poisson":
         fix = f"Set {entry.key}.distribution=negative_binomial, or see plots/residuals.png."
     else:
         fix = f"Leave out {entry.key}.{entry.parameter_keys[0]}, so that it is estimated."
         fix = "Widen the bounds of its parameters, or give this column its own." if estimated else fix
-    if factor > _TOO_LARGE and deviate(square, count) > critical:
+    if factor > 1:
         message = (
             f"The residuals of {name} are {factor:.2g} times as large as its noise allows, so the standard "
             "errors are too small."
         )
         return Diagnostic(Code.WRONG_NOISE, message, fix, "warning", key=entry.key)
-    if (
-        count * left >= 1
-        and square / left < _TOO_SMALL**2
-        and deviate(square / left, count * left) < -critical
-    ):
-        message = (
-            f"The residuals of {name} are only {factor:.2g} times as large as its noise would make them, so "
-            "the standard errors are too large."
-        )
-        fix = "Check that these are raw counts, and not smoothed." if entry.distribution.discrete else fix
-        return Diagnostic(Code.WRONG_NOISE, message, fix, "advice", key=entry.key)
-    return None
+    message = (
+        f"The residuals of {name} are only {factor:.2g} times as large as its noise would make them, so "
+        "the standard errors are too large."
+    )
+    fix = "Check that these are raw counts, and not smoothed." if entry.distribution.discrete else fix
+    return Diagnostic(Code.WRONG_NOISE, message, fix, "advice", key=entry.key)
 
 
 def _uneven(entry: Entry, quantiles: Floats, predictions: Floats, level: float) -> Diagnostic | None:
