@@ -52,6 +52,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun if count == 1 else plural}"
 
 
+def trajectory_name(name: str) -> str:
+    """An id that is only a number would not be known for one."""
+    return f"trajectory {name}" if name.isdigit() else name
+
+
 def indexed_parameters(result: Result) -> dict[str, list[str]]:
     """The parameters written `name[ID]` or `name[3]`, by name."""
     indices = defaultdict(list)

@@ -7,6 +7,7 @@ from functools import cache
 from matplotlib import font_manager
 
 from node_cli.checks.render import printable
+from node_cli.report.digest import trajectory_name
 
 _BUNDLED = "DejaVu Sans"
 _OTHER_SCRIPTS = (
@@ -35,10 +36,10 @@ def in_unit(name: str, unit: str | None) -> str:
 
 def trajectory_labels(covariates: Mapping[str, Mapping[str, float]]) -> list[str]:
     """By id. One that is only a number gets the covariates that vary, if there are one or two."""
-    every = list(covariates.values())
-    varied = [name for name in every[0] if any(each.get(name) != every[0][name] for each in every)]
-    if not (0 < len(varied) <= 2 and all(name.isdigit() for name in covariates)):
-        return [f"trajectory {name}" if name.isdigit() else name for name in covariates]
+    every, numbered = list(covariates.values()), all(name.isdigit() for name in covariates)
+    varied = [name for name in every[0] if numbered and any(each[name] != every[0][name] for each in every)]
+    if not 0 < len(varied) <= 2:
+        return list(map(trajectory_name, covariates))
     values = (", ".join(f"{name} = {each[name]:.4g}" for name in varied) for each in every)
     return [f"{name}: {text}" for name, text in zip(covariates, values, strict=True)]
 

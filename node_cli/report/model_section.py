@@ -1,6 +1,7 @@
 """The model as it was written, with the values that were fitted, and its noise."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
@@ -8,10 +9,11 @@ import numpy as np
 from node_cli.data.config import TableConfig
 from node_cli.models.config import EquationsConfig, HamiltonianConfig, MlpConfig, ParameterConfig
 from node_cli.models.values import initial_of
-from node_cli.report.digest import number, with_error
+from node_cli.report.digest import counted, number, trajectory_name, with_error
 from node_cli.report.markup import Html, joined, tag
 from node_cli.report.view import View
 from node_cli.target import TargetConfig
+from node_cli.training.hidden_starts import rows_for_test_start
 from node_cli.training.likelihood.entries import Entry, entries_of, expressions_of
 
 _MOST_OPEN, _MOST_NAMES = 12, 6
@@ -22,13 +24,13 @@ Line = tuple[str, str, str]  # What is defined, the expression, and a remark.
 def equations(view: View) -> Html:
     """Long lists are folded, but never the equations themselves."""
     spec, model = view.config.model, view.simulation.timeline.model
-    start = view.config.dataset.start if isinstance(view.config.dataset, TableConfig) else None
-    groups = _written(spec, start) if isinstance(spec, EquationsConfig) else {"": list(_unwritten(view))}
+    groups = _written(view, spec) if isinstance(spec, EquationsConfig) else {"": list(_unwritten(view))}
     groups["Networks"] = [
         (f"{name}{_inputs(view, name)}:", f"layers {'-'.join(map(str, sizes))}, {net.activation}", "")
         for name, net in model.networks.items()
         if (sizes := (net.linear[0].in_features, *(x.out_features for x in net.linear)))
     ]
+    groups["Fitted starts of test records"] = list(_test_starts(view))
     groups["Noise"] = list(_noise(view))
     trained = {name.partition("[")[0]: "" for name in (*view.result.parameters, *model.networks)}
     trained |= {name: _estimate(**entry) for name, entry in view.result.parameters.items()}
@@ -63,13 +65,17 @@ def _marked(text: str, trained: dict[str, str]) -> Html:
     )
 
 
-def _written(spec: EquationsConfig, start: float | None) -> dict[str, list[Line]]:
-    starts = {name: initial_of(spec.states.get(name)) for name in spec.equations}
+def _written(view: View, spec: EquationsConfig) -> dict[str, list[Line]]:
+    fitted = _fitted_starts(view)
     trained = {name: each for name, each in spec.parameters.items() if isinstance(each, ParameterConfig)}
     constants = {name: each for name, each in spec.parameters.items() if name not in trained}
     return {
         "": [
-            (f"d{name}/dt =", _brief(text), _start(starts[name], start))
+            (
+                f"d{name}/dt =",
+                _brief(text),
+                _start(view, initial_of(spec.states.get(name)), len(fitted[name])),
+            )
             for name, text in spec.equations.items()
         ],
         "Definitions": _assignments(spec.define),
@@ -85,10 +91,37 @@ def _written(spec: EquationsConfig, start: float | None) -> dict[str, list[Line]
     }
 
 
-def _start(value: object, time: float | None) -> str:
-    if time is None:
-        return f"from {'its first observation' if value is None else _brief(value)}"
-    return f"from {'its observed or fitted value' if value is None else _brief(value)} at t = {time:.10g}"
+def _fitted_starts(view: View) -> defaultdict[str, set[str]]:
+    """For each state, the trajectories in which its start is trained; for an array, that of any element."""
+    model, found = view.variables.model, defaultdict[str, set[str]](set)
+    states = {model.observation.states.get(i, name): name for i, name in enumerate(model.states)}
+    for each in view.variables.per_trajectory:
+        if (place := each.column - model.layout.first_initial) >= 0:
+            column = model.layout.initial[place]
+            found[states.get(column, column).partition("[")[0]].add(each.trajectory)
+    return found
+
+
+def _start(view: View, value: object, fitted: int) -> str:
+    """`fitted` counts the trajectories in which it is trained."""
+    source, total = view.config.dataset, len(view.simulation.timeline.trajectories)
+    time = source.start if isinstance(source, TableConfig) else None
+    when, observed = ("", "first") if time is None else (f" at t = {time:.10g}", "nearest")
+    if value is not None:
+        return f"from {_brief(value)}{when}"
+    if not fitted:
+        return f"from its {observed} observation{when}"
+    others = f" in {fitted:,} of {total:,} trajectories, else from its {observed} observation"
+    return f"from a fitted value{when}" + others * (fitted < total)
+
+
+def _test_starts(view: View) -> Iterator[Line]:
+    timeline, rows = view.simulation.timeline, rows_for_test_start(view.config.dataset)
+    for each in timeline.trajectories:
+        if each.state is not None:
+            pairs = zip(timeline.model.states, each.state.tolist(), strict=True)
+            values = _some([f"{name} = {number(x, 6)}" for name, x in pairs if not np.isnan(x)])
+            yield f"{trajectory_name(each.id)}:", values, f"from its first {counted(rows, 'row')}, not scored"
 
 
 def _assignments(values: Mapping[str, object]) -> list[Line]:

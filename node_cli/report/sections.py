@@ -130,7 +130,7 @@ def _correlation(value: float | None) -> Html:
 
 def data(view: View) -> Iterator[Html]:
     timeline = view.simulation.timeline
-    dataset, counts = timeline.dataset, np.bincount(timeline.split, minlength=len(SPLITS))
+    dataset = timeline.dataset
     if dataset.notes:
         yield tag("ul", *(tag("li", note) for note in dataset.notes))
     if dataset.items:
@@ -139,7 +139,7 @@ def data(view: View) -> Iterator[Html]:
     yield facts(
         {
             "Trajectories": f"{len(dataset.trajectories):,}" if timed else None,
-            "Rows": ", ".join(f"{n:,} {split}" for split, n in zip(SPLITS, counts, strict=True) if n),
+            "Rows": ", ".join(_rows(view)),
             "Time": f"{min(timeline.origin.min(), timeline.t.min()):.10g} to {timeline.t.max():.10g}"
             if timed
             else None,
@@ -150,6 +150,14 @@ def data(view: View) -> Iterator[Html]:
         marks = set(map(censoring_column, dataset.columns))
         columns = families(name for name in dataset.columns if name not in marks)
         yield table(Table(head, [_column(view, *each) for each in columns.items()]))
+
+
+def _rows(view: View) -> Iterator[str]:
+    timeline = view.simulation.timeline
+    for split, name in enumerate(SPLITS):
+        if len(skipped := timeline.skipped[timeline.split == split]):
+            scored = f" ({np.count_nonzero(~skipped):,} scored)" if skipped.any() else ""
+            yield f"{len(skipped):,} {name}{scored}"
 
 
 def _column(view: View, title: str, names: list[str]) -> list[str]:
@@ -179,7 +187,7 @@ def method(view: View) -> Iterator[Html]:
     stages = "; ".join(map(str, view.stages)) or config.optimizer.name
     yield facts(
         {
-            "Model": f"{config.model.kind}, {counted(model.weights.size, 'shared trained value')}",
+            "Model": f"{config.model.kind}, {_trained(view)}",
             "Solver": _solver(view) if model.dynamics or model.own_loss else None,
             "Gradients": config.sensitivity.name if model.dynamics or model.own_loss else None,
             "Loss": config.loss_name
@@ -196,10 +204,21 @@ def method(view: View) -> Iterator[Html]:
     yield folded("The whole config", tag("pre", text))
 
 
+def _trained(view: View) -> str:
+    variables = view.variables
+    starts = sum(each.column >= variables.model.layout.first_initial for each in variables.per_trajectory)
+    own = {"per-trajectory value": len(variables.per_trajectory) - starts, "fitted start": starts}
+    parts = [counted(count, noun) for noun, count in own.items() if count]
+    return counted(
+        variables.size, "trained value"
+    ) + f": {variables.shared:,} shared, {', '.join(parts)}" * bool(parts)
+
+
 def _solver(view: View) -> str:
     used = view.backend.method
     if used.adaptive:
-        return f"{used.name}, rtol {used.rtol:g}, atol {used.atol:g}"
+        scaled = view.config.solver.atol is None and used.sizes
+        return f"{used.name}, {used.tolerances()}" + ", from each state's size" * bool(scaled)
     by_odeint = used.name == "rk4" and view.simulation.timeline.model.own_loss is not None
     rule = " (the 3/8 rule)" * (by_odeint or view.backend.engine.capabilities.takes_three_eighths_rule(used))
     steps = f"steps of at most {used.fixed_step:g}" if math.isfinite(used.fixed_step) else "one step a sample"

@@ -11,6 +11,7 @@ from node_cli.training.backend import Backend
 from node_cli.training.simulation import Simulation
 from node_cli.training.stages import Stage
 from node_cli.training.tasks.task import Task
+from node_cli.training.variables import Variables
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class View:
     backend: Backend
     # At the data's rows. Its timeline has the dataset, and the model at the reported values.
     simulation: Simulation
+    variables: Variables
     stages: Sequence[Stage] = ()
     shown: Task | None = None  # For `model=module`: of the items that its own plot is given.
     name: str = ""  # The experiment's.

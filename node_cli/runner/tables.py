@@ -10,6 +10,8 @@ from node_cli.data.dataset import SPLITS, Floats
 from node_cli.data.elements import families
 from node_cli.models.model import Model
 from node_cli.ode.solution import Status
+from node_cli.training.config import LossConfig
+from node_cli.training.likelihood.measurements import censored_cells
 from node_cli.training.simulation import Simulation
 
 LEADING = ("trajectory", "split", "t")
@@ -67,14 +69,14 @@ def events_frame(simulation: Simulation) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["trajectory", "event", "t"])
 
 
-def error_metrics(simulation: Simulation, split: int) -> dict[str, Any] | None:
+def error_metrics(simulation: Simulation, split: int, loss: LossConfig) -> dict[str, Any] | None:
     """In the data's units. Where a trajectory failed they are NaN, which the files write as null."""
     timeline, names = simulation.timeline, simulation.timeline.model.observation.names
     rows = (timeline.split == split) & ~timeline.skipped
     if not rows.any():
         return None
     measured = timeline.columns(names)[rows]
-    present = ~np.isnan(measured) & ~timeline.censored[rows]
+    present = ~np.isnan(measured) & ~censored_cells(loss, timeline)[rows]
     with np.errstate(over="ignore"):
         squares = np.where(present, simulation.observables[rows] - measured, 0) ** 2
     sums = dict(zip(names, np.column_stack([squares.sum(0), present.sum(0)]), strict=True))

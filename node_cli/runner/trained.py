@@ -234,7 +234,7 @@ class TrainedModel:
         if not self.dataset.has(TEST):
             return self.dataset
         backend = Backend(self.placement, self._engine_for(Timeline(self.model, self.dataset)), self.method)
-        return with_test_starts(self.model, self.dataset, backend, self.config.dataset)[0]
+        return with_test_starts(self.model, self.dataset, backend, self.config.dataset, self.config.loss)[0]
 
     @phase("Reading the data")
     def _read(self, data: Data, changes: Changes) -> Dataset:

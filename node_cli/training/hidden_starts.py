@@ -9,6 +9,8 @@ from node_cli.data.dataset import TEST, Dataset, Floats, Trajectory
 from node_cli.diagnostic import Code, Diagnostic, summarised
 from node_cli.models.model import Model
 from node_cli.training.backend import Backend
+from node_cli.training.config import LossConfig
+from node_cli.training.likelihood.measurements import censored_cells
 from node_cli.training.simulation import simulate
 from node_cli.training.sizes import initial_states
 from node_cli.training.timeline import Timeline
@@ -20,19 +22,22 @@ _UNSEEN = 1e-5  # A change in the rows, for a change of one size, that the solve
 _MOST_SOLVES = 100
 
 
+def rows_for_test_start(source: DatasetConfig) -> int:
+    test = source.test if isinstance(source, TableConfig) else None
+    return (test.get("estimate_start") or 0) if isinstance(test, dict) else 0
+
+
 def with_test_starts(
-    model: Model, dataset: Dataset, backend: Backend, source: DatasetConfig
+    model: Model, dataset: Dataset, backend: Backend, source: DatasetConfig, loss: LossConfig
 ) -> tuple[Dataset, list[Diagnostic]]:
     """Everything that was trained stays as it is."""
-    test = source.test if isinstance(source, TableConfig) else None
-    rows = test.get("estimate_start") if isinstance(test, dict) else None
-    if not rows or model.dynamics is None:
+    if not (rows := rows_for_test_start(source)) or model.dynamics is None:
         return dataset, []
     trajectories, findings = list(dataset.trajectories), []
     spread = np.nan_to_num(np.nanstd(Timeline(model, dataset.training()).columns(model.observation.names), 0))
     for index, each in enumerate(trajectories):
         if each.split[0] == TEST:
-            fit = _StartFit(model, dataset, backend, each, rows, np.where(spread > 0, spread, 1))
+            fit = _StartFit(model, dataset, backend, loss, each, rows, np.where(spread > 0, spread, 1))
             state, open_states = fit.solved()
             trajectories[index] = replace(each, state=state)
             findings += [_undetermined(each, open_states, rows)] if open_states else []
@@ -43,13 +48,22 @@ class _StartFit:
     """Its variables are the states' moves from the model's own start, in units of their sizes."""
 
     def __init__(
-        self, model: Model, dataset: Dataset, backend: Backend, whole: Trajectory, rows: int, spread: Floats
+        self,
+        model: Model,
+        dataset: Dataset,
+        backend: Backend,
+        loss: LossConfig,
+        whole: Trajectory,
+        rows: int,
+        spread: Floats,
     ) -> None:
         self.model, self.dataset, self.backend, self.spread = model, dataset, backend, spread
         self.whole, self.rows = whole, rows
         self.leading = whole if dataset.hold == "cubic" or whole.t[0] < whole.start else _head(whole, rows)
         timeline = Timeline(model, replace(dataset, trajectories=[self.leading]))
-        self.data = np.where(timeline.censored, np.nan, timeline.columns(model.observation.names))[:rows]
+        self.data = np.where(
+            censored_cells(loss, timeline), np.nan, timeline.columns(model.observation.names)
+        )[:rows]
         self.usual = initial_states(timeline, backend)[0]
         first = self.data[whole.t[:rows] == whole.start]
         measured = [

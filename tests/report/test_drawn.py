@@ -94,7 +94,10 @@ def in_view(axes):
 DECADES = [0, 1e-4, 1e-3, 1e-2, 0.1, 1]
 
 
-@pytest.mark.parametrize(("first", "scale"), [(0, "symlog"), (1e-5, "log"), (-1, "linear")])
+@pytest.mark.parametrize(
+    ("first", "scale"),
+    [(0, "symlog"), pytest.param(1e-5, "log", marks=pytest.mark.exhaustive), (-1, "linear")],
+)
 def test_every_time_is_on_the_axis(view_of, figures, first, scale):
     times = [first, *DECADES[1:]]
     table = "t,y\n" + "".join(f"{t},{2 - t}\n" for t in times)

@@ -1,6 +1,8 @@
 import base64
 import gc
+import re
 import signal
+from html import unescape
 from html.parser import HTMLParser
 
 import matplotlib
@@ -9,7 +11,8 @@ import pytest
 from PIL import Image
 
 from node_cli import interrupt
-from node_cli.report import training_plots
+from node_cli.report import sections, training_plots
+from node_cli.report.model_section import equations
 from node_cli.report.page import write_report
 
 DECAY = {"states": {"y": 1}, "parameters": {"k": {"init": 1}}, "equations": {"y": "-k*y"}}
@@ -148,3 +151,38 @@ def test_a_plot_that_fails_is_in_the_log(view_of, monkeypatch):
     monkeypatch.setattr("node_cli.report.plots._painters", lambda curves: [fit])
     view = view_of(table="t,y\n0,4\n1,2\n2,1\n", model=DECAY, report=True)
     assert "The plot 'fit' could not be drawn" in (view.folder / "train.log").read_text(encoding="utf-8")
+
+
+def words(*sections):
+    return unescape(re.sub("<[^>]*>", "", "".join(each for section in sections for each in section)))
+
+
+@pytest.mark.parametrize("fitted", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
+def test_the_page_says_which_starts_are_fitted_and_what_atol_is(view_of, fitted):
+    table = "id,t,y,z\n" + "".join(f"{i},{t},{0.5**t},{t / 1e4}\n" for i in "abc" for t in range(3))
+    model = {**DECAY, "states": {"y": None, "z": None}, "equations": {"y": "-k*y", "z": "y/1e4"}}
+    config = {"table": table, "model": model, "dataset": {"trajectory": "id", "validation": 0.34}}
+    view = view_of("engine=torch", f"train.estimate_start={fitted}", **config)
+    text = words([equations(view)], sections.method(view))
+    assert "y/1e4 from its first observation" in text  # A first sample of zero is exact.
+    assert ("-k*y from a fitted value in 2 of 3 trajectories" in text) == fitted
+    assert ("3 trained values: 1 shared, 2 fitted starts" if fitted else ", 1 trained valueSolver") in text
+    low, high = view.backend.method.atols(2)[::-1]
+    assert low < 1e-3 * high and f"atol {low:.3g} to {high:.3g}, from each state's size" in text
+
+
+def test_a_test_records_start_is_listed_and_no_censored_cell_is_a_measurement(view_of, tmp_path):
+    rows = (f"{t},{y}\n" for t, y in enumerate([3, 3 / np.e, 0.01, 0.01, 0.01]))
+    (tmp_path / "test.csv").write_text("t,y\n" + "".join(rows))
+    view = view_of(
+        "engine=torch",
+        groups={"loss": "likelihood"},
+        table=SAMPLES,
+        model=DECAY,
+        dataset={"test": {"path": "test.csv", "estimate_start": 3}},
+        loss={"noise": {"y": {"sd": 0.1, "censored_below": 0.1}}},
+    )
+    text = words([equations(view)], sections.data(view))
+    assert "y = 3 from its first 3 rows" in text and "4 train, 5 test (2 scored)" in text
+    assert view.result.metrics["train"]["rmse"]["y"] == pytest.approx((0.4 - 1 / np.e) / 2**0.5, rel=1e-4)
+    assert view.result.metrics["test"] == {"sse": None, "rmse": {}}

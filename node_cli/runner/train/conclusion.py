@@ -61,7 +61,9 @@ def conclude(setup: Setup, trainer: Trainer, review: Review, result: Result) -> 
         result.validation_loss = trainer.validate(x)
     trainer.prime()  # A module's random draws must not depend on how much judging there was to do.
     variables.write(x)
-    dataset, doubts = with_test_starts(setup.model, setup.dataset, setup.backend, setup.config.dataset)
+    dataset, doubts = with_test_starts(
+        setup.model, setup.dataset, setup.backend, setup.config.dataset, setup.config.loss
+    )
     simulation = simulate(setup.model, dataset, setup.backend, log_events=True)
     scored = _in_segments(setup, review, simulation) if trainer.horizon and sound else simulation
     if trainer.horizon and sound and Code.POOR_FIT not in [f.code for f in judged if f.severity != "advice"]:
@@ -71,7 +73,9 @@ def conclude(setup: Setup, trainer: Trainer, review: Review, result: Result) -> 
         evaluation.gradient.tolist() if sound and evaluation.gradient is not None else None,
     )
     result.loss, result.outcomes = evaluation.loss, dict(Counter(simulation.outcomes()))
-    result.metrics = {name: error_metrics(scored, split) for split, name in enumerate(SPLITS)}
+    result.metrics = {
+        name: error_metrics(scored, split, setup.config.loss) for split, name in enumerate(SPLITS)
+    }
     result.parameters = {
         name: {"value": values[i], "stderr": errors.stderr.get(name), "gradient": slopes and slopes[i]}  # type: ignore[dict-item]
         for name, i in variables.listed.items()

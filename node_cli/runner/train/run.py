@@ -276,6 +276,7 @@ def _write_outputs(session: Session, setup: Setup, conclusion: Conclusion, train
             findings,
             setup.backend,
             conclusion.scored,
+            setup.variables,
             trainer.own_stages,
             shown=tasks[-1] if tasks and conclusion.stuck is None else None,
             name=session.job.name,

@@ -1,6 +1,6 @@
 """The measurements as a likelihood sees them: exact, or known only to lie beyond a limit."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,7 @@ from node_cli.expressions.evaluate import evaluate
 from node_cli.expressions.program import Program
 from node_cli.expressions.scope import Keyed, Scope
 from node_cli.models.formulas import Formulas
-from node_cli.training.config import NoiseConfig
+from node_cli.training.config import LossConfig, NoiseConfig
 from node_cli.training.likelihood.entries import LIMITS, Entry, entries_of
 from node_cli.training.timeline import Flags, Timeline
 
@@ -71,6 +71,24 @@ def read_measurements(noise: Mapping[str, NoiseConfig], timeline: Timeline) -> M
     return Measurements(entries, values, np.sign(marks))
 
 
+def censored_cells(loss: LossConfig, timeline: Timeline) -> Flags:
+    """Those of the fitted columns, scored or not, that are written as a limit or lie beyond one."""
+    cells = timeline.censored.copy()
+    for entry in entries_of(loss.noise, timeline.model) if loss.name == "likelihood" else ():
+        values = timeline.columns([timeline.model.observation.names[i] for i in entry.quantity.columns])
+        for _, _, beyond in _beyond_limits(entry, values, timeline):
+            cells[:, entry.quantity.columns] |= beyond
+    return cells
+
+
+def _beyond_limits(entry: Entry, values: Floats, timeline: Timeline) -> Iterator[tuple[int, Floats, Flags]]:
+    """For each side that has a limit: its sign, the limit in each row, and the values at or beyond it."""
+    for key, side in LIMITS.items():
+        if written := entry.written(key):
+            limits = _limits(written, timeline)[:, None]
+            yield side, limits, side * (values - limits) >= 0
+
+
 def at_row(timeline: Timeline, row: int, message: str, fix: str) -> DiagnosticError:
     """The message ends with the row's time and trajectory."""
     trajectory, line = timeline.locate(row)
@@ -84,11 +102,9 @@ def _censored(entry: Entry, values: Floats, marks: Floats, timeline: Timeline) -
         impossible = (marks == 0) & ((values < 0) | (values % 1 > 0))
         fix = "Counts are whole and not negative. For rates or averages, use normal or lognormal."
         _refuse(entry, timeline, impossible, values, marks, fix)
-    for key, side in LIMITS.items():
-        if written := entry.written(key):
-            limits = _limits(written, timeline)[:, None]
-            beyond = (marks == 0) & (side * (values - limits) >= 0)
-            values, marks = np.where(beyond, limits, values), np.where(beyond, 2 * side, marks)
+    for side, limits, beyond in _beyond_limits(entry, values, timeline):
+        unmarked = beyond & (marks == 0)
+        values, marks = np.where(unmarked, limits, values), np.where(unmarked, 2 * side, marks)
     if entry.distribution.logarithmic:
         fix = f"It needs positive values. For a limit of detection, set {entry.key}.censored_below."
         _refuse(entry, timeline, values <= 0, values, marks, fix)
