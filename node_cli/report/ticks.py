@@ -52,7 +52,7 @@ def _places(axis: Axis, most: int) -> list[float]:
 def _about_zero(axis: Axis, most: int) -> list[float]:
     """Of a logarithmic axis with a linear stretch: zero, and the powers of ten that keep clear of it."""
     locator: Any = axis.get_major_locator()
-    locator.set_params(numticks=most + 2)
+    locator.set_params(numticks=max(most, 3))
     (low, high), stretch = sorted(axis.get_view_interval()), axis.get_transform()
     powers = np.array([x for x in locator.tick_values(low, high) if x and low <= x <= high])
     clear = np.abs(stretch.transform(powers)) > 0.55 / most * np.ptp(stretch.transform(np.array([low, high])))
