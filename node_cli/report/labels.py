@@ -1,11 +1,13 @@
 """Text for matplotlib that needs no mathtext and only glyphs that the fonts have."""
 
+import re
 from collections.abc import Mapping
 from functools import cache
 
 from matplotlib import font_manager
 
 from node_cli.checks.render import printable
+from node_cli.report.digest import trajectory_name
 
 _BUNDLED = "DejaVu Sans"
 _OTHER_SCRIPTS = (
@@ -28,14 +30,16 @@ def label(text: str, longest: int = 36) -> str:
     return text if len(text) <= longest else f"{text[: longest - 1 - tail]}…{text[-tail:]}"
 
 
+def in_unit(name: str, unit: str | None) -> str:
+    return f"{name} ({unit})" if unit and unit not in re.findall(r"[(\[](.*?)[)\]]", name) else name
+
+
 def trajectory_labels(covariates: Mapping[str, Mapping[str, float]]) -> list[str]:
     """By id. One that is only a number gets the covariates that vary, if there are one or two."""
-    if not all(name.isdigit() for name in covariates):
-        return list(covariates)
-    every = list(covariates.values())
-    varied = [name for name in every[0] if any(each[name] != every[0][name] for each in every)]
+    every, numbered = list(covariates.values()), all(name.isdigit() for name in covariates)
+    varied = [name for name in every[0] if numbered and any(each[name] != every[0][name] for each in every)]
     if not 0 < len(varied) <= 2:
-        return [f"trajectory {name}" for name in covariates]
+        return list(map(trajectory_name, covariates))
     values = (", ".join(f"{name} = {each[name]:.4g}" for name in varied) for each in every)
     return [f"{name}: {text}" for name, text in zip(covariates, values, strict=True)]
 
