@@ -273,3 +273,21 @@ def test_a_spread_or_another_quantity_is_no_replicate(load, text):
 def test_headers_that_are_no_times_are_quoted(refusal):
     found = refusal("Mouse,T0,T15\nA,1,2\nB,3,4\n", transpose=True, trajectory="Mouse")
     assert "'T0', 'T15' cannot be read as times" in found.message
+
+
+def test_every_summary_beside_a_mean_is_named(load):
+    text = "id,t,y\n" + "".join(f"{name},0,1\n{name},1,2\n" for name in ("A", "N", "Mean", "SD", "CV%"))
+    assert "'N', 'Mean', 'SD', 'CV%' are" in load(text, trajectory="id").findings[0].message
+
+
+def test_study_days_under_the_dates_are_no_trajectory(load):
+    text = "Date,2024-03-04,2024-03-07\nStudy day,0,3\nA,1,2\n"
+    assert [each.id for each in load(text, transpose=True, trajectory=0).trajectories] == ["A"]
+
+
+def test_an_oscilloscopes_sample_numbers_are_no_times(load):
+    text = "X,CH1,Start,Increment,\nSequence,Volt,0.0e+00,2.0e-05\n" + "".join(
+        f"{i},0.5,\n" for i in range(9)
+    )
+    assert "dataset.dt" in load(text, required=["CH1"], time="X").findings[0].fix
+    assert not load(text, required=["CH1"], dt=2e-5).findings

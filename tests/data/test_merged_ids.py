@@ -120,3 +120,37 @@ def test_ids_that_begin_again_in_each_group_are_told_the_key(load, form):
 def test_a_row_with_a_group_and_an_id_is_no_condition_that_all_share(load, group):
     dataset = load(f"Group,Mouse,0,3\n{group},M1,1,2\n,M2,3,4\n", transpose=True, trajectory="Mouse")
     assert [each.id for each in dataset.trajectories] == ["M1", "M2"]
+
+
+def test_nested_ids_may_each_be_written_once(load, refusal):
+    text, keys = "Group,Rat,t,y\nA,1,0,1\n,,1,2\n,2,0,3\nB,1,0,4\n,,1,5\n", {"trajectory": ["Group", "Rat"]}
+    assert read(load(text, **keys)) == {"A/1": ([0, 1], [1, 2]), "A/2": ([0], [3]), "B/1": ([0, 1], [4, 5])}
+    assert refusal(text + "C,,2,6\n", **keys).line == 7
+    assert "[Group, Mouse]" in refusal(text, trajectory="Rat").fix
+
+
+def test_a_subject_may_begin_on_the_date_that_the_one_before_ended_on(load):
+    text = "id,Date,Time,y\nA,2024-03-04,20:00,1\n,2024-03-05,08:00,2\nB,2024-03-05,09:00,3\n,,21:00,4\n"
+    dataset = load(text, trajectory="id", time=["Date", "Time"], time_unit="hour")
+    assert read(dataset) == {"A": ([0, 12], [1, 2]), "B": ([0, 12], [3, 4])}
+
+
+RATS = "1,0,1\n1,1,2\n2,0,3\n2,1,4\n"
+SECTIONS = {
+    "stacked tables": (f"Vehicle\nRat,t,value\n{RATS}\nDrug\nRat,t,value\n{RATS}", False),
+    "headings under one header": (f"Rat,t,value\nVehicle,,\n{RATS}Drug,,\n{RATS}", False),
+    "headings between rows": ("Rat,0,1\nVehicle,,\n1,1,2\n2,3,4\nDrug,,\n1,1,2\n2,3,4\n", True),
+}
+
+
+@pytest.mark.parametrize("form", SECTIONS)
+def test_ids_that_recur_under_another_heading_are_warned_of(load, form):
+    text, transpose = SECTIONS[form]
+    dataset = load(text, trajectory="Rat", transpose=transpose)
+    assert [each.id for each in dataset.trajectories] == ["1", "2"]
+    assert [(each.code, each.severity) for each in dataset.findings] == [("mixed-series", "warning")]
+
+
+@pytest.mark.parametrize("times", [(0, 1, 2), (2, 1, 0)])
+def test_empty_lines_between_times_part_no_runs(load, times):
+    assert not load("id,t,y\n" + "\n".join(f"A,{t},1\nB,{t},2\n" for t in times), trajectory="id").findings

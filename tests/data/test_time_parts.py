@@ -111,6 +111,7 @@ WHOLE = {
     "wells": table("Well,Time", "D1,0", "D2,1", "D3,5"),
     "a zone of a field": table("Date,Zone", "2024-01-01,north", "2024-01-02,south"),
     "a place in winter": table("Time,tz", "2024-03-01 00:00,Europe/Berlin", "2024-03-31 01:00,Europe/Berlin"),
+    "replicates each hour": table("Time", *(f"5/14/2024 {9 + i // 3}:00" for i in range(12))),
     "tens": table("Time", *range(0, 2000, 10)),
 }
 
@@ -139,6 +140,8 @@ DOUBTFUL = {
     "summer time": (table("datetime,tz_cd", "2024-03-10 01:30,EST", "2024-03-10 03:00,EDT"), None),
     "offsets": (table("Time,offset", "2024-03-31 01:00,+01:00", "2024-03-31 03:00,+02:00"), None),
     "a place": (table("Time,tz", "2024-03-31 01:00,Europe/Berlin", "2024-03-31 03:00,Europe/Berlin"), None),
+    "lost seconds": (table("Time", *(f"5/14/2024 9:0{i // 3}" for i in range(12))), None),
+    "lost hours": (table("Time", "50:12.4", "55:12.4", "00:12.4", "05:12.4"), None),
     "periods": (table("Year,Period", "2023,M11", "2023,M12", "2024,M01"), None),
 }
 

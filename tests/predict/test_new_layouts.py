@@ -1,6 +1,7 @@
 """A run trains on each layout, and node-predict --data reads the same file as training did."""
 
 import gzip
+import json
 from pathlib import Path
 
 import numpy as np
@@ -91,6 +92,13 @@ def test_dates_fit_in_their_unit_and_a_poor_fit_without_it_names_the_key(tmp_pat
     assert_least_squares(run, lambda t, k: 3 * np.exp(-k * t) + np.exp(-0.05 * t), days, y, k=0.2)
     slow = decay(0.1, 4, min=0.01)
     assert any("dataset.time_unit=day" in each["fix"] for each in fit(tmp_path, columns, slow).warnings)
+
+
+def test_a_rate_that_was_guessed_per_day_and_is_fitted_per_second_says_so(tmp_path):
+    columns = {"Time": [f"Day {day}" for day in range(8)], "y": np.exp(-0.5 * np.arange(8))}
+    run = fit(tmp_path, columns, decay(k=0.3))
+    (finding,) = json.loads(Path(run.result.folder, "diagnostics.json").read_bytes())["findings"]
+    assert run["k"] == pytest.approx(0.5 / 86400, rel=1e-4) and "dataset.time_unit=day" in finding["fix"]
 
 
 def test_a_run_from_before_durations_kept_their_origin_resumes_and_predicts_as_it_was_trained(tmp_path):

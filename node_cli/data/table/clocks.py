@@ -1,12 +1,15 @@
-"""Findings on times such as 08:30, whose day or origin may be lost."""
+"""Findings on times that may have lost their day, origin, zone or last digits."""
 
 from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from node_cli.data.reading import quoted
 from node_cli.data.table.days import DAY, changes, day_column, runs_one_way
 from node_cli.data.table.lost_parts import lost_parts
+from node_cli.data.table.names import fold, without_unit
 from node_cli.data.table.record import Record
-from node_cli.data.table.times import DURATIONS, NUMBERED_DAYS
+from node_cli.data.table.times import DURATIONS, NUMBERED_DAYS, PLAIN_NUMBERS
 from node_cli.data.table.zones import lost_zones
 from node_cli.diagnostic import Code, Diagnostic, Severity
 
@@ -17,6 +20,8 @@ def ambiguous_times(records: Sequence[Record], key: str) -> Iterator[Diagnostic]
     for record in records:
         yield from _lost_days(record, key)
         yield from lost_parts(record, key)
+        yield from _lost_digits(record, key)
+        yield from _sample_numbers(record, key)
         yield from _lost_origin(record, key, beside_durations)
 
 
@@ -63,3 +68,33 @@ def _lost_days(record: Record, key: str) -> Iterator[Diagnostic]:
         f"If each day is a run, set {key}.trajectory; if the column does not matter, rename it."
     )
     yield Diagnostic(Code.AMBIGUOUS_TIME, message, fix, "warning", file=raw.file)
+
+
+def _lost_digits(record: Record, key: str) -> Iterator[Diagnostic]:
+    """Several rows in each minute or second, as where a spreadsheet saved only the digits that it showed."""
+    times, clock = record.times, record.roles.time
+    if times is None or clock is None or times.nanoseconds is None or times.nanoseconds.any() or record.long:
+        return
+    steps = np.diff(times.values[max(record.groups.values(), key=len)])
+    sizes = np.unique(np.abs(steps[steps != 0])).tolist()
+    least = 60 if record.raw.cells(clock)[0].count(":") == 1 else 1  # What its last digit counts.
+    if sizes == [least] and 3 <= np.count_nonzero(steps) <= len(steps) / 2 and not record.has_replicates:
+        unit = "second" if least == 1 else "minute"
+        message = (
+            f"Column {quoted(record.raw.shown(clock))} has several rows in each {unit}, taken as replicates."
+        )
+        fix = f"If it lost digits, export it with them, or set {key}.dt in place of the time. "
+        fix += f"For several runs, set {key}.trajectory; for replicates, add a column 'replicate'."
+        yield Diagnostic(Code.AMBIGUOUS_TIME, message, fix, "warning", file=record.raw.file)
+
+
+def _sample_numbers(record: Record, key: str) -> Iterator[Diagnostic]:
+    """An oscilloscope may number its samples, and give the time between them under a header."""
+    raw, times, clock = record.raw, record.times, record.roles.time
+    if times is None or clock is None or times.kind != PLAIN_NUMBERS or (np.diff(times.values) != 1).any():
+        return
+    for title in (raw.headers[column] for column in record.unused if not raw.texts[column].strip()):
+        if fold(without_unit(title)) in ("increment", "sampleinterval"):
+            message = f"Column {quoted(raw.shown(clock))} only counts the rows, and is read as their times."
+            fix = f"Set {key}.dt to the value under {quoted(title)}, in place of {key}.time."
+            yield Diagnostic(Code.AMBIGUOUS_TIME, message, fix, "warning", file=raw.file)

@@ -89,7 +89,11 @@ def _whole_numbers(cells: list[str]) -> Floats:
     return filled_down(values) if sum(map(bool, cells)) == len(known) else values
 
 
-def filled_down(values: Floats) -> Floats:
-    """A value that is written only where it changes, as in merged cells, holds for the empty cells below."""
-    written = values[~np.isnan(values)]
-    return values if (written[1:] == written[:-1]).any() else np.asarray(pd.Series(values).ffill())
+def filled_down(values: Floats, goes_on: NDArray[np.bool_] | bool = True) -> Floats:
+    """A value that is written only where it changes, as in merged cells, holds for the empty cells below.
+
+    It may be written again in a row where the trajectory does not go on.
+    """
+    known = ~np.isnan(values)
+    repeats = (np.diff(values[known]) == 0) & (known & goes_on)[known][1:]
+    return values if repeats.any() else np.asarray(pd.Series(values).ffill())

@@ -8,7 +8,7 @@ from node_cli.data.config import TableConfig
 from node_cli.data.dataset import Floats
 from node_cli.data.table.days import DAY, afternoons, filled_down
 from node_cli.data.table.durations import SECONDS
-from node_cli.data.table.ids import id_cells
+from node_cli.data.table.ids import id_parts
 from node_cli.data.table.numbers import Mask, NumberReader
 from node_cli.data.table.parts import FINER, OF_A_SECOND, Parts, is_hhmm, values_of
 from node_cli.data.table.periods import calendar_days, month_starts, week_starts
@@ -18,7 +18,7 @@ _KINDS = {"year": "timestamps", "date": "timestamps", "hhmm": "clock times"}  # 
 _INCOMPLETE = "so this row's time is incomplete", "Fill it in."
 
 
-def read_parts(numbers: NumberReader, parts: Parts, config: TableConfig, ids: int | None) -> Times:
+def read_parts(numbers: NumberReader, parts: Parts, config: TableConfig, ids: list[int]) -> Times:
     """With a year or a date they are timestamps. Counts of days or hours keep their origin."""
     reader, unit, longest = _Reader(numbers, parts, config, ids), unit_of(config)[1], next(iter(parts))
     seconds, kind = reader.seconds(), _KINDS.get(longest, DURATIONS)
@@ -29,16 +29,16 @@ def read_parts(numbers: NumberReader, parts: Parts, config: TableConfig, ids: in
 
 
 class _Reader:
-    def __init__(self, numbers: NumberReader, parts: Parts, config: TableConfig, ids: int | None) -> None:
+    def __init__(self, numbers: NumberReader, parts: Parts, config: TableConfig, ids: list[int]) -> None:
         self.numbers, self.parts, self.config = numbers, parts, config
         self.fraction = np.zeros(len(numbers.raw))  # Of a second, which a date's seconds have no room for.
         written = {part: self._read(part) for part in parts}
         *longer, last = parts
-        timed = ~np.isnan(written[last])
-        if ids is not None:  # A trajectory does not begin on the day that the one before it ended on.
-            cells = np.array(["", *id_cells(numbers.raw, ids)])
-            timed &= cells[1:] == cells[:-1]
-        self.values = written | {p: np.where(timed, filled_down(written[p]), written[p]) for p in longer}
+        # A trajectory does not begin on the day that the one before it ended on, unless it says so.
+        goes_on = np.array([False, *(a == b for a, b in pairwise(id_parts(numbers.raw, ids)))])
+        timed = ~np.isnan(written[last]) & goes_on
+        filled = {part: filled_down(written[part], goes_on) for part in longer}
+        self.values = written | {part: np.where(timed, filled[part], written[part]) for part in longer}
         self.filled = {part: timed & np.isnan(written[part]) for part in longer}
         blank = np.isnan([*self.values.values()])
         for part, gaps in zip(parts, blank, strict=True):

@@ -21,20 +21,25 @@ ONLY_ID = "0"
 _NUMBER = re.compile(r"[+-]?\d{1,15}(?:[.,]\d+)?(?:[eE][+-]\d{1,3})?", re.ASCII)
 
 
-def id_cells(raw: RawTable, column: int) -> list[str]:
-    """If each id is written once, it holds for the empty cells right under it, as if they were merged."""
-    if column in raw.merged:
-        return raw.labels(column)
-    cells = raw.cells(column)
-    if "" not in cells:
+def id_cells(raw: RawTable, column: int, groups: Sequence[int] = ()) -> list[str]:
+    """If each id is written once in its group, it holds for the empty cells right under it, as if merged."""
+    cells = raw.labels(column)
+    if column in raw.merged or "" not in cells:
         return cells
+    within = id_parts(raw, groups)
     # Where time runs along the rows, a row's label recurs at each of its times.
     places = range(len(raw)) if column in raw.cell_lines else raw.lines.tolist()
-    written = {place: cell for place, cell in zip(places, cells, strict=True) if cell}
+    written = {place: (group, cell) for place, group, cell in zip(places, within, cells, strict=True) if cell}
     if len(set(written.values())) == len(written):
         for row in (np.flatnonzero(np.diff(raw.lines) <= 1) + 1).tolist():
-            cells[row] = cells[row] or cells[row - 1]
+            cells[row] = cells[row] or (cells[row - 1] if within[row] == within[row - 1] else "")
     return cells
+
+
+def id_parts(raw: RawTable, columns: Sequence[int]) -> list[tuple[str, ...]]:
+    """For each row."""
+    parts = [id_cells(raw, column, columns[:place]) for place, column in enumerate(columns)]
+    return [*zip(*parts, strict=True)] if parts else [()] * len(raw)
 
 
 def group_rows(
@@ -43,26 +48,34 @@ def group_rows(
     """The given rows by id, each in file order. The parts of an id are joined as in `Drug/1`."""
     if not columns:
         return {ONLY_ID: rows}
-    names = _ids(raw, columns[-1], rows, times, notes)
-    for column in reversed(columns[:-1]):
-        names = _ids(raw, column, rows, None, notes) + "/" + names
+    names, filled = _last_part(raw, columns, rows, notes)
+    for count in reversed(range(1, len(columns))):
+        names = _last_part(raw, columns[:count], rows, notes)[0] + "/" + names
+    if filled.any() and times is not None and columns[-1] not in raw.merged:  # An id may have been left out.
+        lost = filled & (_turns_back(times[rows], filled) | _leaps(times[rows], names))
+        _refuse_lost(raw, columns[-1], rows[lost])
     codes, ids = pd.factorize(names)
     parts = np.split(rows[np.argsort(codes, kind="stable")], np.cumsum(np.bincount(codes))[:-1])
     return dict(zip(ids, parts, strict=True))
 
 
-def _ids(raw: RawTable, column: int, rows: Indices, times: Floats | None, notes: list[str]) -> Ids:
-    cells = np.array(id_cells(raw, column), dtype=object)[rows]
-    lost = cells == ""
+def _last_part(raw: RawTable, columns: list[int], rows: Indices, notes: list[str]) -> tuple[Ids, Mask]:
+    """Of each row's id, and where it was filled in."""
+    *groups, column = columns
+    cells = np.array(id_cells(raw, column, groups), dtype=object)[rows]
+    _refuse_lost(raw, column, rows[cells == ""])
     if (filled := cells != np.array(raw.cells(column), dtype=object)[rows]).any():
         notes.append(f"an empty cell of {quoted(raw.title(column))} has the id above it")
-        if times is not None and column not in raw.merged:  # The next id may have been left out.
-            lost |= filled & (_turns_back(times[rows], filled) | _leaps(times[rows], cells))
-    if lost.any():
-        fix = "Give every row its trajectory's id."
-        raise raw.bad_cell(int(rows[lost.argmax()]), column, "so this row belongs to no trajectory", fix)
     codes, written = pd.factorize(cells)
-    return np.asarray(np.array(plain_ids(list(written)), dtype=object)[codes])
+    return np.array(plain_ids(list(written)), dtype=object)[codes], filled
+
+
+def _refuse_lost(raw: RawTable, column: int, rows: Indices) -> None:
+    if len(rows):
+        fix = (
+            "Give every row its trajectory's id. If ids begin again in each group, list both: [Group, Mouse]."
+        )
+        raise raw.bad_cell(int(rows[0]), column, "so this row belongs to no trajectory", fix)
 
 
 def _turns_back(times: Floats, among: Mask) -> Mask:

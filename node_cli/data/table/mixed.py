@@ -28,25 +28,18 @@ _OF_UNITS = re.compile(rf"(?:{OF_VALUES.pattern})?(?:units?|uom|einheit)")
 _OF_SUBJECTS = re.compile(
     r"#?id|(?:u?subj(?:ect)?|patient|participant|individual|animal|mouse|rat|run|trajectory)(?:id|no|nr)?"
 )
-_OF_GROUPS = re.compile(r"(?:treatment|dose)?(?:group|arm|cohort)|treatment|cage|genotype|strain|gruppe")
+_OF_GROUPS = re.compile(r"(?:treatment|dose)?(?:group|arm|cohort)|treatment|cage|genotype|strain|site|gruppe")
 _SUMMARY_ID = re.compile(  # Not Max or SD, which may be a name and a state.
     r"(?:.*\W)?(?:(?:sub)?total|mean|average|avg|median|mittelwert|sem|st(?:d|d?\.? ?dev))(?:\W.*)?",
     re.IGNORECASE,
 )
+_BESIDE_A_MEAN = re.compile(r"(?:.*\W)?(?:n|sd|se|cv|min|max|range|count)\W*", re.IGNORECASE)
 _MOST_COLUMNS, _MOST_ROWS = 20, 20_000  # Enough to see a pattern in.
 
 
 def mixed_series(record: Record, key: str) -> Iterator[Diagnostic]:
     if record.raw.numbers is None and record.measured:
-        for check in (
-            _across,
-            _own_times,
-            _pooled,
-            _labelled_rows,
-            _restarts,
-            _summaries,
-            _replicate_columns,
-        ):
+        for check in _CHECKS:
             yield from check(record, key)
 
 
@@ -217,11 +210,30 @@ def _restarts(record: Record, key: str) -> Iterator[Diagnostic]:
         yield _found(record, message, fix, sure=False, line=int(lines[falls[0] + 1]))
 
 
+def _sections(record: Record, key: str) -> Iterator[Diagnostic]:
+    """Ids that are used again under another heading, as animals are numbered afresh in each group."""
+    raw = record.raw
+    if record.times is None or record.roles.trajectory is None or record.long or record.has_replicates:
+        return
+    lines = np.unique(raw.lines[np.concatenate([*record.groups.values()])])
+    firsts = lines[1:][np.diff(lines) > 1]  # Of the sections after the first.
+    for name, rows in record.groups.items() if len(firsts) else ():
+        t, sections = record.t[rows], np.searchsorted(firsts, raw.lines[rows], "right")
+        falls, parted = t[1:] < t[:-1], np.diff(sections) > 0
+        if 0 < 2 * falls.sum() < len(falls) and parted[falls].all():
+            message = f"The time of {quoted(name)} begins again after a break, and its parts are pooled."
+            fix = f"If they are separate runs, give each group a column and list it under {key}.trajectory, "
+            fix += f"or try {key}.block=all. For replicates, add a column 'replicate'."
+            yield _found(record, message, fix, line=int(raw.lines[rows[1:][falls][0]]))
+            return
+
+
 def _summaries(record: Record, key: str) -> Iterator[Diagnostic]:
     """Rows such as a group's mean, among the trajectories that they sum up."""
     ids = [name for name in record.groups if _SUMMARY_ID.fullmatch(name)]
     if 0 < len(ids) < len(record.groups):
-        message = f"The rows of {listed([*map(quoted, ids)], 3)} are fitted as runs of their own."
+        ids = [name for name in record.groups if name in ids or _BESIDE_A_MEAN.fullmatch(name)]
+        message = f"The rows of {listed([*map(quoted, ids)])} are fitted as runs of their own."
         fix = "If they sum up the others, remove them. If not, give them another id."
         yield _found(record, message, fix, line=int(record.raw.lines[record.groups[ids[0]][0]]))
 
@@ -252,3 +264,6 @@ def _are_alike(values: Floats, others: Floats) -> bool:
     both = np.isfinite(values) & np.isfinite(others)
     with np.errstate(over="ignore"):
         return bool(np.abs(values[both] - others[both]).sum() < np.abs(values[both]).sum() / 2)
+
+
+_CHECKS = _across, _own_times, _pooled, _labelled_rows, _restarts, _sections, _summaries, _replicate_columns

@@ -13,6 +13,7 @@ from node_cli.data.table.from_parts import read_parts
 from node_cli.data.table.ids import group_rows
 from node_cli.data.table.levels import read_levels
 from node_cli.data.table.long import Long
+from node_cli.data.table.names import is_replicate
 from node_cli.data.table.numbers import Mask, NumberReader, Parsed
 from node_cli.data.table.raw import Indices, RawTable, counted, listed, listed_headers, on_lines
 from node_cli.data.table.roles import Request, assign_roles
@@ -60,7 +61,7 @@ class Record:
         self.times: Times | None = None
         dates = None
         if roles.time_parts:
-            self.times = read_parts(self.numbers, roles.time_parts, config, roles.trajectory)
+            self.times = read_parts(self.numbers, roles.time_parts, config, roles.ids)
         elif roles.time is not None:
             self.times, dates = read_times(self.numbers, roles.time, config)
         self._check_levels()
@@ -89,6 +90,11 @@ class Record:
     @property
     def measured(self) -> list[str]:
         return [name for name in self.columns if name not in (*self.roles.inputs, *self.roles.covariates)]
+
+    @property
+    def has_replicates(self) -> bool:
+        """Whether a column says that times recur by design."""
+        return any(is_replicate(self.raw.headers[column]) for column in self.unused)
 
     @property
     def unused_columns(self) -> tuple[str, ...]:

@@ -79,5 +79,6 @@ def _constant(series: Series, name: str) -> float:
         found = f"Column {quoted(name)} has '{values[others[0]]:.15g}'"
         message = f"{found}, but this covariate is {value!r} {where} of {series.who}."
         fix = "List a column that changes under dataset.inputs, or set dataset.trajectory to the id column."
+        fix += " If ids begin again in each group, list both columns there, as in [Group, Mouse]."
         raise bad_data(message, fix, series.file, series.line(others[0]))
     return value

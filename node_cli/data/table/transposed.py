@@ -18,7 +18,7 @@ from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config, b
 
 TIME, VALUE = "time", "value"  # The names of the columns that the file does not name.
 _NO_TITLE = re.compile(r"^#|\b[0-9]")
-_OF_CONDITIONS = re.compile(r"temp(?:\.|eratur|erature)?|t°.*|cycle(?:nr|no)?\.?")
+_OF_CONDITIONS = re.compile(r"temp(?:\.|eratur|erature)?|t°.*|cycle(?:nr|no)?\.?|(?:study)?(?:day|week)s?")
 _OF_LABELS = re.compile(
     r"(?:(?:well|sample|subject|patient|animal|series|variable|country|region|gene)s?|mouse|id|name|label)"
     r"(?:[-./]?(?:id|name|label|code|no\.?|number|#|region))?"
@@ -243,6 +243,9 @@ class _Across:
         rows, notes, count = self.rows[self.rows.index(self.clock) + 1 :], list(self.notes), len(self.span)
         while rows and SUMMARY.fullmatch(_joined(self.labels(rows[-1]))):
             notes.append(f"skipped line {rows.pop().line} (a summary)")
+        if headings := [row.line for row in rows if len(row.filled) == 1 and any(r.values for r in rows)]:
+            notes.append(f"skipped {on_lines(headings)} (a label and no values)")
+            rows = [row for row in rows if len(row.filled) > 1]
         shared = self.conditions(rows)
         rows, names = rows[len(shared) :], [_joined(self.labels(row)) for row in shared]
         if shared:

@@ -14,6 +14,7 @@ from node_cli.runner.build.assembly import Setup
 from node_cli.runner.train.barrier import failure_ahead
 from node_cli.runner.train.noisy_starts import noisy_start
 from node_cli.runner.train.wrong_noise import judge_noise
+from node_cli.tensors import to_host
 from node_cli.training.config import LOSSES_WITH_ERRORS
 from node_cli.training.loop import Trainer
 from node_cli.training.misfit import Grade, Misfit
@@ -31,6 +32,7 @@ _NO_MAGNITUDE = 10.0  # Likewise, on a log scale: the standard error of the loga
 _MISSED_IN_SEGMENTS = 1e-3  # A share of the signal.
 _SPREAD_FACTOR, _FEWEST_SAMPLES = 5.0, 20
 _WORSE_THAN_THE_MEAN = 1.2  # A share of the variance of all columns together.
+_OTHER_UNIT = 1000  # A factor between a value and its guess.
 _CORRELATED = 0.2  # Errors are then about a fifth larger than stated.
 
 
@@ -54,6 +56,7 @@ def judge(setup: Setup, trainer: Trainer, review: Review, errors: Uncertainty) -
     yield from judge_noise(review, errors, setup.config.loss)
     if errors.withheld and not unfinished:
         yield _not_checked(errors.withheld)
+    yield from _per_second(setup, trainer, review)
     yield from _on_bounds(review)
     yield from _not_identifiable(review, errors, "advice" if unfinished else "warning")
     if trainer.horizon:
@@ -86,6 +89,19 @@ def _on_bounds(review: Review) -> Iterator[Diagnostic]:
         message = f"On a bound, and so with no standard error: {summarised(names)}."
         fix = "Widen the bound if values beyond it are possible; if not, make the parameter a constant."
         yield Diagnostic(Code.AT_BOUND, message, fix, "warning", key=_key(names[0]))
+
+
+def _per_second(setup: Setup, trainer: Trainer, review: Review) -> Iterator[Diagnostic]:
+    """The fit may be right, but in seconds, where the guesses were in hours or days."""
+    if not setup.dataset.unit_doubt:
+        return
+    guesses, values = np.abs(to_host(trainer.guess)), np.abs(to_host(review.x))
+    for name, place in setup.variables.listed.items():
+        least, most = sorted([guesses[place], values[place]])
+        if 0 < _OTHER_UNIT * least < most:
+            message = f"{name} ended over {_OTHER_UNIT:,} times from its guess, with the time in seconds."
+            yield Diagnostic(Code.AMBIGUOUS_TIME, message, setup.dataset.unit_doubt, "advice", key=_key(name))
+            return
 
 
 def _not_identifiable(review: Review, errors: Uncertainty, severity: Severity) -> Iterator[Diagnostic]:
