@@ -154,3 +154,7 @@ def test_ids_that_recur_under_another_heading_are_warned_of(load, form):
 @pytest.mark.parametrize("times", [(0, 1, 2), (2, 1, 0)])
 def test_empty_lines_between_times_part_no_runs(load, times):
     assert not load("id,t,y\n" + "\n".join(f"A,{t},1\nB,{t},2\n" for t in times), trajectory="id").findings
+
+
+def test_a_lone_value_with_no_label_is_no_heading(refusal):
+    assert refusal("Rat,0,1\nA,1,2\n,3,\nB,4,5\n", transpose=True, trajectory="Rat").line == 3

@@ -16,7 +16,8 @@ from node_cli.data.table.long import OF_VALUES, long_setting
 from node_cli.data.table.names import fold, is_replicate, repeats_time, time_rank
 from node_cli.data.table.raw import Indices, RawTable, Row, listed
 from node_cli.data.table.record import Record
-from node_cli.data.table.transposed import is_title, rises, rows_as_runs
+from node_cli.data.table.time_row import is_title, rises
+from node_cli.data.table.transposed import rows_as_runs
 from node_cli.diagnostic import Code, Diagnostic
 
 _OF_NAMES = re.compile(r"name|var(?:iable)?|analyte|species|compound|observable(?:id)?|dvid|ytype|cmt")

@@ -9,7 +9,8 @@ from pathlib import Path
 from node_cli.data.table.blocks import Block, are_runs, find_blocks, labels_of, side_by_side, with_settings
 from node_cli.data.table.formats import open_sheet
 from node_cli.data.table.raw import RawTable, Reading, Row, Sheet, counted, listed, listed_headers
-from node_cli.data.table.transposed import times_across, transposed
+from node_cli.data.table.time_row import times_across
+from node_cli.data.table.transposed import transposed
 from node_cli.diagnostic import Diagnostic, DiagnosticError, bad_config, bad_data
 
 EVERY_BLOCK = "all"

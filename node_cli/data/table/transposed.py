@@ -2,32 +2,35 @@
 
 import re
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import pairwise
 
 import numpy as np
 
 from node_cli.data.reading import MAX_CELLS, quoted, too_large
-from node_cli.data.table.cells import Kind, is_number, kind_of
-from node_cli.data.table.durations import is_time_span
+from node_cli.data.table.cells import Kind, kind_of
 from node_cli.data.table.layout import SUMMARY
-from node_cli.data.table.names import CALENDAR_WORD, UNIT_WORD, fold, tidy, time_rank, unit_in, without_unit
+from node_cli.data.table.names import fold, tidy, unit_in, without_unit
 from node_cli.data.table.raw import Merged, RawTable, Reading, Row, listed, on_lines
+from node_cli.data.table.time_row import (
+    find_clock,
+    first_value,
+    is_title,
+    joined_labels,
+    leading_labels,
+    time_label,
+    timed_span,
+    with_titles_above,
+    with_visits,
+)
 from node_cli.data.table.visits import repeated_times, untimed_visits
-from node_cli.diagnostic import Code, Diagnostic, DiagnosticError, bad_config, bad_data
+from node_cli.diagnostic import bad_config, bad_data
 
 TIME, VALUE = "time", "value"  # The names of the columns that the file does not name.
-_NO_TITLE = re.compile(r"^#|\b[0-9]")
 _OF_CONDITIONS = re.compile(r"temp(?:\.|eratur|erature)?|t°.*|cycle(?:nr|no)?\.?|(?:study)?(?:day|week)s?")
-_OF_LABELS = re.compile(
-    r"(?:(?:well|sample|subject|patient|animal|series|variable|country|region|gene)s?|mouse|id|name|label)"
-    r"(?:[-./]?(?:id|name|label|code|no\.?|number|#|region))?"
-)
 
 
 def transposed(rows: list[Row], reading: Reading, file: str, merged: Merged) -> RawTable:
     """`rows` are all that are not blank."""
-    table = _Across.of(_to_read(rows, reading), reading, file)
+    table = _Across.of(with_visits(rows, reading), reading, file)
     titles = [fold(title) for title in table.titles]
     by_row = reading.trajectory is not None and fold(str(reading.trajectory)) in titles
     by_row = by_row or table.has_labels_at(reading.trajectory)
@@ -44,79 +47,8 @@ def transposed(rows: list[Row], reading: Reading, file: str, merged: Merged) -> 
     return replace(raw, findings=findings)
 
 
-class _Visits(Row):
-    """A row such as `Mouse,Day 0,Day 3`, which over a table that runs downward would be a header."""
-
-    @cached_property
-    def are_values(self) -> list[bool]:
-        return [cell == "0" or is_time_span(cell) for cell in map(str.strip, self.cells)]
-
-
-def _to_read(rows: list[Row], reading: Reading) -> list[Row]:
-    def lists_visits(row: Row) -> bool:
-        numbers = [
-            cell.strip() for cell, kind in zip(row.cells, row.kinds, strict=True) if kind is Kind.VALUE
-        ]
-        return not reading.has_dt and numbers in ([], ["0"]) and sum(map(is_time_span, row.filled)) > 1
-
-    kept = (row for row in rows if not row.comment)
-    return [_Visits(row.line, row.cells, breaks=row.breaks) if lists_visits(row) else row for row in kept]
-
-
 def rows_as_runs(key: str) -> str:
     return f"To make each row a trajectory, with its numbers in the column '{VALUE}', set {key}.trajectory=0."
-
-
-def times_across(rows: list[Row], reading: Reading) -> Row | None:
-    """The row that would be taken for the times, if it plainly is."""
-    rows = _to_read(rows, reading)
-    full = [row for row in rows if row.values > 2]
-    found = _labelled_time(full, reading) or next(iter(full), None)
-    if found is None or found is rows[-1] or not rises(found):
-        return None
-    above, below = rows[max(rows.index(found) - 1, 0)], rows[rows.index(found) + 1]
-    if not above.values and len(above.filled) >= found.width and not _time_label(found, reading):
-        return None  # It is the first row under a header, and rises by chance.
-    is_labelled = Kind.TEXT in below.kinds[: _first_value(found)] or any(map(is_title, _labels(found)))
-    return found if is_labelled or not any(map(is_number, found.filled)) else None
-
-
-def is_title(label: str) -> bool:
-    """Whether it heads a column of labels, as `Well` does, and is not one of them, as `Well 1` is."""
-    return _OF_LABELS.fullmatch(fold(label)) is not None
-
-
-def rises(row: Row) -> bool:
-    """Whether its numbers do. Dates and durations are taken to."""
-    cells = [cell.strip().replace(",", ".") for cell in row.cells if is_number(cell.strip())]
-    numbers = [
-        float(cell) for cell in cells if re.fullmatch(r"[-+]?[0-9]*\.?[0-9]*(?:[eE][-+]?[0-9]+)?", cell)
-    ]
-    return all(a < b for a, b in pairwise(numbers))
-
-
-def _first_value(row: Row) -> int:
-    return next((index for index, is_value in enumerate(row.are_values) if is_value), len(row.cells))
-
-
-def _labels(row: Row) -> list[str]:
-    return [tidy(cell) for cell in row.cells[: _first_value(row)]]
-
-
-def _time_label(row: Row, reading: Reading) -> tuple[int, str] | None:
-    """How surely one of the row's labels means the time, and that label."""
-    if isinstance(reading.time, str):
-        wanted = fold(reading.time)
-        return next(((0, x) for x in _labels(row) if wanted in (fold(x), fold(without_unit(x)))), None)
-    ranks = ((time_rank(label), label) for label in _labels(row))
-    return min(((rank, label) for rank, label in ranks if rank is not None), default=None)
-
-
-def _labelled_time(rows: list[Row], reading: Reading) -> Row | None:
-    ranked = (
-        (label[0], row.line, row) for row in rows if row.values > 1 and (label := _time_label(row, reading))
-    )
-    return min(ranked, default=(0, 0, None))[2]
 
 
 @dataclass(frozen=True)
@@ -134,11 +66,11 @@ class _Across:
         if not full:
             message = "No row has two or more values, so the time cannot run along one."
             raise bad_data(message, "Remove dataset.transpose, or set dataset.separator.", file)
-        clock = None if reading.has_dt else _clock(every, reading, file)
+        clock = None if reading.has_dt else find_clock(every, reading, file)
         rows = _around(every, clock or full[0])
-        if clock and (titled := _with_titles_above(clock, every, reading)):
+        if clock and (titled := with_titles_above(clock, every, reading)):
             clock, rows = titled, [titled if row is clock else row for row in rows]
-        span = _span(clock, rows, reading)
+        span = timed_span(clock, rows, reading)
         notes = ["time runs along the rows" if clock is None else f"time runs along line {clock.line}"]
         if outside := [row.line for row in every if not rows[0].line <= row.line <= rows[-1].line]:
             notes.append(f"skipped {on_lines(outside)} around the table")
@@ -158,14 +90,19 @@ class _Across:
                 fix = "Give each row a cell for each time: NA for a gap, and quotes around spaces."
                 message = f"This row has {row.width} cells, but the table has {width} columns."
                 raise bad_data(message, fix, self.file, row.line)
-            if self.clock and row is not self.clock and any(self.titles) and _labels(row) == self.titles:
+            if (
+                self.clock
+                and row is not self.clock
+                and any(self.titles)
+                and leading_labels(row) == self.titles
+            ):
                 message = f"This row is labelled as the times on line {self.clock.line} are."
                 raise bad_data(message, "Choose one table with dataset.block.", self.file, row.line)
         below = [row for row in self.rows if self.clock and row.line > self.clock.line]
         if (
             below
             and self.span.start
-            and all(len(r.cells) < width and _first_value(r) < self.span.start for r in below)
+            and all(len(r.cells) < width and first_value(r) < self.span.start for r in below)
         ):
             message = f"The rows have fewer cells than the {width} above, so their values may be shifted."
             raise bad_data(message, "Give each row a cell for each label and time.", self.file, below[0].line)
@@ -186,7 +123,7 @@ class _Across:
 
     def conditions(self, rows: list[Row]) -> list[Row]:
         """Those of the first rows that hold for the whole plate, as `Temp. [°C]` over its wells does."""
-        names = [_joined(self.labels(row)) for row in rows]
+        names = [joined_labels(self.labels(row)) for row in rows]
         labels = ([*filter(None, self.labels(row))] for row in rows)
         count, has_unit = 0, [len(each) == 1 and bool(unit_in(each[0])) for each in labels]
         while count < len(rows) - 1 and (
@@ -206,7 +143,7 @@ class _Across:
     @property
     def time_name(self) -> str:
         assert self.clock is not None
-        label = _time_label(self.clock, self.reading)
+        label = time_label(self.clock, self.reading)
         return label[1] if label else TIME
 
     def as_columns(self) -> RawTable:
@@ -218,7 +155,7 @@ class _Across:
         aliases = [
             (name, column)
             for column, each in enumerate(labels)
-            for name in ([*each, _joined(each)] if self.rows[column] is not self.clock else [])
+            for name in ([*each, joined_labels(each)] if self.rows[column] is not self.clock else [])
             if kind_of(name) is Kind.TEXT
         ]
         lines = [np.broadcast_to(np.int64(row.line), len(self.span)) for row in self.rows]
@@ -241,13 +178,14 @@ class _Across:
             message = "Rows cannot be chosen where each row of the file is a trajectory."
             raise bad_config("dataset.rows", message, "Remove it, and leave times out with dataset.ignore.")
         rows, notes, count = self.rows[self.rows.index(self.clock) + 1 :], list(self.notes), len(self.span)
-        while rows and SUMMARY.fullmatch(_joined(self.labels(rows[-1]))):
+        while rows and SUMMARY.fullmatch(joined_labels(self.labels(rows[-1]))):
             notes.append(f"skipped line {rows.pop().line} (a summary)")
-        if headings := [row.line for row in rows if len(row.filled) == 1 and any(r.values for r in rows)]:
-            notes.append(f"skipped {on_lines(headings)} (a label and no values)")
-            rows = [row for row in rows if len(row.filled) > 1]
+        headings = {row.line for row in rows if len(row.filled) == 1 and row.width <= self.span.start}
+        if 0 < len(headings) < len(rows):
+            notes.append(f"skipped {on_lines(sorted(headings))} (a label and no values)")
+            rows = [row for row in rows if row.line not in headings]
         shared = self.conditions(rows)
-        rows, names = rows[len(shared) :], [_joined(self.labels(row)) for row in shared]
+        rows, names = rows[len(shared) :], [joined_labels(self.labels(row)) for row in shared]
         if shared:
             notes.append(f"no trajectory, but a column that all share: {listed([*map(quoted, names)])}")
         labels = zip(*map(self.labels, rows), strict=True)
@@ -269,80 +207,11 @@ class _Across:
         )
 
 
-def _clock(every: list[Row], reading: Reading, file: str) -> Row:
-    """The row of times, among those with several values."""
-    full = [row for row in every if row.values > 1]
-    if reading.header:
-        found = next((row for row in full if row.line == reading.header), None)
-    elif isinstance(reading.time, int):
-        found = full[reading.time] if reading.time < len(full) else None
-    else:
-        found = _guessed_clock(full, reading)
-    if found is None:
-        message, fix = _no_clock(every, full, reading)
-        raise DiagnosticError(Diagnostic(Code.BAD_DATA, message, fix, file=file, key="dataset.time"))
-    return found
-
-
-def _no_clock(every: list[Row], full: list[Row], reading: Reading) -> tuple[str, str]:
-    """A message and its fix."""
-    above = (row for row in every if row.next_line == full[0].line)
-    if len(visits := [quoted(x) for row in above for x in row.filled if re.search("[0-9]", x)]) > 1:
-        fix = "If they are, write them as numbers or as Day 3. If not, set dataset.time to the row of times."
-        return f"The headers {listed(visits, 3)} cannot be read as times.", fix
-    labels = listed([quoted(_joined(_labels(row))) for row in full if any(_labels(row))])
-    message = "No row is plainly the time." + f" The rows are {labels}." * bool(labels)
-    if reading.trajectory is not None and not any(_has_ids(row, reading) for row in every):
-        message += f" Nor does dataset.trajectory, {quoted(str(reading.trajectory))}, begin any row."
-    fix = "Set dataset.time to its label or its position from 0, or dataset.dt to the time between columns."
-    return message, fix
-
-
-def _with_titles_above(clock: Row, every: list[Row], reading: Reading) -> Row | None:
-    """In a header of two rows, the upper may have the titles of the labels, the id's among them."""
-    above = next((row for row in every if row.next_line == clock.line and not row.values), None)
-    if above is None or _has_ids(clock, reading) or not _has_ids(above, reading):
-        return None
-    titles = [own or other for own, other in zip(_labels(clock), above.cells, strict=False)]
-    return replace(clock, cells=[*titles, *clock.cells[len(titles) :]])
-
-
-def _guessed_clock(full: list[Row], reading: Reading) -> Row | None:
-    widest = max(row.width for row in full)
-    index, first = next((index, row) for index, row in enumerate(full) if row.width == widest)
-    heading = first if _is_heading(first, full[index + 1 :], reading) else None
-    is_apart = heading and index > 0 and first.line > full[index - 1].line + 1  # From a preamble.
-    labelled = _labelled_time(full[index:] if is_apart else full, reading)
-    label = labelled and _time_label(labelled, reading)
-    under = next((row for row in full if labelled and row.line == labelled.next_line), None)
-    if label and label[0] == CALENDAR_WORD and isinstance(under, _Visits) and _has_ids(under, reading):
-        return under  # The dates only say when those visits were.
-    if heading and labelled is not heading and label and label[0] >= UNIT_WORD:
-        return None  # `T` may be a temperature, and `Day` a label.
-    return labelled or heading
-
-
-def _has_ids(row: Row, reading: Reading) -> bool:
-    return reading.trajectory is not None and fold(str(reading.trajectory)) in map(fold, _labels(row))
-
-
-def _is_heading(row: Row, below: list[Row], reading: Reading) -> bool:
-    """Whether it begins with the titles of the labels below it, and not with the label of its own values."""
-    labels = _labels(row)
-    if not any(is_number(cell.strip()) for cell in row.cells):
-        return True  # Dates or durations.
-    if _has_ids(row, reading):
-        return True
-    recurs = any(a and a == b for other in below for a, b in zip(labels, _labels(other), strict=False))
-    titled = any(map(is_title, labels)) or (len(labels) > 2 and not recurs)
-    return bool(labels) and (titled or not labels[0]) and rises(row)
-
-
 def _around(every: list[Row], anchor: Row) -> list[Row]:
     """The table's rows: those as wide that lie just above this one, and all below but closing remarks."""
     first, end = every.index(anchor), len(every)
     while first and every[first - 1].line == every[first].line - 1:
-        if every[first - 1].width != anchor.width or _first_value(every[first - 1]) < _first_value(anchor):
+        if every[first - 1].width != anchor.width or first_value(every[first - 1]) < first_value(anchor):
             break
         first -= 1
     last = max(index for index, row in enumerate(every) if row.values > 1)
@@ -357,36 +226,9 @@ def _is_series(row: Row) -> bool:
     return bool(row.values) or any(kind_of(x) is Kind.GAP or re.fullmatch(r"[#0-9]\S*", x) for x in cells)
 
 
-def _span(clock: Row | None, rows: list[Row], reading: Reading) -> range:
-    """A time that is empty or misspelt stays inside, so that it is refused and not taken for a label."""
-    if clock is None:
-        labelled = any(row.kinds[0] is Kind.TEXT for row in rows)
-        start = max(int(labelled), min(map(_first_value, rows)))
-        return range(start, max(row.width for row in rows))
-
-    start, end, label = _first_value(clock), clock.width, _time_label(clock, reading)
-    after_label = range(_labels(clock).index(label[1]) + 1 if label else start, start)
-
-    def is_label(column: int) -> bool:
-        cell = clock.cells[column].strip()
-        doubtful = kind_of(cell) is Kind.GAP or column in after_label or _NO_TITLE.search(cell)
-        has_values = any(row.are_values[column : column + 1] == [True] for row in rows)
-        return not clock.are_values[column] and not (doubtful and has_values)
-
-    while start > 1 and not is_label(start - 1):
-        start -= 1
-    while is_label(end - 1):
-        end -= 1
-    return range(start, end)
-
-
-def _joined(labels: list[str]) -> str:
-    return "/".join(label for label in labels if kind_of(label) is Kind.TEXT)
-
-
 def _names(labels: list[list[str]]) -> list[str]:
     """The first column of labels that tells the rows apart, or else all the text in them."""
     for column in zip(*labels, strict=True):
         if all(column) and len(set(column)) == len(column):
             return list(column)
-    return [_joined(each) or "".join(each[:1]) for each in labels]
+    return [joined_labels(each) or "".join(each[:1]) for each in labels]
