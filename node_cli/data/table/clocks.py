@@ -6,6 +6,7 @@ import numpy as np
 
 from node_cli.data.reading import quoted
 from node_cli.data.table.days import DAY, changes, day_column, runs_one_way
+from node_cli.data.table.durations import SECONDS
 from node_cli.data.table.lost_parts import lost_parts
 from node_cli.data.table.names import fold, without_unit
 from node_cli.data.table.record import Record
@@ -77,9 +78,13 @@ def _lost_digits(record: Record, key: str) -> Iterator[Diagnostic]:
         return
     steps = np.diff(times.values[max(record.groups.values(), key=len)])
     sizes = np.unique(np.abs(steps[steps != 0])).tolist()
-    least = 60 if record.raw.cells(clock)[0].count(":") == 1 else 1  # What its last digit counts.
-    if sizes == [least] and 3 <= np.count_nonzero(steps) <= len(steps) / 2 and not record.has_replicates:
-        unit = "second" if least == 1 else "minute"
+    first = record.raw.texts[clock][:100].partition("\n")[0]
+    unit = "minute" if first.count(":") == 1 else "second"  # What its last digit counts.
+    if (
+        sizes == [SECONDS[unit]]
+        and 3 <= np.count_nonzero(steps) <= len(steps) / 2
+        and not record.has_replicates
+    ):
         message = (
             f"Column {quoted(record.raw.shown(clock))} has several rows in each {unit}, taken as replicates."
         )
