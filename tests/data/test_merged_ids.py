@@ -158,3 +158,8 @@ def test_empty_lines_between_times_part_no_runs(load, times):
 
 def test_a_lone_value_with_no_label_is_no_heading(refusal):
     assert refusal("Rat,0,1\nA,1,2\n,3,\nB,4,5\n", transpose=True, trajectory="Rat").line == 3
+
+
+def test_rows_at_rest_may_lie_under_an_id_that_is_written_once(load):
+    dataset = load("id,t,y\nA,0,1\n,inf,2\n,inf,3\n\nB,1,4\n,inf,5\n", trajectory="id")
+    assert read(dataset)["A"] == ([0, float("inf"), float("inf")], [1, 2, 3]) and not dataset.findings

@@ -96,7 +96,9 @@ def _lost_digits(record: Record, key: str) -> Iterator[Diagnostic]:
 def _sample_numbers(record: Record, key: str) -> Iterator[Diagnostic]:
     """An oscilloscope may number its samples, and give the time between them under a header."""
     raw, times, clock = record.raw, record.times, record.roles.time
-    if times is None or clock is None or times.kind != PLAIN_NUMBERS or (np.diff(times.values) != 1).any():
+    if times is None or clock is None or times.kind != PLAIN_NUMBERS:
+        return
+    if (times.values[1:] != times.values[:-1] + 1).any():
         return
     for title in (raw.headers[column] for column in record.unused if not raw.texts[column].strip()):
         if fold(without_unit(title)) in ("increment", "sampleinterval"):
