@@ -9,6 +9,7 @@ from node_cli.target import TargetConfig
 Column = str | int  # A header, or a position from 0.
 # A list of numbers or of such lists, or text that fits ARRAY_FILE.
 ArrayValue = NewType("ArrayValue", object)
+ESTIMATE_START = "estimate_start"
 ARRAY_FILE = re.compile(r"(?P<path>.+?\.(?i:npy|npz|mat|h5|hdf5?|nc))(?::(?P<name>.+))?")
 
 
@@ -56,6 +57,11 @@ class TableConfig:
     @property
     def id_columns(self) -> list[Column]:
         return _as_list(self.trajectory)
+
+    @property
+    def test_start_rows(self) -> Any:
+        """`test.estimate_start` as it is written; None if it is not."""
+        return self.test.get(ESTIMATE_START) if isinstance(self.test, dict) else None
 
 
 def _as_list(columns: Column | list[Column] | None) -> list[Column]:

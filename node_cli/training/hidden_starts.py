@@ -23,8 +23,7 @@ _MOST_SOLVES = 100
 
 
 def rows_for_test_start(source: DatasetConfig) -> int:
-    test = source.test if isinstance(source, TableConfig) else None
-    return (test.get("estimate_start") or 0) if isinstance(test, dict) else 0
+    return (source.test_start_rows or 0) if isinstance(source, TableConfig) else 0
 
 
 def with_test_starts(

@@ -33,7 +33,7 @@ def day_column(raw: RawTable, clock: int) -> int | None:
 
 def holds_visits(raw: RawTable, column: int) -> bool:
     """Cells such as `Day 3`. Under any other header than `Visit`, `D3` may be a well."""
-    cells = [] if raw.numbers is not None else [*filter(None, raw.texts[column][:2000].split("\n"))]
+    cells = raw.first_cells(column)
     is_titled = fold(raw.headers[column]) in ("visit", "timepoint")
     visits = (cell for cell in cells if is_numbered(cell) and (is_titled or cell[:2].isalpha()))
     return 2 * sum(cell[0] in "dDwW" for cell in visits) > len(cells)

@@ -7,7 +7,6 @@ import re
 import zipfile
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -90,10 +89,12 @@ def _worksheet(book: pd.ExcelFile, name: str, rows: int | None = None) -> list[l
 
 def _merged(content: bytes, sheet: Any, rows: int) -> Merged:
     """openpyxl lists them only if it loads every cell of the book, even the empty ones of a merged range."""
+    from openpyxl.utils import column_index_from_string  # An extra, which the caller has asked for.
+
     text = zipfile.ZipFile(io.BytesIO(content)).read(sheet._worksheet_path)
     merged: dict[int, set[int]] = {}
     for letters, first, last in _MERGE.findall(text):
-        column = reduce(lambda number, letter: 26 * number + letter - ord("A") + 1, letters, 0) - 1
+        column = column_index_from_string(letters.decode()) - 1
         if lines := range(int(first) + 1, min(int(last), rows) + 1):
             merged.setdefault(column, set()).update(lines)
     return merged

@@ -130,5 +130,4 @@ def long_setting(raw: RawTable, name: int, key: str) -> str:
         column for column, title in enumerate(raw.headers) if OF_VALUES.fullmatch(fold(without_unit(title)))
     ]
     value = (named or [column for column in raw.present() if numbers.is_numeric(column)] or [name])[-1]
-    name_, value_ = (raw.headers[c] if raw.headers[c].isidentifier() else c for c in (name, value))
-    return f"'{key}.long={{name: {name_}, value: {value_}}}'"
+    return f"'{key}.long={{name: {raw.as_key(name)}, value: {raw.as_key(value)}}}'"

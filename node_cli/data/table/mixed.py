@@ -49,10 +49,6 @@ def _found(record: Record, message: str, fix: str, sure: bool = True, line: int 
     return Diagnostic(Code.MIXED_SERIES, message, fix, "warning" if sure else "advice", file=file, line=line)
 
 
-def _as_key(raw: RawTable, column: int) -> str:
-    return raw.headers[column] if raw.headers[column].isidentifier() else str(column)
-
-
 def _across(record: Record, key: str) -> Iterator[Diagnostic]:
     """A table that is read downward, though its first row looks like the times."""
     raw, time = record.raw, record.roles.time
@@ -116,7 +112,7 @@ def _pooled(record: Record, key: str) -> Iterator[Diagnostic]:
             message = (
                 f"The rows of {which} are one trajectory" + ", with the doses and inputs of all" * is_driven
             )
-            fix = f"If they are separate runs, set {key}.trajectory={_as_key(raw, column)}."
+            fix = f"If they are separate runs, set {key}.trajectory={raw.as_key(column)}."
             fix += " For replicates, name it 'replicate'." * (not is_driven)
             yield _found(record, f"{message}.", fix, sure=is_driven)
 
@@ -170,7 +166,7 @@ def _labelled_rows(record: Record, key: str) -> Iterator[Diagnostic]:
         elif 2 * labelled.label.nunique() <= len(rows) and (
             is_name or (recur and not labelled.duplicated().any())
         ):
-            ids = ",".join(_as_key(raw, each) for each in (column, *record.roles.ids))
+            ids = ",".join(map(raw.as_key, (column, *record.roles.ids)))
             setting = f"'{key}.trajectory=[{ids}]'" if record.roles.ids else f"{key}.trajectory={ids}"
             fix = f"If they are separate runs, set {setting}. For replicates, name it 'replicate'."
             is_group = bool(record.roles.ids and _OF_GROUPS.fullmatch(title))

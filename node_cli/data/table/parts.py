@@ -102,7 +102,7 @@ def own_parts(numbers: NumberReader, column: int, name: str = "") -> Parts:
 
 def week_date_parts(raw: RawTable, column: int, name: str = "") -> Parts:
     """Of cells such as 2024-W05-3. With no W, only the header tells a week from a month."""
-    cells = [] if raw.numbers is not None else [*filter(None, raw.texts[column][:2000].split("\n"))]
+    cells = raw.first_cells(column)
     dates = [*filter(None, map(_WEEK_DATE.fullmatch, cells))]
     if 2 * len(dates) <= len(cells):
         return {}

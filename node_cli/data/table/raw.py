@@ -163,6 +163,10 @@ class RawTable:
     def cells(self, column: int) -> list[str]:
         return self.texts[column].split("\n")
 
+    def first_cells(self, column: int) -> list[str]:
+        """Those that are not empty, to see what a column of text holds."""
+        return [] if self.numbers is not None else [*filter(None, self.texts[column][:2000].split("\n"))]
+
     def labels(self, column: int) -> list[str]:
         """As a workbook shows them. `cells` has a merged value once, or a dose would count twice."""
         cells, merged = self.cells(column), self.merged.get(column, ())
@@ -173,12 +177,17 @@ class RawTable:
 
     def unmerged(self, columns: Collection[int]) -> RawTable:
         """With the `labels` of these columns as their cells."""
-        chosen = self.merged.keys() & set(columns)
+        if not (chosen := self.merged.keys() & set(columns)):
+            return self
         texts = ["\n".join(self.labels(c)) if c in chosen else text for c, text in enumerate(self.texts)]
         return replace(self, texts=texts)
 
     def title(self, column: int) -> str:
         return self.headers[column] or f"column_{column}"
+
+    def as_key(self, column: int) -> str:
+        """For a suggested override: its header if that needs no quotes, or else its position."""
+        return self.headers[column] if self.headers[column].isidentifier() else str(column)
 
     def shown(self, column: int) -> str:
         """For a message, in which another of its names says more than its position."""

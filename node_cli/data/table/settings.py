@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from node_cli.data.config import TableConfig
+from node_cli.data.config import ESTIMATE_START, TableConfig
 from node_cli.data.table.durations import SECONDS
 from node_cli.data.table.levels import are_levels
 from node_cli.data.table.raw import Reading
@@ -59,7 +59,6 @@ def _is_encoding(value: Any) -> bool:
     return True
 
 
-_ESTIMATE_START = "estimate_start"
 _COLUMN = "a header, or a position from 0"
 # The keys that a test record may have. Types are checked too, because no schema covers `test`.
 _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
@@ -125,10 +124,10 @@ def check_settings(config: TableConfig, key: str) -> None:
 
 def leading_rows(config: TableConfig) -> int:
     """`test.estimate_start`."""
-    rows = config.test.get(_ESTIMATE_START) if isinstance(config.test, dict) else None
+    rows = config.test_start_rows
     if rows is not None and not _is_count(rows):
-        message = f"{rows!r} is not a valid `{_ESTIMATE_START}`."
-        raise bad_config(f"dataset.test.{_ESTIMATE_START}", message, "Give a number of rows.")
+        message = f"{rows!r} is not a valid `{ESTIMATE_START}`."
+        raise bad_config(f"dataset.test.{ESTIMATE_START}", message, "Give a number of rows.")
     return rows or 0
 
 
@@ -136,10 +135,10 @@ def inherit_for_test(config: TableConfig) -> TableConfig | None:
     if config.test is None:
         return None
     given: dict[str, Any] = dict(config.test) if isinstance(config.test, dict) else {"path": config.test}
-    given.pop(_ESTIMATE_START, None)
+    given.pop(ESTIMATE_START, None)
     for name in given:
         if name not in _RULES:
-            fix = suggest(str(name), [*_RULES, _ESTIMATE_START])
+            fix = suggest(str(name), [*_RULES, ESTIMATE_START])
             raise bad_config(f"dataset.test.{name}", f"A test record has no key '{name}'.", fix)
     if given.get("time_unit", config.time_unit) != config.time_unit:
         message = "The test record counts time as training does."
